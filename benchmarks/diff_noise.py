@@ -7,10 +7,11 @@ from itertools import pairwise
 
 from benchmarks.studies import snakemake, study
 from torchrig import stats
-from torchrig.report import diff, results
+from torchrig.report import diff
+from torchrig.results.records import Results, of_folder
 
 
-def doubled(found: results.Results) -> results.Results:
+def doubled(found: Results) -> Results:
     records = copy.deepcopy(found.records)
     for row in (
         row for each in records.values() for row in each["rows"] if row["metric"] == "time"
@@ -27,7 +28,7 @@ def main() -> None:
     with study(f"preset: quick\nexperiments: {{{name}: {{}}}}") as folder:
         for _ in range(11):
             snakemake(folder, name, "--force")
-            runs.append(results.of_folder(folder))
+            runs.append(of_folder(folder))
     equal = [change for a, b in pairwise(runs) for change in diff.compare(a, b).changes]
     for kind, own in (("rows", equal), ("rows with samples", [c for c in equal if c.a["samples"]])):
         changed = sum(change.verdict not in (diff.SAME, diff.UNJUDGED) for change in own)

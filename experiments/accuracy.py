@@ -12,14 +12,13 @@ import torch
 from torch import nn
 
 import torchrig
-from torchrig import Context
+from torchrig import Context, devices
 from torchrig.models import catalog, profiling
 from torchrig.models.catalog import Sizes
 from torchrig.models.training import Trainer
 from torchrig.numerics.command import Candidate
 from torchrig.numerics.judge import ALARM
 from torchrig.params import File, InputShape, Model, Positive, Size
-from torchrig.worker import device as devices
 
 PRESETS = {"smoke": {"model": "cyclegan_small"}}
 SIZES = {"smoke": Sizes(2, 16, 8), "quick": Sizes(2, 32, 32), "full": Sizes(2, 256, 128)}

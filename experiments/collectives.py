@@ -7,8 +7,9 @@ A straight line through each round's times gives a latency and a bandwidth.
 from typing import Any, Literal
 
 from torchrig import Context
-from torchrig.parallel import collectives, ranks
+from torchrig.parallel import collectives
 from torchrig.params import Size
+from torchrig.worker import ranks
 
 RANKS = 2
 PRESETS = {

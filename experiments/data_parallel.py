@@ -12,17 +12,17 @@ from typing import Any, Literal
 
 import torch
 
-from torchrig import Context
+from torchrig import Context, devices
 from torchrig.models import catalog
 from torchrig.models.catalog import Sizes
 from torchrig.models.training import Trainer, adam
 from torchrig.models.workload import Workload, freeze_unused, train_without_dropout
-from torchrig.parallel import data, ranks, traffic
+from torchrig.parallel import data, traffic
 from torchrig.parallel.data import Reference, Replica, Strategy
 from torchrig.parallel.loader import Clusters, LoaderRun
-from torchrig.parallel.ranks import ONE_DEVICE, idle
 from torchrig.params import Count, File, InputShape, Model, Size
-from torchrig.worker import device as devices
+from torchrig.worker import ranks
+from torchrig.worker.ranks import ONE_DEVICE, idle
 
 RANKS = 2
 PRESETS = {"smoke": {"model": ["resnet_small"], "steps": 24}, "quick": {"steps": 48}}
@@ -137,7 +137,7 @@ def _account(ctx: Context, replica: Replica | None, **labels: Any) -> None:
         ctx.record("state_per_rank", total / count, unit="B", state=state, **labels)
         ctx.record("state_by_formula", formula[state] / count, unit="B", state=state, **labels)
     seen = traffic.observe(replica.step) if replica else {}
-    traffic.record(ctx, seen, replica.traffic_in_theory() if replica else {}, **labels)
+    ranks.record_traffic(ctx, seen, replica.traffic_in_theory() if replica else {}, **labels)
     # A buffer that one of gloo's threads happens to free is not seen to go, which inflates a peak.
     peaks = [replica.peak_bytes(warm=True) for _ in range(3)] if replica else []
     ranks.record_peak(ctx, min(filter(None, peaks), default=None), **labels)

@@ -9,20 +9,19 @@ from typing import Any, Literal
 
 import torch
 
-from torchrig import Context, machine
+from torchrig import Context, devices, machine
 from torchrig.errors import RigError
 from torchrig.models import architectures, catalog
+from torchrig.models.batch_size import BatchSearch
 from torchrig.models.catalog import Sizes
 from torchrig.models.padding import pad_hidden
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload, train_without_dropout
+from torchrig.numerics import matmul, tuning
 from torchrig.numerics.errors import relative_error, tolerance
+from torchrig.numerics.tuning import DEFAULTS, Setting, Tuned, Yardstick
 from torchrig.params import File, InputShape, Model, Positive, Size
 from torchrig.record import Row
-from torchrig.timing import matmul, tuning
-from torchrig.timing.batch_size import BatchSearch
-from torchrig.timing.tuning import DEFAULTS, Setting, Tuned, Yardstick
-from torchrig.worker import device as devices
 from torchrig.worker.context import BUDGET_S
 
 PRESETS = {

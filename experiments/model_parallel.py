@@ -13,21 +13,21 @@ from typing import Any, Literal
 
 import torch
 
-from torchrig import Context, Variant
+from torchrig import Context, Variant, devices
 from torchrig.errors import RigError
 from torchrig.models import catalog
 from torchrig.models.catalog import Sizes
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload, train_without_dropout
 from torchrig.numerics import errors
-from torchrig.parallel import pipeline, ranks, stages, timeline, traffic
+from torchrig.parallel import pipeline, stages, timeline, traffic
 from torchrig.parallel.pipeline import Pipeline, Placement, StagesAlone
-from torchrig.parallel.ranks import ALL_CORES, ONE_DEVICE, idle
 from torchrig.parallel.stages import CannotSplit, Splitter
 from torchrig.params import File, InputShape, Model, Size
 from torchrig.timing.engine import Timings
-from torchrig.worker import device as devices
+from torchrig.worker import ranks
 from torchrig.worker.context import BUDGET_S
+from torchrig.worker.ranks import ALL_CORES, ONE_DEVICE, idle
 
 RANKS = 2
 PRESETS = {
@@ -124,7 +124,7 @@ def _study(
         )
     for (schedule, count), each in pipelines.items():
         labels = {"model": work.name, "strategy": schedule, "micro_batches": count, "ranks": ways}
-        traffic.record(ctx, traffic.observe(each.step), each.traffic_in_theory(), **labels)
+        ranks.record_traffic(ctx, traffic.observe(each.step), each.traffic_in_theory(), **labels)
         ranks.record_peak(ctx, each.peak_bytes(), **labels)
     if reason_not_to := ranks.too_few_cores(ctx, ctx.world_size):
         ctx.omit("the pipelines' times", reason_not_to)

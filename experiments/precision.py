@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from torchrig import Context, machine
+from torchrig import Context, devices, machine
+from torchrig.numerics import matmul
+from torchrig.numerics.matmul import Matmul, Shape
 from torchrig.params import Dtype, Positive, Size
-from torchrig.timing import datasheets, matmul
-from torchrig.timing.matmul import Matmul, Shape
-from torchrig.worker import device as devices
+from torchrig.timing import datasheets
 from torchrig.worker.context import MIN_ROUNDS
 
 PRESETS = {

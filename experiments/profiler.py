@@ -14,14 +14,13 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.profiler import record_function
 
-from torchrig import Context, Variant
+from torchrig import Context, Variant, devices
 from torchrig.models import catalog, profiling
 from torchrig.models.catalog import Sizes
 from torchrig.models.training import Trainer, autocast_to
 from torchrig.models.workload import Workload, freeze_unused, storage_bytes
+from torchrig.numerics import matmul
 from torchrig.params import File, InputShape, Model, Size
-from torchrig.timing import matmul
-from torchrig.worker import device as devices
 from torchrig.worker import heap
 
 PRESETS = {"smoke": {"model": "transformer_small", "steps": 3}}

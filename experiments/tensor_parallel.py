@@ -13,18 +13,18 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from torchrig import Context
+from torchrig import Context, devices
 from torchrig.models import catalog
 from torchrig.models.architectures import TransformerBlock
 from torchrig.models.catalog import Sizes
 from torchrig.models.workload import Workload, train_without_dropout
 from torchrig.numerics.errors import relative_error, tolerance
-from torchrig.parallel import linear, ranks, tensor, traffic
-from torchrig.parallel.ranks import ONE_DEVICE
+from torchrig.parallel import linear, tensor, traffic
 from torchrig.parallel.stages import CannotSplit
 from torchrig.parallel.tensor import Dense, Plan, Split
 from torchrig.params import File, InputShape, Model, Size
-from torchrig.worker import device as devices
+from torchrig.worker import ranks
+from torchrig.worker.ranks import ONE_DEVICE
 
 RANKS = 2
 PRESETS = {"smoke": {"model": "transformer_small"}}
@@ -158,7 +158,7 @@ def _account(ctx: Context, split: Split, dense: Dense, **labels: Any) -> bool:
     sharded = ranks.check(ctx, "weights are sharded", split.unsharded_share(), 0, **labels)
     ranks.record_peak(ctx, split.peak_bytes(), **labels)
     seen, theory = traffic.observe(split.step), split.traffic_in_theory(dense.crossings)
-    return traffic.record(ctx, seen, theory, **labels) and sharded
+    return ranks.record_traffic(ctx, seen, theory, **labels) and sharded
 
 
 def _time(ctx: Context, work: Workload, splits: dict[str, Split]) -> None:

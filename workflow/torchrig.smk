@@ -1,4 +1,4 @@
-from torchrig.study.rig import Rig
+from torchrig.adapter.rig import Rig
 
 rig = Rig(workflow)
 

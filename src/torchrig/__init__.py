@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from torchrig import moved
+
 if TYPE_CHECKING:
     from torchrig.numerics.compare import compare
     from torchrig.timing.engine import Variant, measure
@@ -17,6 +19,8 @@ _HOMES = {
     "compare": "torchrig.numerics.compare",
     "measure": "torchrig.timing.engine",
 }
+
+moved.install()
 
 
 def __getattr__(name: str) -> Any:

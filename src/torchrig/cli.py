@@ -188,20 +188,24 @@ def verify(
 
 @app.command()
 def report(
-    source: Annotated[Path, Argument(help="An archive, or a folder of records.")],
-    folder: Annotated[Path, Argument(help="A new folder, or the folder of records itself.")],
+    source: Annotated[Path, Argument(help="A study, a folder of records or an archive.")],
+    folder: Annotated[Path, Argument(help="A new folder, or SOURCE itself.")],
 ) -> None:
     """Redraw the report and the paper files from records alone."""
     from torchrig.report import build
+    from torchrig.study.opening import open_results
 
     with tempfile.TemporaryDirectory() as scratch:
-        build.redraw(_open(source, Path(scratch)), folder)
+        results = open_results(source, Path(scratch))
+        if folder.resolve() == source.resolve():
+            folder = results.folder
+        build.redraw(results, folder)
     _say([f"Report: {folder / 'report.html'}"])
 
 
 @app.command()
 def diff(
-    a: Annotated[Path, Argument(help="A results folder or an archive: the baseline.")],
+    a: Annotated[Path, Argument(help="A study, its results or an archive: the baseline.")],
     b: Annotated[Path, Argument(help="Another.")],
     fail_on_regression: Annotated[
         bool, Option("--fail-on-regression", help="Exit with 1 if B is worse.")
@@ -217,9 +221,10 @@ def diff(
     """Compare two sets of results."""
     from torchrig.files import write_atomic
     from torchrig.report import diff, pages
+    from torchrig.study.opening import open_results
 
     with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
-        found = diff.compare(_open(a, Path(one)), _open(b, Path(other)), spread)
+        found = diff.compare(open_results(a, Path(one)), open_results(b, Path(other)), spread)
     document = diff.document(found, str(a), str(b))
     _say(pages.terminal(document, every_table=every_row))
     if html:
@@ -227,10 +232,3 @@ def diff(
     if fail_on_regression and not found.changes and not found.regressions:
         raise RigError("No row is on both sides, so there is nothing to judge.")
     raise typer.Exit(1 if fail_on_regression and found.regressions else 0)
-
-
-def _open(source: Path, scratch: Path) -> Any:
-    from torchrig.archive import container
-    from torchrig.report import results
-
-    return results.of_folder(source) if source.is_dir() else container.open_intact(source, scratch)

@@ -12,22 +12,21 @@ BUNDLED = (
     *("LICENSE", "README.md", "Snakefile", "pyproject.toml"),
     *("config", "docker", "experiments", "requirements", "workflow"),
 )
-EXPERIMENT_NAMES = (
-    *("precision", "hardware", "profiler", "accuracy"),
-    *("data_parallel", "model_parallel", "tensor_parallel", "collectives"),
-)
 
 # Everything here is part of every result's fingerprint. Nothing else in the package is.
 WORKER_SIDE = (
     "__init__.py",
+    "devices.py",
     "errors.py",
     "files.py",
     "lifeline.py",
     "locations.py",
     "machine.py",
+    "moved.py",
     "params.py",
     "record.py",
     "signature.py",
+    "sources.py",
     "spec.py",
     "stats.py",
     "models",
@@ -39,7 +38,12 @@ WORKER_SIDE = (
 
 
 def builtin_experiments() -> dict[str, Path]:
-    return {name: EXPERIMENTS / f"{name}.py" for name in EXPERIMENT_NAMES}
+    """Each file in experiments/ that defines `run`. Any other is a helper."""
+    files = sorted(EXPERIMENTS.glob("*.py"))
+    return {file.stem: file for file in files if b"\ndef run(" in file.read_bytes()}
+
+
+EXPERIMENT_NAMES = tuple(builtin_experiments())
 
 
 def worker_files() -> list[Path]:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 PRESETS = ("smoke", "quick", "full")
+ENGINES = ("docker", "podman")
 PROGRESS = "torchrig> "  # lines of the worker's output that the terminal shows
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",

@@ -13,7 +13,7 @@ from pathlib import Path
 import psutil
 
 from torchrig import record, stats
-from torchrig.report.results import Results
+from torchrig.results.records import Results
 from torchrig.study import scaffold
 from torchrig.study.config import load_settings
 from torchrig.study.jobs import make_study

@@ -15,7 +15,7 @@ from studies import HOSTILE, ROOT, results, row
 from torchrig.files import write_set
 from torchrig.locations import EXPERIMENT_NAMES
 from torchrig.report import claims, latex, numbers, pages, sections, tables
-from torchrig.report.results import Results
+from torchrig.results.records import Results
 
 
 def test_every_experiment_ran_and_its_record_fits_the_schema(smoke):

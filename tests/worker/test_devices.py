@@ -7,12 +7,11 @@ import pytest
 import torch
 from jobs import omitted, rows, run_job, run_ok, value
 
-from torchrig import machine, spec
+from torchrig import devices, machine, spec
 from torchrig.errors import RigError
-from torchrig.models import catalog
+from torchrig.models import batch_size, catalog
 from torchrig.models.training import Trainer
-from torchrig.timing import batch_size, datasheets
-from torchrig.worker import device as devices
+from torchrig.timing import datasheets
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 

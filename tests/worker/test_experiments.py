@@ -33,7 +33,7 @@ def test_a_rate_above_the_datasheet_fails_a_check(tmp_path):
     source = """
     from torchrig import locations, machine
     from torchrig.timing import datasheets
-    from torchrig.worker.sources import load_file
+    from torchrig.sources import load_file
     def run(ctx):
         datasheets._SHEETS[machine.cpu_name()] = ({"float32": 1e-6}, 100)
         precision = load_file(locations.EXPERIMENTS / "precision.py")

@@ -7,9 +7,8 @@ from jobs import rows, run_ok, value
 import torchrig
 from benchmarks import faults
 from benchmarks.subjects import SUBJECTS
-from torchrig import locations
+from torchrig import devices, locations
 from torchrig.signature import read_signature
-from torchrig.worker import device as devices
 
 pytestmark = [
     pytest.mark.gpu,

@@ -138,7 +138,7 @@ def test_tensor_parallel_matches_dense_and_megatrons_count(tmp_path):
     source = """
     import torch
     from torchrig import locations
-    from torchrig.worker.sources import load_file
+    from torchrig.sources import load_file
     def run(ctx):
         adam = torch.optim.Adam  # as on CUDA, whose default cannot mix DTensor and plain weights
         torch.optim.Adam = lambda *args, **options: adam(*args, foreach=True, **options)

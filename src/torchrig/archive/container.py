@@ -12,7 +12,7 @@ from typing import Any
 from torchrig import record
 from torchrig.errors import RigError
 from torchrig.files import file_digest
-from torchrig.report.results import Results
+from torchrig.results.records import Results
 
 FORMAT = 1
 SUMS, MANIFEST = "SHA256SUMS", "manifest.json"

@@ -3,6 +3,7 @@
 import json
 import mimetypes
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 from urllib.parse import quote
 
@@ -10,14 +11,20 @@ import yaml
 
 from torchrig import __version__
 from torchrig.report import claims, pages, setup
-from torchrig.report.results import Results, distinct
-from torchrig.study.schema import Archive
+from torchrig.results.records import Results, distinct
 
 CRATE = "ro-crate-metadata.json"
 _TYPES = mimetypes.MimeTypes()  # Python's own table, which no file of this machine changes
 
 
-def citation_files(about: Archive, results: Results, day: str) -> dict[str, str]:
+@dataclass(frozen=True)
+class Citation:
+    title: str
+    authors: list[str]
+    license: str
+
+
+def citation_files(about: Citation, results: Results, day: str) -> dict[str, str]:
     people = [[part.strip() for part in name.split(",", 1)] for name in about.authors]
     cff = {
         "cff-version": "1.2.0",
@@ -57,7 +64,7 @@ def citation_files(about: Archive, results: Results, day: str) -> dict[str, str]
     }
 
 
-def crate(about: Archive, results: Results, day: str, sizes: Mapping[str, int]) -> str:
+def crate(about: Citation, results: Results, day: str, sizes: Mapping[str, int]) -> str:
     """RO-Crate 1.1. `sizes` gives each file's, in bytes."""
     licence = f"https://spdx.org/licenses/{quote(about.license)}"
     people = [

@@ -1,96 +1,102 @@
-"""Writes a study's archive. docs/formats.md describes its layout."""
+"""Writes an archive. docs/formats.md describes its layout."""
 
 import shutil
 import subprocess
 import tempfile
+from dataclasses import dataclass
 from pathlib import Path
 
 from torchrig import __version__, locations
 from torchrig.archive import container, metadata
 from torchrig.archive.scrub import Scrubber
-from torchrig.archive.study_files import StudyFiles
 from torchrig.errors import RigError
 from torchrig.files import file_digest, write_atomic, write_json
-from torchrig.report import paper, results
+from torchrig.report import paper, views
 from torchrig.report.build import write_report
-from torchrig.study import runtime as runtimes
-from torchrig.study.fingerprint import Fingerprints
-from torchrig.study.jobs import Study
+from torchrig.results.records import Results
+from torchrig.spec import ENGINES
 
 
-def write_archive(study: Study, *, scheduled: bool) -> list[str]:
+@dataclass(frozen=True)
+class Contents:
+    """Files are named by their places within the archive's study/."""
+
+    results: Results
+    citation: metadata.Citation
+    config: bytes
+    exact: dict[str, Path]  # code and data
+    scrubbed: dict[str, Path]
+    traces: list[str]  # the files and folders that the config lists
+
+
+def scrubber_for(results: Results, root: Path) -> Scrubber:
+    code = [path.read_bytes() for path in _own_code(results).values()]
+    return Scrubber(root, b" ".join([*code, *(key.encode() for key in results.records)]))
+
+
+def write(contents: Contents, scrubber: Scrubber, *, save_image: bool) -> list[str]:
     """Gives lines for the terminal."""
-    runtime = None if scheduled else runtimes.choose(study)
-    prints = Fingerprints(study, runtime)
-    if stale := [f"  {job.key}: {why}" for job in study.jobs if (why := prints.why_stale(job))]:
-        remedy = "Run `snakemake --cores 1 report` first, with the same options."
-        raise RigError(
-            "\n".join(["Nothing was archived. These results are not current:", *stale[:30], remedy])
-        )
-    (folder := study.results / "archives").mkdir(exist_ok=True)
+    folder, notes = contents.results.folder / "archives", []
+    folder.mkdir(exist_ok=True)
     for left_over in folder.glob(".draft-*"):
         shutil.rmtree(left_over, ignore_errors=True)
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as scratch:
         stage, draft = Path(scratch) / "crate", Path(scratch) / "draft.zip"
-        day, notes = _stage(study, stage)
-        container.pack(stage, draft)
-        target = _free_name(
-            folder / f"torchrig-{day}-{file_digest(stage / container.SUMS)[:12]}.zip", draft
+        _copy_files(contents, scrubber, stage)
+        results = _redraw(contents, stage)
+        day = max(
+            (found["started"][:10] for found in results.records.values()), default="1980-01-01"
         )
-        if study.settings.archive.save_image:
-            notes.append(_save_image(results.of_study(study), target, Path(scratch)))
+        _describe(contents.citation, stage, results, day)
+        container.pack(stage, draft)
+        checksum = file_digest(stage / container.SUMS)[:12]
+        target = _free_name(folder / f"torchrig-{day}-{checksum}.zip", draft)
+        if save_image:
+            notes.append(_save_image(contents.results, target, Path(scratch)))
         if not target.exists():
             draft.rename(target)
     return [*notes, f"Archive: {target}"]
 
 
-def _stage(study: Study, stage: Path) -> tuple[str, list[str]]:
-    """Everything is redrawn from the scrubbed records, so the archive agrees with itself."""
-    found, own = results.of_study(study), _own_code()
-    words = b" ".join(
-        [*(path.read_bytes() for path in own.values()), *(key.encode() for key in found.records)]
-    )
-    scrubber = Scrubber(study.root, words)
-    used = StudyFiles(study, list(found.records.values()), scrubber)
-    exact = own | {f"study/{used.place(path)}": path for path in [*used.code, *used.data]}
-    for name, path in (exact | {"study/Snakefile": locations.BUNDLE / "Snakefile"}).items():
+def _copy_files(contents: Contents, scrubber: Scrubber, stage: Path) -> None:
+    results = contents.results
+    exact = {f"study/{name}": path for name, path in contents.exact.items()}
+    for name, path in (_own_code(results) | exact).items():
         (stage / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(path, stage / name)
-    write_atomic(stage / "study/config/config.yaml", used.config())
-    for path in used.traces:
-        scrubber.copy(path, stage / "study" / used.place(path))
-    for key, each in found.records.items():
-        for name in ("record.json", *each["artifacts"]):
-            if not (source := study.results / key / name).is_file():
+    write_atomic(stage / "study/config/config.yaml", contents.config)
+    for name, path in contents.scrubbed.items():
+        scrubber.copy(path, stage / "study" / name)
+    for key, found in results.records.items():
+        for name in ("record.json", *found["artifacts"]):
+            if not (source := results.folder / key / name).is_file():
                 raise RigError(
-                    f"Nothing was archived: {source} is gone. Run {each['name']} with --force."
+                    f"Nothing was archived: {source} is gone. Run {found['name']} with --force."
                 )
             scrubber.copy(source, stage / "results" / key / name)
-    environments = [each["environment"] for each in found.records.values()]
+
+
+def _redraw(contents: Contents, stage: Path) -> Results:
+    """Everything is redrawn from the scrubbed records, so the archive agrees with itself."""
+    environments = [found["environment"] for found in contents.results.records.values()]
     manifest = {
         "format": container.FORMAT,
         "torchrig": __version__,
         "table_layout": paper.TABLE_LAYOUT,
-        "jobs": list(found.records),
-        "claims": found.claims,
-        "traces": [f"study/{used.place(path)}" for path in used.listed],
+        "jobs": list(contents.results.records),
+        "claims": contents.results.claims,
+        "traces": [f"study/{name}" for name in contents.traces],
         "image_ids": sorted({each["image_id"] for each in environments if each.get("image_id")}),
     }
     write_json(stage / container.MANIFEST, manifest)
-    kept = container.results_in(stage, manifest)
-    if problems := write_report(kept, kept.folder).problems:
+    results = container.results_in(stage, manifest)
+    if problems := write_report(results, results.folder).problems:
         raise RigError(f"Nothing was archived. {' '.join(problems)}")
-    paper.write_paper(kept, kept.folder / "paper")
-    day = max((each["started"][:10] for each in kept.records.values()), default="1980-01-01")
-    _describe(study, stage, kept, day)
-    named = [path for path in used.code if scrubber.text(data := path.read_bytes()) != data]
-    return day, [
-        f"Warning: {path} holds your name or home path, and code is archived exactly."
-        for path in named
-    ]
+    paper.write_paper(results, results.folder / "paper")
+    return results
 
 
-def _own_code() -> dict[str, Path]:
+def _own_code(results: Results) -> dict[str, Path]:
     """Laid out as a checkout, whether this is one or a wheel."""
     package = {
         f"src/torchrig/{name}": path for name, path in container.files_of(locations.PACKAGE).items()
@@ -103,7 +109,9 @@ def _own_code() -> dict[str, Path]:
             else {"": source}
         )
         found |= {f"{part}/{name}".rstrip("/"): path for name, path in inside.items()}
-    builtin = [f"experiments/{name}.py" for name in locations.EXPERIMENT_NAMES]
+    # In a checkout, the user's own files lie in experiments/ too. Ours are those with a view.
+    used = {found.get("uses") for found in results.records.values()}
+    builtin = {f"experiments/{name}.py" for name in {*views.names(), *used}}
     return {
         f"code/{name}": path
         for name, path in found.items()
@@ -114,8 +122,7 @@ def _own_code() -> dict[str, Path]:
     }
 
 
-def _describe(study: Study, stage: Path, kept: results.Results, day: str) -> None:
-    about = study.settings.archive
+def _describe(about: metadata.Citation, stage: Path, kept: Results, day: str) -> None:
     for listing in list(stage.rglob(".generated")):
         listing.unlink()
     # In a checkout, torchrig's own config is the study's, and may name the user.
@@ -136,11 +143,9 @@ def _free_name(wanted: Path, draft: Path) -> Path:
     return target
 
 
-def _save_image(found: results.Results, archive: Path, scratch: Path) -> str:
+def _save_image(found: Results, archive: Path, scratch: Path) -> str:
     environments = (each["environment"] for each in found.records.values())
-    images = {
-        (e["runtime"], e["image_id"]) for e in environments if e.get("runtime") in runtimes.ENGINES
-    }
+    images = {(e["runtime"], e["image_id"]) for e in environments if e.get("runtime") in ENGINES}
     if not images:
         return "No image was saved, since these results used no Docker or Podman image."
     (engine, _), target = min(images), archive.with_suffix(".image.tar")

@@ -14,7 +14,7 @@ from torchrig.archive import container
 from torchrig.errors import RigError
 from torchrig.record import Row
 from torchrig.report import claims, diff, numbers, paper, tables
-from torchrig.report.results import Results
+from torchrig.results.records import Results
 
 MOST_NAMED = 40
 Say = Callable[[str], None]

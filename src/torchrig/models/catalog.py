@@ -1,43 +1,25 @@
 """Turns a model's name into a workload."""
 
-import importlib
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.nn import functional as F
 
 from torchrig import locations
 from torchrig.errors import RigError, nearest
 from torchrig.files import file_digest
-from torchrig.models import architectures
-from torchrig.models.workload import Workload, split_inputs
+from torchrig.models import architectures, hub
+from torchrig.models.optional import need
+from torchrig.models.workload import Sizes, Workload, classifier, split_inputs
 from torchrig.params import split_model
-from torchrig.worker.sources import load_file
+from torchrig.sources import load_file
 
 _WITH_AUX_HEADS = ("googlenet", "inception_v3")
-
-
-@dataclass(frozen=True)
-class Sizes:
-    """An experiment's sizes, for what its config leaves open."""
-
-    batch: int = 2
-    pixels: int = 64  # for built-in image models; others keep the size they were made for
-    tokens: int = 32
-    classes: int = 10  # for built-in classifiers
-
-    def in_parts(self, *counts: int) -> "Sizes":
-        """A batch that divides into each of `counts` parts, of at least the two BatchNorm needs."""
-        step = math.lcm(*counts)
-        return replace(
-            self, batch=step * math.ceil(max(self.batch, 2 * max(counts, default=1)) / step)
-        )
 
 
 def load(
@@ -80,15 +62,8 @@ def second_implementation(model: str, of: Workload) -> nn.Module:
     return module
 
 
-def classifier(module: nn.Module, inputs: Tensor, classes: int) -> Workload:
-    labels = torch.randint(classes, (len(inputs),))
-    return Workload("", module, (inputs,), targets=labels, criterion=F.cross_entropy)
-
-
 def _loader(source: str) -> Callable[[str, Sizes, tuple[int, ...] | None], Workload]:
     if source in ("timm", "hf"):
-        from torchrig.models import hub
-
         return hub.from_timm if source == "timm" else hub.from_transformers
     return _from_torchvision if source == "torchvision" else _builtin
 
@@ -183,16 +158,3 @@ def _with_weights(work: Workload, weights: str) -> Workload:
             f"Not in the model: {unexpected[:3] or 'none'}."
         )
     return replace(work, weights=f"{path.name}, sha256 {file_digest(path)[:16]}")
-
-
-def need(module: str, package: str) -> Any:
-    """Import an optional package, or say how to get it."""
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
-            raise
-        raise RigError(
-            f"This needs {package}. On the host, run `pip install {package}`. For a container, "
-            f"add it to the config as `container: {{packages: [{package}]}}`."
-        ) from None

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from torchrig.errors import RigError
-from torchrig.models.catalog import Sizes, classifier, need
-from torchrig.models.workload import Workload
+from torchrig.models.optional import need
+from torchrig.models.workload import Sizes, Workload, classifier
 from torchrig.params import hub_repository
 
 

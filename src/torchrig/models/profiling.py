@@ -15,8 +15,8 @@ from torch import nn
 from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile, record_function, schedule
 
-from torchrig.numerics.borrow import Model
-from torchrig.worker import device as devices
+from torchrig import devices
+from torchrig.models.borrow import Model
 
 MODULE = "module::"
 _BACKWARD = "autograd::engine::evaluate_function"

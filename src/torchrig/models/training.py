@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchrig import devices
+from torchrig.models.snapshots import gradients
 from torchrig.models.workload import Workload, storage_bytes
-from torchrig.numerics.errors import gradients
-from torchrig.worker import device as devices
 
 # Timing repeats one batch hundreds of times. A real rate would fit it, and gradients that fall
 # into denormal numbers slow a CPU down. The arithmetic of a step does not depend on the rate.

@@ -1,6 +1,7 @@
 """A model with a batch and a loss: what every experiment trains."""
 
 import copy
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -8,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from torchrig.errors import RigError
 from torchrig.models.nested import map_tensors, named_tensors
@@ -46,10 +48,32 @@ def move(value: Any, device: Any = None, dtype: torch.dtype | None = None) -> An
     )
 
 
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a DTensor, or a plain tensor itself."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def storage_bytes(tensors: Iterable[Tensor]) -> int:
     """The memory behind `tensors` on this rank, with shared storage counted once."""
-    local = (getattr(t, "_local_tensor", t).untyped_storage() for t in tensors)
-    return sum({storage._cdata: storage.nbytes() for storage in local}.values())
+    storages = {local_part(tensor).untyped_storage() for tensor in tensors}
+    return sum(storage.nbytes() for storage in storages)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """An experiment's sizes, for what its config leaves open."""
+
+    batch: int = 2
+    pixels: int = 64  # for built-in image models; others keep the size they were made for
+    tokens: int = 32
+    classes: int = 10  # for built-in classifiers
+
+    def in_parts(self, *counts: int) -> "Sizes":
+        """A batch that divides into each of `counts` parts, of at least the two BatchNorm needs."""
+        step = math.lcm(*counts)
+        return replace(
+            self, batch=step * math.ceil(max(self.batch, 2 * max(counts, default=1)) / step)
+        )
 
 
 @dataclass(frozen=True)
@@ -119,6 +143,11 @@ class Workload:
             (self.args, self.kwargs, self.targets),
         )
         return replace(self, args=args, kwargs=kwargs, targets=targets)
+
+
+def classifier(module: nn.Module, inputs: Tensor, classes: int) -> Workload:
+    labels = torch.randint(classes, (len(inputs),))
+    return Workload("", module, (inputs,), targets=labels, criterion=F.cross_entropy)
 
 
 def freeze_unused(work: Workload, device: torch.device) -> list[str]:

@@ -5,11 +5,11 @@ from typing import Any
 
 import torch
 
+from torchrig import devices
 from torchrig.models import catalog
 from torchrig.models.workload import Workload
 from torchrig.numerics.compare import compare
 from torchrig.numerics.diagnosis import Diagnosis
-from torchrig.worker import device as devices
 
 
 @dataclass(frozen=True)

@@ -17,16 +17,16 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from torchrig import devices
 from torchrig.errors import RigError
+from torchrig.models.borrow import Model
 from torchrig.models.nested import named_tensors
 from torchrig.models.workload import default_loss, move, split_inputs
-from torchrig.numerics.borrow import Model
 from torchrig.numerics.diagnosis import NOT_CHECKED, Diagnosis, Verdict
 from torchrig.numerics.passes import Pass, Recorded
 from torchrig.numerics.recording import Keeper, Run, Side, same_randomness
 from torchrig.numerics.step import MakeOptimizer, default_optimizer
 from torchrig.numerics.store import Store
-from torchrig.worker import device as devices
 
 MOST_REPRODUCERS = 20
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 Tensors = Mapping[str, Tensor]
 
@@ -58,20 +58,6 @@ def rms(tensors: Iterable[Tensor]) -> float:
     sizes = [(float(t.double().norm()), t.numel()) for t in tensors]
     total = math.hypot(*(norm for norm, _ in sizes)) / math.sqrt(sum(n for _, n in sizes) or 1)
     return total if 0 < total < math.inf else 1e-8
-
-
-def snapshot(tensor: Tensor) -> Tensor:
-    """A copy on the CPU. A sharded tensor is gathered, so all of its ranks must call this."""
-    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return whole.detach().to("cpu", copy=True)
-
-
-def gradients(module: nn.Module) -> dict[str, Tensor]:
-    return {name: snapshot(p.grad) for name, p in module.named_parameters() if p.grad is not None}
-
-
-def weights(module: nn.Module) -> dict[str, Tensor]:
-    return {name: snapshot(p) for name, p in module.named_parameters()}
 
 
 def changes(after: Tensors, before: Tensors) -> dict[str, Tensor]:

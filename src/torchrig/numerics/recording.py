@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchrig.models.borrow import Model
 from torchrig.models.nested import map_tensors, named_tensors
-from torchrig.numerics.borrow import Model
 from torchrig.numerics.modes import SameDraws
 from torchrig.numerics.store import Kept, Layout, Store
 

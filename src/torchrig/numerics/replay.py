@@ -15,9 +15,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrig.models.borrow import Borrowed, Model
 from torchrig.models.nested import map_tensors, named_tensors
 from torchrig.numerics import modes
-from torchrig.numerics.borrow import Borrowed, Model
 from torchrig.numerics.end_to_end import MASK
 from torchrig.numerics.recording import (
     Call,

@@ -15,8 +15,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
+from torchrig.models import snapshots
 from torchrig.models.training import TIMING_RATE, Trainer, adam, optimizer_state
-from torchrig.models.workload import Workload, storage_bytes
+from torchrig.models.workload import Workload, local_part, storage_bytes
 from torchrig.numerics import errors
 from torchrig.parallel.traffic import Traffic
 
@@ -146,20 +147,20 @@ class Reference:
     def __init__(
         self, work: Workload, chunks: int, device: torch.device, autocast: torch.dtype | None
     ) -> None:
-        self.start = errors.weights(work.module)
+        self.start = snapshots.weights(work.module)
         trainer = Trainer(work.copy(device).chunks(chunks), device, autocast)
         trainer.backward()
         trainer.scaler.unscale_(trainer.optimizer)
-        self.gradients = errors.gradients(trainer.module)
+        self.gradients = snapshots.gradients(trainer.module)
         self.adam_options = {"lr": 1.0, "eps": errors.rms(self.gradients.values())}
         trainer.optimizer.param_groups[0].update(self.adam_options)
         trainer.update()
-        self.update = errors.changes(errors.weights(trainer.module), self.start)
+        self.update = errors.changes(snapshots.weights(trainer.module), self.start)
 
     def errors(self, trainer: Trainer, module: nn.Module) -> dict[str, float]:
         """Of one step of `trainer`, which must have been made with `adam_options`."""
         gradients = trainer.checked_step(module)
-        update = errors.changes(errors.weights(module), self.start)
+        update = errors.changes(snapshots.weights(module), self.start)
         return {
             "gradients": errors.worst_error(gradients, self.gradients),
             "updated weights": errors.worst_error(update, self.update),
@@ -184,7 +185,7 @@ def shard_with_fsdp(work: Workload, mesh: DeviceMesh) -> list[list[nn.Parameter]
         fully_shard(block, mesh=mesh)
     units.append([p for p in before if id(p) not in taken])
     fully_shard(work.module, mesh=mesh)
-    shapes = [[(getattr(p, "_local_tensor", p), p.requires_grad) for p in unit] for unit in units]
+    shapes = [[(local_part(p), p.requires_grad) for p in unit] for unit in units]
     return [[nn.Parameter(p.detach().to("meta"), on) for p, on in unit] for unit in shapes]
 
 

@@ -8,6 +8,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import pipelining
 
+from torchrig import devices
+from torchrig.models import snapshots
 from torchrig.models.nested import named_tensors
 from torchrig.models.training import adam, optimizer_state
 from torchrig.models.workload import Workload, storage_bytes
@@ -15,7 +17,6 @@ from torchrig.numerics import errors
 from torchrig.parallel.stages import Splitter
 from torchrig.parallel.timeline import Recorder, Task
 from torchrig.parallel.traffic import Traffic
-from torchrig.worker import device as devices
 
 _SCHEDULES: dict[str, Any] = {
     "split": pipelining.ScheduleGPipe,  # of one micro-batch
@@ -97,7 +98,9 @@ class Pipeline:
         others = {name for name, p in self.work.module.named_parameters() if id(p) not in own}
         theirs = {name: g for name, g in gradients.items() if name in others}
         found = {
-            "gradients": errors.worst_error(theirs | errors.gradients(self.work.module), gradients)
+            "gradients": errors.worst_error(
+                theirs | snapshots.gradients(self.work.module), gradients
+            )
         }
         self.work.module.zero_grad()
         is_last = self._samples is not None
@@ -159,7 +162,7 @@ class StagesAlone:
 
 
 def flat(output: Any) -> dict[str, Tensor]:
-    return {str(i): errors.snapshot(t) for i, t in enumerate(named_tensors(output).values())}
+    return {str(i): snapshots.snapshot(t) for i, t in enumerate(named_tensors(output).values())}
 
 
 def on_one_device(work: Workload, micro_batches: int) -> tuple[errors.Tensors, errors.Tensors]:
@@ -170,6 +173,6 @@ def on_one_device(work: Workload, micro_batches: int) -> tuple[errors.Tensors, e
         output = chunk.forward()
         parts.append(flat(output))
         (chunk.loss(output) / micro_batches).backward()
-    gradients = errors.gradients(work.module)
+    gradients = snapshots.gradients(work.module)
     work.module.zero_grad()
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}, gradients

@@ -206,7 +206,8 @@ def layer_summary(work: Workload, stages: Sequence[Stage], places: Sequence[str]
             "on": ", ".join(sorted({place.get(id(p), "") for p in module.parameters()})),
         }
 
-    shown = [m for m, name in names.items() if name and ("." not in name or m._parameters)]
+    holders = {module for module in names if list(module.parameters(recurse=False))}
+    shown = [m for m, name in names.items() if name and ("." not in name or m in holders)]
     hooks = [module.register_forward_hook(note) for module in shown]
     with torch.no_grad():
         work.forward()

@@ -15,9 +15,10 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor import parallel as tp
 
 from torchrig.errors import RigError, nearest
+from torchrig.models import snapshots
 from torchrig.models.nested import map_tensors, named_tensors
 from torchrig.models.training import Trainer, adam
-from torchrig.models.workload import Workload
+from torchrig.models.workload import Workload, local_part
 from torchrig.numerics import errors
 from torchrig.parallel import data, linear, traffic
 from torchrig.parallel.stages import CannotSplit
@@ -142,7 +143,7 @@ class Split(Trainer):
     def unsharded_share(self) -> float:
         """How far the planned weights on this rank are from an equal share of the dense ones."""
         weights = {name: self.module.get_parameter(f"{name}.weight") for name in self.plan}
-        held = sum(getattr(w, "_local_tensor", w).numel() for w in weights.values())
+        held = sum(local_part(w).numel() for w in weights.values())
         dense = sum(self.dense_sizes[f"{name}.weight"] for name in weights)
         return abs(held * self.ways * self.replicas / dense - 1)
 
@@ -192,7 +193,7 @@ class Split(Trainer):
 
     def _whole(self, pick: Callable[[nn.Parameter], Tensor | None]) -> dict[str, Tensor]:
         return {
-            name: errors.snapshot(linear.whole(self.module, name, tensor))
+            name: snapshots.snapshot(linear.whole(self.module, name, tensor))
             for name, p in self.module.named_parameters()
             if (tensor := pick(p)) is not None
         }
@@ -215,7 +216,7 @@ class Dense:
         dense = Split(work, "dense", plan, device, **self.adam_options)
         dense.chunks = dense.work.chunks(replicas)
         self.results = dense.results()
-        self._weight_size = errors.rms(errors.weights(dense.module).values())
+        self._weight_size = errors.rms(snapshots.weights(dense.module).values())
 
     def tolerance(self, kind: str) -> float:
         """A small change to a weight is also rounded to that weight's own last digit."""

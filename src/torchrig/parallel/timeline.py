@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchrig.worker import device as devices
+from torchrig import devices
 
 
 class Task(NamedTuple):

@@ -8,9 +8,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from torchrig.parallel import ranks
-from torchrig.worker.context import Context
-
 # Collective to (count, bytes). Bytes are those of the whole buffer, as in nccl-tests: the output
 # of an all-gather and the input of a reduce-scatter. A count of None is not fixed by theory.
 Traffic = dict[str, tuple[Any, int]]
@@ -60,21 +57,3 @@ def mismatch(seen: Traffic, theory: Traffic) -> float:
         pairs = zip(seen.get(kind, (0, 0)), theory.get(kind, (0, 0)), strict=True)
         gaps += [abs(a - b) / max(a, b, 1) for a, b in pairs if b is not None]
     return max(gaps)
-
-
-def record(ctx: Context, seen: Traffic, theory: Traffic, **labels: Any) -> bool:
-    """Check each rank's traffic in one step against theory, and record rank 0's."""
-    passed = ranks.check(ctx, "collectives match theory", mismatch(seen, theory), 0, **labels)
-    everyone = ctx.gather((seen, theory))
-    seen, theory = everyone[0]
-    rows = [
-        labels
-        | {"collective": kind}
-        | dict(zip(("count", "bytes"), seen.get(kind, (0, 0)), strict=True))
-        | dict(zip(("count in theory", "bytes in theory"), theory.get(kind, (0, 0)), strict=True))
-        for kind in sorted(seen | theory)
-    ]
-    ctx.table("Collectives in one step, on rank 0", rows)
-    most = max(sum(size for _, size in each.values()) for each, _ in everyone)
-    ctx.record("communicated", most, unit="B", **labels)
-    return passed

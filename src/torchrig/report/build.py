@@ -8,8 +8,8 @@ from torchrig.errors import RigError
 from torchrig.files import write_atomic, write_set
 from torchrig.report import pages, paper, sections, tables
 from torchrig.report.document import Document
-from torchrig.report.results import NOTE, Results
 from torchrig.report.views import trace
+from torchrig.results.records import NOTE, Results
 
 
 def write_report(results: Results, out: Path) -> Document:

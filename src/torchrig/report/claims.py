@@ -10,7 +10,7 @@ from torchrig.params import dtype_name
 from torchrig.record import Row
 from torchrig.report import numbers
 from torchrig.report.document import Table
-from torchrig.report.results import Results, distinct
+from torchrig.results.records import Results, distinct
 
 HOLDS, FAILS, INCONCLUSIVE, ERROR = "holds", "fails", "inconclusive", "error"
 

@@ -12,7 +12,7 @@ from torchrig import stats
 from torchrig.record import Record, Row, row_key
 from torchrig.report import numbers, setup, tables
 from torchrig.report.document import Document, Table
-from torchrig.report.results import Results, distinct, labelled
+from torchrig.results.records import Results, distinct, labelled
 
 SPREAD = 0.4
 REPEATED_SPREAD = 0.1  # where both intervals already include the spread between processes

@@ -19,7 +19,7 @@ from torchrig.report import (
     tables,
 )
 from torchrig.report.document import Table
-from torchrig.report.results import Results, all_hardware
+from torchrig.results.records import Results, all_hardware
 
 # `torchrig verify` redraws an archive's tables only if they have this layout. Raise it with any
 # change to their names, columns or rounding, or to numbers.tex.

@@ -8,7 +8,8 @@ from pathlib import Path
 from torchrig.record import Record
 from torchrig.report import claims, numbers, setup, strategies, tables
 from torchrig.report.document import Document, Item, Plot, Section, Table
-from torchrig.report.results import (
+from torchrig.report.views import VIEWS, generic, trace
+from torchrig.results.records import (
     Results,
     all_hardware,
     distinct,
@@ -16,7 +17,6 @@ from torchrig.report.results import (
     parts_of,
     point_labels,
 )
-from torchrig.report.views import VIEWS, generic, trace
 from torchrig.traces.analysis import analyse_all
 
 TITLE = "torchrig report"

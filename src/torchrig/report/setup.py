@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from torchrig.record import Record
 from torchrig.report import numbers
 from torchrig.report.document import Table
-from torchrig.report.results import Results, all_hardware, distinct
+from torchrig.results.records import Results, all_hardware, distinct
 
 
 def facts(found: Record) -> dict[str, str]:

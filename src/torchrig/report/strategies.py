@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from torchrig.report import numbers, tables
 from torchrig.report.document import Table
-from torchrig.report.results import Part, Results, matches, parts_of
+from torchrig.results.records import Part, Results, matches, parts_of
 
 _PARALLEL = ("data_parallel", "model_parallel", "tensor_parallel")
 _TITLE = (

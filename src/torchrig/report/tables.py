@@ -11,7 +11,7 @@ from typing import Any
 from torchrig.record import Row
 from torchrig.report import numbers
 from torchrig.report.document import Table
-from torchrig.report.results import Results, distinct
+from torchrig.results.records import Results, distinct
 
 METRICS_PER_TABLE = 3  # with intervals, more would not fit a page
 _UNITS = {"_s": "s", "_bytes": "B"}

@@ -84,6 +84,15 @@ def describe_devices(study: Study, runtime: Runtime) -> dict[str, Any]:
     return found
 
 
+def require_runnable(study: Study, jobs: list[Job], runtime: Runtime) -> None:
+    """Refuse now what would make each of `jobs` crash in turn."""
+    require_torch(runtime)
+    for job in jobs:
+        cluster.hosts(study, job, scheduled=False)
+    if study.settings.device not in ("auto", "cpu") and not runtime.needs_build:
+        describe_devices(study, runtime)
+
+
 def require_torch(runtime: Runtime) -> None:
     if runtime.name == "host" and importlib.util.find_spec("torch") is None:
         why = f" ({runtime.note})" if runtime.note else ""

@@ -106,7 +106,7 @@ def _entry(name: str, given: dict[str, Any], names: list[str]) -> Entry:
 
 
 def _uses(name: str, entry: Entry, root: Path) -> str:
-    uses, builtins = entry.uses or name, locations.builtin_experiments()
+    uses, builtins = entry.uses or name, locations.EXPERIMENT_NAMES
     if uses in builtins:
         return uses
     if not uses.endswith(".py"):

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 from torchrig import locations, machine
 from torchrig.errors import RigError
 from torchrig.files import digest, file_digest
+from torchrig.spec import ENGINES
 from torchrig.study.digests import cached_digest
 from torchrig.study.jobs import Study
 from torchrig.study.schema import Container
-
-ENGINES = ("docker", "podman")
 
 
 @dataclass(frozen=True)

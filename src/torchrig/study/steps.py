@@ -8,10 +8,10 @@ from pydantic import BaseModel
 
 from torchrig import lifeline
 from torchrig.errors import RigError
-from torchrig.report import freshness, results
-from torchrig.study import runtime, summary
+from torchrig.study import freshness, runtime, summary
 from torchrig.study.attempt import run_job
 from torchrig.study.jobs import Study
+from torchrig.study.opening import of_study
 
 
 class Plan(BaseModel):
@@ -43,9 +43,9 @@ def _write(step: str, plan: Plan, plan_file: Path) -> None:
     elif step == "paper":
         from torchrig.report.paper import write_paper
 
-        write_paper(results.of_study(plan.study), plan.study.results / "paper")
+        write_paper(of_study(plan.study), plan.study.results / "paper")
     else:
-        from torchrig.archive.pack import write_archive
+        from torchrig.study.archiving import write_archive
 
         said = write_archive(plan.study, scheduled=plan.scheduled)
         plan_file.with_suffix(".said").write_text("\n".join(said))

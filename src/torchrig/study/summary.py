@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from torchrig import record
 from torchrig.errors import counted
+from torchrig.study import freshness
 from torchrig.study.jobs import Job, Study
 
 MOST_LINES = 20
@@ -20,6 +21,18 @@ def line(key: str, found: record.Record) -> str:
     if omitted:
         notes.append(f"{omitted} skipped")
     return f"{key}: ok ({', '.join(notes)})" + "".join(f"\n    ! {text}" for text in alarms[:3])
+
+
+def of_run(study: Study, jobs: Sequence[Job], targets: set[str]) -> tuple[list[str], bool]:
+    """`summarize`, and what the targets wrote."""
+    lines, ok = summarize(study, jobs)
+    if targets & {"all", "report"}:
+        notes, problems = freshness.closing_lines(study)
+        lines += [*notes, *problems, f"Report: {study.results / 'report.html'}"]
+        ok = ok and not problems
+    if "paper" in targets:
+        lines.append(f"Paper files: {study.results / 'paper'}")
+    return lines, ok
 
 
 def summarize(study: Study, jobs: Sequence[Job]) -> tuple[list[str], bool]:

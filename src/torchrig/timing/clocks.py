@@ -1,7 +1,6 @@
 """How one block of calls is timed, and how ranks agree on its time."""
 
 import gc
-import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -44,12 +43,3 @@ class Clock:
         finally:
             if collecting:
                 gc.enable()
-
-
-def default_clock(device: object, cold: bool) -> Clock:
-    """Plain Python can be timed without importing torch."""
-    if device is None and not cold and "torch" not in sys.modules:
-        return Clock()
-    from torchrig.timing.device_clocks import device_clock
-
-    return device_clock(device, cold=cold)

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchrig import devices
 from torchrig.timing.clocks import Clock
-from torchrig.worker import device as devices
 
 
 class DeviceClock(Clock):

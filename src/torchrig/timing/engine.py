@@ -3,13 +3,14 @@
 import math
 import random
 import statistics
+import sys
 from collections.abc import Callable, Hashable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 from torchrig import stats
-from torchrig.timing.clocks import Clock, default_clock
+from torchrig.timing.clocks import Clock
 
 WARM_UP_SHARE = 0.3  # of the budget, at most
 SETTLE_WINDOW = 5
@@ -88,6 +89,15 @@ def measure(
     state = rounds.clock.state()
     warnings = {name: _warnings(samples[name], state) for name in chosen}
     return Timings(samples, rounds.calls, warnings, state)
+
+
+def default_clock(device: object, cold: bool) -> Clock:
+    """Plain Python can be timed without importing torch."""
+    if device is None and not cold and "torch" not in sys.modules:
+        return Clock()
+    from torchrig.timing.device_clocks import device_clock
+
+    return device_clock(device, cold=cold)
 
 
 class _Rounds:

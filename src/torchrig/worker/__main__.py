@@ -67,7 +67,7 @@ def _run(spec: Spec) -> record.Record:
 def _describe(wanted: str) -> dict[str, object]:
     import torch
 
-    from torchrig.worker import device as devices
+    from torchrig import devices
 
     try:
         kind = devices.choose_type(wanted)

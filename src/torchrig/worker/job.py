@@ -8,12 +8,11 @@ from typing import Any
 
 import torch
 
-from torchrig import __version__, locations, machine
+from torchrig import __version__, devices, locations, machine, sources
 from torchrig.errors import RigError
 from torchrig.record import Record, blank
 from torchrig.spec import Spec, placements, preset_for
-from torchrig.worker import device as devices
-from torchrig.worker import merge, sources
+from torchrig.worker import merge
 from torchrig.worker.launch import run_group
 from torchrig.worker.rank import Group
 

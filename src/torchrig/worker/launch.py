@@ -14,10 +14,9 @@ from collections.abc import Sequence
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
-from torchrig import lifeline
+from torchrig import devices, lifeline
 from torchrig.record import Record, blank
 from torchrig.spec import Spec
-from torchrig.worker import device as devices
 from torchrig.worker import nodes
 from torchrig.worker.rank import Group, run_rank
 

@@ -17,14 +17,13 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from torchrig import lifeline, locations
+from torchrig import devices, lifeline, locations, sources
 from torchrig.errors import RigError
 from torchrig.files import write_json
 from torchrig.record import Record, blank
 from torchrig.signature import read_signature
 from torchrig.spec import Spec
-from torchrig.worker import device as devices
-from torchrig.worker import heap, sources
+from torchrig.worker import heap
 from torchrig.worker.context import Context, Skipped
 
 

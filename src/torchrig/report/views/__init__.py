@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 
 from torchrig.report.document import Item
-from torchrig.report.results import Part
 from torchrig.report.views import (
     accuracy,
     collectives,
@@ -14,6 +13,7 @@ from torchrig.report.views import (
     profiler,
     tensor_parallel,
 )
+from torchrig.results.records import Part
 
 VIEWS: dict[str, Callable[[Part], Iterator[Item]]] = {
     "accuracy": accuracy.view,
@@ -25,3 +25,7 @@ VIEWS: dict[str, Callable[[Part], Iterator[Item]]] = {
     "profiler": profiler.view,
     "tensor_parallel": tensor_parallel.view,
 }
+
+
+def names() -> list[str]:
+    return list(VIEWS)

@@ -7,7 +7,7 @@ from typing import Any
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot
 from torchrig.report.numbers import plain
-from torchrig.report.results import Part, distinct
+from torchrig.results.records import Part, distinct
 
 _CULPRIT = ("faulty", "overflow or NaN")
 

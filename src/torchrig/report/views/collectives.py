@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchrig.report import plots, tables
 from torchrig.report.document import Item
 from torchrig.report.numbers import amount, quantity
-from torchrig.report.results import Part
+from torchrig.results.records import Part
 
 
 def view(part: Part) -> Iterator[Item]:

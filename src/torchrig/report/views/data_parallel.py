@@ -7,8 +7,8 @@ from typing import Any
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot
 from torchrig.report.numbers import amount, quantity
-from torchrig.report.results import Part
 from torchrig.report.views import parallel
+from torchrig.results.records import Part
 
 
 def view(part: Part) -> Iterator[Item]:

@@ -7,8 +7,8 @@ from typing import Any
 from torchrig.record import Row
 from torchrig.report import numbers, plots
 from torchrig.report.document import Item, Plot
-from torchrig.report.results import distinct
 from torchrig.report.tables import words
+from torchrig.results.records import distinct
 
 MOST_PLOTS, MOST_SERIES, MOST_BARS = 16, 8, 24
 

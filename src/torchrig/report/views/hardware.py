@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from torchrig.report import numbers, plots, tables
 from torchrig.report.document import Code, Item, Table
 from torchrig.report.numbers import quantity
-from torchrig.report.results import Part
+from torchrig.results.records import Part
 
 
 def view(part: Part) -> Iterator[Item]:

@@ -6,7 +6,7 @@ from typing import Any
 from torchrig.report import plots, tables
 from torchrig.report.document import Item
 from torchrig.report.numbers import quantity
-from torchrig.report.results import Part
+from torchrig.results.records import Part
 
 # These change the single-device step too, so their speed-ups have another baseline.
 _OWN_BASELINE = ("ddp_autocast", "ddp_accumulate")

@@ -7,7 +7,7 @@ from torchrig.record import Row
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot
 from torchrig.report.numbers import plain, quantity
-from torchrig.report.results import Part, distinct
+from torchrig.results.records import Part, distinct
 
 
 def view(part: Part) -> Iterator[Item]:

@@ -7,8 +7,8 @@ from dataclasses import replace
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot
 from torchrig.report.numbers import quantity
-from torchrig.report.results import Part
 from torchrig.report.views import trace
+from torchrig.results.records import Part
 from torchrig.traces.analysis import analyse_all
 
 

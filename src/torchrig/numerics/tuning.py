@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchrig import devices
+from torchrig.models import snapshots
 from torchrig.models.nested import map_tensors, named_tensors
 from torchrig.models.training import Trainer, adam
 from torchrig.models.workload import Workload
 from torchrig.numerics import errors
 from torchrig.timing.engine import Variant
-from torchrig.worker import device as devices
 
 # What a plain script gets. The rig's own experiments otherwise run with TF32 off.
 TORCH_DEFAULTS = {"tf32_matmul": False, "tf32_conv": True, "cudnn_benchmark": False}
@@ -131,7 +132,7 @@ class Tuned:
 
     def results(self, eps: float, *, loss_factor: float = 1.0) -> dict[str, Tensor]:
         """One step's outputs, gradients and update, as vectors. The weights are put back."""
-        before, outputs = errors.weights(self.module), list[Tensor]()
+        before, outputs = snapshots.weights(self.module), list[Tensor]()
 
         def criterion(output: Any, targets: Any, inner: Any = self.work.criterion) -> Tensor:
             outputs.extend(t for t in named_tensors(output).values() if t.is_floating_point())
@@ -141,7 +142,7 @@ class Tuned:
         trainer.chunks = [replace(self.work, criterion=criterion)]
         with self.switches():
             gradients = trainer.checked_step()
-        update = errors.changes(errors.weights(self.module), before)
+        update = errors.changes(snapshots.weights(self.module), before)
         with torch.no_grad():
             for name, parameter in self.module.named_parameters():
                 parameter.copy_(before[name])

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from torchrig import devices
+from torchrig.parallel.traffic import Traffic, mismatch
 from torchrig.record import Row
 from torchrig.timing.engine import Timings, Variant
-from torchrig.worker import device as devices
 from torchrig.worker.context import Context
 
 ONE_DEVICE = "single device"
@@ -93,3 +94,21 @@ def record_peak(ctx: Context, peak_bytes: int | None, **labels: Any) -> None:
     """The fullest rank's. Ranks with no part give None."""
     if known := [peak for peak in ctx.gather(peak_bytes) if peak is not None]:
         ctx.record("peak_memory", max(known), unit="B", **labels)
+
+
+def record_traffic(ctx: Context, seen: Traffic, theory: Traffic, **labels: Any) -> bool:
+    """Check each rank's traffic in one step against theory, and record rank 0's."""
+    passed = check(ctx, "collectives match theory", mismatch(seen, theory), 0, **labels)
+    everyone = ctx.gather((seen, theory))
+    seen, theory = everyone[0]
+    rows = [
+        labels
+        | {"collective": kind}
+        | dict(zip(("count", "bytes"), seen.get(kind, (0, 0)), strict=True))
+        | dict(zip(("count in theory", "bytes in theory"), theory.get(kind, (0, 0)), strict=True))
+        for kind in sorted(seen | theory)
+    ]
+    ctx.table("Collectives in one step, on rank 0", rows)
+    most = max(sum(size for _, size in each.values()) for each, _ in everyone)
+    ctx.record("communicated", most, unit="B", **labels)
+    return passed

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 import torch
 
+from torchrig import devices
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
 from torchrig.timing.engine import Variant
-from torchrig.worker import device as devices
 
 
 @dataclass(frozen=True)

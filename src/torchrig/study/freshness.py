@@ -6,9 +6,10 @@ from typing import Any
 
 from torchrig import locations
 from torchrig.files import digest, file_digest, write_json
-from torchrig.report.results import NOTE, of_study
+from torchrig.results.records import NOTE
 from torchrig.study.digests import cached_digest
 from torchrig.study.jobs import Study
+from torchrig.study.opening import of_study
 from torchrig.traces.source import files_in
 
 
@@ -48,7 +49,7 @@ def _read(study: Study) -> dict[str, Any]:
 
 
 def _inputs(study: Study) -> str:
-    folders = [locations.PACKAGE / name for name in ("report", "traces")]
+    folders = [locations.PACKAGE / name for name in ("report", "results", "traces")]
     code = sorted(f for folder in folders for f in folder.rglob("*") if f.suffix in (".py", ".j2"))
     traces: list[Path] = [
         file

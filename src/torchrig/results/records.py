@@ -4,14 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torchrig import locations, record
+from torchrig import record
 from torchrig.errors import RigError
 from torchrig.record import Record, Row
-
-if TYPE_CHECKING:
-    from torchrig.study.jobs import Study
 
 NOTE = ".report.json"  # what the study's report was drawn from
 
@@ -37,22 +34,20 @@ class Results:
                 yield from ((entry, each, row) for row in labelled(each, "rows"))
 
 
-def of_study(study: "Study") -> Results:
-    records = {job.key: record.read(study.results / job.key / "record.json") for job in study.jobs}
-    names = {job.name for job in study.jobs}
-    claims = [c.model_dump() for c in study.settings.claims if c.experiment in names]
-    traces = [locations.expand(name, study.root) for name in study.settings.traces]
-    return Results(study.results, records, claims, traces)
-
-
 def of_folder(folder: Path) -> Results:
-    files = sorted([*folder.glob("*/record.json"), *folder.glob("*/*/record.json")])
-    if not files and (folder / "results").is_dir():
+    """A folder of records, or one that holds such a folder as `results`."""
+    if (folder / "results").is_dir() and not _is_an_entry(folder / "results"):
         return of_folder(folder / "results")
+    files = sorted([*folder.glob("*/record.json"), *folder.glob("*/*/record.json")])
     if not files:
         raise RigError(f"{folder} holds no results: there is no NAME/record.json in it.")
     keys = {file.parent.relative_to(folder).as_posix(): file for file in files}
     return Results(folder, {key: record.read(file) for key, file in keys.items()})
+
+
+def _is_an_entry(folder: Path) -> bool:
+    """An experiment may itself be called `results`. A sweep's points are named KEY=VALUE."""
+    return (folder / "record.json").is_file() or any(folder.glob("*=*/record.json"))
 
 
 def labelled(found: Record, kind: str) -> list[Row]:

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from torchrig import devices
 from torchrig.numerics.errors import exact, relative_error, tolerance
 from torchrig.timing.device_clocks import device_clock
 from torchrig.timing.engine import Variant
-from torchrig.worker import device as devices
 
 Shape = tuple[int, int, int]  # M, N, K: an M x K matrix times a K x N one
 _STORED = {"tf32": torch.float32, "int8": torch.int8, "float8": torch.float8_e4m3fn}

@@ -1,0 +1,77 @@
+"""What one Snakemake process holds while it lives: its locks, its plan and its last words."""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+from torchrig import lifeline
+from torchrig.errors import RigError
+from torchrig.study.digests import STATE
+from torchrig.study.steps import Plan, disk_trouble
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Snakemake would wrap any exception, even SystemExit, in a traceback."""
+    try:
+        yield
+    except RigError as error:
+        print(f"torchrig: {error}", file=sys.stderr, flush=True)
+        os._exit(2)
+
+
+class Invocation:
+    def __init__(self, root: Path) -> None:
+        self.plan_file = root / STATE / f"plan-{os.uname().nodename}-{os.getpid()}.json"
+        self.last_words: list[str] = []  # printed after all that Snakemake prints
+        self._results_lock: IO[bytes] | None = None
+        self._plan_lock: IO[bytes] | None = None
+        atexit.register(self._end)
+
+    def lock(self, results: Path) -> None:
+        """The lock ends with this process."""
+        try:
+            results.mkdir(parents=True, exist_ok=True)
+            (results / ".probe").write_bytes(bytes(4096))
+            (results / ".probe").unlink(missing_ok=True)
+            self._results_lock = lifeline.hold(results / ".lock")
+        except OSError as error:
+            raise RigError(disk_trouble(error, results)) from None
+        if self._results_lock is None:
+            raise RigError(
+                f"Another run is using {results}. Two at once would disturb each other's timings: "
+                "wait for it to end."
+            )
+
+    def publish(self, plan: Plan) -> None:
+        self.plan_file.parent.mkdir(parents=True, exist_ok=True)
+        self.plan_file.write_text(plan.model_dump_json())
+        self._plan_lock = lifeline.hold(self.plan_file)
+
+    def stop_on_signals(self) -> None:
+        """Snakemake's own handlers would wait for the running job, however long that takes."""
+
+        def stop(*_: object) -> None:
+            if self._plan_lock:
+                self._plan_lock.close()  # which tells the job that it is abandoned
+            raise KeyboardInterrupt
+
+        signal.signal(signal.SIGTERM, stop)
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:  # as it is behind a shell's &
+            signal.signal(signal.SIGINT, stop)
+
+    def _end(self) -> None:
+        if (error := self.plan_file.with_suffix(".error")).exists():
+            print(f"\ntorchrig: {error.read_text()}", file=sys.stderr)
+            error.unlink()
+        if (said := self.plan_file.with_suffix(".said")).exists():
+            self.last_words.append(said.read_text())
+            said.unlink()
+        self.plan_file.unlink(missing_ok=True)
+        if self.last_words:
+            print("", *self.last_words, sep="\n", flush=True)

@@ -1,0 +1,131 @@
+"""What the rules ask for, and the planning that comes before them."""
+
+import shlex
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torchrig import lifeline, locations
+from torchrig.adapter import hooks
+from torchrig.adapter.invocation import Invocation, refusing
+from torchrig.adapter.stamps import Stamps
+from torchrig.errors import RigError
+from torchrig.study import attempt, cluster, runtime, summary
+from torchrig.study.config import load_settings
+from torchrig.study.fingerprint import Fingerprints
+from torchrig.study.jobs import Job, Study, make_study
+from torchrig.study.steps import Plan
+
+
+class Rig:
+    def __init__(self, workflow: Any) -> None:
+        with refusing():
+            hooks.require_internals(workflow)
+            self.study = _load(workflow)
+        self.workflow = workflow
+        self.names = list(dict.fromkeys(job.name for job in self.study.jobs))
+        self.swept = list(dict.fromkeys(job.name for job in self.study.jobs if job.sweep))
+        self.stamps, self.invocation = Stamps(self.study), Invocation(self.study.root)
+        self.runtime: runtime.Runtime | None = None
+        self.targets: set[str] = set()
+        hooks.before_planning(workflow, self._plan)
+        hooks.after_running(workflow, self._finish)
+
+    def stamp(self, step: str) -> str:
+        return str(self.stamps.of_step(step))
+
+    def job_output(self, name: str) -> str:
+        return self.stamp(f"jobs/{name}.sweep/{{point}}" if name in self.swept else f"jobs/{name}")
+
+    def rule_name(self, name: str) -> str:
+        return f"torchrig_sweep_{name}" if name in self.swept else name
+
+    def results_of(self, name: str | None = None) -> list[str]:
+        return [str(self.stamps.of_job(job)) for job in self.study.jobs if name in (None, job.name)]
+
+    def needs(self, _: Any) -> list[str]:
+        """A job's inputs: the image, if it has yet to be built or is being built now."""
+        building = "image" in self.targets or (self.runtime and self.runtime.needs_build)
+        return [self.stamp("image")] if building else []
+
+    def archive_needs(self, _: Any) -> list[str]:
+        """The archive runs nothing itself, but waits for what the same command runs."""
+        return [str(self.stamps.of_job(job)) for job in self._jobs_asked_for()]
+
+    def command(self, step: str) -> Callable[[Any], str]:
+        program = [sys.executable, "-P", "-m", "torchrig.study.steps", step]
+        return lambda _: shlex.join([*program, str(self.invocation.plan_file)])
+
+    def threads(self, _: Any) -> int:
+        """Claiming every core makes a job run alone."""
+        return 1 if hooks.is_scheduled(self.workflow) else int(self.workflow.cores)
+
+    def resources(self, name: str) -> dict[str, Callable[[Any], Any]]:
+        """For a scheduler; a local run ignores them. One that gives None is not asked for."""
+        jobs = {job.key.partition("/")[2]: job for job in self.study.jobs if job.name == name}
+        asked = {key for job in jobs.values() for key in cluster.resources(self.study, job)}
+
+        def amount_of(resource: str) -> Callable[[Any], Any]:
+            return lambda wildcards: cluster.resources(
+                self.study, jobs[wildcards.get("point", "")]
+            ).get(resource)
+
+        return {resource: amount_of(resource) for resource in sorted(asked)}
+
+    def stop_on_signals(self) -> None:
+        self.invocation.stop_on_signals()
+
+    def _plan(self) -> None:
+        reasons: dict[str, str] = {}
+        with refusing():
+            if not self.workflow.remote_exec:
+                sweep_rules = {name: self.rule_name(name) for name in self.swept}
+                self.targets = hooks.steer(self.workflow, sweep_rules)
+                if self._may_change_stamps():
+                    reasons = self._match_stamps()
+            scheduled = hooks.is_scheduled(self.workflow)
+            self.invocation.publish(Plan(study=self.study, scheduled=scheduled, reasons=reasons))
+
+    def _may_change_stamps(self) -> bool:
+        if not self.workflow.execution_settings or self.workflow.dryrun:
+            return not lifeline.is_held(self.study.results / ".lock")
+        self.invocation.lock(self.study.results)
+        return True
+
+    def _match_stamps(self) -> dict[str, str]:
+        """Gives the reason why each stale job must run."""
+        self.stamps.of_step("image").unlink(missing_ok=True)
+        if self.targets == {"image"}:
+            return {}
+        if not hooks.is_scheduled(self.workflow):
+            self.runtime = runtime.choose(self.study)
+        prints = Fingerprints(self.study, self.runtime)
+        reasons = {job.key: why for job in self.study.jobs if (why := prints.why_stale(job))}
+        asked_for = self._jobs_asked_for()
+        if self.runtime and any(job.key in reasons for job in asked_for):
+            attempt.require_runnable(self.study, asked_for, self.runtime)
+        self.stamps.match(set(reasons))
+        return reasons
+
+    def _finish(self) -> None:
+        """Sum up, and fail the run if any result did. Jobs themselves always exit with 0."""
+        with refusing():
+            lines, ok = summary.of_run(self.study, self._jobs_asked_for(), self.targets)
+        self.invocation.last_words += lines
+        if not ok:
+            raise SystemExit(1)
+
+    def _jobs_asked_for(self) -> list[Job]:
+        everything = self.targets & {"all", "report", "paper"}
+        return [job for job in self.study.jobs if everything or job.name in self.targets]
+
+
+def _load(workflow: Any) -> Study:
+    root, given = Path.cwd().resolve(), workflow.config_settings
+    beside = Path(str(workflow.main_snakefile)).parent
+    defaults = [folder / "config/config.yaml" for folder in (root, beside)]
+    files = [*[path for path in defaults if path.is_file()][:1], *given.configfiles]
+    if not files and not given.config:
+        raise RigError(f"There is no {locations.shorten(defaults[0], root)}. Try `torchrig init .`")
+    return make_study(load_settings(files, given.config), root)

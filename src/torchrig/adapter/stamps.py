@@ -1,0 +1,39 @@
+"""The empty files that stand for results in Snakemake's graph.
+
+Records decide what is stale, not Snakemake's file times or metadata. A rule's output is a stamp,
+which is made or removed here to match the record. Snakemake deletes a job's outputs before it
+runs and after it fails, so no result is ever one of them.
+"""
+
+from pathlib import Path
+
+from torchrig.files import digest
+from torchrig.study import freshness
+from torchrig.study.digests import STATE
+from torchrig.study.jobs import Job, Study
+
+
+class Stamps:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.folder = STATE / digest(str(study.results))[:8]
+
+    def of_step(self, step: str) -> Path:
+        return self.folder / step
+
+    def of_job(self, job: Job) -> Path:
+        return self.of_step("jobs/" + job.key.replace("/", ".sweep/"))
+
+    def match(self, stale: set[str]) -> None:
+        """`stale` holds the keys of the jobs that must run."""
+        for job in self.study.jobs:
+            _set(self.of_job(job), is_current=job.key not in stale)
+        _set(self.of_step("report"), is_current=not stale and freshness.is_current(self.study))
+
+
+def _set(stamp: Path, *, is_current: bool) -> None:
+    if not is_current:
+        stamp.unlink(missing_ok=True)
+    elif not stamp.exists():
+        stamp.parent.mkdir(parents=True, exist_ok=True)
+        stamp.touch()

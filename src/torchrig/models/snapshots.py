@@ -1,0 +1,17 @@
+"""Copies of a module's weights and gradients, whole and on the CPU."""
+
+from torch import Tensor, nn
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy on the CPU. A sharded tensor is gathered, so all of its ranks must call this."""
+    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+    return whole.detach().to("cpu", copy=True)
+
+
+def gradients(module: nn.Module) -> dict[str, Tensor]:
+    return {name: snapshot(p.grad) for name, p in module.named_parameters() if p.grad is not None}
+
+
+def weights(module: nn.Module) -> dict[str, Tensor]:
+    return {name: snapshot(p) for name, p in module.named_parameters()}

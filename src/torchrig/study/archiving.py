@@ -1,0 +1,43 @@
+"""Decides whether a study may be archived, and what of it goes in."""
+
+from torchrig import locations
+from torchrig.archive import pack
+from torchrig.archive.metadata import Citation
+from torchrig.errors import RigError
+from torchrig.study import runtime as runtimes
+from torchrig.study.fingerprint import Fingerprints
+from torchrig.study.jobs import Study
+from torchrig.study.opening import of_study
+from torchrig.study.study_files import StudyFiles
+
+
+def write_archive(study: Study, *, scheduled: bool) -> list[str]:
+    """Gives lines for the terminal."""
+    _require_current(study, scheduled)
+    results, about = of_study(study), study.settings.archive
+    scrubber = pack.scrubber_for(results, study.root)
+    used = StudyFiles(study, list(results.records.values()), scrubber)
+    exact = {used.place(path): path for path in [*used.code, *used.data]}
+    contents = pack.Contents(
+        results=results,
+        citation=Citation(about.title, about.authors, about.license),
+        config=used.config(),
+        exact=exact | {"Snakefile": locations.BUNDLE / "Snakefile"},
+        scrubbed={used.place(path): path for path in used.traces},
+        traces=[used.place(path) for path in used.listed],
+    )
+    warnings = [
+        f"Warning: {path} holds your name or home path, and code is archived exactly."
+        for path in used.code
+        if scrubber.text(path.read_bytes()) != path.read_bytes()
+    ]
+    return [*warnings, *pack.write(contents, scrubber, save_image=about.save_image)]
+
+
+def _require_current(study: Study, scheduled: bool) -> None:
+    prints = Fingerprints(study, None if scheduled else runtimes.choose(study))
+    if stale := [f"  {job.key}: {why}" for job in study.jobs if (why := prints.why_stale(job))]:
+        remedy = "Run `snakemake --cores 1 report` first, with the same options."
+        raise RigError(
+            "\n".join(["Nothing was archived. These results are not current:", *stale[:30], remedy])
+        )

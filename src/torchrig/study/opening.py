@@ -1,0 +1,40 @@
+"""Finds the results that a study, a folder or an archive holds."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from torchrig import locations, record
+from torchrig.archive import container
+from torchrig.errors import RigError
+from torchrig.results.records import Results, of_folder
+from torchrig.study.config import load_settings
+from torchrig.study.jobs import Study
+from torchrig.study.schema import Settings
+
+
+def of_study(study: Study) -> Results:
+    records = {job.key: record.read(study.results / job.key / "record.json") for job in study.jobs}
+    return _with_config(Results(study.results, records), study.settings, study.root)
+
+
+def open_results(source: Path, scratch: Path) -> Results:
+    """`source` is a results folder, a study folder or an archive, which goes into `scratch`."""
+    if not source.exists():
+        raise RigError(f"There is no file or folder {source}.")
+    if not source.is_dir():
+        return container.open_intact(source, scratch)
+    config = source / "config/config.yaml"
+    if not config.is_file():
+        return of_folder(source)
+    settings = load_settings([config])
+    folder = locations.expand(settings.results, source)
+    return _with_config(of_folder(folder), settings, source)
+
+
+def _with_config(results: Results, settings: Settings, root: Path) -> Results:
+    entries = results.entries()
+    return replace(
+        results,
+        claims=[claim.model_dump() for claim in settings.claims if claim.experiment in entries],
+        traces=[locations.expand(name, root) for name in settings.traces],
+    )
