@@ -12,16 +12,19 @@ import torch
 from torch import nn
 
 import torchrig
-from torchrig import Context, devices
+from torchrig import Context, Metric, devices
 from torchrig.models import catalog, profiling
-from torchrig.models.catalog import Sizes
 from torchrig.models.training import Trainer
+from torchrig.models.workload import Sizes
 from torchrig.numerics.command import Candidate
 from torchrig.numerics.judge import ALARM
 from torchrig.params import File, InputShape, Model, Positive, Size
 
 PRESETS = {"smoke": {"model": "cyclegan_small"}}
 SIZES = {"smoke": Sizes(2, 16, 8), "quick": Sizes(2, 32, 32), "full": Sizes(2, 256, 128)}
+CALLS = Metric("calls", "count", discrete=True)
+CULPRITS = Metric("culprits", "count", "lower", discrete=True)
+MEDIAN_ERROR = Metric("median_relative_error", better="lower")
 
 
 def run(
@@ -61,13 +64,11 @@ def run(
     )
     labels: dict[str, Any] = {"model": work.name, "precision": diagnosis.precision}
     for verdict, count in Counter(call.verdict for call in diagnosis.calls).items():
-        ctx.record("calls", count, unit="count", **labels, verdict=verdict)
-    ctx.record("culprits", len(diagnosis.culprits), unit="count", **labels)
+        ctx.record(CALLS, count, **labels, verdict=verdict)
+    ctx.record(CULPRITS, len(diagnosis.culprits), **labels)
     for kind in ("output", "output gradient", "parameter gradient"):
         if found := [row.relative for row in diagnosis.end_to_end if row.kind == kind]:
-            ctx.record(
-                "median_relative_error", torch.tensor(found).median(), **labels, tensors=kind
-            )
+            ctx.record(MEDIAN_ERROR, torch.tensor(found).median(), **labels, tensors=kind)
     ctx.table("Verdicts", [asdict(call) for call in diagnosis.calls])
     ctx.table("End to end", [asdict(row) for row in diagnosis.end_to_end])
     for fault in diagnosis.faults:

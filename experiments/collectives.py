@@ -6,8 +6,11 @@ A straight line through each round's times gives a latency and a bandwidth.
 
 from typing import Any, Literal
 
-from torchrig import Context
+from torchrig import Context, Metric
+from torchrig.methods.team import Team
 from torchrig.parallel import collectives
+from torchrig.parallel.collectives import Collective
+from torchrig.parallel.protocol import Comparison
 from torchrig.params import Size
 from torchrig.worker import ranks
 
@@ -17,6 +20,9 @@ PRESETS = {
     "quick": {"sizes": [1024, 16384, 262144, 4194304, 16777216]},
 }
 OPERATIONS: list[Any] = ["all_reduce", "all_gather", "reduce_scatter", "broadcast", "send_receive"]
+BUS_BANDWIDTH = Metric("bus_bandwidth", "GB/s", "higher")
+FITTED_LATENCY = Metric("fitted_latency", "s", "lower")
+FITTED_BANDWIDTH = Metric("fitted_bus_bandwidth", "GB/s", "higher")
 
 
 def run(
@@ -34,32 +40,32 @@ def run(
     if ctx.world_size == 1:
         ctx.skip("One rank has no one to talk to.")
     for count in ranks.rank_counts(ctx.world_size):
-        group = ranks.subgroup(count)
         whole = sorted({4 * collectives.elements(size, count) for size in sizes})
-        unsent = (
-            collectives.make("all_reduce", whole[0], group, ctx.device)
-            if ctx.rank < count
-            else None
-        )
-        ranks.check(
-            ctx, "missing all-reduce", unsent.error() if unsent else 0, 0, control=True, ranks=count
-        )
+        _team(ctx, "all_reduce", whole[0], count).check(_unsent, {"ranks": count}, control=True)
         for operation in dict.fromkeys(operations):
             ctx.progress(f"{operation} on {count} ranks")
             calls = {}
             for size in whole:
-                call, error = ranks.idle, 0.0
-                if ctx.rank < count:
-                    each = collectives.make(operation, size, group, ctx.device)
-                    each.call()
-                    call, error = each.call, each.error()
-                labels: dict[str, Any] = {"operation": operation, "ranks": count, "bytes": size}
-                if ranks.check(ctx, "result is exact", error, 0, **labels):
-                    calls[size] = call
+                team = _team(ctx, operation, size, count)
+                if team.check(_sent, {"operation": operation, "ranks": count, "bytes": size}):
+                    calls[size] = team.variant(lambda collective: collective.call)
             if reason := ranks.too_few_cores(ctx, count):
                 ctx.omit(f"times at {count} ranks", reason)
             elif calls:
                 _time(ctx, calls, operation, count)
+
+
+def _team(ctx: Context, operation: str, size: int, count: int) -> Team[Collective]:
+    return Team(ctx, count, lambda group: collectives.make(operation, size, group, ctx.device))
+
+
+def _sent(collective: Collective) -> list[Comparison]:
+    collective.call()
+    return [Comparison("result is exact", collective.error(), 0)]
+
+
+def _unsent(collective: Collective) -> list[Comparison]:
+    return [Comparison("missing all-reduce", collective.error(), 0)]
 
 
 def _time(ctx: Context, calls: dict[int, Any], operation: str, count: int) -> None:
@@ -68,7 +74,7 @@ def _time(ctx: Context, calls: dict[int, Any], operation: str, count: int) -> No
     for size in calls:
         ctx.record_time(timings, size, **labels, bytes=size)
         row = ctx.record_rate(
-            "bus_bandwidth", factor * size / 1e9, "GB/s", timings, size, **labels, bytes=size
+            BUS_BANDWIDTH, factor * size / 1e9, "GB/s", timings, size, **labels, bytes=size
         )
         row["resources"] = ranks.resources(ctx, count)
     rounds = zip(*timings.samples.values(), strict=True)
@@ -77,6 +83,6 @@ def _time(ctx: Context, calls: dict[int, Any], operation: str, count: int) -> No
     if not fits or len(rising) < 0.9 * len(fits):
         ctx.omit(f"the fit for {operation}", "time does not grow over these sizes; add larger ones")
         return
-    ctx.record("fitted_latency", samples=[latency for latency, _ in rising], unit="s", **labels)
+    ctx.record(FITTED_LATENCY, samples=[latency for latency, _ in rising], **labels)
     rates = [factor / slope / 1e9 for _, slope in rising]
-    ctx.record("fitted_bus_bandwidth", samples=rates, unit="GB/s", **labels)
+    ctx.record(FITTED_BANDWIDTH, samples=rates, **labels)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 from dataclasses import asdict
+from pathlib import Path
 
 from torchrig import locations
 from torchrig.spec import Spec
@@ -28,6 +29,11 @@ def run_job(folder, experiment, *, program=WORKER, env=None, **fields):
     return json.loads((spec.scratch / "record.json").read_text()) | {
         "log": done.stdout + done.stderr
     }
+
+
+def on_npus(count):
+    program = [str(Path(__file__).parent / "worker/on_second_device.py")]
+    return {"program": program, "env": {"NPU_DEVICES": str(count)}, "device": "auto"}
 
 
 def run_ok(folder, experiment, **fields):

@@ -6,17 +6,21 @@ from typing import TYPE_CHECKING, Any
 from torchrig import moved
 
 if TYPE_CHECKING:
+    from torchrig.metrics import Metric
     from torchrig.numerics.compare import compare
+    from torchrig.study.opening import load
     from torchrig.timing.engine import Variant, measure
     from torchrig.worker.context import Context
 
 __version__ = "0.1.0"
-__all__ = ["Context", "Variant", "compare", "measure"]
+__all__ = ["Context", "Metric", "Variant", "compare", "load", "measure"]
 
 _HOMES = {
     "Context": "torchrig.worker.context",
+    "Metric": "torchrig.metrics",
     "Variant": "torchrig.timing.engine",
     "compare": "torchrig.numerics.compare",
+    "load": "torchrig.study.opening",
     "measure": "torchrig.timing.engine",
 }
 

@@ -199,8 +199,8 @@ def report(
         results = open_results(source, Path(scratch))
         if folder.resolve() == source.resolve():
             folder = results.folder
-        build.redraw(results, folder)
-    _say([f"Report: {folder / 'report.html'}"])
+        document = build.redraw(results, folder)
+    _say([*document.not_drawn, f"Report: {folder / 'report.html'}"])
 
 
 @app.command()

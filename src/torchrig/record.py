@@ -2,9 +2,10 @@
 
 import json
 import secrets
+from collections.abc import Container, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from torchrig.errors import RigError
 from torchrig.files import write_atomic, write_json
@@ -12,9 +13,50 @@ from torchrig.files import write_atomic, write_json
 FORMAT = 1
 STATUSES = ("ok", "failed", "crashed", "skipped")
 LISTS = ("rows", "checks", "findings", "omitted")
+OUTCOMES = "Layouts and their outcomes"  # the table of a job that ran parallel strategies
 
 Record = dict[str, Any]
-Row = dict[str, Any]
+Labels = dict[str, Any]  # each value is a bool, a number or a string
+
+
+class _Number(TypedDict):
+    metric: str
+    labels: Labels
+    unit: str
+    value: Any  # a number, or None for one that is not finite
+    low: float | None
+    high: float | None
+    samples: list[float]
+
+
+class Row(_Number, total=False):
+    """One number. It is a plain dict at run time, as in the file."""
+
+    runs: list[int]  # how many of the samples each process gave
+    interval: str  # "range" where low and high are the extremes of a discrete metric's samples
+    verdict: str
+    warnings: list[str]
+    resources: str
+    calls_per_sample: int
+    device_state: dict[str, Any]
+    # From the record's `metrics`, added as the host reads it.
+    better: str | None
+    discrete: bool
+    difference: bool
+
+
+class _Promise(TypedDict):
+    name: str
+    labels: Labels
+    error: float | None  # None where it is not finite
+    tolerance: float
+    control: bool
+    passed: bool
+
+
+class Check(_Promise, total=False):
+    rank: int  # that had the worst error
+    tensor: str  # likewise
 
 
 class RecordError(RigError):
@@ -34,6 +76,7 @@ def blank(name: str, status: str = "ok", reason: str | None = None) -> Record:
         "params": {},
         "environment": {},
         **{key: [] for key in LISTS},
+        "metrics": {},
         "tables": {},
         "artifacts": [],
     }
@@ -44,9 +87,16 @@ def new_attempt() -> str:
     return f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S}Z-{secrets.token_hex(2)}"
 
 
-def row_key(row: Row) -> str:
+def row_key(row: Mapping[str, Any]) -> str:
     """What makes two rows, or two checks, the same quantity."""
     return json.dumps([row.get("metric", row.get("name")), row["labels"]], sort_keys=True)
+
+
+def free_name(name: str, taken: Container[str], prefix: str) -> str:
+    """One of our labels gives way to a user's label of the same name."""
+    while name in taken:
+        name = f"{prefix}_{name}"
+    return name
 
 
 def parse(data: bytes, where: str) -> Record:

@@ -1,11 +1,10 @@
 """Accelerator paths, on a second device that computes on the CPU and on pretended hardware."""
 
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
-from jobs import omitted, rows, run_job, run_ok, value
+from jobs import omitted, on_npus, rows, run_job, run_ok, value
 
 from torchrig import devices, machine, spec
 from torchrig.errors import RigError
@@ -14,11 +13,6 @@ from torchrig.models.training import Trainer
 from torchrig.timing import datasheets
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
-
-
-def on_npus(count):
-    program = [str(Path(__file__).with_name("on_second_device.py"))]
-    return {"program": program, "env": {"NPU_DEVICES": str(count)}, "device": "auto"}
 
 
 @pytest.mark.parametrize(

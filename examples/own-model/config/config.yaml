@@ -8,6 +8,7 @@ experiments:
     model: "models/ranker.py:build"
     plan: {"blocks.*.up": column, "blocks.*.down": row}
   gelu: {uses: experiments/gelu.py, sweep: {size: [1024, 65536, 1048576]}}
+  own_strategy: {uses: experiments/own_strategy.py}
 
 claims:
   - {name: no faulty layer, experiment: accuracy, metric: culprits, max: 0}

@@ -70,7 +70,7 @@ class Invocation:
             print(f"\ntorchrig: {error.read_text()}", file=sys.stderr)
             error.unlink()
         if (said := self.plan_file.with_suffix(".said")).exists():
-            self.last_words.append(said.read_text())
+            self.last_words += said.read_text().splitlines()
             said.unlink()
         self.plan_file.unlink(missing_ok=True)
         if self.last_words:

@@ -111,7 +111,7 @@ def _own_code(results: Results) -> dict[str, Path]:
         found |= {f"{part}/{name}".rstrip("/"): path for name, path in inside.items()}
     # In a checkout, the user's own files lie in experiments/ too. Ours are those with a view.
     used = {found.get("uses") for found in results.records.values()}
-    builtin = {f"experiments/{name}.py" for name in {*views.names(), *used}}
+    builtin = {f"experiments/{name}.py" for name in {*views.VIEWS, *used}}
     return {
         f"code/{name}": path
         for name, path in found.items()

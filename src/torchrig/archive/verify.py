@@ -8,8 +8,9 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from torchrig import record, stats
+from torchrig import metrics, record, stats
 from torchrig.archive import container
 from torchrig.errors import RigError
 from torchrig.record import Row
@@ -43,7 +44,11 @@ def verify(archive: Path, say: Say, *, rerun: bool = False, config: Sequence[str
             holds = _judge(found, say)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise RigError(f"{archive} holds a malformed record or claim: {error!r}") from None
-    return _rerun(archive, found, say, config) and holds if rerun and agrees else agrees and holds
+    if not agrees:
+        return False
+    if rerun and not _rerun(archive, found, say, config):
+        return False
+    return holds
 
 
 def _passes(say: Say, problems: list[str], otherwise: str) -> bool:
@@ -73,20 +78,23 @@ def _disagreements(found: Results) -> Iterator[str]:
 def _follows(row: Row) -> bool:
     if not row.get("samples"):
         return row.get("low") is None and row.get("high") is None
-    again = stats.estimate(row["samples"], row.get("runs"))
+    discrete = row.get("interval") == metrics.RANGE
+    again = metrics.summarize(row["samples"], row.get("runs"), discrete=discrete)
     size = max(map(abs, row["samples"]))
-    pairs = [(again.value, row["value"]), (again.low, row["low"]), (again.high, row["high"])]
+    pairs: list[tuple[Any, Any]] = [
+        (again[name], row.get(name)) for name in ("value", "low", "high")
+    ]
     same = all(
         a is b if a is None or b is None else math.isclose(a, b, abs_tol=1e-12 * size)
         for a, b in pairs
     )
-    verdict = stats.verdict(again.value, again.low, again.high)
+    verdict = stats.verdict(again["value"], again["low"], again["high"])
     return same and row.get("verdict", verdict) == verdict
 
 
 def _stale_tables(found: Results, manifest: dict[str, object], say: Say) -> Iterator[str]:
     expected = {"summary.csv": tables.summary_csv(found)}
-    if manifest.get("table_layout") == paper.TABLE_LAYOUT:
+    if paper.can_redraw(found, manifest.get("table_layout")):
         expected |= {f"paper/{name}": text for name, text in paper.number_files(found).items()}
     else:
         say("The paper's tables have another release's layout, so only summary.csv is redrawn.")

@@ -42,6 +42,7 @@ class Trainer:
         devices.require_autocast(device, autocast)
         self.chunks, self.device, self.autocast = list(chunks), device, autocast
         self.module = chunks[0].module
+        self._has_stepped = False
         self.optimizer = make_optimizer([p for p in self.module.parameters() if p.requires_grad])
         # A modest first scale: the default overflows on purpose, and skips the first steps.
         self.scaler = torch.amp.GradScaler(
@@ -52,8 +53,7 @@ class Trainer:
         """Leave the scaled gradient of the mean loss in the parameters. Gives that loss."""
         losses = []
         for index, chunk in enumerate(self.chunks):
-            last = index == len(self.chunks) - 1
-            with nullcontext() if last else getattr(self.module, "no_sync", nullcontext)():
+            with self._reducing(index == len(self.chunks) - 1):
                 with autocast_to(self.device, self.autocast):
                     loss = chunk.loss(chunk.forward())
                 if len(self.chunks) > 1:
@@ -66,6 +66,7 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
+        self._has_stepped = True
 
     def step(self) -> Tensor:
         loss = self.backward()
@@ -84,17 +85,23 @@ class Trainer:
         """What stays in memory between steps on this rank: weights, state and the batch."""
         held = [*self.module.parameters(), *self.module.buffers(), *optimizer_state(self.optimizer)]
         inputs = sum(t.nbytes for chunk in self.chunks for t in chunk.tensors.values())
-        # DDP's buckets are as large as the gradients, and are never freed.
-        has_buckets = isinstance(self.module, nn.parallel.DistributedDataParallel)
-        buckets = sum(p.nbytes for p in self.module.parameters() if has_buckets and p.requires_grad)
-        return storage_bytes(held) + inputs + buckets
+        total = storage_bytes(held) + inputs
+        if isinstance(self.module, nn.parallel.DistributedDataParallel):
+            # Its buckets are as large as the gradients, and are never freed.
+            total += sum(p.nbytes for p in self.module.parameters() if p.requires_grad)
+        return total
 
     def peak_bytes(self, *, warm: bool = False) -> int | None:
         """The most tensor memory that a step holds on this rank."""
-        if not warm:
+        if not (warm or self._has_stepped):
             self.step()  # the first step creates the optimizer's state
         extra = devices.extra_peak_bytes(self.device, self.step)
         return None if extra is None else self.held_bytes() + extra
+
+    def _reducing(self, wanted: bool) -> AbstractContextManager[Any]:
+        """DDP reduces gradients over the ranks in every backward, unless it is told not to."""
+        no_sync = getattr(self.module, "no_sync", None)
+        return nullcontext() if wanted or no_sync is None else no_sync()
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer) -> list[Tensor]:

@@ -23,30 +23,41 @@ def exact(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().to(torch.float64, copy=True)
 
 
+class TensorError(float):
+    """An error that knows which tensor it is of, so that a failed check can name it."""
+
+    tensor: str
+
+    def __new__(cls, error: float, tensor: str = "") -> "TensorError":
+        self = super().__new__(cls, error)
+        self.tensor = tensor
+        return self
+
+
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     return worst_error({"": actual}, {"": expected})
 
 
-def worst_error(actual: Tensors, expected: Tensors) -> float:
+def worst_error(actual: Tensors, expected: Tensors) -> TensorError:
     """The largest relative L2 error of any tensor. NaN, a gap or a wrong shape gives infinity.
 
     Some gradients are truly zero, such as that of a bias before a norm, and hold only noise. So
     no tensor counts as smaller than a tenth of the whole set's root mean square.
     """
     if actual.keys() != expected.keys() or not expected:
-        return math.inf
+        return TensorError(math.inf, min(actual.keys() ^ expected.keys(), default=""))
     norms, differences = {}, {}
     for name, tensor in expected.items():
         truth, other = exact(tensor), exact(actual[name])
         if other.shape != truth.shape:
-            return math.inf
+            return TensorError(math.inf, name)
         norms[name], differences[name] = float(truth.norm()), float(other.sub_(truth).norm())
-    if not all(map(math.isfinite, [*norms.values(), *differences.values()])):
-        return math.inf
+        if not math.isfinite(norms[name] + differences[name]):
+            return TensorError(math.inf, name)
     size = math.hypot(*norms.values()) / math.sqrt(sum(t.numel() for t in expected.values()) or 1)
+    floors = {name: max(0.1 * size * math.sqrt(t.numel()), 1e-300) for name, t in expected.items()}
     return max(
-        differences[name] / max(norms[name], 0.1 * size * math.sqrt(tensor.numel()), 1e-300)
-        for name, tensor in expected.items()
+        TensorError(differences[name] / max(norms[name], floors[name]), name) for name in expected
     )
 
 

@@ -24,6 +24,14 @@ def flops(shape: Shape) -> int:
     return 2 * shape[0] * shape[1] * shape[2]
 
 
+def shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def rate_unit(dtype: str) -> str:
+    return "GOP/s" if dtype == "int8" else "GFLOP/s"
+
+
 def unsupported(dtype: str, device: torch.device) -> str | None:
     """Why `dtype` cannot run on `device`. A switch that torch would ignore counts as that."""
     if dtype == "tf32" and dtype not in devices.native_dtypes(device):

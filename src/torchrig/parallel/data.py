@@ -1,8 +1,6 @@
 """Data parallelism through torch.distributed's engines, and what theory expects of each."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,15 +9,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from torchrig.models import snapshots
 from torchrig.models.training import TIMING_RATE, Trainer, adam, optimizer_state
-from torchrig.models.workload import Workload, local_part, storage_bytes
+from torchrig.models.workload import Workload, storage_bytes
 from torchrig.numerics import errors
+from torchrig.parallel.fsdp import fsdp_traffic, padded_bytes, shard_with_fsdp
+from torchrig.parallel.protocol import STEP, Comparison, ParallelStrategy
 from torchrig.parallel.traffic import Traffic
+from torchrig.timing.engine import Variant
+
+WEAK, SILENT = "weak", "silent"  # the steps that a replica times beside its own
 
 
 @dataclass(frozen=True)
@@ -65,13 +67,13 @@ CONTROLS = {
 }
 
 
-class Replica(Trainer):
+class Replica(Trainer, ParallelStrategy):
     """This rank's part in training `work` over `group`."""
 
     def __init__(
         self, work: Workload, how: Strategy, device: torch.device, group: Any, **adam_options: Any
     ) -> None:
-        self.how, self.ranks = how, group.size()
+        self.work, self.how, self.group, self.ranks = work, how, group, group.size()
         whole = work.copy(device)
         self.inner = module = whole.module
         self.units: list[list[nn.Parameter]] = []
@@ -97,6 +99,36 @@ class Replica(Trainer):
 
         super().__init__(share.chunks(how.accumulate), device, how.autocast, make)
 
+    def checks(self) -> Iterator[Comparison]:
+        chunks = self.ranks * self.how.accumulate
+        truth = Reference(self.work, chunks, self.device, self.how.autocast)
+        for group in self.optimizer.param_groups:
+            group.update(truth.adam_options)
+        for kind, error in truth.errors(self, self.inner).items():
+            yield Comparison(f"{kind} match", error, truth.tolerance(self.how, self.ranks))
+
+    def controls(self) -> Iterator[Comparison]:
+        truth = Reference(self.work, self.ranks, self.device, None)
+        labels = {"model": self.work.name, "ranks": self.ranks}
+        for name, how in CONTROLS.items():
+            broken = Replica(self.work, how, self.device, self.group)
+            error = errors.worst_error(broken.checked_step(broken.inner), truth.gradients)
+            yield Comparison(name, error, truth.tolerance(how, self.ranks), labels)
+
+    def timed_steps(self, silent_group: dist.ProcessGroup) -> dict[str, Variant]:
+        silent = Replica(self.work, for_silent_group(self.how), self.device, silent_group)
+        steps = {STEP: self.step, WEAK: self.step_on_whole_batch, SILENT: silent.step}
+        return {name: Variant(step) for name, step in steps.items()}
+
+    def peak_bytes(self, *, warm: bool = False) -> int | None:
+        peak = super().peak_bytes(warm=warm)
+        if peak is None or self.device.type != "cpu":
+            return peak
+        # A buffer that one of gloo's threads happens to free is not seen to go.
+        for _ in range(2):
+            peak = min(peak, super().peak_bytes(warm=True) or peak)
+        return peak
+
     def step_on_whole_batch(self) -> None:
         """Weak scaling: every rank takes as much as the single device did."""
         share, self.chunks = self.chunks, self.whole.chunks(self.how.accumulate)
@@ -107,23 +139,27 @@ class Replica(Trainer):
         """Measured between backward and the update, when all three exist."""
         self.backward()
         parameters = list(self.inner.parameters())
-        found = {
+        sizes = {
             "parameters": storage_bytes(parameters),
             "gradients": storage_bytes(p.grad for p in parameters if p.grad is not None),
             "optimizer": storage_bytes(optimizer_state(self.optimizer)),
         }
         self.update()
-        return found
+        return sizes
 
     def state_in_theory(self, *, padded: bool = True) -> dict[str, int]:
         """Summed over the ranks. Adam keeps two numbers for each trained one."""
         everything, trained = self._whole_parameters, self._trained_parameters()
         if self.how.engine == "fsdp2":
             pad = self.ranks if padded else 1
-            sizes = _padded(everything, pad), _padded(trained, pad), 2 * _padded(trained, 1)
+            sizes = (
+                padded_bytes(everything, pad),
+                padded_bytes(trained, pad),
+                2 * padded_bytes(trained, 1),
+            )
         else:
             copies = 1 if self.how.engine == "zero1" else self.ranks
-            weights, gradients = _padded(everything, 1), _padded(trained, 1)
+            weights, gradients = padded_bytes(everything, 1), padded_bytes(trained, 1)
             sizes = self.ranks * weights, self.ranks * gradients, 2 * copies * gradients
         return dict(zip(("parameters", "gradients", "optimizer"), sizes, strict=True))
 
@@ -131,7 +167,7 @@ class Replica(Trainer):
         trained = self._trained_parameters()
         if self.how.engine == "fsdp2":
             return fsdp_traffic(self.units, self.ranks)
-        size = sum(2 * p.numel() for p in trained) if self.how.hook else _padded(trained, 1)
+        size = sum(2 * p.numel() for p in trained) if self.how.hook else padded_bytes(trained, 1)
         theory: Traffic = {"all_reduce": (None, size)}  # DDP picks its own buckets
         if self.how.engine == "zero1":
             theory["broadcast"] = (len(trained), size)
@@ -175,61 +211,6 @@ class Reference:
         return errors.tolerance(torch.float16) + 2 * ranks * lost
 
 
-def shard_with_fsdp(work: Workload, mesh: DeviceMesh) -> list[list[nn.Parameter]]:
-    """Shard each block, then the root. Gives each unit's parameters as they were; the root last."""
-    units, taken = [], set[int]()
-    before = list(work.module.parameters())
-    for block in _blocks(work):
-        units.append(list(block.parameters()))
-        taken |= set(map(id, units[-1]))
-        fully_shard(block, mesh=mesh)
-    units.append([p for p in before if id(p) not in taken])
-    fully_shard(work.module, mesh=mesh)
-    shapes = [[(local_part(p), p.requires_grad) for p in unit] for unit in units]
-    return [[nn.Parameter(p.detach().to("meta"), on) for p, on in unit] for unit in shapes]
-
-
-def fsdp_traffic(units: list[list[nn.Parameter]], ranks: int) -> Traffic:
-    """Each block is gathered for forward and again for backward. The root stays gathered."""
-    gathers = [unit for unit in (*units, *units[:-1]) if unit]
-    scatters = [kept for unit in units if (kept := [p for p in unit if p.requires_grad])]
-    return {
-        "all_gather": (len(gathers), sum(_padded(unit, ranks) for unit in gathers)),
-        "reduce_scatter": (len(scatters), sum(_padded(unit, ranks) for unit in scatters)),
-    }
-
-
-def _blocks(work: Workload) -> list[nn.Module]:
-    """The outermost members of containers that run once and have trained weights of their own."""
-    calls = Counter[nn.Module]()
-    hooks = [
-        m.register_forward_hook(lambda m, *_: calls.update([m])) for m in work.module.modules()
-    ]
-    with torch.no_grad():
-        work.resized(min(work.batch, 2)).forward()
-    for hook in hooks:
-        hook.remove()
-    owners = Counter(id(p) for _, p in work.module.named_parameters(remove_duplicate=False))
-
-    def inside(module: nn.Module) -> Iterable[nn.Module]:
-        for child in module.children():
-            own = list(child.parameters())
-            fits = any(p.requires_grad for p in own) and all(owners[id(p)] == 1 for p in own)
-            listed = isinstance(module, nn.Sequential | nn.ModuleList)
-            # A lone layer's output is often changed in place, which would lose FSDP's hook on it.
-            whole = any(child.children()) and calls[child] == 1
-            yield from [child] if listed and fits and whole else inside(child)
-
-    return list(inside(work.module))
-
-
-def _padded(tensors: Iterable[Tensor], ranks: int) -> int:
-    """Bytes, with each first dimension rounded up to a multiple of `ranks`."""
-    return sum(
-        math.ceil(len(t) / ranks) * ranks * t[0].nbytes if t.ndim else t.nbytes for t in tensors
-    )
-
-
 class _WithLoss(nn.Module):
     def __init__(self, work: Workload) -> None:
         super().__init__()
@@ -248,3 +229,28 @@ def in_one_process(work: Workload, device_ids: list[int]) -> Workload:
         kwargs={},
         criterion=lambda losses, _: losses.mean(),
     )
+
+
+class OneProcess(Trainer, ParallelStrategy):
+    """nn.DataParallel over the first two GPUs."""
+
+    def __init__(self, work: Workload, device: torch.device) -> None:
+        self.work, own = work, work.copy(device)
+        self.inner = own.module
+        super().__init__([in_one_process(own, [0, 1])], device)
+
+    def peak_bytes(self, *, warm: bool = False) -> None:
+        """The allocator counts one device at a time."""
+
+    def checks(self) -> Iterator[Comparison]:
+        truth = Reference(self.work, 2, self.device, None)
+        self.optimizer.param_groups[0].update(truth.adam_options)
+        error = max(truth.errors(self, self.inner).values())
+        tolerance = truth.tolerance(Strategy(), 2)
+        yield Comparison("gradients and updated weights match", error, tolerance)
+
+    def controls(self) -> Iterator[Comparison]:
+        truth = Reference(self.work, 2, self.device, None)
+        half = Trainer(self.work.copy(self.device).chunks(2)[:1], self.device)
+        error = errors.worst_error(half.checked_step(), truth.gradients)
+        yield Comparison("one device's share left out", error, truth.tolerance(Strategy(), 2))

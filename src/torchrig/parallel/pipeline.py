@@ -1,6 +1,7 @@
 """Runs stages over ranks with torch.distributed.pipelining."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,13 +12,16 @@ from torch.distributed import pipelining
 from torchrig import devices
 from torchrig.models import snapshots
 from torchrig.models.nested import named_tensors
-from torchrig.models.training import adam, optimizer_state
+from torchrig.models.training import Trainer, adam, optimizer_state
 from torchrig.models.workload import Workload, storage_bytes
 from torchrig.numerics import errors
-from torchrig.parallel.stages import Splitter
+from torchrig.parallel.protocol import STEP, Comparison, ParallelStrategy
+from torchrig.parallel.stages import OverDevices, Splitter
 from torchrig.parallel.timeline import Recorder, Task
 from torchrig.parallel.traffic import Traffic
+from torchrig.timing.engine import Variant
 
+ALONE = "stages alone"  # the step that a pipeline times beside its own
 _SCHEDULES: dict[str, Any] = {
     "split": pipelining.ScheduleGPipe,  # of one micro-batch
     "gpipe": pipelining.ScheduleGPipe,
@@ -58,11 +62,13 @@ class Placement:
             self.optimizer.zero_grad()
 
 
-class Pipeline:
+class Pipeline(ParallelStrategy):
     def __init__(
         self, placement: Placement, schedule: str, micro_batches: int, *, drop_one: bool = False
     ) -> None:
         self.placement, self.micro_batches, self._drop_one = placement, micro_batches, drop_one
+        self.schedule_name = schedule
+        self.alone: StagesAlone | None = None  # made when it is timed
         self.work, self.recorder = placement.splitter.work, Recorder(placement.device)
         self.chunks = self.work.chunks(micro_batches)
         count = len(placement.stages)
@@ -90,27 +96,46 @@ class Pipeline:
         self.backward(return_outputs=False)
         self.placement.update(self.recorder)
 
+    def checks(self) -> Iterator[Comparison]:
+        for kind, error in self.errors(*on_one_device(self.work, self.micro_batches)).items():
+            yield Comparison(f"{kind} match", error, _tolerance(self.work))
+
+    def controls(self) -> Iterator[Comparison]:
+        broken = Pipeline(self.placement, self.schedule_name, self.micro_batches, drop_one=True)
+        error = broken.errors(*on_one_device(self.work, self.micro_batches))["gradients"]
+        labels = {"model": self.work.name}
+        yield Comparison("dropped micro-batch", error, _tolerance(self.work), labels)
+
     def errors(self, outputs: errors.Tensors, gradients: errors.Tensors) -> dict[str, float]:
         """This rank's, against one device that ran the same micro-batches."""
-        self.work.module.zero_grad()
+        module = self.work.module
+        module.zero_grad()
         own_outputs = self.backward()
-        own = {id(p) for p in self.placement.module.parameters()}
-        others = {name for name, p in self.work.module.named_parameters() if id(p) not in own}
-        theirs = {name: g for name, g in gradients.items() if name in others}
-        found = {
-            "gradients": errors.worst_error(
-                theirs | snapshots.gradients(self.work.module), gradients
-            )
+        on_this_rank = set(self.placement.module.parameters())
+        elsewhere = {name for name, p in module.named_parameters() if p not in on_this_rank}
+        actual = {name: gradients[name] for name in elsewhere & gradients.keys()}
+        actual |= snapshots.gradients(module)
+        module.zero_grad()
+        has_last_stage = self._samples is not None
+        return {
+            "gradients": errors.worst_error(actual, gradients),
+            "outputs": errors.worst_error(flat(own_outputs), outputs) if has_last_stage else 0,
         }
-        self.work.module.zero_grad()
-        is_last = self._samples is not None
-        return found | {"outputs": errors.worst_error(flat(own_outputs), outputs) if is_last else 0}
 
-    def peak_bytes(self) -> int | None:
+    def timed_steps(self, silent_group: dist.ProcessGroup) -> dict[str, Variant]:
+        self.alone = StagesAlone(self.placement, self.micro_batches)
+        # A set-up, even an empty one, makes each sample one step that starts on all ranks together.
+        steps = {STEP: self.step, ALONE: self.alone.step}
+        return {name: Variant(step, setup=lambda: None) for name, step in steps.items()}
+
+    def held_bytes(self) -> int:
         module, optimizer = self.placement.module, self.placement.optimizer
         held = [*module.parameters(), *module.buffers(), *optimizer_state(optimizer), *self._inputs]
+        return storage_bytes(held)
+
+    def peak_bytes(self) -> int | None:
         extra = devices.extra_peak_bytes(self.placement.device, self.step)
-        return None if extra is None else storage_bytes(held) + extra
+        return None if extra is None else self.held_bytes() + extra
 
     def traffic_in_theory(self) -> Traffic:
         """Each micro-batch crosses each cut once forward and once backward."""
@@ -159,6 +184,43 @@ class StagesAlone:
                 for tensor in self.inputs[index]:
                     tensor.grad = None
         placement.update(self.recorder)
+
+
+class OneProcess(Trainer, ParallelStrategy):
+    """The plain split, with one process that drives two devices."""
+
+    def __init__(self, work: Workload, cuts: Sequence[int], device: torch.device) -> None:
+        splitter = Splitter(work.copy(device))
+        self.work, self.inner = work, splitter.work.module
+        places = [torch.device(device.type, index) for index in (0, 1)]
+        spread = replace(
+            splitter.work,
+            module=OverDevices(splitter.stages(cuts), places),
+            args=tuple(splitter.work.tensors.values()),
+            kwargs={},
+            criterion=splitter.loss,
+        )
+        super().__init__([spread], device)
+
+    def peak_bytes(self, *, warm: bool = False) -> None:
+        """The allocator counts one device at a time."""
+
+    def checks(self) -> Iterator[Comparison]:
+        _, expected = on_one_device(self.work.copy(self.device), 1)
+        error = errors.worst_error(self.checked_step(self.inner), expected)
+        yield Comparison("gradients match", error, _tolerance(self.work))
+
+    def controls(self) -> Iterator[Comparison]:
+        _, expected = on_one_device(self.work.copy(self.device), 1)
+        self.backward()
+        self.backward()
+        error = errors.worst_error(snapshots.gradients(self.inner), expected)
+        self.optimizer.zero_grad()
+        yield Comparison("gradients added twice", error, _tolerance(self.work))
+
+
+def _tolerance(work: Workload) -> float:
+    return errors.tolerance(next(work.module.parameters()).dtype)
 
 
 def flat(output: Any) -> dict[str, Tensor]:

@@ -1,10 +1,10 @@
 """Tensor parallelism by a plan, through our own layers or through DTensor."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -14,13 +14,15 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor import parallel as tp
 
+from torchrig import devices
 from torchrig.errors import RigError, nearest
-from torchrig.models import snapshots
+from torchrig.models import catalog, snapshots
 from torchrig.models.nested import map_tensors, named_tensors
 from torchrig.models.training import Trainer, adam
 from torchrig.models.workload import Workload, local_part
 from torchrig.numerics import errors
-from torchrig.parallel import data, linear, traffic
+from torchrig.parallel import fsdp, linear, traffic
+from torchrig.parallel.protocol import Comparison, ParallelStrategy
 from torchrig.parallel.stages import CannotSplit
 
 Plan = Mapping[str, str]  # module name to "column" or "row"
@@ -29,6 +31,10 @@ BLOCK_PLAN = {
     "attention.out": "row",
     "mlp.up": "column",
     "mlp.down": "row",
+}
+BLOCK_PARTS = {
+    "mlp": {"up": "column", "down": "row"},
+    "attention": {"qkv": "column", "out": "row"},
 }
 _NORMS = ("norm1", "norm2")
 _HEAD_COUNTS = ("heads", "num_heads", "n_heads", "num_attention_heads", "num_key_value_heads")
@@ -60,6 +66,18 @@ def resolve(plan: Plan, module: nn.Module, ranks: int) -> dict[str, str]:
     return found
 
 
+def cannot_run(engine: str, work: Workload, ranks: int, *, is_block: bool) -> str | None:
+    if engine == "mesh" and (ranks < 4 or ranks % 2):
+        return "FSDP2 on a 2-D mesh needs an even number of ranks, at least 4"
+    if engine == "mesh" and work.batch % 2:
+        return f"a batch of {work.batch} does not divide between two replicas"
+    if engine == "sequence" and not is_block:
+        return "a plan does not say where a model's tokens can be split"
+    if engine == "sequence" and work.args[0].shape[1] % ranks:
+        return f"{work.args[0].shape[1]} tokens do not divide by {ranks} ranks"
+    return None
+
+
 def mixed_adam(parameters: Iterable[nn.Parameter], **options: Any) -> torch.optim.Optimizer:
     """One group for each kind of tensor: Adam's foreach path, CUDA's default, cannot mix them."""
     kinds: dict[Any, list[nn.Parameter]] = {}
@@ -74,7 +92,7 @@ def _mesh(kind: str, data_parallel: int) -> DeviceMesh:
     return init_device_mesh(kind, shape, mesh_dim_names=("data", "tensor"))
 
 
-class Split(Trainer):
+class Split(Trainer, ParallelStrategy):
     """This rank's part of a model that `engine` split: own, dtensor, sequence, mesh or dense."""
 
     def __init__(
@@ -86,7 +104,7 @@ class Split(Trainer):
         layers: linear.Layers = linear.RIGHT,
         **adam_options: Any,
     ) -> None:
-        self.engine, self.plan = engine, plan
+        self.whole, self.engine, self.plan, self.layers = whole, engine, plan, layers
         self.cut: Callable[[Tensor], Tensor] = lambda tensor: tensor  # a whole output to our part
         self.replicas = 2 if engine == "mesh" else 1
         self.ways = 1 if engine == "dense" else dist.get_world_size() // self.replicas
@@ -112,6 +130,29 @@ class Split(Trainer):
             if isinstance(p.grad, DTensor) and any(way.is_partial() for way in p.grad.placements):
                 p.grad = p.grad.redistribute(placements=p.placements)  # type: ignore[attr-defined]
         return loss
+
+    def checks(self) -> Iterator[Comparison]:
+        for dtype in _checked_dtypes(self.device):
+            work = self.whole.copy(dtype=dtype)
+            dense = Dense(work, self.plan, self.device, self.replicas)
+            twin = type(self)(
+                work, self.engine, self.plan, self.device, self.layers, **dense.adam_options
+            )
+            for kind, error in twin.errors(dense.results).items():
+                yield Comparison(f"{kind} match", error, dense.tolerance(kind), {"dtype": dtype})
+        yield Comparison("weights are sharded", self.unsharded_share(), 0)
+
+    def controls(self) -> Iterator[Comparison]:
+        """On a small MLP with GELU, in which each of these mistakes is sure to show."""
+        block = catalog.load("transformer_small", input_shape=[4, 16 * dist.get_world_size()])
+        plan = BLOCK_PARTS["mlp"]
+        for dtype in _checked_dtypes(self.device):
+            mlp = block.using(block.module.get_submodule("mlp")).copy(dtype=dtype)
+            dense = Dense(mlp, plan, self.device)
+            for name, layers in linear.CONTROLS.items():
+                broken = Split(mlp, "own", plan, self.device, layers, **dense.adam_options)
+                error = broken.errors(dense.results)["outputs"]
+                yield Comparison(name, error, errors.tolerance(dtype), {"dtype": dtype})
 
     def results(self) -> dict[str, dict[str, Tensor]]:
         """The first step's outputs and gradients, and the change of weights after several."""
@@ -147,11 +188,13 @@ class Split(Trainer):
         dense = sum(self.dense_sizes[f"{name}.weight"] for name in weights)
         return abs(held * self.ways * self.replicas / dense - 1)
 
-    def traffic_in_theory(self, crossings: list[tuple[str, int]]) -> traffic.Traffic:
+    def traffic_in_theory(self, crossings: list[tuple[str, int]] | None = None) -> traffic.Traffic:
         """Megatron's count: an all-reduce after each row layer, and one in each column's backward.
 
         Sequence parallelism turns each into a reduce-scatter and an all-gather.
         """
+        if crossings is None:
+            crossings = _Probe(self.whole, self.plan, self.device).crossings
         count, size = len(crossings), sum(size for _, size in crossings) // self.replicas
         if self.engine == "sequence":
             norms = [p for name in _NORMS for p in self.module.get_submodule(name).parameters()]
@@ -161,8 +204,8 @@ class Split(Trainer):
                 "reduce_scatter": (count, size),
                 "all_reduce": small,
             }
-        fsdp = data.fsdp_traffic(self.units, self.replicas) if self.units else {}
-        return traffic.add({"all_reduce": (count, size)}, fsdp)
+        sharding = fsdp.fsdp_traffic(self.units, self.replicas) if self.units else {}
+        return traffic.add({"all_reduce": (count, size)}, sharding)
 
     def _with_dtensor(self, work: Workload, mesh: DeviceMesh) -> Workload:
         by_tokens = self.engine == "sequence"
@@ -187,7 +230,7 @@ class Split(Trainer):
         if self.engine == "mesh":
             index = mesh["data"].get_local_rank()
             self.cut = lambda tensor: tensor.chunk(self.replicas)[index]
-            self.units = data.shard_with_fsdp(work, mesh["data"])
+            self.units = fsdp.shard_with_fsdp(work, mesh["data"])
             return work.chunks(self.replicas)[index]
         return work
 
@@ -199,20 +242,31 @@ class Split(Trainer):
         }
 
 
+class _Probe:
+    """One step of the unsplit model: its gradients, and what would cross between ranks."""
+
+    def __init__(self, work: Workload, plan: Plan, device: torch.device) -> None:
+        dense = Split(work, "dense", plan, device)
+        self.crossings: list[tuple[str, int]] = []
+        for name, style in plan.items():
+            dense.module.get_submodule(name).register_forward_hook(partial(self._note, style))
+        self.gradients = dense.checked_step()
+
+    def _note(self, style: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
+        if style == "row":
+            self.crossings.append((style, output.nbytes))
+        elif args[0].requires_grad:
+            self.crossings.append((style, args[0].nbytes))
+
+
 class Dense:
     """The unsplit model's results, and the sizes that theory says must cross between ranks."""
 
     def __init__(self, work: Workload, plan: Plan, device: torch.device, replicas: int = 1) -> None:
-        probe = Split(work, "dense", plan, device)
-        self.crossings: list[tuple[str, int]] = []
-        for name, style in plan.items():
-            probe.module.get_submodule(name).register_forward_hook(
-                lambda _, args, output, style=style: self._note(style, args[0], output)
-            )
-        self.adam_options: dict[str, Any] = {
-            "lr": 1e-3,
-            "eps": errors.rms(probe.checked_step().values()),
-        }
+        probe = _Probe(work, plan, device)
+        self.crossings = probe.crossings
+        size = errors.rms(probe.gradients.values())
+        self.adam_options: dict[str, Any] = {"lr": 1e-3, "eps": size}
         dense = Split(work, "dense", plan, device, **self.adam_options)
         dense.chunks = dense.work.chunks(replicas)
         self.results = dense.results()
@@ -226,9 +280,9 @@ class Dense:
             return allowed
         return allowed + STEPS * eps * max(self._weight_size, 1.0) / errors.rms(tensors)
 
-    def _note(self, style: str, given: Tensor, output: Tensor) -> None:
-        if style == "row" or given.requires_grad:
-            self.crossings.append((style, (output if style == "row" else given).nbytes))
+
+def _checked_dtypes(device: torch.device) -> list[torch.dtype]:
+    return [torch.float64, torch.float32] if devices.has_float64(device) else [torch.float32]
 
 
 def _wanting_gradient(_: str, tensor: Tensor) -> Tensor:

@@ -67,6 +67,10 @@ def bubble(ranks: Sequence[Spans]) -> float:
     return 1 - sum(b - a for a, b in passes) / (len(ranks) * span)
 
 
+def durations(ranks: Sequence[Spans]) -> list[dict[Task, float]]:
+    return [{task: end - start for task, start, end in spans} for spans in ranks]
+
+
 def simulate(
     orders: Sequence[Sequence[Task]], seconds: Sequence[Mapping[Task, float]]
 ) -> list[Spans]:

@@ -22,7 +22,7 @@ def write_report(results: Results, out: Path) -> Document:
     return document
 
 
-def redraw(results: Results, out: Path) -> None:
+def redraw(results: Results, out: Path) -> Document:
     """A copy of the records goes along, since the report links to their logs and traces."""
     if out.resolve() != results.folder.resolve():
         if out.exists() and any(out.iterdir()):
@@ -30,8 +30,9 @@ def redraw(results: Results, out: Path) -> None:
         for key in results.records:
             shutil.copytree(results.folder / key, out / key, dirs_exist_ok=True)
     (out / NOTE).unlink(missing_ok=True)  # it is no longer the study's own report
-    write_report(results, out)
+    document = write_report(results, out)
     paper.write_paper(results, out / "paper")
+    return document
 
 
 def write_trace_page(analysed: dict[str, list[Any]], file: Path) -> None:

@@ -33,7 +33,8 @@ class Judgement:
     @property
     def subject(self) -> str:
         labels = numbers.label_text(self.claim.get("labels", {}))
-        return f"{self.claim['experiment']}: {self.claim['metric']}" + f" ({labels})" * bool(labels)
+        subject = f"{self.claim['experiment']}: {self.claim['metric']}"
+        return f"{subject} ({labels})" if labels else subject
 
     @property
     def found(self) -> str:
@@ -59,6 +60,9 @@ def judge(claim: Mapping[str, Any], results: Results) -> Judgement:
     picked = [
         (f, r) for f, r in named if all(_same(r["labels"].get(k), v) for k, v in wanted.items())
     ]
+    if len(picked) > 1:  # `layer: 1` and `layer: "1"` may both be there
+        exact = [pair for pair in picked if _exactly(pair[1]["labels"], wanted)]
+        picked = exact or picked
     if not picked and (absent := [job for job in jobs if job["status"] != "ok"]):
         return Judgement(
             claim, INCONCLUSIVE, reason=f"no row, as the experiment {_fate(absent[0])}"
@@ -75,7 +79,7 @@ def judge(claim: Mapping[str, Any], results: Results) -> Judgement:
         return Judgement(claim, FAILS, row)
     if row.get("samples") and row["low"] is None:
         return Judgement(claim, INCONCLUSIVE, row, "one sample gives no interval")
-    low, high = (row["value"] if row.get(end) is None else row[end] for end in ("low", "high"))
+    low, high = (row["value"] if end is None else end for end in (row.get("low"), row.get("high")))
     least, most = _bounds(claim)
     if least <= low and high <= most:
         return Judgement(claim, HOLDS, row)
@@ -96,6 +100,10 @@ def _bounds(claim: Mapping[str, Any]) -> tuple[float, float]:
 
 def _fate(found: Mapping[str, Any]) -> str:
     return {"failed": "failed a check", "skipped": "was skipped"}.get(found["status"], "crashed")
+
+
+def _exactly(labels: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    return all(repr(labels[name]) == repr(value) for name, value in wanted.items())
 
 
 def _same(label: Any, typed: Any) -> bool:

@@ -7,6 +7,7 @@ changed only past its two intervals together with an allowance for the spread be
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 from torchrig import stats
 from torchrig.record import Record, Row, row_key
@@ -24,10 +25,6 @@ WORSE, BETTER, CHANGED, SAME, UNJUDGED = (
     "same",
     "not judged",
 )
-# Small differences of two times, whose ratio means nothing. Those times are judged themselves.
-_DIFFERENCES = ("overhead", "profiler_overhead", "communication_wait", "unexplained_time")
-_HIGHER_IS_BETTER = ("speedup", "scaling_efficiency", "gain_from_pipelining")
-_LOWER_IS_BETTER = ("peak_memory", "relative_error", "culprits")
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def document(found: Diff, a: str, b: str) -> Document:
     )
     lead = [
         f"A is {a}, and B is {b}.",
-        f"{len(found.changes)} rows match{': ' * bool(tally)}{tally}.",
+        f"{len(found.changes)} rows match: {tally}." if tally else "0 rows match.",
     ]
     lead.append(
         f"{len(found.alone)} are on one side only, and {len(found.outcomes)} checks or statuses"
@@ -135,7 +132,7 @@ def document(found: Diff, a: str, b: str) -> Document:
     return Document("torchrig diff", lead, [], [table for table in shown if table.rows])
 
 
-def _keyed(results: Results, kind: str) -> dict[tuple[str, str], Row]:
+def _keyed(results: Results, kind: str) -> dict[tuple[str, str], Any]:
     return {
         (job, row_key(item)): item
         for job, found in results.records.items()
@@ -147,57 +144,60 @@ def _judge(job: str, a: Row, b: Row, spread: float | None) -> Change:
     x, y = a["value"], b["value"]
     if a["unit"] != b["unit"] or None in (x, y):
         return Change(job, a, b, None, SAME if x == y and a["unit"] == b["unit"] else CHANGED)
-    if a["metric"] in _DIFFERENCES or (x * y <= 0 and a.get("samples")):
+    discrete = a["discrete"] and b["discrete"]
+    if a["difference"] or b["difference"]:  # the two times are judged themselves
+        return Change(job, a, b, None, UNJUDGED)
+    if x * y <= 0 and a.get("samples") and not discrete:
         return Change(job, a, b, None, UNJUDGED)
     if x * y <= 0:
-        return Change(job, a, b, None, SAME if x == y else _direction(a, y > x))
-    if isinstance(x, int) and isinstance(y, int):
-        allowed = math.log1p(_EXACT_SPREAD)
+        return Change(job, a, b, None, SAME if x == y else _direction(a, b))
+    arms = (_arm(a, up=y / x > 1), _arm(b, up=y / x < 1))
+    if discrete:
+        allowed = math.log1p(_EXACT_SPREAD) + sum(arms)
     else:
         usual = REPEATED_SPREAD if "runs" in a and "runs" in b else SPREAD
-        arms = (_arm(a, up=y / x > 1), _arm(b, up=y / x < 1))
         allowed = math.hypot(math.log1p(usual if spread is None else spread), *arms)
     changed = abs(math.log(y / x)) > max(allowed, math.log1p(stats.SAME_WITHIN))
-    return Change(job, a, b, y / x, _direction(a, y > x) if changed else SAME)
+    return Change(job, a, b, y / x, _direction(a, b) if changed else SAME)
 
 
 def _arm(row: Row, *, up: bool) -> float:
     """In logarithms, the side of the interval that faces the other value."""
-    if (end := row.get("high" if up == (row["value"] > 0) else "low")) is None:
+    end = row.get("high") if up == (row["value"] > 0) else row.get("low")
+    if end is None:
         return 0.0
     return abs(math.log(end / row["value"])) if end * row["value"] > 0 else math.inf
 
 
-def _direction(row: Row, rose: bool) -> str:
-    if row["unit"] in ("s", "ms", "us", "µs") or row["metric"] in _LOWER_IS_BETTER:
-        return WORSE if rose else BETTER
-    if row["unit"].endswith("/s") or row["metric"] in _HIGHER_IS_BETTER:
-        return BETTER if rose else WORSE
-    return CHANGED
+def _direction(a: Row, b: Row) -> str:
+    better = b["better"] or a["better"]
+    if better is None:
+        return CHANGED
+    went = "higher" if b["value"] > a["value"] else "lower"
+    return BETTER if went == better else WORSE
 
 
 def _outcomes(a: Results, b: Results) -> list[list[str]]:
-    found = []
+    lines = []
     for job in a.records | b.records:
         was, now = (side.records.get(job, {}).get("status", "absent") for side in (a, b))
         if was != now:
-            bad = [status in ("failed", "crashed") for status in (was, now)]
-            found.append(
-                [
-                    job,
-                    "status",
-                    was,
-                    now,
-                    WORSE if bad[1] else BETTER if bad[0] and now == "ok" else CHANGED,
-                ]
-            )
+            lines.append([job, "status", was, now, _status_change(was, now)])
     before, after = _keyed(a, "checks"), _keyed(b, "checks")
     for key, check in after.items():
         if key in before and before[key]["passed"] != check["passed"]:
             what = f"{check['name']} ({numbers.label_text(check['labels'])})"
             sides = ["failed", "passed", BETTER] if check["passed"] else ["passed", "failed", WORSE]
-            found.append([key[0], what, *sides])
-    return found
+            lines.append([key[0], what, *sides])
+    return lines
+
+
+def _status_change(was: str, now: str) -> str:
+    if now in ("failed", "crashed"):
+        return WORSE
+    if was in ("failed", "crashed") and now == "ok":
+        return BETTER
+    return CHANGED
 
 
 def _facts(key: str, found: Record) -> dict[str, str]:

@@ -1,8 +1,13 @@
 """What a report is made of, before it becomes HTML, Markdown or LaTeX. All text here is plain."""
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
+
+from torchrig.locations import PACKAGE
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,19 @@ class Section:
     omitted: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # relative to the results folder
     items: list[Item] = field(default_factory=list)
+    not_drawn: list[str] = field(default_factory=list)  # errors in its view
+
+    @contextmanager
+    def surviving(self, what: str) -> Iterator[None]:
+        """An error in drawing costs `what`, and never the report."""
+        try:
+            yield
+        except Exception as error:
+            stack = traceback.extract_tb(error.__traceback__)
+            place = [frame for frame in stack if Path(frame.filename).is_relative_to(PACKAGE)][-1]
+            cause = f"{type(error).__name__}: {error}"
+            cause += f" ({Path(place.filename).name}, line {place.lineno})"
+            self.not_drawn.append(f"Could not draw {what}: {cause}. The numbers are unaffected.")
 
     @property
     def sentences(self) -> list[str]:
@@ -67,3 +85,9 @@ class Document:
     sections: list[Section]
     tables: list[Table] = field(default_factory=list)  # on the first screen, or folded at the end
     problems: list[str] = field(default_factory=list)  # mistakes that fail the run
+
+    @property
+    def not_drawn(self) -> list[str]:
+        return [
+            f"{section.name}: {text}" for section in self.sections for text in section.not_drawn
+        ]

@@ -59,7 +59,8 @@ def figures(plain: str) -> str:
 
     def typeset(match: re.Match[str]) -> str:
         power = rf"\ensuremath{{\times 10^{{{match[3]}}}}}" if match[3] else ""
-        return r"\ensuremath{-}" * bool(match[1]) + match[2] + power
+        sign = r"\ensuremath{-}" if match[1] else ""
+        return sign + match[2] + power
 
     return _NUMBER.sub(typeset, text(plain))
 
@@ -78,7 +79,13 @@ def keys(named: Iterable[tuple[str, Row]]) -> dict[str, Row]:
     """Names in safe characters. Two that would then be alike each get a piece of a hash."""
     safe = [(re.sub(r"[^A-Za-z0-9_./=,+-]", "-", name), name, row) for name, row in named]
     counts = Counter(key for key, _, _ in safe)
-    return {f"{key}-{digest(name)[:6]}" if counts[key] > 1 else key: row for key, name, row in safe}
+    rows: dict[str, Row] = {}
+    for key, name, row in safe:
+        unique = f"{key}-{digest(name)[:6]}" if counts[key] > 1 else key
+        while unique in rows:  # the names themselves are alike: a="1,b=2" beside a=1, b=2
+            unique += "+"
+        rows[unique] = row
+    return rows
 
 
 def macros(rows: Mapping[str, Row]) -> str:

@@ -4,8 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from torchrig.record import Row
-
+Figure = Mapping[str, Any]  # a row, or only its value, unit and bounds
 _SCALES = {
     "s": [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
     "B": [(2.0**30, "GiB"), (2.0**20, "MiB"), (2.0**10, "KiB"), (1.0, "B")],
@@ -33,7 +32,7 @@ def plain(value: Any, digits: int = 3) -> str:
     return _rounded(value, _place(value) - digits + 1, abs(value))
 
 
-def rounded(row: Row, divisor: float = 1.0) -> tuple[str, str | None, str | None]:
+def rounded(row: Figure, divisor: float = 1.0) -> tuple[str, str | None, str | None]:
     """The value and its bounds, to the interval's first digit, or two if that is 1 or 2.
 
     The bounds are rounded outwards, so that the printed interval holds the computed one.
@@ -59,12 +58,12 @@ def rounded(row: Row, divisor: float = 1.0) -> tuple[str, str | None, str | None
     )
 
 
-def cell(row: Row, divisor: float = 1.0) -> str:
+def cell(row: Figure, divisor: float = 1.0) -> str:
     value, low, high = rounded(row, divisor)
     return value if low is None else f"{value} [{low}, {high}]"
 
 
-def quantity(row: Row, *, interval: bool = True) -> str:
+def quantity(row: Figure, *, interval: bool = True) -> str:
     """Such as `12.3 ms [12.1, 12.6]`."""
     divisor, unit = scale(row["unit"], [row["value"]])
     value, low, high = rounded(row, divisor)

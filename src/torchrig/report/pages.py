@@ -16,9 +16,16 @@ from torchrig.report.document import Document
 MOST_ROWS = 1500
 
 
-def pictures(document: Document) -> dict[str, bytes]:
-    every = (plot for section in document.sections for plot in section.plots)
-    return {plot.name: plots.render(plot, "png") for plot in every}
+def pictures(document: Document, kind: str = "png") -> dict[str, bytes]:
+    """A plot that cannot be drawn leaves its section, which says why."""
+    drawn = {}
+    for section in document.sections:
+        for plot in section.plots:
+            with section.surviving(plot.name):
+                drawn[plot.name] = plots.render(plot, kind)
+            if plot.name not in drawn:
+                section.items.remove(plot)
+    return drawn
 
 
 def html(document: Document, drawn: Mapping[str, bytes]) -> str:

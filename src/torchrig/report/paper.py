@@ -12,31 +12,33 @@ from torchrig.report import (
     latex,
     numbers,
     pages,
-    plots,
     sections,
     setup,
     strategies,
     tables,
 )
 from torchrig.report.document import Table
-from torchrig.results.records import Results, all_hardware
+from torchrig.results.records import Results, all_hardware, told_apart
 
 # `torchrig verify` redraws an archive's tables only if they have this layout. Raise it with any
 # change to their names, columns or rounding, or to numbers.tex.
-TABLE_LAYOUT = 1
+TABLE_LAYOUT = 2
 ROWS_PER_FLOAT = 45
 
 
-def write_paper(results: Results, out: Path) -> None:
-    """The numbers of an experiment that failed a check are left out, so that none can be cited."""
+def write_paper(results: Results, out: Path) -> list[str]:
+    """Gives what could not be drawn.
+
+    The numbers of an experiment that failed a check are left out, so that none can be cited.
+    """
     judged = claims.judge_all(results)
     if errors := [str(each) for each in judged if each.verdict == claims.ERROR]:
         raise RigError(" ".join(errors))
     sound = _sound(results)
-    figures = [plot for section in sections.document(sound).sections for plot in section.plots]
-    files: dict[str, str | bytes] = {
-        f"figures/{p.name}.pdf": plots.render(p, "pdf") for p in figures
-    }
+    document = sections.document(sound)
+    drawn = pages.pictures(document, "pdf")
+    figures = [plot for section in document.sections for plot in section.plots]
+    files: dict[str, str | bytes] = {f"figures/{name}.pdf": data for name, data in drawn.items()}
     files |= number_files(results)
     records = list(sound.records.values())
     shared = {
@@ -59,6 +61,7 @@ def write_paper(results: Results, out: Path) -> None:
         template = pages.environment(latex.text).get_template(f"{name}.tex.j2")
         files[f"{name}.tex"] = template.render(shared)
     write_set(out, files)
+    return document.not_drawn
 
 
 def number_files(results: Results) -> dict[str, str]:
@@ -68,6 +71,18 @@ def number_files(results: Results) -> dict[str, str]:
         files[f"tables/{name}.tex"] = latex.tabular(table)
         files[f"tables/{name}.csv"] = tables.as_csv([table.columns, *table.rows])
     return files
+
+
+def can_redraw(results: Results, layout: object) -> bool:
+    """Layout 1 differs only in keeping one of two rows whose labels print alike."""
+    if layout != 1:
+        return layout == TABLE_LAYOUT
+    names = [_key(name, row) for name, _, row in results.rows()]
+    labels_alike = any(
+        told_apart(rows := [row for _, _, row in results.rows(name)]) != rows
+        for name in results.entries()
+    )
+    return len(set(names)) == len(names) and not labels_alike
 
 
 def _sound(results: Results) -> Results:
@@ -97,9 +112,14 @@ def _named_rows(results: Results, judged: list[claims.Judgement]) -> Iterator[tu
     for each in judged:
         if each.row and any(row == each.row for _, _, row in rows):
             yield f"claim/{each.claim['name']}", each.row
-    for name, _, row in rows:
-        labels = ",".join(f"{label}={value}" for label, value in sorted(row["labels"].items()))
-        yield "/".join(filter(None, [name, row["metric"], labels])), row
+    for name in results.entries():
+        for row in told_apart([row for _, _, row in results.rows(name)]):
+            yield _key(name, row), row
+
+
+def _key(entry: str, row: Row) -> str:
+    labels = ",".join(f"{label}={value}" for label, value in sorted(row["labels"].items()))
+    return "/".join(filter(None, [entry, row["metric"], labels]))
 
 
 def _disk_bytes(results: Results) -> int:

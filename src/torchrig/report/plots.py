@@ -3,13 +3,14 @@
 import io
 import textwrap
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from torchrig.record import Row
+import pandas as pd
+
 from torchrig.report import numbers
 from torchrig.report.document import Plot
+from torchrig.report.numbers import Figure
 
 WIDTH_IN = 3.35
 DPI = 240
@@ -34,6 +35,7 @@ _FAMILIES = (
     ("forward", "backward", "optimizer"),
 )
 _FIXED = {name: _PALETTE[index] for family in _FAMILIES for index, name in enumerate(family)}
+_ARROWS: dict[str | None, str] = {"higher": " ↑", "lower": " ↓"}
 MARKERS = "os^Dv<>P"
 _STYLE = {
     "font.size": 7,
@@ -55,12 +57,12 @@ Named = Callable[[dict[str, Any]], Any]  # from a row's labels
 
 def render(plot: Plot, kind: str) -> bytes:
     """`kind` is png or pdf. The same plot always gives the same bytes."""
+    import matplotlib.figure
     import matplotlib.style
-    from matplotlib.figure import Figure
 
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|constrained_layout")
-        figure = Figure((WIDTH_IN, plot.height_in), layout="constrained")
+        figure = matplotlib.figure.Figure((WIDTH_IN, plot.height_in), layout="constrained")
         plot.draw(figure.add_subplot())
         data = io.BytesIO()
         undated = {"CreationDate": None} if kind == "pdf" else {}
@@ -117,11 +119,22 @@ def _wrapped(text: str, width: int = 30) -> str:
     return textwrap.fill(text, width)
 
 
-def titled(name: str, unit: str) -> str:
-    return short(f"{name} ({'×' if unit == 'x' else unit})" if unit else name, 60)
+def titled(name: str, unit: str, better: str | None = None) -> str:
+    """An arrow points the better way, as it does in the field's tables."""
+    if unit:
+        name += f" ({'×' if unit == 'x' else unit})"
+    return short(name, 60) + _ARROWS.get(better, "")
 
 
-def arms(rows: Sequence[Row], divisor: float = 1.0) -> list[list[float]]:
+def _whole_ticks(axis: Any, rows: Sequence[Figure], divisor: float) -> None:
+    """No tick lies between two values of a count."""
+    from matplotlib.ticker import MaxNLocator
+
+    if rows[0].get("discrete") and divisor == 1 and axis.get_scale() == "linear":
+        axis.set_major_locator(MaxNLocator(5, integer=True))
+
+
+def arms(rows: Sequence[Figure], divisor: float = 1.0) -> list[list[float]]:
     return [
         [0 if row.get(end) is None else abs(row[end] - row["value"]) / divisor for row in rows]
         for end in ("low", "high")
@@ -131,7 +144,7 @@ def arms(rows: Sequence[Row], divisor: float = 1.0) -> list[list[float]]:
 def bars(
     name: str,
     caption: str,
-    rows: Sequence[Row],
+    rows: Sequence[Figure],
     label: Named,
     axis: str,
     *,
@@ -161,19 +174,21 @@ def bars(
             axes.plot(*zip(*known, strict=True), "kD", markerfacecolor="white", label=marks[0])
             legend(axes)
         axes.set_yticks(places, ticks)
-        axes.set(xlabel=titled(axis, unit), ylim=(len(rows) - 0.4, -0.6))
+        axes.set(xlabel=titled(axis, unit, rows[0].get("better")), ylim=(len(rows) - 0.4, -0.6))
         axes.locator_params(axis="x", nbins=5)
+        _whole_ticks(axes.xaxis, rows, divisor)
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
 
     step = 0.24 if any("\n" in tick for tick in ticks) else 0.17
-    return Plot(name, caption, draw, 0.55 + 0.2 * bool(marks) + step * max(len(rows), 2))
+    margins_in = 0.75 if marks else 0.55
+    return Plot(name, caption, draw, margins_in + step * max(len(rows), 2))
 
 
 def lines(
     name: str,
     caption: str,
-    rows: Sequence[Row],
+    rows: Sequence[Figure],
     x: str,
     series: Named,
     axis: str,
@@ -183,9 +198,9 @@ def lines(
 ) -> Plot:
     """A line for each series over the numeric label `x`. A wide range gets a log axis."""
     divisor, unit = numbers.scale(rows[0]["unit"], (row["value"] for row in rows))
-    groups = defaultdict(list)
-    for row in sorted(rows, key=lambda row: row["labels"][x]):
-        groups[series(row["labels"])].append(row)
+    ordered = pd.Series(sorted(rows, key=lambda row: row["labels"][x]), dtype=object)
+    names = [str(series(row["labels"])) for row in ordered]
+    groups = {key: list(own) for key, own in ordered.groupby(pd.Series(names), sort=False)}
     places = sorted({row["labels"][x] for row in rows})
     values = [row["value"] for row in rows]
 
@@ -208,7 +223,8 @@ def lines(
             log_axis(axes.yaxis)
         elif min(values) >= 0:
             axes.set_ylim(0, 1.06 * axes.get_ylim()[1])
-        axes.set(xlabel=short(x_axis or x, 60), ylabel=titled(axis, unit))
+        _whole_ticks(axes.yaxis, rows, divisor)
+        axes.set(xlabel=short(x_axis or x, 60), ylabel=titled(axis, unit, rows[0].get("better")))
         axes.grid()
         if any(key != "" for key in groups):
             legend(axes, handles, [str(key) for key in groups])

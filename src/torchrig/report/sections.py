@@ -4,25 +4,26 @@ import re
 from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from torchrig.record import Record
-from torchrig.report import claims, numbers, setup, strategies, tables
+from torchrig.record import Record, free_name
+from torchrig.report import claims, generic, numbers, setup, strategies, tables, views
 from torchrig.report.document import Document, Item, Plot, Section, Table
-from torchrig.report.views import VIEWS, generic, trace
+from torchrig.report.views import trace
+from torchrig.results.parts import parts_of
 from torchrig.results.records import (
     Results,
     all_hardware,
     distinct,
     labelled,
-    parts_of,
     point_labels,
 )
 from torchrig.traces.analysis import analyse_all
 
 TITLE = "torchrig report"
 MOST_NOTES = 40
+MOST_POINTS = 8  # of a sweep, that get the experiment's own figures
 _GRAVITY = ("skipped", "ok", "failed", "crashed")
-_DRAWN = ("Loss curve", "Timeline", "Recommendation")  # tables that only feed a view
 
 
 def document(results: Results) -> Document:
@@ -80,24 +81,40 @@ def _section(name: str, jobs: dict[str, Record], folder: Path) -> Section:
     for texts in (section.problems, section.alarms, section.notes, section.omitted):
         if len(texts) > MOST_NOTES:
             texts[MOST_NOTES:] = [f"... and {len(texts) - MOST_NOTES} more, in the records."]
-    (key, first), rows = (
-        next(iter(jobs.items())),
-        [r for f in jobs.values() for r in labelled(f, "rows")],
-    )
-    view = None if first.get("sweep") else VIEWS.get(first.get("uses", ""))
-    if view and first["status"] != "crashed":
-        parts = parts_of(first, folder / key)
-        for part in parts:
-            on = part.environment.get("device") if len(parts) > 1 else None
-            section.items += [_placed(item, part.where, on) for item in view(part)]
-    elif not view:
-        items = generic.view(rows, list(point_labels(first)))
-        section.items += [_placed(item, section.where, None) for item in items]
+    view = next(filter(None, map(views.name_for, jobs.values())), None)
+    first = next(iter(jobs.values()))
+    as_shipped = first.get("uses") == view and not first.get("sweep")
+    if view and not first.get("sweep"):
+        _add_views(section, view, jobs, folder)
+    if not as_shipped and view != "parallel":
+        rows = [row for found in jobs.values() for row in labelled(found, "rows")]
+        with section.surviving("its plots"):
+            items = list(generic.view(rows, list(point_labels(first))))
+            section.items += [_placed(item, section.where, {}) for item in items]
+    if view and first.get("sweep"):
+        _add_views(section, view, jobs, folder)
     section.items += [replace(t, shown=not view and len(t.rows) <= 30) for t in number_tables(jobs)]
     if checks := [check for found in jobs.values() for check in labelled(found, "checks")]:
         section.items.append(tables.of_checks(checks))
-    section.items += _facts(jobs, skip=_DRAWN if view else ())
+    section.items += _facts(jobs, skip=views.drawn_tables(view))
     return section
+
+
+def _add_views(section: Section, view: str, jobs: dict[str, Record], folder: Path) -> None:
+    """One for each point of a sweep, and for each type of device."""
+    ran = {key: found for key, found in jobs.items() if found["status"] != "crashed"}
+    for key, found in list(ran.items())[:MOST_POINTS]:
+        parts = parts_of(found, folder / key)
+        for part in parts:
+            point = found.get("sweep") or {}
+            device = part.environment["device"] if len(parts) > 1 else None
+            with section.surviving(f"the figures of {key}"):
+                items = list(views.VIEWS[view](part))
+                section.items += [_placed(item, part.where, point, device) for item in items]
+    if len(ran) > MOST_POINTS:
+        section.items.append(
+            f"The first {MOST_POINTS} of {len(ran)} points also have figures of their own."
+        )
 
 
 def _add_remarks(section: Section, key: str, found: Record) -> None:
@@ -116,8 +133,9 @@ def _facts(jobs: dict[str, Record], skip: tuple[str, ...]) -> list[Table]:
     own: dict[str, list[dict[str, object]]] = defaultdict(list)
     for found in jobs.values():
         point = point_labels(found)
-        for title, rows in found["tables"].items() if found["status"] != "crashed" else ():
-            own[title] += [point | row for row in rows]
+        if found["status"] != "crashed":
+            for title, rows in found["tables"].items():
+                own[title] += [_with_point(point, row) for row in rows]
         for row in labelled(found, "rows"):
             what = {"metric": row["metric"], "labels": numbers.label_text(row["labels"])}
             own["Warnings on the timings"] += [
@@ -128,21 +146,28 @@ def _facts(jobs: dict[str, Record], skip: tuple[str, ...]) -> list[Table]:
             own["Parameters"] += [
                 point | {"parameter": k, "value": str(v)} for k, v in given.items() if v is not None
             ]
-            own["Ranks"] += [point | rank for rank in part.get("ranks", [])]
+            own["Ranks"] += [_with_point(point, rank) for rank in part.get("ranks", [])]
     return [
         tables.of_facts(title, rows) for title, rows in own.items() if rows and title not in skip
     ]
 
 
-def _placed(item: Item, where: str, device: str | None) -> Item:
-    """Every figure says where it ran. So does all else, where a job ran on two types of device."""
+def _with_point(point: dict[str, Any], line: dict[str, Any]) -> dict[str, Any]:
+    return {free_name(name, line, "sweep"): value for name, value in point.items()} | line
+
+
+def _placed(item: Item, where: str, point: dict[str, Any], device: str | None = None) -> Item:
+    """Every figure says where it ran. All items say which point and device they are of."""
+    scope = [f"with {numbers.label_text(point)}"] if point else []
     if isinstance(item, Plot):
-        name = f"{device}-{item.name}" if device else item.name
-        return replace(item, name=name, caption=f"{item.caption} On {where}.")
-    if device is None:
+        name = "-".join(filter(None, [numbers.label_text(point), device, item.name]))
+        caption = " ".join([f"{item.caption} On {where}", *scope])
+        return replace(item, name=name, caption=f"{caption}.")
+    if device:
+        scope.append(f"on {device}")
+    if not scope:
         return item
-    return (
-        f"On {device}: {item}"
-        if isinstance(item, str)
-        else replace(item, title=f"{item.title} (on {device})")
-    )
+    text = ", ".join(scope)
+    if isinstance(item, str):
+        return f"{text[0].upper()}{text[1:]}: {item}"
+    return replace(item, title=f"{item.title} ({text})")

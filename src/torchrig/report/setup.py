@@ -99,14 +99,20 @@ def sentences(results: Results) -> list[str]:
         )
     fewest = min(e.get("repeats", 1) for e in environments)
     covers = f"at least {fewest} fresh processes" if fewest > 1 else "samples within a process"
-    return [
-        *said,
-        f"Figures are medians, and brackets and error bars are 95% intervals over {covers}.",
-    ]
+    said.append(
+        f"Figures are medians, and brackets and error bars are 95% intervals over {covers}."
+    )
+    if ranged := distinct(row["metric"] for _, _, row in results.rows() if "interval" in row):
+        said.append(f"For {', '.join(ranged)} they are the range of the values that were seen.")
+    return said
 
 
 def _commit(environment: Record, prefix: str) -> str | None:
     commit = environment.get(f"{prefix}commit")
-    return commit and commit[:12] + " with uncommitted edits" * bool(
-        environment.get(f"{prefix}dirty")
+    if not commit:
+        return None
+    return (
+        f"{commit[:12]} with uncommitted edits"
+        if environment.get(f"{prefix}dirty")
+        else commit[:12]
     )

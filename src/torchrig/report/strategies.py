@@ -1,11 +1,15 @@
 """One table of every way of splitting a model that was tried."""
 
 from collections.abc import Iterator
+from typing import Any
 
+from torchrig.record import OUTCOMES
 from torchrig.report import numbers, tables
 from torchrig.report.document import Table
-from torchrig.results.records import Part, Results, matches, parts_of
+from torchrig.results.parts import Part, parts_of
+from torchrig.results.records import Results, matches
 
+# In release 0.1.0 these had no table of outcomes to be known by.
 _PARALLEL = ("data_parallel", "model_parallel", "tensor_parallel")
 _TITLE = (
     "Strategies. A speed-up is paired with the same step on one rank: same autocast, same"
@@ -28,7 +32,7 @@ def table(results: Results) -> Table | None:
     body = [
         [key, *line]
         for key, found in results.records.items()
-        if found.get("uses") in _PARALLEL
+        if OUTCOMES in found["tables"] or found.get("uses") in _PARALLEL
         for part in parts_of(found, results.folder / key)
         for line in _lines(part)
     ]
@@ -38,7 +42,8 @@ def table(results: Results) -> Table | None:
 def _lines(part: Part) -> Iterator[list[str]]:
     """A strategy whose checks failed was never timed, and is listed all the same."""
     seen = []
-    for item in [*part.rows("throughput"), *part.rows("peak_memory"), *part.checks]:
+    items: list[Any] = [*part.rows("throughput"), *part.rows("peak_memory"), *part.checks]
+    for item in items:
         own = {k: item["labels"].get(k) for k in ("model", "strategy", "ranks", "micro_batches")}
         baseline = str(own["strategy"]).startswith("single device")
         is_part = own["model"] not in {model["model"] for model in part.table("Models")}
@@ -51,11 +56,12 @@ def _lines(part: Part) -> Iterator[list[str]]:
         )
         sizes = [part.one(metric, **own) for metric in ("peak_memory", "communicated")]
         checks = [check for check in part.checks if matches(check["labels"], own)]
-        chunks = own["micro_batches"] or 1
+        name = own["strategy"].replace(", micro-batched", "")
+        if (own["micro_batches"] or 1) > 1:
+            name += f", {own['micro_batches']} micro-batches"
         yield [
             own["model"],
-            own["strategy"].replace(", micro-batched", "")
-            + f", {chunks} micro-batches" * (chunks > 1),
+            name,
             rate["resources"] if rate else f"{own['ranks']} {part.environment['device']} ranks",
             numbers.cell(rate) if rate else "not timed",
             numbers.cell(speedup) if speedup else "",

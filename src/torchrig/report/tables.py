@@ -4,14 +4,16 @@ import csv
 import io
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from torchrig.record import Row
+import pandas as pd
+
+from torchrig.record import Check, Row
 from torchrig.report import numbers
 from torchrig.report.document import Table
-from torchrig.results.records import Results, distinct
+from torchrig.results import frames
+from torchrig.results.records import Results, device_label, distinct, told_apart
 
 METRICS_PER_TABLE = 3  # with intervals, more would not fit a page
 _UNITS = {"_s": "s", "_bytes": "B"}
@@ -22,67 +24,87 @@ def words(name: str) -> str:
     return name.replace("_", " ")
 
 
+def without_label(row: Row, name: str) -> Row:
+    """So that it shares a line with the rows that never had the label."""
+    row = row.copy()
+    row["labels"] = {label: value for label, value in row["labels"].items() if label != name}
+    return row
+
+
 def pivot(title: str, rows: Sequence[Row], *, shown: bool = False) -> Table:
     """A line for each set of labels, and a column for each metric."""
-    names = distinct(name for row in rows for name in row["labels"])
-    metrics = distinct((row["metric"], row["unit"]) for row in rows)
-    scales = {
-        (metric, unit): numbers.scale(unit, (r["value"] for r in rows if r["metric"] == metric))
-        for metric, unit in metrics
-    }
-    lines: dict[tuple[str, ...], dict[Any, str]] = defaultdict(dict)
-    for row in rows:
-        line = lines[tuple(str(row["labels"].get(name, "")) for name in names)]
-        key = (row["metric"], row["unit"])
-        line[key] = numbers.cell(row, scales[key][0]) + (
-            f" {row['verdict']}" if "verdict" in row else ""
-        )
-        if "resources" in row:
-            line["resources"] = max(line.get("resources", ""), row["resources"], key=len)
-    extra = ["resources"] if any("resources" in line for line in lines.values()) else []
-    heads = [words(m) + (f" ({unit})" if (unit := scales[m, u][1]) else "") for m, u in metrics]
-    body = [
-        [*labels, *(line.get(key, "") for key in [*metrics, *extra])]
-        for labels, line in lines.items()
-    ]
-    return Table(title, [*map(words, names), *heads, *extra], body, len(names), shown)
+    frame, labels = frames.of_rows(rows), frames.label_texts(rows)
+    columns = [_metric_column(own) for _, own in frame.groupby(["metric", "unit"], sort=False)]
+    if any("resources" in row for row in rows):
+        columns.append(pd.Series([row.get("resources", "") for row in rows], name="resources"))
+    # Two rows with the same metric and labels get a line each, so that neither is lost.
+    keys = [labels[name] for name in labels]
+    repeat = frame.groupby([*keys, frame["metric"], frame["unit"]], sort=False).cumcount()
+    line = frame.groupby([*keys, repeat], sort=False).ngroup()
+    cells = pd.concat(columns, axis=1).reindex(frame.index).fillna("")
+    body = [labels.groupby(line).first(), cells.groupby(line).agg(_longest)]
+    heads = [*map(words, labels.columns), *cells]
+    return Table(title, heads, pd.concat(body, axis=1).to_numpy().tolist(), len(keys), shown)
+
+
+def _metric_column(own: pd.DataFrame) -> pd.Series:
+    rows = frames.rows_of(own)
+    divisor, unit = numbers.scale(rows[0]["unit"], (row["value"] for row in rows))
+    cells = [f"{numbers.cell(row, divisor)} {row.get('verdict', '')}".rstrip() for row in rows]
+    head = words(rows[0]["metric"])
+    return pd.Series(cells, index=own.index, name=f"{head} ({unit})" if unit else head)
+
+
+def _longest(texts: pd.Series) -> str:
+    return str(max(texts, key=len))
 
 
 def of_rows(rows: Sequence[Row], *, shown: bool = False) -> list[Table]:
     """Every row, in tables whose metrics have the same labels."""
-    groups: dict[frozenset[str], list[Row]] = defaultdict(list)
-    for row in rows:
-        groups[frozenset(row["labels"])].append(row)
-    tables = []
-    for group in groups.values():
-        metrics = distinct(row["metric"] for row in group)
+    frame, tables = frames.of_rows(told_apart(rows)), []
+    label_sets = pd.Series([frozenset(row["labels"]) for row in rows], dtype=object)
+    for _, group in frame.groupby(label_sets, sort=False):
+        metrics, names = list(group["metric"].unique()), frames.rows_of(group)[0]["labels"]
         for start in range(0, len(metrics), METRICS_PER_TABLE):
             own = metrics[start : start + METRICS_PER_TABLE]
-            by = f", by {', '.join(map(words, group[0]['labels']))}" if group[0]["labels"] else ""
-            title = ", ".join(map(words, own)) + by
-            tables.append(pivot(title, [r for r in group if r["metric"] in own], shown=shown))
+            title = ", ".join(map(words, own))
+            if names:
+                title += f", by {', '.join(map(words, names))}"
+            chosen = frames.rows_of(group[group["metric"].isin(own)])
+            tables.append(pivot(title, chosen, shown=shown))
     return tables
 
 
-def of_checks(checks: Sequence[Row]) -> Table:
-    def outcome(check: Row) -> str:
-        if check.get("control"):
-            return "control caught" if check["passed"] else "CONTROL MISSED"
-        return "passed" if check["passed"] else "FAILED"
-
+def of_checks(checks: Sequence[Check]) -> Table:
     body = [
-        [c["name"], numbers.label_text(c["labels"]), outcome(c)]
-        + [
-            "NaN" if c["error"] is None else numbers.plain(c["error"], 2),
-            numbers.plain(c.get("tolerance"), 2),
+        [
+            check["name"],
+            numbers.label_text(check["labels"]),
+            _outcome(check),
+            _worst_place(check),
+            "NaN" if check["error"] is None else numbers.plain(check["error"], 2),
+            numbers.plain(check.get("tolerance"), 2),
         ]
-        for c in sorted(checks, key=lambda check: check["passed"])
+        for check in sorted(checks, key=lambda check: check["passed"])
     ]
-    columns = ["check", "labels", "outcome", "error", "tolerance"]
-    return Table(f"Checks: {tally(checks)}", columns, body, 3, not all(c["passed"] for c in checks))
+    columns = ["check", "labels", "outcome", "worst", "error", "tolerance"]
+    return Table(f"Checks: {tally(checks)}", columns, body, 4, not all(c["passed"] for c in checks))
 
 
-def tally(checks: Sequence[Row]) -> str:
+def _outcome(check: Check) -> str:
+    if check.get("control"):
+        return "control caught" if check["passed"] else "CONTROL MISSED"
+    return "passed" if check["passed"] else "FAILED"
+
+
+def _worst_place(check: Check) -> str:
+    if check["error"] == 0:
+        return ""
+    rank = f"on rank {check['rank']}" if "rank" in check else ""
+    return f"{check.get('tensor', '')} {rank}".strip()
+
+
+def tally(checks: Sequence[Check]) -> str:
     said = []
     for control, verb in ((False, "passed"), (True, "controls caught")):
         if own := [check["passed"] for check in checks if bool(check.get("control")) == control]:
@@ -141,9 +163,8 @@ def summary_csv(results: Results) -> str:
         ]
     ]
     for name, found, row in results.rows():
-        environment = found["environment"]
-        on_two = len(environment.get("parts", [])) > 1
-        device = row["labels"]["device"] if on_two else environment.get("device")
+        label = device_label(found)
+        device = row["labels"][label] if label else found["environment"].get("device")
         labels = json.dumps(row["labels"], ensure_ascii=False)
         figures = [
             row["value"],

@@ -1,13 +1,13 @@
 """A set of records, and the questions that reports, claims and comparisons ask of them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torchrig import record
-from torchrig.errors import RigError
+from torchrig import metrics, record
+from torchrig.errors import RigError, counted
 from torchrig.record import Record, Row
 
 NOTE = ".report.json"  # what the study's report was drawn from
@@ -50,21 +50,54 @@ def _is_an_entry(folder: Path) -> bool:
     return (folder / "record.json").is_file() or any(folder.glob("*=*/record.json"))
 
 
-def labelled(found: Record, kind: str) -> list[Row]:
-    """Rows or checks, with a sweep's point among their labels. A crashed job has no rows."""
-    if kind == "rows" and found["status"] == "crashed":
+def labelled(found: Record, kind: str) -> list[Any]:
+    """Rows or checks, with a sweep's point among their labels. A crashed job has no rows.
+
+    Each row also takes on what the record says of its metric.
+    """
+    point = point_labels(found)
+    items = [item | {"labels": point | item["labels"]} for item in found[kind]]
+    if kind == "checks":
+        return items
+    if found["status"] == "crashed":
         return []
-    if not (point := point_labels(found)):
-        return list(found[kind])
-    return [item | {"labels": point | item["labels"]} for item in found[kind]]
+    described = metrics.of_record(found)
+    return [row | described[row["metric"]].stored() for row in items]
 
 
 def point_labels(found: Record) -> dict[str, Any]:
     """A job with `ranks: 4` also has rows for 2 ranks, so a clash must not merge the two."""
-    if not found.get("sweep"):
-        return {}
+    point = found.get("sweep") or {}
     used = {name for item in found["rows"] + found["checks"] for name in item["labels"]}
-    return {f"sweep_{k}" if k in used else k: value for k, value in found["sweep"].items()}
+    labels: dict[str, Any] = {}
+    for name, value in point.items():
+        taken = used | (point.keys() - {name}) | labels.keys()
+        labels[record.free_name(name, taken, "sweep")] = value
+    return labels
+
+
+def told_apart(rows: Sequence[Row]) -> list[Row]:
+    """For printing. Text that would read like another value of its label gets quotes: 1 and "1"."""
+    not_text = {
+        (name, str(value))
+        for row in rows
+        for name, value in row["labels"].items()
+        if not isinstance(value, str)
+    }
+    printable = []
+    for row in rows:
+        printable.append(row := row.copy())
+        row["labels"] = {
+            name: f'"{value}"' if (name, value) in not_text else value
+            for name, value in row["labels"].items()
+        }
+    return printable
+
+
+def device_label(found: Record) -> str | None:
+    """The label that holds each row's type of device, where the job ran on two."""
+    parts = found["environment"].get("parts", [])
+    return str(parts[0].get("label", "device")) if len(parts) > 1 else None
 
 
 def matches(labels: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
@@ -75,75 +108,18 @@ def distinct(values: Iterable[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
 
 
-@dataclass(frozen=True)
-class Part:
-    """What ran on one type of device, which is what one figure may show."""
-
-    all_rows: list[Row]
-    checks: list[Row]
-    tables: dict[str, list[dict[str, Any]]]
-    environment: dict[str, Any]  # one of the record's `parts`
-    where: str  # the hardware, for captions
-    artifacts: list[Path]
-
-    def rows(self, metric: str, /, **labels: Any) -> list[Row]:
-        """A label given as None must be absent."""
-        return [
-            row
-            for row in self.all_rows
-            if row["metric"] == metric
-            and row["value"] is not None
-            and matches(row["labels"], labels)
-        ]
-
-    def one(self, metric: str, /, **labels: Any) -> Row | None:
-        return next(iter(self.rows(metric, **labels)), None)
-
-    def values(self, label: str, metric: str, /, **labels: Any) -> list[Any]:
-        return distinct(
-            r["labels"][label] for r in self.rows(metric, **labels) if label in r["labels"]
-        )
-
-    def table(self, name: str, /, **cells: Any) -> list[dict[str, Any]]:
-        return [row for row in self.tables.get(name, []) if matches(row, cells)]
-
-
-def parts_of(found: Record, folder: Path) -> list[Part]:
-    described = found["environment"].get("parts") or [{}]
-    others = tuple(f"/{part['device']}/" for part in described[1:])
-    parts = []
-    for index, part in enumerate(described):
-        own = {"device": part["device"]} if others else {}
-        files = [
-            folder / name
-            for name in found["artifacts"]
-            if (others[index - 1] in name if index else not any(o in name for o in others))
-        ]
-        parts.append(
-            Part(
-                [row for row in labelled(found, "rows") if matches(row["labels"], own)],
-                [check for check in found["checks"] if matches(check["labels"], own)],
-                {
-                    name: [r for r in rows if matches(r, own)]
-                    for name, rows in found["tables"].items()
-                },
-                part,
-                hardware(found["environment"], part),
-                files,
-            )
-        )
-    return parts
-
-
 def hardware(environment: Mapping[str, Any], part: Mapping[str, Any]) -> str:
     ranks = part.get("ranks") or []
     name = part.get("hardware", {}).get("name") or part.get("device") or "an unknown device"
     hosts = len({rank["host"] for rank in ranks})
-    spread = f", on {hosts} hosts" if hosts > 1 else ""
     if part.get("device") == "cpu":
-        cores = environment.get("threads", 1)
-        return f"{name} (CPU, {cores} core{'s' * (cores != 1)}{' each' * (hosts > 1)}{spread})"
-    return (f"{len(ranks)} x {name}" if len(ranks) > 1 else name) + spread
+        cores = counted(environment.get("threads", 1), "core")
+        if hosts > 1:
+            cores += f" each, on {hosts} hosts"
+        return f"{name} (CPU, {cores})"
+    if len(ranks) > 1:
+        name = f"{len(ranks)} x {name}"
+    return f"{name}, on {hosts} hosts" if hosts > 1 else str(name)
 
 
 def all_hardware(records: Iterable[Record]) -> list[str]:

@@ -20,9 +20,9 @@ def is_current(study: Study) -> bool:
 
 
 def closing_lines(study: Study) -> tuple[list[str], list[str]]:
-    """The claims' verdicts, and the mistakes that fail the run."""
+    """The claims' verdicts and what could not be drawn, and the mistakes that fail the run."""
     note = _read(study)
-    return note.get("claims", []), note.get("problems", [])
+    return note.get("claims", []) + note.get("not_drawn", []), note.get("problems", [])
 
 
 def refresh(study: Study) -> None:
@@ -36,6 +36,7 @@ def refresh(study: Study) -> None:
         "inputs": inputs,
         "files": ["report.html", "report.md", "summary.csv", *figures],
         "claims": [str(j) for j in claims.judge_all(found) if j.verdict != claims.ERROR],
+        "not_drawn": document.not_drawn,
         "problems": document.problems,
     }
     write_json(study.results / NOTE, note)

@@ -1,7 +1,11 @@
 """Finds the results that a study, a folder or an archive holds."""
 
+import os
+import tempfile
+import warnings
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from torchrig import locations, record
 from torchrig.archive import container
@@ -10,6 +14,23 @@ from torchrig.results.records import Results, of_folder
 from torchrig.study.config import load_settings
 from torchrig.study.jobs import Study
 from torchrig.study.schema import Settings
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+def load(source: str | os.PathLike[str]) -> "pd.DataFrame":
+    """The rows of a results folder, a study folder or an archive, with a column for each label."""
+    from torchrig.results import frames
+
+    with tempfile.TemporaryDirectory() as scratch:
+        results = open_results(Path(source).expanduser(), Path(scratch))
+    for key, found in results.records.items():
+        if found["status"] == "failed":
+            warnings.warn(f"{key} failed, and its rows are here: {found['reason']}", stacklevel=2)
+        elif found["status"] == "crashed":
+            warnings.warn(f"{key} crashed, and has no rows: {found['reason']}", stacklevel=2)
+    return frames.of_results(results)
 
 
 def of_study(study: Study) -> Results:

@@ -36,6 +36,7 @@ def _run(plan: Plan, stamp: Path) -> None:
 
 
 def _write(step: str, plan: Plan, plan_file: Path) -> None:
+    said: list[str] = []  # shown after all that Snakemake prints
     if step == "image":
         print(runtime.build(plan.study))
     elif step == "report":
@@ -43,12 +44,14 @@ def _write(step: str, plan: Plan, plan_file: Path) -> None:
     elif step == "paper":
         from torchrig.report.paper import write_paper
 
-        write_paper(of_study(plan.study), plan.study.results / "paper")
+        said = write_paper(of_study(plan.study), plan.study.results / "paper")
     else:
         from torchrig.study.archiving import write_archive
 
         said = write_archive(plan.study, scheduled=plan.scheduled)
-        plan_file.with_suffix(".said").write_text("\n".join(said))
+    if said:
+        with plan_file.with_suffix(".said").open("a") as file:
+            print(*said, sep="\n", file=file)
 
 
 def main(step: str, plan_file: str, stamp: str | None = None) -> None:

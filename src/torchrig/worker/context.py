@@ -1,20 +1,25 @@
 """`ctx`: what an experiment is given, and how it says what it found."""
 
 import math
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
 
-from torchrig import stats
+from torchrig import metrics, stats
+from torchrig.errors import RigError
 from torchrig.files import plain
-from torchrig.record import Record, Row, blank
+from torchrig.metrics import TIME, TIME_RATIO, Metric
+from torchrig.record import Record, Row, blank, free_name, row_key
 from torchrig.spec import PROGRESS
 from torchrig.timing.device_clocks import device_clock
 from torchrig.timing.engine import Timings, Variants, measure
+from torchrig.worker import checks
+from torchrig.worker.meetings import Meetings
 
 BUDGET_S = {"smoke": 0.2, "quick": 2.0, "full": 3.0}
 MIN_ROUNDS = {"smoke": 3, "quick": stats.ENOUGH_SAMPLES, "full": 10}
@@ -37,10 +42,11 @@ class Context:
     cpu_group: dist.ProcessGroup | None = None  # all ranks, for CPU tensors and Python objects
     found: Record = field(default_factory=lambda: blank(""))
     _timed: int = 0  # gives each measurement an order of its own
+    meetings: Meetings | None = None  # with the other ranks
 
     def record(
         self,
-        metric: str,
+        metric: str | Metric,
         value: Any = None,
         /,
         unit: str = "",
@@ -53,39 +59,27 @@ class Context:
             value = labels.pop("value", None)
         if (value is None) == (samples is None):
             raise TypeError(f"ctx.record({metric!r}) takes a value or samples, one of the two")
-        row: Row = {"metric": str(metric), "labels": _labels(labels), "unit": str(unit)}
-        if samples is None:
-            number = plain(value)
-            if not isinstance(number, int | float | None):
-                raise TypeError(f"ctx.record({metric!r}) needs one number, not {value!r:.60}")
-            row |= {"value": number, "low": None, "high": None, "samples": []}
-        else:
-            kept = [float(f"{float(sample):.7g}") for sample in samples]
-            if not kept or not all(map(math.isfinite, kept)):
-                raise ValueError(f"ctx.record({metric!r}) needs finite samples, at least one")
-            row |= asdict(stats.estimate(kept)) | {"samples": kept}
-        self.found["rows"].append(row)
+        if samples is not None:
+            return self._add_samples(metric, unit, samples, labels)
+        number = plain(value)
+        if not isinstance(number, int | float | None):
+            raise TypeError(f"ctx.record({metric!r}) needs one number, not {value!r:.60}")
+        row = self._add_row(metric, unit, labels)
+        row["value"] = number
         return row
 
     def check(
         self, name: str, error: Any, tolerance: float, *, control: bool = False, **labels: Any
     ) -> bool:
-        """Promise that `error` is at most `tolerance`. A control promises that it is not."""
-        if not 0 <= tolerance < math.inf:
-            raise ValueError(f"ctx.check({name!r}) needs a finite tolerance of 0 or more")
-        size = abs(float(plain(error) if plain(error) is not None else math.nan))
-        passed = (size <= tolerance) != control  # NaN is never within a tolerance
-        self.found["checks"].append(
-            {
-                "name": str(name),
-                "labels": _labels(labels),
-                "error": plain(size),
-                "tolerance": float(tolerance),
-                "control": control,
-                "passed": passed,
-            }
-        )
-        return passed
+        """Promise that `error` is at most `tolerance`. A control promises that it is not.
+
+        The ranks that make this check, by its name and labels, all get the worst one's verdict.
+        """
+        check = checks.make(name, error, tolerance, control, labels, self.rank_if_several)
+        if self.meetings:
+            check = checks.worst(self.meetings.meet(row_key(check), check).values())
+        self.found["checks"].append(check)
+        return check["passed"]
 
     def measure(
         self,
@@ -101,10 +95,12 @@ class Context:
         """
         timings = self.time(variants, budget_s, cold=cold)
         first = next(iter(variants))
+        variant, baseline = (free_name(name, labels, "timed") for name in ("variant", "baseline"))
         for name in variants:
-            self.record_time(timings, name, **labels, variant=name)
+            own = labels | {variant: name}
+            self.record_time(timings, name, **own)
             if name != first:
-                self.record_ratio(timings, name, first, **labels, variant=name, baseline=first)
+                self.record_ratio(timings, name, first, **own, **{baseline: first})
         return timings
 
     def time(
@@ -118,16 +114,17 @@ class Context:
         """`measure` without the rows, for experiments that label their own."""
         group = self.cpu_group if self.world_size > 1 else None
         self._timed += 1
-        return measure(
-            variants,
-            BUDGET_S[self.preset] if budget_s is None else budget_s,
-            seed=self.seed + self._timed,
-            min_rounds=min_rounds or MIN_ROUNDS[self.preset],
-            clock=device_clock(self.device, cold=cold, group=group),
-        )
+        with self._all_ranks_timing():
+            return measure(
+                variants,
+                BUDGET_S[self.preset] if budget_s is None else budget_s,
+                seed=self.seed + self._timed,
+                min_rounds=min_rounds or MIN_ROUNDS[self.preset],
+                clock=device_clock(self.device, cold=cold, group=group),
+            )
 
     def record_time(self, timings: Timings, key: Hashable, /, **labels: Any) -> Row:
-        row = self.record("time", samples=timings.samples[key], unit="s", **labels)
+        row = self._add_samples(TIME, "", timings.samples[key], labels)
         row["calls_per_sample"] = timings.calls_per_block[key]
         if timings.warnings[key]:
             row["warnings"] = timings.warnings[key]
@@ -136,18 +133,25 @@ class Context:
         return row
 
     def record_rate(
-        self, metric: str, work: float, unit: str, timings: Timings, key: Hashable, /, **labels: Any
+        self,
+        metric: str | Metric,
+        work: float,
+        unit: str,
+        timings: Timings,
+        key: Hashable,
+        /,
+        **labels: Any,
     ) -> Row:
         """`work` is what one call does, in `unit` times seconds."""
         rates = [work / time for time in timings.samples[key]]
-        return self.record(metric, samples=rates, unit=unit, **labels)
+        return self._add_samples(metric, unit, rates, labels)
 
     def record_ratio(
         self, timings: Timings, key: Hashable, over: Hashable, /, **labels: Any
     ) -> Row:
         """The paired ratio of two times, with its verdict."""
         pairs = zip(timings.samples[key], timings.samples[over], strict=True)
-        row = self.record("time_ratio", samples=[a / b for a, b in pairs], unit="x", **labels)
+        row = self._add_samples(TIME_RATIO, "", [a / b for a, b in pairs], labels)
         row["verdict"] = stats.verdict(row["value"], row["low"], row["high"])
         return row
 
@@ -179,10 +183,57 @@ class Context:
         dist.all_gather_object(values, value, group=self.cpu_group)
         return values
 
+    @property
+    def rank_if_several(self) -> int | None:
+        return self.rank if self.world_size > 1 else None
 
-def _labels(labels: dict[str, Any]) -> dict[str, Any]:
-    """Labels are scalars, so that they can be table cells, axis ticks and config keys."""
-    return {
-        name: kept if isinstance(kept := plain(value), bool | int | float | str) else str(value)
-        for name, value in labels.items()
-    }
+    def _add_row(self, metric: str | Metric, unit: str, labels: Mapping[str, Any]) -> Row:
+        if isinstance(metric, Metric):
+            stored = self.found["metrics"].setdefault(metric.name, metric.stored())
+            if stored != metric.stored():
+                raise RigError(f"The metric {metric.name!r} is declared twice, in two ways.")
+            unit = unit or metric.unit
+            metric = metric.name
+        row: Row = {
+            "metric": str(metric),
+            "labels": checks.scalar_labels(labels),
+            "unit": str(unit),
+            "value": None,
+            "low": None,
+            "high": None,
+            "samples": [],
+        }
+        self.found["rows"].append(row)
+        return row
+
+    def _add_samples(
+        self, metric: str | Metric, unit: str, samples: Iterable[float], labels: Mapping[str, Any]
+    ) -> Row:
+        kept = [float(f"{float(sample):.7g}") for sample in samples]
+        if not kept or not all(map(math.isfinite, kept)):
+            raise ValueError(f"ctx.record({metric!r}) needs finite samples, at least one")
+        row = self._add_row(metric, unit, labels)
+        row["samples"] = kept
+        discrete = isinstance(metric, Metric) and metric.discrete
+        row.update(metrics.summarize(kept, None, discrete=discrete))
+        return row
+
+    @contextmanager
+    def _all_ranks_timing(self) -> Iterator[None]:
+        """Meanwhile a check is this rank's own, since a meeting would be timed too."""
+        meetings = self.meetings
+        if meetings is None:
+            yield
+            return
+        present = meetings.meet("timing", needs_all=True)
+        if missing := [rank for rank in range(self.world_size) if rank not in present]:
+            raise RigError(
+                f"Rank {missing[0]} ended without this ctx.measure, which every rank must call. "
+                "To share a verdict, give a check the same name and labels on every rank."
+            )
+        self.meetings = None
+        try:
+            with meetings.watch.paused():
+                yield
+        finally:
+            self.meetings = meetings

@@ -12,7 +12,7 @@ from torchrig import __version__, devices, locations, machine, sources
 from torchrig.errors import RigError
 from torchrig.record import Record, blank
 from torchrig.spec import Spec, placements, preset_for
-from torchrig.worker import merge
+from torchrig.worker import checks, merge
 from torchrig.worker.launch import run_group
 from torchrig.worker.rank import Group
 
@@ -34,7 +34,7 @@ def run_job(spec: Spec) -> Record:
     described = [part["environment"] for part in parts.values()]
     record = merge.merge_devices(parts)
     record.pop("at", None)
-    if record["status"] != "crashed" and (failed := _failed_checks(record)):
+    if record["status"] != "crashed" and (failed := checks.failure(record["checks"])):
         record |= {"status": "failed", "reason": failed}
     return record | {
         "started": started.isoformat(timespec="seconds"),
@@ -60,22 +60,6 @@ def _run_part(
         if repeats[-1]["status"] != "ok":
             break
     return merge.merge_repeats(repeats)
-
-
-def _failed_checks(record: Record) -> str | None:
-    failed = [check for check in record["checks"] if not check["passed"]]
-    if not failed:
-        return None
-    check = failed[0]
-    labels = ", ".join(f"{name}={value}" for name, value in check["labels"].items())
-    error = "NaN" if check["error"] is None else f"{check['error']:.3g}"
-    what = "Control '{}' was not caught" if check["control"] else "Check '{}' failed"
-    return (
-        what.format(check["name"])
-        + (f" ({labels})" if labels else "")
-        + f": error {error}, tolerance {check['tolerance']:.3g}."
-        + (f" {len(failed) - 1} more did not pass." if len(failed) > 1 else "")
-    )
 
 
 def _environment(spec: Spec, parts: list[dict[str, Any]], modules: list[str]) -> dict[str, Any]:

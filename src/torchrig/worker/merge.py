@@ -1,78 +1,101 @@
 """Joins what several ranks, repeats and device types found into one record."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict
 from typing import Any
 
-from torchrig import stats
-from torchrig.record import LISTS, Record, Row, row_key
+from torchrig import metrics, stats
+from torchrig.record import LISTS, Check, Record, Row, free_name, row_key
+from torchrig.worker import checks
+
+OURS = "process"  # goes before the name of one of our labels, where the user has taken it
 
 
 def merge_ranks(results: Sequence[Record]) -> Record:
     """A number that all ranks agree on is kept once. Otherwise each rank's is labelled."""
-    for result in results:
-        _number_duplicates(result["rows"])
-        for row in result["rows"]:
-            row["rank"] = result["environment"].get("place", {}).get("rank")
-    rows = []
-    for same in _grouped(results, "rows"):
-        ranks = [row.pop("rank") for row in same]
-        if all(row["value"] == same[0]["value"] for row in same):
-            rows.append(same[0])
-        else:
-            pairs = zip(same, ranks, strict=True)
-            rows += [row | {"labels": row["labels"] | {"rank": rank}} for row, rank in pairs]
-    for result in results:
-        _number_duplicates(result["checks"])
-    # One rank that sees an error is enough: to fail a check, or to catch a control.
-    checks = [max(same, key=_excess) for same in _grouped(results, "checks")]
-    merged: Record = _joined(results) | {"rows": rows, "checks": checks}
-    names = _unique(name for result in results for name in result["tables"])
-    for name in names:
-        versions = _unique(result["tables"].get(name, []) for result in results)
-        merged["tables"] = merged["tables"] | {name: [row for rows in versions for row in rows]}
+    for kind in ("rows", "checks"):
+        taken = _label_names(results, kind)
+        for result in results:
+            _number_duplicates(result[kind], taken)
+    worst = [checks.worst(versions) for versions in _grouped(results, "checks")]
     known = [result["environment"] for result in results if result["environment"]]
-    shared = known[0] if known else {"hardware": {}}
+    merged = _joined(results) | {
+        "rows": _rows_of_ranks(results),
+        "checks": worst,
+        "tables": _tables_of_ranks(results),
+        "params": next((result["params"] for result in results if result["params"]), {}),
+    }
     places = sorted((each.pop("place") for each in known), key=lambda place: place["rank"])
-    merged["environment"] = shared | {"ranks": places}
-    merged["params"] = next((result["params"] for result in results if result["params"]), {})
-    return merged
+    shared = known[0] if known else {"hardware": {}}
+    return merged | {"environment": shared | {"ranks": places}}
 
 
 def merge_repeats(results: Sequence[Record]) -> Record:
     """Intervals gain the spread between processes. Tables are the first process's."""
+    merged = _joined(results)
+    every_row = [row for result in results for row in result["rows"]]
+    described = metrics.describe(every_row, merged["metrics"])
+    merged["metrics"] = {name: metric.stored() for name, metric in described.items()}
     if len(results) == 1:
-        return results[0]
-    checks = [
-        min(same, key=_excess) if same[0]["control"] else max(same, key=_excess)
-        for same in _grouped(results, "checks")
-    ]
-    rows = [_pooled(same) for same in _grouped(results, "rows")]
-    return _joined(results) | {"rows": rows, "checks": checks}
+        return merged
+    return merged | {
+        "checks": [_least_reassuring(same) for same in _grouped(results, "checks")],
+        "rows": [
+            _pooled(same, discrete=described[same[0]["metric"]].discrete)
+            for same in _grouped(results, "rows")
+        ],
+    }
 
 
 def merge_devices(results: dict[str, Record]) -> Record:
     """Where a job ran on two types of device, everything says which."""
-    if len(results) == 1:
-        return next(iter(results.values()))
-    tables: dict[str, list[Row]] = defaultdict(list)
-    for device, result in results.items():
-        for item in result["rows"] + result["checks"]:
-            item["labels"] = {"device": device} | item["labels"]
-        for item in result["findings"]:
-            item["text"] = f"On {device}: {item['text']}"
-        for item in result["omitted"]:
-            item["what"] += f" on {device}"
-        for name, rows in result["tables"].items():
-            tables[name] += [{"device": device} | row for row in rows]
-        if result["status"] == "skipped" and any(r["status"] == "ok" for r in results.values()):
-            result["omitted"].append({"what": f"the part on {device}", "reason": result["reason"]})
-            result |= {"status": "ok", "reason": None}
     parts = list(results.values())
+    if len(parts) == 1:
+        return parts[0]
+    label = free_name("device", _names_in_use(parts), OURS)
+    any_ran = any(part["status"] == "ok" for part in parts)
+    tables: dict[str, list[Any]] = defaultdict(list)
+    for device, part in results.items():
+        part["environment"]["label"] = label
+        for item in part["rows"] + part["checks"]:
+            item["labels"] = {label: device} | item["labels"]
+        for item in part["findings"]:
+            item["text"] = f"On {device}: {item['text']}"
+        for item in part["omitted"]:
+            item["what"] += f" on {device}"
+        for name, lines in part["tables"].items():
+            tables[name] += [{label: device} | line for line in lines]
+        if part["status"] == "skipped" and any_ran:
+            part["omitted"].append({"what": f"the part on {device}", "reason": part["reason"]})
+            part |= {"status": "ok", "reason": None}
     lists = {key: [item for part in parts for item in part[key]] for key in LISTS}
     return _joined(parts) | lists | {"tables": dict(tables)}
+
+
+def _rows_of_ranks(results: Sequence[Record]) -> list[Row]:
+    versions: dict[str, dict[int, Row]] = defaultdict(dict)
+    for result in results:
+        for row in result["rows"]:
+            versions[row_key(row)][result["environment"]["place"]["rank"]] = row
+    taken, rows = _label_names(results, "rows"), []
+    for by_rank in versions.values():
+        first = next(iter(by_rank.values()))
+        if all(row["value"] == first["value"] for row in by_rank.values()):
+            rows.append(first)
+            continue
+        label = free_name("rank", taken[first["metric"]], OURS)
+        for rank, row in by_rank.items():
+            row["labels"][label] = rank
+            rows.append(row)
+    return rows
+
+
+def _tables_of_ranks(results: Sequence[Record]) -> dict[str, list[Any]]:
+    tables = {}
+    for name in _unique(name for result in results for name in result["tables"]):
+        versions = _unique(result["tables"].get(name, []) for result in results)
+        tables[name] = [line for version in versions for line in version]
+    return tables
 
 
 def _joined(results: Sequence[Record]) -> Record:
@@ -82,22 +105,28 @@ def _joined(results: Sequence[Record]) -> Record:
         "reason": trouble["reason"],
         "findings": _unique(item for result in results for item in result["findings"]),
         "omitted": _unique(item for result in results for item in result["omitted"]),
+        "metrics": {k: v for result in results for k, v in result["metrics"].items()},
         "sources": {k: v for result in results for k, v in result.get("sources", {}).items()},
         "modules": sorted({name for result in results for name in result.get("modules", [])}),
     }
 
 
-def _pooled(same: list[Row]) -> Row:
-    values = [row["value"] for row in same]
+def _least_reassuring(same: list[Check]) -> Check:
+    """Every process must pass a check, and every process must catch a control."""
+    return min(same, key=checks.severity) if same[0]["control"] else checks.worst(same)
+
+
+def _pooled(same: list[Row], *, discrete: bool) -> Row:
+    row, values = same[0].copy(), [each["value"] for each in same]
     if None in values:
-        return same[0] | {"value": None}
-    if not same[0]["samples"] and len(set(values)) == 1:
-        return same[0]
-    runs = [row["samples"] or [row["value"]] for row in same]
-    samples, counts = [sample for run in runs for sample in run], [len(run) for run in runs]
-    row: Row = (
-        same[0] | asdict(stats.estimate(samples, counts)) | {"samples": samples, "runs": counts}
-    )
+        row["value"] = None
+        return row
+    if not row["samples"] and len(set(values)) == 1:
+        return row
+    runs = [each["samples"] or [each["value"]] for each in same]
+    row["samples"] = [sample for run in runs for sample in run]
+    row["runs"] = [len(run) for run in runs]
+    row.update(metrics.summarize(row["samples"], row["runs"], discrete=discrete))
     if warnings := _unique(warning for each in same for warning in each.get("warnings", [])):
         row["warnings"] = warnings
     if "verdict" in row:
@@ -105,25 +134,40 @@ def _pooled(same: list[Row]) -> Row:
     return row
 
 
-def _excess(check: Row) -> float:
-    return math.inf if check["error"] is None else check["error"] - check["tolerance"]
-
-
-def _grouped(results: Sequence[Record], field: str) -> Iterable[list[Row]]:
+def _grouped(results: Sequence[Record], kind: str) -> Iterable[list[Any]]:
     groups = defaultdict(list)
     for result in results:
-        for item in result[field]:
+        for item in result[kind]:
             groups[row_key(item)].append(item)
     return groups.values()
 
 
-def _number_duplicates(items: list[Row]) -> None:
+def _label_names(results: Sequence[Record], kind: str) -> dict[str, set[str]]:
+    """The user's labels of each metric, or of each check."""
+    names: dict[str, set[str]] = defaultdict(set)
+    for result in results:
+        for item in result[kind]:
+            names[_name(item)] |= item["labels"].keys()
+    return names
+
+
+def _names_in_use(parts: Sequence[Record]) -> set[str]:
+    labels = [item["labels"] for part in parts for item in part["rows"] + part["checks"]]
+    lines = [line for part in parts for table in part["tables"].values() for line in table]
+    return {name for names in labels + lines for name in names}
+
+
+def _number_duplicates(items: list[Any], taken: dict[str, set[str]]) -> None:
     """Two numbers must never share a name and labels."""
     totals, seen = Counter(map(row_key, items)), Counter[str]()
     for item in items:
         if totals[key := row_key(item)] > 1:
             seen[key] += 1
-            item["labels"]["occurrence"] = seen[key]
+            item["labels"][free_name("occurrence", taken[_name(item)], OURS)] = seen[key]
+
+
+def _name(item: dict[str, Any]) -> str:
+    return str(item["metric"] if "metric" in item else item["name"])
 
 
 def _unique(items: Iterable[Any]) -> list[Any]:

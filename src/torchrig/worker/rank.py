@@ -25,6 +25,7 @@ from torchrig.signature import read_signature
 from torchrig.spec import Spec
 from torchrig.worker import heap
 from torchrig.worker.context import Context, Skipped
+from torchrig.worker.meetings import Meetings
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,10 @@ def _join(spec: Spec, group: Group, rank: int, found: Record) -> Context:
         },
     }
     on_cpu: Any = dist.group.WORLD if backend == "gloo" else dist.new_group(backend="gloo")
+    meetings = None
+    if group.ranks > 1:
+        spins = device.type != "cpu"
+        meetings = Meetings(on_cpu.get_group_store(), rank, group.ranks, spins=spins)
     return Context(
         device=device,
         out=Path(group.out),
@@ -111,6 +116,7 @@ def _join(spec: Spec, group: Group, rank: int, found: Record) -> Context:
         oversubscribed=device.type == "cpu" and per_node > spec.threads,
         cpu_group=on_cpu,
         found=found,
+        meetings=meetings,
     )
 
 
@@ -128,6 +134,8 @@ def _run_experiment(spec: Spec, ctx: Context) -> None:
     }
     ctx.found["params"] = defaults | params
     run(ctx, **params)
+    if ctx.meetings:
+        ctx.meetings.leave()
     devices.synchronize(ctx.device)  # a queued kernel's error belongs to this run
 
 

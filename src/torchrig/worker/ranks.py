@@ -1,6 +1,7 @@
-"""What every parallel experiment needs of its ranks: subgroups, shared verdicts and fair rows."""
+"""What parallel experiments need of their ranks: subgroups, shared verdicts and fair rows."""
 
-from collections.abc import Callable, Hashable
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -8,13 +9,17 @@ import torch
 import torch.distributed as dist
 
 from torchrig import devices
+from torchrig.errors import counted
+from torchrig.metrics import PEAK_MEMORY, SPEEDUP, THROUGHPUT, Metric
 from torchrig.parallel.traffic import Traffic, mismatch
-from torchrig.record import Row
+from torchrig.record import Check, Row, row_key
 from torchrig.timing.engine import Timings, Variant
+from torchrig.worker import checks
 from torchrig.worker.context import Context
 
 ONE_DEVICE = "single device"
 ALL_CORES = "single device, all cores"
+COMMUNICATED = Metric("communicated", "B", "lower", discrete=True)
 
 
 def rank_counts(world_size: int) -> list[int]:
@@ -36,12 +41,22 @@ def idle() -> object:
     return None
 
 
+def settle(ctx: Context, own: Iterable[Check]) -> bool:
+    """Keep the worst rank's version of each check. All ranks call this, with or without any."""
+    versions = defaultdict(list)
+    for of_one_rank in ctx.gather(list(own)):
+        for version in of_one_rank:
+            versions[row_key(version)].append(version)
+    settled = [checks.worst(same) for same in versions.values()]
+    ctx.found["checks"] += settled
+    return all(each["passed"] for each in settled)
+
+
 def check(
     ctx: Context, name: str, error: float, tolerance: float, *, control: bool = False, **labels: Any
 ) -> bool:
-    """`ctx.check` on the worst rank's error, so that all ranks take the same way afterwards."""
-    worst = max(ctx.gather((error, tolerance)), key=lambda pair: (pair[0] > pair[1], pair[0]))
-    return ctx.check(name, *worst, control=control, **labels)
+    """`ctx.check` as a collective, which every rank must call."""
+    return settle(ctx, [checks.make(name, error, tolerance, control, labels, ctx.rank_if_several)])
 
 
 def too_few_cores(ctx: Context, ranks: int) -> str | None:
@@ -50,20 +65,28 @@ def too_few_cores(ctx: Context, ranks: int) -> str | None:
     return None
 
 
+def has_spare_cores(ctx: Context) -> bool:
+    return ctx.device.type == "cpu" and ctx.cores > torch.get_num_threads()
+
+
+def on_all_cores(ctx: Context, step: Callable[[], object]) -> Variant:
+    return Variant(step, context=partial(devices.switches, threads=ctx.cores))
+
+
 def single_device(ctx: Context, step: Callable[[], object]) -> dict[Hashable, Variant]:
     """Baselines on rank 0: with one rank's share of the cores, and with all of them."""
     own = step if ctx.rank == 0 else idle
     variants: dict[Hashable, Variant] = {ONE_DEVICE: Variant(own)}
-    if ctx.device.type == "cpu" and ctx.cores > torch.get_num_threads():
-        variants[ALL_CORES] = Variant(own, context=partial(devices.switches, threads=ctx.cores))
+    if has_spare_cores(ctx):
+        variants[ALL_CORES] = on_all_cores(ctx, own)
     return variants
 
 
 def resources(ctx: Context, ranks: int, *, all_cores: bool = False) -> str:
     if ctx.device.type != "cpu":
-        return f"{ranks} {ctx.device.type} device{'s' * (ranks > 1)}"
+        return counted(ranks, f"{ctx.device.type} device")
     threads = ctx.cores if all_cores else torch.get_num_threads()
-    return f"{ranks} CPU rank{'s' * (ranks > 1)} x {threads} thread{'s' * (threads > 1)}"
+    return f"{counted(ranks, 'CPU rank')} x {counted(threads, 'thread')}"
 
 
 def record_step(
@@ -78,22 +101,23 @@ def record_step(
     **labels: Any,
 ) -> Row | None:
     """A step's time, throughput and speed-up, with the resources of each side."""
-    own = resources(ctx, labels["ranks"], all_cores=key == ALL_CORES)
-    ctx.record_time(timings, key, **labels)["resources"] = own
-    ctx.record_rate("throughput", samples, "samples/s", timings, key, **labels)["resources"] = own
+    all_cores = ALL_CORES in (key, labels.get("strategy"))
+    used = resources(ctx, labels["ranks"], all_cores=all_cores)
+    ctx.record_time(timings, key, **labels)["resources"] = used
+    ctx.record_rate(THROUGHPUT, samples, "samples/s", timings, key, **labels)["resources"] = used
     if key == baseline:
         return None
     more_work = samples / (baseline_samples or samples)
     pairs = zip(timings.samples[baseline], timings.samples[key], strict=True)
-    row = ctx.record("speedup", samples=[more_work * a / b for a, b in pairs], unit="x", **labels)
-    row["resources"] = f"{own} against {resources(ctx, 1)}"
+    row = ctx.record(SPEEDUP, samples=[more_work * a / b for a, b in pairs], **labels)
+    row["resources"] = f"{used} against {resources(ctx, 1)}"
     return row
 
 
 def record_peak(ctx: Context, peak_bytes: int | None, **labels: Any) -> None:
     """The fullest rank's. Ranks with no part give None."""
     if known := [peak for peak in ctx.gather(peak_bytes) if peak is not None]:
-        ctx.record("peak_memory", max(known), unit="B", **labels)
+        ctx.record(PEAK_MEMORY, max(known), **labels)
 
 
 def record_traffic(ctx: Context, seen: Traffic, theory: Traffic, **labels: Any) -> bool:
@@ -101,14 +125,12 @@ def record_traffic(ctx: Context, seen: Traffic, theory: Traffic, **labels: Any) 
     passed = check(ctx, "collectives match theory", mismatch(seen, theory), 0, **labels)
     everyone = ctx.gather((seen, theory))
     seen, theory = everyone[0]
-    rows = [
-        labels
-        | {"collective": kind}
-        | dict(zip(("count", "bytes"), seen.get(kind, (0, 0)), strict=True))
-        | dict(zip(("count in theory", "bytes in theory"), theory.get(kind, (0, 0)), strict=True))
-        for kind in sorted(seen | theory)
-    ]
-    ctx.table("Collectives in one step, on rank 0", rows)
-    most = max(sum(size for _, size in each.values()) for each, _ in everyone)
-    ctx.record("communicated", most, unit="B", **labels)
+    for kind in sorted(seen | theory):
+        count, size = seen.get(kind, (0, 0))
+        expected_count, expected_size = theory.get(kind, (0, 0))
+        line = {"collective": kind, "count": count, "bytes": size}
+        line |= {"count in theory": expected_count, "bytes in theory": expected_size}
+        ctx.table("Collectives in one step, on rank 0", [labels | line])
+    most = max(sum(size for _, size in sent.values()) for sent, _ in everyone)
+    ctx.record(COMMUNICATED, most, **labels)
     return passed

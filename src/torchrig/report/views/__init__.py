@@ -1,31 +1,39 @@
-"""For each built-in experiment, the sentences, plots and tables that are computed from its rows."""
+"""For each built-in experiment, the sentences, plots and tables that are computed from its rows.
 
+A view is a file here with the experiment's name and a function `view(part)`. It may also have:
+
+TELLTALES   checks, metrics or tables that only its experiment records, by which a copy is known
+DRAWN       tables that only feed the view, and are not printed
+"""
+
+import pkgutil
 from collections.abc import Callable, Iterator
+from importlib import import_module
 
+from torchrig.record import OUTCOMES, Record
 from torchrig.report.document import Item
-from torchrig.report.views import (
-    accuracy,
-    collectives,
-    data_parallel,
-    hardware,
-    model_parallel,
-    precision,
-    profiler,
-    tensor_parallel,
-)
-from torchrig.results.records import Part
+from torchrig.results.parts import Part
 
-VIEWS: dict[str, Callable[[Part], Iterator[Item]]] = {
-    "accuracy": accuracy.view,
-    "collectives": collectives.view,
-    "data_parallel": data_parallel.view,
-    "hardware": hardware.view,
-    "model_parallel": model_parallel.view,
-    "precision": precision.view,
-    "profiler": profiler.view,
-    "tensor_parallel": tensor_parallel.view,
+View = Callable[[Part], Iterator[Item]]
+_MODULES = {
+    file.name: import_module(f"{__name__}.{file.name}") for file in pkgutil.iter_modules(__path__)
+}
+VIEWS: dict[str, View] = {
+    name: module.view for name, module in _MODULES.items() if hasattr(module, "view")
 }
 
 
-def names() -> list[str]:
-    return list(VIEWS)
+def name_for(found: Record) -> str | None:
+    """The view of a built-in experiment, of a copy of one, or of a user's own strategies."""
+    if found.get("uses") in VIEWS:
+        return str(found["uses"])
+    names = {row["metric"] for row in found["rows"]} | {check["name"] for check in found["checks"]}
+    names |= found["tables"].keys()
+    for name in VIEWS:
+        if names & set(getattr(_MODULES[name], "TELLTALES", ())):
+            return name
+    return "parallel" if OUTCOMES in names else None
+
+
+def drawn_tables(name: str | None) -> tuple[str, ...]:
+    return getattr(_MODULES.get(name or ""), "DRAWN", ())

@@ -1,15 +1,19 @@
 """Local and inherited error along the model's depth."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
+
+import pandas as pd
 
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot
 from torchrig.report.numbers import plain
-from torchrig.results.records import Part, distinct
+from torchrig.results.parts import Part
+from torchrig.results.records import distinct
 
 _CULPRIT = ("faulty", "overflow or NaN")
+
+TELLTALES = ("planted fault",)
 
 
 def view(part: Part) -> Iterator[Item]:
@@ -22,11 +26,11 @@ def view(part: Part) -> Iterator[Item]:
     tally = ", ".join(
         f"{row['value']:,.0f} {row['labels']['verdict']}" for row in part.rows("calls")
     )
-    named = (
-        f"At fault: {', '.join(culprits[:5])}{' and more' * bool(culprits[5:])}"
-        if culprits
-        else "No layer is at fault"
-    )
+    named = "No layer is at fault"
+    if culprits:
+        named = f"At fault: {', '.join(culprits[:5])}"
+    if len(culprits) > 5:
+        named += " and more"
     headline = f"{named} in {labels['model']} in {labels['precision']} (calls: {tally})."
     yield headline
     if medians := part.rows("median_relative_error"):
@@ -47,14 +51,22 @@ def view(part: Part) -> Iterator[Item]:
         )
 
 
+def _inherited(part: Part) -> dict[str, pd.Series]:
+    """In each direction, the worst end-to-end error of each call, by its place in the order."""
+    errors, calls = part.facts("End to end"), part.facts("Verdicts")
+    if errors.empty:
+        return {}
+    depths = calls[["name", "call"]].assign(depth=calls.index + 1)
+    errors = errors[errors["relative"] > 0].merge(depths, on=["name", "call"])
+    directions = errors["kind"].map({"output": "forward", "output gradient": "backward"})
+    return {
+        f"inherited, {direction}": own.groupby("depth")["relative"].max()
+        for direction, own in errors.groupby(directions, sort=False)
+    }
+
+
 def _along_depth(part: Part, calls: list[dict[str, Any]], headline: str) -> Plot:
-    depth = {(call["name"], call["call"]): index + 1 for index, call in enumerate(calls)}
-    series: dict[str, dict[int, float]] = defaultdict(dict)
-    for row in part.table("End to end"):
-        at = depth.get((row["name"], row["call"]))
-        if at and row["relative"] and row["kind"].startswith("output"):
-            own = series[f"inherited, {'forward' if row['kind'] == 'output' else 'backward'}"]
-            own[at] = max(own.get(at, 0), row["relative"])
+    series = _inherited(part)
     local = {
         index + 1: call["local_error"] for index, call in enumerate(calls) if call["local_error"]
     }
@@ -62,9 +74,7 @@ def _along_depth(part: Part, calls: list[dict[str, Any]], headline: str) -> Plot
 
     def draw(axes: Any) -> None:
         for (name, points), colour in zip(series.items(), (plots.BLUE, plots.ORANGE), strict=False):
-            axes.plot(
-                *zip(*sorted(points.items()), strict=True), color=colour, linewidth=0.9, label=name
-            )
+            axes.plot(points.index, points, color=colour, linewidth=0.9, label=name)
         axes.plot(
             list(local),
             list(local.values()),

@@ -5,16 +5,19 @@ from collections.abc import Iterator
 from torchrig.report import plots, tables
 from torchrig.report.document import Item
 from torchrig.report.numbers import amount, quantity
-from torchrig.results.records import Part
+from torchrig.results import frames
+from torchrig.results.parts import Part
+
+TELLTALES = ("result is exact", "fitted_bus_bandwidth")
 
 
 def view(part: Part) -> Iterator[Item]:
     for ranks in reversed(part.values("ranks", "bus_bandwidth")):
         rows = part.rows("bus_bandwidth", ranks=ranks)
-        best = max(
-            part.rows("bus_bandwidth", ranks=ranks, operation="all_reduce") or rows,
-            key=lambda row: row["value"],
-        )
+        preferred = part.select("bus_bandwidth", ranks=ranks, operation="all_reduce")
+        if preferred.empty:
+            preferred = part.select("bus_bandwidth", ranks=ranks)
+        best = frames.largest(preferred)
         operation = best["labels"]["operation"]
         said = (
             f"{operation} over {best['resources']} reaches a bus bandwidth of {quantity(best)} at"

@@ -1,14 +1,21 @@
 """Throughput, scaling, memory beside the ZeRO formula, and the loss curve."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
+
+from torchrig.errors import counted
+from torchrig.record import Row
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot
 from torchrig.report.numbers import amount, quantity
 from torchrig.report.views import parallel
-from torchrig.results.records import Part
+from torchrig.results import frames
+from torchrig.results.parts import Part
+
+TELLTALES = ("Ranks in the training run", "loader_throughput")
+DRAWN = ("Loss curve",)
 
 
 def view(part: Part) -> Iterator[Item]:
@@ -17,23 +24,20 @@ def view(part: Part) -> Iterator[Item]:
         yield from _scaling(part, model)
         yield from _state(part, model)
     yield from _loss_curve(part)
-    shown = part.rows("scaling_efficiency", scaling="strong") + part.rows(
-        "scaling_efficiency", scaling="weak"
-    )
-    rows = [
-        r
-        | {
-            "metric": f"{r['labels']['scaling']} scaling",
-            "labels": {k: v for k, v in r["labels"].items() if k != "scaling"},
-        }
-        for r in shown
+    efficiencies = [
+        _as_own_metric(row)
+        for scaling in ("strong", "weak")
+        for row in part.rows("scaling_efficiency", scaling=scaling)
     ]
-    if rows:
-        yield tables.pivot(
-            "Scaling efficiency, and time waiting on communication",
-            rows + part.rows("communication_wait"),
-            shown=True,
-        )
+    if efficiencies:
+        title = "Scaling efficiency, and time waiting on communication"
+        yield tables.pivot(title, efficiencies + part.rows("communication_wait"), shown=True)
+
+
+def _as_own_metric(efficiency: Row) -> Row:
+    row = tables.without_label(efficiency, "scaling")
+    row["metric"] = f"{efficiency['labels']['scaling']} scaling"
+    return row
 
 
 def _scaling(part: Part, model: str) -> Iterator[Item]:
@@ -41,16 +45,17 @@ def _scaling(part: Part, model: str) -> Iterator[Item]:
         ("strong", "one batch shared out"),
         ("weak", "a whole batch on each rank"),
     ):
-        if not (rows := part.rows("scaling_efficiency", model=model, scaling=scaling)):
+        efficiency = part.select("scaling_efficiency", model=model, scaling=scaling)
+        if efficiency.empty:
             continue
-        most = max(row["labels"]["ranks"] for row in rows)
-        best = max((r for r in rows if r["labels"]["ranks"] == most), key=lambda row: row["value"])
+        rows, most = frames.rows_of(efficiency), efficiency["ranks"].max()
+        best = frames.largest(frames.where(efficiency, ranks=most))
         caption = (
             f"{scaling.capitalize()} scaling of {model} ({batch}), each strategy against its own"
             f" step on one rank. At {most} ranks {best['labels']['strategy']} is best, with"
             f" {quantity(best)}."
         )
-        if len({row["labels"]["ranks"] for row in rows}) > 1:
+        if efficiency["ranks"].nunique() > 1:
             yield plots.lines(
                 f"{scaling}-scaling",
                 caption,
@@ -73,71 +78,60 @@ def _scaling(part: Part, model: str) -> Iterator[Item]:
 
 
 def _state(part: Part, model: str) -> Iterator[Item]:
-    totals: dict[str, dict[tuple[str, int], float]] = {}
-    for metric in ("state_per_rank", "state_by_formula"):
-        totals[metric] = defaultdict(float)
-        for row in part.rows(metric, model=model):
-            if row["labels"]["strategy"] in ("ddp", "zero1", "fsdp2"):
-                totals[metric][row["labels"]["strategy"], row["labels"]["ranks"]] += row["value"]
-    if measured := totals["state_per_rank"]:
-        rows = [
-            {"value": v, "unit": "B", "labels": {"strategy": s, "ranks": n}}
-            for (s, n), v in measured.items()
-        ]
-        (name, ranks), least = min(measured.items(), key=lambda pair: pair[1])
-        caption = (
-            f"Parameters, gradients and Adam state of {model}. {name} on {ranks} ranks holds the"
-            f" least, {amount(least, 'B')}."
-        )
-        marks = ("ZeRO formula", [totals["state_by_formula"][key] for key in measured])
-        yield plots.bars(
-            "state",
-            caption,
-            rows,
-            parallel.strategy_name,
-            "State per rank",
-            colour=lambda r: r["strategy"],
-            marks=marks,
-        )
+    held, formula = (_total_state(part, m, model) for m in ("state_per_rank", "state_by_formula"))
+    if held.empty:
+        return
+    totals = held.reset_index().to_dict("records")
+    rows = [{"value": t["value"], "unit": "B", "better": "lower", "labels": t} for t in totals]
+    least = totals[int(held.argmin())]
+    caption = (
+        f"Parameters, gradients and Adam state of {model}. {least['strategy']} on"
+        f" {least['ranks']} ranks holds the least, {amount(least['value'], 'B')}."
+    )
+    yield plots.bars(
+        "state",
+        caption,
+        rows,
+        parallel.strategy_name,
+        "State per rank",
+        colour=lambda r: r["strategy"],
+        marks=("ZeRO formula", formula.reindex(held.index).tolist()),
+    )
+
+
+def _total_state(part: Part, metric: str, model: str) -> pd.Series:
+    states = part.select(metric, model=model)
+    if states.empty:
+        return states["value"]
+    sharding = states[states["strategy"].isin(["ddp", "zero1", "fsdp2"])]
+    return sharding.groupby(["strategy", "ranks"], sort=False)["value"].sum()
 
 
 def _loss_curve(part: Part) -> Iterator[Item]:
-    curves = defaultdict(list)
-    for row in part.table("Loss curve"):
-        if row["loss"]:
-            curves[row["precision"], row["ranks"]].append((row["step"], row["loss"]))
-    if not curves:
+    steps = part.facts("Loss curve")
+    if steps.empty or (steps := steps[steps["loss"] > 0]).empty:
         return
+    curves = steps.groupby(["precision", "ranks"], sort=False)
 
     def draw(axes: Any) -> None:
-        palette = plots.colours(precision.split()[0] for precision, _ in curves)
-        for (precision, ranks), points in curves.items():
-            style = (
-                {
-                    "linestyle": "none",
-                    "marker": "o",
-                    "markersize": 2,
-                    "markevery": max(1, len(points) // 24),
-                }
-                if ranks > 1
-                else {"linewidth": 0.8}
-            )
+        palette = plots.colours(precision.split()[0] for precision in steps["precision"])
+        for _, curve in curves:
+            precision, ranks = curve.iloc[0][["precision", "ranks"]]
+            style: dict[str, Any] = {"linewidth": 0.8, "markersize": 2}
             if precision == "float32":  # the curves should coincide, so the first is drawn wider
-                style |= {"markersize": 4.5, "linewidth": 2.4}
-            name = f"{precision}, {ranks} rank{'s' * (ranks > 1)}"
-            axes.plot(
-                *zip(*points, strict=True), color=palette[precision.split()[0]], label=name, **style
-            )
+                style = {"linewidth": 2.4, "markersize": 4.5}
+            if ranks > 1:
+                style |= {"linestyle": "none", "marker": "o", "markevery": max(1, len(curve) // 24)}
+            name, colour = f"{precision}, {counted(ranks, 'rank')}", palette[precision.split()[0]]
+            axes.plot(curve["step"], curve["loss"], color=colour, label=name, **style)
         plots.log_axis(axes.yaxis)
         axes.set(xlabel="Step", ylabel="Cross-entropy loss")
         axes.grid()
         plots.legend(axes)
 
-    ends = [points[-1][1] for points in curves.values()]
-    first = next(iter(curves.values()))[0][1]
-    yield Plot(
-        "loss",
+    first, ends = steps["loss"].iloc[0], curves["loss"].last()
+    caption = (
         f"An MLP trained from a DataLoader: the loss goes from {first:.3g} to between"
-        f" {min(ends):.3g} and {max(ends):.3g}.",
-        draw,
+        f" {ends.min():.3g} and {ends.max():.3g}."
     )
+    yield Plot("loss", caption, draw)

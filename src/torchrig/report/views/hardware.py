@@ -1,11 +1,16 @@
 """What to set, what alignment is worth, and which batch to use."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torchrig.report import numbers, plots, tables
 from torchrig.report.document import Code, Item, Table
 from torchrig.report.numbers import quantity
-from torchrig.results.records import Part
+from torchrig.results import frames
+from torchrig.results.parts import Part
+
+TELLTALES = ("padded with ones", "gradients doubled", "rate_over_aligned", "largest_batch")
+DRAWN = ("Recommendation",)
 
 
 def view(part: Part) -> Iterator[Item]:
@@ -27,13 +32,13 @@ def view(part: Part) -> Iterator[Item]:
                 f"tuning-{row['model']}",
                 caption,
                 ratios,
-                lambda r: r["variant"] + " (again)" * (r["part"] == "confirmation"),
+                _setting_name,
                 "Time over the defaults'",
                 colour=lambda r: r["part"],
                 baseline=1,
             )
-    for row in part.rows("compile_time"):
-        yield f"Compiling {row['labels']['model']} took {quantity(row)}."
+    for compiling in part.rows("compile_time"):
+        yield f"Compiling {compiling['labels']['model']} took {quantity(compiling)}."
     yield from _batches(part)
     yield from _alignment(part)
     facts = part.environment.get("hardware", {}).items()
@@ -45,6 +50,11 @@ def view(part: Part) -> Iterator[Item]:
         for k, v in facts
     ]
     yield Table("The device", ["property", "value"], body, 2, shown=True)
+
+
+def _setting_name(labels: dict[str, Any]) -> str:
+    name = str(labels["variant"])
+    return f"{name} (again)" if labels["part"] == "confirmation" else name
 
 
 def _advice(part: Part, model: str, setting: str) -> str:
@@ -83,7 +93,7 @@ def _batches(part: Part) -> Iterator[Item]:
 
 def _alignment(part: Part) -> Iterator[Item]:
     if rates := part.rows("rate_over_aligned"):
-        worst = min(rates, key=lambda row: row["value"])
+        worst = frames.smallest(part.select("rate_over_aligned"))
         said = (
             f"The worst unaligned width is {worst['labels']['width']} in"
             f" {worst['labels']['dtype']}, at {quantity(worst)} the rate of a multiple of 64."

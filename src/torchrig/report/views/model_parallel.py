@@ -8,7 +8,19 @@ from torchrig.report import numbers, plots, tables
 from torchrig.report.document import Item, Plot
 from torchrig.report.numbers import quantity
 from torchrig.report.views import parallel
-from torchrig.results.records import Part
+from torchrig.results import frames
+from torchrig.results.parts import Part
+
+TELLTALES = ("dropped micro-batch", "ideal_bubble")
+DRAWN = ("Timeline",)
+_BESIDE = (
+    "time",
+    "predicted_time",
+    "unexplained_time",
+    "bubble",
+    "predicted_bubble",
+    "ideal_bubble",
+)
 
 
 def view(part: Part) -> Iterator[Item]:
@@ -19,32 +31,28 @@ def view(part: Part) -> Iterator[Item]:
                 f"The plain {row['labels']['strategy']} of {model} changes the step time by"
                 f" {quantity(row)}."
             )
-        if gains := part.rows("gain_from_pipelining", model=model):
-            best = max(gains, key=lambda row: row["value"])
+        if not (gains := part.select("gain_from_pipelining", model=model)).empty:
+            best = frames.largest(gains)
             yield (
                 f"Against one device with the same micro-batches, pipelining alone gives {model} at"
                 f" most {quantity(best)} the speed ({parallel.strategy_name(best['labels'])})."
             )
         yield from _unlike_cuts(part, model)
     for model in parallel.models(part)[:1]:
-        if bubbles := part.rows("bubble", model=model):
-            yield _bubbles(part, bubbles)
-            last = {row["labels"]["strategy"]: row for row in bubbles}
-            yield from (_timeline(part, row) for row in last.values())
-    piped = [row["labels"] for row in part.rows("bubble")]
-    metrics = (
-        "time",
-        "predicted_time",
-        "unexplained_time",
-        "bubble",
-        "predicted_bubble",
-        "ideal_bubble",
-    )
-    if rows := [
-        row for row in part.all_rows if row["metric"] in metrics and row["labels"] in piped
-    ]:
-        bare = [{k: v for k, v in row.items() if k != "resources"} for row in rows]
-        yield tables.pivot("Measured beside predicted", bare, shown=True)
+        if not (bubbles := part.select("bubble", model=model)).empty:
+            yield _bubbles(part, frames.rows_of(bubbles))
+            most_micro_batches = bubbles.drop_duplicates("strategy", keep="last")
+            yield from (_timeline(part, row) for row in frames.rows_of(most_micro_batches))
+    rows = [
+        row.copy()
+        for piped in part.rows("bubble")
+        for metric in _BESIDE
+        for row in part.rows(metric, **piped["labels"])
+    ]
+    for row in rows:
+        row.pop("resources", None)
+    if rows:
+        yield tables.pivot("Measured beside predicted", rows, shown=True)
 
 
 def _unlike_cuts(part: Part, model: str) -> Iterator[str]:

@@ -3,20 +3,32 @@
 from collections.abc import Iterator
 from typing import Any
 
+import pandas as pd
+
+from torchrig.record import OUTCOMES
 from torchrig.report import plots, tables
 from torchrig.report.document import Item
 from torchrig.report.numbers import quantity
-from torchrig.results.records import Part
+from torchrig.results import frames
+from torchrig.results.parts import Part
 
 # These change the single-device step too, so their speed-ups have another baseline.
 _OWN_BASELINE = ("ddp_autocast", "ddp_accumulate")
-_OWN_ROUNDS = "Each strategy is timed in turns with its own baseline, and apart from the others."
+_APART = "Each strategy is timed in turns with its own baseline, and not with all the others."
+
+
+def view(part: Part) -> Iterator[Item]:
+    """For an experiment of the user's own strategies."""
+    yield from speeds(part)
 
 
 def strategy_name(labels: dict[str, Any]) -> str:
-    name, chunks = labels["strategy"], labels.get("micro_batches", 1)
-    spread = f", {labels['ranks']} ranks" if labels["ranks"] > 2 else ""
-    return name.replace(", micro-batched", "") + f", {chunks} micro-batches" * (chunks > 1) + spread
+    name = str(labels["strategy"]).replace(", micro-batched", "")
+    if labels.get("micro_batches", 1) > 1:
+        name += f", {labels['micro_batches']} micro-batches"
+    if labels["ranks"] > 2:
+        name += f", {labels['ranks']} ranks"
+    return name
 
 
 def models(part: Part) -> list[str]:
@@ -27,49 +39,61 @@ def models(part: Part) -> list[str]:
 
 
 def best_split(part: Part, model: str) -> str:
-    split = [
-        row
-        for row in part.rows("speedup", model=model)
-        if row["labels"]["ranks"] > 1 and row["labels"].get("scaling") != "weak"
-    ]
-    if not split:
+    splits = _sharing_one_batch(part.select("speedup", model=model))
+    if splits.empty or (splits := splits[splits["ranks"] > 1]).empty:
         alone = part.one("throughput", model=model, strategy="single device")
         speed = f"; one device trains {quantity(alone)}" if alone else ""
         return f"No split of {model} was timed{speed}."
-    plain = [row for row in split if row["labels"]["strategy"] not in _OWN_BASELINE]
-    best = max(plain or split, key=lambda row: row["value"])
-    gain = f"{quantity(best)} the speed of {'one device' if plain else 'its own step on one rank'}"
-    name, sides = strategy_name(best["labels"]), best["resources"]
+    plain = splits[~splits["strategy"].isin(_OWN_BASELINE)]
+    if plain.empty:
+        best, baseline = frames.largest(splits), "its own step on one rank"
+    else:
+        best, baseline = frames.largest(plain), "one device"
+    name = strategy_name(best["labels"])
+    gain = f"{quantity(best)} the speed of {baseline} ({best['resources']})"
     if (best["low"] or 0) > 1:
-        return f"The fastest split of {model} is {name}, at {gain} ({sides})."
-    return f"No split of {model} clearly gains; {name} comes closest, at {gain} ({sides})."
+        return f"The fastest split of {model} is {name}, at {gain}."
+    return f"No split of {model} clearly gains; {name} comes closest, at {gain}."
 
 
 def speeds(part: Part) -> Iterator[Item]:
     for model in models(part):
-        yield (said := best_split(part, model))
-        rows = [
-            row
-            for row in part.rows("throughput", model=model)
-            if row["labels"].get("scaling") != "weak"
-            if row["labels"]["ranks"] > 1 or row["labels"]["strategy"].startswith("single device")
-        ]
-        if not rows:
+        yield (finding := best_split(part, model))
+        rates = _sharing_one_batch(part.select("throughput", model=model))
+        if rates.empty:
             continue
+        is_baseline = rates["strategy"].str.startswith("single device")
+        rows = frames.rows_of(rates[is_baseline | (rates["ranks"] > 1)])
         beside = [_timed_beside(part, row["labels"]) for row in rows]
-        paired = any(beside)
+        if _timed_together(part, model, has_own_baselines=any(beside)):
+            method = "All were timed in turns. The dashed line is the single device."
+            line, marks = rows[0]["value"], None
+        else:
+            method, line = _APART, None
+            marks = ("its baseline on one rank", beside) if any(beside) else None
         yield plots.bars(
             f"throughput-{model}",
-            f"{said} " + (_OWN_ROUNDS if paired else "The dashed line is the single device."),
+            f"{finding} {method}",
             rows,
             strategy_name,
             "Throughput",
             colour=lambda labels: labels["strategy"],
-            baseline=None if paired else rows[0]["value"],
-            marks=("its baseline on one rank", beside) if paired else None,
+            baseline=line,
+            marks=marks,
         )
     if part.checks:
         yield f"Checks against one device and against theory: {tables.tally(part.checks)}."
+
+
+def _sharing_one_batch(rows: pd.DataFrame) -> pd.DataFrame:
+    return rows[rows["scaling"] != "weak"] if "scaling" in rows else rows
+
+
+def _timed_together(part: Part, model: str, *, has_own_baselines: bool) -> bool:
+    outcomes = part.facts(OUTCOMES, model=model)
+    if outcomes.empty:  # release 0.1.0 timed each data-parallel strategy apart
+        return not has_own_baselines
+    return outcomes["group"].nunique() <= 1
 
 
 def _timed_beside(part: Part, labels: dict[str, Any]) -> float | None:

@@ -7,17 +7,18 @@ from torchrig.record import Row
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot
 from torchrig.report.numbers import plain, quantity
-from torchrig.results.records import Part, distinct
+from torchrig.results import frames
+from torchrig.results.parts import Part
+from torchrig.results.records import distinct
+
+TELLTALES = ("half the sum left out",)
 
 
 def view(part: Part) -> Iterator[Item]:
-    if not (rates := part.rows("gflops")):
+    if (rates := part.select("gflops")).empty:
         return
-    best = {
-        dtype: _fastest(part.rows("gflops", dtype=dtype))
-        for dtype in part.values("dtype", "gflops")
-    }
-    top, single = _fastest(rates), best.get("float32")
+    best = {str(dtype): frames.largest(own) for dtype, own in rates.groupby("dtype", sort=False)}
+    top, single = frames.largest(rates), best.get("float32")
     headline = f"The fastest product is {_named(top)}, at {quantity(top)}"
     if single and single is not top:
         headline += f"; float32 reaches {quantity(single)}"
@@ -29,47 +30,36 @@ def view(part: Part) -> Iterator[Item]:
     for dtype, row in best.items():
         if share := part.one("percent_of_peak", **row["labels"], source="datasheet"):
             yield f"{dtype} reaches {quantity(share)} of the datasheet's peak."
-    unit: Row = {"unit": "GFLOP/s; int8: GOP/s"} if "int8" in best else {}
-    if square := [row | unit for row in rates if "size" in row["labels"]]:
+    if square := [_in_shared_unit(row, best) for row in part.rows("gflops", shape=None)]:
         caption = f"Matmul speed by size. {headline}."
+        x_axis = "Side of the square matrices"
         yield plots.lines(
-            "speed",
-            caption,
-            square,
-            "size",
-            lambda r: r["dtype"],
-            "Speed",
-            x_axis="Side of the square matrices",
+            "speed", caption, square, "size", lambda r: r["dtype"], "Speed", x_axis=x_axis
         )
-    if shaped := [row | unit for row in rates if "shape" in row["labels"]]:
-        caption = f"Matmul speed by M x N x K. The fastest of these is {_named(_fastest(shaped))}."
+    if not (shaped := part.select("gflops", size=None)).empty:
         yield plots.bars(
             "shapes",
-            caption,
-            shaped,
+            f"Matmul speed by M x N x K. The fastest of these is {_named(frames.largest(shaped))}.",
+            [_in_shared_unit(row, best) for row in frames.rows_of(shaped)],
             lambda r: f"{r['shape']} {r['dtype']}",
             "Speed",
             colour=lambda r: r["dtype"],
         )
     yield from _speed_against_error(part, best)
     yield from _roofline(part, best)
-    shown = [
-        row | unit if row["metric"] == "gflops" else row
-        for row in part.all_rows
-        if row["metric"] in ("gflops", "relative_error", "time_ratio")
-    ]
-    unpaired = [
-        r | {"labels": {k: v for k, v in r["labels"].items() if k != "baseline"}} for r in shown
-    ]
-    products = distinct(_product(row) for row in unpaired)
-    unpaired.sort(key=lambda r: (products.index(_product(r)), [*best].index(r["labels"]["dtype"])))
-    yield tables.pivot(
-        "Speed, error against float64, and time over float32's", unpaired, shown=True
-    )
+    rows = [_in_shared_unit(row, best) for row in part.rows("gflops")]
+    rows += part.rows("relative_error")
+    rows += [tables.without_label(row, "baseline") for row in part.rows("time_ratio")]
+    products = distinct(map(_product, rows))
+    rows.sort(key=lambda r: (products.index(_product(r)), list(best).index(r["labels"]["dtype"])))
+    yield tables.pivot("Speed, error against float64, and time over float32's", rows, shown=True)
 
 
-def _fastest(rows: list[Row]) -> Row:
-    return max(rows, key=lambda row: row["value"])
+def _in_shared_unit(rate: Row, best: dict[str, Row]) -> Row:
+    rate = rate.copy()
+    if "int8" in best:
+        rate["unit"] = "GFLOP/s; int8: GOP/s"
+    return rate
 
 
 def _named(row: Row) -> str:
@@ -117,17 +107,15 @@ def _speed_against_error(part: Part, best: dict[str, Row]) -> Iterator[Item]:
     caption = (
         f"Speed against error. The fastest, {quickest}, is off by {plain(errors[quickest], 2)}."
     )
-    yield Plot(
-        "speed-against-error",
-        caption + " Errors under 1e-16 are drawn there." * (min(errors.values()) < 1e-16),
-        draw,
-    )
+    if min(errors.values()) < 1e-16:
+        caption += " Errors under 1e-16 are drawn there."
+    yield Plot("speed-against-error", caption, draw)
 
 
 def _roofline(part: Part, best: dict[str, Row]) -> Iterator[Item]:
-    if not (measured := part.rows("bandwidth")):
+    if (measured := part.select("bandwidth")).empty:
         return
-    memory, peaks = _fastest(measured), {r["labels"]["dtype"]: r for r in part.rows("peak")}
+    memory, peaks = frames.largest(measured), {r["labels"]["dtype"]: r for r in part.rows("peak")}
     yield f"Memory bandwidth is {quantity(memory)} ({memory['labels']['kernel']})."
     points = {
         dtype: [

@@ -1,15 +1,18 @@
 """Time by phase, operator and module, with each trace's own analysis."""
 
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+
+import pandas as pd
 
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot
 from torchrig.report.numbers import quantity
 from torchrig.report.views import trace
-from torchrig.results.records import Part
+from torchrig.results.parts import Part
 from torchrig.traces.analysis import analyse_all
+
+TELLTALES = ("profiler_overhead",)
 
 
 def view(part: Part) -> Iterator[Item]:
@@ -57,14 +60,12 @@ def _rates(part: Part, mode: str) -> Iterator[Item]:
 def _operators(part: Part, mode: str) -> Iterator[Item]:
     if not (listed := part.table("Operators", mode=mode)):
         return
-    shares: Counter[str] = Counter()
-    for row in listed:
-        shares[row["operator"]] += 100 * row["share"]
+    operators = pd.DataFrame(listed).groupby("operator", sort=False)
+    shares = 100 * operators["share"].sum().nlargest(8)
     rows = [
-        {"value": share, "unit": "%", "labels": {"name": name}}
-        for name, share in shares.most_common(8)
+        {"value": share, "unit": "%", "labels": {"name": name}} for name, share in shares.items()
     ]
-    name, share = shares.most_common(1)[0]
+    name, share = shares.index[0], shares.iloc[0]
     caption = f"In {mode}, {name} takes {share:.0f}% of the operators' time on {listed[0]['on']}."
     yield plots.bars(
         f"operators-{mode}",
@@ -73,7 +74,9 @@ def _operators(part: Part, mode: str) -> Iterator[Item]:
         lambda r: r["name"].removeprefix("aten::").replace("_scaled_dot_product", "sdp"),
         "Share of self time",
     )
-    hidden = ("mode", "device", *["backward_s"] * (mode == "inference"))
+    hidden = ["mode", "device"]
+    if mode == "inference":
+        hidden.append("backward_s")
     top = [{k: v for k, v in row.items() if k not in hidden} for row in listed[:8]]
     yield tables.of_facts(f"Top operators in one {mode} step", top, shown=True)
     if modules := [

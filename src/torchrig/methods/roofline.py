@@ -1,0 +1,50 @@
+"""The two roofs: the peak rate of each dtype, and the memory's bandwidth."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from torchrig import devices
+from torchrig.metrics import GFLOPS, PEAK, PERCENT_OF_PEAK, Metric
+from torchrig.timing import datasheets
+from torchrig.worker.context import Context
+
+BANDWIDTH = Metric("bandwidth", "GB/s", "higher")
+PEAK_BANDWIDTH = Metric("peak_bandwidth", "GB/s", "higher")
+
+
+def relate_to_peak(ctx: Context, device_name: str) -> None:
+    rates = [row for row in ctx.found["rows"] if row["metric"] == GFLOPS.name]
+    for dtype in dict.fromkeys(row["labels"]["dtype"] for row in rates):
+        own = [row for row in rates if row["labels"]["dtype"] == dtype]
+        best = max(row["value"] for row in own)
+        published = datasheets.peak_gflops(device_name, dtype)
+        peak, source = (published, "datasheet") if published else (best, "best measured")
+        ctx.record(PEAK, peak, unit=own[0]["unit"], dtype=dtype, source=source)
+        for row in own:
+            shares = [100 * rate / peak for rate in row["samples"]]
+            ctx.record(PERCENT_OF_PEAK, samples=shares, **row["labels"], source=source)
+        if published:
+            ctx.check("rate is at most the datasheet's", best / published, 1.0, dtype=dtype)
+
+
+def measure_bandwidth(ctx: Context, device_name: str) -> None:
+    """Counts the bytes read and written, as STREAM does, in buffers far larger than the cache."""
+    count = max(devices.cache_bytes(ctx.device), 2**25 if ctx.preset != "smoke" else 0)
+    a, b = (torch.rand(count, device=ctx.device) for _ in range(2))
+    out = torch.zeros_like(a)
+    kernels: dict[str, tuple[int, Any]] = {
+        "read": (1, a.sum),
+        "copy": (2, partial(out.copy_, a)),
+        "add": (3, partial(torch.add, a, b, out=out)),
+    }
+    timings = ctx.time({name: call for name, (_, call) in kernels.items()})
+    rows = [
+        ctx.record_rate(BANDWIDTH, passes * a.nbytes / 1e9, "GB/s", timings, name, kernel=name)
+        for name, (passes, _) in kernels.items()
+    ]
+    if published := datasheets.peak_gb_per_s(device_name):
+        best = max(row["value"] for row in rows)
+        ctx.record(PEAK_BANDWIDTH, published, source="datasheet")
+        ctx.check("bandwidth is at most the datasheet's", best / published, 1.0)

@@ -1,0 +1,83 @@
+"""Screens settings against torch's defaults, and confirms those that look faster."""
+
+import time
+
+from torchrig.metrics import Metric
+from torchrig.models.workload import Workload
+from torchrig.numerics import tuning
+from torchrig.numerics.tuning import DEFAULTS, Setting, Tuned, Yardstick
+from torchrig.record import Labels
+from torchrig.worker.context import BUDGET_S, Context
+
+COMPILE_TIME = Metric("compile_time", "s", "lower")
+PROMISING = 0.95  # a time ratio under this earns a second measurement, whatever its interval
+
+
+class Tuner:
+    def __init__(self, ctx: Context, work: Workload) -> None:
+        self.ctx, self.work, self.yardstick = ctx, work, Yardstick(work, ctx.device)
+        _, error, allowed = self.yardstick.judge(self.yardstick.plain, loss_factor=2)
+        ctx.check("gradients doubled", error, allowed, control=True, model=work.name)
+
+    def screen(self, settings: list[Setting]) -> list[Setting]:
+        """The settings that keep the results and look faster."""
+        variants = {DEFAULTS.name: self.yardstick.plain.variant()}
+        matching = []
+        for setting in settings:
+            if tuned := self._if_it_matches(setting):
+                variants[setting.name] = tuned.variant()
+                matching.append(setting)
+        timings = self.ctx.measure(variants, model=self.work.name, part="screening")
+        winners = []
+        for setting in matching:
+            ratio = timings.ratio(setting.name, DEFAULTS.name)
+            if ratio.verdict == "faster" or ratio.value < PROMISING:
+                winners.append(setting)
+        return winners
+
+    def confirm(self, winners: list[Setting]) -> Setting:
+        """The best of several noisy results is biased, so a winner must win again, afresh."""
+        if not winners:
+            return DEFAULTS
+        ctx, rivals = self.ctx, list(winners)
+        fresh = {s.name: Tuned(self.work, s, ctx.device).variant() for s in [DEFAULTS, *winners]}
+        together = tuning.combine(winners)
+        if len(winners) > 1 and (tuned := self._if_it_matches(together)):
+            fresh[together.name] = tuned.variant()
+            rivals.append(together)
+        budget_s = 2 * BUDGET_S[ctx.preset]
+        timings = ctx.measure(fresh, budget_s, model=self.work.name, part="confirmation")
+        ratios = {setting.name: timings.ratio(setting.name, DEFAULTS.name) for setting in rivals}
+        confirmed = [setting for setting in rivals if ratios[setting.name].verdict == "faster"]
+        return min(confirmed, key=lambda setting: ratios[setting.name].value, default=DEFAULTS)
+
+    def _if_it_matches(self, setting: Setting) -> Tuned | None:
+        ctx, model = self.ctx, self.work.name
+        labels: Labels = {"model": model, "variant": setting.name}
+        try:
+            tuned = Tuned(self.work, setting, ctx.device)
+            if setting.name == "compile":
+                ctx.record(COMPILE_TIME, _compile_s(tuned), **labels)
+            what, error, allowed = self.yardstick.judge(tuned)
+        except RuntimeError as failure:
+            ctx.omit(f"{setting.name} for {model}", f"it fails: {str(failure).strip():.200}")
+            return None
+        matches = error <= allowed
+        line = {"worst": what, "error": error, "allowed": allowed, "matches": matches}
+        ctx.table("Results against the defaults", [labels | line])
+        if matches:
+            return tuned
+        text = f"{setting.name} changes the {what} of {model} by {error:.2g}"
+        ctx.finding(f"{text}, where rounding explains {allowed:.2g}. It was not timed.", alarm=True)
+        return None
+
+
+def _compile_s(tuned: Tuned) -> float:
+    """How much longer the first step takes than the second."""
+    trainer, seconds = tuned.trainer(lr=0.0), []
+    for _ in range(2):
+        start = time.perf_counter()
+        with tuned.switches():
+            float(trainer.step())
+        seconds.append(time.perf_counter() - start)
+    return seconds[0] - seconds[1]

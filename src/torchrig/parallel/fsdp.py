@@ -1,0 +1,71 @@
+"""Applies FSDP2 to any model, and says what it should send."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from torchrig.models.workload import Workload, local_part
+from torchrig.parallel.traffic import Traffic
+
+
+def shard_with_fsdp(work: Workload, mesh: DeviceMesh) -> list[list[nn.Parameter]]:
+    """Shard each block, then the root. Gives each unit's parameters as they were; the root last."""
+    units, taken = [], set[int]()
+    before = list(work.module.parameters())
+    for block in _blocks(work):
+        units.append(list(block.parameters()))
+        taken |= set(map(id, units[-1]))
+        fully_shard(block, mesh=mesh)
+    units.append([p for p in before if id(p) not in taken])
+    fully_shard(work.module, mesh=mesh)
+    shapes = [[(local_part(p), p.requires_grad) for p in unit] for unit in units]
+    return [[nn.Parameter(p.detach().to("meta"), on) for p, on in unit] for unit in shapes]
+
+
+def fsdp_traffic(units: list[list[nn.Parameter]], ranks: int) -> Traffic:
+    """Each block is gathered for forward and again for backward. The root stays gathered."""
+    gathers = [unit for unit in (*units, *units[:-1]) if unit]
+    scatters = [kept for unit in units if (kept := [p for p in unit if p.requires_grad])]
+    return {
+        "all_gather": (len(gathers), sum(padded_bytes(unit, ranks) for unit in gathers)),
+        "reduce_scatter": (len(scatters), sum(padded_bytes(unit, ranks) for unit in scatters)),
+    }
+
+
+def _blocks(work: Workload) -> list[nn.Module]:
+    """The outermost members of containers that run once and have trained weights of their own."""
+    calls = Counter[nn.Module]()
+    hooks = [
+        m.register_forward_hook(lambda m, *_: calls.update([m])) for m in work.module.modules()
+    ]
+    with torch.no_grad():
+        work.resized(min(work.batch, 2)).forward()
+    for hook in hooks:
+        hook.remove()
+    owners = Counter(id(p) for _, p in work.module.named_parameters(remove_duplicate=False))
+
+    def inside(module: nn.Module) -> Iterable[nn.Module]:
+        for child in module.children():
+            own = list(child.parameters())
+            fits = any(p.requires_grad for p in own) and all(owners[id(p)] == 1 for p in own)
+            listed = isinstance(module, nn.Sequential | nn.ModuleList)
+            # A lone layer's output is often changed in place, which would lose FSDP's hook on it.
+            whole = any(child.children()) and calls[child] == 1
+            if listed and fits and whole:
+                yield child
+            else:
+                yield from inside(child)
+
+    return list(inside(work.module))
+
+
+def padded_bytes(tensors: Iterable[Tensor], ranks: int) -> int:
+    """Bytes, with each first dimension rounded up to a multiple of `ranks`."""
+    return sum(
+        math.ceil(len(t) / ranks) * ranks * t[0].nbytes if t.ndim else t.nbytes for t in tensors
+    )

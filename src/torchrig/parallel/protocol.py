@@ -1,0 +1,63 @@
+"""What a way of splitting a training step must tell, so that it can be checked and timed."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from torch.distributed import ProcessGroup
+
+from torchrig.parallel.traffic import Traffic
+from torchrig.timing.engine import Variant
+
+STEP = "step"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One rank's error against the reference. From `worst_error`, it names its tensor."""
+
+    name: str
+    error: float
+    tolerance: float
+    labels: dict[str, Any] = field(default_factory=dict)
+
+
+class ParallelStrategy(Protocol):
+    """One rank's part. Every rank of its group gets the same calls, in the same order."""
+
+    @abstractmethod
+    def step(self) -> object:
+        """One whole training step."""
+
+    @abstractmethod
+    def checks(self) -> Iterable[Comparison]:
+        """Its errors against one device. This instance is not used again, so it may be changed."""
+
+    @abstractmethod
+    def controls(self) -> Iterable[Comparison]:
+        """The errors of variants that are broken on purpose. Each must exceed its tolerance."""
+
+    def traffic_in_theory(self) -> Traffic | None:
+        """The collectives that one step should issue on this rank."""
+        return None
+
+    def state_bytes(self) -> dict[str, int]:
+        """What this rank holds, by kind."""
+        return {}
+
+    def state_in_theory(self, *, padded: bool = True) -> dict[str, int]:
+        """What all the ranks together should hold, with or without the padding of shards."""
+        return {}
+
+    def held_bytes(self) -> int | None:
+        """What stays in memory between steps on this rank."""
+        return None
+
+    def peak_bytes(self) -> int | None:
+        """The most that a step holds on this rank."""
+        return None
+
+    def timed_steps(self, silent_group: ProcessGroup) -> dict[str, Variant]:
+        """STEP, and any others to time beside it. The group's collectives do nothing."""
+        return {STEP: Variant(self.step)}

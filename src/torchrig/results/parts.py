@@ -1,0 +1,82 @@
+"""What one job measured on one type of device, which is what a view is given."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from torchrig.record import Check, Record, Row
+from torchrig.results import frames
+from torchrig.results.records import device_label, hardware, labelled, matches
+
+
+@dataclass(frozen=True)
+class Part:
+    all_rows: list[Row]
+    checks: list[Check]
+    tables: dict[str, list[dict[str, Any]]]
+    environment: dict[str, Any]  # one of the record's `parts`
+    where: str  # the hardware, for captions
+    artifacts: list[Path]
+
+    def select(self, metric: str, /, **labels: Any) -> pd.DataFrame:
+        """The rows that have a value. A label given as None must be absent."""
+        return frames.where(self._frame, metric=metric, **labels)
+
+    def rows(self, metric: str, /, **labels: Any) -> list[Row]:
+        return frames.rows_of(self.select(metric, **labels))
+
+    def one(self, metric: str, /, **labels: Any) -> Row | None:
+        return next(iter(self.rows(metric, **labels)), None)
+
+    def values(self, label: str, metric: str, /, **labels: Any) -> list[Any]:
+        rows = self.select(metric, **labels)
+        return list(rows[label].dropna().unique()) if label in rows else []
+
+    def table(self, name: str, /, **cells: Any) -> list[dict[str, Any]]:
+        return [line for line in self.tables.get(name, []) if matches(line, cells)]
+
+    def facts(self, name: str, /, **cells: Any) -> pd.DataFrame:
+        return pd.DataFrame(self.table(name, **cells))
+
+    @cached_property
+    def _frame(self) -> pd.DataFrame:
+        return frames.of_rows(self.all_rows).dropna(subset="value")
+
+
+def parts_of(found: Record, folder: Path) -> list[Part]:
+    """The rows have their own labels alone, without a sweep's."""
+    described = found["environment"].get("parts") or [{}]
+    label, rows = device_label(found), labelled(found | {"sweep": {}}, "rows")
+    parts = []
+    for index, part in enumerate(described):
+        own = {label: part["device"]} if label else {}
+        tables = {
+            name: [line for line in lines if matches(line, own)]
+            for name, lines in found["tables"].items()
+        }
+        parts.append(
+            Part(
+                [row for row in rows if matches(row["labels"], own)],
+                [check for check in found["checks"] if matches(check["labels"], own)],
+                tables,
+                part,
+                hardware(found["environment"], part),
+                [
+                    folder / name
+                    for name in found["artifacts"]
+                    if _part_of(name, described) == index
+                ],
+            )
+        )
+    return parts
+
+
+def _part_of(artifact: str, described: list[dict[str, Any]]) -> int:
+    """A later part keeps its files in a folder named after its device."""
+    for index, part in enumerate(described[1:], start=1):
+        if f"/{part['device']}/" in artifact:
+            return index
+    return 0

@@ -1,0 +1,124 @@
+"""The loop that every parallel strategy goes through, and its promise: wrong is never timed."""
+
+from pathlib import Path
+
+import pytest
+from jobs import caught, omitted, rows, run_job, run_ok, value
+
+from torchrig.record import OUTCOMES
+
+EXAMPLE = Path(__file__).parents[2] / "examples/own-model/experiments/own_strategy.py"
+SABOTAGED = """
+import torch
+from torchrig import locations
+from torchrig.parallel import data, linear, pipeline
+from torchrig.sources import load_file
+
+def run(ctx):
+{sabotage}
+    load_file(locations.EXPERIMENTS / "{name}.py").run(ctx, **{params})
+"""
+NAN_ON_RANK_1 = """
+    update = data.Replica.update
+    def spoiled(self):
+        update(self)
+        if self.how.engine == "zero1" and ctx.rank == 1:
+            self.inner.fc2.bias.data[0] = torch.nan
+    data.Replica.update = spoiled
+"""
+LOSS_DOUBLED = """
+    loss = pipeline.Pipeline._loss
+    def spoiled(self, *args):
+        return loss(self, *args) * (2 if self.schedule_name == "1f1b" else 1)
+    pipeline.Pipeline._loss = spoiled
+"""
+NO_SUM_IN_BACKWARD = """
+    linear._Spread.backward = staticmethod(lambda _, gradient: gradient)
+"""
+MLP = {"model": ["mlp"], "strategies": ["ddp", "zero1", "fsdp2"], "steps": 16}
+TIMED = ("time", "throughput", "speedup", "scaling_efficiency", "bubble")
+
+
+def sabotaged(name, sabotage, params):
+    return SABOTAGED.format(name=name, sabotage=sabotage, params=params)
+
+
+@pytest.mark.parametrize(
+    ("name", "sabotage", "params", "broken", "sound", "said"),
+    [
+        ("data_parallel", NAN_ON_RANK_1, MLP, "zero1", "ddp", "error NaN in fc2.bias on rank 1"),
+        (
+            "model_parallel",
+            LOSS_DOUBLED,
+            {"model": ["mlp"], "micro_batches": [2]},
+            "1f1b",
+            "gpipe",
+            "error 1 in fc",
+        ),
+        (
+            "tensor_parallel",
+            NO_SUM_IN_BACKWARD,
+            {"model": "transformer_small", "strategies": ["own", "dtensor"]},
+            "own",
+            "dtensor",
+            "input gradients match",
+        ),
+    ],
+    ids=["data", "pipeline", "tensor"],
+)
+def test_a_broken_strategy_is_reported_and_not_timed(
+    tmp_path, name, sabotage, params, broken, sound, said
+):
+    found = run_job(tmp_path, sabotaged(name, sabotage, params), ranks=2)
+    assert found["status"] == "failed" and said in found["reason"], found["reason"]
+    assert f"strategy={broken}" in found["reason"]
+    assert not [row for metric in TIMED for row in rows(found, metric, strategy=broken)]
+    assert rows(found, "speedup", strategy=sound)
+    assert [why for what, why in omitted(found).items() if broken in what] == ["it failed a check"]
+
+
+def test_a_check_that_misses_its_control_vouches_for_nothing(tmp_path):
+    sabotage = '    data.CONTROLS["missing all-reduce"] = data.Strategy()'
+    found = run_job(tmp_path, sabotaged("data_parallel", sabotage, MLP), ranks=2)
+    assert "Control 'missing all-reduce' was not caught" in found["reason"]
+    assert not rows(found, "time", ranks=2)
+
+
+def test_strategies_share_their_rounds_and_their_baseline(tmp_path):
+    found = run_ok(tmp_path, "data_parallel", ranks=2, params=MLP)
+    (single,) = rows(found, "time", strategy="single device")
+    for strategy in MLP["strategies"]:
+        (one_rank,) = rows(found, "time", strategy=strategy, ranks=1)
+        (split,) = rows(found, "time", strategy=strategy, scaling="strong")
+        (speedup,) = rows(found, "speedup", strategy=strategy, scaling="strong")
+        assert one_rank["samples"] == single["samples"]
+        pairs = zip(single["samples"], split["samples"], strict=True)
+        assert speedup["samples"] == pytest.approx([a / b for a, b in pairs], rel=1e-5)
+
+
+def test_strategies_that_do_not_fit_together_are_timed_apart_and_say_so(tmp_path):
+    little_memory = "    from torchrig import machine; machine.memory_bytes = lambda: 2**25"
+    found = run_ok(tmp_path, sabotaged("data_parallel", little_memory, MLP), ranks=2)
+    assert [line["group"] for line in found["tables"][OUTCOMES]] == [1, 2, 3]
+    assert "timed in 3 groups" in found["findings"][0]["text"]
+    assert len(rows(found, "time", strategy="single device")) == 1
+    assert len(rows(found, "speedup", scaling="strong")) == 3
+
+
+def test_a_users_strategy_is_checked_accounted_and_timed_beside_idle_ranks(tmp_path):
+    source = EXAMPLE.read_text().replace("work, ctx.device))", "work, ctx.device), ranks=2)")
+    found = run_ok(tmp_path, source, ranks=4, threads=4)
+    assert caught(found) == {"missing all-reduce", "gradients summed, not averaged"}
+    mine = {"strategy": "after backward", "ranks": 2}
+    assert value(found, "communicated", **mine) == 4 * (784 * 256 + 256 + 256 * 10 + 10)
+    assert value(found, "peak_memory", **mine) > 0 and value(found, "speedup", **mine) > 0
+    assert value(found, "speedup", strategy="ddp", ranks=4) > 0
+
+
+def test_a_strategy_without_a_check_is_refused(tmp_path):
+    source = EXAMPLE.read_text().replace(
+        'yield self.against_one_device("gradients match", self)', "return []"
+    )
+    assert (
+        "after backward: its checks() gave nothing" in run_job(tmp_path, source, ranks=2)["reason"]
+    )
