@@ -7,7 +7,7 @@ report: .venv/installed
 	$(BIN)/snakemake --cores 1 report
 
 test: .venv/dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -18,6 +18,14 @@ _HOST = ("snakemake", "pydantic", "msgspec", "matplotlib", "hypothesis")
 collect_ignore = [] if all(map(importlib.util.find_spec, _HOST)) else ["host"]
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """One process takes all the tests that share a costly study, or else a whole file."""
+    for item in items:
+        shared_study = [name for name in ("smoke", "archived") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group(next(iter(shared_study), item.path.stem)))
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = ROOT.parent / "shared"

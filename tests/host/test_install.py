@@ -130,7 +130,7 @@ def example(folder):
 def test_the_example_study_runs(example):
     output = example.run("report", "--config", "preset=smoke", "runtime=host")
     assert {example.record(key)["status"] for key in example.attempts()} == {"ok"}
-    assert len(example.attempts()) == 9 and "Claim 'no faulty layer': holds" in output
+    assert len(example.attempts()) == 10 and "Claim 'no faulty layer': holds" in output
 
 
 @pytest.mark.parametrize("text", blocks("yaml"))

@@ -91,6 +91,7 @@ def test_a_view_copes_when_checks_failed_and_nothing_was_timed(smoke, name):
     failed = found | {"status": "failed", "reason": "NaN came out", "rows": [], "checks": checks}
     document = sections.document(Results(smoke.results, {name: failed}))
     assert "NaN came out" in pages.html(document, pages.pictures(document))
+    assert not document.not_drawn
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,67 @@
+"""Programs and records of release 0.1.0, and the Snakemake internals that we lean on."""
+
+import json
+import tomllib
+from importlib import import_module
+from types import SimpleNamespace
+
+import pytest
+import snakemake
+from jobs import run_ok
+from studies import ROOT
+
+from torchrig.adapter import hooks
+from torchrig.errors import RigError
+from torchrig.record import row_key
+from torchrig.report import sections
+from torchrig.results.records import Results
+from torchrig.signature import read_signature
+
+RELEASE = ROOT / "tests/fixtures/release-0.1.0"
+COPIES = sorted(RELEASE.glob("*.py"))
+
+
+def test_every_released_name_can_still_be_imported():
+    names = json.loads((RELEASE / "names.json").read_text())
+    missing = [
+        f"{module}.{name}"
+        for module, own in names.items()
+        for name in own
+        if not hasattr(import_module(module), name)
+    ]
+    assert not missing
+
+
+def test_an_old_path_gives_the_very_same_module():
+    from torchrig import devices
+    from torchrig.worker import device
+
+    assert device is devices
+    with pytest.raises(ImportError):
+        from torchrig.parallel.traffic import no_such_name  # noqa: F401
+
+
+@pytest.mark.parametrize("file", COPIES, ids=lambda file: file.stem)
+def test_a_copy_of_a_released_experiment_runs_and_gives_no_row_that_ours_lacks(
+    smoke, tmp_path, file
+):
+    then = run_ok(tmp_path, file.read_text(), ranks=read_signature(file).ranks)
+    now = smoke.record(file.stem)
+    lost = set(map(row_key, then["rows"])) - set(map(row_key, now["rows"]))
+    if file.stem == "precision":  # a budget decides which emulated dtypes run
+        lost = {key for key in lost if '"dtype": "float32"' in key or "dtype" not in key}
+    assert not [key for key in lost if "fitted_" not in key and '"confirmation"' not in key]
+    (section,) = sections.document(Results(tmp_path, {"mine": then | {"uses": "mine.py"}})).sections
+    assert section.plots and not section.not_drawn
+
+
+def test_snakemake_is_pinned_to_what_is_tested():
+    wanted = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    major, minor = hooks.TESTED.split(".")
+    assert f"snakemake>={major}.{minor},<{major}.{int(minor) + 1}" in wanted
+    assert snakemake.__version__.startswith(f"{hooks.TESTED}.")
+
+
+def test_a_snakemake_without_an_internal_is_refused():
+    with pytest.raises(RigError, match=r"has no Workflow\._prepare_dag.*pip install"):
+        hooks.require_internals(SimpleNamespace(execute=None))

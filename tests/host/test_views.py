@@ -1,0 +1,139 @@
+"""What the views say of real records, and what happens when one cannot say it."""
+
+import pytest
+from jobs import on_npus, run_ok
+
+from torchrig.locations import EXPERIMENT_NAMES
+from torchrig.report import build, numbers, pages, paper, plots, sections, views
+from torchrig.report.document import Plot
+from torchrig.results.parts import Part
+from torchrig.results.records import Results
+
+
+def section_of(smoke, name, found=None):
+    document = sections.document(Results(smoke.results, {name: found or smoke.record(name)}))
+    return document.sections[0]
+
+
+def best(found, metric, pick=max, **labels):
+    own = [r for r in found["rows"] if r["metric"] == metric]
+    own = [r for r in own if labels.items() <= r["labels"].items()]
+    return pick(own, key=lambda row: row["value"])
+
+
+# What the smoke preset leaves out, or gives only by chance.
+BEYOND_SMOKE = {
+    "hardware": {
+        "params": {"model": ["mlp"], "parts": ["tuning"], "compile": True},
+        "env": {"TORCHDYNAMO_DISABLE": "1"},  # only the row's name matters
+    },
+    "collectives": {"params": {"sizes": [1024, 2**26], "operations": ["all_reduce"]}, "ranks": 2},
+}
+
+
+@pytest.mark.parametrize("name", EXPERIMENT_NAMES)
+def test_a_view_asks_only_for_what_its_experiment_records(smoke, tmp_path, monkeypatch, name):
+    records = [smoke.record(name)]
+    if name in BEYOND_SMOKE:
+        records.append(run_ok(tmp_path, name, **BEYOND_SMOKE[name]) | {"uses": name})
+    asked = set()
+    for method in (Part.select, Part.table):
+
+        def noting(part, wanted, /, method=method, **labels):
+            asked.add(wanted)
+            return method(part, wanted, **labels)
+
+        monkeypatch.setattr(Part, method.__name__, noting)
+    for found in records:
+        assert not section_of(smoke, name, found).not_drawn
+    recorded = {key for found in records for key in (*found["metrics"], *found["tables"])}
+    assert asked and asked <= recorded
+
+
+def test_each_headline_gives_the_right_row(smoke):
+    def headline(name):
+        return section_of(smoke, name).sentences[0]
+
+    fastest = best(smoke.record("precision"), "gflops")
+    assert f"is {fastest['labels']['dtype']} of size" in headline("precision")
+    assert numbers.quantity(fastest) in headline("precision")
+    widest = best(smoke.record("collectives"), "bus_bandwidth", operation="all_reduce")
+    assert numbers.quantity(widest) in headline("collectives")
+    step = best(smoke.record("profiler"), "time", mode="training", phase="step")
+    assert f"training step of transformer_small takes {numbers.quantity(step)}" in headline(
+        "profiler"
+    )
+    piped = best(smoke.record("model_parallel"), "speedup", model="mlp", ranks=2)
+    assert numbers.quantity(piped) in headline("model_parallel")
+    splits = [
+        best(smoke.record("data_parallel"), "speedup", strategy=strategy, scaling="strong")
+        for strategy in ("ddp", "zero1", "fsdp2", "ddp_fp16_gradients")
+    ]
+    assert numbers.quantity(max(splits, key=lambda r: r["value"])) in headline("data_parallel")
+    assert headline("tensor_parallel").startswith("Every split matches the dense model")
+    assert headline("accuracy").startswith("No layer is at fault in cyclegan_small")
+
+
+def test_the_state_figure_adds_up_to_the_zero_formula(smoke):
+    parameters = smoke.record("data_parallel")["tables"]["Models"][0]["parameters"]
+    (plot,) = [p for p in section_of(smoke, "data_parallel").plots if p.name.endswith("state")]
+    assert (
+        f"fsdp2 on 2 ranks holds the least, {numbers.amount(8 * parameters, 'B')}" in plot.caption
+    )
+
+
+@pytest.mark.parametrize("name", ["data_parallel", "model_parallel", "tensor_parallel"])
+def test_on_one_gpu_a_view_keeps_the_gpu_and_the_cpu_ranks_apart(tmp_path, name):
+    params = {"model": ["mlp"], "strategies": ["ddp"]} if name == "data_parallel" else {}
+    found = run_ok(tmp_path, name, ranks=2, params=params, **on_npus(1)) | {"uses": name}
+    document = sections.document(Results(tmp_path, {name: found}))
+    pages.pictures(document)
+    (section,) = document.sections
+    assert not section.not_drawn
+    alone = best(found, "throughput", device="npu", strategy="single device")
+    on_npu = [text for text in section.sentences if text.startswith("On npu: No split")]
+    assert any(f"was timed; one device trains {numbers.quantity(alone)}" in t for t in on_npu)
+    assert {"-npu-" in plot.name for plot in section.plots} == {True, False}
+    assert all(("-cpu-" in plot.name) == ("(CPU, " in plot.caption) for plot in section.plots)
+    assert {line[3] for line in document.tables[0].rows} >= {
+        "1 npu device",
+        "2 CPU ranks x 1 thread",
+    }
+
+
+@pytest.mark.parametrize("name", EXPERIMENT_NAMES)
+def test_a_copy_or_a_sweep_of_a_built_in_keeps_its_figures(smoke, name):
+    found = smoke.record(name)
+    own = {plot.name.removeprefix(name.replace("_", "-")) for plot in section_of(smoke, name).plots}
+    copied = section_of(smoke, name, found | {"uses": "experiments/my_copy.py"})
+    assert all(any(plot.name.endswith(end) for plot in copied.plots) for end in own)
+    points = {f"{name}/seed={n}": found | {"sweep": {"seed": n}} for n in (1, 2)}
+    (swept,) = sections.document(Results(smoke.results, points)).sections
+    for n in (1, 2):
+        drawn = [plot.name for plot in swept.plots if plot.caption.endswith(f"with seed={n}.")]
+        assert len(drawn) >= len(own) - 4 * (name == "profiler")  # whose traces lie elsewhere
+    assert not copied.not_drawn + swept.not_drawn
+
+
+def raises_at_once(part):
+    yield "A sentence that must not stand alone."
+    raise KeyError("renamed")
+
+
+def raises_when_drawn(part):
+    yield Plot("broken", "A caption.", lambda axes: plots.log_axis(axes.renamed))
+
+
+@pytest.mark.parametrize("view", [raises_at_once, raises_when_drawn])
+def test_a_view_that_raises_costs_only_its_own_figures(smoke, tmp_path, monkeypatch, view):
+    monkeypatch.setitem(views.VIEWS, "precision", view)
+    found = Results(smoke.results, {key: smoke.record(key) for key in ("precision", "collectives")})
+    build.write_report(found, tmp_path)
+    page = (tmp_path / "report.html").read_text()
+    assert "Could not draw" in page and "renamed" in page and "must not stand" not in page
+    assert [file.name for file in tmp_path.glob("figures/*.png")] == [
+        "collectives-bandwidth-2-ranks.png"
+    ]
+    (said,) = paper.write_paper(found, tmp_path / "paper")
+    assert said.startswith("precision: Could not draw")
+    assert "precision/gflops" in (tmp_path / "paper/numbers.tex").read_text()
