@@ -13,8 +13,12 @@ container:
   build_args: [] # these two go to the engine word for word
   run_args: []
 
+# Names for models, for use as `model` below. Other keys go to the model's function.
+models: {} # {ours: {uses: "models/lm.py:build", width: 512}, small: {uses: llama, layers: 4}}
+
 # Exactly these run. `--config only=precision,profiler` narrows the list.
 experiments:
+  training: {} # {model: [small, ours], variants: [autocast, compile]}
   precision: {} # {sizes: [1024], dtypes: [float32, bfloat16]}
   hardware: {}
   profiler: {}
@@ -23,4 +27,5 @@ experiments:
   model_parallel: {}
   tensor_parallel: {} # {ranks: 4} adds the 2 x 2 mesh
   collectives: {}
+  # inference: {}
   # mine: {uses: experiments/mine.py, sweep: {n: [1, 2, 4]}}

@@ -15,6 +15,7 @@ from torchrig.study import schema
 
 _SHARED = {
     "model": "See [models](own-work.md#models).",
+    "optimizer": "See [optimizers](own-work.md#optimizers).",
     "weights": "A safetensors file or a state dict.",
     "batch": "The whole batch, over all ranks. By default the preset's, or a model file's own.",
     "input_shape": "Of one sample, as [3, 224, 224] or 3x224x224.",
@@ -54,17 +55,11 @@ def config_keys() -> Iterator[str]:
 def experiments() -> Iterator[str]:
     for name, file in locations.builtin_experiments().items():
         found = read_signature(file)
-        body = ast.parse(file.read_text()).body
-        constants = {
-            ast.unparse(n.target): n.value for n in body if isinstance(n, ast.AnnAssign) and n.value
-        }
         meanings = _SHARED | dict(re.findall(r"^(\w+): (.*)$", found.run_doc, re.MULTILINE))
         rows = []
         for key, parameter in found.parameters.items():
-            assert parameter.default and parameter.annotation
-            default = ast.literal_eval(
-                constants.get(ast.unparse(parameter.default), parameter.default)
-            )
+            assert parameter.annotation
+            default = found.defaults[key]
             presets = [
                 f"{preset}: {shown(own[key])}"
                 for preset, own in found.presets.items()

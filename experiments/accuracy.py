@@ -6,7 +6,7 @@ end-to-end errors, which each layer inherits from those before it, are kept besi
 
 from collections import Counter
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
@@ -17,10 +17,13 @@ from torchrig.models import catalog, profiling
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes
 from torchrig.numerics.command import Candidate
+from torchrig.numerics.diagnosis import Diagnosis
 from torchrig.numerics.judge import ALARM
 from torchrig.params import File, InputShape, Model, Positive, Size
+from torchrig.record import Labels, trace_name
 
-PRESETS = {"smoke": {"model": "cyclegan_small"}}
+EXPECTED_S = {"smoke": 8, "quick": 15}
+PRESETS = {"smoke": {"model": ["cyclegan_small"]}}
 SIZES = {"smoke": Sizes(2, 16, 8), "quick": Sizes(2, 32, 32), "full": Sizes(2, 256, 128)}
 CALLS = Metric("calls", "count", discrete=True)
 CULPRITS = Metric("culprits", "count", "lower", discrete=True)
@@ -30,7 +33,7 @@ MEDIAN_ERROR = Metric("median_relative_error", better="lower")
 def run(
     ctx: Context,
     *,
-    model: Model = "cyclegan",
+    model: list[Model] = ["cyclegan"],
     weights: File | None = None,
     batch: Size | None = None,
     input_shape: InputShape | None = None,
@@ -51,41 +54,43 @@ def run(
     trace: Also keep a profiler trace of the candidate's training step.
     memory_mib: Recorded tensors past this go to disk.
     """
-    sizes = SIZES[ctx.preset]
-    work = catalog.load(
-        model, sizes, batch=batch, input_shape=input_shape, weights=weights, seed=ctx.seed
-    )
-    chosen = Candidate.named(work, candidate, ctx.device, autocast, dtype)
-    ctx.table("Models", [work.describe()])
+    options = {"batch": batch, "input_shape": input_shape, "weights": weights, "seed": ctx.seed}
+    several = not isinstance(model, str) and len(model) > 1
     _control(ctx)
-    ctx.progress(f"{work.name}: replaying each call")
-    diagnosis = chosen.diagnose(
-        loss_scale=loss_scale, memory_mib=memory_mib, reproducers=ctx.out / "reproducers"
-    )
-    labels: dict[str, Any] = {"model": work.name, "precision": diagnosis.precision}
+    for index, work in enumerate(catalog.load_each(model, SIZES[ctx.preset], **options)):
+        chosen = Candidate.named(work, candidate, ctx.device, autocast, dtype)
+        ctx.table("Models", [work.describe()])
+        ctx.progress(f"{work.name}: replaying each call")
+        folder = ctx.out / (f"reproducers-model{index + 1}" if index else "reproducers")
+        diagnosis = chosen.diagnose(
+            loss_scale=loss_scale, memory_mib=memory_mib, reproducers=folder
+        )
+        labels: Labels = {"model": work.name, "precision": diagnosis.precision}
+        _record(ctx, diagnosis, labels, f"{work.name}: " if several else "")
+        if fail_on_fault:
+            ctx.check("no layer is at fault", len(diagnosis.culprits), 0, **labels)
+        if trace:
+            own = (work if chosen.module is None else work.using(chosen.module)).copy(
+                ctx.device, chosen.dtype
+            )
+            step = Trainer([own], ctx.device, chosen.autocast).step
+            profiling.trace(step, ctx.device, ctx.out / trace_name("candidate", index, None))
+
+
+def _record(ctx: Context, diagnosis: Diagnosis, labels: Labels, prefix: str) -> None:
     for verdict, count in Counter(call.verdict for call in diagnosis.calls).items():
         ctx.record(CALLS, count, **labels, verdict=verdict)
     ctx.record(CULPRITS, len(diagnosis.culprits), **labels)
     for kind in ("output", "output gradient", "parameter gradient"):
-        if found := [row.relative for row in diagnosis.end_to_end if row.kind == kind]:
-            ctx.record(MEDIAN_ERROR, torch.tensor(found).median(), **labels, tensors=kind)
-    ctx.table("Verdicts", [asdict(call) for call in diagnosis.calls])
-    ctx.table("End to end", [asdict(row) for row in diagnosis.end_to_end])
+        if errors := [row.relative for row in diagnosis.end_to_end if row.kind == kind]:
+            ctx.record(MEDIAN_ERROR, torch.tensor(errors).median(), **labels, tensors=kind)
+    named = {"model": labels["model"]}
+    ctx.table("Verdicts", [named | asdict(call) for call in diagnosis.calls])
+    ctx.table("End to end", [named | asdict(row) for row in diagnosis.end_to_end])
     for fault in diagnosis.faults:
-        ctx.finding(str(fault), alarm=True)
+        ctx.finding(f"{prefix}{fault}", alarm=True)
     for note in [*diagnosis.ill_conditioned[:5], *diagnosis.notes]:
-        ctx.finding(str(note))
-    if fail_on_fault:
-        ctx.check("no layer is at fault", len(diagnosis.culprits), 0, **labels)
-    if trace:
-        own = (work if chosen.module is None else work.using(chosen.module)).copy(
-            ctx.device, chosen.dtype
-        )
-        profiling.trace(
-            Trainer([own], ctx.device, chosen.autocast).step,
-            ctx.device,
-            ctx.out / "trace-candidate.json.gz",
-        )
+        ctx.finding(f"{prefix}{note}")
 
 
 def _control(ctx: Context) -> None:

@@ -15,6 +15,7 @@ from torchrig.params import Size
 from torchrig.worker import ranks
 
 RANKS = 2
+EXPECTED_S = {"smoke": 8, "quick": 15}
 PRESETS = {
     "smoke": {"sizes": [1024, 1048576]},
     "quick": {"sizes": [1024, 16384, 262144, 4194304, 16777216]},

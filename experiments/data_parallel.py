@@ -6,25 +6,30 @@ themselves under collectives that do nothing: the difference is the wait on comm
 """
 
 import math
-from functools import partial
 from typing import Any, Literal
 
 import torch
 
 from torchrig import Context, devices
+from torchrig.methods import replicas
 from torchrig.methods.baselines import Baseline
 from torchrig.methods.learning import train_from_loader
-from torchrig.methods.scaling import record_scaling
-from torchrig.methods.strategies import Layout, measure_strategies
+from torchrig.methods.shares import survey_shares
+from torchrig.methods.strategies import measure_strategies
 from torchrig.models import catalog
-from torchrig.models.workload import Sizes, Workload, freeze_unused, train_without_dropout
+from torchrig.models.workload import Sizes, freeze_unused, train_without_dropout
 from torchrig.parallel import data
-from torchrig.params import Count, File, InputShape, Model, Size
+from torchrig.params import Count, File, InputShape, Model, Optimizer, Size
 from torchrig.worker import ranks
 
 RANKS = 2
+EXPECTED_S = {"smoke": 25, "quick": 90}
 PRESETS = {"smoke": {"model": ["resnet_small"], "steps": 24}, "quick": {"steps": 48}}
-SIZES = {"smoke": Sizes(16, 16, 16), "quick": Sizes(16, 32, 32), "full": Sizes(128, 128, 128)}
+SIZES = {
+    "smoke": Sizes(16, 16, 16),
+    "quick": Sizes(16, 32, 32, mlp_factor=64),
+    "full": Sizes(128, 128, 128),
+}
 STRATEGIES: list[Any] = [
     "ddp",
     "zero1",
@@ -42,6 +47,7 @@ def run(
     weights: File | None = None,
     batch: Size | None = None,
     input_shape: InputShape | None = None,
+    optimizer: Optimizer = "Adam",
     strategies: list[
         Literal["ddp", "zero1", "fsdp2", "ddp_autocast", "ddp_accumulate", "ddp_fp16_gradients"]
     ] = STRATEGIES,
@@ -60,44 +66,26 @@ def run(
     if not devices.can_autocast(ctx.device, half):
         ctx.omit("autocast", f"{ctx.device.type} has none to {half}")
         precisions = [None]
-    chosen = {name: data.strategy(name, half) for name in strategies}
+    chosen = {str(name): data.strategy(name, half) for name in strategies}
     chosen = {name: how for name, how in chosen.items() if how.autocast in precisions}
     parts = 1
     if counts := ranks.rank_counts(ctx.world_size):
         parts = math.lcm(*counts) * max((how.accumulate for how in chosen.values()), default=1)
     else:
         ctx.omit("the strategies and their controls", "one rank is only the baseline")
-    for name in model:
-        sizes = SIZES[ctx.preset].in_parts(parts)
-        work = catalog.load(
-            name, sizes, batch=batch, input_shape=input_shape, weights=weights, seed=ctx.seed
-        )
+    options = {"batch": batch, "input_shape": input_shape, "weights": weights, "seed": ctx.seed}
+    sizes = SIZES[ctx.preset].in_parts(parts)
+    for work in catalog.load_each(model, sizes, optimizer=optimizer, **options):
         train_without_dropout(work.module)
         work.chunks(parts)  # refuses an uneven batch before anything is measured
+        ctx.table("Models", [work.describe()])
         if unused := freeze_unused(work, ctx.device):
             ctx.finding(f"{work.name}: froze {len(unused)} unused parameters, such as {unused[0]}.")
-        layouts = [
-            Layout(
-                strategy,
-                partial(data.Replica, work, how, ctx.device),
-                ranks=count,
-                baseline=Baseline(how.accumulate, how.autocast),
-                record=record_scaling,
-            )
-            for strategy, how in chosen.items()
-            for count in counts
-        ]
-        baselines = [Baseline(autocast=how.autocast) for how in chosen.values()]
-        measure_strategies(ctx, work, layouts + _in_one_process(ctx, work), baselines=baselines)
+        partly_unused = survey_shares(ctx, work, parts) if counts else []
+        usable = replicas.runnable(ctx, work, chosen, partly_unused)
+        baselines = [Baseline(autocast=how.autocast) for how in usable.values()]
+        measure_strategies(
+            ctx, work, replicas.layouts(ctx, work, usable, counts), baselines=baselines
+        )
     for precision in precisions:
         train_from_loader(ctx, precision, workers, steps)
-
-
-def _in_one_process(ctx: Context, work: Workload) -> list[Layout]:
-    """With fewer than two GPUs, nn.DataParallel would silently do nothing."""
-    if ctx.device.type != "cuda" or devices.count("cuda") < 2 or work.batch % 2:
-        ctx.omit("nn.DataParallel", "it needs two CUDA GPUs and an even batch")
-        return []
-    return [
-        Layout("nn.DataParallel", lambda _: data.OneProcess(work, ctx.device), 2, one_process=True)
-    ]

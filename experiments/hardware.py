@@ -13,8 +13,9 @@ from torchrig.methods.settings import Tuner
 from torchrig.models import catalog
 from torchrig.models.workload import Sizes, Workload, train_without_dropout
 from torchrig.numerics import tuning
-from torchrig.params import File, InputShape, Model, Positive, Size
+from torchrig.params import File, InputShape, Model, Optimizer, Positive, Size
 
+EXPECTED_S = {"smoke": 12, "quick": 60}
 PRESETS = {
     "smoke": {"model": ["mlp", "resnet_small"], "width": 128, "compile": False, "max_batch": 16},
     "quick": {"width": 512, "compile": False},
@@ -29,6 +30,7 @@ def run(
     weights: File | None = None,
     batch: Size | None = None,
     input_shape: InputShape | None = None,
+    optimizer: Optimizer = "Adam",
     parts: list[Literal["alignment", "tuning", "batch"]] = ["alignment", "tuning", "batch"],
     width: Size = 4096,
     hidden: Size = 250,
@@ -51,10 +53,8 @@ def run(
         measure_padding(ctx, hidden, 16 * sizes.batch)
     if "tuning" not in parts and "batch" not in parts:
         return
-    for name in model:
-        work = catalog.load(
-            name, sizes, batch=batch, input_shape=input_shape, weights=weights, seed=ctx.seed
-        )
+    options = {"batch": batch, "input_shape": input_shape, "weights": weights, "seed": ctx.seed}
+    for work in catalog.load_each(model, sizes, optimizer=optimizer, **options):
         train_without_dropout(work.module)
         ctx.table("Models", [work.describe()])
         if "tuning" in parts:

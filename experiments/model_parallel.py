@@ -11,18 +11,20 @@ from torchrig import Context
 from torchrig.errors import RigError
 from torchrig.methods.baselines import Baseline
 from torchrig.methods.pipelines import Balancer, over_two_devices, schedule_layouts
+from torchrig.methods.shares import survey_shares
 from torchrig.methods.strategies import measure_strategies
 from torchrig.models import catalog
 from torchrig.models.workload import Sizes, train_without_dropout
 from torchrig.parallel.stages import CannotSplit
-from torchrig.params import File, InputShape, Model, Size
+from torchrig.params import File, InputShape, Model, Optimizer, Size
 
 RANKS = 2
+EXPECTED_S = {"smoke": 15, "quick": 110}
 PRESETS = {
     "smoke": {"model": ["mlp", "resnet_small"], "micro_batches": [4]},
     "quick": {"micro_batches": [2, 4]},
 }
-SIZES = {"smoke": Sizes(8, 16, 16), "quick": Sizes(8, 64, 32), "full": Sizes(120, 128, 128)}
+SIZES = {"smoke": Sizes(8, 16, 16), "quick": Sizes(8, 32, 32), "full": Sizes(120, 128, 128)}
 TWO_WAY_CUTS = {"mlp": ["relu"], **{f"resnet{n}": ["layer2"] for n in ("18", "50", "_small")}}
 
 
@@ -33,6 +35,7 @@ def run(
     weights: File | None = None,
     batch: Size | None = None,
     input_shape: InputShape | None = None,
+    optimizer: Optimizer = "Adam",
     cuts: list[str] | None = None,
     balance: bool = False,
     schedules: list[Literal["gpipe", "1f1b", "interleaved"]] = ["gpipe", "1f1b", "interleaved"],
@@ -47,16 +50,16 @@ def run(
     ways, counts, refusals = max(ctx.world_size, 2), sorted({1, *micro_batches}), []
     if cuts and (balance or (len(cuts) != ways - 1 and ctx.world_size > 1)):
         raise RigError(f"cuts: {ways} ranks take {ways - 1} cuts, and no `balance`. Got {cuts}.")
-    for name in model:
-        sizes = SIZES[ctx.preset].in_parts(*counts)
-        work = catalog.load(
-            name, sizes, batch=batch, input_shape=input_shape, weights=weights, seed=ctx.seed
-        )
+    options = {"batch": batch, "input_shape": input_shape, "weights": weights, "seed": ctx.seed}
+    sizes, split_any = SIZES[ctx.preset].in_parts(*counts), False
+    for work in catalog.load_each(model, sizes, optimizer=optimizer, **options):
         train_without_dropout(work.module)
         for count in counts:
             work.chunks(count)  # refuses an uneven batch before anything is measured
         ctx.table("Models", [work.describe()])
-        named = cuts or (TWO_WAY_CUTS.get(name) if ways == 2 and not balance else None)
+        named = cuts
+        if not (cuts or balance or work.definition) and ways == 2:
+            named = TWO_WAY_CUTS.get(work.name)
         try:
             balancer = Balancer(ctx, work, counts[-1])
             positions = balancer.splitter.positions(named) if named else balancer.cuts(ways)
@@ -64,9 +67,11 @@ def run(
             refusals.append(f"{work.name} cannot be split: {reason}")
             ctx.omit(work.name, f"it cannot be split: {reason}")
             continue
-        layouts = over_two_devices(ctx, work, positions)
+        split_any = True
+        survey_shares(ctx, work, counts[-1])
+        layouts = over_two_devices(ctx, work, balancer.splitter, positions)
         layouts += schedule_layouts(ctx, balancer, positions, list(schedules), counts[1:])
         baselines = [Baseline(count, labels={"micro_batches": count}) for count in counts]
         measure_strategies(ctx, work, layouts, baselines=baselines)
-    if len(refusals) == len(model):
+    if not split_any:
         ctx.skip("; ".join(refusals) + ".")

@@ -6,19 +6,19 @@ predicted from a smaller size and skipped: a prediction is never recorded as a r
 
 from torchrig import Context, Metric, devices
 from torchrig.methods import products, roofline
-from torchrig.metrics import GFLOPS
+from torchrig.metrics import GFLOPS, RELATIVE_ERROR
 from torchrig.numerics import matmul
 from torchrig.numerics.matmul import Matmul, Shape, shape_text
 from torchrig.params import Dtype, Positive, Size
 from torchrig.record import Labels
 from torchrig.worker.context import MIN_ROUNDS
 
+EXPECTED_S = {"smoke": 6, "quick": 25}
 PRESETS = {
     "smoke": {"sizes": [64, 128], "budget_s": 1.5},
     "quick": {"sizes": [256, 512, 1024], "budget_s": 30},
 }
 ALL_DTYPES: list[Dtype] = ["float64", "float32", "tf32", "float16", "bfloat16", "int8", "float8"]
-RELATIVE_ERROR = Metric("relative_error", better="lower")
 INTENSITY = Metric("arithmetic_intensity", "FLOP/B")
 
 
@@ -70,7 +70,7 @@ def _measure_shape(ctx: Context, shape: Shape, dtypes: list[str], budget_s: floa
         timed = group | baseline
         small = max(each.bytes for each in timed.values()) < 4 * devices.cache_bytes(ctx.device)
         variants = {dtype: product.variant() for dtype, product in timed.items()}
-        timings = ctx.time(variants, budget_s / 3, cold=small and ctx.device.type != "cpu")
+        timings = ctx.time(variants, budget_s / 5, cold=small and ctx.device.type != "cpu")
         for dtype, product in group.items():
             labels: Labels = {"dtype": dtype} | where
             flops = matmul.flops(shape)

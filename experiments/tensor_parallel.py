@@ -9,7 +9,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Literal
 
-import numpy as np
 import torch
 
 from torchrig import Context
@@ -17,24 +16,27 @@ from torchrig.methods.strategies import Layout, measure_strategies
 from torchrig.models import catalog
 from torchrig.models.architectures import TransformerBlock
 from torchrig.models.workload import Sizes, Workload, train_without_dropout
-from torchrig.numerics.errors import relative_error, tolerance
-from torchrig.parallel import tensor
+from torchrig.numerics.errors import tolerance
+from torchrig.parallel import linear, plans
+from torchrig.parallel.plans import Plan
 from torchrig.parallel.stages import CannotSplit
-from torchrig.parallel.tensor import Plan, Split
-from torchrig.params import File, InputShape, Model, Size
+from torchrig.parallel.tensor import Split
+from torchrig.params import File, InputShape, Model, Optimizer, Size
 
 RANKS = 2
-PRESETS = {"smoke": {"model": "transformer_small"}}
+EXPECTED_S = {"smoke": 12, "quick": 30}
+PRESETS = {"smoke": {"model": ["transformer_small"]}}
 SIZES = {"smoke": Sizes(2, 32, 8), "quick": Sizes(4, 64, 64), "full": Sizes(8, 224, 1024)}
 
 
 def run(
     ctx: Context,
     *,
-    model: Model = "transformer",
+    model: list[Model] = ["transformer"],
     weights: File | None = None,
     batch: Size | None = None,
     input_shape: InputShape | None = None,
+    optimizer: Optimizer = "Adam",
     plan: dict[str, Literal["column", "row", "colwise", "rowwise"]] | None = None,
     strategies: list[Literal["own", "dtensor", "sequence", "mesh"]] = [
         "own",
@@ -44,32 +46,41 @@ def run(
     ],
 ) -> None:
     """
-    plan: Which linear layers of your own model to split, by name or pattern, and which way.
+    plan: Which linear layers of your own model to split, and which way. By default its `tp_plan`.
     strategies: Our own layers, DTensor, DTensor with sequence parallelism, FSDP2 x DTensor.
     """
-    _numpy_identity(ctx)
+    for split, error in linear.identity_errors(max(ctx.world_size, 2), ctx.seed).items():
+        ctx.check("NumPy identity", error, tolerance(torch.float64), split=split)
     sizes = SIZES[ctx.preset]
     sizes = replace(sizes, tokens=sizes.tokens + -sizes.tokens % ctx.world_size)
-    work = catalog.load(
-        model, sizes, batch=batch, input_shape=input_shape, weights=weights, seed=ctx.seed
-    )
-    train_without_dropout(work.module)
-    ctx.table("Models", [work.describe()])
+    options = {"batch": batch, "input_shape": input_shape, "weights": weights, "seed": ctx.seed}
+    refusals = []
+    for work in catalog.load_each(model, sizes, optimizer=optimizer, **options):
+        train_without_dropout(work.module)
+        ctx.table("Models", [work.describe()])
+        try:
+            _measure(ctx, work, plan, list(dict.fromkeys(strategies)))
+        except CannotSplit as reason:
+            refusals.append(f"{work.name} cannot be split: {reason}")
+            ctx.omit(work.name, f"it cannot be split: {reason}")
+    if len(refusals) == len(ctx.found["tables"]["Models"]):
+        ctx.skip("; ".join(refusals) + ".")
+
+
+def _measure(ctx: Context, work: Workload, plan: Plan | None, strategies: list[str]) -> None:
     is_block = isinstance(work.module, TransformerBlock) and not plan
-    if not (plan or is_block):
-        ctx.skip(f"{work.name} has no `plan` that says which of its linear layers to split.")
-    try:
-        layers = tensor.resolve(plan or tensor.BLOCK_PLAN, work.module, ctx.world_size)
-    except CannotSplit as reason:
-        ctx.skip(f"{work.name} cannot be split: {reason}.")
+    plan = plans.BLOCK_PLAN if is_block else plan or plans.own_plan(work.module)
+    if not plan:
+        raise CannotSplit("no `plan` says which of its linear layers to split")
+    layers = plans.resolve(plan, work.module, ctx.world_size)
     layouts = []
     if ctx.world_size == 1:
         ctx.omit("the splits and their controls", "one rank is only the baseline")
     else:
         if is_block:
-            layouts += [_part_alone(ctx, work, name) for name in tensor.BLOCK_PARTS]
-        for engine in dict.fromkeys(strategies):
-            if why := tensor.cannot_run(engine, work, ctx.world_size, is_block=is_block):
+            layouts += [_part_alone(ctx, work, name) for name in plans.BLOCK_PARTS]
+        for engine in strategies:
+            if why := plans.cannot_run(engine, work, ctx.world_size, is_block=is_block):
                 ctx.omit(engine, why)
             else:
                 layouts.append(_layout(ctx, work, engine, layers))
@@ -83,18 +94,5 @@ def _layout(ctx: Context, work: Workload, engine: str, plan: Plan) -> Layout:
 
 def _part_alone(ctx: Context, block: Workload, name: str) -> Layout:
     part = block.using(block.module.get_submodule(name))
-    layout = _layout(ctx, part, "own", tensor.BLOCK_PARTS[name])
+    layout = _layout(ctx, part, "own", plans.BLOCK_PARTS[name])
     return replace(layout, labels={"model": name}, only_checked=True)
-
-
-def _numpy_identity(ctx: Context) -> None:
-    """X [A1 A2] = [X A1, X A2], and [X1 X2] [A1; A2] = X1 A1 + X2 A2."""
-    rng, ways = np.random.default_rng(ctx.seed), max(ctx.world_size, 2)
-    x, a = rng.normal(size=(16, 8 * ways)), rng.normal(size=(8 * ways, 4 * ways))
-    results = {
-        "column": np.hstack([x @ part for part in np.hsplit(a, ways)]),
-        "row": sum(xi @ ai for xi, ai in zip(np.hsplit(x, ways), np.vsplit(a, ways), strict=True)),
-    }
-    for split, result in results.items():
-        error = relative_error(torch.as_tensor(result), torch.as_tensor(x @ a))
-        ctx.check("NumPy identity", error, tolerance(torch.float64), split=split)

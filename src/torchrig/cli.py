@@ -76,7 +76,10 @@ def doctor() -> None:
 def compare(
     model: Annotated[
         str,
-        Argument(help="A built-in name, torchvision:NAME, timm:NAME, hf:NAME or FILE.py:FUNCTION."),
+        Argument(
+            help="A name in `models`, a built-in one, torchvision:NAME, timm:NAME, hf:NAME"
+            " or FILE.py:FUNCTION."
+        ),
     ],
     candidate: Annotated[
         str | None, Option(help="A second implementation, with the same module names.")
@@ -94,6 +97,9 @@ def compare(
     weights: Annotated[str | None, Option(help="A safetensors file or a state dict.")] = None,
     batch: Annotated[int | None, Option(min=1, help="Samples in the batch.")] = None,
     input_shape: Annotated[str | None, Option(help="Of one sample, such as 3x224x224.")] = None,
+    model_arg: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="For the model's function.")
+    ] = None,
     seed: Annotated[int, Option(min=0, help="For random weights and inputs.")] = 0,
     memory_mib: Annotated[
         float, Option(min=0, help="Recorded tensors past this go to disk.")
@@ -112,6 +118,7 @@ def compare(
         raise RigError(f"--device {device}: give a device type, such as cuda or cuda:1.")
     autocast = _choice("--autocast", autocast, ["auto", "none", "float16", "bfloat16"])
     dtype = dtype and _choice("--dtype", dtype, ["float32", "float16", "bfloat16"])
+    model, candidate = _defined(model, model_arg), candidate and _defined(candidate, model_arg)
     if importlib.util.find_spec("torch") is None:
         raise RigError("compare needs PyTorch. Run `pip install torch torchvision`.")
     from torchrig.numerics.command import from_command_line
@@ -130,6 +137,12 @@ def compare(
         raise typer.Exit(2) from None
     _say([f"{chosen.work.name} on {chosen.device}, against float64 on the CPU.", str(diagnosis)])
     raise typer.Exit(0 if diagnosis.ok else 1)
+
+
+def _defined(model: str, words: list[str] | None) -> str:
+    from torchrig.study.command_line import defined_model
+
+    return defined_model(model, words or [], Path.cwd())
 
 
 def _choice(option: str, given: str, choices: list[str]) -> str:

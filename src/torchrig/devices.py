@@ -170,12 +170,22 @@ def native_dtypes(device: torch.device) -> list[str]:
     native = ["float64", "float32"] if has_float64(device) else ["float32"]
     if device.type == "cpu":
         flags = machine.cpu_flags()
-        return native + [name for name, any_of in _CPU_DTYPE_FLAGS.items() if flags & {*any_of}]
+        usable = [name for name, any_of in _CPU_DTYPE_FLAGS.items() if flags & {*any_of}]
+        return native + [name for name in usable if _onednn_runs(name)]
     if device.type == "cuda" and not torch.version.hip:
         capability = torch.cuda.get_device_capability(device)
         return native + [name for name, since in _CUDA_DTYPE_SINCE.items() if capability >= since]
     has_bf16 = getattr(_module(device), "is_bf16_supported", lambda: False)()
-    return [*native, "float16", *["bfloat16"] * bool(has_bf16)]
+    return [*native, "float16", "bfloat16"] if has_bf16 else [*native, "float16"]
+
+
+def _onednn_runs(dtype: str) -> bool:
+    """ONEDNN_MAX_CPU_ISA can forbid instructions that the CPU has. No public call tells."""
+    if dtype == "bfloat16":
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    if dtype == "float16":
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return True
 
 
 def describe(device: torch.device) -> dict[str, Any]:

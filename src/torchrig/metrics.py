@@ -38,6 +38,12 @@ PEAK_MEMORY = Metric("peak_memory", "B", "lower", discrete=True)
 GFLOPS = Metric("gflops", "GFLOP/s", "higher")
 PEAK = Metric("peak", "GFLOP/s", "higher")
 PERCENT_OF_PEAK = Metric("percent_of_peak", "%", "higher")
+FLOPS_PER_STEP = Metric("flops_per_step", "FLOP", discrete=True)
+MFU = Metric("mfu", "%", "higher")
+TOKENS_PER_S = Metric("tokens_per_s", "tokens/s", "higher")
+RELATIVE_ERROR = Metric("relative_error", better="lower")
+COMPILE_TIME = Metric("compile_time", "s", "lower")
+STUDY = "measured once for the study"  # the `source` of a peak that the host shares among jobs
 
 # Release 0.1.0 declared nothing, so its records and copies of its experiments rely on these.
 _RELEASED_DIRECTIONS: dict[str, Direction] = {

@@ -16,6 +16,8 @@ MOVED = {
     "numerics.errors:snapshot": "models.snapshots",
     "numerics.errors:weights": "models.snapshots",
     "parallel.ranks": "worker.ranks",
+    "parallel.tensor:BLOCK_PLAN": "parallel.plans",
+    "parallel.tensor:resolve": "parallel.plans",
     "parallel.traffic:record": "worker.ranks:record_traffic",
     "report.freshness": "study.freshness",
     "report.results": "results.records",

@@ -1,5 +1,8 @@
 """Types for an experiment's parameters. The host knows these names, and checks values by them."""
 
+from collections.abc import Iterable
+from typing import Any
+
 from torchrig.errors import nearest
 
 Size = int  # at least 1
@@ -7,7 +10,8 @@ Count = int  # at least 0
 Positive = float  # more than 0
 InputShape = list[int]  # sizes, which may also be typed as 3x224x224
 Dtype = str  # a name in DTYPES, or an alias of one
-Model = str  # a built-in name, torchvision:NAME, timm:NAME, hf:NAME or FILE.py:FUNCTION
+Model = str  # a name in `models`, a built-in one, LIBRARY:NAME or FILE.py:FUNCTION
+Optimizer = Any  # torch's name for one or FILE.py:FUNCTION, alone or as {name: ..., OPTION: ...}
 File = str  # a file that exists; its content is part of the fingerprint
 
 DTYPES = {
@@ -28,8 +32,31 @@ BUILTIN_MODELS = (
     "cyclegan_small",
     "transformer",
     "transformer_small",
+    "gpt",
+    "gpt_small",
+    "llama",
+    "llama_small",
+)
+LANGUAGE_MODELS = ("gpt", "llama")  # the built-in ones that take parameters
+SMALL = {"layers": 2, "width": 256, "vocab": 1024}  # what their `_small` forms change
+# LBFGS needs a closure and SparseAdam sparse gradients, so neither fits a plain step.
+OPTIMIZERS = (
+    *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
+    *("RAdam", "RMSprop", "Rprop", "SGD"),
 )
 LIBRARIES = ("torchvision", "timm", "hf")
+
+
+class DefinedModel(str):
+    """A `Model` parameter's value, where the config gave it a name or arguments."""
+
+    uses: str
+    args: dict[str, Any]
+
+    def __new__(cls, name: str, uses: str = "", args: Any = None) -> "DefinedModel":
+        self = super().__new__(cls, name)
+        self.uses, self.args = uses or name, dict(args or {})
+        return self
 
 
 def dtype_name(text: object) -> str:
@@ -40,7 +67,7 @@ def dtype_name(text: object) -> str:
     raise ValueError(f"unknown dtype. {nearest(word, [*DTYPES, 'fp32', 'fp16', 'bf16'])}")
 
 
-def split_model(model: str) -> tuple[str, str]:
+def split_model(model: str, other_names: Iterable[str] = ()) -> tuple[str, str]:
     """("builtin", name), (library, name) or (file, function)."""
     if model in BUILTIN_MODELS:
         return "builtin", model
@@ -49,8 +76,26 @@ def split_model(model: str) -> tuple[str, str]:
         return source, name
     raise ValueError(
         "not a model. Give a built-in name, torchvision:NAME, timm:NAME, hf:NAME or "
-        f"FILE.py:FUNCTION. {nearest(model, BUILTIN_MODELS)}"
+        f"FILE.py:FUNCTION. {nearest(model, [*BUILTIN_MODELS, *other_names])}"
     )
+
+
+def split_optimizer(given: Any) -> tuple[str, dict[str, Any]]:
+    """A name in OPTIMIZERS or FILE.py:FUNCTION, and its options."""
+    options = dict(given) if isinstance(given, dict) else {"name": given}
+    name = options.pop("name", None) or options.pop("uses", None)
+    if not isinstance(name, str):
+        raise ValueError("needs a name, as in `AdamW` or `{name: AdamW, weight_decay: 0.1}`.")
+    file, _, function = name.strip().rpartition(":")
+    if file.endswith(".py") and function.isidentifier():
+        return name.strip(), options
+    spellings = {known.lower(): known for known in OPTIMIZERS}
+    word = name.strip().lower().removeprefix("torch.optim.")
+    if word not in spellings:
+        raise ValueError(
+            f"not an optimizer. Give torch's name or FILE.py:FUNCTION. {nearest(word, spellings)}"
+        )
+    return spellings[word], options
 
 
 def hub_repository(model: str) -> str:

@@ -99,6 +99,12 @@ def free_name(name: str, taken: Container[str], prefix: str) -> str:
     return name
 
 
+def trace_name(mode: str, model_index: int, rank: int | None) -> str:
+    """The file of a profiled step. A job's second and later models are numbered."""
+    model = f"-model{model_index + 1}" if model_index else ""
+    return f"trace-{mode}{model}{'' if rank is None else f'-rank{rank}'}.json.gz"
+
+
 def parse(data: bytes, where: str) -> Record:
     try:
         record = json.loads(data, parse_constant=_refuse)

@@ -1,7 +1,9 @@
-"""Reads an experiment's parameters from its source, without running any of it."""
+"""Reads a function's parameters from its source, without running any of it."""
 
 import ast
-from dataclasses import dataclass
+import contextlib
+import re
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,51 +15,118 @@ class Parameter:
     annotation: ast.expr | None
     default: ast.expr | None  # None where the config must give a value
 
+    def is_of(self, kind: str) -> bool:
+        """Whether its annotation names the type, alone or within another."""
+        text = ast.unparse(self.annotation) if self.annotation else ""
+        return not text.startswith("Literal") and kind in re.findall(r"\w+", text)
+
 
 @dataclass(frozen=True)
 class Signature:
     parameters: dict[str, Parameter]
-    takes_any: bool  # run has **kwargs
-    ranks: int  # the file's RANKS: the default for the entry's `ranks`
-    presets: dict[str, dict[str, Any]]  # the file's PRESETS: defaults that differ by preset
-    doc: str  # of the file
-    run_doc: str
+    takes_any: bool  # it has **kwargs
+    ranks: int = 1  # the file's RANKS: the default for the entry's `ranks`
+    presets: dict[str, dict[str, Any]] = field(default_factory=dict)  # defaults by preset
+    doc: str = ""  # of the file
+    run_doc: str = ""
+    defaults: dict[str, Any] = field(default_factory=dict)  # those that are literals
+    expected_s: dict[str, float] = field(default_factory=dict)  # by preset, with the defaults
+
+    @property
+    def takes_model_args(self) -> bool:
+        """`model_args` is then ours to hand to the models, and not a parameter of its own."""
+        has_model = any(parameter.is_of("Model") for parameter in self.parameters.values())
+        return has_model and "model_args" not in self.parameters
 
 
 def read_signature(path: Path) -> Signature:
-    try:
-        tree = ast.parse(path.read_bytes(), filename=str(path))
-    except SyntaxError as error:
-        raise RigError(f"{path}, line {error.lineno}: {error.msg}") from None
-    runs = [node for node in tree.body if isinstance(node, ast.FunctionDef) and node.name == "run"]
-    if not runs or not (runs[-1].args.posonlyargs or runs[-1].args.args):
+    """Of an experiment's `run`."""
+    tree = _parse(path)
+    run = _function(tree, "run")
+    if run is None or not (run.args.posonlyargs or run.args.args):
         raise RigError(f"{path} must define a function run(ctx, ...) at its top level.")
-    args = runs[-1].args
-    positional = [*args.posonlyargs, *args.args]
-    defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults, *args.kw_defaults]
-    pairs = list(zip([*positional, *args.kwonlyargs], defaults, strict=True))[1:]
+    parameters = dict(list(_parameters(run).items())[1:])
     return Signature(
-        parameters={arg.arg: Parameter(arg.annotation, default) for arg, default in pairs},
-        takes_any=args.kwarg is not None,
+        parameters=parameters,
+        takes_any=run.args.kwarg is not None,
         ranks=_constant(tree, "RANKS", 1, path),
         presets=_constant(tree, "PRESETS", {}, path),
         doc=ast.get_docstring(tree) or "",
-        run_doc=ast.get_docstring(runs[-1]) or "",
+        run_doc=ast.get_docstring(run) or "",
+        defaults=_literal_defaults(tree, parameters),
+        expected_s=_constant(tree, "EXPECTED_S", {}, path),
     )
 
 
-def _constant(tree: ast.Module, name: str, default: Any, path: Path) -> Any:
+def read_function(path: Path, name: str) -> Signature:
+    """Of a model's function. One that is imported, computed or wrapped may take anything."""
+    tree = _parse(path)
+    function = _function(tree, name)
+    if function is None:
+        return Signature({}, takes_any=True)
+    parameters = _parameters(function)
+    for arg in function.args.posonlyargs:  # no config key can reach one
+        del parameters[arg.arg]
+    if function.decorator_list:
+        parameters = {key: each for key, each in parameters.items() if each.default}
+    return Signature(
+        parameters=parameters,
+        takes_any=function.args.kwarg is not None or bool(function.decorator_list),
+        run_doc=ast.get_docstring(function) or "",
+        defaults=_literal_defaults(tree, parameters),
+    )
+
+
+def _parse(path: Path) -> ast.Module:
+    try:
+        return ast.parse(path.read_bytes(), filename=str(path))
+    except SyntaxError as error:
+        raise RigError(f"{path}, line {error.lineno}: {error.msg}") from None
+
+
+def _function(tree: ast.Module, name: str) -> ast.FunctionDef | None:
+    functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
+    return functions.get(name)
+
+
+def _parameters(function: ast.FunctionDef) -> dict[str, Parameter]:
+    args = function.args
+    positional = [*args.posonlyargs, *args.args]
+    defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults, *args.kw_defaults]
+    pairs = zip([*positional, *args.kwonlyargs], defaults, strict=True)
+    return {arg.arg: Parameter(arg.annotation, default) for arg, default in pairs}
+
+
+def _literal_defaults(tree: ast.Module, parameters: dict[str, Parameter]) -> dict[str, Any]:
+    """A default may also be the name of a literal constant."""
+    defaults = {}
+    for name, parameter in parameters.items():
+        node = parameter.default
+        if isinstance(node, ast.Name):
+            node = _assigned(tree, node.id)
+        if node is not None:
+            with contextlib.suppress(ValueError):
+                defaults[name] = ast.literal_eval(node)
+    return defaults
+
+
+def _assigned(tree: ast.Module, name: str) -> ast.expr | None:
     for node in tree.body:
-        if not isinstance(node, ast.Assign | ast.AnnAssign) or node.value is None:
-            continue
-        targets = node.targets if isinstance(node, ast.Assign) else [node.target]
-        if any(isinstance(target, ast.Name) and target.id == name for target in targets):
-            try:
-                value = ast.literal_eval(node.value)
-            except ValueError:
-                value = None
-            if not isinstance(value, type(default)):
-                kind = type(default).__name__
-                raise RigError(f"{path}, line {node.lineno}: {name} must be a literal {kind}.")
-            return value
-    return default
+        if isinstance(node, ast.Assign | ast.AnnAssign):
+            targets = node.targets if isinstance(node, ast.Assign) else [node.target]
+            if any(isinstance(target, ast.Name) and target.id == name for target in targets):
+                return node.value
+    return None
+
+
+def _constant(tree: ast.Module, name: str, default: Any, path: Path) -> Any:
+    if (node := _assigned(tree, name)) is None:
+        return default
+    try:
+        value = ast.literal_eval(node)
+    except ValueError:
+        value = None
+    if not isinstance(value, type(default)):
+        kind = type(default).__name__
+        raise RigError(f"{path}, line {node.lineno}: {name} must be a literal {kind}.")
+    return value

@@ -9,13 +9,14 @@ import importlib.util
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
+from typing import Any
 
 from torchrig import locations
-from torchrig.errors import RigError
+from torchrig.errors import RigError, nearest
 
 loaded: dict[str, str] = {}  # path to digest
 
@@ -59,6 +60,14 @@ def load_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+def load_function(path: Path, name: str) -> Callable[..., Any]:
+    file = load_file(path)
+    if not callable(function := getattr(file, name, None)):
+        functions = [key for key, value in vars(file).items() if callable(value)]
+        raise RigError(f"{path.name} has no function {name!r}. {nearest(name, functions)}")
+    return function
 
 
 def top_level_modules() -> list[str]:

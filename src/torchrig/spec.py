@@ -34,6 +34,7 @@ class Spec:
     cpus: list[int] = field(default_factory=list)  # an engine's daemon does not inherit affinity
     timeout_s: float = 3600.0
     hosts: list[str] = field(default_factory=lambda: [socket.gethostname()])
+    models: dict[str, dict[str, Any]] = field(default_factory=dict)  # `uses` and `args`, by name
 
     @property
     def scratch(self) -> Path:

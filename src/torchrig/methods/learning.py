@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from torchrig.methods.costs import would_overrun
 from torchrig.methods.team import Team
 from torchrig.metrics import Metric
 from torchrig.models import catalog
@@ -25,6 +26,12 @@ def train_from_loader(ctx: Context, autocast: torch.dtype | None, workers: int, 
     dataset = Clusters(work.batch * math.ceil(max(steps, 16) / EPOCHS), 784, 10, ctx.seed)
     build = partial(LoaderRun, work, dataset, ctx.device, autocast=autocast, workers=workers)
     precision = f"{str(autocast).removeprefix('torch.')} autocast" if autocast else "float32"
+    if autocast and "autocast" not in ctx.configured:
+        # It learns once and is then timed for as long again, on one rank and on all.
+        reason = would_overrun(ctx, work, autocast, 4 * steps)
+        if reason:
+            ctx.omit(f"the training run in {precision}", reason)
+            return
     epochs = {}
     for count in sorted({1, ctx.world_size}):
         team = Team(ctx, count, build)

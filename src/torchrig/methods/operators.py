@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from torchrig.metrics import GFLOPS, PEAK, PERCENT_OF_PEAK, Metric
+from torchrig.metrics import FLOPS_PER_STEP, GFLOPS, PEAK, PERCENT_OF_PEAK
 from torchrig.models import profiling
 from torchrig.numerics import matmul
 from torchrig.worker.context import Context
 
-FLOPS_PER_STEP = Metric("flops_per_step", "FLOP", discrete=True)
 LONGEST_PRODUCT_S = 0.2
 
 
@@ -32,11 +31,11 @@ def record_events(
     ctx: Context, events: profiling.Events, peak: float, labels: dict[str, Any]
 ) -> None:
     clock = ctx.device.type if events.on_device else "cpu"
-    operators, mode = events.by_operator(), {"mode": labels["mode"]}
+    operators = events.by_operator()
     total_s = sum(row["self_s"] for row in operators)
-    rows = [mode | {"on": clock} | row | {"share": row["self_s"] / total_s} for row in operators]
+    rows = [labels | {"on": clock} | row | {"share": row["self_s"] / total_s} for row in operators]
     ctx.table("Operators", rows)
-    ctx.table("Modules", [mode | row for row in events.by_module()])
+    ctx.table("Modules", [labels | row for row in events.by_module()])
     if clock != ctx.device.type:
         ctx.omit(
             "achieved FLOP/s", f"the profiler gives no times on {ctx.device.type}, only launches"

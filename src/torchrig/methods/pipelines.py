@@ -65,11 +65,16 @@ def _layout(placement: Placement, schedule: str, count: int) -> Layout:
     )
 
 
-def over_two_devices(ctx: Context, work: Workload, cuts: list[int]) -> list[Layout]:
+def over_two_devices(
+    ctx: Context, work: Workload, splitter: Splitter, cuts: list[int]
+) -> list[Layout]:
     if len(cuts) != 1:
         return []
     if devices.count(ctx.device.type) < 2:
         ctx.omit("one process over two devices", "it needs two GPUs")
+        return []
+    if not splitter.stages_are_apart(cuts):
+        ctx.omit(f"one process over two devices for {work.name}", "its stages share tensors")
         return []
     layout = Layout(
         "split in one process",

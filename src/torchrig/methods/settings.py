@@ -1,15 +1,12 @@
 """Screens settings against torch's defaults, and confirms those that look faster."""
 
-import time
-
-from torchrig.metrics import Metric
+from torchrig.metrics import COMPILE_TIME
 from torchrig.models.workload import Workload
 from torchrig.numerics import tuning
 from torchrig.numerics.tuning import DEFAULTS, Setting, Tuned, Yardstick
 from torchrig.record import Labels
 from torchrig.worker.context import BUDGET_S, Context
 
-COMPILE_TIME = Metric("compile_time", "s", "lower")
 PROMISING = 0.95  # a time ratio under this earns a second measurement, whatever its interval
 
 
@@ -57,7 +54,7 @@ class Tuner:
         try:
             tuned = Tuned(self.work, setting, ctx.device)
             if setting.name == "compile":
-                ctx.record(COMPILE_TIME, _compile_s(tuned), **labels)
+                ctx.record(COMPILE_TIME, tuned.compile_s(), **labels)
             what, error, allowed = self.yardstick.judge(tuned)
         except RuntimeError as failure:
             ctx.omit(f"{setting.name} for {model}", f"it fails: {str(failure).strip():.200}")
@@ -70,14 +67,3 @@ class Tuner:
         text = f"{setting.name} changes the {what} of {model} by {error:.2g}"
         ctx.finding(f"{text}, where rounding explains {allowed:.2g}. It was not timed.", alarm=True)
         return None
-
-
-def _compile_s(tuned: Tuned) -> float:
-    """How much longer the first step takes than the second."""
-    trainer, seconds = tuned.trainer(lr=0.0), []
-    for _ in range(2):
-        start = time.perf_counter()
-        with tuned.switches():
-            float(trainer.step())
-        seconds.append(time.perf_counter() - start)
-    return seconds[0] - seconds[1]

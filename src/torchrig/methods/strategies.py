@@ -21,7 +21,7 @@ from torchrig.worker import ranks
 from torchrig.worker.context import BUDGET_S, Context
 
 SETTLING_STEPS = 2  # DDP rebuilds its buckets in the second
-VARIANTS_PER_BUDGET = 4
+VARIANTS_PER_BUDGET = 6
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def measure_strategies(
 
     Every rank must call this alike. `baselines` get rows beside the plain single-device step.
     """
-    if work.describe() not in ctx.found["tables"].get("Models", []):
+    if work.name not in [line.get("model") for line in ctx.found["tables"].get("Models", [])]:
         ctx.table("Models", [work.describe()])
     loop = _Loop(ctx, work)
     passed = loop.check(layouts)

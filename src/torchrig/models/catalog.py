@@ -1,11 +1,15 @@
 """Turns a model's name into a workload."""
 
-from collections.abc import Callable, Sequence
+import inspect
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -13,11 +17,13 @@ from torch.nn import functional as F
 from torchrig import locations
 from torchrig.errors import RigError, nearest
 from torchrig.files import file_digest
-from torchrig.models import architectures, hub
+from torchrig.models import architectures, hub, language
+from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.optional import need
-from torchrig.models.workload import Sizes, Workload, classifier, split_inputs
-from torchrig.params import split_model
-from torchrig.sources import load_file
+from torchrig.models.user_models import as_workload, reshaped
+from torchrig.models.workload import Sizes, Workload, classifier
+from torchrig.params import LANGUAGE_MODELS, SMALL, DefinedModel, split_model
+from torchrig.sources import load_function
 
 _WITH_AUX_HEADS = ("googlenet", "inception_v3")
 
@@ -30,26 +36,71 @@ def load(
     input_shape: Sequence[int] | None = None,
     weights: str | None = None,
     seed: int = 0,
+    optimizer: Any = None,
+    model_args: Mapping[str, Any] | None = None,
 ) -> Workload:
     """Build `model` on the CPU. The same seed gives the same weights and data on every rank.
 
     `input_shape` is that of one sample. `weights` is a safetensors file or a state dict.
     """
+    defined = model if isinstance(model, DefinedModel) else DefinedModel(model)
     try:
-        source, name = split_model(model)
+        source, name = split_model(defined.uses)
     except ValueError as error:
-        raise RigError(f"{model!r}: {error}") from None
-    sizes = sizes or Sizes()
+        raise RigError(f"{defined.uses!r}: {error}") from None
+    args, sizes = defined.args | dict(model_args or {}), sizes or Sizes()
     shape = tuple(input_shape) if input_shape else None
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with _seeded(seed):
         if source.endswith(".py"):
-            work = _from_file(model, locations.expand(source, Path.cwd()), name, shape)
+            path = locations.expand(source, Path.cwd())
+            built = _call(defined.uses, load_function(path, name), args)
+            work = as_workload(f"{path.name}:{name}", built, batch, sizes.batch)
+            work = replace(reshaped(work, shape) if shape else work, weights=f"from {name}()")
             work = work.resized(batch or work.batch)
         else:
-            sizes = replace(sizes, batch=batch or sizes.batch)
-            work = replace(_loader(source)(name, sizes, shape), name=model)
+            if batch:
+                sizes = replace(sizes, batch=batch, mlp_factor=1)
+            build = partial(_LOADERS[source], name, sizes, shape)
+            work = replace(_call(defined.uses, build, args), name=defined.uses)
+    work = replace(work, optimizer=OptimizerChoice.of(optimizer))
+    if defined != defined.uses:
+        work = replace(work, name=str(defined))
+    if args or defined != defined.uses:
+        listed = ", ".join(f"{key}={value}" for key, value in args.items())
+        work = replace(work, definition=f"{defined.uses}({listed})")
     return _with_weights(work, weights) if weights else work
+
+
+def load_each(models: str | Sequence[str], sizes: Sizes, **options: Any) -> Iterator[Workload]:
+    """One model or a list, each in turn. Files of one name in two folders keep their folders."""
+    models = [models] if isinstance(models, str) else list(dict.fromkeys(models))
+    short_names = [Path(model).name for model in models]
+    for model in models:
+        work = load(model, sizes, **options)
+        yield replace(work, name=str(model)) if short_names.count(work.name) > 1 else work
+
+
+@contextmanager
+def _seeded(seed: int) -> Iterator[None]:
+    """A Dataset may shuffle or augment with any of the three generators."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    random.seed(seed)
+    np.random.seed(seed)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def _call(model: str, function: Callable[..., Any], args: dict[str, Any]) -> Any:
+    try:
+        inspect.signature(function).bind(**args)
+    except TypeError as error:
+        raise RigError(f"{model}: {error}.") from None
+    return function(**args)
 
 
 def second_implementation(model: str, of: Workload) -> nn.Module:
@@ -62,21 +113,30 @@ def second_implementation(model: str, of: Workload) -> nn.Module:
     return module
 
 
-def _loader(source: str) -> Callable[[str, Sizes, tuple[int, ...] | None], Workload]:
-    if source in ("timm", "hf"):
-        return hub.from_timm if source == "timm" else hub.from_transformers
-    return _from_torchvision if source == "torchvision" else _builtin
-
-
 def _resnet(name: str, classes: int) -> nn.Module:
     from torchvision import models
 
     return models.get_model(name, num_classes=classes)
 
 
-def _builtin(name: str, sizes: Sizes, shape: tuple[int, ...] | None) -> Workload:
+def _language_model(
+    name: str, sizes: Sizes, shape: tuple[int, ...] | None, args: dict[str, Any]
+) -> Workload:
+    family = name.removesuffix("_small")
+    usual = {"tokens": shape[0] if shape else sizes.tokens} | (SMALL if name != family else {})
+    model = _call(name, getattr(language, family), usual | args)
+    text = torch.randint(model.vocab, (sizes.batch, model.tokens + 1))
+    inputs = text[:, :-1].contiguous(), text[:, 1:].contiguous()
+    return Workload("", model, inputs, criterion=lambda loss, _: loss)
+
+
+def _builtin(name: str, sizes: Sizes, shape: tuple[int, ...] | None, /, **args: Any) -> Workload:
+    if name.removesuffix("_small") in LANGUAGE_MODELS:
+        return _language_model(name, sizes, shape, args)
+    if args:
+        raise RigError(f"{name} takes no arguments, and was given {', '.join(args)}.")
     if name == "mlp":
-        inputs = torch.randn(sizes.batch, *(shape or (784,)))
+        inputs = torch.randn(sizes.batch * sizes.mlp_factor, *(shape or (784,)))
         module = architectures.mlp(inputs.shape[-1], classes=sizes.classes)
         return classifier(module, inputs, sizes.classes)
     if name.startswith("transformer"):
@@ -104,35 +164,12 @@ def _from_torchvision(name: str, sizes: Sizes, shape: tuple[int, ...] | None) ->
     return classifier(module, torch.randn(sizes.batch, *(shape or (3, pixels, pixels))), 1000)
 
 
-def _from_file(model: str, path: Path, name: str, shape: tuple[int, ...] | None) -> Workload:
-    file = load_file(path)
-    if not callable(build := getattr(file, name, None)):
-        functions = [key for key, value in vars(file).items() if callable(value)]
-        raise RigError(f"{path.name} has no function {name!r}. {nearest(name, functions)}")
-    built = build()
-    if not (isinstance(built, tuple) and len(built) in (2, 3) and isinstance(built[0], nn.Module)):
-        raise RigError(
-            f"{model} must return (module, inputs) or (module, inputs, loss), not {built!r:.80}"
-        )
-    module, inputs, loss = built[0], built[1], built[2] if len(built) > 2 else None
-    work = Workload(f"{path.name}:{name}", module, *split_inputs(inputs), weights=f"from {name}()")
-    if loss is not None:
-        work = replace(work, criterion=lambda output, _: loss(output))
-    return _reshaped(work, shape) if shape else work
-
-
-def _reshaped(work: Workload, shape: tuple[int, ...]) -> Workload:
-    if len(work.tensors) != 1:
-        raise RigError(
-            f"{work.name} has {len(work.tensors)} input tensors, and `input_shape` fits only one. "
-            "Set their shapes in the function."
-        )
-    (old,) = work.tensors.values()
-    new = old.flatten()[torch.randint(old.numel(), (len(old), *shape))]  # keeps dtype and range
-    args = tuple(new if arg is old else arg for arg in work.args)
-    return replace(
-        work, args=args, kwargs={k: new if v is old else v for k, v in work.kwargs.items()}
-    )
+_LOADERS: dict[str, Callable[..., Workload]] = {
+    "builtin": _builtin,
+    "torchvision": _from_torchvision,
+    "timm": hub.from_timm,
+    "hf": hub.from_transformers,
+}
 
 
 def _with_weights(work: Workload, weights: str) -> Workload:

@@ -11,32 +11,55 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchrig.errors import RigError
+from torchrig.errors import RigError, nearest
 from torchrig.models.optional import need
 from torchrig.models.workload import Sizes, Workload, classifier
-from torchrig.params import hub_repository
+from torchrig.params import Size, hub_repository
 
 
-def from_timm(name: str, sizes: Sizes, shape: tuple[int, ...] | None) -> Workload:
+def from_timm(
+    name: str,
+    sizes: Sizes,
+    shape: tuple[int, ...] | None,
+    /,
+    *,
+    pretrained: bool = True,
+    **options: Any,
+) -> Workload:
+    """Other arguments go to `timm.create_model`."""
     timm, repository = need("timm", "timm"), hub_repository(f"timm:{name}")
     with _naming_failures(f"timm:{name}"):
-        module = timm.create_model(f"hf-hub:{repository}", pretrained=True)
+        module = timm.create_model(f"hf-hub:{repository}", pretrained=pretrained, **options)
     images = torch.randn(sizes.batch, *(shape or module.pretrained_cfg["input_size"]))
     work = (
         classifier(module, images, module.num_classes)
         if module.num_classes
         else Workload("", module, (images,))
     )
-    return replace(work, weights=_origin(repository))
+    return replace(work, weights=_origin(repository, pretrained))
 
 
-def from_transformers(name: str, sizes: Sizes, shape: tuple[int, ...] | None) -> Workload:
+def from_transformers(
+    name: str,
+    sizes: Sizes,
+    shape: tuple[int, ...] | None,
+    /,
+    *,
+    pretrained: bool = True,
+    tokens: Size | None = None,
+    **changes: Any,
+) -> Workload:
+    """Other arguments change the model's config, as `num_hidden_layers` does."""
+    sizes = replace(sizes, tokens=tokens or sizes.tokens)
     transformers = need("transformers", "transformers")
     with _naming_failures(f"hf:{name}"):
-        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = _config(transformers, name, changes)
         listed = [getattr(transformers, each, None) for each in config.architectures or []]
         kind = next(filter(None, listed), transformers.AutoModel)  # with the head that it came with
-        module = kind.from_pretrained(name, dtype=torch.float32)
+        if pretrained:
+            module = kind.from_pretrained(name, config=config, dtype=torch.float32)
+        else:
+            module = getattr(kind, "from_config", kind)(config).float().eval()
     accepted = inspect.signature(module.forward).parameters
     inputs = _inputs(module, config, sizes, shape)
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
@@ -44,13 +67,28 @@ def from_transformers(name: str, sizes: Sizes, shape: tuple[int, ...] | None) ->
         inputs["decoder_input_ids"] = torch.randint(vocabulary, (sizes.batch, sizes.tokens))
     if "use_cache" in accepted:
         inputs["use_cache"] = False  # as in training
-    work = Workload("", module, (), inputs, weights=_origin(name))
+    work = Workload("", module, (), inputs, weights=_origin(name, pretrained))
     with torch.no_grad():
         logits = getattr(work.forward(), "logits", None)
     if logits is None or logits.shape[-1] < 2:
         return work
     targets = torch.randint(logits.shape[-1], logits.shape[:-1])
     return replace(work, targets=targets, criterion=_cross_entropy)
+
+
+def _config(transformers: Any, name: str, changes: dict[str, Any]) -> Any:
+    """Built anew from its keys, since some attributes are derived from others."""
+    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if not changes:
+        return config
+    keys = config.to_dict()
+    for key in changes:
+        if not hasattr(config, key):
+            raise RigError(f"The config of hf:{name} has no {key!r}. {nearest(key, keys)}")
+    keys |= {config.attribute_map.get(key, key): value for key, value in changes.items()}
+    if "num_hidden_layers" in changes and "layer_types" not in changes:
+        keys.pop("layer_types", None)
+    return type(config).from_dict(keys)
 
 
 def _inputs(
@@ -82,16 +120,19 @@ def _cross_entropy(output: Any, targets: Tensor) -> Tensor:
     return F.cross_entropy(output.logits.flatten(0, -2), targets.flatten())
 
 
-def _origin(repository: str) -> str:
+def _origin(repository: str, pretrained: bool) -> str:
     from huggingface_hub import try_to_load_from_cache
 
     config = try_to_load_from_cache(repository, "config.json")
-    return f"{repository} at {Path(config).parent.name}" if isinstance(config, str) else repository
+    origin = (
+        f"{repository} at {Path(config).parent.name}" if isinstance(config, str) else repository
+    )
+    return origin if pretrained else f"random, for the config of {origin}"
 
 
 @contextlib.contextmanager
 def _naming_failures(model: str) -> Any:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (OSError, TypeError, ValueError) as error:
         raise RigError(f"Cannot load {model}: {str(error).strip().splitlines()[0]}") from None

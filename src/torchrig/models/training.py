@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from torchrig import devices
+from torchrig.errors import RigError
+from torchrig.models.optimizers import TIMING_RATE, optimizer_state
 from torchrig.models.snapshots import gradients
 from torchrig.models.workload import Workload, storage_bytes
-
-# Timing repeats one batch hundreds of times. A real rate would fit it, and gradients that fall
-# into denormal numbers slow a CPU down. The arithmetic of a step does not depend on the rate.
-TIMING_RATE = 1e-7
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
 
@@ -27,6 +25,10 @@ def autocast_to(device: torch.device, dtype: torch.dtype | None) -> AbstractCont
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype=dtype)
 
 
+def unwrap(module: nn.Module) -> nn.Module:
+    return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
+
+
 class Trainer:
     """Forward, backward and an optimizer step, over one or more chunks of a batch."""
 
@@ -35,7 +37,7 @@ class Trainer:
         chunks: Sequence[Workload],
         device: torch.device,
         autocast: torch.dtype | None = None,
-        make_optimizer: MakeOptimizer = adam,
+        make_optimizer: MakeOptimizer | None = None,
         *,
         scale_loss: bool = True,
     ) -> None:
@@ -43,7 +45,13 @@ class Trainer:
         self.chunks, self.device, self.autocast = list(chunks), device, autocast
         self.module = chunks[0].module
         self._has_stepped = False
-        self.optimizer = make_optimizer([p for p in self.module.parameters() if p.requires_grad])
+        trained = [p for p in self.module.parameters() if p.requires_grad]
+        if not trained:
+            raise RigError(f"{chunks[0].name} has nothing to train: all its weights are frozen.")
+        if make_optimizer:
+            self.optimizer = make_optimizer(trained)
+        else:
+            self.optimizer = chunks[0].optimizer.build(trained, unwrap(self.module))
         # A modest first scale: the default overflows on purpose, and skips the first steps.
         self.scaler = torch.amp.GradScaler(
             device.type, init_scale=256.0, enabled=scale_loss and autocast is not None
@@ -102,14 +110,3 @@ class Trainer:
         """DDP reduces gradients over the ranks in every backward, unless it is told not to."""
         no_sync = getattr(self.module, "no_sync", None)
         return nullcontext() if wanted or no_sync is None else no_sync()
-
-
-def optimizer_state(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """The per-element state that this rank holds, without step counters."""
-    local = getattr(optimizer, "optim", optimizer)  # ZeRO wraps the optimizer of its own shard
-    return [
-        value
-        for state in local.state.values()
-        for name, value in state.items()
-        if isinstance(value, Tensor) and name != "step"
-    ]

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from torchrig.errors import RigError
 from torchrig.models.nested import map_tensors, named_tensors
+from torchrig.models.optimizers import OptimizerChoice
 
 
 def default_loss(output: Any) -> Tensor:
@@ -26,6 +27,11 @@ def default_loss(output: Any) -> Tensor:
         raise RigError("The model's output holds no floating-point tensor. Give it a loss.")
     terms = [(t * _directions(t.shape, t.device, i)).mean() for i, t in enumerate(tensors)]
     return sum(terms[1:], terms[0])
+
+
+def projection(output: Any, _: Any) -> Tensor:
+    """The criterion of a model that has no loss."""
+    return default_loss(output)
 
 
 @lru_cache(maxsize=64)
@@ -67,6 +73,7 @@ class Sizes:
     pixels: int = 64  # for built-in image models; others keep the size they were made for
     tokens: int = 32
     classes: int = 10  # for built-in classifiers
+    mlp_factor: int = 1  # the MLP's batch is this much larger, since its samples are so cheap
 
     def in_parts(self, *counts: int) -> "Sizes":
         """A batch that divides into each of `counts` parts, of at least the two BatchNorm needs."""
@@ -83,8 +90,10 @@ class Workload:
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     targets: Tensor | None = None  # one per sample, split along with the inputs
-    criterion: Callable[[Any, Any], Tensor] = lambda output, _: default_loss(output)
+    criterion: Callable[[Any, Any], Tensor] = projection
     weights: str = "random, from the seed"  # where they came from
+    optimizer: OptimizerChoice = field(default_factory=OptimizerChoice)
+    definition: str = ""  # what the config built it from, where its name does not say
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -97,6 +106,15 @@ class Workload:
     @property
     def batch(self) -> int:
         return next((len(t) for t in self.tensors.values() if t.ndim), 1)
+
+    @property
+    def token_ids(self) -> Tensor | None:
+        """The batch's tokens, if this is a model of text."""
+        first = self.kwargs.get("input_ids", next(iter(self.tensors.values()), None))
+        is_text = (
+            first is not None and first.ndim == 2 and first.dtype in (torch.int32, torch.int64)
+        )
+        return first if is_text else None
 
     def forward(self) -> Any:
         return self.module(*self.args, **self.kwargs)
@@ -129,12 +147,19 @@ class Workload:
 
     def describe(self) -> dict[str, Any]:
         shapes = [" x ".join(map(str, t.shape)) for t in self.tensors.values()]
-        return {
+        facts = {
             "model": self.name,
             "parameters": sum(p.numel() for p in self.module.parameters()),
             "inputs": ", ".join(shapes),
             "weights": self.weights,
         }
+        if self.definition:
+            facts["definition"] = self.definition
+        if self.optimizer != OptimizerChoice():
+            facts["optimizer"] = str(self.optimizer)
+        if not all(p.requires_grad for p in self.module.parameters()):
+            facts["trained"] = sum(p.numel() for p in self.module.parameters() if p.requires_grad)
+        return facts
 
     def _select(self, samples: slice | Tensor) -> "Workload":
         batch = self.batch
@@ -152,7 +177,7 @@ def classifier(module: nn.Module, inputs: Tensor, classes: int) -> Workload:
 
 def freeze_unused(work: Workload, device: torch.device) -> list[str]:
     """Parameters that the loss does not reach would leave DDP waiting for their gradients."""
-    probe = work.resized(min(work.batch, 2)).copy(device)
+    probe = work.copy(device)  # the whole batch, since a sample may have an expert to itself
     probe.loss(probe.forward()).backward()
     unused = [n for n, p in probe.module.named_parameters() if p.requires_grad and p.grad is None]
     for name in unused:
@@ -164,6 +189,8 @@ def train_without_dropout(module: nn.Module) -> nn.Module:
     """Batch statistics stay on. Everything random goes off: no two splits draw the same masks."""
     module.eval()
     for part in module.modules():
+        if getattr(getattr(part, "config", None), "use_cache", False):
+            part.config.use_cache = False  # type: ignore[union-attr]  # as transformers' Trainer does
         if isinstance(part, nn.modules.batchnorm._NormBase):
             part.train()
         elif isinstance(part, nn.RNNBase):

@@ -1,9 +1,9 @@
 """Settings that may speed a training step up, and whether the step still computes the same."""
 
+import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,8 +11,10 @@ from torch import Tensor
 
 from torchrig import devices
 from torchrig.models import snapshots
+from torchrig.models.blocks import checkpoint_blocks
 from torchrig.models.nested import map_tensors, named_tensors
-from torchrig.models.training import Trainer, adam
+from torchrig.models.optimizers import retuned
+from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
 from torchrig.numerics import errors
 from torchrig.timing.engine import Variant
@@ -82,9 +84,9 @@ def candidates(work: Workload, device: torch.device) -> dict[str, Setting | str]
         ),
         (
             "fused_optimizer",
-            True,
-            "",
-            ("optimizer = torch.optim.Adam(model.parameters(), fused=True)",),
+            work.optimizer.can_fuse,
+            f"{work.optimizer} has no fused form to switch on",
+            (f"optimizer = torch.optim.{work.optimizer.name}(model.parameters(), fused=True)",),
             {"fused": True},
         ),
         (
@@ -113,6 +115,10 @@ class Tuned:
             self.module.to(memory_format=torch.channels_last)
             args, kwargs = map_tensors(_channels_last, (work.args, work.kwargs))
             work = replace(work, args=args, kwargs=kwargs)
+        if self.options.get("fused"):
+            work = replace(work, optimizer=work.optimizer.fused())
+        if self.options.get("checkpointing"):
+            checkpoint_blocks(work)
         if self.options.get("compile"):
             self.module.compile()
         self.work = work
@@ -124,8 +130,19 @@ class Tuned:
 
     def trainer(self, **adam_options: Any) -> Trainer:
         half = self.options.get("autocast")
-        make = partial(adam, fused=self.options.get("fused"), **adam_options)
-        return Trainer([self.work], self.device, half, make, scale_loss=half == torch.float16)
+        trainer = Trainer([self.work], self.device, half, scale_loss=half == torch.float16)
+        retuned(trainer.optimizer, adam_options)
+        return trainer
+
+    def compile_s(self) -> float:
+        """How much longer the first step takes than the second."""
+        trainer, seconds = self.trainer(lr=0.0), []
+        for _ in range(2):
+            start = time.perf_counter()
+            with self.switches():
+                float(trainer.step())
+            seconds.append(time.perf_counter() - start)
+        return seconds[0] - seconds[1]
 
     def variant(self) -> Variant:
         return Variant(self.trainer().step, context=self.switches)
@@ -169,12 +186,17 @@ class Yardstick:
 
     def judge(self, tuned: Tuned, *, loss_factor: float = 1.0) -> tuple[str, float, float]:
         """The quantity that uses most of its allowance, its error, and that allowance."""
+        found = self.errors(tuned, loss_factor=loss_factor)
+        worst = max(found, key=lambda name: found[name][0] / found[name][1])
+        return worst, *found[worst]
+
+    def errors(self, tuned: Tuned, *, loss_factor: float = 1.0) -> dict[str, tuple[float, float]]:
+        """The error and the allowance of the outputs, the gradients and the update."""
         has_tf32 = "tf32" in devices.native_dtypes(self.device)  # which rounds as float16 does
         dtype = tuned.options.get("autocast") or (torch.float16 if has_tf32 else torch.float32)
         allowed = self._allowance(dtype)
         found = self._errors(tuned.results(self.eps, loss_factor=loss_factor))
-        worst = max(found, key=lambda name: found[name] / allowed[name])
-        return worst, found[worst], allowed[worst]
+        return {name: (error, allowed[name]) for name, error in found.items()}
 
     def _errors(self, results: dict[str, Tensor]) -> dict[str, float]:
         return {name: errors.relative_error(results[name], self.expected[name]) for name in results}

@@ -13,9 +13,11 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from torchrig.models import snapshots
-from torchrig.models.training import TIMING_RATE, Trainer, adam, optimizer_state
+from torchrig.models.optimizers import optimizer_state, retuned
+from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload, storage_bytes
 from torchrig.numerics import errors
+from torchrig.numerics.updates import update_allowance
 from torchrig.parallel.fsdp import fsdp_traffic, padded_bytes, shard_with_fsdp
 from torchrig.parallel.protocol import STEP, Comparison, ParallelStrategy
 from torchrig.parallel.traffic import Traffic
@@ -30,6 +32,7 @@ class Strategy:
     autocast: torch.dtype | None = None
     accumulate: int = 1
     hook: Any = None  # replaces DDP's averaging of a bucket
+    find_unused: bool = False  # some ranks leave some parameters without a gradient
 
 
 def strategy(name: str, half: torch.dtype) -> Strategy:
@@ -41,6 +44,14 @@ def strategy(name: str, half: torch.dtype) -> Strategy:
         "ddp_accumulate": Strategy(accumulate=2),
         "ddp_fp16_gradients": Strategy(hook=fp16_compress_hook),
     }[name]
+
+
+def cannot_run(how: Strategy, work: Workload) -> str | None:
+    if how.engine == "fsdp2" and how.find_unused:
+        return "FSDP2 would hang on parameters that are unused on only some ranks"
+    if how.engine == "zero1" and not work.optimizer.is_torchs:
+        return "torch's ZeRO takes an optimizer's class, and not a function"
+    return None
 
 
 def _sum_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -84,33 +95,35 @@ class Replica(Trainer, ParallelStrategy):
         elif how.engine != "none":
             # Each rank keeps its own BatchNorm statistics, so only gradients travel.
             module = DistributedDataParallel(
-                module, process_group=group, broadcast_buffers=False, gradient_as_bucket_view=True
+                module,
+                process_group=group,
+                broadcast_buffers=False,
+                gradient_as_bucket_view=True,
+                find_unused_parameters=how.find_unused,
             )
             if how.hook:
                 module.register_comm_hook(group, how.hook)
         self.whole = whole.using(module)
         share = self.whole.chunks(self.ranks)[group.rank()]
 
-        def make(parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-            if how.engine != "zero1":
-                return adam(parameters, **adam_options)
-            options = {"lr": TIMING_RATE} | adam_options
-            return ZeroRedundancyOptimizer(parameters, torch.optim.Adam, group, **options)  # type: ignore[arg-type]
-
+        make = self._zero1 if how.engine == "zero1" else None
         super().__init__(share.chunks(how.accumulate), device, how.autocast, make)
+        retuned(self.optimizer, adam_options)
 
     def checks(self) -> Iterator[Comparison]:
         chunks = self.ranks * self.how.accumulate
         truth = Reference(self.work, chunks, self.device, self.how.autocast)
-        for group in self.optimizer.param_groups:
-            group.update(truth.adam_options)
-        for kind, error in truth.errors(self, self.inner).items():
-            yield Comparison(f"{kind} match", error, truth.tolerance(self.how, self.ranks))
+        retuned(self.optimizer, truth.adam_options)
+        found, tolerance = truth.errors(self, self.inner), truth.tolerance(self.how, self.ranks)
+        yield Comparison("gradients match", found["gradients"], tolerance)
+        tolerance += update_allowance(self.work, self.device, truth.adam_options)
+        yield Comparison("updated weights match", found["updated weights"], tolerance)
 
     def controls(self) -> Iterator[Comparison]:
         truth = Reference(self.work, self.ranks, self.device, None)
         labels = {"model": self.work.name, "ranks": self.ranks}
         for name, how in CONTROLS.items():
+            how = replace(how, find_unused=self.how.find_unused)
             broken = Replica(self.work, how, self.device, self.group)
             error = errors.worst_error(broken.checked_step(broken.inner), truth.gradients)
             yield Comparison(name, error, truth.tolerance(how, self.ranks), labels)
@@ -148,30 +161,37 @@ class Replica(Trainer, ParallelStrategy):
         return sizes
 
     def state_in_theory(self, *, padded: bool = True) -> dict[str, int]:
-        """Summed over the ranks. Adam keeps two numbers for each trained one."""
+        """Summed over the ranks."""
         everything, trained = self._whole_parameters, self._trained_parameters()
         if self.how.engine == "fsdp2":
             pad = self.ranks if padded else 1
-            sizes = (
-                padded_bytes(everything, pad),
-                padded_bytes(trained, pad),
-                2 * padded_bytes(trained, 1),
-            )
+            weights, gradients = padded_bytes(everything, pad), padded_bytes(trained, pad)
         else:
-            copies = 1 if self.how.engine == "zero1" else self.ranks
-            weights, gradients = padded_bytes(everything, 1), padded_bytes(trained, 1)
-            sizes = self.ranks * weights, self.ranks * gradients, 2 * copies * gradients
-        return dict(zip(("parameters", "gradients", "optimizer"), sizes, strict=True))
+            weights, gradients = (
+                self.ranks * padded_bytes(each, 1) for each in (everything, trained)
+            )
+        sizes = {"parameters": weights, "gradients": gradients}
+        if (numbers := self.work.optimizer.state_per_weight()) is not None:
+            copies = 1 if self.how.engine in ("zero1", "fsdp2") else self.ranks
+            sizes["optimizer"] = numbers * copies * padded_bytes(trained, 1)
+        return sizes
 
     def traffic_in_theory(self) -> Traffic:
         trained = self._trained_parameters()
         if self.how.engine == "fsdp2":
             return fsdp_traffic(self.units, self.ranks)
         size = sum(2 * p.numel() for p in trained) if self.how.hook else padded_bytes(trained, 1)
-        theory: Traffic = {"all_reduce": (None, size)}  # DDP picks its own buckets
+        flags = 4 * len(trained) if self.how.find_unused else 0  # an int32 for each: who used it
+        theory: Traffic = {"all_reduce": (None, size + flags)}  # DDP picks its own buckets
         if self.how.engine == "zero1":
             theory["broadcast"] = (len(trained), size)
         return theory
+
+    def _zero1(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        choice = self.work.optimizer
+        return ZeroRedundancyOptimizer(
+            parameters, choice.torch_class, self.group, **choice.arguments
+        )
 
     def _trained_parameters(self) -> list[Tensor]:
         return [p for p, on in zip(self._whole_parameters, self._trained, strict=True) if on]
@@ -189,7 +209,7 @@ class Reference:
         trainer.scaler.unscale_(trainer.optimizer)
         self.gradients = snapshots.gradients(trainer.module)
         self.adam_options = {"lr": 1.0, "eps": errors.rms(self.gradients.values())}
-        trainer.optimizer.param_groups[0].update(self.adam_options)
+        retuned(trainer.optimizer, self.adam_options)
         trainer.update()
         self.update = errors.changes(snapshots.weights(trainer.module), self.start)
 
@@ -244,7 +264,7 @@ class OneProcess(Trainer, ParallelStrategy):
 
     def checks(self) -> Iterator[Comparison]:
         truth = Reference(self.work, 2, self.device, None)
-        self.optimizer.param_groups[0].update(truth.adam_options)
+        retuned(self.optimizer, truth.adam_options)
         error = max(truth.errors(self, self.inner).values())
         tolerance = truth.tolerance(Strategy(), 2)
         yield Comparison("gradients and updated weights match", error, tolerance)

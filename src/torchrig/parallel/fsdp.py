@@ -1,14 +1,13 @@
 """Applies FSDP2 to any model, and says what it should send."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
+from torchrig.models.blocks import blocks_of
 from torchrig.models.workload import Workload, local_part
 from torchrig.parallel.traffic import Traffic
 
@@ -17,7 +16,7 @@ def shard_with_fsdp(work: Workload, mesh: DeviceMesh) -> list[list[nn.Parameter]
     """Shard each block, then the root. Gives each unit's parameters as they were; the root last."""
     units, taken = [], set[int]()
     before = list(work.module.parameters())
-    for block in _blocks(work):
+    for block in blocks_of(work):
         units.append(list(block.parameters()))
         taken |= set(map(id, units[-1]))
         fully_shard(block, mesh=mesh)
@@ -35,33 +34,6 @@ def fsdp_traffic(units: list[list[nn.Parameter]], ranks: int) -> Traffic:
         "all_gather": (len(gathers), sum(padded_bytes(unit, ranks) for unit in gathers)),
         "reduce_scatter": (len(scatters), sum(padded_bytes(unit, ranks) for unit in scatters)),
     }
-
-
-def _blocks(work: Workload) -> list[nn.Module]:
-    """The outermost members of containers that run once and have trained weights of their own."""
-    calls = Counter[nn.Module]()
-    hooks = [
-        m.register_forward_hook(lambda m, *_: calls.update([m])) for m in work.module.modules()
-    ]
-    with torch.no_grad():
-        work.resized(min(work.batch, 2)).forward()
-    for hook in hooks:
-        hook.remove()
-    owners = Counter(id(p) for _, p in work.module.named_parameters(remove_duplicate=False))
-
-    def inside(module: nn.Module) -> Iterable[nn.Module]:
-        for child in module.children():
-            own = list(child.parameters())
-            fits = any(p.requires_grad for p in own) and all(owners[id(p)] == 1 for p in own)
-            listed = isinstance(module, nn.Sequential | nn.ModuleList)
-            # A lone layer's output is often changed in place, which would lose FSDP's hook on it.
-            whole = any(child.children()) and calls[child] == 1
-            if listed and fits and whole:
-                yield child
-            else:
-                yield from inside(child)
-
-    return list(inside(work.module))
 
 
 def padded_bytes(tensors: Iterable[Tensor], ranks: int) -> int:

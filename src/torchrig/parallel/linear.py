@@ -2,10 +2,13 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from torchrig.numerics.errors import relative_error
 
 
 def _summed(tensor: Tensor) -> Tensor:
@@ -106,6 +109,18 @@ CONTROLS: dict[str, Layers] = {
     "bias added on every rank": RIGHT | {"row": _RowWithBiasOnEveryRank},
     "split on the wrong axis": {"column": _FirstOnWrongAxis, "row": _SecondOnWrongAxis},
 }
+
+
+def identity_errors(ways: int, seed: int) -> dict[str, float]:
+    """In NumPy: X [A1 A2] = [X A1, X A2], and [X1 X2] [A1; A2] = X1 A1 + X2 A2."""
+    rng = np.random.default_rng(seed)
+    x, a = rng.normal(size=(16, 8 * ways)), rng.normal(size=(8 * ways, 4 * ways))
+    results = {
+        "column": np.hstack([x @ part for part in np.hsplit(a, ways)]),
+        "row": sum(xi @ ai for xi, ai in zip(np.hsplit(x, ways), np.vsplit(a, ways), strict=True)),
+    }
+    expected = torch.as_tensor(x @ a)
+    return {split: relative_error(torch.as_tensor(y), expected) for split, y in results.items()}
 
 
 def whole(module: nn.Module, name: str, local: Tensor) -> Tensor:

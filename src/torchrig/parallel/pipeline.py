@@ -1,7 +1,9 @@
 """Runs stages over ranks with torch.distributed.pipelining."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -12,11 +14,13 @@ from torch.distributed import pipelining
 from torchrig import devices
 from torchrig.models import snapshots
 from torchrig.models.nested import named_tensors
-from torchrig.models.training import Trainer, adam, optimizer_state
+from torchrig.models.optimizers import optimizer_state
+from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload, storage_bytes
 from torchrig.numerics import errors
 from torchrig.parallel.protocol import STEP, Comparison, ParallelStrategy
-from torchrig.parallel.stages import OverDevices, Splitter
+from torchrig.parallel.stage import Stage
+from torchrig.parallel.stages import OverDevices, Splitter, backward_from, stage_inputs
 from torchrig.parallel.timeline import Recorder, Task
 from torchrig.parallel.traffic import Traffic
 from torchrig.timing.engine import Variant
@@ -46,20 +50,51 @@ class Placement:
         self.stages = splitter.stages(cuts)
         self.own = list(range(len(self.stages)))[dist.get_rank() :: dist.get_world_size()]
         self.module = nn.ModuleList(self.stages[index] for index in self.own)
-        self.optimizer = adam(p for p in self.module.parameters() if p.requires_grad)
+        trained = [p for p in self.module.parameters() if p.requires_grad]
+        self.optimizer = splitter.work.optimizer.build(trained, self.module)
+        self.holders: dict[nn.Parameter, set[int]] = defaultdict(set)
+        for index, stage in enumerate(self.stages):
+            for weight in stage.parameters():
+                self.holders[weight].add(index % dist.get_world_size())
+        self.tied: list[tuple[nn.Parameter, Any]] = []  # each with the group that holds it
+        for weight, ranks in self.holders.items():
+            if weight.requires_grad and len(ranks) > 1:
+                group = _group_of(tuple(sorted(ranks)))
+                if dist.get_rank() in ranks:
+                    self.tied.append((weight, group))
 
     def inputs(self, chunk: Workload) -> list[tuple[Tensor, ...]]:
         """What each stage receives for one micro-batch."""
-        found = [tuple(chunk.tensors.values())]
         with torch.no_grad():
-            for stage in self.stages[:-1]:
-                found.append((stage(*found[-1]).requires_grad_(),))
-        return found
+            return stage_inputs(self.stages, chunk)
+
+    def sum_tied_gradients(self) -> None:
+        """Each copy of a tied weight then takes the same update."""
+        for weight, group in self.tied:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+            dist.all_reduce(weight.grad, group=group)
 
     def update(self, recorder: Recorder) -> None:
         with recorder.task(Task("optimizer")):
             self.optimizer.step()
             self.optimizer.zero_grad()
+
+
+@cache
+def _group_of(ranks: tuple[int, ...]) -> Any:
+    return dist.new_group(list(ranks))
+
+
+class _OnMicroBatches(nn.Module):
+    """A schedule cuts up an index, and the stage looks its own micro-batch up by that."""
+
+    def __init__(self, stage: Stage, chunks: list[Workload]) -> None:
+        super().__init__()
+        self.stage, self.chunks = stage, chunks
+
+    def forward(self, *received: Tensor, index: Tensor) -> Any:
+        return self.stage(*received, chunk=self.chunks[int(index)])
 
 
 class Pipeline(ParallelStrategy):
@@ -71,12 +106,10 @@ class Pipeline(ParallelStrategy):
         self.alone: StagesAlone | None = None  # made when it is timed
         self.work, self.recorder = placement.splitter.work, Recorder(placement.device)
         self.chunks = self.work.chunks(micro_batches)
-        count = len(placement.stages)
-        stages = [
-            pipelining.PipelineStage(placement.stages[index], index, count, placement.device)
-            for index in placement.own
-        ]
-        for stage in stages:
+        count, stages = len(placement.stages), []
+        for index in placement.own:
+            module = _OnMicroBatches(placement.stages[index], self.chunks)
+            stages.append(stage := pipelining.PipelineStage(module, index, count, placement.device))
             self._mark(stage, "forward", "forward_one_chunk")
             self._mark(stage, "backward", "backward_one_chunk")
         self._schedule = _SCHEDULES[schedule](
@@ -85,12 +118,15 @@ class Pipeline(ParallelStrategy):
             loss_fn=self._loss,
             scale_grads=False,  # the loss is divided instead, which saves a pass over the weights
         )
-        self._inputs = tuple(self.work.tensors.values()) if 0 in placement.own else ()
-        self._samples = torch.arange(self.work.batch) if count - 1 in placement.own else None
+        self._indexes = torch.arange(micro_batches)  # on the CPU, so reading one waits for nothing
+        self._has_last_stage = count - 1 in placement.own
 
     def backward(self, **options: Any) -> Any:
         self.recorder.begin_step()
-        return self._schedule.step(*self._inputs, target=self._samples, **options)
+        target = self._indexes if self._has_last_stage else None
+        outputs = self._schedule.step(target=target, index=self._indexes, **options)
+        self.placement.sum_tied_gradients()
+        return outputs
 
     def step(self) -> None:
         self.backward(return_outputs=False)
@@ -111,16 +147,17 @@ class Pipeline(ParallelStrategy):
         module = self.work.module
         module.zero_grad()
         own_outputs = self.backward()
-        on_this_rank = set(self.placement.module.parameters())
-        elsewhere = {name for name, p in module.named_parameters() if p not in on_this_rank}
+        holders, rank = self.placement.holders, dist.get_rank()
+        elsewhere = {n for n, p in module.named_parameters() if rank not in holders.get(p, {rank})}
         actual = {name: gradients[name] for name in elsewhere & gradients.keys()}
         actual |= snapshots.gradients(module)
         module.zero_grad()
-        has_last_stage = self._samples is not None
-        return {
-            "gradients": errors.worst_error(actual, gradients),
-            "outputs": errors.worst_error(flat(own_outputs), outputs) if has_last_stage else 0,
-        }
+        found: dict[str, float] = {"gradients": errors.worst_error(actual, gradients), "outputs": 0}
+        if self._has_last_stage:
+            names = [f"output{path}" for path in self.placement.splitter.loss_outputs()]
+            own = dict(zip(names, flat(own_outputs).values(), strict=True))
+            found["outputs"] = errors.worst_error(own, {name: outputs[name] for name in names})
+        return found
 
     def timed_steps(self, silent_group: dist.ProcessGroup) -> dict[str, Variant]:
         self.alone = StagesAlone(self.placement, self.micro_batches)
@@ -130,7 +167,9 @@ class Pipeline(ParallelStrategy):
 
     def held_bytes(self) -> int:
         module, optimizer = self.placement.module, self.placement.optimizer
-        held = [*module.parameters(), *module.buffers(), *optimizer_state(optimizer), *self._inputs]
+        held = [*module.parameters(), *module.buffers(), *optimizer_state(optimizer)]
+        if 0 in self.placement.own:
+            held += self.work.tensors.values()
         return storage_bytes(held)
 
     def peak_bytes(self) -> int | None:
@@ -143,11 +182,14 @@ class Pipeline(ParallelStrategy):
         cuts = [
             cut for index in self.placement.own for cut in (index, index + 1) if 0 < cut <= last
         ]
-        sizes = [inputs[cut][0].nbytes for cut in cuts] * self.micro_batches
-        return {"send": (len(sizes), sum(sizes))}
+        sizes = [tensor.nbytes for cut in cuts for tensor in inputs[cut]] * self.micro_batches
+        theory = {"send": (len(sizes), sum(sizes))}
+        if tied := [weight.nbytes for weight, _ in self.placement.tied]:
+            theory["all_reduce"] = (len(tied), sum(tied))
+        return theory
 
-    def _loss(self, outputs: Any, samples: Tensor) -> Tensor:
-        index = int(samples[0]) // self.chunks[0].batch  # on the CPU, so this waits for nothing
+    def _loss(self, outputs: Any, target: Tensor) -> Tensor:
+        index = int(target)
         share = 0 if self._drop_one and index == 0 else 1 / self.micro_batches
         return share * self.placement.splitter.loss(outputs, self.chunks[index].targets)
 
@@ -176,11 +218,11 @@ class StagesAlone:
         for micro_batch in range(self.micro_batches):
             for index in placement.own:
                 with self.recorder.task(Task("forward", index, micro_batch)):
-                    output = placement.stages[index](*self.inputs[index])
+                    output = placement.stages[index](*self.inputs[index], chunk=self.chunk)
                     if index == len(placement.stages) - 1:
                         output = placement.splitter.loss(output, self.chunk.targets)
                 with self.recorder.task(Task("backward", index, micro_batch)):
-                    output.backward(output.detach())
+                    backward_from(output)
                 for tensor in self.inputs[index]:
                     tensor.grad = None
         placement.update(self.recorder)
@@ -224,7 +266,8 @@ def _tolerance(work: Workload) -> float:
 
 
 def flat(output: Any) -> dict[str, Tensor]:
-    return {str(i): snapshots.snapshot(t) for i, t in enumerate(named_tensors(output).values())}
+    tensors = named_tensors(output, "output")
+    return {path: snapshots.snapshot(torch.atleast_1d(tensor)) for path, tensor in tensors.items()}
 
 
 def on_one_device(work: Workload, micro_batches: int) -> tuple[errors.Tensors, errors.Tensors]:
@@ -237,4 +280,7 @@ def on_one_device(work: Workload, micro_batches: int) -> tuple[errors.Tensors, e
         (chunk.loss(output) / micro_batches).backward()
     gradients = snapshots.gradients(work.module)
     work.module.zero_grad()
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}, gradients
+    shared = [
+        name for name in parts[0] if all(part[name].shape == parts[0][name].shape for part in parts)
+    ]
+    return {name: torch.cat([part[name] for part in parts]) for name in shared}, gradients

@@ -1,177 +1,128 @@
-"""Cuts a single-device model into stages."""
+"""Chooses where to cut a single-device model, and makes its stages."""
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from dataclasses import replace
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import Tensor, nn
 
 from torchrig.errors import RigError, nearest
 from torchrig.models.nested import map_tensors, named_tensors
-from torchrig.models.workload import Workload
+from torchrig.models.workload import Workload, move
+from torchrig.parallel.cuts import CannotSplit, Cuts
+from torchrig.parallel.graph import Call, Graph
+from torchrig.parallel.stage import Stage
 from torchrig.timing.engine import measure
 
 
-class CannotSplit(Exception):
-    """A fact about the model, which skips it. A mistake in the config is a RigError."""
-
-
-class _Flat(nn.Module):
-    """Gives any model the one signature that fx can always trace."""
-
-    def __init__(self, work: Workload) -> None:
-        super().__init__()
-        self.model, self.inputs = work.module, (work.args, work.kwargs)
-
-    def forward(self, tensors: Any) -> Any:
-        index = {path: i for i, path in enumerate(named_tensors(self.inputs))}
-        args, kwargs = map_tensors(lambda path, _: tensors[index[path]], self.inputs)
-        return self.model(*args, **kwargs)
-
-
-class Stage(nn.Module):
-    """Takes tensors and gives tensors. It shares its parameters with the whole model."""
-
-    def __init__(self, graph: fx.GraphModule, first: bool) -> None:
-        super().__init__()
-        self.graph, self.first = graph, first
-
-    def forward(self, *tensors: Tensor) -> Any:
-        outputs = named_tensors(self.graph(tensors if self.first else tensors[0]))
-        flat = tuple(tensor.contiguous() for tensor in outputs.values())
-        return flat[0] if len(flat) == 1 else flat
-
-
 class Splitter:
-    """Finds the places where one tensor is all that the rest of the model needs."""
-
     def __init__(self, work: Workload) -> None:
         self.work = work
-        try:
-            self.traced = fx.symbolic_trace(_Flat(work))
-        except Exception as error:
-            raise CannotSplit(
-                f"torch.fx cannot trace it ({str(error).splitlines()[0]:.160})"
-            ) from None
-        self.nodes = list(self.traced.graph.nodes)
-        self._changed_later: set[fx.Node] = set()
-        self.cuts: dict[str, int] = {}  # module name to the position of its last node
-        self._find_cuts()
+        self._cuts_for = cache(lambda batch: Cuts(Graph(work.resized(batch))))
+        self._cuts = self._cuts_for(min(2, work.batch))
+        self._ends = _ends(self._cuts.graph)
+        self._obstacle = ""  # why the last place that was looked at is no cut
+
+    @cached_property
+    def cuts(self) -> dict[str, int]:
+        """The places to balance over: between blocks, and wherever a single tensor crosses."""
+        blocks, places = _outermost_members(self.work.module), {}
+        for name, position in self._ends.items():
+            try:
+                crossing = len(self._cuts.crossing(position))
+            except CannotSplit as obstacle:
+                self._obstacle = str(obstacle)
+                continue
+            if crossing == 1 or (crossing and name in blocks):
+                places[name] = position
+        return places
 
     def positions(self, names: Sequence[str]) -> list[int]:
         for name in names:
-            if name not in self.cuts:
+            if name not in self._ends:
                 known = name in dict(self.work.module.named_modules())
-                why = "more than one tensor crosses there" if known else "it has no such module"
+                why = (
+                    "nothing is called after it, or it never is"
+                    if known
+                    else "it has no such module"
+                )
                 hint = nearest(name, self.cuts)
                 raise RigError(f"cuts: cannot cut {self.work.name} after {name!r}: {why}. {hint}")
-        found = sorted({self.cuts[name] for name in names})
-        if len(found) < len(names) or not all(map(_trains, self.stages(found))):
-            raise RigError(
-                f"cuts: {list(names)} leave a stage of {self.work.name} nothing to train."
-            )
-        return found
+        positions = sorted({self._ends[name] for name in names})
+        if len(positions) < len(names) or not all(map(_has_weights, self.stages(positions))):
+            raise RigError(f"cuts: {list(names)} leave a stage of {self.work.name} no weights.")
+        return positions
 
     def name_of(self, position: int) -> str:
-        return next(name for name, at in self.cuts.items() if at == position)
+        return next(name for name, at in self._ends.items() if at == position)
 
     def stages(self, positions: Sequence[int]) -> list[Stage]:
-        edges = [0, *positions, len(self.nodes) - 2]
-        return [self._stage(start, end) for start, end in pairwise(edges)]
+        edges: list[Any] = [0, *positions, None]
+        return [Stage(self.work, self._cuts_for, start, end) for start, end in pairwise(edges)]
 
     def segment_times(self, chunk: Workload, budget_s: float) -> list[float]:
         """Forward and backward seconds between each two neighbouring cuts."""
-        inputs, steps = tuple(chunk.tensors.values()), {}
-        for index, stage in enumerate(self.stages(sorted(set(self.cuts.values())))):
-            steps[index] = lambda stage=stage, inputs=inputs: _forward_and_backward(stage, inputs)
-            outputs = named_tensors(stage(*inputs)).values()
-            inputs = tuple(t.detach().requires_grad_(t.is_floating_point()) for t in outputs)
-        timings = measure(steps, budget_s, device=inputs[0].device)
+        stages = self.stages(sorted(set(self.cuts.values())))
+        steps = {
+            index: partial(forward_and_backward, stage, received, chunk)
+            for index, (stage, received) in enumerate(
+                zip(stages, stage_inputs(stages, chunk), strict=True)
+            )
+        }
+        timings = measure(steps, budget_s, device=next(iter(chunk.tensors.values())).device)
         self.work.module.zero_grad()
         return [timings[index].value for index in steps]
 
     def balanced(self, times: Sequence[float], count: int) -> list[int]:
         """The cuts that make the slowest of `count` stages as fast as it can be."""
         positions = sorted(set(self.cuts.values()))
-        trains = [_trains(stage) for stage in self.stages(positions)]
+        weighted = [_has_weights(stage) for stage in self.stages(positions)]
 
         @cache
         def best(start: int, left: int) -> tuple[float, tuple[int, ...]]:
             if left == 1:
-                return (sum(times[start:]) if any(trains[start:]) else math.inf), ()
-            options = [
-                (max(sum(times[start:end]), rest[0]), (positions[end - 1], *rest[1]))
-                for end in range(start + 1, len(times))
-                if any(trains[start:end]) and (rest := best(end, left - 1))
-            ]
+                return (sum(times[start:]) if any(weighted[start:]) else math.inf), ()
+            options = []
+            for end in range(start + 1, len(times)):
+                if any(weighted[start:end]):
+                    slowest, rest = best(end, left - 1)
+                    options.append(
+                        (max(sum(times[start:end]), slowest), (positions[end - 1], *rest))
+                    )
             return min(options, default=(math.inf, ()))
 
         slowest, chosen = best(0, count)
         if math.isinf(slowest):
-            raise CannotSplit(f"it does not divide into {count} stages that each have weights")
+            reason = f"it does not divide into {count} stages that each have weights"
+            raise CannotSplit(f"{reason}: {self._obstacle}" if self._obstacle else reason)
         return list(chosen)
+
+    def stages_are_apart(self, positions: Sequence[int]) -> bool:
+        """Whether each weight and buffer that is read lies in a module that only one stage runs."""
+        stages, graph = self.stages(positions), self._cuts.graph
+        held = [t for stage in stages for t in (*stage.parts.parameters(), *stage.parts.buffers())]
+        whole = {*self.work.module.parameters(), *self.work.module.buffers()}
+        skipped = set(self._cuts.skipped(positions[-1]))
+        before = [call for call in graph.calls if call.position <= positions[-1]]
+        outermost = [call for call in before if call.parent not in before]
+        return len(held) == len(whole) == len(set(held)) and skipped >= set(outermost)
+
+    def loss_outputs(self) -> list[str]:
+        return self._cuts.loss_outputs()
 
     def loss(self, outputs: Any, targets: Tensor | None) -> Tensor:
         """The workload's loss, from the last stage's flat outputs."""
-        flat = iter(outputs if isinstance(outputs, tuple | list) else [outputs])
-        return self.work.criterion(map_tensors(lambda *_: next(flat), self._output), targets)
+        given = dict(zip(self.loss_outputs(), named_tensors(outputs).values(), strict=True))
 
-    def _find_cuts(self) -> None:
-        seen = _Values(self.traced)
-        with torch.no_grad():
-            small = self.work.resized(min(2, self.work.batch))
-            seen.run(tuple(small.tensors.values()))
-            self._output = small.forward()  # in the model's own containers, not fx's frozen ones
-        self._changed_later = {node for node, (t, was) in seen.tensors.items() if t._version != was}
-        position = {node: i for i, node in enumerate(self.nodes)}
-        last_use = {
-            node: max(map(position.__getitem__, node.users), default=0) for node in position
-        }
-        last_of: dict[Any, int] = {}  # for modules by name, and for parameters
-        for i, node in enumerate(self.nodes):
-            last_of |= dict.fromkeys([*_enclosing(node), *self._parameters(node)], i)
-        reach = 0  # of everything before this node, as a value or as a shared weight
-        for i, node in enumerate(self.nodes[:-2]):
-            reach = max([reach, *(last_of[p] for p in self._parameters(node))])
-            if reach <= i and node in seen.tensors and node.users:
-                self.cuts |= {name: i for name in _enclosing(node) if last_of[name] == i}
-            reach = max(reach, last_use[node])
+        def restored(path: str, like: Tensor) -> Tensor:
+            tensor = given.get(path, like)
+            return tensor.reshape(()) if like.ndim == 0 else tensor
 
-    def _parameters(self, node: fx.Node) -> list[int]:
-        if node.op == "call_module":
-            return [id(p) for p in self.traced.get_submodule(str(node.target)).parameters()]
-        if node.op == "get_attr":
-            return [id(p) for name, p in self.traced.named_parameters() if name == node.target]
-        return []
-
-    def _stage(self, start: int, end: int) -> Stage:
-        graph = fx.Graph()
-        given = graph.placeholder("x")
-        if self.nodes[start] in self._changed_later:
-            given = graph.call_method("clone", (given,))  # a received tensor is a leaf
-        copies = {self.nodes[start]: given}
-        for node in self.nodes[start + 1 : end + 1]:
-            copies[node] = graph.node_copy(node, copies.__getitem__)
-        if end == len(self.nodes) - 2:
-            graph.node_copy(self.nodes[-1], copies.__getitem__)
-        else:
-            graph.output(copies[self.nodes[end]])
-        return Stage(fx.GraphModule(self.traced, graph), first=start == 0)
-
-
-class _Values(fx.Interpreter):
-    def __init__(self, module: fx.GraphModule) -> None:
-        super().__init__(module)
-        self.tensors: dict[fx.Node, tuple[Tensor, int]] = {}
-
-    def run_node(self, n: fx.Node) -> Any:
-        value = super().run_node(n)
-        if isinstance(value, Tensor) and value.is_floating_point():
-            self.tensors[n] = (value, value._version)
-        return value
+        return self.work.criterion(map_tensors(restored, self._cuts.graph.root.template), targets)
 
 
 class OverDevices(nn.Module):
@@ -179,13 +130,40 @@ class OverDevices(nn.Module):
 
     def __init__(self, stages: Sequence[Stage], places: Sequence[torch.device]) -> None:
         super().__init__()
+        work = stages[0].work
+        for stage in stages:
+            stage.route(work.batch)  # while the whole model can still run
         self.stages = nn.ModuleList(s.to(place) for s, place in zip(stages, places, strict=True))
         self.places = places
+        self.chunks = [
+            replace(work, args=move(work.args, place), kwargs=move(work.kwargs, place))
+            for place in places
+        ]
 
-    def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:
-        for stage, place in zip(self.stages, self.places, strict=True):
-            tensors = tuple(named_tensors(stage(*(t.to(place) for t in tensors))).values())
-        return tuple(t.to(self.places[0]) for t in tensors)  # where the targets are
+    def forward(self, *_: Tensor) -> tuple[Tensor, ...]:
+        tensors: tuple[Tensor, ...] = ()
+        for stage, place, chunk in zip(self.stages, self.places, self.chunks, strict=True):
+            tensors = tuple(named_tensors(stage(*move(tensors, place), chunk=chunk)).values())
+        return tuple(move(tensors, self.places[0]))  # where the targets are
+
+
+def stage_inputs(stages: Sequence[Stage], chunk: Workload) -> list[tuple[Tensor, ...]]:
+    """What each stage receives for one micro-batch."""
+    inputs: list[tuple[Tensor, ...]] = [()]
+    for stage in stages[:-1]:
+        outputs = named_tensors(stage(*inputs[-1], chunk=chunk)).values()
+        inputs.append(tuple(tensor.detach().requires_grad_() for tensor in outputs))
+    return inputs
+
+
+def forward_and_backward(stage: Stage, received: tuple[Tensor, ...], chunk: Workload) -> None:
+    backward_from(stage(*received, chunk=chunk))
+
+
+def backward_from(output: Any) -> None:
+    """With any gradient, since only the time matters."""
+    if tensors := [t for t in named_tensors(output).values() if t.requires_grad]:
+        torch.autograd.backward(tensors, [t.detach() for t in tensors])
 
 
 def layer_summary(work: Workload, stages: Sequence[Stage], places: Sequence[str]) -> list[Any]:
@@ -216,17 +194,32 @@ def layer_summary(work: Workload, stages: Sequence[Stage], places: Sequence[str]
     return list(rows.values())
 
 
-def _enclosing(node: fx.Node) -> list[str]:
-    """The names of the modules that `node` lies in, outermost first."""
-    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    return [path.removeprefix("model.") for path in paths if path != "model"]
+def _ends(graph: Graph) -> dict[str, int]:
+    """The cut after each module's last call, outermost names first.
+
+    Calls with no operator between their returns share a cut. A list ends with its last member.
+    """
+    calls: list[Call] = [call for call in graph.calls[1:] if call.end < graph.root.end]
+    last_to_return = {call.end: call.position for call in sorted(calls, key=lambda c: c.position)}
+    ends: dict[str, int] = {}
+    for call in graph.calls[1:]:
+        parts = call.name.split(".")
+        for name in (".".join(parts[: count + 1]) for count in range(len(parts))):
+            ends[name] = max(ends.get(name, 0), call.end)
+    return {name: last_to_return[end] for name, end in ends.items() if end in last_to_return}
 
 
-def _trains(stage: nn.Module) -> bool:
-    return any(p.requires_grad for p in stage.parameters())
+def _outermost_members(module: nn.Module) -> set[str]:
+    """The model's own children, and the members of its outermost lists of blocks."""
+
+    def members(parent: nn.Module, prefix: str) -> set[str]:
+        children = {f"{prefix}{name}": child for name, child in parent.named_children()}
+        if isinstance(parent, nn.Sequential | nn.ModuleList):
+            return set(children)
+        return {inner for name, child in children.items() for inner in members(child, f"{name}.")}
+
+    return {name for name, _ in module.named_children()} | members(module, "")
 
 
-def _forward_and_backward(stage: Stage, inputs: tuple[Tensor, ...]) -> None:
-    outputs = [t for t in named_tensors(stage(*inputs)).values() if t.requires_grad]
-    if outputs:
-        torch.autograd.backward(outputs, [t.detach() for t in outputs])
+def _has_weights(stage: nn.Module) -> bool:
+    return next(stage.parameters(), None) is not None

@@ -1,11 +1,10 @@
 """Tensor parallelism by a plan, through our own layers or through DTensor."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from fnmatch import fnmatchcase
 from functools import cache, partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -15,75 +14,27 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor import parallel as tp
 
 from torchrig import devices
-from torchrig.errors import RigError, nearest
 from torchrig.models import catalog, snapshots
 from torchrig.models.nested import map_tensors, named_tensors
-from torchrig.models.training import Trainer, adam
+from torchrig.models.optimizers import OptimizerChoice, retuned
+from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload, local_part
 from torchrig.numerics import errors
+from torchrig.numerics.updates import update_allowance
 from torchrig.parallel import fsdp, linear, traffic
+from torchrig.parallel.heads import fit_head_counts
+from torchrig.parallel.plans import BLOCK_PARTS, Plan, replicated_inside
 from torchrig.parallel.protocol import Comparison, ParallelStrategy
-from torchrig.parallel.stages import CannotSplit
 
-Plan = Mapping[str, str]  # module name to "column" or "row"
-BLOCK_PLAN = {
-    "attention.qkv": "column",
-    "attention.out": "row",
-    "mlp.up": "column",
-    "mlp.down": "row",
-}
-BLOCK_PARTS = {
-    "mlp": {"up": "column", "down": "row"},
-    "attention": {"qkv": "column", "out": "row"},
-}
 _NORMS = ("norm1", "norm2")
-_HEAD_COUNTS = ("heads", "num_heads", "n_heads", "num_attention_heads", "num_key_value_heads")
 STEPS = 3
-
-
-def resolve(plan: Plan, module: nn.Module, ranks: int) -> dict[str, str]:
-    """Expand the patterns. DTensor only warns of one that matches nothing, and shards nothing."""
-    modules, found = dict(module.named_modules()), dict[str, str]()
-    for pattern, style in plan.items():
-        if not (names := [name for name in modules if name and fnmatchcase(name, pattern)]):
-            raise RigError(f"plan: {pattern!r} matches no module. {nearest(pattern, modules)}")
-        found |= dict.fromkeys(names, "column" if style.startswith("col") else "row")
-    owners = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
-    for name, style in found.items():
-        layer, parent = modules[name], modules[name.rpartition(".")[0]]
-        if type(layer) is not nn.Linear:
-            raise CannotSplit(
-                f"{name} is a {type(layer).__name__}, and only nn.Linear can be split"
-            )
-        if owners[id(layer.weight)] > 1:
-            raise CannotSplit(f"{name} shares its weight with another module")
-        sizes = {key: getattr(parent, key, None) for key in _HEAD_COUNTS}
-        sizes["features"] = layer.out_features if style == "column" else layer.in_features
-        for key, size in sizes.items():
-            if isinstance(size, int) and size % ranks:
-                what = "features" if key == "features" else "heads"
-                raise RigError(f"{name}: {size} {what} do not divide by {ranks} ranks.")
-    return found
-
-
-def cannot_run(engine: str, work: Workload, ranks: int, *, is_block: bool) -> str | None:
-    if engine == "mesh" and (ranks < 4 or ranks % 2):
-        return "FSDP2 on a 2-D mesh needs an even number of ranks, at least 4"
-    if engine == "mesh" and work.batch % 2:
-        return f"a batch of {work.batch} does not divide between two replicas"
-    if engine == "sequence" and not is_block:
-        return "a plan does not say where a model's tokens can be split"
-    if engine == "sequence" and work.args[0].shape[1] % ranks:
-        return f"{work.args[0].shape[1]} tokens do not divide by {ranks} ranks"
-    return None
+# The engines of one model share its dense results, for as long as that model lives.
+_REFERENCES = WeakKeyDictionary[nn.Module, dict[Any, "Dense"]]()
 
 
 def mixed_adam(parameters: Iterable[nn.Parameter], **options: Any) -> torch.optim.Optimizer:
-    """One group for each kind of tensor: Adam's foreach path, CUDA's default, cannot mix them."""
-    kinds: dict[Any, list[nn.Parameter]] = {}
-    for parameter in parameters:
-        kinds.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    return adam([{"params": group} for group in kinds.values()], **options)  # type: ignore[misc]
+    """Adam over DTensors and plain tensors together."""
+    return OptimizerChoice("Adam", options).build(list(parameters), nn.Module())
 
 
 @cache
@@ -111,6 +62,10 @@ class Split(Trainer, ParallelStrategy):
         self.units: list[list[nn.Parameter]] = []
         work = whole.copy(device)
         self.dense_sizes = {name: p.numel() for name, p in work.module.named_parameters()}
+        self.group: Any = None  # of the ranks that share each split layer; None is all
+        self.partial_weights = [] if engine == "dense" else replicated_inside(work, plan)
+        if engine != "dense":
+            fit_head_counts(work, plan, self.ways)
         if engine == "own":
             for name, style in plan.items():
                 dense: Any = work.module.get_submodule(name)
@@ -119,7 +74,8 @@ class Split(Trainer, ParallelStrategy):
             work = self._with_dtensor(work, _mesh(device.type, self.replicas))
         args, kwargs = map_tensors(_wanting_gradient, (work.args, work.kwargs))
         self.work = replace(work, args=args, kwargs=kwargs)
-        super().__init__([self.work], device, None, lambda ps: mixed_adam(ps, **adam_options))
+        super().__init__([self.work], device)
+        retuned(self.optimizer, adam_options)
 
     def backward(self) -> Tensor:
         for tensor in self.work.tensors.values():
@@ -129,12 +85,15 @@ class Split(Trainer, ParallelStrategy):
             # Each rank saw only its own tokens. Left partial, Adam would reduce these twice.
             if isinstance(p.grad, DTensor) and any(way.is_partial() for way in p.grad.placements):
                 p.grad = p.grad.redistribute(placements=p.placements)  # type: ignore[attr-defined]
+        for name in self.partial_weights:
+            if (gradient := self.module.get_parameter(name).grad) is not None:
+                dist.all_reduce(local_part(gradient), group=self.group)
         return loss
 
     def checks(self) -> Iterator[Comparison]:
         for dtype in _checked_dtypes(self.device):
             work = self.whole.copy(dtype=dtype)
-            dense = Dense(work, self.plan, self.device, self.replicas)
+            dense = self._reference(work, dtype)
             twin = type(self)(
                 work, self.engine, self.plan, self.device, self.layers, **dense.adam_options
             )
@@ -160,7 +119,7 @@ class Split(Trainer, ParallelStrategy):
         hook = self.module.register_forward_hook(lambda _, __, output: outputs.append(output))
         self.backward()
         hook.remove()
-        parts = [named_tensors(output, "output") for output in outputs]
+        parts = [named_tensors(map_tensors(_at_least_1d, output), "output") for output in outputs]
         inputs = {name: t.grad for name, t in self.work.tensors.items() if t.grad is not None}
         found = {
             "outputs": {name: torch.cat([p[name].detach() for p in parts]) for name in parts[0]},
@@ -205,10 +164,20 @@ class Split(Trainer, ParallelStrategy):
                 "all_reduce": small,
             }
         sharding = fsdp.fsdp_traffic(self.units, self.replicas) if self.units else {}
-        return traffic.add({"all_reduce": (count, size)}, sharding)
+        summed = [
+            local_part(self.module.get_parameter(name)).nbytes for name in self.partial_weights
+        ]
+        return traffic.add({"all_reduce": (count + len(summed), size + sum(summed))}, sharding)
+
+    def _reference(self, work: Workload, dtype: torch.dtype) -> "Dense":
+        known = _REFERENCES.setdefault(self.whole.module, {})
+        key = (dtype, self.replicas, tuple(self.plan.items()))
+        if key not in known:
+            known[key] = Dense(work, self.plan, self.device, self.replicas)
+        return known[key]
 
     def _with_dtensor(self, work: Workload, mesh: DeviceMesh) -> Workload:
-        by_tokens = self.engine == "sequence"
+        by_tokens, self.group = self.engine == "sequence", mesh["tensor"].get_group()
         column = {"input_layouts": Shard(1)} if by_tokens else {}
         row = {"output_layouts": Shard(1)} if by_tokens else {}
         styles: dict[str, Any] = {
@@ -270,6 +239,7 @@ class Dense:
         dense = Split(work, "dense", plan, device, **self.adam_options)
         dense.chunks = dense.work.chunks(replicas)
         self.results = dense.results()
+        self._of_optimizer = update_allowance(work, device, self.adam_options)
         self._weight_size = errors.rms(snapshots.weights(dense.module).values())
 
     def tolerance(self, kind: str) -> float:
@@ -278,11 +248,16 @@ class Dense:
         allowed, eps = errors.tolerance(tensors[0].dtype), torch.finfo(tensors[0].dtype).eps
         if not kind.startswith("weights after"):
             return allowed
+        allowed += STEPS * self._of_optimizer
         return allowed + STEPS * eps * max(self._weight_size, 1.0) / errors.rms(tensors)
 
 
 def _checked_dtypes(device: torch.device) -> list[torch.dtype]:
     return [torch.float64, torch.float32] if devices.has_float64(device) else [torch.float32]
+
+
+def _at_least_1d(_: str, tensor: Tensor) -> Tensor:
+    return torch.atleast_1d(tensor)
 
 
 def _wanting_gradient(_: str, tensor: Tensor) -> Tensor:

@@ -205,6 +205,10 @@ def _facts(key: str, found: Record) -> dict[str, str]:
         return {}
     packages = found["environment"].get("packages", {})
     facts |= {f"package {name}": version for name, version in packages.items() if name != "torch"}
+    for name, model in found.get("models", {}).items():
+        facts[f"{key}: parameters of {name}"] = numbers.label_text(
+            {"uses": model["uses"]} | model["args"]
+        )
     return facts | {
         f"{key}: parameter {name}": str(value) for name, value in found["params"].items()
     }

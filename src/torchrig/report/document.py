@@ -1,9 +1,9 @@
 """What a report is made of, before it becomes HTML, Markdown or LaTeX. All text here is plain."""
 
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +34,17 @@ class Code:
 
 
 Item = str | Table | Plot | Code  # a str is a sentence, and a section's first is its headline
+
+
+def of_model(model: str, items: Iterable[Item]) -> Iterator[Item]:
+    """Where one job has several models, everything says which it is about."""
+    for item in items:
+        if isinstance(item, Plot):
+            yield replace(item, name=f"{item.name}-{model}", caption=f"{model}: {item.caption}")
+        elif isinstance(item, str):
+            yield item if model in item else f"{model}: {item}"
+        else:
+            yield replace(item, title=f"{model}: {item.title}")
 
 
 @dataclass

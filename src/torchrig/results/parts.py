@@ -1,6 +1,6 @@
 """What one job measured on one type of device, which is what a view is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,15 @@ class Part:
 
     def facts(self, name: str, /, **cells: Any) -> pd.DataFrame:
         return pd.DataFrame(self.table(name, **cells))
+
+    def of_model(self, model: str) -> "Part":
+        """Without what is labelled with another model."""
+        rows = [row for row in self.all_rows if row["labels"].get("model", model) == model]
+        tables = {
+            name: [line for line in lines if line.get("model", model) == model]
+            for name, lines in self.tables.items()
+        }
+        return replace(self, all_rows=rows, tables=tables)
 
     @cached_property
     def _frame(self) -> pd.DataFrame:

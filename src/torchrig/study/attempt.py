@@ -13,12 +13,13 @@ from torchrig import locations, machine, record
 from torchrig.errors import RigError
 from torchrig.files import digest, write_atomic, write_json
 from torchrig.spec import Spec
-from torchrig.study import cluster, downloads, fingerprint, provenance
+from torchrig.study import cluster, downloads, fingerprint, peaks, provenance
 from torchrig.study import runtime as runtimes
 from torchrig.study.commands import as_seen_inside, worker_command
 from torchrig.study.jobs import Job, Study
 from torchrig.study.node import Start, access
 from torchrig.study.process import supervise
+from torchrig.study.progress import Progress
 from torchrig.study.runtime import Runtime
 
 START_UP_S = 120  # on top of timeout_s, which the worker enforces itself once it is up
@@ -44,7 +45,7 @@ def run_job(study: Study, job: Job, *, scheduled: bool) -> record.Record:
         if runtime.needs_build:
             raise RigError(f"{runtime.name} has no image here. Run `snakemake --cores 1 image`.")
         for model in job.named.hub:
-            downloads.fetch(model)
+            downloads.fetch(model, weights=model in job.named.pretrained)
         # Read before the run: an edit made meanwhile must leave this result stale.
         inputs = fingerprint.Fingerprints(study, None if scheduled else runtime).inputs(job)
         commits = provenance.commits(study.root, study.results)
@@ -64,6 +65,9 @@ def run_job(study: Study, job: Job, *, scheduled: bool) -> record.Record:
     found |= {"uses": job.uses, "sweep": job.sweep, "params": found["params"] | job.params}
     for part in found["environment"].get("parts", []):
         part["params"] |= job.params
+    if job.named.models:
+        found["models"] = job.named.models
+    peaks.share(found, study.results)
     record.publish(folder, found, attempt)
     shutil.rmtree(out / ".work", ignore_errors=True)
     return found
@@ -125,6 +129,7 @@ def _launch(start: Start, *, scheduled: bool) -> record.Record:
             log=out / "log.txt",
             timeout_s=job.timeout_s + START_UP_S,
             lock=spec.lock,
+            progress=Progress.of(study, job),
         )
     finally:
         start.remove_container(0)
@@ -161,6 +166,7 @@ def _spec(start: Start, hosts: list[str]) -> Spec:
         cpus=machine.allowed_cpus() if local else [],
         timeout_s=job.timeout_s,
         hosts=hosts,
+        models=_without_home(job.named.models, [*job.named.code, *job.named.data]),
     )
 
 

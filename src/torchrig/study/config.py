@@ -28,6 +28,10 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
+def read_text(text: str) -> Any:
+    return yaml.load(text, _Loader)
+
+
 def read_file(path: Path) -> dict[str, Any]:
     try:
         found = yaml.load(path.read_bytes(), _Loader)  # bytes, so that YAML sees a byte-order mark

@@ -23,20 +23,22 @@ def folder(model: str) -> Path:
     return cache() / ("models--" + hub_repository(model).replace("/", "--"))
 
 
-def revision(model: str) -> str | None:
-    """The commit whose weights are on this machine, if they all are."""
+def revision(model: str, *, weights: bool = True) -> str | None:
+    """The commit that is on this machine, if its config and any wanted weights all are."""
     ref = folder(model) / "refs/main"
     if not ref.is_file():
         return None
     snapshot = folder(model) / "snapshots" / (commit := ref.read_text().strip())
     has_weights = any(snapshot.glob("*.safetensors")) or any(snapshot.glob("*.bin"))
     partial = any(folder(model).glob("blobs/*.incomplete"))
-    return commit if has_weights and (snapshot / "config.json").exists() and not partial else None
+    if weights and (partial or not has_weights):
+        return None
+    return commit if (snapshot / "config.json").exists() else None
 
 
-def fetch(model: str) -> None:
+def fetch(model: str, *, weights: bool = True) -> None:
     """Download `model`, with progress, unless it is here. A model on disk is never updated."""
-    if revision(model):
+    if revision(model, weights=weights):
         return
     try:
         from huggingface_hub import snapshot_download
@@ -48,14 +50,13 @@ def fetch(model: str) -> None:
         ) from None
     repository = hub_repository(model)
     print(f"Downloading {repository}", flush=True)
+    choices = ["model*.safetensors*", "pytorch_model*.bin*"] if weights else ["config.json"]
     try:
-        for weights in ("model*.safetensors*", "pytorch_model*.bin*"):
-            snapshot_download(
-                repository, allow_patterns=["config.json", weights], cache_dir=cache()
-            )
+        for files in choices:
+            snapshot_download(repository, allow_patterns=["config.json", files], cache_dir=cache())
             if any(folder(model).glob("snapshots/*/*.safetensors")):
                 break
     except Exception as error:
         raise RigError(f"Cannot download {model}: {str(error).strip().splitlines()[0]}") from None
-    if not revision(model):
+    if not revision(model, weights=weights):
         raise RigError(f"Cannot use {model}: {repository} has no config.json with PyTorch weights.")

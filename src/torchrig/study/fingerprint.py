@@ -59,9 +59,14 @@ class Fingerprints:
             "ranks": [job.ranks, job.nodes, job.repeats],
             "experiment file": self._digest(self.study.file(job)),
             "model or data files": {name: self._named_digest(name) for name in files},
-            "hub revisions": {model: downloads.revision(model) for model in job.named.hub},
+            "hub revisions": {
+                model: downloads.revision(model, weights=model in job.named.pretrained)
+                for model in job.named.hub
+            },
             "worker code": self._worker_code,
         }
+        if job.named.models:
+            inputs["models"] = job.named.models
         if self.runtime is None:
             inputs["resources"] = job.resources.model_dump() | {"threads": settings.threads}
         else:

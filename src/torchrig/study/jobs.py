@@ -19,6 +19,7 @@ from torchrig.study.values import explain, refusal
 
 MAX_JOBS = 2000
 TAKEN = {"all", "report", "image", "paper", "archive", "archives", "figures", "traces"}
+_MODEL_ARG = "model_args."
 _SWEPT_BY_RIG = ("ranks", "nodes")
 
 
@@ -77,7 +78,7 @@ def make_study(settings: Settings, root: Path) -> Study:
     jobs = [
         job
         for name, entry in entries.items()
-        for job in _jobs(name, entry, settings.experiments[name], root)
+        for job in _jobs(name, entry, settings, root)
         if not settings.only or name in settings.only
     ]
     return Study(root=root, settings=settings, jobs=jobs)
@@ -119,25 +120,27 @@ def _uses(name: str, entry: Entry, root: Path) -> str:
         raise refusal(f"experiments.{name}.uses", uses, str(error)) from None
 
 
-def _jobs(name: str, entry: Entry, given: dict[str, Any], root: Path) -> Iterator[Job]:
+def _jobs(name: str, entry: Entry, settings: Settings, root: Path) -> Iterator[Job]:
+    given = settings.experiments[name]
     prefix, uses = f"experiments.{name}", _uses(name, entry, root)
     signature = read_signature(experiment_file(uses, root))
     if clash := sorted(signature.parameters.keys() & Entry.model_fields):
         raise RigError(f"{uses}: `{clash[0]}` is one of the rig's keys. Rename that parameter.")
-    if twice := sorted(entry.sweep.keys() & given):
+    if twice := sorted(entry.sweep.keys() & _dotted_keys(given)):
         raise RigError(f"Config: {prefix}.{twice[0]} is given both alone and in `sweep`.")
     fixed = {key: value for key, value in given.items() if key not in Entry.model_fields}
-    checker, seen = Checker(signature, root, prefix), set()
+    checker, seen = Checker(signature, root, prefix, settings.models), set()
     for combination in itertools.product(*entry.sweep.values()):
         point = dict(zip(entry.sweep, combination, strict=True))
         by_rig = {key: point.pop(key) for key in _SWEPT_BY_RIG if key in point}
         own = _entry(name, given | by_rig | {"sweep": None}, [name]) if by_rig else entry
-        params, named = checker.check(fixed | point, [] if point else list(Entry.model_fields))
+        params, named = checker.check(
+            _nested(fixed | point), [] if point else list(Entry.model_fields)
+        )
         ranks = own.ranks or max(signature.ranks, own.nodes)
         if ranks % own.nodes:
             raise refusal(f"{prefix}.ranks", ranks, f"must be a multiple of nodes ({own.nodes}).")
-        known = params | {"ranks": ranks, "nodes": own.nodes}
-        sweep = {key: _scalar(known.get(key)) for key in entry.sweep}
+        sweep = _labels(list(entry.sweep), params | {"ranks": ranks, "nodes": own.nodes})
         if (key := f"{name}/{_folder(sweep)}" if sweep else name) in seen:
             raise refusal(f"{prefix}.sweep", sweep, "this combination comes twice.")
         seen.add(key)
@@ -156,8 +159,36 @@ def _jobs(name: str, entry: Entry, given: dict[str, Any], root: Path) -> Iterato
         )
 
 
+def _dotted_keys(given: dict[str, Any]) -> set[str]:
+    model_args = given.get("model_args")
+    inner = model_args if isinstance(model_args, dict) else {}
+    return {*given, *(f"{_MODEL_ARG}{name}" for name in inner)}
+
+
+def _nested(params: dict[str, Any]) -> dict[str, Any]:
+    """Moves each `model_args.NAME` into `model_args`."""
+    nested = {key: value for key, value in params.items() if not str(key).startswith(_MODEL_ARG)}
+    for key in [key for key in params if key not in nested]:
+        if isinstance(others := nested.get("model_args") or {}, dict):
+            nested["model_args"] = others | {key.removeprefix(_MODEL_ARG): params[key]}
+    return nested
+
+
+def _labels(swept: list[str], params: dict[str, Any]) -> dict[str, Any]:
+    """A point's values become labels. A model's argument goes by its own name, if that is free."""
+    labels = {}
+    for key in swept:
+        name = key.removeprefix(_MODEL_ARG)
+        if name == key:
+            labels[key] = _scalar(params.get(key))
+        else:
+            labels[key if name in swept else name] = _scalar(params["model_args"][name])
+    return labels
+
+
 def _scalar(value: Any) -> Any:
-    """A point's values become labels."""
+    if isinstance(value, dict) and list(value) == ["name"]:  # an optimizer with no options
+        return value["name"]
     if isinstance(value, list):
         return _scalar(value[0]) if len(value) == 1 else ", ".join(map(str, value))
     return value if isinstance(value, bool | int | float | str) else str(value)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from torchrig import lifeline
 from torchrig.spec import PROGRESS
+from torchrig.study.progress import Progress
 
 LOG_LIMIT_BYTES = 2**25
 PEER_GRACE_S = 5.0
@@ -24,12 +25,15 @@ def supervise(
     log: Path,
     timeout_s: float,
     lock: Path,
+    progress: Progress | None = None,
 ) -> str | None:
     """Wait for the first command, which writes the record. Says why, if it had to be stopped.
 
     The workers watch `lock` to know that this process lives.
     """
     processes: list[subprocess.Popen[bytes]] = []
+    progress = progress or Progress("so far")
+    progress.show("starting")
     deadline, problem = time.monotonic() + timeout_s, "It did not stop at timeout_s."
     try:
         with (
@@ -58,10 +62,11 @@ def supervise(
                         selector.unregister(key.fileobj)
                     elif file.tell() < LOG_LIMIT_BYTES:
                         file.write(data)
-                    _show_progress(key.data, data)
+                    _show_progress(progress, key.data, data)
                 if ended and not ready:
                     return None
                 lifeline.answer(lock)
+                progress.tick()
                 for node, peer in enumerate(processes[1:], start=1):
                     if peer.poll() and deadline > time.monotonic() + PEER_GRACE_S:
                         deadline = time.monotonic() + PEER_GRACE_S
@@ -73,13 +78,13 @@ def supervise(
             _stop(process)
 
 
-def _show_progress(pending: bytearray, data: bytes) -> None:
+def _show_progress(progress: Progress, pending: bytearray, data: bytes) -> None:
     pending += data
     *lines, rest = pending.split(b"\n")
     pending[:] = rest[-4096:]
     for line in lines:
         if line.startswith(PROGRESS.encode()):
-            print("    " + line[len(PROGRESS) :].decode(errors="replace"), flush=True)
+            progress.show(line[len(PROGRESS) :].decode(errors="replace"))
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:

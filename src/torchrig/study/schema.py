@@ -83,7 +83,8 @@ class Entry(Keys):
     repeats: Size = 1
     """Fresh processes to run in. Intervals then include the spread between them."""
     sweep: dict[str, Annotated[list[Any], BeforeValidator(listed), Field(min_length=1)]] = {}
-    """Lists of values for parameters, `ranks` or `nodes`. Each combination is one job."""
+    """Lists of values for parameters, `model_args.NAME`, `ranks` or `nodes`. Each combination is
+    one job."""
     resources: Resources = Resources()
     """What the job asks for."""
     timeout_s: Positive = 3600.0
@@ -129,6 +130,10 @@ class Archive(Keys):
     """Also save the container image, beside the zip."""
 
 
+def _as_definition(given: Any) -> Any:
+    return {"uses": given} if isinstance(given, str) else given or {}
+
+
 class Settings(Keys):
     preset: Annotated[str, BeforeValidator(one_of(("auto", *PRESETS)))] = "auto"
     """Sizes: `smoke`, `quick` or `full`. `auto` is `quick` on a CPU and `full` elsewhere."""
@@ -144,6 +149,9 @@ class Settings(Keys):
     """The folder for all outputs."""
     container: Container = Container()
     """The image, and options for the engine."""
+    models: dict[Text, Annotated[dict[str, Any], BeforeValidator(_as_definition)]] = {}
+    """Names for models, which become the `model` label. Each has `uses`, which defaults to its
+    name, and other keys go to the model's function."""
     experiments: dict[Text, dict[str, Any]] = {}
     """Exactly these run. Keys that are not the rig's go to the experiment."""
     only: Annotated[list[Text], BeforeValidator(comma_listed)] = []

@@ -43,7 +43,13 @@ class StudyFiles:
             for name, entry in given["experiments"].items()
             if name in names
         }
-        given |= {"traces": self._moved(given["traces"]), "experiments": entries}
+        used = {name for job in self.study.jobs for name in job.named.models}
+        models = {name: model for name, model in given["models"].items() if name in used}
+        given |= {
+            "models": self._moved(models),
+            "experiments": entries,
+            "traces": self._moved(given["traces"]),
+        }
         given["claims"] = [
             {key: value for key, value in claim.items() if value is not None}
             for claim in given["claims"]
@@ -65,7 +71,7 @@ class StudyFiles:
         for file, function in ((value, ""), value.strip().rpartition(":")[::2]):
             try:
                 if file and (path := self._path(file)) in self._known:
-                    return self.place(path) + f":{function}" * bool(function)
+                    return ":".join(filter(None, [self.place(path), function]))
             except (RuntimeError, ValueError, OSError):  # it is no path
                 continue
         return value

@@ -1,6 +1,7 @@
 """Types for values as people type them, and errors that name the key."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Annotated, Any
 
@@ -25,6 +26,15 @@ def _number(value: Any) -> Any:
 
 def _text(value: Any) -> Any:
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
+
+
+def untyped(value: Any) -> Any:
+    """For an option of unknown type. YAML reads 1e-3 as text."""
+    if isinstance(value, list):
+        return [untyped(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+", value):
+        return float(value)
+    return value
 
 
 def listed(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """`ctx`: what an experiment is given, and how it says what it found."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,10 +10,11 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
-from torchrig import metrics, stats
+from torchrig import devices, metrics, stats
 from torchrig.errors import RigError
 from torchrig.files import plain
 from torchrig.metrics import TIME, TIME_RATIO, Metric
+from torchrig.models.flops import count_flops
 from torchrig.record import Record, Row, blank, free_name, row_key
 from torchrig.spec import PROGRESS
 from torchrig.timing.device_clocks import device_clock
@@ -21,7 +22,7 @@ from torchrig.timing.engine import Timings, Variants, measure
 from torchrig.worker import checks
 from torchrig.worker.meetings import Meetings
 
-BUDGET_S = {"smoke": 0.2, "quick": 2.0, "full": 3.0}
+BUDGET_S = {"smoke": 0.2, "quick": 1.0, "full": 3.0}
 MIN_ROUNDS = {"smoke": 3, "quick": stats.ENOUGH_SAMPLES, "full": 10}
 
 
@@ -43,6 +44,7 @@ class Context:
     found: Record = field(default_factory=lambda: blank(""))
     _timed: int = 0  # gives each measurement an order of its own
     meetings: Meetings | None = None  # with the other ranks
+    configured: frozenset[str] = frozenset()  # the parameters that the config itself gives
 
     def record(
         self,
@@ -154,6 +156,17 @@ class Context:
         row = self._add_samples(TIME_RATIO, "", [a / b for a, b in pairs], labels)
         row["verdict"] = stats.verdict(row["value"], row["low"], row["high"])
         return row
+
+    def peak_memory(self, call: Callable[[], object]) -> int | None:
+        """The most bytes of tensors that `call` holds at once, above what was held before it.
+
+        None where the device does not tell.
+        """
+        return devices.extra_peak_bytes(self.device, call)
+
+    def flops(self, call: Callable[[], object]) -> int:
+        """Of the products, convolutions and attention in `call`, and in any backward in it."""
+        return count_flops(call)
 
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Add to a table of facts that are not single numbers, such as shapes."""

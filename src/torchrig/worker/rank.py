@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torchrig import devices, lifeline, locations, sources
 from torchrig.errors import RigError
 from torchrig.files import write_json
+from torchrig.params import DefinedModel
 from torchrig.record import Record, blank
 from torchrig.signature import read_signature
 from torchrig.spec import Spec
@@ -126,17 +127,33 @@ def _run_experiment(spec: Spec, ctx: Context) -> None:
     sources.watch()
     file = Path(spec.file)
     run = sources.load_file(file).run
-    params = read_signature(file).presets.get(ctx.preset, {}) | spec.params
+    signature = read_signature(file)
     defaults: dict[str, Any] = {
         name: parameter.default
         for name, parameter in inspect.signature(run).parameters.items()
         if parameter.default is not parameter.empty
     }
-    ctx.found["params"] = defaults | params
+    params = signature.presets.get(ctx.preset, {}) | spec.params
+    ctx.found["params"], ctx.configured = defaults | params, frozenset(spec.params)
+    model_args = params.pop("model_args", {}) if signature.takes_model_args else {}
+    for name, parameter in signature.parameters.items():
+        if parameter.is_of("Model") and name in ctx.found["params"]:
+            params[name] = _defined(ctx.found["params"][name], spec.models, model_args)
     run(ctx, **params)
     if ctx.meetings:
         ctx.meetings.leave()
     devices.synchronize(ctx.device)  # a queued kernel's error belongs to this run
+
+
+def _defined(model: Any, definitions: dict[str, Any], model_args: dict[str, Any]) -> Any:
+    """A model's name, or a list of them, with what the config says of each."""
+    if isinstance(model, list | tuple):
+        return type(model)(_defined(each, definitions, model_args) for each in model)
+    if not isinstance(model, str):
+        return model
+    if model in definitions:
+        return DefinedModel(model, **definitions[model])
+    return DefinedModel(model, args=model_args) if model_args else model
 
 
 def _wait_for_peers(group: Group) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from torchrig.report import plots, tables
-from torchrig.report.document import Item, Plot
+from torchrig.report.document import Item, Plot, of_model
 from torchrig.report.numbers import plain
 from torchrig.results.parts import Part
 from torchrig.results.records import distinct
@@ -17,6 +17,13 @@ TELLTALES = ("planted fault",)
 
 
 def view(part: Part) -> Iterator[Item]:
+    models = part.values("model", "culprits")
+    for model in models:
+        items = _of_model(part.of_model(model))
+        yield from items if len(models) == 1 else of_model(model, items)
+
+
+def _of_model(part: Part) -> Iterator[Item]:
     if not (count := part.one("culprits")):
         return
     calls, labels = part.table("Verdicts"), count["labels"]

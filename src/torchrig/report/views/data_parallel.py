@@ -85,7 +85,7 @@ def _state(part: Part, model: str) -> Iterator[Item]:
     rows = [{"value": t["value"], "unit": "B", "better": "lower", "labels": t} for t in totals]
     least = totals[int(held.argmin())]
     caption = (
-        f"Parameters, gradients and Adam state of {model}. {least['strategy']} on"
+        f"Parameters, gradients and optimizer state of {model}. {least['strategy']} on"
         f" {least['ranks']} ranks holds the least, {amount(least['value'], 'B')}."
     )
     yield plots.bars(

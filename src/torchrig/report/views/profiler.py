@@ -5,8 +5,9 @@ from dataclasses import replace
 
 import pandas as pd
 
+from torchrig.record import trace_name
 from torchrig.report import plots, tables
-from torchrig.report.document import Item, Plot
+from torchrig.report.document import Item, Plot, of_model
 from torchrig.report.numbers import quantity
 from torchrig.report.views import trace
 from torchrig.results.parts import Part
@@ -16,6 +17,13 @@ TELLTALES = ("profiler_overhead",)
 
 
 def view(part: Part) -> Iterator[Item]:
+    models = [line["model"] for line in part.table("Models")]
+    for index, model in enumerate(models):
+        items = _of_model(part.of_model(model), index)
+        yield from items if len(models) == 1 else of_model(model, items)
+
+
+def _of_model(part: Part, index: int) -> Iterator[Item]:
     for mode in reversed(part.values("mode", "time")):
         step = part.one("time", mode=mode, phase="step")
         assert step is not None
@@ -39,7 +47,7 @@ def view(part: Part) -> Iterator[Item]:
             )
         yield from _rates(part, mode)
         yield from _operators(part, mode)
-        yield from _traces(part, mode)
+        yield from _traces(part, mode, index)
 
 
 def _rates(part: Part, mode: str) -> Iterator[Item]:
@@ -74,7 +82,7 @@ def _operators(part: Part, mode: str) -> Iterator[Item]:
         lambda r: r["name"].removeprefix("aten::").replace("_scaled_dot_product", "sdp"),
         "Share of self time",
     )
-    hidden = ["mode", "device"]
+    hidden = ["model", "mode", "device"]
     if mode == "inference":
         hidden.append("backward_s")
     top = [{k: v for k, v in row.items() if k not in hidden} for row in listed[:8]]
@@ -88,12 +96,10 @@ def _operators(part: Part, mode: str) -> Iterator[Item]:
         )
 
 
-def _traces(part: Part, mode: str) -> Iterator[Item]:
-    files = [
-        f
-        for f in part.artifacts
-        if f.name.startswith(f"trace-{mode}") and "repeat-" not in f.parent.name
-    ]
+def _traces(part: Part, mode: str, index: int) -> Iterator[Item]:
+    ranks = [None, *range(len(part.environment.get("ranks", [])))]
+    names = {trace_name(mode, index, rank) for rank in ranks}
+    files = [f for f in part.artifacts if f.name in names and "repeat-" not in f.parent.name]
     analysed = analyse_all(files, pictures=True)
     yield from (f"The trace cannot be shown: {text}" for text in analysed["errors"])
     yield from (f"In {mode}: {each['text']}" for each in analysed["slowest_ranks"])

@@ -1,0 +1,98 @@
+"""Inference latency by batch, and for a language model its first token and its decoding.
+
+Each sample is one call, waited for to its end, so the tail is that of single requests. The models
+take turns in the same rounds. Decoding is greedy, and its cache is checked against a full pass.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import numpy as np
+import torch
+
+from torchrig import Context, Metric, Variant, devices
+from torchrig.methods.serving import measure_decoding
+from torchrig.metrics import PEAK_MEMORY, THROUGHPUT
+from torchrig.models import catalog
+from torchrig.models.decoding import without_labels
+from torchrig.models.training import autocast_to
+from torchrig.models.workload import Sizes, storage_bytes
+from torchrig.numerics.tuning import TORCH_DEFAULTS
+from torchrig.params import File, InputShape, Model, Size
+from torchrig.record import Labels
+from torchrig.timing.engine import Timings
+
+EXPECTED_S = {"smoke": 10, "quick": 60}
+PRESETS = {
+    "smoke": {"model": ["llama_small"], "batches": [1, 2], "new_tokens": 4},
+    "quick": {"model": ["gpt_small", "llama_small"], "batches": [1, 2, 4]},
+}
+SIZES = {"smoke": Sizes(2, 32, 16), "quick": Sizes(4, 64, 128), "full": Sizes(8, 224, 512)}
+TAIL_CALLS = 100  # the fewest that have a 99th percentile
+TAIL_LIMIT_S = 60  # for those calls, unless the config sets `calls`
+TIME_P99 = Metric("time_p99", "s", "lower")
+
+
+def run(
+    ctx: Context,
+    *,
+    model: list[Model] = ["gpt", "llama"],
+    weights: File | None = None,
+    input_shape: InputShape | None = None,
+    batches: list[Size] = [1, 8, 32],
+    autocast: Literal["none", "float16", "bfloat16"] = "none",
+    new_tokens: Size = 32,
+    calls: Size | None = None,
+) -> None:
+    """
+    batches: The batch sizes to serve.
+    autocast: The dtype of the forward pass.
+    new_tokens: Decoded after a prompt that fills the rest of the model's sequence; at most half.
+    calls: The fewest at each batch. By default 100, if they take under a minute in all.
+    """
+    half = None if autocast == "none" else getattr(torch, autocast)
+    devices.require_autocast(ctx.device, half)
+
+    @contextmanager
+    def serving() -> Iterator[None]:
+        with torch.no_grad(), autocast_to(ctx.device, half), devices.switches(**TORCH_DEFAULTS):
+            yield
+
+    options = {"input_shape": input_shape, "weights": weights, "seed": ctx.seed}
+    works, batches = [], sorted(set(batches))
+    for work in catalog.load_each(model, SIZES[ctx.preset], **options):
+        ctx.table("Models", [work.describe()])
+        works.append(without_labels(work).copy(ctx.device))
+        works[-1].module.eval()
+    served = {(work.name, batch): work.resized(batch) for work in works for batch in batches}
+    # A set-up, even an empty one, makes each sample a single call.
+    variants = {key: Variant(work.forward, lambda: None, serving) for key, work in served.items()}
+    ctx.progress("latency")
+    timings = ctx.time(variants)
+    round_s = sum(timings[key].value for key in variants)
+    wanted, taken = calls or TAIL_CALLS, min(map(len, timings.samples.values()))
+    if taken < wanted and (calls or wanted * round_s <= TAIL_LIMIT_S):
+        timings = ctx.time(variants, min_rounds=wanted)
+    for (name, batch), work in served.items():
+        labels: Labels = {"model": name, "batch": batch}
+        _record_latency(ctx, timings, (name, batch), labels)
+        if name != (first := works[0].name):
+            ctx.record_ratio(timings, (name, batch), (first, batch), **labels, baseline=first)
+        with serving():
+            if (extra := ctx.peak_memory(work.forward)) is not None:
+                held = [*work.module.parameters(), *work.module.buffers(), *work.tensors.values()]
+                ctx.record(PEAK_MEMORY, storage_bytes(held) + extra, **labels)
+    measure_decoding(ctx, works, batches, new_tokens, serving)
+
+
+def _record_latency(ctx: Context, timings: Timings, key: tuple[str, int], labels: Labels) -> None:
+    ctx.record_time(timings, key, **labels)
+    ctx.record_rate(THROUGHPUT, labels["batch"], "", timings, key, **labels)
+    if len(seconds := timings.samples[key]) < TAIL_CALLS:
+        ctx.omit(
+            "the 99th percentile", f"{len(seconds)} calls have none; set `calls: {TAIL_CALLS}`"
+        )
+        return
+    row = ctx.record(TIME_P99, np.quantile(seconds, 0.99), **labels)
+    row["warnings"] = [f"a percentile of {len(seconds)} calls, with no interval"]

@@ -1,0 +1,101 @@
+"""Training speed and memory of several models or variants, side by side.
+
+A variant is timed only once its outputs, gradients and update have matched the plain step's. That
+check has dropout off, and the timing has it on. All steps take turns in the same rounds. MFU counts
+the plain step's products, convolutions and attention, forward and backward.
+"""
+
+from typing import Literal
+
+import torch
+
+from torchrig import Context, devices
+from torchrig.methods.utilization import Peaks
+from torchrig.methods.variants import PLAIN, Step, Variants
+from torchrig.metrics import FLOPS_PER_STEP, GFLOPS, MFU, PEAK_MEMORY, THROUGHPUT, TOKENS_PER_S
+from torchrig.models import catalog
+from torchrig.models.optimizers import OptimizerChoice
+from torchrig.models.workload import Sizes
+from torchrig.params import File, InputShape, Model, Optimizer, Positive, Size
+from torchrig.timing.engine import Timings
+from torchrig.worker.context import BUDGET_S
+
+EXPECTED_S = {"smoke": 10, "quick": 15}
+PRESETS = {
+    "smoke": {"model": ["gpt_small", "llama_small"]},
+    "quick": {"model": ["gpt_small", "llama_small"]},
+}
+SIZES = {"smoke": Sizes(2, 32, 16), "quick": Sizes(4, 64, 128), "full": Sizes(8, 224, 512)}
+
+
+def run(
+    ctx: Context,
+    *,
+    model: list[Model] = ["gpt", "llama"],
+    weights: File | None = None,
+    batch: Size | None = None,
+    input_shape: InputShape | None = None,
+    optimizer: list[Optimizer] = ["Adam"],
+    variants: list[
+        Literal[
+            "plain",
+            "autocast",
+            "compile",
+            "checkpointing",
+            "autocast+compile",
+            "autocast+checkpointing",
+            "compile+checkpointing",
+            "autocast+compile+checkpointing",
+        ]
+    ]
+    | None = None,
+    autocast: Literal["auto", "float16", "bfloat16"] = "auto",
+    budget_s: Positive | None = None,
+) -> None:
+    """
+    optimizer: The first is used throughout. Each further one is a variant of the plain step.
+    variants: Beside the plain step. By default none, or two for the default models.
+    autocast: `auto` is bfloat16, or float16 on a GPU that lacks it.
+    budget_s: For the timing. By default it follows the preset and the number of steps.
+    """
+    if variants is None:
+        variants = ["plain"] if "model" in ctx.configured else ["autocast", "checkpointing"]
+    names: list[str] = [name for name in variants if name != PLAIN]
+    half = devices.autocast_dtype(ctx.device) if autocast == "auto" else getattr(torch, autocast)
+    first, *others = optimizer if isinstance(optimizer, list) else [optimizer]
+    options = {"batch": batch, "input_shape": input_shape, "weights": weights, "seed": ctx.seed}
+    steps: list[Step] = []
+    for work in catalog.load_each(model, SIZES[ctx.preset], optimizer=first, **options):
+        ctx.progress(f"{work.name}: {PLAIN}")
+        ctx.table("Models", [work.describe()])
+        steps += Variants(ctx, work, half).steps(names, list(map(OptimizerChoice.of, others)))
+    if not steps:
+        return
+    ctx.progress("timing")
+    budget_s = budget_s or BUDGET_S[ctx.preset] * max(1, len(steps) / 2)
+    timings, peaks = ctx.time({step: step.variant for step in steps}, budget_s), Peaks(ctx)
+    plain = {step.labels["model"]: step for step in steps if step.labels["variant"] == PLAIN}
+    for step in steps:
+        _record(ctx, timings, step, peaks.gflops(step))
+        if step not in plain.values():
+            ctx.record_ratio(
+                timings, step, plain[step.labels["model"]], **step.labels, baseline=PLAIN
+            )
+        elif step is not steps[0]:
+            ctx.record_ratio(
+                timings, step, steps[0], **step.labels, baseline=steps[0].labels["model"]
+            )
+
+
+def _record(ctx: Context, timings: Timings, step: Step, peak_gflops: float) -> None:
+    work, labels = step.tuned.work, step.labels
+    ctx.record_time(timings, step, **labels)
+    ctx.record_rate(THROUGHPUT, work.batch, "", timings, step, **labels)
+    if work.token_ids is not None:
+        ctx.record_rate(TOKENS_PER_S, work.token_ids.numel(), "", timings, step, **labels)
+    ctx.record(FLOPS_PER_STEP, step.flops, **labels)
+    ctx.record_rate(GFLOPS, step.flops / 1e9, "", timings, step, **labels)
+    ctx.record_rate(MFU, 100 * step.flops / 1e9 / peak_gflops, "", timings, step, **labels)
+    with step.tuned.switches():
+        if (peak_bytes := step.trainer.peak_bytes()) is not None:
+            ctx.record(PEAK_MEMORY, peak_bytes, **labels)

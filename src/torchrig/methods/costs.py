@@ -1,0 +1,67 @@
+"""Predicts what half precision will cost from a small probe, since a CPU may only emulate it."""
+
+import time
+from functools import cache
+
+import torch
+from torch import nn
+
+from torchrig.models.training import autocast_to
+from torchrig.models.workload import Workload
+from torchrig.worker.context import Context
+
+LIMIT_S = {"smoke": 15, "quick": 15, "full": 120}  # for all the steps of one variant
+EMULATED = 3  # times slower than float32, at least
+_SIDE = 128
+
+
+def would_overrun(ctx: Context, work: Workload, dtype: torch.dtype, steps: int) -> str | None:
+    """Why `steps` training steps under autocast should be left out. All ranks get one answer."""
+    if ctx.device.type != "cpu":
+        return None
+    half_s, single_s = ctx.gather((_seconds_per_flop(dtype), _seconds_per_flop(None)))[0]
+    if half_s < EMULATED * single_s:
+        return None
+    limit_s = LIMIT_S[ctx.preset]
+    predicted_s = ctx.gather(steps * _step_s(ctx, work, dtype, half_s, limit_s / steps))[0]
+    if predicted_s <= limit_s:
+        return None
+    return (
+        f"this CPU emulates {str(dtype).removeprefix('torch.')}, so it would take about "
+        f"{predicted_s:,.0f} s or more, where the {ctx.preset} preset allows {limit_s} s. "
+        "Ask for it by name to run it anyway"
+    )
+
+
+def _step_s(
+    ctx: Context, work: Workload, dtype: torch.dtype, seconds_per_flop: float, allowed_s: float
+) -> float:
+    """From the FLOPs. Small convolutions are far slower still, so a near case is tried."""
+    probe = work.resized(min(work.batch, max(2, work.batch // 8))).copy()
+
+    def step(autocast: torch.dtype | None) -> None:
+        with autocast_to(ctx.device, autocast):
+            loss = probe.loss(probe.forward())
+        loss.backward()
+
+    parts = work.batch / probe.batch
+    least_s = parts * ctx.flops(lambda: step(None)) * seconds_per_flop
+    if not allowed_s / 10 < least_s < allowed_s:
+        return least_s
+    start = time.thread_time()
+    step(dtype)
+    return parts * (time.thread_time() - start)
+
+
+@cache
+def _seconds_per_flop(dtype: torch.dtype | None) -> float:
+    """Of a linear layer's three products. This thread's CPU time leaves other programs out."""
+    layer, x = nn.Linear(_SIDE, _SIDE), torch.ones(_SIDE, _SIDE, requires_grad=True)
+    seconds = []
+    for _ in range(5):
+        start = time.thread_time()
+        with autocast_to(x.device, dtype):
+            output = layer(x)
+        output.backward(output.detach())
+        seconds.append(time.thread_time() - start)
+    return max(min(seconds), 1e-9) / (6 * _SIDE**3)

@@ -1,0 +1,195 @@
+"""GPT-2's and Llama's architectures: plain single-device code."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from torchrig.errors import RigError
+from torchrig.params import Size
+
+HEAD_WIDTH = 64  # where `heads` is not given
+Cache = list[Tensor]  # one layer's keys and values, or nothing before the first token
+
+
+def gpt(
+    *,
+    layers: Size = 12,
+    width: Size = 768,
+    heads: Size | None = None,
+    vocab: Size = 50257,
+    tokens: Size = 1024,
+    attention: Literal["fused", "unfused"] = "fused",
+) -> "LanguageModel":
+    """Learned positions, LayerNorm, biases, a GELU MLP of four times the width, and a tied head."""
+    heads = heads or max(1, width // HEAD_WIDTH)
+    attend = partial(SelfAttention, width, heads, heads, attention == "fused", bias=True)
+    blocks = [Block(attend(), GeluMlp(width), partial(nn.LayerNorm, width)) for _ in range(layers)]
+    positions = nn.Embedding(tokens, width)
+    return LanguageModel(vocab, width, tokens, blocks, nn.LayerNorm(width), positions, tied=True)
+
+
+def llama(
+    *,
+    layers: Size = 12,
+    width: Size = 768,
+    heads: Size | None = None,
+    kv_heads: Size | None = None,
+    ffn: Size | None = None,
+    vocab: Size = 32000,
+    tokens: Size = 1024,
+    tied: bool = False,
+    attention: Literal["fused", "unfused"] = "fused",
+) -> "LanguageModel":
+    """Rotary positions, RMSNorm, no biases, grouped-query heads and a SwiGLU MLP."""
+    heads = heads or max(1, width // HEAD_WIDTH)
+    ffn = ffn or 256 * math.ceil(8 * width / 3 / 256)
+    norm = partial(nn.RMSNorm, width, eps=1e-5)
+    attend = partial(SelfAttention, width, heads, kv_heads or heads, attention == "fused")
+    blocks = [Block(attend(rotary=True), SwiGlu(width, ffn), norm) for _ in range(layers)]
+    return LanguageModel(vocab, width, tokens, blocks, norm(), None, tied=tied)
+
+
+class SelfAttention(nn.Module):
+    """It takes the number of heads from its projections' outputs, so any shard of them works."""
+
+    def __init__(
+        self,
+        width: int,
+        heads: int,
+        kv_heads: int,
+        fused: bool,
+        *,
+        bias: bool = False,
+        rotary: bool = False,
+    ) -> None:
+        super().__init__()
+        if width % heads or heads % kv_heads or (rotary and width // heads % 2):
+            raise RigError(
+                f"A width of {width} does not divide into {heads} heads in {kv_heads} equal groups"
+                + (", each head of an even width." if rotary else ".")
+            )
+        self.head_width, self.fused, self.rotary = width // heads, fused, rotary
+        self.query = nn.Linear(width, width, bias)
+        self.key = nn.Linear(width, kv_heads * self.head_width, bias)
+        self.value = nn.Linear(width, kv_heads * self.head_width, bias)
+        self.out = nn.Linear(width, width, bias)
+
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        q, k, v = (
+            project(x).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
+            for project in (self.query, self.key, self.value)
+        )
+        past = cache[0].shape[2] if cache else 0
+        if self.rotary:
+            q, k = _rotated(q, past), _rotated(k, past)
+        if cache:
+            k, v = torch.cat([cache[0], k], 2), torch.cat([cache[1], v], 2)
+        if cache is not None:
+            cache[:] = k, v
+        if (group := q.shape[1] // k.shape[1]) > 1:
+            k, v = k.repeat_interleave(group, 1), v.repeat_interleave(group, 1)
+        return self.out(self._attend(q, k, v, past).transpose(1, 2).flatten(2))
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, past: int) -> Tensor:
+        if self.fused and (past == 0 or q.shape[2] == 1):
+            return F.scaled_dot_product_attention(q, k, v, is_causal=past == 0)
+        scores = q @ k.transpose(2, 3) / math.sqrt(self.head_width)
+        future = torch.ones(scores.shape[2:], dtype=torch.bool, device=q.device).triu(past + 1)
+        return scores.masked_fill(future, -math.inf).softmax(-1).to(v.dtype) @ v
+
+
+def _rotated(x: Tensor, start: int) -> Tensor:
+    """The angles are never computed in half precision, which cannot tell late positions apart."""
+    half, wide = x.shape[-1] // 2, torch.promote_types(x.dtype, torch.float32)
+    places = torch.arange(start, start + x.shape[2], device=x.device, dtype=wide)
+    angles = places[:, None] * 10000 ** (-torch.arange(half, device=x.device, dtype=wide) / half)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    a, b = x.chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
+
+
+class GeluMlp(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.gelu(self.up(x), approximate="tanh"))
+
+
+class SwiGlu(nn.Module):
+    def __init__(self, width: int, ffn: int) -> None:
+        super().__init__()
+        self.gate, self.up = nn.Linear(width, ffn, False), nn.Linear(width, ffn, False)
+        self.down = nn.Linear(ffn, width, False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Block(nn.Module):
+    def __init__(self, attention: nn.Module, mlp: nn.Module, norm: Callable[[], nn.Module]) -> None:
+        super().__init__()
+        self.norm1, self.attention, self.norm2, self.mlp = norm(), attention, norm(), mlp
+
+    def forward(self, x: Tensor, cache: Cache | None = None) -> Tensor:
+        x = x + self.attention(self.norm1(x), cache)
+        return x + self.mlp(self.norm2(x))
+
+
+class LanguageModel(nn.Module):
+    """Gives the loss if it has labels, and else the logits. Its cache works as transformers' do."""
+
+    def __init__(
+        self,
+        vocab: int,
+        width: int,
+        tokens: int,
+        blocks: list[Block],
+        norm: nn.Module,
+        positions: nn.Embedding | None,
+        *,
+        tied: bool,
+    ) -> None:
+        super().__init__()
+        self.vocab, self.tokens = vocab, tokens
+        self.embedding, self.positions = nn.Embedding(vocab, width), positions
+        self.blocks, self.norm = nn.ModuleList(blocks), norm
+        self.head = nn.Linear(width, vocab, bias=False)
+        if tied:
+            self.head.weight = self.embedding.weight
+        for weight in self.parameters():
+            if weight.ndim == 2:
+                nn.init.normal_(weight, std=0.02)
+
+    @property
+    def tp_plan(self) -> dict[str, str]:
+        linear = [name for name, m in self.blocks.named_modules() if isinstance(m, nn.Linear)]
+        rows = ("attention.out", "mlp.down")
+        return {f"blocks.{n}": "rowwise" if n.endswith(rows) else "colwise" for n in linear}
+
+    def forward(
+        self,
+        tokens: Tensor,
+        labels: Tensor | None = None,
+        *,
+        past_key_values: list[Cache] | None = None,
+        use_cache: bool = False,
+        logits_to_keep: int = 0,
+    ) -> Any:
+        caches: list[Any] = past_key_values or [[] if use_cache else None for _ in self.blocks]
+        x = self.embedding(tokens)
+        if self.positions is not None:
+            start = caches[0][0].shape[2] if caches[0] else 0
+            x = x + self.positions(torch.arange(start, start + x.shape[1], device=x.device))
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(x, cache)
+        logits = self.head(self.norm(x[:, -logits_to_keep:] if logits_to_keep else x))
+        if labels is not None:
+            return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        return {"logits": logits, "past_key_values": caches} if use_cache else logits

@@ -1,0 +1,143 @@
+"""What one real forward pass did: its operators, its module calls, and which fed which.
+
+The model's own Python runs, so nothing about it needs to be traceable.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from torchrig.models.borrow import Model
+from torchrig.models.nested import map_tensors, named_tensors
+from torchrig.models.workload import Workload
+
+TensorId = int  # counts tensors in the order in which they were first seen
+
+
+@dataclass(frozen=True)
+class Operator:
+    reads: list[TensorId]
+    steers: bool  # Python sees its result, as with `.item()`, and may branch on it
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module, which ran the operators from `start` up to `end`."""
+
+    name: str
+    parent: "Call | None"
+    start: int
+    inputs: dict[str, TensorId]
+    first_position: int  # of the first call to return after it began
+    end: int = -1
+    position: int = -1  # in the order of returning
+    outputs: dict[str, TensorId] = field(default_factory=dict)
+    template: Any = None  # its output, with tensors on the meta device
+
+
+class Graph:
+    def __init__(self, work: Workload) -> None:
+        recorder = _Recorder()
+        self.parameters = {recorder.id_of(p): name for name, p in work.module.named_parameters()}
+        self.inputs = {recorder.id_of(tensor) for tensor in work.tensors.values()}
+        model = Model(work.module)
+        arounds = {name: partial(recorder.around, name) for name in model.modules}
+        with torch.enable_grad(), model.intercepted(arounds), recorder:
+            self.loss = recorder.id_of(work.loss(work.forward()))
+        self.operators, self.calls = recorder.operators, recorder.calls  # in the order of entry
+        self.root = self.calls[0]
+        self.wants_gradient = [tensor.requires_grad for tensor in recorder.tensors]
+        self._creator = recorder.creator
+        self._mutations = [recorder.mutations[_memory_of(tensor)] for tensor in recorder.tensors]
+
+    def creator(self, tensor: TensorId) -> int | None:
+        """None for a weight, a buffer or an input."""
+        return self._creator.get(tensor)
+
+    def mutations(self, tensor: TensorId, start: int = 0, end: int | None = None) -> list[int]:
+        """The operators in that range that wrote to its memory, through any view."""
+        end = len(self.operators) if end is None else end
+        return [index for index in self._mutations[tensor] if start <= index < end]
+
+    def sources(self, tensor: TensorId, before: int) -> list[int]:
+        """The operators that made `tensor` what it was when operator `before` began."""
+        creator, mutations = self.creator(tensor), self.mutations(tensor, end=before)
+        return mutations if creator is None else [creator, *mutations]
+
+    def downstream_of(self, tensors: set[TensorId]) -> list[bool]:
+        """For each operator, whether its result depends on any of `tensors`."""
+        depends: list[bool] = []
+        for index, operator in enumerate(self.operators):
+            sources = (s for tensor in operator.reads for s in self.sources(tensor, index))
+            depends.append(bool(tensors & set(operator.reads)) or any(depends[s] for s in sources))
+        return depends
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[Tensor] = []  # kept alive, so that no two share an id()
+        self.operators: list[Operator] = []
+        self.calls: list[Call] = []
+        self.creator: dict[TensorId, int] = {}
+        self.mutations: dict[Any, list[int]] = defaultdict(list)
+        self._ids: dict[int, TensorId] = {}
+        self._open: Call | None = None
+        self._returned = 0
+
+    def id_of(self, tensor: Tensor) -> TensorId:
+        if id(tensor) not in self._ids:
+            self._ids[id(tensor)] = len(self.tensors)
+            self.tensors.append(tensor)
+        return self._ids[id(tensor)]
+
+    def around(self, name: str, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        inputs = self._ids_in((args, kwargs))
+        call = Call(name, self._open, len(self.operators), inputs, self._returned + 1)
+        self.calls.append(call)
+        self._open = call
+        output = inner(*args, **kwargs)
+        self._open, self._returned = call.parent, self._returned + 1
+        call.end, call.position = len(self.operators), self._returned
+        call.outputs, call.template = self._ids_in(output), map_tensors(_on_meta, output)
+        return output
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        reads = [self.id_of(tensor) for tensor in _tensors((args, kwargs))]
+        if not reads and any(tensor.is_meta for tensor in _tensors(result)):
+            return result  # a template of our own
+        index, names = len(self.operators), [each.name for each in func._schema.arguments]
+        given = dict(zip(names, args, strict=False)) | kwargs
+        for argument in func._schema.arguments:
+            if argument.alias_info and argument.alias_info.is_write:
+                for tensor in _tensors(given.get(argument.name)):
+                    self.mutations[_memory_of(tensor)].append(index)
+        for tensor in _tensors(result):
+            if id(tensor) not in self._ids:
+                self.creator[self.id_of(tensor)] = index
+        steers = isinstance(result, int | float) or torch.Tag.dynamic_output_shape in func.tags
+        self.operators.append(Operator(reads, steers))
+        return result
+
+    def _ids_in(self, value: Any) -> dict[str, TensorId]:
+        return {path: self.id_of(tensor) for path, tensor in named_tensors(value).items()}
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _memory_of(tensor: Tensor) -> Any:
+    return tensor.untyped_storage() if tensor.layout == torch.strided else id(tensor)
+
+
+def _on_meta(_: str, tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

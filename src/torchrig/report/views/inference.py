@@ -1,0 +1,55 @@
+"""Latency by batch, its tail, and a language model's first token and decoding."""
+
+from collections.abc import Iterator
+
+from torchrig.record import Row
+from torchrig.report import plots, tables
+from torchrig.report.document import Item, Plot
+from torchrig.report.numbers import quantity
+from torchrig.results import frames
+from torchrig.results.parts import Part
+
+TELLTALES = ("time_p99", "time_to_first_token")
+
+
+def view(part: Part) -> Iterator[Item]:
+    if (times := part.select("time")).empty:
+        return
+    smallest = times["batch"].min()
+    sentences = [_latency(part, row) for row in part.rows("time", batch=smallest)]
+    yield " ".join(sentences)
+    caption = f"Median latency by batch. {sentences[0]}"
+    yield _by_batch("latency", caption, frames.rows_of(times), "Latency")
+    rows = frames.rows_of(times) + part.rows("time_p99") + part.rows("throughput")
+    yield tables.pivot("Latency: its median and its 99th percentile", rows, shown=True)
+    if (decoding := part.select("tokens_per_s")).empty:
+        return
+    for rate in part.rows("tokens_per_s", batch=smallest):
+        labels = tables.without_label(rate, "new")["labels"]
+        first = part.one("time_to_first_token", **labels)
+        assert first is not None
+        yield (
+            f"After a prompt of {labels['prompt']} tokens at batch {smallest},"
+            f" {labels['model']} gives its first token in {quantity(first)}, and then"
+            f" {quantity(rate)}."
+        )
+    best = frames.largest(decoding)
+    caption = (
+        f"Greedy decoding with a cache, over the whole batch. {best['labels']['model']} reaches"
+        f" {quantity(best)} at batch {best['labels']['batch']}."
+    )
+    yield _by_batch("decoding", caption, frames.rows_of(decoding), "Decoding speed")
+
+
+def _latency(part: Part, median: Row) -> str:
+    labels = median["labels"]
+    text = f"At batch {labels['batch']}, {labels['model']} answers in {quantity(median)}"
+    if tail := part.one("time_p99", **labels):
+        text += f", and in {quantity(tail)} at the 99th percentile"
+    return text + "."
+
+
+def _by_batch(name: str, caption: str, rows: list[Row], axis: str) -> Plot:
+    return plots.lines(
+        name, caption, rows, "batch", lambda r: r["model"], axis, x_axis="Batch size"
+    )

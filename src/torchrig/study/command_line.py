@@ -1,0 +1,34 @@
+"""A model that a command names, with its `--model-arg`s, checked as a config's would be."""
+
+import ast
+from pathlib import Path
+
+import yaml
+
+from torchrig.errors import RigError
+from torchrig.params import DefinedModel
+from torchrig.signature import Parameter, Signature
+from torchrig.study.config import load_settings, read_text
+from torchrig.study.parameters import Checker
+
+_ONE_MODEL = Signature({"model": Parameter(ast.Name("Model"), None)}, takes_any=False)
+
+
+def defined_model(model: str, words: list[str], root: Path) -> DefinedModel:
+    """Inside a study, `model` may be one of its `models`."""
+    model_args = {}
+    for word in words:
+        name, has_value, value = word.partition("=")
+        if not has_value:
+            raise RigError(f"--model-arg {word}: write it as NAME=VALUE.")
+        try:
+            model_args[name] = read_text(value)
+        except yaml.YAMLError:
+            model_args[name] = value
+    config = root / "config/config.yaml"
+    definitions = {}
+    if ":" not in model and config.is_file():
+        definitions = load_settings([config]).models
+    checker = Checker(_ONE_MODEL, root, "compare", definitions)
+    params, named = checker.check({"model": model, "model_args": model_args}, [])
+    return DefinedModel(params["model"], **named.models.get(params["model"], {}))

@@ -1,0 +1,62 @@
+"""Gives all of a study's MFU figures on one machine the same measured peak.
+
+Each job measures a peak of its own, since it cannot know that it is not the first. Were those
+kept, their noise would pass for a difference between the points of a sweep.
+"""
+
+import contextlib
+import json
+import os
+from pathlib import Path
+
+from torchrig import metrics
+from torchrig.files import digest, write_json
+from torchrig.record import Record, Row
+from torchrig.results.records import device_label, matches
+
+FOLDER = ".peaks"
+
+
+def share(found: Record, results: Path) -> None:
+    """Put the study's peak in place of the job's own, which becomes the study's if it is first."""
+    if found["status"] != "ok":
+        return
+    label = device_label(found)
+    for part in found["environment"]["parts"]:
+        on_device = {label: part["device"]} if label else {}
+        rows = [row for row in found["rows"] if matches(row["labels"], on_device)]
+        for row in rows:
+            if row["metric"] == metrics.PEAK.name and row["labels"].get("source") == metrics.STUDY:
+                _adopt(row, _first(results / FOLDER / _machine(found, part), row))
+                _rescale(rows, row["value"])
+
+
+def _machine(found: Record, part: Record) -> str:
+    environment = found["environment"]
+    threads = part["ranks"][0]["threads"]
+    facts = [part["hardware"], threads, environment["torch"], environment["variables"]]
+    return f"{digest(facts)[:16]}.json"
+
+
+def _first(file: Path, own: Row) -> float:
+    """A link is refused if the name exists, so of two jobs that end together one wins."""
+    draft = file.with_suffix(f".{os.uname().nodename}-{os.getpid()}")
+    write_json(draft, {"gflops": own["value"]})
+    with contextlib.suppress(FileExistsError):
+        file.hardlink_to(draft)
+    draft.unlink()
+    return float(json.loads(file.read_bytes())["gflops"])
+
+
+def _adopt(row: Row, peak: float) -> None:
+    row.update({"value": peak, "low": None, "high": None, "samples": []})
+    row.pop("runs", None)
+
+
+def _rescale(rows: list[Row], peak: float) -> None:
+    rates = [row for row in rows if row["metric"] == metrics.GFLOPS.name]
+    for row in rows:
+        if row["metric"] == metrics.MFU.name:
+            (rate,) = (each for each in rates if each["labels"] == row["labels"])
+            row["samples"] = [100 * gflops / peak for gflops in rate["samples"]]
+            row.update(metrics.summarize(row["samples"], row.get("runs"), discrete=False))
