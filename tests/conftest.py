@@ -13,6 +13,9 @@ if not list(
         [str(ROOT / "src"), *filter(None, [os.environ.get("PYTHONPATH")])]
     )
 
+# Two test processes share the cores, and threads that spin would slow both many times over.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 # A GPU machine may have only the worker's packages.
 _HOST = ("snakemake", "pydantic", "msgspec", "matplotlib", "hypothesis")
 collect_ignore = [] if all(map(importlib.util.find_spec, _HOST)) else ["host"]

@@ -5,7 +5,7 @@ from jobs import caught, omitted, rows, run_job, run_ok, value
 
 from torchrig.errors import RigError
 from torchrig.models import catalog
-from torchrig.parallel import collectives, stages, tensor, timeline
+from torchrig.parallel import collectives, plans, stages, timeline
 from torchrig.parallel.timeline import Task
 
 MLP_BYTES = 4 * (784 * 256 + 256 + 256 * 10 + 10)
@@ -115,8 +115,8 @@ def test_cuts_are_balanced_and_a_wrong_one_is_named():
     times = [1.0] * (len(places) + 1)
     times[0] = len(places)
     assert [splitter.name_of(at) for at in splitter.balanced(times, 2)] == ["conv1"]
-    with pytest.raises(RigError, match="more than one tensor crosses"):
-        splitter.positions(["layer1.0.conv1"])
+    with pytest.raises(RigError, match="no weights"):
+        splitter.positions(["layer4", "avgpool"])
     with pytest.raises(RigError, match="Did you mean 'layer2'"):
         splitter.positions(["layer_2"])
 
@@ -169,12 +169,12 @@ def test_tensor_parallel_matches_dense_and_megatrons_count(tmp_path):
     ("plan", "ranks", "said"),
     [
         ({"atention.qkv": "column"}, 2, "matches no module. Did you mean 'attention.qkv'"),
-        (tensor.BLOCK_PLAN, 3, "4 heads do not divide by 3"),
+        (plans.BLOCK_PLAN, 3, "4 heads do not divide by 3"),
     ],
 )
 def test_a_wrong_plan_is_an_error(plan, ranks, said):
     with pytest.raises(RigError, match=said):
-        tensor.resolve(plan, catalog.load("transformer_small").module, ranks)
+        plans.resolve(plan, catalog.load("transformer_small").module, ranks)
 
 
 def test_bus_bandwidth_is_that_of_nccl_tests(tmp_path):

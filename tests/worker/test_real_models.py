@@ -1,0 +1,102 @@
+"""The parallel experiments on the models that people train, each against one device."""
+
+from pathlib import Path
+
+import pytest
+from jobs import omitted, rows, run_job, run_ok
+
+from torchrig.errors import RigError
+from torchrig.models import catalog
+from torchrig.parallel import plans
+from torchrig.parallel.stages import CannotSplit, Splitter
+
+ZOO = Path(__file__).with_name("zoo.py")
+SENT = "Collectives in one step, on rank 0"
+
+
+def zoo(*functions):
+    if {"llama", "qwen", "gpt2", "lora"} & set(functions):
+        pytest.importorskip("transformers")
+        pytest.importorskip("peft")
+    return [f"{ZOO}:{function}" for function in functions]
+
+
+def timed(found, **labels):
+    return {
+        r["labels"]["model"] for r in rows(found, "speedup", **labels) if r["labels"]["ranks"] > 1
+    }
+
+
+def sent(found, model, strategy):
+    lines = [r for r in found["tables"][SENT] if (r["model"], r["strategy"]) == (model, strategy)]
+    return {line["collective"]: (line["count"], line["bytes"]) for line in lines}
+
+
+def test_language_models_run_in_every_schedule_and_tied_weights_are_summed(tmp_path):
+    models = [*zoo("llama", "qwen", "gpt2", "lora"), "gpt_small"]
+    params = {"model": models, "micro_batches": [2], "schedules": ["1f1b", "interleaved"]}
+    found = run_ok(tmp_path, "model_parallel", ranks=2, params=params)
+    assert len(timed(found, strategy="1f1b")) == len(timed(found, strategy="interleaved")) == 5
+    hidden, embedding = 4 * 4 * 6 * 32, 4 * 61 * 32
+    assert sent(found, "zoo.py:llama", "1f1b") == {"send": (2, 2 * hidden)}
+    assert sent(found, "zoo.py:qwen", "1f1b")["all_reduce"] == (1, embedding)
+    assert not [finding for finding in found["findings"] if finding["alarm"]]
+
+
+def test_several_tensors_cross_several_cuts(tmp_path):
+    params = {"model": zoo("tangle"), "cuts": ["frozen", "blocks.1"], "schedules": ["gpipe"]}
+    found = run_ok(tmp_path, "model_parallel", ranks=3, threads=3, params=params)
+    assert timed(found, strategy="gpipe") == {"zoo.py:tangle"}
+    splitter = Splitter(work := catalog.load(*zoo("tangle")))
+    first, _ = splitter.stages(splitter.positions(["blocks.1"]))
+    assert len(first(chunk=work)) == 5  # the skip, the router's two, and each block's own
+
+
+def test_a_cut_that_a_hidden_tensor_crosses_is_refused_by_the_modules_name():
+    with pytest.raises(CannotSplit, match="first keeps a tensor that is used later"):
+        Splitter(catalog.load(*zoo("hoarder"))).positions(["first"])
+
+
+def test_tensor_parallelism_follows_the_models_own_plan(tmp_path):
+    models = [*zoo("llama", "qwen", "lora", "fixed_heads", "gpt2"), "llama_small"]
+    params = {"model": models, "strategies": ["own", "dtensor"]}
+    found = run_ok(tmp_path, "tensor_parallel", ranks=2, params=params)
+    assert len(timed(found, strategy="own")) == len(timed(found, strategy="dtensor")) == 5
+    assert "no `plan`" in omitted(found)["zoo.py:gpt2"]
+    # In each of four layers: five columns and two rows, and for Qwen two norms too.
+    assert sent(found, "zoo.py:llama", "own")["all_reduce"][0] == 4 * 7
+    assert sent(found, "zoo.py:qwen", "own")["all_reduce"][0] == 4 * 9
+
+
+def test_a_plan_that_cannot_work_names_the_module_and_the_cause():
+    work = catalog.load(*zoo("llama"), model_args={"kv_heads": 1})
+    with pytest.raises(RigError, match="k_proj: 1 heads do not divide by 2"):
+        plans.resolve(plans.own_plan(work.module), work.module, 2)
+    with pytest.raises(CannotSplit, match="fc2 is split by column, and no row layer follows"):
+        plans.replicated_inside(catalog.load("mlp"), {"fc2": "column"})
+
+
+def test_data_parallelism_takes_unused_and_frozen_weights_and_sees_unequal_shares(tmp_path):
+    models = [*zoo("routed", "padded", "summed", "lora"), "resnet_small"]
+    params = {"model": models, "strategies": ["ddp", "zero1", "fsdp2"], "steps": 16}
+    found = run_ok(tmp_path, "data_parallel", ranks=2, params=params)
+    assert len(timed(found, strategy="ddp")) == len(timed(found, strategy="zero1")) == 5
+    assert "unused on only some ranks" in omitted(found)["fsdp2 for zoo.py:routed"]
+    padded, summed = (finding["text"] for finding in found["findings"] if finding["alarm"])
+    assert padded.startswith("zoo.py:padded") and "unequal token counts (64, 8)" in padded
+    assert summed.startswith("zoo.py:summed") and "The loss is a sum" in summed
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "numbers"), [({"name": "SGD", "momentum": 0.9}, 1), (f"{ZOO}:squashing_sgd", 0)]
+)
+def test_the_chosen_optimizer_is_the_one_that_is_checked_and_counted(tmp_path, optimizer, numbers):
+    params = {"model": ["mlp"], "optimizer": optimizer, "strategies": ["ddp", "zero1", "fsdp2"]}
+    found = run_job(tmp_path, "data_parallel", ranks=2, params=params | {"steps": 16})
+    assert found["status"] == "ok", found["reason"]
+    weights, state = (
+        rows(found, "state_per_rank", strategy="ddp", state=kind)[0]["value"]
+        for kind in ("parameters", "optimizer")
+    )
+    assert state == numbers * weights
+    assert bool(rows(found, "speedup", strategy="zero1")) == bool(numbers)

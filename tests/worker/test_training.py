@@ -1,0 +1,219 @@
+"""Language models, their FLOPs, and the `training` and `inference` experiments."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from jobs import caught, omitted, rows, run_job, run_ok, value
+from torch import nn
+
+from torchrig import Context
+from torchrig.errors import RigError
+from torchrig.methods import costs
+from torchrig.models import catalog, language
+from torchrig.models.flops import count_flops
+from torchrig.models.workload import Sizes
+
+ZOO = Path(__file__).with_name("zoo.py")
+TINY = {"layers": 2, "width": 32, "heads": 4, "vocab": 50, "tokens": 12}
+
+
+@pytest.mark.parametrize(
+    ("build", "args", "published"),
+    [
+        (language.gpt, {}, 124_439_808),
+        (language.gpt, {"layers": 48, "width": 1600}, 1_557_611_200),
+        (language.llama, {"layers": 32, "width": 4096, "heads": 32}, 6_738_415_616),
+        (
+            language.llama,
+            {
+                "layers": 32,
+                "width": 4096,
+                "heads": 32,
+                "kv_heads": 8,
+                "ffn": 14336,
+                "vocab": 128256,
+            },
+            8_030_261_248,
+        ),
+        (
+            language.llama,
+            {
+                "layers": 16,
+                "width": 2048,
+                "kv_heads": 8,
+                "ffn": 8192,
+                "vocab": 128256,
+                "tied": True,
+            },
+            1_235_814_400,
+        ),
+    ],
+    ids=["GPT-2", "GPT-2 XL", "Llama 2 7B", "Llama 3 8B", "Llama 3.2 1B"],
+)
+def test_parameter_counts_are_the_published_ones(build, args, published):
+    with torch.device("meta"):
+        assert sum(p.numel() for p in build(**args).parameters()) == published
+
+
+@pytest.mark.parametrize("attention", ["fused", "unfused"])
+def test_our_llama_computes_what_transformers_llama_does(attention):
+    t = pytest.importorskip("transformers")
+    ours = language.llama(**TINY, kv_heads=2, ffn=48, attention=attention)
+    config = t.LlamaConfig(
+        vocab_size=50,
+        hidden_size=32,
+        intermediate_size=48,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        rms_norm_eps=1e-5,
+        initializer_range=0.3,
+    )
+    theirs = t.LlamaForCausalLM(config)
+    projections = [
+        [p for p in model.parameters() if p.ndim == 2] for model in (ours, theirs)
+    ]  # both lists are in the order of use, and all norms start as ones
+    for own, other in zip(*projections, strict=True):
+        own.data = other.data
+    tokens = torch.randint(50, (2, 12))
+    torch.testing.assert_close(ours(tokens), theirs(tokens).logits, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("attention", ["fused", "unfused"])
+@pytest.mark.parametrize("name", ["gpt", "llama"])
+def test_flops_are_6n_plus_attention(name, attention):
+    work = catalog.load(name, batch=3, model_args=TINY | {"attention": attention})
+    in_products = sum(m.weight.numel() for m in work.module.modules() if isinstance(m, nn.Linear))
+    per_token = 6 * in_products + 12 * TINY["layers"] * TINY["width"] * TINY["tokens"]
+    assert count_flops(lambda: work.forward().backward()) == 3 * TINY["tokens"] * per_token
+
+
+def test_flops_are_right_where_torchs_own_counter_is_not():
+    depthwise, x = nn.Conv2d(8, 8, 3, groups=8), torch.randn(1, 8, 10, 10, requires_grad=True)
+    assert count_flops(lambda: depthwise(x).sum().backward()) == 3 * 2 * 8 * 8 * 8 * 9
+    with torch.no_grad():
+        lstm = nn.LSTM(4, 6)
+        assert count_flops(lambda: lstm(torch.randn(5, 2, 4))) == 2 * 5 * 2 * 4 * 6 * (4 + 6)
+        layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+        weights = 4 * 8 * 8 + 2 * 8 * 16
+        assert count_flops(lambda: layer(torch.randn(1, 5, 8))) == 2 * 5 * weights + 4 * 25 * 8
+
+
+def test_a_model_that_returns_its_loss_is_trained_on_it_at_any_length():
+    work = catalog.load(f"{ZOO}:summed", input_shape=[40])
+    assert work.describe()["inputs"] == "8 x 40, 8 x 40"
+    assert work.loss(loss := work.forward()) is loss
+
+
+@pytest.mark.parametrize(
+    ("function", "batch", "samples"),
+    [("from_dataset", None, 3), ("from_loader", None, 5), ("from_loader", 8, 8)],
+)
+def test_a_dataset_or_a_loader_gives_its_first_batch(function, batch, samples):
+    work = catalog.load(f"{ZOO}:{function}", Sizes(batch=3), batch=batch)
+    assert torch.equal(work.args[0], torch.arange(3.0 * samples).view(-1, 3))
+    expected = nn.functional.cross_entropy(work.forward(), torch.arange(samples) % 2)
+    assert work.loss(work.forward()) == expected
+
+
+def test_an_argument_that_a_model_lacks_is_named():
+    with pytest.raises(RigError, match=r"llama: .*'depth'"):
+        catalog.load("llama", model_args={"depth": 2})
+
+
+def test_training_rows_follow_from_the_times_and_the_variants_are_checked(tmp_path):
+    params = {
+        "model": ["gpt", "llama"],
+        "model_args": TINY,
+        "batch": 32,
+        "variants": ["autocast", "checkpointing"],
+        "optimizer": ["Adam", {"name": "SGD"}],
+    }
+    found = run_ok(tmp_path, "training", params=params)
+    plain = {"model": "llama", "variant": "plain"}
+    seconds, flops = value(found, "time", **plain), value(found, "flops_per_step", **plain)
+    assert value(found, "throughput", **plain) == pytest.approx(32 / seconds, rel=1e-5)
+    assert value(found, "tokens_per_s", **plain) == pytest.approx(32 * 12 / seconds, rel=1e-5)
+    peak = 1e9 * value(found, "peak")
+    assert value(found, "mfu", **plain) == pytest.approx(100 * flops / seconds / peak, rel=1e-5)
+    times = [rows(found, "time", model=m, variant="plain")[0]["samples"] for m in ("llama", "gpt")]
+    (ratio,) = rows(found, "time_ratio", **plain, baseline="gpt")
+    assert ratio["samples"] == pytest.approx(np.divide(*times), rel=1e-5)
+    memory = {r["labels"]["variant"]: r["value"] for r in rows(found, "peak_memory", model="llama")}
+    assert memory["checkpointing"] < memory["plain"] > memory["SGD"]
+    assert value(found, "flops_per_step", model="llama", variant="checkpointing") == flops
+    error = value(found, "relative_error", model="llama", variant="autocast", tensors="gradients")
+    assert 1e-4 < error < 0.05 and caught(found) == {"gradients doubled"}
+
+
+def test_a_compiled_step_that_is_wrong_is_reported_and_not_timed(tmp_path):
+    (tmp_path / "nets.py").write_text(
+        "import torch\n"
+        "class Net(torch.nn.Linear):\n"
+        "    def forward(self, x):\n"
+        "        factor = self.factor if torch.compiler.is_compiling() else 1\n"
+        "        return super().forward(x) * factor\n"
+        "    def compile(self):\n"
+        "        super().compile(backend='aot_eager')  # inductor takes half a minute\n"
+        "def build(factor):\n"
+        "    net = Net(4, 4)\n"
+        "    net.factor = factor\n"
+        "    return net, torch.ones(2, 4)\n"
+    )
+    models = {n: {"uses": "nets.py:build", "args": {"factor": f}} for n, f in (("a", 1), ("b", 2))}
+    source = (
+        "from torchrig import locations\n"
+        "from torchrig.params import Model\n"
+        "from torchrig.sources import load_file\n"
+        "def run(ctx, model: list[Model] = ['a', 'b']):\n"
+        "    training = load_file(locations.EXPERIMENTS / 'training.py')\n"
+        "    training.run(ctx, model=model, variants=['compile'])\n"
+    )
+    found = run_job(tmp_path, source, models=models)
+    assert "'outputs as in the plain step' failed (model=b, variant=compile)" in found["reason"]
+    assert {row["labels"]["model"] for row in rows(found, "time", variant="compile")} == {"a"}
+    assert value(found, "compile_time", model="a") > 0
+
+
+def test_half_precision_that_would_overrun_is_predicted_from_its_flops(monkeypatch, tmp_path):
+    ctx, work = Context(torch.device("cpu"), tmp_path, "smoke"), catalog.load("mlp", batch=1000)
+    monkeypatch.setattr(costs, "_seconds_per_flop", lambda dtype: 1e-9 if dtype else 1e-11)
+    flops = 1000 * (4 * 784 * 256 + 6 * 256 * 10)
+    assert f"about {100 * flops * 1e-9:.0f} s" in costs.would_overrun(
+        ctx, work, torch.bfloat16, 100
+    )
+    assert costs.would_overrun(ctx, work, torch.bfloat16, 1) is None
+    monkeypatch.setattr(costs, "_seconds_per_flop", lambda _: 1e-9)
+    assert costs.would_overrun(ctx, work, torch.bfloat16, 100) is None
+
+
+@pytest.mark.parametrize("params", [{}, {"variants": ["autocast"]}], ids=["default", "by name"])
+def test_a_costly_variant_is_omitted_unless_it_was_asked_for(tmp_path, params):
+    source = """
+    from torchrig import locations
+    from torchrig.methods import costs
+    from torchrig.sources import load_file
+    def run(ctx, **params):
+        costs._seconds_per_flop = lambda dtype: 1.0 if dtype else 1e-11
+        load_file(locations.EXPERIMENTS / "training.py").run(ctx, model=["mlp"], **params)
+    """
+    found = run_ok(tmp_path, source, params=params)
+    assert bool(rows(found, "time", variant="autocast")) == bool(params)
+    assert ("emulates bfloat16" in omitted(found).get("autocast for mlp", "")) != bool(params)
+
+
+def test_inference_gives_the_tail_of_single_calls_and_decodes_with_a_cache(tmp_path):
+    pytest.importorskip("peft")
+    models = ["gpt_small", f"{ZOO}:qwen", f"{ZOO}:lora", "mlp"]
+    found = run_ok(tmp_path, "inference", params={"model": models, "batches": [2]})
+    (latency,) = rows(found, "time", model="gpt_small")
+    assert latency["calls_per_sample"] == 1 and len(latency["samples"]) >= 100
+    assert value(found, "time_p99", model="gpt_small") == pytest.approx(
+        np.percentile(latency["samples"], 99), rel=1e-5
+    )
+    decoded = {row["labels"]["model"] for row in rows(found, "tokens_per_s")}
+    assert decoded == {"gpt_small", "zoo.py:qwen", "zoo.py:lora"}
+    assert value(found, "time_to_first_token", model="gpt_small", prompt=12) > 0
+    assert caught(found) == {"cache dropped"}
