@@ -125,12 +125,13 @@ def _by_rank(values: Sequence[float], most_outside: int | None = None) -> tuple[
 @cache
 def _outside(n: int) -> int:
     """The largest k for which P(Binomial(n, 1/2) <= k) is at most 2.5%."""
-    k, term, total = 0, n, 1 + n
-    while 40 * total <= 2**n:
-        k += 1
-        term = term * (n - k) // (k + 1)
-        total += term
-    return k
+    log_of_all = math.lgamma(n + 1) - n * math.log(2)
+    total = 0.0
+    for k in range(n):
+        total += math.exp(log_of_all - math.lgamma(k + 1) - math.lgamma(n - k + 1))
+        if total > 0.025:
+            return max(0, k - 1)
+    return 0
 
 
 def _student_arm(values: Sequence[float]) -> float:
