@@ -76,7 +76,10 @@ def _tune(ctx: Context, work: Workload, compile: bool) -> None:
             settings.append(setting)
     tuner = Tuner(ctx, work)
     best = tuner.confirm(tuner.screen(settings))
-    paste = "\n".join(best.paste)
-    ctx.table("Recommendation", [{"model": work.name, "setting": best.name, "paste": paste}])
-    for line in best.paste or ["nothing helps: keep the defaults"]:
+    advice = {"model": work.name, "setting": best.name, "paste": "\n".join(best.paste)}
+    ctx.table("Recommendation", [advice | {"busy": tuner.busy}])
+    otherwise = (
+        "no advice: the machine was busy" if tuner.busy else "nothing helps: keep the defaults"
+    )
+    for line in best.paste or [otherwise]:
         ctx.progress(f"  {line}")

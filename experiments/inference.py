@@ -20,7 +20,7 @@ from torchrig.models.training import autocast_to
 from torchrig.models.workload import Sizes, storage_bytes
 from torchrig.numerics.tuning import TORCH_DEFAULTS
 from torchrig.params import File, InputShape, Model, Size
-from torchrig.record import Labels
+from torchrig.record import Labels, warn
 from torchrig.timing.engine import Timings
 
 EXPECTED_S = {"smoke": 10, "quick": 60}
@@ -95,4 +95,4 @@ def _record_latency(ctx: Context, timings: Timings, key: tuple[str, int], labels
         )
         return
     row = ctx.record(TIME_P99, np.quantile(seconds, 0.99), **labels)
-    row["warnings"] = [f"a percentile of {len(seconds)} calls, with no interval"]
+    warn(row, f"a percentile of {len(seconds)} calls, with no interval")

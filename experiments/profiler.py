@@ -18,7 +18,7 @@ from torchrig.metrics import PEAK_MEMORY
 from torchrig.models import catalog, profiling
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import File, InputShape, Model, Optimizer, Size
-from torchrig.record import Labels, trace_name
+from torchrig.record import Labels, Row, trace_name
 from torchrig.worker import heap
 
 EXPECTED_S = {"smoke": 8, "quick": 20}
@@ -63,7 +63,7 @@ def _profile(
     mode: str,
     half: torch.dtype | None,
     steps: int,
-    peak: float,
+    peak: Row,
     file: Path,
 ) -> None:
     labels: Labels = {"model": work.name, "mode": mode}

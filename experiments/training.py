@@ -17,6 +17,7 @@ from torchrig.models import catalog
 from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.workload import Sizes
 from torchrig.params import File, InputShape, Model, Optimizer, Positive, Size
+from torchrig.record import Row, doubt, warn
 from torchrig.timing.engine import Timings
 from torchrig.worker.context import BUDGET_S
 
@@ -76,7 +77,7 @@ def run(
     timings, peaks = ctx.time({step: step.variant for step in steps}, budget_s), Peaks(ctx)
     plain = {step.labels["model"]: step for step in steps if step.labels["variant"] == PLAIN}
     for step in steps:
-        _record(ctx, timings, step, peaks.gflops(step))
+        _record(ctx, timings, step, peaks.of(step))
         if step not in plain.values():
             ctx.record_ratio(
                 timings, step, plain[step.labels["model"]], **step.labels, baseline=PLAIN
@@ -87,7 +88,7 @@ def run(
             )
 
 
-def _record(ctx: Context, timings: Timings, step: Step, peak_gflops: float) -> None:
+def _record(ctx: Context, timings: Timings, step: Step, peak: Row) -> None:
     work, labels = step.tuned.work, step.labels
     ctx.record_time(timings, step, **labels)
     ctx.record_rate(THROUGHPUT, work.batch, "", timings, step, **labels)
@@ -95,7 +96,8 @@ def _record(ctx: Context, timings: Timings, step: Step, peak_gflops: float) -> N
         ctx.record_rate(TOKENS_PER_S, work.token_ids.numel(), "", timings, step, **labels)
     ctx.record(FLOPS_PER_STEP, step.flops, **labels)
     ctx.record_rate(GFLOPS, step.flops / 1e9, "", timings, step, **labels)
-    ctx.record_rate(MFU, 100 * step.flops / 1e9 / peak_gflops, "", timings, step, **labels)
+    mfu = ctx.record_rate(MFU, 100 * step.flops / 1e9 / peak["value"], "", timings, step, **labels)
+    warn(mfu, doubt(peak))
     with step.tuned.switches():
         if (peak_bytes := step.trainer.peak_bytes()) is not None:
             ctx.record(PEAK_MEMORY, peak_bytes, **labels)

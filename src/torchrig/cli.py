@@ -206,13 +206,15 @@ def report(
 ) -> None:
     """Redraw the report and the paper files from records alone."""
     from torchrig.report import build
-    from torchrig.study.opening import open_results
+    from torchrig.study.opening import left_out_note, open_results
 
     with tempfile.TemporaryDirectory() as scratch:
         results = open_results(source, Path(scratch))
         if folder.resolve() == source.resolve():
             folder = results.folder
         document = build.redraw(results, folder)
+    if results.left_out:
+        _say([left_out_note(results)])
     _say([*document.not_drawn, f"Report: {folder / 'report.html'}"])
 
 

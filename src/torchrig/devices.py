@@ -216,11 +216,17 @@ def describe(device: torch.device) -> dict[str, Any]:
     return found
 
 
+def nvidia_uuid(device: torch.device) -> str | None:
+    if device.type != "cuda" or torch.version.hip:
+        return None
+    return f"GPU-{_properties(device).uuid}"
+
+
 def clocks(device: torch.device) -> dict[str, Any]:
     if device.type != "cuda" or torch.version.hip or not torch.cuda.is_initialized():
         return {}
     fields = "clocks.sm,clocks.mem,temperature.gpu,clocks_throttle_reasons.active"
-    rows = machine.query_gpus(fields, f"--id=GPU-{_properties(device).uuid}")
+    rows = machine.query_gpus(fields, f"--id={nvidia_uuid(device)}")
     if not rows or len(rows[0]) != 4:
         return {}
     *numbers, reasons = rows[0]

@@ -8,11 +8,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+_FLOAT = "$float"
+
 
 def plain(value: Any) -> Any:
     """`value` as strict JSON data. NaN and infinities become null."""
-    if value is None or isinstance(value, bool | int | str):
+    if value is None or isinstance(value, bool | str):
         return value
+    if isinstance(value, int):
+        return int(value)
     if isinstance(value, float):
         return float(value) if math.isfinite(value) else None
     if isinstance(value, Mapping):
@@ -22,6 +26,25 @@ def plain(value: Any) -> Any:
     if hasattr(value, "tolist"):  # a tensor or a NumPy value
         return plain(value.tolist())
     return str(value).removeprefix("torch.")
+
+
+def to_strict_json(value: Any) -> Any:
+    """As `plain`, for a parameter, which must arrive as it was given: infinity is spelled out."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {_FLOAT: str(float(value))}
+    if isinstance(value, Mapping):
+        return {str(key): to_strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [to_strict_json(item) for item in value]
+    return plain(value)
+
+
+def from_strict_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        if list(value) == [_FLOAT]:
+            return float(value[_FLOAT])
+        return {key: from_strict_json(item) for key, item in value.items()}
+    return [from_strict_json(item) for item in value] if isinstance(value, list) else value
 
 
 def write_atomic(path: Path, data: str | bytes) -> None:

@@ -16,6 +16,7 @@ BUNDLED = (
 # Everything here is part of every result's fingerprint. Nothing else in the package is.
 WORKER_SIDE = (
     "__init__.py",
+    "contention.py",
     "devices.py",
     "errors.py",
     "files.py",

@@ -55,17 +55,27 @@ def allowed_cpus() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def allowed_cores() -> int:
-    """The physical cores that affinity and cgroup quotas leave to this process.
-
-    Two hyperthreads share one set of vector units, so they count once, as they do for torch.
-    """
+def physical_cores() -> int:
+    """Of the allowed CPUs. Two hyperthreads share one set of vector units, so they count once."""
     topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    cores = len({_text(Path(topology.format(cpu))) or cpu for cpu in allowed_cpus()})
+    return len({read_text(Path(topology.format(cpu))) or cpu for cpu in allowed_cpus()})
+
+
+def throttled_s() -> float:
+    """For how long CPU quotas have held back this process's cgroup and its ancestors."""
+    units = {"throttled_usec": 1e-6, "throttled_time": 1e-9}
+    lines = (read_text(folder / "cpu.stat").splitlines() for folder in _cgroup_folders("cpu"))
+    pairs = (line.split() for of_folder in lines for line in of_folder)
+    return sum(int(value) * units[name] for name, value in pairs if name in units)
+
+
+def allowed_cores() -> int:
+    """The physical cores that affinity and cgroup quotas leave to this process."""
+    cores = physical_cores()
     for folder in _cgroup_folders("cpu"):
-        words = _text(folder / "cpu.max").split() or [
-            _text(folder / "cpu.cfs_quota_us"),
-            _text(folder / "cpu.cfs_period_us"),
+        words = read_text(folder / "cpu.max").split() or [
+            read_text(folder / "cpu.cfs_quota_us"),
+            read_text(folder / "cpu.cfs_period_us"),
         ]
         if all(word.isdigit() for word in words):
             cores = min(cores, max(1, math.floor(int(words[0]) / int(words[1]))))
@@ -75,7 +85,7 @@ def allowed_cores() -> int:
 def memory_bytes() -> int:
     """The machine's memory, or a cgroup's limit if that is lower."""
     limits = [
-        _text(folder / name)
+        read_text(folder / name)
         for folder in _cgroup_folders("memory")
         for name in ("memory.max", "memory.limit_in_bytes")
     ]
@@ -88,7 +98,7 @@ def cpu_cache_bytes() -> int:
     caches = {}
     for cpu in allowed_cpus():
         for last in sorted(Path(f"/sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"))[-1:]:
-            caches[_text(last / "shared_cpu_list")] = _text(last / "size").removesuffix("K")
+            caches[read_text(last / "shared_cpu_list")] = read_text(last / "size").removesuffix("K")
     return sum(int(size) for size in caches.values() if size.isdigit()) * 1024 or 32 * 2**20
 
 
@@ -124,22 +134,22 @@ def selected_gpus() -> list[Gpu]:
 
 
 def _cpuinfo() -> dict[str, str]:
-    first = _text(Path("/proc/cpuinfo")).split("\n\n")[0]
+    first = read_text(Path("/proc/cpuinfo")).split("\n\n")[0]
     pairs = (line.partition(":") for line in first.splitlines())
     return {key.strip(): value.strip() for key, _, value in pairs}
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
     """This process's cgroup and its ancestors, any of which may hold the limit."""
-    for line in _text(Path("/proc/self/cgroup")).splitlines():
+    for line in read_text(Path("/proc/self/cgroup")).splitlines():
         _, controllers, group = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             inner = Path(group.lstrip("/"))
             yield from (CGROUPS / controllers / part for part in (inner, *inner.parents))
 
 
-def _text(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text(errors="replace").strip()
     except OSError:
         return ""

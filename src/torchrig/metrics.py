@@ -1,5 +1,6 @@
 """What a record says about each of its metrics, and the metrics that experiments share."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from torchrig import stats
-from torchrig.record import Record, Row
+from torchrig.record import IMPOSSIBLE, Record, Row, doubt
 
 Direction = Literal["higher", "lower"]
 RANGE = "range"
@@ -44,6 +45,7 @@ TOKENS_PER_S = Metric("tokens_per_s", "tokens/s", "higher")
 RELATIVE_ERROR = Metric("relative_error", better="lower")
 COMPILE_TIME = Metric("compile_time", "s", "lower")
 STUDY = "measured once for the study"  # the `source` of a peak that the host shares among jobs
+_NEVER_NEGATIVE = ("time", "fitted_latency", "bubble", "peak_memory", "predicted_peak_memory")
 
 # Release 0.1.0 declared nothing, so its records and copies of its experiments rely on these.
 _RELEASED_DIRECTIONS: dict[str, Direction] = {
@@ -74,9 +76,40 @@ def describe(rows: Iterable[Row], stored: Mapping[str, Mapping[str, Any]]) -> di
 def summarize(samples: Sequence[float], runs: Sequence[int] | None, *, discrete: bool) -> Any:
     """The fields of a row that follow from its samples."""
     if not discrete:
-        return asdict(stats.estimate(samples, runs))
+        estimate = asdict(stats.estimate(samples, runs))
+        return {name: _snapped(value, samples) for name, value in estimate.items()}
     middle = statistics.median_low(samples)
     return {"value": middle, "low": min(samples), "high": max(samples), "interval": RANGE}
+
+
+def verdict(row: Mapping[str, Any]) -> str:
+    """Of a ratio of times."""
+    if doubt(row):
+        return "inconclusive"
+    return stats.verdict(row["value"], row["low"], row["high"])
+
+
+def impossibility(row: Row) -> str | None:
+    """A warning for a figure that no machine can give."""
+    if row["value"] is None:
+        return None
+    if row["metric"] in (PERCENT_OF_PEAK.name, MFU.name) and row["value"] > 100.5:
+        return f"{IMPOSSIBLE}: nothing runs faster than its peak, so one of the two is wrong"
+    if row["metric"] in _NEVER_NEGATIVE and row["value"] < 0:
+        return f"{IMPOSSIBLE}: it cannot be negative"
+    return None
+
+
+def is_time_or_rate(unit: str) -> bool:
+    return _direction_of(unit) is not None
+
+
+def _snapped(value: float | None, samples: Sequence[float]) -> float | None:
+    """An estimate passes through logarithms, which turn a sample of 10 into 10.000000000000002."""
+    if value is None:
+        return None
+    nearest = min(samples, key=lambda sample: abs(sample - value))
+    return nearest if math.isclose(nearest, value, rel_tol=1e-13) else value
 
 
 def _inferred(name: str, rows: Sequence[Row]) -> dict[str, Any]:

@@ -25,6 +25,7 @@ MOVED = {
     "results.records:Part": "results.parts",
     "results.records:parts_of": "results.parts",
     "results.records:of_study": "study.opening",
+    "study.fingerprint:tuning_variables": "study.variables",
     "study.rig": "adapter.rig",
     "timing.batch_size": "models.batch_size",
     "timing.clocks:default_clock": "timing.engine",

@@ -13,6 +13,7 @@ from torchrig.files import write_atomic, write_json
 FORMAT = 1
 STATUSES = ("ok", "failed", "crashed", "skipped")
 LISTS = ("rows", "checks", "findings", "omitted")
+BUSY, IMPOSSIBLE = "busy", "impossible"  # a warning that starts so keeps its row from any verdict
 OUTCOMES = "Layouts and their outcomes"  # the table of a job that ran parallel strategies
 
 Record = dict[str, Any]
@@ -34,6 +35,7 @@ class Row(_Number, total=False):
 
     runs: list[int]  # how many of the samples each process gave
     interval: str  # "range" where low and high are the extremes of a discrete metric's samples
+    non_finite: str  # "inf" or "-inf", where the value is None for that reason
     verdict: str
     warnings: list[str]
     resources: str
@@ -92,6 +94,21 @@ def row_key(row: Mapping[str, Any]) -> str:
     return json.dumps([row.get("metric", row.get("name")), row["labels"]], sort_keys=True)
 
 
+def doubt(row: Mapping[str, Any], kinds: tuple[str, ...] = (BUSY, IMPOSSIBLE)) -> str | None:
+    """The warning for which `row` cannot be trusted, if it has one."""
+    return next((text for text in row.get("warnings", []) if text.startswith(kinds)), None)
+
+
+def warn(row: Row, warning: str | None) -> None:
+    if warning and warning not in row.get("warnings", []):
+        row["warnings"] = [*row.get("warnings", []), warning]
+
+
+def number(row: Mapping[str, Any]) -> float:
+    """Its value, where the file's null stands for NaN or an infinity."""
+    return float(row.get("non_finite", "nan")) if row["value"] is None else row["value"]
+
+
 def free_name(name: str, taken: Container[str], prefix: str) -> str:
     """One of our labels gives way to a user's label of the same name."""
     while name in taken:
@@ -132,15 +149,26 @@ def publish(folder: Path, record: Record, attempt: str) -> None:
     names = [path.relative_to(folder).as_posix() for path in files]
     record["attempt"] = attempt
     record["artifacts"] = [name for name in names if "/.work/" not in name]
+    _keep_latest(folder)
+    write_json(folder / "record.json", record)
+
+
+def restore(folder: Path, earlier: Path) -> None:
+    """Make a record from history/ the latest again."""
+    _keep_latest(folder)
+    earlier.replace(folder / "record.json")
+
+
+def _keep_latest(folder: Path) -> None:
     latest = folder / "record.json"
-    if latest.exists():
-        data = latest.read_bytes()
-        try:
-            name = Path(f"{parse(data, str(latest)).get('attempt') or new_attempt()}.json").name
-        except RecordError:
-            name = f"{new_attempt()}.damaged"
-        write_atomic(folder / "history" / name, data)
-    write_json(latest, record)
+    if not latest.exists():
+        return
+    data = latest.read_bytes()
+    try:
+        name = Path(f"{parse(data, str(latest)).get('attempt') or new_attempt()}.json").name
+    except RecordError:
+        name = f"{new_attempt()}.damaged"
+    write_atomic(folder / "history" / name, data)
 
 
 def _refuse(constant: str) -> None:

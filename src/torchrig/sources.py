@@ -1,4 +1,4 @@
-"""Loads a user's files, and notes every source file and package that a job used.
+"""Loads a user's files, and notes every source file, library and package that a job used.
 
 Watching the real imports finds what a reading of the source would miss, such as `importlib` calls.
 """
@@ -6,10 +6,12 @@ Watching the real imports finds what a reading of the source would miss, such as
 import hashlib
 import importlib.metadata
 import importlib.util
+import os
 import site
 import sys
 import sysconfig
 from collections.abc import Callable, Iterable
+from functools import cache
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -17,8 +19,15 @@ from typing import Any
 
 from torchrig import locations
 from torchrig.errors import RigError, nearest
+from torchrig.files import file_digest
 
 loaded: dict[str, str] = {}  # path to digest
+_roots: dict[str, str] = {}  # a loaded path to the folder on sys.path that it was found under
+_search_path: set[str] = set()  # as the environment gave it, before any of the user's code ran
+_read: set[str] = set()
+_written: set[str] = set()
+_SYSTEM = ("/lib", "/lib64", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/local/cuda")
+_COMPILERS_CACHES = ("torchinductor", ".triton")
 
 
 def watch() -> None:
@@ -26,20 +35,93 @@ def watch() -> None:
 
     Cached bytecode is trusted by size and whole seconds, so it can hide a quick edit.
     """
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    packaged = [Path(folder).resolve() for folder in folders] + [locations.PACKAGE]
+    _search_path.update(str(as_imported(entry)) for entry in sys.path if entry)
     from_cache = SourceFileLoader.get_code
 
     def get_code(loader: SourceFileLoader, fullname: str) -> CodeType | None:
-        path = Path(loader.path).resolve()
-        built_in = path.is_relative_to(locations.EXPERIMENTS)
-        if not built_in and any(path.is_relative_to(folder) for folder in packaged):
+        path = as_imported(loader.path)
+        if _is_packaged(path.parent):
             return from_cache(loader, fullname)
         source = path.read_bytes()
-        loaded[str(path)] = hashlib.sha256(source).hexdigest()
+        _note(path, hashlib.sha256(source).hexdigest(), fullname)
         return compile(source, loader.path, "exec", dont_inherit=True)
 
     SourceFileLoader.get_code = get_code  # type: ignore[assignment]
+    sys.addaudithook(_audit)
+
+
+def as_imported(path: str) -> Path:
+    """With its links left in, so that a later look sees where they point then."""
+    return Path(os.path.abspath(path))  # noqa: PTH100
+
+
+def used(study: Path) -> dict[str, Any]:
+    """The fields of a rank's result that say what it depended on."""
+    maps = Path("/proc/self/maps")
+    for line in maps.read_text(errors="replace").splitlines() if maps.exists() else []:
+        path = Path(line.split(maxsplit=5)[-1])
+        if ".so" in path.suffixes and path.is_relative_to(study) and str(path) not in loaded:
+            _note_library(str(path))  # one that another library is linked against
+    opened = [Path(name) for name in _read - _written - loaded.keys()]
+    return {
+        "sources": loaded,
+        "roots": _roots,
+        "searched": sorted(_search_path & set(_roots.values())),
+        "opened": [
+            str(path)
+            for path in opened
+            if path.is_relative_to(study) and path.is_file() and not _is_packaged(path.parent)
+        ],
+        "modules": top_level_modules(),
+        "code": own_code(),
+    }
+
+
+def own_code() -> list[str]:
+    """The files of torchrig that this process has imported."""
+    modules = [
+        m for name, m in list(sys.modules.items()) if name.startswith(("torchrig", "__main__"))
+    ]
+    files = [Path(file).resolve() for m in modules if (file := vars(m).get("__file__"))]
+    inside = [file for file in files if file.is_relative_to(locations.PACKAGE)]
+    return sorted({file.relative_to(locations.PACKAGE).as_posix() for file in inside})
+
+
+def _audit(event: str, args: tuple[Any, ...]) -> None:
+    if event == "open" and isinstance(args[0], str | bytes | os.PathLike):
+        only_reads = args[2] & os.O_ACCMODE == os.O_RDONLY
+        (_read if only_reads else _written).add(str(as_imported(os.fsdecode(args[0]))))
+    elif event == "import" and args[1]:  # only an extension module comes with its file
+        _note_library(args[1], args[0])
+    elif event == "ctypes.dlopen" and args[0]:
+        _note_library(os.fsdecode(args[0]))
+
+
+def _note_library(name: str, module: str | None = None) -> None:
+    path = as_imported(name)
+    if not path.is_file() or _is_packaged(path.parent) or any(map(path.is_relative_to, _SYSTEM)):
+        return
+    if not any(part.startswith(_COMPILERS_CACHES) for part in path.parts):
+        _note(path, file_digest(path), module)
+
+
+def _note(path: Path, digest: str, module: str | None) -> None:
+    loaded[str(path)] = digest
+    if module and not module.startswith("_torchrig_"):
+        depth = module.count(".") + (path.stem == "__init__")
+        if depth < len(path.parents):
+            _roots[str(path)] = str(path.parents[depth])
+
+
+@cache
+def _is_packaged(folder: Path) -> bool:
+    """Such files are covered by their package's version, or by torchrig's own digests."""
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
+    packaged = [Path(name).resolve() for name in folders] + [locations.PACKAGE]
+    real = folder.resolve()
+    return not real.is_relative_to(locations.EXPERIMENTS) and any(
+        map(real.is_relative_to, packaged)
+    )
 
 
 def load_file(path: Path) -> ModuleType:
@@ -86,3 +168,15 @@ def package_versions(modules: Iterable[str]) -> dict[str, str]:
         if provided & wanted:
             found.setdefault(package.name, package.version)
     return dict(sorted(found.items()))
+
+
+def build_of(package: str) -> str | None:
+    """Tells two builds of one version apart, by the digests that their installer wrote down."""
+    try:
+        lines = (importlib.metadata.distribution(package).read_text("RECORD") or "").splitlines()
+    except importlib.metadata.PackageNotFoundError:
+        return None
+    # Scripts and the installer's own notes differ with where and how it was installed.
+    files = [line for line in lines if "sha256=" in line and not line.startswith("..")]
+    kept = sorted(line for line in files if ".dist-info/" not in line and ".pyc," not in line)
+    return hashlib.sha256("\n".join(kept).encode()).hexdigest()[:12]

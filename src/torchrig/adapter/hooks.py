@@ -12,6 +12,7 @@ from snakemake.settings.enums import RerunTrigger
 
 from torchrig.errors import RigError
 
+_CHOOSING = {"slurm_partition", "constraint", "clusters", "gres", "gpu_model", "slurm_extra"}
 TESTED = "9.27"
 _ATTRIBUTES = ("_prepare_dag", "executor_plugin", "execute", "remote_exec", "dag_settings")
 
@@ -56,6 +57,27 @@ def is_scheduled(workflow: Any) -> bool:
         return True
     plugin = workflow.executor_plugin
     return plugin is not None and plugin.common_settings.non_local_exec
+
+
+def is_touching(workflow: Any) -> bool:
+    plugin = workflow.executor_plugin
+    return plugin is not None and plugin.common_settings.touch_exec
+
+
+def is_forced(workflow: Any) -> bool:
+    settings = workflow.dag_settings
+    return bool(settings.forcetargets or settings.forceall)
+
+
+def profile(workflow: Any) -> dict[str, str]:
+    """Those of the profile's and the command line's resources that choose a kind of node."""
+    settings, chosen = workflow.resource_settings, {}
+    scopes = {"": settings.default_resources or {}, **settings.overwrite_resources}
+    for rule, resources in scopes.items():
+        for name in _CHOOSING & set(resources):
+            value = resources[name]
+            chosen[f"{rule}:{name}".lstrip(":")] = str(getattr(value, "raw", value))
+    return chosen
 
 
 def steer(workflow: Any, sweep_rules: dict[str, str]) -> set[str]:

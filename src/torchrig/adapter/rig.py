@@ -1,5 +1,6 @@
 """What the rules ask for, and the planning that comes before them."""
 
+import json
 import shlex
 import sys
 from collections.abc import Callable
@@ -11,11 +12,17 @@ from torchrig.adapter import hooks
 from torchrig.adapter.invocation import Invocation, refusing
 from torchrig.adapter.stamps import Stamps
 from torchrig.errors import RigError
-from torchrig.study import attempt, cluster, runtime, summary
+from torchrig.files import write_json
+from torchrig.study import attempt, cluster, listing, runtime, summary
 from torchrig.study.config import load_settings
 from torchrig.study.fingerprint import Fingerprints
 from torchrig.study.jobs import Job, Study, make_study
+from torchrig.study.reuse import Accept, Reuse
 from torchrig.study.steps import Plan
+from torchrig.study.variables import recorded_variables
+
+_WHOLE = {"all", "report", "paper", "archive"}  # the targets that take every result
+_SUBMITTED = "submitted.json"
 
 
 class Rig:
@@ -29,6 +36,7 @@ class Rig:
         self.stamps, self.invocation = Stamps(self.study), Invocation(self.study.root)
         self.runtime: runtime.Runtime | None = None
         self.targets: set[str] = set()
+        self.reused: dict[str, str] = {}  # by job: where a result from elsewhere came from
         hooks.before_planning(workflow, self._plan)
         hooks.after_running(workflow, self._finish)
 
@@ -79,45 +87,88 @@ class Rig:
     def _plan(self) -> None:
         reasons: dict[str, str] = {}
         with refusing():
+            if hooks.is_touching(self.workflow):
+                raise RigError(
+                    "--touch cannot make a result current, since its record says what it was "
+                    "measured with. `torchrig report . FOLDER` draws the records as they are."
+                )
+            submitted = self._submitted()
             if not self.workflow.remote_exec:
                 sweep_rules = {name: self.rule_name(name) for name in self.swept}
                 self.targets = hooks.steer(self.workflow, sweep_rules)
                 if self._may_change_stamps():
-                    reasons = self._match_stamps()
-            scheduled = hooks.is_scheduled(self.workflow)
-            self.invocation.publish(Plan(study=self.study, scheduled=scheduled, reasons=reasons))
+                    reasons = self._match_stamps(submitted)
+            plan = Plan(
+                study=self.study,
+                scheduled=hooks.is_scheduled(self.workflow),
+                reasons=reasons,
+                submitted=submitted,
+                targets=sorted(self.targets),
+            )
+            self.invocation.publish(plan)
+
+    def _submitted(self) -> dict[str, Any]:
+        """A process on a node has the node's environment, so it reads this from a file."""
+        if self.workflow.remote_exec:
+            return dict(json.loads(self.stamps.of_step(_SUBMITTED).read_bytes()))
+        if not hooks.is_scheduled(self.workflow):
+            return {}
+        return {"variables": recorded_variables(), "profile": hooks.profile(self.workflow)}
 
     def _may_change_stamps(self) -> bool:
-        if not self.workflow.execution_settings or self.workflow.dryrun:
+        if self._is_rehearsal():
             return not lifeline.is_held(self.study.results / ".lock")
         self.invocation.lock(self.study.results)
         return True
 
-    def _match_stamps(self) -> dict[str, str]:
+    def _match_stamps(self, submitted: dict[str, Any]) -> dict[str, str]:
         """Gives the reason why each stale job must run."""
         self.stamps.of_step("image").unlink(missing_ok=True)
         if self.targets == {"image"}:
             return {}
         if not hooks.is_scheduled(self.workflow):
-            self.runtime = runtime.choose(self.study)
-        prints = Fingerprints(self.study, self.runtime)
-        reasons = {job.key: why for job in self.study.jobs if (why := prints.why_stale(job))}
-        asked_for = self._jobs_asked_for()
-        if self.runtime and any(job.key in reasons for job in asked_for):
-            attempt.require_runnable(self.study, asked_for, self.runtime)
+            self.runtime = runtime.choose_if_any(self.study)
+        reasons = self._reasons_to_run(Fingerprints(self.study, self.runtime, submitted))
+        asked_for, forced = self._jobs_asked_for(), hooks.is_forced(self.workflow)
+        if self.runtime and any(job.key in reasons or forced for job in asked_for):
+            attempt.require_runnable(self.study, asked_for, runtime.choose(self.study))
+        if not self._is_rehearsal():
+            write_json(self.stamps.of_step(_SUBMITTED), submitted)
+            listing.update(self.study, replace_all=bool(self.targets & _WHOLE))
         self.stamps.match(set(reasons))
         return reasons
+
+    def _reasons_to_run(self, prints: Fingerprints) -> dict[str, str]:
+        jobs = self.study.jobs
+        if hooks.is_forced(self.workflow):
+            return {job.key: why for job in jobs if (why := prints.why_stale(job))}
+        accept = Accept.ANY if self.targets <= {"paper", "archive"} else Accept.UNREPEATABLE
+        reuse, reasons = Reuse(prints, accept, dry_run=self._is_rehearsal()), {}
+        for job in jobs:
+            # A job that this run is not about keeps its latest record, whatever history holds.
+            is_wanted = self.targets & {*_WHOLE, job.name}
+            if why := reuse.why_run(job) if is_wanted else prints.why_stale(job):
+                reasons[job.key] = why
+        self.reused = reuse.notes
+        return reasons
+
+    def _is_rehearsal(self) -> bool:
+        return not self.workflow.execution_settings or self.workflow.dryrun
 
     def _finish(self) -> None:
         """Sum up, and fail the run if any result did. Jobs themselves always exit with 0."""
         with refusing():
             lines, ok = summary.of_run(self.study, self._jobs_asked_for(), self.targets)
-        self.invocation.last_words += lines
+        asked_for = [job.key for job in self.study.jobs if self.targets & {*_WHOLE, job.name}]
+        reused = {key: self.reused[key] for key in asked_for if key in self.reused}
+        self.invocation.last_words += [*summary.of_reuse(reused), *lines]
         if not ok:
             raise SystemExit(1)
 
     def _jobs_asked_for(self) -> list[Job]:
         everything = self.targets & {"all", "report", "paper"}
+        if "archive" in self.targets and hooks.is_forced(self.workflow):
+            return self.study.jobs
         return [job for job in self.study.jobs if everything or job.name in self.targets]
 
 

@@ -99,6 +99,11 @@ def results_in(folder: Path, manifest: dict[str, Any]) -> Results:
         raise RigError(f"The archive's {MANIFEST} does not fit its files: {error}") from None
 
 
+def python_path(folder: Path) -> list[Path]:
+    """Where the study's code from outside its own folder lies, in an unpacked archive."""
+    return [folder / _inside(name) for name in _manifest(folder, folder).get("python_path", [])]
+
+
 def _inside(name: str) -> str:
     path = PurePosixPath(name)
     if (

@@ -5,6 +5,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from torchrig import __version__, locations
 from torchrig.archive import container, metadata
@@ -27,6 +28,7 @@ class Contents:
     exact: dict[str, Path]  # code and data
     scrubbed: dict[str, Path]
     traces: list[str]  # the files and folders that the config lists
+    python_path: list[str]  # the folders that a rerun must find imports in
 
 
 def scrubber_for(results: Results, root: Path) -> Scrubber:
@@ -43,7 +45,7 @@ def write(contents: Contents, scrubber: Scrubber, *, save_image: bool) -> list[s
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as scratch:
         stage, draft = Path(scratch) / "crate", Path(scratch) / "draft.zip"
         _copy_files(contents, scrubber, stage)
-        results = _redraw(contents, stage)
+        results = _redraw(contents, scrubber.data(contents.results.claims), stage)
         day = max(
             (found["started"][:10] for found in results.records.values()), default="1980-01-01"
         )
@@ -68,7 +70,8 @@ def _copy_files(contents: Contents, scrubber: Scrubber, stage: Path) -> None:
     for name, path in contents.scrubbed.items():
         scrubber.copy(path, stage / "study" / name)
     for key, found in results.records.items():
-        for name in ("record.json", *found["artifacts"]):
+        write_json(stage / "results" / key / "record.json", scrubber.record(found))
+        for name in found["artifacts"]:
             if not (source := results.folder / key / name).is_file():
                 raise RigError(
                     f"Nothing was archived: {source} is gone. Run {found['name']} with --force."
@@ -76,7 +79,7 @@ def _copy_files(contents: Contents, scrubber: Scrubber, stage: Path) -> None:
             scrubber.copy(source, stage / "results" / key / name)
 
 
-def _redraw(contents: Contents, stage: Path) -> Results:
+def _redraw(contents: Contents, claims: list[Any], stage: Path) -> Results:
     """Everything is redrawn from the scrubbed records, so the archive agrees with itself."""
     environments = [found["environment"] for found in contents.results.records.values()]
     manifest = {
@@ -84,8 +87,9 @@ def _redraw(contents: Contents, stage: Path) -> Results:
         "torchrig": __version__,
         "table_layout": paper.TABLE_LAYOUT,
         "jobs": list(contents.results.records),
-        "claims": contents.results.claims,
+        "claims": claims,
         "traces": [f"study/{name}" for name in contents.traces],
+        "python_path": [f"study/{name}" for name in contents.python_path],
         "image_ids": sorted({each["image_id"] for each in environments if each.get("image_id")}),
     }
     write_json(stage / container.MANIFEST, manifest)

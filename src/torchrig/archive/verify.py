@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchrig import metrics, record, stats
+from torchrig import metrics, record
 from torchrig.archive import container
 from torchrig.errors import RigError
 from torchrig.record import Row
@@ -88,7 +88,7 @@ def _follows(row: Row) -> bool:
         a is b if a is None or b is None else math.isclose(a, b, abs_tol=1e-12 * size)
         for a, b in pairs
     )
-    verdict = stats.verdict(again["value"], again["low"], again["high"])
+    verdict = metrics.verdict({**row, **again})
     return same and row.get("verdict", verdict) == verdict
 
 
@@ -145,7 +145,8 @@ def _rerun(archive: Path, before: Results, say: Say, config: Sequence[str]) -> b
         f"results={out}",
         *config,
     ]
-    variables = os.environ | {"PYTHONPATH": str(folder / "code/src")}
+    search_path = [folder / "code/src", *container.python_path(folder)]
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, search_path))}
     subprocess.run(command, cwd=folder / "study", env=variables, stdin=subprocess.DEVNULL)
     if absent := [key for key in before.records if not (out / key / "record.json").is_file()]:
         raise RigError(f"The rerun left no record of {', '.join(absent[:5])}. Its output is above.")

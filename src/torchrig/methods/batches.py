@@ -7,6 +7,7 @@ from torchrig.errors import RigError
 from torchrig.metrics import PEAK_MEMORY, THROUGHPUT, Metric
 from torchrig.models.batch_size import BatchSearch
 from torchrig.models.workload import Workload
+from torchrig.record import Row, doubt, warn
 from torchrig.worker.context import Context
 
 CPU_MEMORY_MIB = {"smoke": 512, "quick": 384, "full": 4096}
@@ -53,11 +54,12 @@ def search_batch_sizes(
     ctx.record(LARGEST_BATCH, largest, model=model, limit=limit)
     batches = [t.batch for t in trials if t.batch.bit_count() == 1 or t.batch == largest]
     if rates := _throughputs(ctx, search, batches):
-        enough = AS_GOOD * max(rates.values())
-        ctx.record(BEST_BATCH, min(b for b, rate in rates.items() if rate >= enough), model=model)
+        enough = AS_GOOD * max(rate["value"] for rate in rates.values())
+        best = min(batch for batch, rate in rates.items() if rate["value"] >= enough)
+        warn(ctx.record(BEST_BATCH, best, model=model), doubt(rates[best]))
 
 
-def _throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[int, float]:
+def _throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[int, Row]:
     model, timings = search.work.name, None
     while batches and timings is None:
         try:
@@ -69,4 +71,4 @@ def _throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[
     if timings is None:
         return {}
     rows = [ctx.record_rate(THROUGHPUT, b, "", timings, b, model=model, batch=b) for b in batches]
-    return {batch: row["value"] for batch, row in zip(batches, rows, strict=True)}
+    return dict(zip(batches, rows, strict=True))

@@ -5,12 +5,13 @@ from typing import Any
 from torchrig.metrics import FLOPS_PER_STEP, GFLOPS, PEAK, PERCENT_OF_PEAK
 from torchrig.models import profiling
 from torchrig.numerics import matmul
+from torchrig.record import Row, doubt, warn
 from torchrig.worker.context import Context
 
 LONGEST_PRODUCT_S = 0.2
 
 
-def measure_peak(ctx: Context, dtype: str) -> float:
+def measure_peak(ctx: Context, dtype: str) -> Row:
     """The best rate of a large square product, with this rank's share of the machine."""
     side = 1024 if ctx.device.type == "cpu" else 4096
     if ctx.preset == "smoke":
@@ -23,12 +24,11 @@ def measure_peak(ctx: Context, dtype: str) -> float:
     shape = (side, side, side)
     timings = ctx.time({dtype: matmul.Matmul(dtype, shape, ctx.device).variant()})
     peak = matmul.flops(shape) / 1e9 / min(timings.samples[dtype])
-    ctx.record(PEAK, peak, dtype=dtype, size=side, source="fastest sample")
-    return peak
+    return ctx.record(PEAK, peak, dtype=dtype, size=side, source="fastest sample")
 
 
 def record_events(
-    ctx: Context, events: profiling.Events, peak: float, labels: dict[str, Any]
+    ctx: Context, events: profiling.Events, peak: Row, labels: dict[str, Any]
 ) -> None:
     clock = ctx.device.type if events.on_device else "cpu"
     operators = events.by_operator()
@@ -45,5 +45,6 @@ def record_events(
         ctx.record(FLOPS_PER_STEP, steps[0][0], **labels, operators=kind)
         if rates := [flops / seconds / 1e9 for flops, seconds in steps if seconds > 0]:
             ctx.record(GFLOPS, samples=rates, **labels, operators=kind)
-            shares = [100 * rate / peak for rate in rates]
-            ctx.record(PERCENT_OF_PEAK, samples=shares, **labels, operators=kind)
+            shares = [100 * rate / peak["value"] for rate in rates]
+            share = ctx.record(PERCENT_OF_PEAK, samples=shares, **labels, operators=kind)
+            warn(share, doubt(peak))

@@ -7,6 +7,7 @@ import torch
 
 from torchrig import devices
 from torchrig.metrics import GFLOPS, PEAK, PERCENT_OF_PEAK, Metric
+from torchrig.record import Row, doubt, warn
 from torchrig.timing import datasheets
 from torchrig.worker.context import Context
 
@@ -21,10 +22,13 @@ def relate_to_peak(ctx: Context, device_name: str) -> None:
         best = max(row["value"] for row in own)
         published = datasheets.peak_gflops(device_name, dtype)
         peak, source = (published, "datasheet") if published else (best, "best measured")
-        ctx.record(PEAK, peak, unit=own[0]["unit"], dtype=dtype, source=source)
+        busy = next(filter(None, map(doubt, own)), None)
+        peak_row = ctx.record(PEAK, peak, unit=own[0]["unit"], dtype=dtype, source=source)
+        _derived(peak_row, None if published else busy)
         for row in own:
             shares = [100 * rate / peak for rate in row["samples"]]
-            ctx.record(PERCENT_OF_PEAK, samples=shares, **row["labels"], source=source)
+            share = ctx.record(PERCENT_OF_PEAK, samples=shares, **row["labels"], source=source)
+            _derived(share, doubt(row) if published else busy)
         if published:
             ctx.check("rate is at most the datasheet's", best / published, 1.0, dtype=dtype)
 
@@ -46,5 +50,11 @@ def measure_bandwidth(ctx: Context, device_name: str) -> None:
     ]
     if published := datasheets.peak_gb_per_s(device_name):
         best = max(row["value"] for row in rows)
-        ctx.record(PEAK_BANDWIDTH, published, source="datasheet")
+        _derived(ctx.record(PEAK_BANDWIDTH, published, source="datasheet"), None)
         ctx.check("bandwidth is at most the datasheet's", best / published, 1.0)
+
+
+def _derived(row: Row, busy: str | None) -> None:
+    """It is as disturbed as the rows that it comes from, whatever was measured last."""
+    row.pop("warnings", None)
+    warn(row, busy)

@@ -12,6 +12,7 @@ PROMISING = 0.95  # a time ratio under this earns a second measurement, whatever
 
 class Tuner:
     def __init__(self, ctx: Context, work: Workload) -> None:
+        self.busy = False  # during either measurement, after which nothing is recommended
         self.ctx, self.work, self.yardstick = ctx, work, Yardstick(work, ctx.device)
         _, error, allowed = self.yardstick.judge(self.yardstick.plain, loss_factor=2)
         ctx.check("gradients doubled", error, allowed, control=True, model=work.name)
@@ -25,6 +26,9 @@ class Tuner:
                 variants[setting.name] = tuned.variant()
                 matching.append(setting)
         timings = self.ctx.measure(variants, model=self.work.name, part="screening")
+        if timings.busy:
+            self.busy = True
+            return []
         winners = []
         for setting in matching:
             ratio = timings.ratio(setting.name, DEFAULTS.name)
@@ -44,6 +48,9 @@ class Tuner:
             rivals.append(together)
         budget_s = 2 * BUDGET_S[ctx.preset]
         timings = ctx.measure(fresh, budget_s, model=self.work.name, part="confirmation")
+        if timings.busy:
+            self.busy = True
+            return DEFAULTS
         ratios = {setting.name: timings.ratio(setting.name, DEFAULTS.name) for setting in rivals}
         confirmed = [setting for setting in rivals if ratios[setting.name].verdict == "faster"]
         return min(confirmed, key=lambda setting: ratios[setting.name].value, default=DEFAULTS)

@@ -6,6 +6,7 @@ from torchrig import devices
 from torchrig.methods.variants import Step
 from torchrig.metrics import PEAK, STUDY
 from torchrig.numerics import matmul
+from torchrig.record import Row
 from torchrig.timing import datasheets
 from torchrig.worker.context import Context
 
@@ -17,7 +18,7 @@ class Peaks:
         self.ctx, self.name = ctx, devices.describe(ctx.device)["name"]
         self._of_dtype, self._measured = cache(self._datasheet), cache(self._measure)
 
-    def gflops(self, step: Step) -> float:
+    def of(self, step: Step) -> Row:
         if datasheets.peak_gflops(self.name, "float32") is None:
             return self._measured()
         dtype = str(step.trainer.autocast or next(step.tuned.module.parameters()).dtype)
@@ -27,16 +28,17 @@ class Peaks:
             dtype = "tf32"  # which cuDNN uses by default
         return self._of_dtype(dtype)
 
-    def _datasheet(self, dtype: str) -> float:
+    def _datasheet(self, dtype: str) -> Row:
         """A dtype that the GPU lacks runs on its float32 units."""
         peak = datasheets.peak_gflops(self.name, dtype) or datasheets.peak_gflops(
             self.name, "float32"
         )
         assert peak is not None
-        self.ctx.record(PEAK, peak, dtype=dtype, source="datasheet")
-        return peak
+        row = self.ctx.record(PEAK, peak, dtype=dtype, source="datasheet")
+        row.pop("warnings", None)  # no neighbour disturbs a datasheet
+        return row
 
-    def _measure(self) -> float:
+    def _measure(self) -> Row:
         ctx, native = self.ctx, devices.native_dtypes(self.ctx.device)
         half = str(devices.autocast_dtype(ctx.device)).removeprefix("torch.")
         side = 1024 if ctx.device.type == "cpu" else 4096
@@ -49,5 +51,4 @@ class Peaks:
         )
         fastest_s = min(min(samples) for samples in timings.samples.values())
         peak = matmul.flops(shape) / 1e9 / fastest_s
-        ctx.record(PEAK, peak, source=STUDY)
-        return peak
+        return ctx.record(PEAK, peak, source=STUDY)

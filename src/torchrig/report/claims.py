@@ -7,7 +7,7 @@ from typing import Any
 
 from torchrig.errors import nearest
 from torchrig.params import dtype_name
-from torchrig.record import Row
+from torchrig.record import Row, doubt, number
 from torchrig.report import numbers
 from torchrig.report.document import Table
 from torchrig.results.records import Results, distinct
@@ -75,11 +75,13 @@ def judge(claim: Mapping[str, Any], results: Results) -> Judgement:
     found, row = picked[0]
     if found["status"] != "ok":
         return Judgement(claim, INCONCLUSIVE, row, f"the experiment {_fate(found)}")
-    if row["value"] is None:
+    if warning := doubt(row):
+        return Judgement(claim, INCONCLUSIVE, row, warning)
+    if math.isnan(value := number(row)):
         return Judgement(claim, FAILS, row)
     if row.get("samples") and row["low"] is None:
         return Judgement(claim, INCONCLUSIVE, row, "one sample gives no interval")
-    low, high = (row["value"] if end is None else end for end in (row.get("low"), row.get("high")))
+    low, high = (value if end is None else end for end in (row.get("low"), row.get("high")))
     least, most = _bounds(claim)
     if least <= low and high <= most:
         return Judgement(claim, HOLDS, row)

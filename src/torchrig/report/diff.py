@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrig import stats
-from torchrig.record import Record, Row, row_key
+from torchrig.record import Record, Row, doubt, row_key
 from torchrig.report import numbers, setup, tables
 from torchrig.report.document import Document, Table
 from torchrig.results.records import Results, distinct, labelled
@@ -18,6 +18,7 @@ from torchrig.results.records import Results, distinct, labelled
 SPREAD = 0.4
 REPEATED_SPREAD = 0.1  # where both intervals already include the spread between processes
 _EXACT_SPREAD = 0.01  # for counts and bytes, which allocators and buckets move a little
+INCONCLUSIVE = "inconclusive"
 WORSE, BETTER, CHANGED, SAME, UNJUDGED = (
     "regression",
     "improvement",
@@ -81,7 +82,9 @@ def environments(a: Results, b: Results) -> list[list[str]]:
 def document(found: Diff, a: str, b: str) -> Document:
     counts = Counter(change.verdict for change in found.changes)
     tally = ", ".join(
-        f"{counts[v]} {v}" for v in (WORSE, BETTER, CHANGED, SAME, UNJUDGED) if counts[v]
+        f"{counts[v]} {v}"
+        for v in (WORSE, BETTER, CHANGED, INCONCLUSIVE, SAME, UNJUDGED)
+        if counts[v]
     )
     lead = [
         f"A is {a}, and B is {b}.",
@@ -91,6 +94,12 @@ def document(found: Diff, a: str, b: str) -> Document:
         f"{len(found.alone)} are on one side only, and {len(found.outcomes)} checks or statuses"
         " changed."
     )
+    if counts[INCONCLUSIVE]:
+        lead.append(
+            "An inconclusive row differs by more than its intervals, but no more than two runs can "
+            "by chance, or was measured on a busy machine. To settle it, run both sides with "
+            "`repeats: 5` when it is quiet, or give --spread if you know how far your runs differ."
+        )
     if any("parameter" in fact or fact == "preset" for fact, _, _ in found.environment):
         lead.append(
             "The parameters differ, so rows with the same labels may not measure the same work."
@@ -120,6 +129,7 @@ def document(found: Diff, a: str, b: str) -> Document:
             True,
         ),
         Table("Rows that changed", columns, lines((WORSE, BETTER, CHANGED)), 4, True),
+        Table("Rows that may have changed", columns, lines((INCONCLUSIVE,)), 4, True),
         Table(
             "Rows on one side only",
             ["side", "job", "metric", "labels", "value"],
@@ -127,7 +137,7 @@ def document(found: Diff, a: str, b: str) -> Document:
             4,
             True,
         ),
-        Table("Rows within the spread between runs", columns, lines((SAME, UNJUDGED)), 4),
+        Table("Rows that did not change, or were not judged", columns, lines((SAME, UNJUDGED)), 4),
     ]
     return Document("torchrig diff", lead, [], [table for table in shown if table.rows])
 
@@ -143,7 +153,7 @@ def _keyed(results: Results, kind: str) -> dict[tuple[str, str], Any]:
 def _judge(job: str, a: Row, b: Row, spread: float | None) -> Change:
     x, y = a["value"], b["value"]
     if a["unit"] != b["unit"] or None in (x, y):
-        return Change(job, a, b, None, SAME if x == y and a["unit"] == b["unit"] else CHANGED)
+        return Change(job, a, b, None, SAME if _stated(a) == _stated(b) else CHANGED)
     discrete = a["discrete"] and b["discrete"]
     if a["difference"] or b["difference"]:  # the two times are judged themselves
         return Change(job, a, b, None, UNJUDGED)
@@ -157,8 +167,17 @@ def _judge(job: str, a: Row, b: Row, spread: float | None) -> Change:
     else:
         usual = REPEATED_SPREAD if "runs" in a and "runs" in b else SPREAD
         allowed = math.hypot(math.log1p(usual if spread is None else spread), *arms)
-    changed = abs(math.log(y / x)) > max(allowed, math.log1p(stats.SAME_WITHIN))
-    return Change(job, a, b, y / x, _direction(a, b) if changed else SAME)
+    distance, too_small = abs(math.log(y / x)), math.log1p(stats.SAME_WITHIN)
+    if distance > too_small and (doubt(a) or doubt(b)):
+        return Change(job, a, b, y / x, INCONCLUSIVE)
+    if distance > max(allowed, too_small):
+        return Change(job, a, b, y / x, _direction(a, b))
+    intervals_apart = not discrete and distance > max(sum(arms), too_small)
+    return Change(job, a, b, y / x, INCONCLUSIVE if intervals_apart else SAME)
+
+
+def _stated(row: Row) -> tuple[Any, ...]:
+    return row["value"], row.get("non_finite"), row["unit"]
 
 
 def _arm(row: Row, *, up: bool) -> float:

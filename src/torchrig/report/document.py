@@ -97,6 +97,8 @@ class Document:
     tables: list[Table] = field(default_factory=list)  # on the first screen, or folded at the end
     problems: list[str] = field(default_factory=list)  # mistakes that fail the run
 
+    warnings: list[str] = field(default_factory=list)  # that a reader must see first
+
     @property
     def not_drawn(self) -> list[str]:
         return [

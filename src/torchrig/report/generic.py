@@ -17,8 +17,7 @@ MOST_PLOTS, MOST_SERIES, MOST_BARS = 16, 8, 24
 
 
 def view(rows: Sequence[Row], swept: Sequence[str]) -> Iterator[Item]:
-    frame = frames.of_rows(told_apart(rows))
-    frame = frame.dropna(subset="value")
+    frame = frames.finite(frames.of_rows(told_apart(rows)))
     label_sets = frame[frames.ROW].map(lambda row: tuple(sorted(row["labels"])))
     grouped = frame.groupby([frame["metric"], frame["unit"], label_sets], sort=False)
     groups = [frames.rows_of(group) for _, group in grouped]

@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from torchrig.record import BUSY, IMPOSSIBLE, doubt
+
 Figure = Mapping[str, Any]  # a row, or only its value, unit and bounds
 _SCALES = {
     "s": [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
@@ -38,13 +40,13 @@ def rounded(row: Figure, divisor: float = 1.0) -> tuple[str, str | None, str | N
     The bounds are rounded outwards, so that the printed interval holds the computed one.
     """
     if row["value"] is None:
-        return "NaN", None, None
+        return row.get("non_finite", "NaN"), None, None
     value = row["value"] if divisor == 1 else row["value"] / divisor
     if row.get("low") is None or row.get("high") is None:
         return plain(value), None, None
     low, high = row["low"] / divisor, row["high"] / divisor
     if high - low <= 1e-9 * abs(value):
-        return plain(float(f"{value:.9g}"), 4), None, None
+        return plain(float(f"{value:.15g}"), 4), None, None
     arm = max(
         min(high - value, value - low), min((high - low) / 4, abs(value) / 3), (high - low) / 1000
     )
@@ -60,7 +62,8 @@ def rounded(row: Figure, divisor: float = 1.0) -> tuple[str, str | None, str | N
 
 def cell(row: Figure, divisor: float = 1.0) -> str:
     value, low, high = rounded(row, divisor)
-    return value if low is None else f"{value} [{low}, {high}]"
+    text = value if low is None else f"{value} [{low}, {high}]"
+    return text + _mark(row, (BUSY, IMPOSSIBLE))
 
 
 def quantity(row: Figure, *, interval: bool = True) -> str:
@@ -68,7 +71,9 @@ def quantity(row: Figure, *, interval: bool = True) -> str:
     divisor, unit = scale(row["unit"], [row["value"]])
     value, low, high = rounded(row, divisor)
     text = value + ({"x": "×", "%": "%", "": ""}.get(unit, f" {unit}"))
-    return f"{text} [{low}, {high}]" if interval and low is not None else text
+    if interval and low is not None:
+        text += f" [{low}, {high}]"
+    return text + _mark(row, (IMPOSSIBLE,))
 
 
 def amount(value: float, unit: str) -> str:
@@ -77,6 +82,11 @@ def amount(value: float, unit: str) -> str:
 
 def label_text(labels: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in labels.items())
+
+
+def _mark(row: Figure, kinds: tuple[str, ...]) -> str:
+    found = [kind for kind in kinds if doubt(row, (kind,))]
+    return f" ({', '.join(found)})" if found else ""
 
 
 def _place(value: float) -> int:

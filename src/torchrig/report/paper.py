@@ -6,7 +6,7 @@ from pathlib import Path
 
 from torchrig.errors import RigError
 from torchrig.files import write_set
-from torchrig.record import Row
+from torchrig.record import Row, doubt
 from torchrig.report import (
     claims,
     latex,
@@ -47,6 +47,7 @@ def write_paper(results: Results, out: Path) -> list[str]:
             (name, table, len(table.rows) <= ROWS_PER_FLOAT) for name, table in _tables(sound)
         ],
         "sentences": setup.sentences(sound),
+        "was_timed": any("calls_per_sample" in row for _, _, row in sound.rows()),
         "keeps_freed_memory": setup.keeps_freed_memory(records),
         "facts": setup.table(sound).rows,
         "hardware": "; ".join(all_hardware(records)),
@@ -74,9 +75,11 @@ def number_files(results: Results) -> dict[str, str]:
 
 
 def can_redraw(results: Results, layout: object) -> bool:
-    """Layout 1 differs only in keeping one of two rows whose labels print alike."""
+    """Layout 1 kept one of two rows whose labels print alike, and marked no impossible figure."""
     if layout != 1:
         return layout == TABLE_LAYOUT
+    if any(doubt(row) for _, _, row in results.rows()):
+        return False
     names = [_key(name, row) for name, _, row in results.rows()]
     labels_alike = any(
         told_apart(rows := [row for _, _, row in results.rows(name)]) != rows

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchrig.record import Record, free_name
+from torchrig.record import BUSY, IMPOSSIBLE, Record, Row, doubt, free_name
 from torchrig.report import claims, generic, numbers, setup, strategies, tables, views
 from torchrig.report.document import Document, Item, Plot, Section, Table
 from torchrig.report.views import trace
@@ -14,6 +14,7 @@ from torchrig.results.parts import parts_of
 from torchrig.results.records import (
     Results,
     all_hardware,
+    busy_note,
     distinct,
     labelled,
     point_labels,
@@ -22,6 +23,7 @@ from torchrig.traces.analysis import analyse_all
 
 TITLE = "torchrig report"
 MOST_NOTES = 40
+MOST_WARNINGS = 9
 MOST_POINTS = 8  # of a sweep, that get the experiment's own figures
 _GRAVITY = ("skipped", "ok", "failed", "crashed")
 
@@ -45,7 +47,12 @@ def document(results: Results) -> Document:
         strategies.table(results),
         setup.table(results),
     ]
-    return Document(TITLE, lead, named(sections), [t for t in overall if t and t.rows], problems)
+    notes = {key: busy_note(key, found) for key, found in results.records.items()}
+    warnings = [f"{key}: {note}" for key, note in notes.items() if note]
+    if len(warnings) > MOST_WARNINGS:
+        warnings[MOST_WARNINGS:] = [f"... and in {len(warnings) - MOST_WARNINGS} more jobs."]
+    shown = [table for table in overall if table and table.rows]
+    return Document(TITLE, lead, named(sections), shown, problems, warnings)
 
 
 def named(sections: list[Section]) -> list[Section]:
@@ -90,7 +97,7 @@ def _section(name: str, jobs: dict[str, Record], folder: Path) -> Section:
         rows = [row for found in jobs.values() for row in labelled(found, "rows")]
         with section.surviving("its plots"):
             items = list(generic.view(rows, list(point_labels(first))))
-            section.items += [_placed(item, section.where, {}) for item in items]
+            section.items += [_placed(item, _where(section.where, rows), {}) for item in items]
     if view and first.get("sweep"):
         _add_views(section, view, jobs, folder)
     section.items += [replace(t, shown=not view and len(t.rows) <= 30) for t in number_tables(jobs)]
@@ -110,7 +117,8 @@ def _add_views(section: Section, view: str, jobs: dict[str, Record], folder: Pat
             device = part.environment["device"] if len(parts) > 1 else None
             with section.surviving(f"the figures of {key}"):
                 items = list(views.VIEWS[view](part))
-                section.items += [_placed(item, part.where, point, device) for item in items]
+                where = _where(part.where, part.all_rows)
+                section.items += [_placed(item, where, point, device) for item in items]
     if len(ran) > MOST_POINTS:
         section.items.append(
             f"The first {MOST_POINTS} of {len(ran)} points also have figures of their own."
@@ -123,6 +131,12 @@ def _add_remarks(section: Section, key: str, found: Record) -> None:
         section.problems.append(f"{at}{found['status'].capitalize()}. {found['reason']}")
     for finding in found["findings"]:
         (section.alarms if finding["alarm"] else section.notes).append(at + finding["text"])
+    if note := busy_note(key, found):
+        section.alarms.append(at + note)
+    for row in labelled(found, "rows"):
+        if warning := doubt(row, (IMPOSSIBLE,)):
+            what = f"{row['metric']} ({numbers.label_text(row['labels'])})"
+            section.alarms.append(f"{at}{what} is {warning}.")
     section.omitted += [
         f"{at}{each['what']}: {each['reason'].rstrip('.')}." for each in found["omitted"]
     ]
@@ -154,6 +168,12 @@ def _facts(jobs: dict[str, Record], skip: tuple[str, ...]) -> list[Table]:
 
 def _with_point(point: dict[str, Any], line: dict[str, Any]) -> dict[str, Any]:
     return {free_name(name, line, "sweep"): value for name, value in point.items()} | line
+
+
+def _where(hardware: str, rows: list[Row]) -> str:
+    """A caption goes into a paper alone, so it must carry the warning too."""
+    busy = any(doubt(row, (BUSY,)) for row in rows)
+    return f"{hardware}, which was busy with other work" if busy else hardware
 
 
 def _placed(item: Item, where: str, point: dict[str, Any], device: str | None = None) -> Item:

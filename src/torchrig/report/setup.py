@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from torchrig.record import Record
+from torchrig.record import BUSY, Record, doubt
 from torchrig.report import numbers
 from torchrig.report.document import Table
 from torchrig.results.records import Results, all_hardware, distinct
@@ -97,13 +97,39 @@ def sentences(results: Results) -> list[str]:
             "There were fewer GPUs than ranks, so the multi-rank parts ran on CPU ranks, and"
             " say so."
         )
-    fewest = min(e.get("repeats", 1) for e in environments)
-    covers = f"at least {fewest} fresh processes" if fewest > 1 else "samples within a process"
-    said.append(
-        f"Figures are medians, and brackets and error bars are 95% intervals over {covers}."
-    )
+    said += _methods(results)
+    if busy := distinct(name for name, _, row in results.rows() if doubt(row, (BUSY,))):
+        said.append(
+            f"The machine was busy with other work during parts of {', '.join(busy)}, so the "
+            "figures that are marked busy may be far off."
+        )
+    return said
+
+
+def _methods(results: Results) -> list[str]:
+    """What the figures and their brackets are, for each entry as it really was."""
+    by_processes = defaultdict(list)
+    for name, _, row in results.rows():
+        if row.get("samples") and "interval" not in row:
+            by_processes[len(row.get("runs", [0]))].append(name)
+    said = []
+    for processes, names in sorted(by_processes.items()):
+        start = f"In {', '.join(distinct(names))}, figures" if len(by_processes) > 1 else "Figures"
+        if processes == 1:
+            method = (
+                "medians, and brackets and error bars are 95% intervals over samples within a "
+                "process"
+            )
+        else:
+            method = (
+                f"means of the medians of {processes} fresh processes (geometric, if positive), "
+                "and brackets and error bars are 95% t intervals over those"
+            )
+        said.append(f"{start} are {method}.")
     if ranged := distinct(row["metric"] for _, _, row in results.rows() if "interval" in row):
-        said.append(f"For {', '.join(ranged)} they are the range of the values that were seen.")
+        said.append(
+            f"For {', '.join(ranged)}, brackets are the range of the values that were seen."
+        )
     return said
 
 

@@ -17,7 +17,9 @@ from torchrig.results.records import Results, device_label, distinct, told_apart
 
 METRICS_PER_TABLE = 3  # with intervals, more would not fit a page
 _UNITS = {"_s": "s", "_bytes": "B"}
-_NUMBER = re.compile(r"[-+]?[\d,]*\.?\d+(e[-+]?\d+)?( \[[-\d.,e ]+\])?")
+_NUMBER = re.compile(
+    r"[-+]?[\d,]*\.?\d+(e[-+]?\d+)?( \[[-\d.,e ]+\])?( \((busy|impossible|, )+\))?|-inf"
+)
 
 
 def words(name: str) -> str:
@@ -167,7 +169,7 @@ def summary_csv(results: Results) -> str:
         device = row["labels"][label] if label else found["environment"].get("device")
         labels = json.dumps(row["labels"], ensure_ascii=False)
         figures = [
-            row["value"],
+            row.get("non_finite", row["value"]),
             row.get("low"),
             row.get("high"),
             row["unit"],

@@ -1,11 +1,12 @@
 """Rows as a pandas DataFrame: a line for each row, and a column for each label."""
 
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pandas as pd
 
-from torchrig.record import Row, free_name
+from torchrig.record import Row, free_name, number
 from torchrig.results.records import Results, distinct
 
 FIELDS = ("experiment", "metric", "value", "low", "high", "unit")
@@ -26,10 +27,9 @@ def of_rows(rows: Sequence[Row]) -> pd.DataFrame:
     """Labels stay Python objects, so 1 and "1" stay apart. One that a row lacks is None."""
     columns = {
         "metric": pd.Series([row.get("metric", "") for row in rows], dtype=str),
-        **{
-            name: pd.Series([row.get(name) for row in rows], dtype=float)
-            for name in ("value", "low", "high")
-        },
+        "value": pd.Series([number(row) for row in rows], dtype=float),
+        "low": pd.Series([row.get("low") for row in rows], dtype=float),
+        "high": pd.Series([row.get("high") for row in rows], dtype=float),
         "unit": pd.Series([row["unit"] for row in rows], dtype=str),
     }
     names = distinct(name for row in rows for name in row["labels"])
@@ -62,6 +62,10 @@ def where(frame: pd.DataFrame, /, **wanted: Any) -> pd.DataFrame:
         else:
             frame = frame[frame[name] == value]
     return frame
+
+
+def finite(frame: pd.DataFrame) -> pd.DataFrame:
+    return frame[frame["value"].abs() < math.inf]
 
 
 def rows_of(frame: pd.DataFrame) -> list[Row]:

@@ -52,7 +52,7 @@ class Part:
 
     @cached_property
     def _frame(self) -> pd.DataFrame:
-        return frames.of_rows(self.all_rows).dropna(subset="value")
+        return frames.finite(frames.of_rows(self.all_rows))
 
 
 def parts_of(found: Record, folder: Path) -> list[Part]:

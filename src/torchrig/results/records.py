@@ -19,6 +19,7 @@ class Results:
     records: dict[str, Record]  # by their folders under `folder`
     claims: list[dict[str, Any]] = field(default_factory=list)
     traces: list[Path] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # in `folder`, but no longer in the study
 
     def entries(self) -> dict[str, dict[str, Record]]:
         """Each entry's jobs: one, or a sweep's."""
@@ -38,11 +39,14 @@ def of_folder(folder: Path) -> Results:
     """A folder of records, or one that holds such a folder as `results`."""
     if (folder / "results").is_dir() and not _is_an_entry(folder / "results"):
         return of_folder(folder / "results")
-    files = sorted([*folder.glob("*/record.json"), *folder.glob("*/*/record.json")])
-    if not files:
+    if not (files := record_files(folder)):
         raise RigError(f"{folder} holds no results: there is no NAME/record.json in it.")
-    keys = {file.parent.relative_to(folder).as_posix(): file for file in files}
-    return Results(folder, {key: record.read(file) for key, file in keys.items()})
+    return Results(folder, {key: record.read(file) for key, file in files.items()})
+
+
+def record_files(folder: Path) -> dict[str, Path]:
+    files = sorted([*folder.glob("*/record.json"), *folder.glob("*/*/record.json")])
+    return {file.parent.relative_to(folder).as_posix(): file for file in files}
 
 
 def _is_an_entry(folder: Path) -> bool:
@@ -62,7 +66,10 @@ def labelled(found: Record, kind: str) -> list[Any]:
     if found["status"] == "crashed":
         return []
     described = metrics.of_record(found)
-    return [row | described[row["metric"]].stored() for row in items]
+    for row in items:
+        row |= described[row["metric"]].stored()
+        record.warn(row, metrics.impossibility(row))  # which release 0.1.0 did not mark
+    return items
 
 
 def point_labels(found: Record) -> dict[str, Any]:
@@ -74,6 +81,18 @@ def point_labels(found: Record) -> dict[str, Any]:
         taken = used | (point.keys() - {name}) | labels.keys()
         labels[record.free_name(name, taken, "sweep")] = value
     return labels
+
+
+def busy_note(key: str, found: Record) -> str | None:
+    """Says how much of a job was disturbed, and how to measure it again."""
+    warnings = [record.doubt(row, (record.BUSY,)) for row in labelled(found, "rows")]
+    if not (marked := list(filter(None, warnings))):
+        return None
+    cause, entry = marked[0].partition(": ")[2], key.partition("/")[0]
+    return (
+        f"{len(marked)} of {counted(len(warnings), 'number')} came from a busy machine ({cause}). "
+        f"To measure again when it is quiet: snakemake --cores 1 {entry} --force"
+    )
 
 
 def told_apart(rows: Sequence[Row]) -> list[Row]:

@@ -1,23 +1,33 @@
 """Decides whether a study may be archived, and what of it goes in."""
 
+from typing import Any
+
 from torchrig import locations
 from torchrig.archive import pack
 from torchrig.archive.metadata import Citation
 from torchrig.errors import RigError
 from torchrig.study import runtime as runtimes
+from torchrig.study import usage
 from torchrig.study.fingerprint import Fingerprints
 from torchrig.study.jobs import Study
 from torchrig.study.opening import of_study
+from torchrig.study.reuse import Accept, Reuse
 from torchrig.study.study_files import StudyFiles
 
 
-def write_archive(study: Study, *, scheduled: bool) -> list[str]:
+def write_archive(
+    study: Study, *, scheduled: bool, submitted: dict[str, Any] | None = None
+) -> list[str]:
     """Gives lines for the terminal."""
-    _require_current(study, scheduled)
+    _require_current(
+        Fingerprints(study, None if scheduled else runtimes.choose_if_any(study), submitted)
+    )
     results, about = of_study(study), study.settings.archive
     scrubber = pack.scrubber_for(results, study.root)
     used = StudyFiles(study, list(results.records.values()), scrubber)
     exact = {used.place(path): path for path in [*used.code, *used.data]}
+    if absent := [str(path) for path in exact.values() if not path.is_file()]:
+        raise RigError(f"Nothing was archived: the results used {absent[0]}, which is not here.")
     contents = pack.Contents(
         results=results,
         citation=Citation(about.title, about.authors, about.license),
@@ -25,18 +35,22 @@ def write_archive(study: Study, *, scheduled: bool) -> list[str]:
         exact=exact | {"Snakefile": locations.BUNDLE / "Snakefile"},
         scrubbed={used.place(path): path for path in used.traces},
         traces=[used.place(path) for path in used.listed],
+        python_path=used.python_path(),
     )
     warnings = [
         f"Warning: {path} holds your name or home path, and code is archived exactly."
         for path in used.code
         if scrubber.text(path.read_bytes()) != path.read_bytes()
     ]
+    for key, found in results.records.items():
+        if found.get("undeclared"):
+            warnings.append(f"Warning: {key}: {usage.warning(found['undeclared'])}")
     return [*warnings, *pack.write(contents, scrubber, save_image=about.save_image)]
 
 
-def _require_current(study: Study, scheduled: bool) -> None:
-    prints = Fingerprints(study, None if scheduled else runtimes.choose(study))
-    if stale := [f"  {job.key}: {why}" for job in study.jobs if (why := prints.why_stale(job))]:
+def _require_current(prints: Fingerprints) -> None:
+    reuse = Reuse(prints, Accept.ANY)
+    if stale := [f"  {job.key}: {why}" for job in prints.study.jobs if (why := reuse.why_run(job))]:
         remedy = "Run `snakemake --cores 1 report` first, with the same options."
         raise RigError(
             "\n".join(["Nothing was archived. These results are not current:", *stale[:30], remedy])

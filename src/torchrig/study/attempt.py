@@ -13,7 +13,7 @@ from torchrig import locations, machine, record
 from torchrig.errors import RigError
 from torchrig.files import digest, write_atomic, write_json
 from torchrig.spec import Spec
-from torchrig.study import cluster, downloads, fingerprint, peaks, provenance
+from torchrig.study import cluster, downloads, fingerprint, peaks, provenance, usage
 from torchrig.study import runtime as runtimes
 from torchrig.study.commands import as_seen_inside, worker_command
 from torchrig.study.jobs import Job, Study
@@ -21,6 +21,7 @@ from torchrig.study.node import Start, access
 from torchrig.study.process import supervise
 from torchrig.study.progress import Progress
 from torchrig.study.runtime import Runtime
+from torchrig.study.variables import recorded_variables, tuning_variables
 
 START_UP_S = 120  # on top of timeout_s, which the worker enforces itself once it is up
 _HINTS = {
@@ -33,7 +34,9 @@ _HINTS = {
 }
 
 
-def run_job(study: Study, job: Job, *, scheduled: bool) -> record.Record:
+def run_job(
+    study: Study, job: Job, *, scheduled: bool, submitted: dict[str, Any] | None = None
+) -> record.Record:
     folder, attempt = study.results / job.key, record.new_attempt()
     out = folder / "attempts" / attempt
     for unfinished in folder.glob("attempts/*/.work"):
@@ -47,9 +50,10 @@ def run_job(study: Study, job: Job, *, scheduled: bool) -> record.Record:
         for model in job.named.hub:
             downloads.fetch(model, weights=model in job.named.pretrained)
         # Read before the run: an edit made meanwhile must leave this result stale.
-        inputs = fingerprint.Fingerprints(study, None if scheduled else runtime).inputs(job)
+        prints = fingerprint.Fingerprints(study, None if scheduled else runtime, submitted)
+        inputs, code = prints.inputs(job), prints.worker_code
         commits = provenance.commits(study.root, study.results)
-        variables = fingerprint.tuning_variables() | (downloads.offline() if job.named.hub else {})
+        variables = tuning_variables() | (downloads.offline() if job.named.hub else {})
         start = Start(
             study=study.model_copy(update={"jobs": []}),
             job=job,
@@ -59,6 +63,7 @@ def run_job(study: Study, job: Job, *, scheduled: bool) -> record.Record:
         )
         found = _launch(start, scheduled=scheduled)
         found |= {"inputs": inputs, "fingerprint": digest(inputs)}
+        found["code"] = {name: code[name] for name in found.get("code", []) if name in code}
         found["environment"] |= commits | _about(study, runtime, scheduled)
     except RigError as error:
         found = record.blank(job.name, "crashed", str(error))
@@ -139,11 +144,10 @@ def _launch(start: Start, *, scheduled: bool) -> record.Record:
         reason = f"{problem or 'The worker left no record.'} {_diagnose(log)}"
         return record.blank(job.name, "crashed", reason)
     found = record.read(spec.scratch / "record.json")
-    found["sources"] = {  # an image's own files are covered by its id
-        locations.shorten(Path(path), study.root): content
-        for path, content in found.get("sources", {}).items()
-        if start.runtime.name == "host" or any(map(Path(path).is_relative_to, start.readable))
-    }
+    on_host = start.runtime.name == "host"
+    usage.settle(
+        found, study, job, lambda path: on_host or any(map(path.is_relative_to, start.readable))
+    )
     return found
 
 
@@ -177,7 +181,7 @@ def _about(study: Study, runtime: Runtime, scheduled: bool) -> dict[str, Any]:
         "image": runtime.image and locations.shorten(Path(runtime.image), study.root),
         "image_id": runtime.image_id,
         "scheduled": scheduled,
-        "variables": fingerprint.tuning_variables(),
+        "variables": recorded_variables(),
     }
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import yaml
 
 from torchrig.errors import RigError
+from torchrig.files import from_strict_json
 from torchrig.params import DefinedModel
 from torchrig.signature import Parameter, Signature
 from torchrig.study.config import load_settings, read_text
@@ -31,4 +32,4 @@ def defined_model(model: str, words: list[str], root: Path) -> DefinedModel:
         definitions = load_settings([config]).models
     checker = Checker(_ONE_MODEL, root, "compare", definitions)
     params, named = checker.check({"model": model, "model_args": model_args}, [])
-    return DefinedModel(params["model"], **named.models.get(params["model"], {}))
+    return DefinedModel(params["model"], **from_strict_json(named.models.get(params["model"], {})))

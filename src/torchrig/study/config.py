@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from torchrig.errors import RigError
 from torchrig.study.schema import Settings
-from torchrig.study.values import comma_listed, explain, refusal
+from torchrig.study.values import SpelledFloat, SpelledInt, comma_listed, explain, refusal
 
 _WORDS = {"null": None, "~": None, "none": None, "": None, "true": True, "false": False}
 
@@ -26,6 +26,25 @@ class _Loader(yaml.SafeLoader):
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
                 lines[key.value] = key.start_mark.line + 1
         return super().construct_mapping(node, deep)
+
+    def construct_number(self, node: yaml.ScalarNode) -> Any:
+        """YAML 1.1 reads 000500 as octal, and 80:20 in base 60. Nobody means either."""
+        if ":" in node.value:
+            return node.value
+        number: SpelledInt | SpelledFloat
+        if node.tag.endswith("float"):
+            number = SpelledFloat(self.construct_yaml_float(node))
+        elif node.value.lstrip("+-").replace("_", "").isdigit():
+            number = SpelledInt(node.value.replace("_", ""))
+        else:
+            number = SpelledInt(self.construct_yaml_int(node))
+        number.text = node.value
+        return number
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _Loader.construct_number)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def read_text(text: str) -> Any:
@@ -70,6 +89,10 @@ def load_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = N
         return Settings.model_validate(_merge(merged, typed))
     except ValidationError as error:
         raise explain(error, "", Settings.keys_at) from None
+
+
+def entry_names(path: Path) -> list[str]:
+    return [str(name) for name in _entries(read_file(path).get("experiments"))]
 
 
 def _entries(given: Any) -> dict[str, Any]:

@@ -1,35 +1,38 @@
-"""What a result depends on, and whether the stored one still answers for it."""
+"""What a result depends on, and how a stored one differs from that."""
 
 import importlib.metadata
 import os
 import platform
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from torchrig import locations, machine, record
-from torchrig.files import digest, file_digest, plain
-from torchrig.spec import THREAD_VARIABLES
+from torchrig import locations, machine, record, sources
+from torchrig.files import digest, plain
+from torchrig.record import Record
 from torchrig.study import downloads
 from torchrig.study.digests import cached_digest
 from torchrig.study.jobs import Job, Study
 from torchrig.study.runtime import Runtime, image_name
+from torchrig.study.variables import recorded_variables
 
-_TUNING = (
-    *("ATEN_", "CUBLAS", "CUDA_", "CUDNN_", "DNNL_", "GOMP_", "HIP_", "KMP_", "MALLOC_", "MKL_"),
-    *("NCCL_", "NVIDIA_TF32", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTORCH_", "ROCR_", "TORCH_"),
-    *("TORCHINDUCTOR_", "GLOO_"),
+# The inputs that say where a job ran. All others say what it measured.
+_OF_THE_MACHINE = (
+    *("hardware", "threads", "resources", "profile", "hosts"),
+    *("runtime", "image", "run_args", "python", "variables", "LD_PRELOAD"),
 )
 
 
-def tuning_variables() -> dict[str, str]:
-    """The environment that changes speed or numerics. Paths do not, and may name the user."""
-    ignored = (*THREAD_VARIABLES, "CUDA_VISIBLE_DEVICES", "CUDA_VERSION")
-    return {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if name.startswith(_TUNING) and name not in ignored and "/" not in value
-    }
+@dataclass(frozen=True)
+class Changes:
+    """The names of what differs between a record and its job as it would run now."""
+
+    work: list[str]
+    machine: list[str]
 
 
 def threads(study: Study, job: Job) -> int:
@@ -38,12 +41,16 @@ def threads(study: Study, job: Job) -> int:
 
 
 class Fingerprints:
-    """`runtime` is None where a scheduler picks the machine, of which nothing is known here."""
+    def __init__(
+        self, study: Study, runtime: Runtime | None, submitted: Mapping[str, Any] | None = None
+    ) -> None:
+        """`runtime` is None where a scheduler picks the machine, of which nothing is known here.
 
-    def __init__(self, study: Study, runtime: Runtime | None) -> None:
-        self.study, self.runtime = study, runtime
+        `submitted` then holds the inputs that only the submitting process knows.
+        """
+        self.study, self.runtime, self.submitted = study, runtime, dict(submitted or {})
         self._digest = cache(self._read_digest)
-        self._version = cache(_installed_version)
+        self._version, self._build = cache(_installed_version), cache(sources.build_of)
 
     def inputs(self, job: Job) -> dict[str, Any]:
         """All that is known before the job runs. Its imports are known only after."""
@@ -63,7 +70,7 @@ class Fingerprints:
                 model: downloads.revision(model, weights=model in job.named.pretrained)
                 for model in job.named.hub
             },
-            "worker code": self._worker_code,
+            "limits on cores": [settings.threads, job.resources.cpus],
         }
         if job.named.models:
             inputs["models"] = job.named.models
@@ -86,35 +93,88 @@ class Fingerprints:
             return "its record is damaged"
         if old["status"] == "crashed":
             return "it crashed"
-        now, then = self.inputs(job), old.get("inputs", {})
-        changed = [name for name in now | then if now.get(name) != then.get(name)]
-        if not then:
+        if not old.get("inputs"):
             return "it was run without a fingerprint"
-        changed += [n for n, d in old.get("sources", {}).items() if self._named_digest(n) != d]
-        if old["environment"].get("runtime") == "host":
-            # A scheduler's submitting host need not have the nodes' packages.
-            absent = () if self.runtime else (None,)
-            packages = old["environment"].get("packages", {}).items()
-            changed += [name for name, was in packages if self._version(name) not in (was, *absent)]
+        changes = self.changes(job, old)
+        changed = changes.work + changes.machine
         return f"changed: {', '.join(changed)}" if changed else None
 
+    def changes(self, job: Job, old: Record) -> Changes:
+        now, then = self.inputs(job), old.get("inputs", {})
+        changed = [name for name in now | then if now.get(name) != then.get(name)]
+        of_machine = set(_OF_THE_MACHINE)
+        revisions = now["hub revisions"].items()
+        if all(new in (None, then.get("hub revisions", {}).get(model)) for model, new in revisions):
+            of_machine.add("hub revisions")  # it is only not downloaded here
+        changes = Changes(
+            work=[name for name in changed if name not in of_machine],
+            machine=[name for name in changed if name in of_machine],
+        )
+        if any(self.worker_code.get(name) != was for name, was in old.get("code", {}).items()):
+            changes.work.append("worker code")
+        for name, was in old.get("sources", {}).items():
+            content = self._source_digest(name, old)
+            if content is None and name.startswith(("/", "~")):
+                changes.machine.append(name)  # code outside the study, which this machine lacks
+            elif content != was:
+                changes.work.append(name)
+        changes.machine.extend(self._changed_packages(old["environment"]))
+        return changes
+
     @cached_property
-    def _worker_code(self) -> str:
-        files = locations.worker_files()
-        return digest({str(f.relative_to(locations.PACKAGE)): file_digest(f) for f in files})
+    def worker_code(self) -> dict[str, str]:
+        """Each file's digest. A release that only has another number measures the same."""
+        return {
+            file.relative_to(locations.PACKAGE).as_posix(): digest(
+                re.sub(r"(?m)^__version__ = .*$", "", file.read_text(encoding="utf-8"))
+            )[:16]
+            for file in locations.worker_files()
+        }
+
+    def _source_digest(self, name: str, old: Record) -> str | None:
+        """A file that was found on Python's search path is looked for on it again."""
+        root = old.get("roots", {}).get(name)
+        if root not in old.get("searched", []) or old["environment"].get("runtime") != "host":
+            return self._named_digest(name)
+        relative = Path(name).relative_to(root)
+        for folder in self._search_path:
+            if (file := self.study.root / folder / relative).is_file():
+                return self._digest(file)
+        return None if name.startswith(("/", "~")) else self._named_digest(name)
+
+    @cached_property
+    def _search_path(self) -> list[str]:
+        """A job's: `python -P` leaves out the folder that starts this process's own."""
+        given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        return [
+            folder for folder in (*given, *sys.path[0 if sys.flags.safe_path else 1 :]) if folder
+        ]
+
+    def _changed_packages(self, environment: Record) -> list[str]:
+        if environment.get("runtime") != "host":
+            return []
+        changed, builds = [], environment.get("builds", {})
+        for name, version in environment.get("packages", {}).items():
+            if self.runtime is None and self._version(name) is None:
+                continue  # a scheduler's submitting host need not have the nodes' packages
+            if self._version(name) != version or self._build(name) != builds.get(name):
+                changed.append(name)
+        return changed
 
     @cached_property
     def _platform(self) -> dict[str, Any]:
         settings, runtime = self.study.settings, self.runtime
         name = runtime.name if runtime else settings.runtime
-        found: dict[str, Any] = {"runtime": name, "variables": tuning_variables()}
+        found: dict[str, Any] = {"runtime": name, "variables": recorded_variables()}
         if name != "host":
             found["run_args"] = digest(settings.container.run_args)
             found["image"] = runtime.image_id if runtime else self._image_on_nodes()
         if runtime is None:
-            return found | {"variables": {}}
+            return found | self.submitted
         if name == "host":
             found["python"] = platform.python_version()
+            if preloaded := os.environ.get("LD_PRELOAD", "").replace(":", " ").split():
+                found["LD_PRELOAD"] = [[Path(n).name, self._named_digest(n)] for n in preloaded]
         gpus = [] if settings.device == "cpu" else machine.selected_gpus()
         cards = Path("/sys/class/drm").glob("card?/device/device")
         found["hardware"] = {
@@ -131,14 +191,13 @@ class Fingerprints:
         return self._named_digest(name) or name  # a .sif file lies on the shared file system
 
     def _named_digest(self, name: str) -> str | None:
-        return self._digest(_expand(name, self.study.root))
+        return self._digest(self.study.root / Path(name).expanduser())
 
     def _read_digest(self, path: Path) -> str | None:
         return cached_digest(path, self.study.root) if path.is_file() else None
 
 
 _allowed_cores = cache(machine.allowed_cores)
-_expand = cache(locations.expand)
 
 
 def _installed_version(package: str) -> str | None:

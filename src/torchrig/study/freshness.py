@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from torchrig import locations
-from torchrig.files import digest, file_digest, write_json
+from torchrig.errors import RigError
+from torchrig.files import digest, file_digest, write_json, write_set
 from torchrig.results.records import NOTE
 from torchrig.study.digests import cached_digest
 from torchrig.study.jobs import Study
@@ -40,6 +41,23 @@ def refresh(study: Study) -> None:
         "problems": document.problems,
     }
     write_json(study.results / NOTE, note)
+
+
+def refresh_paper(study: Study) -> list[str]:
+    """Paper files that were written once must never keep numbers that the report has replaced."""
+    from torchrig.report.paper import write_paper
+
+    folder = study.results / "paper"
+    if not (folder / ".generated").exists():
+        return []
+    try:
+        return [
+            *write_paper(of_study(study), folder),
+            f"The paper files follow the report: {folder}",
+        ]
+    except RigError:  # a mistake in a claim, which the report shows
+        write_set(folder, {})
+        return [f"The paper files in {folder} were out of date, and are removed."]
 
 
 def _read(study: Study) -> dict[str, Any]:

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from torchrig import locations
 from torchrig.errors import RigError, nearest
-from torchrig.files import digest
+from torchrig.files import digest, from_strict_json
 from torchrig.signature import read_signature
 from torchrig.study.parameters import Checker, Named, existing_file
 from torchrig.study.schema import Entry, Resources, Settings
-from torchrig.study.values import explain, refusal
+from torchrig.study.values import as_used, explain, refusal
 
 MAX_JOBS = 2000
 TAKEN = {"all", "report", "image", "paper", "archive", "archives", "figures", "traces"}
@@ -38,6 +38,8 @@ class Job(BaseModel):
 
 
 class Study(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     root: Path
     settings: Settings
     jobs: list[Job]
@@ -81,7 +83,11 @@ def make_study(settings: Settings, root: Path) -> Study:
         for job in _jobs(name, entry, settings, root)
         if not settings.only or name in settings.only
     ]
-    return Study(root=root, settings=settings, jobs=jobs)
+    claims = [c.model_copy(update={"labels": as_used(c.labels)}) for c in settings.claims]
+    as_checked = {"experiments": as_used(settings.experiments), "models": as_used(settings.models)}
+    return Study(
+        root=root, settings=settings.model_copy(update=as_checked | {"claims": claims}), jobs=jobs
+    )
 
 
 def _entry(name: str, given: dict[str, Any], names: list[str]) -> Entry:
@@ -187,6 +193,9 @@ def _labels(swept: list[str], params: dict[str, Any]) -> dict[str, Any]:
 
 
 def _scalar(value: Any) -> Any:
+    value = from_strict_json(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
     if isinstance(value, dict) and list(value) == ["name"]:  # an optimizer with no options
         return value["name"]
     if isinstance(value, list):

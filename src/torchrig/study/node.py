@@ -10,10 +10,11 @@ from pydantic import BaseModel
 from torchrig import locations, machine
 from torchrig.errors import RigError
 from torchrig.files import digest
-from torchrig.study import downloads, fingerprint
+from torchrig.study import downloads
 from torchrig.study.commands import Access, worker_command
 from torchrig.study.jobs import Job, Study
 from torchrig.study.runtime import ENGINES, Runtime, image_id
+from torchrig.study.variables import tuning_variables
 
 
 class Start(BaseModel):
@@ -60,7 +61,7 @@ class Start(BaseModel):
 
 def access(study: Study, name: str, **more: Any) -> Access:
     gpus = [] if study.settings.device == "cpu" else machine.selected_gpus()
-    more.setdefault("variables", fingerprint.tuning_variables())
+    more.setdefault("variables", tuning_variables())
     return Access(name, gpus=gpus, run_args=study.settings.container.run_args, **more)
 
 

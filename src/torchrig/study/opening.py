@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 from torchrig import locations, record
 from torchrig.archive import container
 from torchrig.errors import RigError
-from torchrig.results.records import Results, of_folder
+from torchrig.results.records import Results, busy_note, of_folder
+from torchrig.study import listing
 from torchrig.study.config import load_settings
 from torchrig.study.jobs import Study
 from torchrig.study.schema import Settings
@@ -30,7 +31,15 @@ def load(source: str | os.PathLike[str]) -> "pd.DataFrame":
             warnings.warn(f"{key} failed, and its rows are here: {found['reason']}", stacklevel=2)
         elif found["status"] == "crashed":
             warnings.warn(f"{key} crashed, and has no rows: {found['reason']}", stacklevel=2)
+        if busy := busy_note(key, found):
+            warnings.warn(f"{key}: {busy}", stacklevel=2)
+    if results.left_out:
+        warnings.warn(left_out_note(results), stacklevel=2)
     return frames.of_results(results)
+
+
+def left_out_note(results: Results) -> str:
+    return f"Left out, since the study no longer has them: {', '.join(results.left_out[:10])}."
 
 
 def of_study(study: Study) -> Results:
@@ -46,10 +55,12 @@ def open_results(source: Path, scratch: Path) -> Results:
         return container.open_intact(source, scratch)
     config = source / "config/config.yaml"
     if not config.is_file():
-        return of_folder(source)
+        root = source.resolve().parent
+        is_in_study = (root / "config/config.yaml").is_file()
+        return listing.current(of_folder(source), root if is_in_study else None)
     settings = load_settings([config])
     folder = locations.expand(settings.results, source)
-    return _with_config(of_folder(folder), settings, source)
+    return _with_config(listing.current(of_folder(folder), source), settings, source)
 
 
 def _with_config(results: Results, settings: Settings, root: Path) -> Results:

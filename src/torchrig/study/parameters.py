@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, Valida
 
 from torchrig import locations
 from torchrig.errors import RigError, nearest
-from torchrig.files import plain
+from torchrig.files import to_strict_json
 from torchrig.params import LANGUAGE_MODELS, dtype_name, split_model, split_optimizer
 from torchrig.signature import Parameter, Signature, read_function
 from torchrig.study import values
@@ -85,7 +85,7 @@ class Checker:
                 raise RigError(f"Config: unknown parameter {self.prefix}.{name}. {hint}")
             try:
                 if value is not None or self._takes_none(name):
-                    checked[name] = plain(self._adapter(name).validate_python(value))
+                    checked[name] = to_strict_json(self._adapter(name).validate_python(value))
             except ValidationError as error:
                 raise values.explain(error, f"{self.prefix}.{name}", lambda _: ()) from None
         presets = self.signature.presets.values()

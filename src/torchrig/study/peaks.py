@@ -11,7 +11,7 @@ from pathlib import Path
 
 from torchrig import metrics
 from torchrig.files import digest, write_json
-from torchrig.record import Record, Row
+from torchrig.record import Record, Row, doubt, warn
 from torchrig.results.records import device_label, matches
 
 FOLDER = ".peaks"
@@ -27,8 +27,10 @@ def share(found: Record, results: Path) -> None:
         rows = [row for row in found["rows"] if matches(row["labels"], on_device)]
         for row in rows:
             if row["metric"] == metrics.PEAK.name and row["labels"].get("source") == metrics.STUDY:
-                _adopt(row, _first(results / FOLDER / _machine(found, part), row))
-                _rescale(rows, row["value"])
+                file = results / FOLDER / _machine(found, part)
+                if file.exists() or not doubt(row):  # a disturbed peak never becomes the study's
+                    _adopt(row, _first(file, row))
+                    _rescale(rows, row["value"])
 
 
 def _machine(found: Record, part: Record) -> str:
@@ -51,6 +53,7 @@ def _first(file: Path, own: Row) -> float:
 def _adopt(row: Row, peak: float) -> None:
     row.update({"value": peak, "low": None, "high": None, "samples": []})
     row.pop("runs", None)
+    row.pop("warnings", None)
 
 
 def _rescale(rows: list[Row], peak: float) -> None:
@@ -60,3 +63,6 @@ def _rescale(rows: list[Row], peak: float) -> None:
             (rate,) = (each for each in rates if each["labels"] == row["labels"])
             row["samples"] = [100 * gflops / peak for gflops in rate["samples"]]
             row.update(metrics.summarize(row["samples"], row.get("runs"), discrete=False))
+            row.pop("warnings", None)
+            warn(row, doubt(rate))
+            warn(row, metrics.impossibility(row))

@@ -63,6 +63,14 @@ def choose(study: Study) -> Runtime:
     return Runtime("host", note=f"{working} has no image {image}; {remedy}")
 
 
+def choose_if_any(study: Study) -> Runtime:
+    """For judging stored results, which needs no engine. `choose` must pass before a job runs."""
+    try:
+        return choose(study)
+    except RigError:
+        return Runtime(study.settings.runtime)
+
+
 def image_id(engine: str, image: str) -> str | None:
     found = machine.ask(engine, "image", "inspect", "--format", "{{.Id}}", "--", image)
     return f"sha256:{found.removeprefix('sha256:')}" if found else None

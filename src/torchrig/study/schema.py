@@ -22,7 +22,9 @@ RUNTIMES = ("auto", "docker", "podman", "apptainer", "host")
 
 
 class Keys(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, ser_json_inf_nan="constants"
+    )
 
     @model_validator(mode="before")
     @classmethod

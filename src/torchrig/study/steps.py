@@ -3,8 +3,9 @@
 import errno
 import sys
 from pathlib import Path
+from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 from torchrig import lifeline
 from torchrig.errors import RigError
@@ -17,9 +18,13 @@ from torchrig.study.opening import of_study
 class Plan(BaseModel):
     """Written by the Snakemake process, which keeps the file locked for as long as it lives."""
 
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     study: Study
     scheduled: bool  # the jobs go to a scheduler's nodes
     reasons: dict[str, str] = {}  # why each stale job runs
+    submitted: dict[str, Any] = {}  # the inputs that only a scheduler's submitting process knows
+    targets: list[str] = []
 
 
 def disk_trouble(error: OSError, results: Path) -> str:
@@ -31,7 +36,7 @@ def _run(plan: Plan, stamp: Path) -> None:
     key = "/".join(stamp.parts[stamp.parts.index("jobs") + 1 :]).replace(".sweep/", "/")
     job = next(job for job in plan.study.jobs if job.key == key)
     print(f"  {key}: {plan.reasons.get(key, 'asked for')}", flush=True)
-    found = run_job(plan.study, job, scheduled=plan.scheduled)
+    found = run_job(plan.study, job, scheduled=plan.scheduled, submitted=plan.submitted)
     print(f"  {summary.line(key, found)}", flush=True)
 
 
@@ -41,6 +46,8 @@ def _write(step: str, plan: Plan, plan_file: Path) -> None:
         print(runtime.build(plan.study))
     elif step == "report":
         freshness.refresh(plan.study)
+        if "paper" not in plan.targets:
+            said = freshness.refresh_paper(plan.study)
     elif step == "paper":
         from torchrig.report.paper import write_paper
 
@@ -48,7 +55,7 @@ def _write(step: str, plan: Plan, plan_file: Path) -> None:
     else:
         from torchrig.study.archiving import write_archive
 
-        said = write_archive(plan.study, scheduled=plan.scheduled)
+        said = write_archive(plan.study, scheduled=plan.scheduled, submitted=plan.submitted)
     if said:
         with plan_file.with_suffix(".said").open("a") as file:
             print(*said, sep="\n", file=file)

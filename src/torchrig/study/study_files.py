@@ -17,10 +17,14 @@ _LOCAL = ("results", "only", "hosts", "launcher")  # keys that mean nothing on a
 class StudyFiles:
     def __init__(self, study: Study, records: list[Record], scrubber: Scrubber) -> None:
         self.study, self._scrubber = study, scrubber
-        code = [name for found in records for name in found.get("sources", {})]
-        code += [name for job in study.jobs for name in job.named.code]
+        # An import keeps the name that it was found under, even if that is a link.
+        imported = {
+            self._unresolved(name) for found in records for name in found.get("sources", {})
+        }
+        self._roots = {root for found in records for root in found.get("roots", {}).values()}
+        code = [name for job in study.jobs for name in job.named.code]
         code += [job.uses for job in study.jobs if job.uses.endswith(".py")]
-        self.code = sorted({self._path(name) for name in code})
+        self.code = sorted(imported | {self._path(name) for name in code})
         self.data = sorted({self._path(name) for job in study.jobs for name in job.named.data})
         self.listed = [self._path(name) for name in study.settings.traces]
         self.traces = [file for path in self.listed for file in files_in(path)]
@@ -33,6 +37,11 @@ class StudyFiles:
             return name
         folder = self._scrubber.text(str(Path(name).parent).encode()).decode()
         return Path("external", folder.replace("~", "home", 1).lstrip("/"), path.name).as_posix()
+
+    def python_path(self) -> list[str]:
+        """The folders within study/ under which imports were found."""
+        folders = (self.place(self._unresolved(root) / "file") for root in self._roots)
+        return sorted({Path(name).parent.as_posix() for name in folders} - {"."})
 
     def config(self) -> bytes:
         """With overrides merged in, defaults spelled out, and only what ran."""
@@ -56,7 +65,10 @@ class StudyFiles:
             if claim["experiment"] in names
         ]
         public = {"archive": given.pop("archive")}  # the authors are meant to be named
-        return self._scrubber.text(_yaml(given)) + _yaml(public)
+        return _yaml(self._scrubber.data(given)) + _yaml(public)
+
+    def _unresolved(self, name: str) -> Path:
+        return self.study.root / Path(name).expanduser()
 
     def _path(self, name: str) -> Path:
         return locations.expand(name, self.study.root)

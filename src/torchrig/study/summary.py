@@ -1,9 +1,11 @@
 """The last lines in the terminal, and whether the run as a whole succeeded."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 from torchrig import record
 from torchrig.errors import counted
+from torchrig.results.records import busy_note
 from torchrig.study import freshness
 from torchrig.study.jobs import Job, Study
 
@@ -15,6 +17,8 @@ def line(key: str, found: record.Record) -> str:
         return f"{key}: {found['status'].upper()}. {found['reason']}"
     checks, omitted = len(found["checks"]), len(found["omitted"])
     alarms = [finding["text"] for finding in found["findings"] if finding["alarm"]]
+    if busy := busy_note(key, found):
+        alarms.insert(0, busy)
     notes = [f"{found.get('duration_s', 0):.0f} s", counted(len(found["rows"]), "number")]
     if checks:
         notes.append(f"{counted(checks, 'check')} passed")
@@ -30,16 +34,27 @@ def of_run(study: Study, jobs: Sequence[Job], targets: set[str]) -> tuple[list[s
         notes, problems = freshness.closing_lines(study)
         lines += [*notes, *problems, f"Report: {study.results / 'report.html'}"]
         ok = ok and not problems
+    elif jobs and (study.results / "report.html").exists() and "paper" not in targets:
+        lines.append("The report and any paper files change only with the target `report`.")
     if "paper" in targets:
         lines.append(f"Paper files: {study.results / 'paper'}")
     return lines, ok
+
+
+def of_reuse(notes: dict[str, str]) -> list[str]:
+    """Says which results came from history, or from another machine."""
+    entries = defaultdict(list)
+    for key, note in notes.items():
+        entries[note].append(key.partition("/")[0])
+    return [f"Kept {', '.join(dict.fromkeys(names))}: {note}." for note, names in entries.items()]
 
 
 def summarize(study: Study, jobs: Sequence[Job]) -> tuple[list[str], bool]:
     """Lines about `jobs`, and whether none of them crashed or failed."""
     found = {job.key: record.read(study.results / job.key / "record.json") for job in jobs}
     bad = [key for key, each in found.items() if each["status"] in ("failed", "crashed")]
-    shown = list(found) if len(found) <= MOST_LINES else bad[:MOST_LINES]
+    busy = [key for key, each in found.items() if key not in bad and busy_note(key, each)]
+    shown = list(found) if len(found) <= MOST_LINES else [*bad, *busy][:MOST_LINES]
     lines = [f"  {line(key, found[key])}" for key in shown]
     if len(shown) < len(found):
         lines.append(f"  {len(found)} jobs, of which {len(bad)} failed or crashed")

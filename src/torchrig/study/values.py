@@ -24,7 +24,38 @@ def _number(value: Any) -> Any:
     return value
 
 
+class Spelled:
+    """A number from YAML that remembers its spelling: 2.10 as a version is not 2.1."""
+
+    text: str
+    is_text = False  # set once a parameter has taken it as text
+
+
+class SpelledInt(Spelled, int):
+    pass
+
+
+class SpelledFloat(Spelled, float):
+    pass
+
+
+def as_used(value: Any) -> Any:
+    """`value` with plain types: each spelled number as the text or number that it stood for."""
+    if isinstance(value, dict):
+        return {as_used(key): as_used(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_used(item) for item in value]
+    if isinstance(value, Spelled) and value.is_text:
+        return value.text
+    if isinstance(value, SpelledInt):
+        return int(value)
+    return float(value) if isinstance(value, SpelledFloat) else value
+
+
 def _text(value: Any) -> Any:
+    if isinstance(value, Spelled):
+        value.is_text = True
+        return value.text
     return str(value) if isinstance(value, int | float) and not isinstance(value, bool) else value
 
 
@@ -69,6 +100,8 @@ def one_of(choices: Sequence[Any]) -> Callable[[Any], Any]:
     def choose(value: Any) -> Any:
         spellings = {str(choice).lower(): choice for choice in choices}
         word = "none" if value is None else str(value).strip().lower()
+        if isinstance(value, Spelled) and value.text.lower() in spellings:
+            word = _text(value).lower()
         if word not in spellings and DTYPES.keys() & spellings:
             try:
                 word = dtype_name(word)

@@ -38,6 +38,7 @@ class Timings:
     calls_per_block: dict[Hashable, int]
     warnings: dict[Hashable, list[str]]
     device_state: dict[str, Any]
+    busy: str | None = None  # in an experiment, the warning if other programs were at work
 
     def __getitem__(self, name: Hashable) -> stats.Estimate:
         return stats.estimate(self.samples[name])

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,12 +16,13 @@ from torchrig.errors import RigError
 from torchrig.files import plain
 from torchrig.metrics import TIME, TIME_RATIO, Metric
 from torchrig.models.flops import count_flops
-from torchrig.record import Record, Row, blank, free_name, row_key
+from torchrig.record import Record, Row, blank, free_name, row_key, warn
 from torchrig.spec import PROGRESS
 from torchrig.timing.device_clocks import device_clock
 from torchrig.timing.engine import Timings, Variants, measure
 from torchrig.worker import checks
 from torchrig.worker.meetings import Meetings
+from torchrig.worker.neighbours import WAIT_S, Neighbours
 
 BUDGET_S = {"smoke": 0.2, "quick": 1.0, "full": 3.0}
 MIN_ROUNDS = {"smoke": 3, "quick": stats.ENOUGH_SAMPLES, "full": 10}
@@ -44,6 +46,8 @@ class Context:
     found: Record = field(default_factory=lambda: blank(""))
     _timed: int = 0  # gives each measurement an order of its own
     meetings: Meetings | None = None  # with the other ranks
+    neighbours: Neighbours | None = None
+    _busy: str | None = None  # the last measurement's warning, for rows that are derived from it
     configured: frozenset[str] = frozenset()  # the parameters that the config itself gives
 
     def record(
@@ -62,12 +66,19 @@ class Context:
         if (value is None) == (samples is None):
             raise TypeError(f"ctx.record({metric!r}) takes a value or samples, one of the two")
         if samples is not None:
-            return self._add_samples(metric, unit, samples, labels)
-        number = plain(value)
-        if not isinstance(number, int | float | None):
-            raise TypeError(f"ctx.record({metric!r}) needs one number, not {value!r:.60}")
-        row = self._add_row(metric, unit, labels)
-        row["value"] = number
+            row = self._add_samples(metric, unit, samples, labels)
+        else:
+            number = plain(value)
+            if not isinstance(number, int | float | None):
+                raise TypeError(f"ctx.record({metric!r}) needs one number, not {value!r:.60}")
+            row = self._add_row(metric, unit, labels)
+            row["value"] = number
+            if number is None and math.isinf(value):
+                row["non_finite"] = str(float(value))
+        if metrics.is_time_or_rate(row["unit"]) or (row["samples"] and row["unit"] in ("x", "%")):
+            warn(row, self._busy)
+            if self.neighbours and not self._busy:
+                warn(row, self.neighbours.since_last_asked())
         return row
 
     def check(
@@ -116,20 +127,27 @@ class Context:
         """`measure` without the rows, for experiments that label their own."""
         group = self.cpu_group if self.world_size > 1 else None
         self._timed += 1
+        once = partial(
+            measure,
+            variants,
+            BUDGET_S[self.preset] if budget_s is None else budget_s,
+            seed=self.seed + self._timed,
+            min_rounds=min_rounds or MIN_ROUNDS[self.preset],
+            clock=device_clock(self.device, cold=cold, group=group),
+        )
         with self._all_ranks_timing():
-            return measure(
-                variants,
-                BUDGET_S[self.preset] if budget_s is None else budget_s,
-                seed=self.seed + self._timed,
-                min_rounds=min_rounds or MIN_ROUNDS[self.preset],
-                clock=device_clock(self.device, cold=cold, group=group),
+            if self.neighbours is None:
+                return once()
+            timings, self._busy = self.neighbours.undisturbed(
+                once, self.gather, WAIT_S[self.preset]
             )
+        return replace(timings, busy=self._busy)
 
     def record_time(self, timings: Timings, key: Hashable, /, **labels: Any) -> Row:
-        row = self._add_samples(TIME, "", timings.samples[key], labels)
+        row = self._add_timed(TIME, "", timings.samples[key], timings, labels)
         row["calls_per_sample"] = timings.calls_per_block[key]
-        if timings.warnings[key]:
-            row["warnings"] = timings.warnings[key]
+        for warning in timings.warnings[key]:
+            warn(row, warning)
         if timings.device_state:
             row["device_state"] = timings.device_state
         return row
@@ -146,15 +164,15 @@ class Context:
     ) -> Row:
         """`work` is what one call does, in `unit` times seconds."""
         rates = [work / time for time in timings.samples[key]]
-        return self._add_samples(metric, unit, rates, labels)
+        return self._add_timed(metric, unit, rates, timings, labels)
 
     def record_ratio(
         self, timings: Timings, key: Hashable, over: Hashable, /, **labels: Any
     ) -> Row:
         """The paired ratio of two times, with its verdict."""
         pairs = zip(timings.samples[key], timings.samples[over], strict=True)
-        row = self._add_samples(TIME_RATIO, "", [a / b for a, b in pairs], labels)
-        row["verdict"] = stats.verdict(row["value"], row["low"], row["high"])
+        row = self._add_timed(TIME_RATIO, "", [a / b for a, b in pairs], timings, labels)
+        row["verdict"] = metrics.verdict(row)
         return row
 
     def peak_memory(self, call: Callable[[], object]) -> int | None:
@@ -219,10 +237,23 @@ class Context:
         self.found["rows"].append(row)
         return row
 
+    def _add_timed(
+        self,
+        metric: str | Metric,
+        unit: str,
+        samples: Iterable[float],
+        timings: Timings,
+        labels: Mapping[str, Any],
+    ) -> Row:
+        """No clock is good for more than seven digits, and they halve a record's size."""
+        row = self._add_samples(metric, unit, (float(f"{x:.7g}") for x in samples), labels)
+        warn(row, timings.busy)
+        return row
+
     def _add_samples(
         self, metric: str | Metric, unit: str, samples: Iterable[float], labels: Mapping[str, Any]
     ) -> Row:
-        kept = [float(f"{float(sample):.7g}") for sample in samples]
+        kept = [float(sample) for sample in samples]
         if not kept or not all(map(math.isfinite, kept)):
             raise ValueError(f"ctx.record({metric!r}) needs finite samples, at least one")
         row = self._add_row(metric, unit, labels)

@@ -43,8 +43,9 @@ def run_job(spec: Spec) -> Record:
         "sources": {
             path: digest
             for path, digest in sorted(record["sources"].items())
-            if not Path(path).is_relative_to(locations.EXPERIMENTS)
+            if not (path == spec.file and Path(path).is_relative_to(locations.EXPERIMENTS))
         },
+        "code": sorted({*record["code"], *sources.own_code()}),
     }
 
 
@@ -63,7 +64,7 @@ def _run_part(
 
 
 def _environment(spec: Spec, parts: list[dict[str, Any]], modules: list[str]) -> dict[str, Any]:
-    gpus = machine.query_gpus("name,driver_version")
+    gpus, packages = machine.query_gpus("name,driver_version"), sources.package_versions(modules)
     return {
         "device": parts[0]["device"],
         "preset": parts[0]["preset"],
@@ -79,6 +80,7 @@ def _environment(spec: Spec, parts: list[dict[str, Any]], modules: list[str]) ->
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "torchrig": __version__,
-        "packages": sources.package_versions(modules),
+        "packages": packages,
+        "builds": {name: sources.build_of(name) for name in packages},
         "parts": parts,
     }

@@ -1,11 +1,13 @@
 """Joins what several ranks, repeats and device types found into one record."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
-from torchrig import metrics, stats
-from torchrig.record import LISTS, Check, Record, Row, free_name, row_key
+from torchrig import metrics
+from torchrig.record import LISTS, Check, Record, Row, free_name, number, row_key, warn
 from torchrig.worker import checks
 
 OURS = "process"  # goes before the name of one of our labels, where the user has taken it
@@ -36,15 +38,15 @@ def merge_repeats(results: Sequence[Record]) -> Record:
     every_row = [row for result in results for row in result["rows"]]
     described = metrics.describe(every_row, merged["metrics"])
     merged["metrics"] = {name: metric.stored() for name, metric in described.items()}
-    if len(results) == 1:
-        return merged
-    return merged | {
-        "checks": [_least_reassuring(same) for same in _grouped(results, "checks")],
-        "rows": [
+    if len(results) > 1:
+        merged["checks"] = [_least_reassuring(same) for same in _grouped(results, "checks")]
+        merged["rows"] = [
             _pooled(same, discrete=described[same[0]["metric"]].discrete)
             for same in _grouped(results, "rows")
-        ],
-    }
+        ]
+    for row in merged["rows"]:
+        warn(row, metrics.impossibility(row))
+    return merged
 
 
 def merge_devices(results: dict[str, Record]) -> Record:
@@ -80,7 +82,7 @@ def _rows_of_ranks(results: Sequence[Record]) -> list[Row]:
     taken, rows = _label_names(results, "rows"), []
     for by_rank in versions.values():
         first = next(iter(by_rank.values()))
-        if all(row["value"] == first["value"] for row in by_rank.values()):
+        if all(_stated(row) == _stated(first) for row in by_rank.values()):
             rows.append(first)
             continue
         label = free_name("rank", taken[first["metric"]], OURS)
@@ -88,6 +90,10 @@ def _rows_of_ranks(results: Sequence[Record]) -> list[Row]:
             row["labels"][label] = rank
             rows.append(row)
     return rows
+
+
+def _stated(row: Row) -> tuple[Any, str | None]:
+    return row["value"], row.get("non_finite")
 
 
 def _tables_of_ranks(results: Sequence[Record]) -> dict[str, list[Any]]:
@@ -100,6 +106,9 @@ def _tables_of_ranks(results: Sequence[Record]) -> dict[str, list[Any]]:
 
 def _joined(results: Sequence[Record]) -> Record:
     trouble = next((result for result in results if result["status"] != "ok"), results[0])
+    if trouble["status"] == "ok" and (edited := _edited_meanwhile(results)):
+        reason = f"{edited} changed while the job ran, so its processes measured different code."
+        trouble = {"status": "crashed", "reason": reason}
     return results[0] | {
         "status": trouble["status"],
         "reason": trouble["reason"],
@@ -107,8 +116,21 @@ def _joined(results: Sequence[Record]) -> Record:
         "omitted": _unique(item for result in results for item in result["omitted"]),
         "metrics": {k: v for result in results for k, v in result["metrics"].items()},
         "sources": {k: v for result in results for k, v in result.get("sources", {}).items()},
-        "modules": sorted({name for result in results for name in result.get("modules", [])}),
+        "roots": {k: v for result in results for k, v in result.get("roots", {}).items()},
+        **{
+            key: sorted({name for result in results for name in result.get(key, [])})
+            for key in ("modules", "code", "searched", "opened")
+        },
     }
+
+
+def _edited_meanwhile(results: Sequence[Record]) -> str | None:
+    digests: dict[str, str] = {}
+    for result in results:
+        for path, digest in result.get("sources", {}).items():
+            if digests.setdefault(path, digest) != digest:
+                return Path(path).name
+    return None
 
 
 def _least_reassuring(same: list[Check]) -> Check:
@@ -119,7 +141,11 @@ def _least_reassuring(same: list[Check]) -> Check:
 def _pooled(same: list[Row], *, discrete: bool) -> Row:
     row, values = same[0].copy(), [each["value"] for each in same]
     if None in values:
-        row["value"] = None
+        total = sum(map(number, same))
+        row.update({"value": None, "low": None, "high": None, "samples": []})
+        row.pop("non_finite", None)
+        if math.isinf(total):
+            row["non_finite"] = str(total)
         return row
     if not row["samples"] and len(set(values)) == 1:
         return row
@@ -130,7 +156,7 @@ def _pooled(same: list[Row], *, discrete: bool) -> Row:
     if warnings := _unique(warning for each in same for warning in each.get("warnings", [])):
         row["warnings"] = warnings
     if "verdict" in row:
-        row["verdict"] = stats.verdict(row["value"], row["low"], row["high"])
+        row["verdict"] = metrics.verdict(row)
     return row
 
 

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from torchrig import devices, lifeline, locations, sources
 from torchrig.errors import RigError
-from torchrig.files import write_json
+from torchrig.files import from_strict_json, to_strict_json, write_json
 from torchrig.params import DefinedModel
 from torchrig.record import Record, blank
 from torchrig.signature import read_signature
@@ -27,6 +27,7 @@ from torchrig.spec import Spec
 from torchrig.worker import heap
 from torchrig.worker.context import Context, Skipped
 from torchrig.worker.meetings import Meetings
+from torchrig.worker.neighbours import Neighbours
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def run_rank(spec: Spec, group: Group, rank: int) -> NoReturn:
     except BaseException as error:
         found |= {"status": "crashed", "reason": _explain(error, spec), "at": time.time()}
         traceback.print_exc()
-    found |= {"sources": sources.loaded, "modules": sources.top_level_modules()}
+    found |= sources.used(Path(spec.root)) | {"params": to_strict_json(found["params"])}
     write_json(group.result_file(rank), found)
     if found["status"] == "ok":
         _wait_for_peers(group)
@@ -106,7 +107,7 @@ def _join(spec: Spec, group: Group, rank: int, found: Record) -> Context:
     if group.ranks > 1:
         spins = device.type != "cpu"
         meetings = Meetings(on_cpu.get_group_store(), rank, group.ranks, spins=spins)
-    return Context(
+    ctx = Context(
         device=device,
         out=Path(group.out),
         preset=group.preset,
@@ -119,12 +120,18 @@ def _join(spec: Spec, group: Group, rank: int, found: Record) -> Context:
         found=found,
         meetings=meetings,
     )
+    host = rank // per_node
+    gpus = ctx.gather(devices.nvidia_uuid(device))[host * per_node : (host + 1) * per_node]
+    # A rank that drives an accelerator needs a core for itself and one for its helpers.
+    cores = spec.threads if device.type == "cpu" else min(spec.threads, 2 * per_node)
+    ctx.neighbours = Neighbours(os.getppid(), cores, list(filter(None, gpus)), per_node)
+    return ctx
 
 
 def _run_experiment(spec: Spec, ctx: Context) -> None:
     os.chdir(spec.root)
-    sys.path.append(spec.root)
     sources.watch()
+    sys.path.append(spec.root)
     file = Path(spec.file)
     run = sources.load_file(file).run
     signature = read_signature(file)
@@ -133,12 +140,14 @@ def _run_experiment(spec: Spec, ctx: Context) -> None:
         for name, parameter in inspect.signature(run).parameters.items()
         if parameter.default is not parameter.empty
     }
-    params = signature.presets.get(ctx.preset, {}) | spec.params
+    params = signature.presets.get(ctx.preset, {}) | from_strict_json(spec.params)
     ctx.found["params"], ctx.configured = defaults | params, frozenset(spec.params)
     model_args = params.pop("model_args", {}) if signature.takes_model_args else {}
     for name, parameter in signature.parameters.items():
         if parameter.is_of("Model") and name in ctx.found["params"]:
-            params[name] = _defined(ctx.found["params"][name], spec.models, model_args)
+            params[name] = _defined(
+                ctx.found["params"][name], from_strict_json(spec.models), model_args
+            )
     run(ctx, **params)
     if ctx.meetings:
         ctx.meetings.leave()
@@ -169,7 +178,7 @@ def _explain(error: BaseException, spec: Spec) -> str:
     places = [(f.filename, f.lineno) for f in traceback.extract_tb(error.__traceback__)]
     if isinstance(error, SyntaxError) and error.filename:
         places.append((error.filename, error.lineno))
-    own = [(Path(file).resolve(), line) for file, line in places]
+    own = [(sources.as_imported(file), line) for file, line in places]
     own = [(path, line) for path, line in own if str(path) in sources.loaded]
     text = f"{type(error).__name__}: {str(error).strip()[:1500]}"
     if not own:

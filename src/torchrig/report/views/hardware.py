@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from torchrig.record import doubt
 from torchrig.report import numbers, plots, tables
 from torchrig.report.document import Code, Item, Table
 from torchrig.report.numbers import quantity
@@ -15,7 +16,7 @@ DRAWN = ("Recommendation",)
 
 def view(part: Part) -> Iterator[Item]:
     advice = {
-        row["model"]: _advice(part, row["model"], row["setting"])
+        row["model"]: _advice(part, row["model"], row["setting"], busy=row.get("busy", False))
         for row in part.table("Recommendation")
     }
     if advice:
@@ -57,7 +58,9 @@ def _setting_name(labels: dict[str, Any]) -> str:
     return f"{name} (again)" if labels["part"] == "confirmation" else name
 
 
-def _advice(part: Part, model: str, setting: str) -> str:
+def _advice(part: Part, model: str, setting: str, *, busy: bool) -> str:
+    if busy:
+        return f"For {model}, no setting is recommended, since the machine was busy."
     if gain := part.one("time_ratio", model=model, part="confirmation", variant=setting):
         return f"For {model}, {setting} takes {quantity(gain)} the time."
     return f"For {model}, nothing clearly helps: keep the defaults."
@@ -73,7 +76,11 @@ def _batches(part: Part) -> Iterator[Item]:
         said = (
             f"A batch of {largest['value']:,.0f} is {limit} for {model} within {quantity(budget)}"
         )
-        if best and (rate := part.one("throughput", model=model, batch=best["value"])):
+        if (
+            best
+            and not doubt(best)
+            and (rate := part.one("throughput", model=model, batch=best["value"]))
+        ):
             said += (
                 f", and {best['value']:,.0f} is the smallest within 3% of the best throughput,"
                 f" {quantity(rate)}"
