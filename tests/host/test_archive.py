@@ -212,7 +212,8 @@ def test_a_user_name_that_is_also_a_word_goes_only_where_it_is_the_name(monkeypa
 @pytest.mark.parametrize(
     ("unit", "factor", "verdict"),
     [
-        ("s", 1.2, "same"),
+        ("s", 1.005, "same"),
+        ("s", 1.38, "inconclusive"),
         ("s", 2, "regression"),
         ("s", 0.5, "improvement"),
         ("GB/s", 0.5, "regression"),

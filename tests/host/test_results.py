@@ -82,7 +82,7 @@ def test_a_sweeps_label_gives_way_as_often_as_it_must():
     [
         ({"better": "higher"}, 200.0, "improvement"),
         ({"better": "lower"}, 200.0, "regression"),
-        ({"better": "lower"}, 110.0, "same"),
+        ({"better": "lower"}, 110.0, "inconclusive"),
         ({"better": "lower", "discrete": True}, 110.0, "regression"),
         ({"better": "lower", "difference": True}, 200.0, "not judged"),
     ],
@@ -108,7 +108,7 @@ def test_a_range_of_discrete_values_is_named_and_verifies(folder):
     folder.write("mine.py", source).config("experiments: {a: {uses: mine.py, repeats: 2}}")
     folder.run("report", "archive")
     page = (folder.results / "report.md").read_text()
-    assert r"best is 64 \[64, 128\]" in page and "For best they are the range" in page
+    assert r"best is 64 \[64, 128\]" in page and "For best, brackets are the range" in page
     assert "The archive holds" in torchrig("verify", *folder.results.glob("archives/*.zip"))
 
 

@@ -77,3 +77,13 @@ def test_verdicts(ratio, verdict):
 
 def test_one_sample_has_no_interval():
     assert stats.estimate([2.0]).half_width == math.inf
+
+
+def test_the_intervals_ranks_are_those_of_the_exact_binomial_sum():
+    for n in [*range(6, 400), 5000]:
+        total, k = 1 + n, 0
+        while 40 * total <= 2**n:
+            k += 1
+            total += math.comb(n, k + 1)
+        assert stats._outside(n) == k
+    assert stats._outside(100_000) == 49_689  # scipy.stats.binom.ppf(0.025, 100_000, 0.5) - 1
