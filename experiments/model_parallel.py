@@ -26,6 +26,7 @@ PRESETS = {
 }
 SIZES = {"smoke": Sizes(8, 16, 16), "quick": Sizes(8, 32, 32), "full": Sizes(120, 128, 128)}
 TWO_WAY_CUTS = {"mlp": ["relu"], **{f"resnet{n}": ["layer2"] for n in ("18", "50", "_small")}}
+QUICK_CUTS = TWO_WAY_CUTS | {"resnet50": ["layer3"]}  # small images leave the early layers little
 
 
 def run(
@@ -59,7 +60,7 @@ def run(
         ctx.table("Models", [work.describe()])
         named = cuts
         if not (cuts or balance or work.definition) and ways == 2:
-            named = TWO_WAY_CUTS.get(work.name)
+            named = (QUICK_CUTS if ctx.preset == "quick" else TWO_WAY_CUTS).get(work.name)
         try:
             balancer = Balancer(ctx, work, counts[-1])
             positions = balancer.splitter.positions(named) if named else balancer.cuts(ways)

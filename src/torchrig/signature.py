@@ -36,7 +36,7 @@ class Signature:
     def takes_model_args(self) -> bool:
         """`model_args` is then ours to hand to the models, and not a parameter of its own."""
         has_model = any(parameter.is_of("Model") for parameter in self.parameters.values())
-        return has_model and "model_args" not in self.parameters
+        return has_model and not self.takes_any and "model_args" not in self.parameters
 
 
 def read_signature(path: Path) -> Signature:

@@ -130,3 +130,10 @@ def test_a_two_rank_job_runs_on_slurm_and_is_not_run_twice(folder):
     assert (found["environment"]["device"], found["environment"]["preset"]) == ("cpu", "quick")
     assert "Nothing to be done" in folder.run("report", **profile)
     assert "Archive: " in folder.run("archive", **profile)
+    for words, env in (
+        ([], {"NCCL_ALGO": "Ring"}),
+        (["--default-resources", "slurm_partition=b"], {}),
+    ):
+        assert "Running a" in folder.run("report", "--dry-run", *words, env=env, **profile)
+    assert "under a scheduler; --force measures here" in folder.run("report", "paper", "archive")
+    assert folder.record("a") == found

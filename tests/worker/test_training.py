@@ -179,11 +179,12 @@ def test_a_compiled_step_that_is_wrong_is_reported_and_not_timed(tmp_path):
 
 def test_half_precision_that_would_overrun_is_predicted_from_its_flops(monkeypatch, tmp_path):
     ctx, work = Context(torch.device("cpu"), tmp_path, "smoke"), catalog.load("mlp", batch=1000)
-    monkeypatch.setattr(costs, "_seconds_per_flop", lambda dtype: 1e-9 if dtype else 1e-11)
+    monkeypatch.setattr(costs, "_seconds_per_flop", lambda dtype: 1e-7 if dtype else 1e-11)
     flops = 1000 * (4 * 784 * 256 + 6 * 256 * 10)
-    assert f"about {100 * flops * 1e-9:.0f} s" in costs.would_overrun(
+    assert f"about {100 * flops * 1e-7:,.0f} s" in costs.would_overrun(
         ctx, work, torch.bfloat16, 100
     )
+    monkeypatch.setattr(costs, "_seconds_per_flop", lambda dtype: 1e-9 if dtype else 1e-11)
     assert costs.would_overrun(ctx, work, torch.bfloat16, 1) is None
     monkeypatch.setattr(costs, "_seconds_per_flop", lambda _: 1e-9)
     assert costs.would_overrun(ctx, work, torch.bfloat16, 100) is None

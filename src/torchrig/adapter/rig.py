@@ -146,8 +146,8 @@ class Rig:
         reuse, reasons = Reuse(prints, accept, dry_run=self._is_rehearsal()), {}
         for job in jobs:
             # A job that this run is not about keeps its latest record, whatever history holds.
-            is_wanted = self.targets & {*_WHOLE, job.name}
-            if why := reuse.why_run(job) if is_wanted else prints.why_stale(job):
+            is_wanted = bool(self.targets & {*_WHOLE, job.name})
+            if why := reuse.why_run(job, from_history=is_wanted):
                 reasons[job.key] = why
         self.reused = reuse.notes
         return reasons

@@ -13,6 +13,7 @@ from torchrig.worker.context import Context
 LIMIT_S = {"smoke": 15, "quick": 15, "full": 120}  # for all the steps of one variant
 EMULATED = 3  # times slower than float32, at least
 _SIDE = 128
+_LONGEST_PROBE_S = 1.0
 
 
 def would_overrun(ctx: Context, work: Workload, dtype: torch.dtype, steps: int) -> str | None:
@@ -28,7 +29,7 @@ def would_overrun(ctx: Context, work: Workload, dtype: torch.dtype, steps: int) 
         return None
     return (
         f"this CPU emulates {str(dtype).removeprefix('torch.')}, so it would take about "
-        f"{predicted_s:,.0f} s or more, where the {ctx.preset} preset allows {limit_s} s. "
+        f"{predicted_s:,.0f} s, where the {ctx.preset} preset allows {limit_s} s. "
         "Ask for it by name to run it anyway"
     )
 
@@ -36,7 +37,7 @@ def would_overrun(ctx: Context, work: Workload, dtype: torch.dtype, steps: int) 
 def _step_s(
     ctx: Context, work: Workload, dtype: torch.dtype, seconds_per_flop: float, allowed_s: float
 ) -> float:
-    """From the FLOPs. Small convolutions are far slower still, so a near case is tried."""
+    """From the FLOPs. Some shapes are far slower or faster, so a near case is tried."""
     probe = work.resized(min(work.batch, max(2, work.batch // 8))).copy()
 
     def step(autocast: torch.dtype | None) -> None:
@@ -45,9 +46,9 @@ def _step_s(
         loss.backward()
 
     parts = work.batch / probe.batch
-    least_s = parts * ctx.flops(lambda: step(None)) * seconds_per_flop
-    if not allowed_s / 10 < least_s < allowed_s:
-        return least_s
+    rough_s = parts * ctx.flops(lambda: step(None)) * seconds_per_flop
+    if rough_s < allowed_s / 10 or rough_s / parts > _LONGEST_PROBE_S:
+        return rough_s
     start = time.thread_time()
     step(dtype)
     return parts * (time.thread_time() - start)

@@ -4,6 +4,8 @@ A strategy is checked against one device that takes the same shares. If the mean
 gradients is not the whole batch's, both are wrong alike.
 """
 
+import math
+
 import torch
 from torch import Tensor, nn
 
@@ -32,7 +34,7 @@ def survey_shares(ctx: Context, work: Workload, count: int) -> list[str]:
     if is_real and whole:
         expected = torch.cat([gradient.flatten() for gradient in whole.values()])
         actual = torch.cat([mean[name].expand_as(whole[name]).flatten() for name in whole])
-        if (error := relative_error(actual, expected)) > ALARM:
+        if ALARM < (error := relative_error(actual, expected)) < math.inf:
             ctx.finding(
                 f"{work.name}: the mean gradient of {count} shares is {error:.0%} off the whole "
                 f"batch's, so a split trains another model than one device. "

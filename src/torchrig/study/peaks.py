@@ -6,11 +6,10 @@ kept, their noise would pass for a difference between the points of a sweep.
 
 import contextlib
 import json
-import os
 from pathlib import Path
 
 from torchrig import metrics
-from torchrig.files import digest, write_json
+from torchrig.files import digest
 from torchrig.record import Record, Row, doubt, warn
 from torchrig.results.records import device_label, matches
 
@@ -41,13 +40,14 @@ def _machine(found: Record, part: Record) -> str:
 
 
 def _first(file: Path, own: Row) -> float:
-    """A link is refused if the name exists, so of two jobs that end together one wins."""
-    draft = file.with_suffix(f".{os.uname().nodename}-{os.getpid()}")
-    write_json(draft, {"gflops": own["value"]})
-    with contextlib.suppress(FileExistsError):
-        file.hardlink_to(draft)
-    draft.unlink()
-    return float(json.loads(file.read_bytes())["gflops"])
+    """Of two jobs that end together, only one creates the file."""
+    file.parent.mkdir(exist_ok=True)
+    with contextlib.suppress(FileExistsError), file.open("x") as created:
+        json.dump({"gflops": own["value"]}, created)
+    try:
+        return float(json.loads(file.read_bytes())["gflops"])
+    except (ValueError, KeyError):  # which must not cost the job its record
+        return float(own["value"])
 
 
 def _adopt(row: Row, peak: float) -> None:
@@ -58,9 +58,8 @@ def _adopt(row: Row, peak: float) -> None:
 
 def _rescale(rows: list[Row], peak: float) -> None:
     rates = [row for row in rows if row["metric"] == metrics.GFLOPS.name]
-    for row in rows:
-        if row["metric"] == metrics.MFU.name:
-            (rate,) = (each for each in rates if each["labels"] == row["labels"])
+    for row in (row for row in rows if row["metric"] == metrics.MFU.name):
+        for rate in (rate for rate in rates if rate["labels"] == row["labels"]):
             row["samples"] = [100 * gflops / peak for gflops in rate["samples"]]
             row.update(metrics.summarize(row["samples"], row.get("runs"), discrete=False))
             row.pop("warnings", None)

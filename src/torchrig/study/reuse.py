@@ -23,7 +23,7 @@ class Reuse:
         self.prints, self.accept, self.dry_run = prints, accept, dry_run
         self.notes: dict[str, str] = {}  # for the terminal, by job
 
-    def why_run(self, job: Job) -> str | None:
+    def why_run(self, job: Job, *, from_history: bool = True) -> str | None:
         """None if a record answers for the job, which is then its latest."""
         if (reason := self.prints.why_stale(job)) is None:
             return None
@@ -37,6 +37,8 @@ class Reuse:
                 return reason  # it was asked to run like this, and has yet to
         elif self._answers(job, latest):
             return None
+        if not from_history:
+            return reason
         for file, earlier in _history(folder):
             if self._answers(job, earlier):
                 self.notes.setdefault(job.key, f"the matching result of {earlier['started'][:10]}")
