@@ -70,10 +70,8 @@ def run(
         if fail_on_fault:
             ctx.check("no layer is at fault", len(diagnosis.culprits), 0, **labels)
         if trace:
-            own = (work if chosen.module is None else work.using(chosen.module)).copy(
-                ctx.device, chosen.dtype
-            )
-            step = Trainer([own], ctx.device, chosen.autocast).step
+            own = work if chosen.module is None else work.using(chosen.module)
+            step = Trainer([own.copy(ctx.device, chosen.dtype)], ctx.device, chosen.autocast).step
             profiling.trace(step, ctx.device, ctx.out / trace_name("candidate", index, None))
 
 

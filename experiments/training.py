@@ -78,14 +78,11 @@ def run(
     plain = {step.labels["model"]: step for step in steps if step.labels["variant"] == PLAIN}
     for step in steps:
         _record(ctx, timings, step, peaks.of(step))
-        if step not in plain.values():
-            ctx.record_ratio(
-                timings, step, plain[step.labels["model"]], **step.labels, baseline=PLAIN
-            )
+        own_plain, first_model = plain[step.labels["model"]], steps[0].labels["model"]
+        if step is not own_plain:
+            ctx.record_ratio(timings, step, own_plain, **step.labels, baseline=PLAIN)
         elif step is not steps[0]:
-            ctx.record_ratio(
-                timings, step, steps[0], **step.labels, baseline=steps[0].labels["model"]
-            )
+            ctx.record_ratio(timings, step, steps[0], **step.labels, baseline=first_model)
 
 
 def _record(ctx: Context, timings: Timings, step: Step, peak: Row) -> None:

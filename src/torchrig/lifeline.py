@@ -89,7 +89,9 @@ def watcher(path: Path) -> Callable[[], bool]:
     def gone() -> bool:
         nonlocal deadline
         if path.exists() and not path.read_bytes():
-            deadline = math.inf  # a later question is another host's
+            deadline = (
+                math.inf
+            )  # answered; if the file is there again, another node's worker wrote it
         return time.monotonic() > deadline
 
     return gone

@@ -15,6 +15,8 @@ MOVED = {
     "numerics.errors:gradients": "models.snapshots",
     "numerics.errors:snapshot": "models.snapshots",
     "numerics.errors:weights": "models.snapshots",
+    "numerics.recording:Keeper": "numerics.recording:TensorSnapshots",
+    "parallel.data:in_one_process": "parallel.one_process",
     "parallel.ranks": "worker.ranks",
     "parallel.tensor:BLOCK_PLAN": "parallel.plans",
     "parallel.tensor:resolve": "parallel.plans",

@@ -17,7 +17,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from torchrig import locations
+from torchrig import locations, machine
 from torchrig.errors import RigError, nearest
 from torchrig.files import file_digest
 
@@ -57,8 +57,7 @@ def as_imported(path: str) -> Path:
 
 def used(study: Path) -> dict[str, Any]:
     """The fields of a rank's result that say what it depended on."""
-    maps = Path("/proc/self/maps")
-    for line in maps.read_text(errors="replace").splitlines() if maps.exists() else []:
+    for line in machine.read_text(Path("/proc/self/maps")).splitlines():
         path = Path(line.split(maxsplit=5)[-1])
         if ".so" in path.suffixes and path.is_relative_to(study) and str(path) not in loaded:
             _note_library(str(path))  # one that another library is linked against

@@ -155,7 +155,7 @@ def test_a_compiled_step_that_is_wrong_is_reported_and_not_timed(tmp_path):
         "    def forward(self, x):\n"
         "        factor = self.factor if torch.compiler.is_compiling() else 1\n"
         "        return super().forward(x) * factor\n"
-        "    def compile(self):\n"
+        "    def compile(self, **_):\n"
         "        super().compile(backend='aot_eager')  # inductor takes half a minute\n"
         "def build(factor):\n"
         "    net = Net(4, 4)\n"

@@ -7,8 +7,9 @@ from torchrig import devices
 from torchrig.methods.bubbles import record_pipeline, record_split
 from torchrig.methods.strategies import Layout
 from torchrig.models.workload import Workload
-from torchrig.parallel import pipeline, stages
-from torchrig.parallel.pipeline import Pipeline, Placement
+from torchrig.parallel import one_process, pipeline, stages
+from torchrig.parallel.pipeline import Pipeline
+from torchrig.parallel.placement import Placement
 from torchrig.parallel.stages import CannotSplit, Splitter
 from torchrig.worker.context import BUDGET_S, Context
 
@@ -78,7 +79,7 @@ def over_two_devices(
         return []
     layout = Layout(
         "split in one process",
-        lambda _: pipeline.OneProcess(work, cuts, ctx.device),
+        lambda _: one_process.SplitOverDevices(work, cuts, ctx.device),
         ranks=2,
         labels={"micro_batches": 1},
         record=record_split,

@@ -9,7 +9,7 @@ from torchrig.methods.costs import would_overrun
 from torchrig.methods.scaling import record_scaling
 from torchrig.methods.strategies import Layout
 from torchrig.models.workload import Workload
-from torchrig.parallel import data
+from torchrig.parallel import data, one_process
 from torchrig.worker.context import MIN_ROUNDS, Context
 
 _STEPS_PER_ROUND, _STEPS_OF_CHECKS = 3, 6  # in whole batches on one rank
@@ -59,5 +59,10 @@ def _in_one_process(ctx: Context, work: Workload) -> list[Layout]:
         ctx.omit("nn.DataParallel", "it needs two CUDA GPUs and an even batch")
         return []
     return [
-        Layout("nn.DataParallel", lambda _: data.OneProcess(work, ctx.device), 2, one_process=True)
+        Layout(
+            "nn.DataParallel",
+            lambda _: one_process.DataParallel(work, ctx.device),
+            2,
+            one_process=True,
+        )
     ]

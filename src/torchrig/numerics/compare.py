@@ -24,7 +24,7 @@ from torchrig.models.nested import named_tensors
 from torchrig.models.workload import default_loss, move, split_inputs
 from torchrig.numerics.diagnosis import NOT_CHECKED, Diagnosis, Verdict
 from torchrig.numerics.passes import Pass, Recorded
-from torchrig.numerics.recording import Keeper, Run, Side, same_randomness
+from torchrig.numerics.recording import Run, Side, TensorSnapshots, same_randomness
 from torchrig.numerics.step import MakeOptimizer, default_optimizer
 from torchrig.numerics.store import Store
 
@@ -162,7 +162,7 @@ def _record_reference(
     side = replace(
         side, random=side.device.type != "cpu" or not torch.equal(untouched, torch.get_rng_state())
     )
-    run, keeper = Run(side, inputs, store), Keeper(store)
+    run, keeper = Run(side, inputs, store), TensorSnapshots(store)
     run.record(shared_loss, keeper)
     return Recorded(run, keeper, store, inputs, shared_loss)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from torchrig.numerics.diagnosis import Difference
-from torchrig.numerics.recording import Call, Keeper, Key
+from torchrig.numerics.recording import Call, Key, TensorSnapshots
 from torchrig.numerics.store import Layout
 
 MASK = 1e30  # beyond this, a value stands for infinity, and each dtype has its own
@@ -22,7 +22,7 @@ def without_masks(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> tuple
 class Comparer:
     """The candidate's `note`: compares each tensor as it appears, and keeps only its layout."""
 
-    def __init__(self, calls: dict[Key, Call], keeper: Keeper, loss_scale: float) -> None:
+    def __init__(self, calls: dict[Key, Call], keeper: TensorSnapshots, loss_scale: float) -> None:
         self._calls, self._state, self._loss_scale = calls, keeper.state, loss_scale
         self.rows: list[Difference] = []  # in the order of execution
 

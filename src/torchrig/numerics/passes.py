@@ -14,7 +14,7 @@ from torchrig.numerics import errors, reproducer
 from torchrig.numerics.diagnosis import FAULTY, NOT_CHECKED, OVERFLOW, Verdict
 from torchrig.numerics.end_to_end import Comparer
 from torchrig.numerics.judge import judge
-from torchrig.numerics.recording import Keeper, Key, Run, Side
+from torchrig.numerics.recording import Key, Run, Side, TensorSnapshots
 from torchrig.numerics.replay import CannotCheck, Case, Pair
 from torchrig.numerics.step import MakeOptimizer, Step
 from torchrig.numerics.store import Store
@@ -25,7 +25,7 @@ class Recorded:
     """The reference's run, which all passes share."""
 
     run: Run
-    keeper: Keeper
+    keeper: TensorSnapshots
     store: Store
     inputs: tuple[Any, Any]
     loss: Callable[[Any], Tensor]

@@ -207,7 +207,7 @@ def _copies(output: Any) -> dict[str, Tensor]:
     return {k: t.detach().to("cpu", copy=True) for k, t in named_tensors(output, "output").items()}
 
 
-class Keeper:
+class TensorSnapshots:
     """The reference's `note`: stores every tensor, once however many calls it passes through."""
 
     def __init__(self, store: Store) -> None:

@@ -120,7 +120,9 @@ class Tuned:
         if self.options.get("checkpointing"):
             checkpoint_blocks(work)
         if self.options.get("compile"):
-            self.module.compile()
+            # Every model and variant of one class shares this limit, past which it runs eagerly.
+            torch.compiler.config.recompile_limit = 64
+            self.module.compile(dynamic=False)
         self.work = work
 
     def switches(self) -> AbstractContextManager[None]:

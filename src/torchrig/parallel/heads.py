@@ -20,16 +20,10 @@ def fit_head_counts(work: Workload, plan: Plan, ways: int) -> None:
     `view(..., self.heads, -1)` needs that, and `view(..., -1, self.width // self.heads)` must not
     have it, so the only way to know is to try. Call this before the layers are split.
     """
-    owners = {
-        module: {
-            name.removeprefix(f"{prefix}."): plan[name]
-            for name in plan
-            if name.startswith(f"{prefix}.") or not prefix
-        }
-        for prefix, module in work.module.named_modules()
-        if head_counts(module)
-    }
-    owners = {module: layers for module, layers in owners.items() if _splits_a_child(layers)}
+    owners = {}
+    for prefix, module in work.module.named_modules():
+        if head_counts(module) and _splits_a_child(layers := _below(prefix, plan)):
+            owners[module] = layers
     if not owners:
         return
     given: dict[nn.Module, Any] = {}
@@ -47,6 +41,11 @@ def fit_head_counts(work: Workload, plan: Plan, ways: int) -> None:
             if not _first_shard_matches(module, owners[module], ways, args, kwargs):
                 for name, heads in head_counts(module).items():
                     setattr(module, name, heads // ways)
+
+
+def _below(prefix: str, plan: Plan) -> Plan:
+    start = f"{prefix}." if prefix else ""
+    return {name.removeprefix(start): plan[name] for name in plan if name.startswith(start)}
 
 
 def _splits_a_child(layers: Plan) -> bool:

@@ -1,9 +1,6 @@
 """Runs stages over ranks with torch.distributed.pipelining."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
-from functools import cache
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,12 +12,12 @@ from torchrig import devices
 from torchrig.models import snapshots
 from torchrig.models.nested import named_tensors
 from torchrig.models.optimizers import optimizer_state
-from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload, storage_bytes
 from torchrig.numerics import errors
+from torchrig.parallel.placement import Placement
 from torchrig.parallel.protocol import STEP, Comparison, ParallelStrategy
 from torchrig.parallel.stage import Stage
-from torchrig.parallel.stages import OverDevices, Splitter, backward_from, stage_inputs
+from torchrig.parallel.stages import backward_from
 from torchrig.parallel.timeline import Recorder, Task
 from torchrig.parallel.traffic import Traffic
 from torchrig.timing.engine import Variant
@@ -40,50 +37,6 @@ def cannot_schedule(name: str, micro_batches: int, ranks: int) -> str | None:
     if name == "interleaved" and micro_batches % ranks:
         return f"it needs a multiple of the ranks ({ranks}) as micro-batches"
     return None
-
-
-class Placement:
-    """This rank's stages and their optimizer. Stage i lives on rank i modulo the ranks."""
-
-    def __init__(self, splitter: Splitter, cuts: Sequence[int], device: torch.device) -> None:
-        self.splitter, self.cuts, self.device = splitter, cuts, device
-        self.stages = splitter.stages(cuts)
-        self.own = list(range(len(self.stages)))[dist.get_rank() :: dist.get_world_size()]
-        self.module = nn.ModuleList(self.stages[index] for index in self.own)
-        trained = [p for p in self.module.parameters() if p.requires_grad]
-        self.optimizer = splitter.work.optimizer.build(trained, self.module)
-        self.holders: dict[nn.Parameter, set[int]] = defaultdict(set)
-        for index, stage in enumerate(self.stages):
-            for weight in stage.parameters():
-                self.holders[weight].add(index % dist.get_world_size())
-        self.tied: list[tuple[nn.Parameter, Any]] = []  # each with the group that holds it
-        for weight, ranks in self.holders.items():
-            if weight.requires_grad and len(ranks) > 1:
-                group = _group_of(tuple(sorted(ranks)))
-                if dist.get_rank() in ranks:
-                    self.tied.append((weight, group))
-
-    def inputs(self, chunk: Workload) -> list[tuple[Tensor, ...]]:
-        """What each stage receives for one micro-batch."""
-        with torch.no_grad():
-            return stage_inputs(self.stages, chunk)
-
-    def sum_tied_gradients(self) -> None:
-        """Each copy of a tied weight then takes the same update."""
-        for weight, group in self.tied:
-            if weight.grad is None:
-                weight.grad = torch.zeros_like(weight)
-            dist.all_reduce(weight.grad, group=group)
-
-    def update(self, recorder: Recorder) -> None:
-        with recorder.task(Task("optimizer")):
-            self.optimizer.step()
-            self.optimizer.zero_grad()
-
-
-@cache
-def _group_of(ranks: tuple[int, ...]) -> Any:
-    return dist.new_group(list(ranks))
 
 
 class _OnMicroBatches(nn.Module):
@@ -134,13 +87,13 @@ class Pipeline(ParallelStrategy):
 
     def checks(self) -> Iterator[Comparison]:
         for kind, error in self.errors(*on_one_device(self.work, self.micro_batches)).items():
-            yield Comparison(f"{kind} match", error, _tolerance(self.work))
+            yield Comparison(f"{kind} match", error, tolerance_for(self.work))
 
     def controls(self) -> Iterator[Comparison]:
         broken = Pipeline(self.placement, self.schedule_name, self.micro_batches, drop_one=True)
         error = broken.errors(*on_one_device(self.work, self.micro_batches))["gradients"]
         labels = {"model": self.work.name}
-        yield Comparison("dropped micro-batch", error, _tolerance(self.work), labels)
+        yield Comparison("dropped micro-batch", error, tolerance_for(self.work), labels)
 
     def errors(self, outputs: errors.Tensors, gradients: errors.Tensors) -> dict[str, float]:
         """This rank's, against one device that ran the same micro-batches."""
@@ -228,40 +181,7 @@ class StagesAlone:
         placement.update(self.recorder)
 
 
-class OneProcess(Trainer, ParallelStrategy):
-    """The plain split, with one process that drives two devices."""
-
-    def __init__(self, work: Workload, cuts: Sequence[int], device: torch.device) -> None:
-        splitter = Splitter(work.copy(device))
-        self.work, self.inner = work, splitter.work.module
-        places = [torch.device(device.type, index) for index in (0, 1)]
-        spread = replace(
-            splitter.work,
-            module=OverDevices(splitter.stages(cuts), places),
-            args=tuple(splitter.work.tensors.values()),
-            kwargs={},
-            criterion=splitter.loss,
-        )
-        super().__init__([spread], device)
-
-    def peak_bytes(self, *, warm: bool = False) -> None:
-        """The allocator counts one device at a time."""
-
-    def checks(self) -> Iterator[Comparison]:
-        _, expected = on_one_device(self.work.copy(self.device), 1)
-        error = errors.worst_error(self.checked_step(self.inner), expected)
-        yield Comparison("gradients match", error, _tolerance(self.work))
-
-    def controls(self) -> Iterator[Comparison]:
-        _, expected = on_one_device(self.work.copy(self.device), 1)
-        self.backward()
-        self.backward()
-        error = errors.worst_error(snapshots.gradients(self.inner), expected)
-        self.optimizer.zero_grad()
-        yield Comparison("gradients added twice", error, _tolerance(self.work))
-
-
-def _tolerance(work: Workload) -> float:
+def tolerance_for(work: Workload) -> float:
     return errors.tolerance(next(work.module.parameters()).dtype)
 
 

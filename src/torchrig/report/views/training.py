@@ -21,10 +21,9 @@ def view(part: Part) -> Iterator[Item]:
     fastest = frames.largest(rates)
     mfu = part.one("mfu", **fastest["labels"])
     assert mfu is not None
-    headline = (
-        f"{_name(fastest['labels'])} trains {quantity(fastest)}, at an MFU of {quantity(mfu)}."
-    )
-    yield f"The fastest: {headline}" if len(times) > 1 else headline
+    name, speed = _name(fastest["labels"]), f"{quantity(fastest)}, at an MFU of {quantity(mfu)}"
+    headline = f"{name} trains fastest: {speed}." if len(times) > 1 else f"{name} trains {speed}."
+    yield headline
     ratios = part.rows("time_ratio")
     yield from (_ratio_sentence(part, ratio) for ratio in ratios)
     for compiling in part.rows("compile_time"):
