@@ -5,10 +5,12 @@ import shutil
 import zipfile
 
 import pytest
+from jobs import rows
 from studies import ROOT, torchrig
 
 import torchrig as package
 from torchrig.errors import RigError
+from torchrig.record import doubt
 from torchrig.study.fingerprint import Fingerprints
 from torchrig.study.runtime import Runtime
 
@@ -102,8 +104,16 @@ def test_the_new_block_example_runs_and_all_its_mfu_is_over_one_peak(folder):
         "value", ["tokens", "model"], "metric"
     )
     assert list(training.index) == [(n, m) for n in (32, 128) for m in ("baseline", "ours")]
-    (peak,) = set(frame.query("metric == 'peak'")["value"])
-    expected = 100 * training["flops_per_step"] / training["time"] / (1e9 * peak)
+    peaks = frame.query("metric == 'peak'").set_index("tokens")["value"]
+    marks = {
+        bool(doubt(r))
+        for n in (32, 128)
+        for r in rows(folder.record(f"training/tokens={n}"), "peak")
+    }
+    assert peaks.nunique() == len(marks)  # a busy peak gives way to a quiet one
+    expected = (100 * training["flops_per_step"] / training["time"] / 1e9).div(
+        peaks, level="tokens"
+    )
     assert list(training["mfu"]) == pytest.approx(list(expected), rel=1e-5)
     assert training["peak_memory"][128, "ours"] < training["peak_memory"][128, "baseline"]
     split = frame.query("metric == 'speedup' and ranks == 2")

@@ -9,7 +9,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from studies import ANSWER, Folder, torchrig
+from studies import ANSWER, ROOT, Folder, torchrig
 
 from torchrig import locations, sources
 from torchrig.archive.scrub import Scrubber
@@ -58,6 +58,10 @@ def why_stale(folder):
     return Fingerprints(study, Runtime("host")).why_stale(study.jobs[0])
 
 
+def search_path(folder):
+    return f"{folder}:{ROOT / 'src'}"
+
+
 def edit_record(folder, change):
     found = folder.record("a")
     change(found)
@@ -102,7 +106,7 @@ def tangled(tmp_path_factory):
         subprocess.run(
             ["gcc", "-shared", "-fPIC", include, source, "-o", target], cwd=study.path, check=True
         )
-    study.env = {"HOME": str(home), "LOGNAME": "bert", "PYTHONPATH": str(home / "one")}
+    study.env = {"HOME": str(home), "LOGNAME": "bert", "PYTHONPATH": search_path(home / "one")}
     study.env |= {"TORCH_HUB_TOKEN": "hunter2", "TORCH_OURS": "swordfish"}
     study.output = study.run("report", "archive", env=study.env)
     return study

@@ -162,14 +162,15 @@ def test_no_claim_holds_on_a_failed_check_or_a_crash():
     } == {"inconclusive"}
 
 
-def test_a_claim_without_its_row_fails_the_run_and_a_changed_claim_redraws_the_report(smoke):
+def test_a_claim_without_its_row_fails_the_run_and_a_changed_claim_redraws_the_report(archived):
     before, wrong = (
-        smoke.attempts(),
+        archived.attempts(),
         "claims=[{name: w, experiment: swept, metric: answer, min: 1}]",
     )
-    assert "they differ in n" in smoke.run("report", "--config", "only=swept", wrong, status=1)
-    assert "Claim 'four': holds" in smoke.run("report")
-    assert smoke.attempts() == before
+    said = archived.run("report", "--config", "only=swept", wrong, status=1, env=archived.env)
+    assert "they differ in n" in said
+    assert "Claim 'four': holds" in archived.run("report", env=archived.env)
+    assert archived.attempts() == before
 
 
 @pytest.mark.skipif(

@@ -126,7 +126,7 @@ def test_pandas_stays_out_of_a_run_with_nothing_to_do_and_of_a_traces_json(
         "atexit.register(ours)\n"
     )
     archived.run("report", env=archived.env)
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     said = archived.run("report", env=archived.env)
     trace = next(archived.results.glob("profiler/attempts/*/trace-*.gz"))
     said += torchrig("trace", trace, "--json")

@@ -27,6 +27,10 @@ BEYOND_SMOKE = {
         "params": {"model": ["mlp"], "parts": ["tuning"], "compile": True},
         "env": {"TORCHDYNAMO_DISABLE": "1"},  # only the row's name matters
     },
+    "training": {
+        "params": {"model": ["mlp"], "variants": ["compile"]},
+        "env": {"TORCHDYNAMO_DISABLE": "1"},
+    },
     "collectives": {"params": {"sizes": [1024, 2**26], "operations": ["all_reduce"]}, "ranks": 2},
 }
 
@@ -84,7 +88,11 @@ def test_the_state_figure_adds_up_to_the_zero_formula(smoke):
 
 @pytest.mark.parametrize("name", ["data_parallel", "model_parallel", "tensor_parallel"])
 def test_on_one_gpu_a_view_keeps_the_gpu_and_the_cpu_ranks_apart(tmp_path, name):
-    params = {"model": ["mlp"], "strategies": ["ddp"]} if name == "data_parallel" else {}
+    params = {
+        "data_parallel": {"model": ["mlp"], "strategies": ["ddp"], "steps": 16},
+        "model_parallel": {"model": ["mlp"], "schedules": ["1f1b"]},
+        "tensor_parallel": {"strategies": ["own"]},
+    }[name]
     found = run_ok(tmp_path, name, ranks=2, params=params, **on_npus(1)) | {"uses": name}
     document = sections.document(Results(tmp_path, {name: found}))
     pages.pictures(document)
@@ -113,6 +121,19 @@ def test_a_copy_or_a_sweep_of_a_built_in_keeps_its_figures(smoke, name):
         drawn = [plot.name for plot in swept.plots if plot.caption.endswith(f"with seed={n}.")]
         assert len(drawn) >= len(own) - 4 * (name == "profiler")  # whose traces lie elsewhere
     assert not copied.not_drawn + swept.not_drawn
+
+
+def test_rows_that_a_view_does_not_know_still_get_figures_and_a_report(smoke):
+    renamed, unlabelled = smoke.record("collectives"), smoke.record("data_parallel")
+    for row in renamed["rows"]:
+        row["metric"] += "_renamed"
+    for row in unlabelled["rows"]:
+        row.pop("resources", None)
+    document = sections.document(Results(smoke.results, {"a": renamed, "b": unlabelled}))
+    assert (
+        document.sections[0].plots and "KeyError: 'resources'" in document.sections[1].not_drawn[0]
+    )
+    assert "Could not be drawn" in document.tables[0].rows[0][2]
 
 
 def raises_at_once(part):

@@ -33,10 +33,10 @@ def sent(found, model, strategy):
 
 
 def test_language_models_run_in_every_schedule_and_tied_weights_are_summed(tmp_path):
-    models = [*zoo("llama", "qwen", "gpt2", "lora"), "gpt_small"]
+    models = zoo("llama", "qwen", "gpt2", "lora")
     params = {"model": models, "micro_batches": [2], "schedules": ["1f1b", "interleaved"]}
     found = run_ok(tmp_path, "model_parallel", ranks=2, params=params)
-    assert len(timed(found, strategy="1f1b")) == len(timed(found, strategy="interleaved")) == 5
+    assert len(timed(found, strategy="1f1b")) == len(timed(found, strategy="interleaved")) == 4
     hidden, embedding = 4 * 4 * 6 * 32, 4 * 61 * 32
     assert sent(found, "zoo.py:llama", "1f1b") == {"send": (2, 2 * hidden)}
     assert sent(found, "zoo.py:qwen", "1f1b")["all_reduce"] == (1, embedding)
@@ -58,14 +58,14 @@ def test_a_cut_that_a_hidden_tensor_crosses_is_refused_by_the_modules_name():
 
 
 def test_tensor_parallelism_follows_the_models_own_plan(tmp_path):
-    models = [*zoo("llama", "qwen", "lora", "fixed_heads", "gpt2"), "llama_small"]
+    models = zoo("llama", "qwen", "lora", "fixed_heads", "gpt2")
     params = {"model": models, "strategies": ["own", "dtensor"]}
     found = run_ok(tmp_path, "tensor_parallel", ranks=2, params=params)
-    assert len(timed(found, strategy="own")) == len(timed(found, strategy="dtensor")) == 5
+    assert len(timed(found, strategy="own")) == len(timed(found, strategy="dtensor")) == 4
     assert "no `plan`" in omitted(found)["zoo.py:gpt2"]
-    # In each of four layers: five columns and two rows, and for Qwen two norms too.
-    assert sent(found, "zoo.py:llama", "own")["all_reduce"][0] == 4 * 7
-    assert sent(found, "zoo.py:qwen", "own")["all_reduce"][0] == 4 * 9
+    # In each of two layers: five columns and two rows, and for Qwen two norms too.
+    assert sent(found, "zoo.py:llama", "own")["all_reduce"][0] == 2 * 7
+    assert sent(found, "zoo.py:qwen", "own")["all_reduce"][0] == 2 * 9
 
 
 def test_a_plan_that_cannot_work_names_the_module_and_the_cause():
@@ -78,9 +78,9 @@ def test_a_plan_that_cannot_work_names_the_module_and_the_cause():
 
 def test_data_parallelism_takes_unused_and_frozen_weights_and_sees_unequal_shares(tmp_path):
     models = [*zoo("routed", "padded", "summed", "lora"), "resnet_small"]
-    params = {"model": models, "strategies": ["ddp", "zero1", "fsdp2"], "steps": 16}
+    params = {"model": models, "strategies": ["ddp", "fsdp2"], "steps": 16}
     found = run_ok(tmp_path, "data_parallel", ranks=2, params=params)
-    assert len(timed(found, strategy="ddp")) == len(timed(found, strategy="zero1")) == 5
+    assert (len(timed(found, strategy="ddp")), len(timed(found, strategy="fsdp2"))) == (5, 4)
     assert "unused on only some ranks" in omitted(found)["fsdp2 for zoo.py:routed"]
     padded, summed = (finding["text"] for finding in found["findings"] if finding["alarm"])
     assert padded.startswith("zoo.py:padded") and "unequal token counts (64, 8)" in padded

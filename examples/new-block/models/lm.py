@@ -31,9 +31,9 @@ class LeanSwiGlu(language.SwiGlu):
 
 
 def build(
-    mlp: Literal["swiglu", "lean"] = "swiglu", width: int = 128, tokens: int = 128
+    mlp: Literal["swiglu", "lean"] = "swiglu", width: int = 128, tokens: int = 32
 ) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
-    model = language.llama(layers=4, width=width, heads=4, kv_heads=2, ffn=4 * width, vocab=512)
+    model = language.llama(layers=2, width=width, heads=4, kv_heads=2, ffn=4 * width, vocab=512)
     if mlp == "lean":
         for block in model.blocks:
             block.mlp = LeanSwiGlu(width, 4 * width)

@@ -21,7 +21,7 @@ _LOG = "log.txt"
 class Scrubber:
     """`vocabulary` is text of our own.
 
-    A log is prose, so the name goes from it wherever it stands. The exception is a name that is
+    A log is prose, so the name goes from it wherever it stands alone, unless that name is
     also one of our words: a user called `max` or `root` must not rename `aten::max`.
     """
 
@@ -41,6 +41,7 @@ class Scrubber:
         self._names = _spellings(_user_name()) if _user_name() else []
         name = b"(?:" + b"|".join(map(re.escape, self._names)) + b")"
         self._word = re.compile(rb"(?<![A-Za-z0-9])" + name + rb"(?![A-Za-z0-9])")
+        self._alone = re.compile(rb"(?<![\w/-])" + name + rb"(?![\w/-])")
         self._is_common = _user_name().isdigit() or bool(self._word.search(vocabulary))
         self._field = re.compile(rb'(?i)"(?:user|host)_?(?:name)?"\s*:\s*"[^"]*"|\b' + name + rb"@")
 
@@ -63,12 +64,13 @@ class Scrubber:
 
     def record(self, found: Record) -> Record:
         scrubbed: Record = self.data(found)
-        environment = json.dumps(scrubbed["environment"]).encode()
-        return scrubbed | {"environment": json.loads(self.text(environment))}
+        for part in scrubbed["environment"].get("parts", []):
+            part["ranks"] = json.loads(self.text(json.dumps(part["ranks"]).encode()))
+        return scrubbed
 
     def _prose(self, data: bytes) -> bytes:
         data = self.text(data)
-        return self._word.sub(b"user", data) if self._names and not self._is_common else data
+        return self._alone.sub(b"user", data) if self._names and not self._is_common else data
 
     def _within(self, pattern: re.Pattern[bytes], data: bytes) -> bytes:
         if not any(name in data for name in self._names):

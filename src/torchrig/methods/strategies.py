@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from operator import methodcaller
 from typing import Any
 
 from torch.distributed import ProcessGroup
@@ -82,12 +83,16 @@ def measure_strategies(
     if work.name not in [line.get("model") for line in ctx.found["tables"].get("Models", [])]:
         ctx.table("Models", [work.describe()])
     loop = _Loop(ctx, work)
-    passed = loop.check(layouts)
 
     def plain() -> Trainer:
         return Trainer([work.copy(ctx.device)], ctx.device)
 
-    loop.account_and_time(passed, Baselines(ctx, work.name, baselines, single_device or plain))
+    gc.freeze()  # the loop collects after each layout, and need not walk all of torch each time
+    try:
+        passed = loop.check(layouts)
+        loop.account_and_time(passed, Baselines(ctx, work.name, baselines, single_device or plain))
+    finally:
+        gc.unfreeze()
 
 
 @dataclass(frozen=True)
@@ -189,7 +194,11 @@ class _Loop:
     ) -> bool:
         before = len(self.ctx.found["checks"])
         method = "controls" if control else "checks"
-        passed = team.check(lambda strategy: getattr(strategy, method)(), labels, control=control)
+        try:
+            passed = team.check(methodcaller(method), labels, control=control)
+        except RuntimeError as error:  # torch's message does not say which strategy it refuses
+            named = RuntimeError(f"{self._title(layout)} for {self.work.name}: {error}")
+            raise named.with_traceback(error.__traceback__) from None
         made = self.ctx.found["checks"][before:]
         if not made:
             raise RigError(f"{layout.name}: its {method}() gave nothing, so it cannot be trusted.")

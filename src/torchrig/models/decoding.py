@@ -1,6 +1,5 @@
 """Serving a model: a forward pass without labels, and greedy decoding with a key-value cache."""
 
-import inspect
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrig.models.user_models import label_arguments
+from torchrig.models.user_models import forward_signature, label_arguments
 from torchrig.models.workload import Workload
 
 
 def without_labels(work: Workload) -> Workload:
     """As it is, if its forward cannot do without them."""
-    labels, signature = label_arguments(work), inspect.signature(work.module.forward)
+    labels, signature = label_arguments(work), forward_signature(work.module)
     positional, args = list(signature.parameters)[: len(work.args)], work.args
     if positional and positional[-1] in labels:
         args = args[:-1]
@@ -74,4 +73,4 @@ def _cache_name(module: nn.Module) -> str | None:
 def _accepted(module: nn.Module) -> set[str]:
     """peft's wrapper hands its **kwargs to the model inside."""
     inner: Any = module.get_base_model() if hasattr(module, "get_base_model") else module  # type: ignore[operator]
-    return set(inspect.signature(inner.forward).parameters)
+    return set(forward_signature(inner).parameters)

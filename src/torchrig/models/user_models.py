@@ -23,7 +23,7 @@ def as_workload(name: str, built: Any, batch: int | None, usual_batch: int) -> W
             f"{name} must return (module, inputs) or (module, inputs, loss), not {built!r:.80}"
         )
     module, inputs, loss = built[0], built[1], built[2] if len(built) > 2 else None
-    if isinstance(inputs, Dataset | DataLoader):
+    if _is_data(inputs):
         inputs = _first_batch(name, inputs, batch, usual_batch)
     work = Workload(name, module, *split_inputs(inputs))
     if loss is None:
@@ -51,16 +51,30 @@ def reshaped(work: Workload, shape: tuple[int, ...]) -> Workload:
     return replace(work, args=args, kwargs=kwargs, targets=targets)
 
 
+def forward_signature(module: nn.Module) -> inspect.Signature:
+    """TorchScript's has none, and is taken to accept anything."""
+    try:
+        return inspect.signature(module.forward)
+    except ValueError:
+        return inspect.signature(lambda *args, **kwargs: None)
+
+
 def label_arguments(work: Workload) -> list[str]:
     """The names under which `forward` is given labels."""
-    names = list(inspect.signature(work.module.forward).parameters)[: len(work.args)]
+    names = list(forward_signature(work.module).parameters)[: len(work.args)]
     return [name for name in (*names[1:], *work.kwargs) if name in LABEL_NAMES]
+
+
+def _is_data(inputs: Any) -> bool:
+    """Hugging Face's datasets are not torch's, and a DataLoader takes them all the same."""
+    from_datasets = type(inputs).__module__.partition(".")[0] == "datasets"
+    return from_datasets or isinstance(inputs, Dataset | DataLoader)
 
 
 def _first_batch(name: str, data: Any, batch: int | None, usual_batch: int) -> Any:
     """A step is timed on one batch, so that no time is the loader's."""
     loader = data
-    if isinstance(data, Dataset):
+    if not isinstance(data, DataLoader):
         loader = DataLoader(data, batch or usual_batch)
     elif batch and data.batch_size not in (None, batch):
         loader = DataLoader(data.dataset, batch, collate_fn=data.collate_fn)
@@ -115,7 +129,7 @@ def has_real_loss(work: Workload, output: Any) -> bool:
 
 def _require_binding(work: Workload) -> None:
     try:
-        inspect.signature(work.module.forward).bind(*work.args, **work.kwargs)
+        forward_signature(work.module).bind(*work.args, **work.kwargs)
     except TypeError as error:
         raise RigError(
             f"{work.name}: its forward does not take its inputs ({error}). If the last of them are "

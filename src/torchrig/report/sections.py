@@ -90,10 +90,10 @@ def _section(name: str, jobs: dict[str, Record], folder: Path) -> Section:
             texts[MOST_NOTES:] = [f"... and {len(texts) - MOST_NOTES} more, in the records."]
     view = next(filter(None, map(views.name_for, jobs.values())), None)
     first = next(iter(jobs.values()))
-    as_shipped = first.get("uses") == view and not first.get("sweep")
     if view and not first.get("sweep"):
         _add_views(section, view, jobs, folder)
-    if not as_shipped and view != "parallel":
+    has_its_figures = view in (first.get("uses"), "parallel") and not first.get("sweep")
+    if not (has_its_figures and (section.plots or section.not_drawn)):
         rows = [row for found in jobs.values() for row in labelled(found, "rows")]
         with section.surviving("its plots"):
             items = list(generic.view(rows, list(point_labels(first))))

@@ -29,13 +29,15 @@ _COLUMNS = [
 
 
 def table(results: Results) -> Table | None:
-    body = [
-        [key, *line]
-        for key, found in results.records.items()
-        if OUTCOMES in found["tables"] or found.get("uses") in _PARALLEL
-        for part in parts_of(found, results.folder / key)
-        for line in _lines(part)
-    ]
+    body = []
+    for key, found in results.records.items():
+        if OUTCOMES in found["tables"] or found.get("uses") in _PARALLEL:
+            try:
+                parts = parts_of(found, results.folder / key)
+                body += [[key, *line] for part in parts for line in _lines(part)]
+            except (KeyError, TypeError, AttributeError) as error:  # it must not cost the report
+                line = [key, "", f"Could not be drawn: {error!r}"]
+                body.append(line + [""] * (len(_COLUMNS) - len(line)))
     return Table(_TITLE, _COLUMNS, body, 4, shown=True) if body else None
 
 

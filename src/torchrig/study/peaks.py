@@ -7,9 +7,10 @@ kept, their noise would pass for a difference between the points of a sweep.
 import contextlib
 import json
 from pathlib import Path
+from typing import Any
 
 from torchrig import metrics
-from torchrig.files import digest
+from torchrig.files import digest, write_json
 from torchrig.record import Record, Row, doubt, warn
 from torchrig.results.records import device_label, matches
 
@@ -27,9 +28,8 @@ def share(found: Record, results: Path) -> None:
         for row in rows:
             if row["metric"] == metrics.PEAK.name and row["labels"].get("source") == metrics.STUDY:
                 file = results / FOLDER / _machine(found, part)
-                if file.exists() or not doubt(row):  # a disturbed peak never becomes the study's
-                    _adopt(row, _first(file, row))
-                    _rescale(rows, row["value"])
+                _adopt(row, _first(file, row))
+                _rescale(rows, row)
 
 
 def _machine(found: Record, part: Record) -> str:
@@ -39,29 +39,35 @@ def _machine(found: Record, part: Record) -> str:
     return f"{digest(facts)[:16]}.json"
 
 
-def _first(file: Path, own: Row) -> float:
-    """Of two jobs that end together, only one creates the file."""
+def _first(file: Path, own: Row) -> dict[str, Any]:
+    """The study's peak. One from a busy machine stays marked, and gives way to a quiet one."""
+    ours = {"gflops": own["value"], "busy": doubt(own)}
     file.parent.mkdir(exist_ok=True)
+    # Of two jobs that end together, only one creates the file.
     with contextlib.suppress(FileExistsError), file.open("x") as created:
-        json.dump({"gflops": own["value"]}, created)
+        json.dump(ours, created)
     try:
-        return float(json.loads(file.read_bytes())["gflops"])
-    except (ValueError, KeyError):  # which must not cost the job its record
-        return float(own["value"])
+        stored = dict(json.loads(file.read_bytes()))
+    except ValueError:  # which must not cost the job its record
+        return ours
+    if stored["busy"] and not ours["busy"]:
+        write_json(file, stored := ours)
+    return stored
 
 
-def _adopt(row: Row, peak: float) -> None:
-    row.update({"value": peak, "low": None, "high": None, "samples": []})
+def _adopt(row: Row, peak: dict[str, Any]) -> None:
+    row.update({"value": peak["gflops"], "low": None, "high": None, "samples": []})
     row.pop("runs", None)
     row.pop("warnings", None)
+    warn(row, peak["busy"])
 
 
-def _rescale(rows: list[Row], peak: float) -> None:
+def _rescale(rows: list[Row], peak: Row) -> None:
     rates = [row for row in rows if row["metric"] == metrics.GFLOPS.name]
     for row in (row for row in rows if row["metric"] == metrics.MFU.name):
         for rate in (rate for rate in rates if rate["labels"] == row["labels"]):
-            row["samples"] = [100 * gflops / peak for gflops in rate["samples"]]
+            row["samples"] = [100 * gflops / peak["value"] for gflops in rate["samples"]]
             row.update(metrics.summarize(row["samples"], row.get("runs"), discrete=False))
             row.pop("warnings", None)
-            warn(row, doubt(rate))
+            warn(row, doubt(rate) or doubt(peak))
             warn(row, metrics.impossibility(row))

@@ -52,6 +52,9 @@ def _write(step: str, plan: Plan, plan_file: Path) -> None:
         from torchrig.report.paper import write_paper
 
         said = write_paper(of_study(plan.study), plan.study.results / "paper")
+        has_report = (plan.study.results / "report.html").exists()
+        if has_report and not freshness.is_current(plan.study):
+            freshness.refresh(plan.study)  # or it would show other numbers than the paper
     else:
         from torchrig.study.archiving import write_archive
 

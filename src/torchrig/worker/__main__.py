@@ -6,6 +6,7 @@ python -m torchrig.worker run [NAME ...]     built-in experiments, without Snake
 """
 
 import argparse
+import gc
 import json
 import os
 import shutil
@@ -59,8 +60,11 @@ def _run(spec: Spec) -> record.Record:
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(spec.threads)))
     if spec.cpus and set(spec.cpus) < set(machine.allowed_cpus()):
         os.sched_setaffinity(0, spec.cpus)
+    gc.disable()  # walking torch's objects as they appear is a quarter of its import time
     from torchrig.worker.job import run_job
 
+    gc.freeze()
+    gc.enable()
     return run_job(spec)
 
 

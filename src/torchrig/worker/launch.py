@@ -122,7 +122,7 @@ def _watch(spec: Spec, group: Group, ranks: Sequence[BaseProcess], deadline: flo
             for process in ranks:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(process.pid or 0, signal.SIGUSR1)
-            time.sleep(0.3)
+                time.sleep(0.3)  # in turn, or their stacks would be mixed up in the log
             return (
                 f"Timed out after {spec.timeout_s:g} s (timeout_s). The log has each rank's stack."
             )

@@ -10,6 +10,7 @@ from torchrig.record import BUSY
 
 Result = TypeVar("Result")
 WAIT_S = {"smoke": 1.0, "quick": 5.0, "full": 15.0}  # for quiet
+MOST_WAITS = 5  # in one job
 
 
 class Neighbours:
@@ -18,7 +19,7 @@ class Neighbours:
         self._root_pid, self._cores, self._gpus, self._ranks = root_pid, cores, gpus, ranks
         self._since = contention.read_counters(root_pid)
         self._between: str | None = None
-        self._gave_up = False
+        self._waits_left = MOST_WAITS
 
     def undisturbed(
         self, measure: Callable[[], Result], gather: Callable[[Any], list[Any]], wait_s: float
@@ -28,12 +29,12 @@ class Neighbours:
         Gives the result, and a warning if they still were. All ranks decide alike.
         """
         result, warning = self._watching(measure, gather)
-        if warning:
-            quiet = self._wait_for_quiet(gather, 0 if self._gave_up else wait_s)
-            # A neighbour that outlasted one wait is steady, and would double the job's time.
-            if quiet or not self._gave_up:
-                result, warning = self._watching(measure, gather)
-        self._gave_up = warning is not None
+        if warning and self._waits_left:
+            self._waits_left -= 1
+            self._wait_for_quiet(gather, wait_s)
+            result, warning = self._watching(measure, gather)
+            if warning:  # a steady neighbour, for whom every measurement would be taken twice
+                self._waits_left = 0
         self._since, self._between = contention.read_counters(self._root_pid), None
         return result, warning
 
@@ -64,15 +65,14 @@ class Neighbours:
         causes += self._on_gpus() or before
         return result, next(filter(None, gather(_warning(causes))), None)
 
-    def _wait_for_quiet(self, gather: Callable[[Any], list[Any]], wait_s: float) -> bool:
+    def _wait_for_quiet(self, gather: Callable[[Any], list[Any]], wait_s: float) -> None:
         for _ in range(max(1, round(wait_s / contention.SHORTEST_S))):
             start = contention.read_counters(self._root_pid)
             time.sleep(contention.SHORTEST_S)
             window = contention.read_counters(self._root_pid) - start
             causes = contention.disturbances(window, self._cores) + self._on_gpus()
             if not any(gather(causes)):
-                return True
-        return False
+                return
 
     def _on_gpus(self) -> list[str]:
         if not self._gpus:

@@ -29,9 +29,9 @@ def name_for(found: Record) -> str | None:
         return str(found["uses"])
     names = {row["metric"] for row in found["rows"]} | {check["name"] for check in found["checks"]}
     names |= found["tables"].keys()
-    for name in VIEWS:
-        if names & set(getattr(_MODULES[name], "TELLTALES", ())):
-            return name
+    matches = {name: len(names & set(getattr(_MODULES[name], "TELLTALES", ()))) for name in VIEWS}
+    if any(matches.values()):
+        return max(matches, key=matches.__getitem__)
     return "parallel" if OUTCOMES in names else None
 
 

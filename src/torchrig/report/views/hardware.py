@@ -10,7 +10,12 @@ from torchrig.report.numbers import quantity
 from torchrig.results import frames
 from torchrig.results.parts import Part
 
-TELLTALES = ("padded with ones", "gradients doubled", "rate_over_aligned", "largest_batch")
+TELLTALES = (
+    "padded with ones",
+    "Results against the defaults",
+    "rate_over_aligned",
+    "largest_batch",
+)
 DRAWN = ("Recommendation",)
 
 

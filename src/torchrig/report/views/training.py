@@ -10,7 +10,7 @@ from torchrig.report.numbers import quantity
 from torchrig.results import frames
 from torchrig.results.parts import Part
 
-TELLTALES = ("the loss is finite",)
+TELLTALES = ("the loss is finite", "gradients as in the plain step")
 
 
 def view(part: Part) -> Iterator[Item]:
