@@ -47,8 +47,8 @@ def _first(file: Path, own: Row) -> dict[str, Any]:
     with contextlib.suppress(FileExistsError), file.open("x") as created:
         json.dump(ours, created)
     try:
-        stored = dict(json.loads(file.read_bytes()))
-    except ValueError:  # which must not cost the job its record
+        stored = {key: json.loads(file.read_bytes())[key] for key in ours}
+    except (ValueError, TypeError, KeyError):  # which must not cost the job its record
         return ours
     if stored["busy"] and not ours["busy"]:
         write_json(file, stored := ours)
