@@ -130,10 +130,10 @@ def test_a_two_rank_job_runs_on_slurm_and_is_not_run_twice(folder):
     assert (found["environment"]["device"], found["environment"]["preset"]) == ("cpu", "quick")
     assert "Nothing to be done" in folder.run("report", **profile)
     assert "Archive: " in folder.run("archive", **profile)
-    for words, env in (
-        ([], {"NCCL_ALGO": "Ring"}),
-        (["--default-resources", "slurm_partition=b"], {}),
-    ):
-        assert "Running a" in folder.run("report", "--dry-run", *words, env=env, **profile)
+    for words in ([], ["--default-resources", "slurm_partition=main"]):
+        folder.run("report", *words, env={"NCCL_ALGO": "Ring"}, **profile)
+        assert folder.record("a")["attempt"] != found["attempt"]
+        found = folder.record("a")
+    assert found["inputs"]["profile"] == {"slurm_partition": "main"}
     assert "under a scheduler; --force measures here" in folder.run("report", "paper", "archive")
     assert folder.record("a") == found
