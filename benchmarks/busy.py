@@ -18,7 +18,7 @@ def run(ctx):
 
 def marked_runs() -> int:
     count = 0
-    with study("preset: quick\nruntime: host\nexperiments: {a: {uses: mine.py}}") as folder:
+    with study("preset: smoke\nruntime: host\nexperiments: {a: {uses: mine.py}}") as folder:
         (folder / "mine.py").write_text(PRODUCTS)
         for _ in range(RUNS):
             snakemake(folder, "a", "--force")
