@@ -1,6 +1,7 @@
 """Runs one job through the worker alone, and picks things out of its record."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -23,12 +24,36 @@ def run_job(folder, experiment, *, program=WORKER, env=None, **fields):
     spec = Spec(file.stem, str(file), str(folder), str(folder / "out"), **fields)
     spec.scratch.mkdir(parents=True)
     (spec.scratch / "spec.json").write_text(json.dumps(asdict(spec)))
-    command = [sys.executable, *program, "job", str(spec.scratch / "spec.json")]
-    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | (env or {}))
-    assert done.returncode == 0, done.stderr
-    return json.loads((spec.scratch / "record.json").read_text()) | {
-        "log": done.stdout + done.stderr
-    }
+    words, log = ["job", str(spec.scratch / "spec.json")], folder / "worker.log"
+    if program == WORKER and not env:
+        status = in_a_warm_process(words, log)
+    else:
+        with log.open("w") as file:
+            command, env = [sys.executable, *program, *words], os.environ | (env or {})
+            status = subprocess.run(command, stdout=file, stderr=file, env=env).returncode
+    assert status == 0, log.read_text()
+    return json.loads((spec.scratch / "record.json").read_text()) | {"log": log.read_text()}
+
+
+def in_a_warm_process(words, log):
+    """A fork of one that has imported torch, which would be most of a small job's time."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "torch.distributed.fsdp", "torchvision"])
+    process = context.Process(target=as_the_worker, args=(words, log, dict(os.environ)))
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+def as_the_worker(words, log, env):
+    from torchrig.worker.__main__ import main
+
+    os.environ.update(env)
+    with log.open("w") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    sys.argv[1:] = words
+    main()
 
 
 def on_npus(count):
