@@ -15,6 +15,7 @@ MOVED = {
     "numerics.errors:gradients": "models.snapshots",
     "numerics.errors:snapshot": "models.snapshots",
     "numerics.errors:weights": "models.snapshots",
+    "numerics.modes:SameDraws": "numerics.draws",
     "numerics.recording:Keeper": "numerics.recording:TensorSnapshots",
     "parallel.data:in_one_process": "parallel.one_process",
     "parallel.ranks": "worker.ranks",

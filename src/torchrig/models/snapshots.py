@@ -2,11 +2,12 @@
 
 from torch import Tensor, nn
 
+from torchrig.models.elements import whole
+
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy on the CPU. A sharded tensor is gathered, so all of its ranks must call this."""
-    whole = tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
-    return whole.detach().to("cpu", copy=True)
+    return whole(tensor).detach().to("cpu", copy=True)
 
 
 def gradients(module: nn.Module) -> dict[str, Tensor]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from torchrig.errors import RigError
+from torchrig.models.elements import elements, is_inexact
 from torchrig.models.nested import map_tensors, named_tensors
 from torchrig.models.optimizers import OptimizerChoice
 
@@ -21,7 +22,8 @@ def default_loss(output: Any) -> Tensor:
 
     A plain sum would send no gradient through a softmax or a normalisation.
     """
-    tensors = [t for t in named_tensors(output).values() if t.is_floating_point() and t.numel()]
+    tensors = [elements(t) for t in named_tensors(output).values() if is_inexact(t.dtype)]
+    tensors = [t for t in tensors if t.numel()]
     tensors = [t for t in tensors if t.requires_grad] or tensors
     if not tensors:
         raise RigError("The model's output holds no floating-point tensor. Give it a loss.")

@@ -11,7 +11,10 @@ FAULTY = "faulty"
 OVERFLOW = "overflow or NaN"
 ILL_CONDITIONED = "ill-conditioned"
 NOT_CHECKED = "not checked"
-_GRAVITY = (SOUND, NOT_CHECKED, ILL_CONDITIONED, FAULTY, OVERFLOW)
+WITHIN = (
+    "judged within its parent"  # a shard, a part of compiled code, or one that cannot run alone
+)
+_GRAVITY = (SOUND, WITHIN, NOT_CHECKED, ILL_CONDITIONED, FAULTY, OVERFLOW)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,11 @@ class Verdict:
     precision: str = ""  # of the pass that gave this verdict
     reason: str = ""
     local_error: float = math.nan  # of its outputs, in the candidate's own precision
+    ranks: tuple[int, ...] = ()  # at fault, for a sharded candidate
+    symptom: str = ""  # what else is known of the fault, as a clause
+    operator: str = ""  # the first at fault
+    source: str = ""  # FILE:LINE of the user's code that calls it
+    ran: bool = True
 
     @property
     def is_culprit(self) -> bool:
@@ -50,18 +58,29 @@ class Verdict:
         who = f"{self.name or 'The model itself'} ({self.module}{again})"
         if self.verdict == NOT_CHECKED:
             return f"{who} was not checked: {self.reason}."
+        if self.verdict == WITHIN:
+            return f"{who} was {WITHIN}: {self.reason}."
+        precision = self.precision + _on_ranks(self.ranks)
         if self.verdict == OVERFLOW:
             return (
                 f"{who} is where overflow or NaN begins: {self.direction}, in {self.tensor}, in"
-                f" {self.precision}."
+                f" {precision}.{self._details}"
             )
-        where = f"{who} is {self.verdict} in {self.precision}"
+        where = f"{who} is {self.verdict} in {precision}"
         if self.verdict == SOUND:
             return f"{where}."
         sizes = (
             f"is off by {_percent(self.error)}, and rounding explains {_percent(self.explained)}"
         )
-        return f"{where}: {self.direction}, {self.tensor} {self.reason or sizes}."
+        return f"{where}: {self.direction}, {self.tensor} {self.reason or sizes}.{self._details}"
+
+    @property
+    def _details(self) -> str:
+        details = f" {self.symptom[0].upper()}{self.symptom[1:]}." if self.symptom else ""
+        if self.operator:
+            details += f" The first operator at fault is {self.operator}"
+            details += f", at {self.source}." if self.source else "."
+        return details
 
 
 @dataclass(frozen=True)
@@ -104,6 +123,15 @@ class Diagnosis:
         return not self.faults
 
     @property
+    def complete(self) -> bool:
+        """Whether every call that ran was checked, alone or within its parent."""
+        return not self.missed
+
+    @property
+    def missed(self) -> list[Verdict]:
+        return [call for call in self.not_checked if call.ran]
+
+    @property
     def ill_conditioned(self) -> list[Verdict]:
         return [call for call in self.calls if call.verdict == ILL_CONDITIONED]
 
@@ -114,17 +142,29 @@ class Diagnosis:
     def __str__(self) -> str:
         counts = [(sum(call.verdict == kind for call in self.calls), kind) for kind in _GRAVITY]
         tally = ", ".join(f"{count} {kind}" for count, kind in counts if count)
-        lines = [
-            f"{counted(len(self.calls), 'call')} in {self.precision}: {tally}.",
-            *map(str, self.faults),
-        ]
-        for rest in (self.ill_conditioned, self.not_checked):
-            lines += map(str, rest[:5])
-            lines += (
-                [f"... and {len(rest) - 5} more that are {rest[0].verdict}."] if rest[5:] else []
-            )
+        lines = []
+        if self.missed:
+            lines.append(f"Incomplete: {counted(len(self.missed), 'call')} could not be checked.")
+            lines += _first_few(self.missed)
+        lines.append(f"{counted(len(self.calls), 'call')} in {self.precision}: {tally}.")
+        lines += map(str, self.faults)
+        lines += _first_few(self.ill_conditioned)
+        lines += _first_few([call for call in self.not_checked if not call.ran])
         lines += self.notes + [f"Reproducer: {path}" for path in self.reproducers.values()]
         return "\n".join(lines)
+
+
+def _first_few(calls: list[Verdict]) -> list[str]:
+    lines = [str(call) for call in calls[:5]]
+    if calls[5:]:
+        lines.append(f"... and {len(calls) - 5} more that are {calls[0].verdict}.")
+    return lines
+
+
+def _on_ranks(ranks: tuple[int, ...]) -> str:
+    if not ranks:
+        return ""
+    return f" on rank {ranks[0]}" if len(ranks) == 1 else f" on ranks {', '.join(map(str, ranks))}"
 
 
 def _percent(share: float) -> str:

@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from torchrig.models.elements import shape_of, side_by_side, whole
 from torchrig.numerics.diagnosis import Difference
 from torchrig.numerics.recording import Call, Key, TensorSnapshots
 from torchrig.numerics.store import Layout
@@ -33,10 +34,11 @@ class Comparer:
             kept = (call.outputs if kind == "output" else call.gradients).get(path)
         else:
             kept = None
-        if kept and kept.layout.shape == tensor.shape and tensor.numel():
+        if kept and kept.layout.shape == shape_of(tensor):
             scale = self._loss_scale if "gradient" in kind else 1.0
-            sizes = _sizes(tensor.detach().cpu(), kept.values(), scale)
-            self.rows.append(Difference(*key, kind, path, *sizes))
+            actual, expected = side_by_side(whole(tensor.detach()).cpu(), kept.values())
+            if actual.numel():
+                self.rows.append(Difference(*key, kind, path, *_sizes(actual, expected, scale)))
         return Layout.of(tensor)
 
 

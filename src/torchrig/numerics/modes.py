@@ -1,15 +1,19 @@
-"""Dispatch modes for a replay: true float64, simulated rounding, and the same random numbers."""
+"""A dispatch mode for a replay: true float64, and simulated rounding."""
 
 import math
 import random
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from torchrig.models.elements import is_sparse
+
+WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _POOL = 262_147  # a prime, so that the pattern lines up with no axis
 
 # These only move or select values, so they round nothing. Jitter in front of one would break
@@ -26,8 +30,9 @@ _EXACT = frozenset(
 
 @cache
 def _pool() -> Tensor:
-    generator = torch.Generator().manual_seed(0)
-    return 2 * torch.rand(2 * _POOL, generator=generator, dtype=torch.float64, device="cpu") - 1
+    """From the one generator whose numbers never change, since a saved reference relies on them."""
+    with _disable_current_modes():
+        return torch.from_numpy(np.random.RandomState(0).uniform(-1, 1, 2 * _POOL))
 
 
 def noise(shape: torch.Size, seed: int) -> Tensor:
@@ -37,100 +42,105 @@ def noise(shape: torch.Size, seed: int) -> Tensor:
     return (cycle if count <= _POOL else cycle.repeat(-(-count // _POOL)))[:count].view(shape)
 
 
-def _name(func: Any) -> str:
-    return func.overloadpacket.__name__.strip("_")
+def operator_name(func: Any) -> str:
+    return getattr(func, "overloadpacket", func).__name__.strip("_")
 
 
-def _arguments(func: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    names = [argument.name for argument in func._schema.arguments]
-    return dict(zip(names, args, strict=False)) | kwargs
+class Mode(TorchDispatchMode):
+    """Sees each plain operator, also in compiled code and on a DTensor's local shard."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # otherwise torch.compile quietly runs everything eagerly under the mode
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            return func(*args, **(kwargs or {}))
+        if any(hasattr(kind, "full_tensor") for kind in types):
+            return NotImplemented
+        return self.run(func, args, kwargs or {})
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
 
 
-class Wide(TorchDispatchMode):
+class Wide(Mode):
     """Keeps a hard-coded `.float()` from taking the reference out of float64.
 
     With a `unit`, it also jitters what goes into and comes out of every operator by a rounding of
     that size. So rounding inside a module is modelled too. Trials 0 and 1 use opposite noise, as
     do 2 and 3: one of a pair pushes a value that is nearly 0 across it.
+
+    With float32 as `widest` it only jitters, for code that has no float64 form.
     """
 
-    def __init__(self, unit: float = 0.0, underflow: float = 0.0, trial: int = 0) -> None:
+    def __init__(
+        self,
+        unit: float = 0.0,
+        underflow: float = 0.0,
+        trial: int = 0,
+        widest: torch.dtype = torch.float64,
+    ) -> None:
         super().__init__()
-        self.unit, self.underflow = unit, underflow
+        self.unit, self.underflow, self.widest = unit, underflow, widest
         self._sign, self._seed = (-1) ** trial, 10**6 * (trial // 2)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = tree_map(_widened, (args, kwargs or {}))
-        name = _name(func)
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.widest == torch.float64:
+            args, kwargs = tree_map(_widened, (args, kwargs))
+        name = operator_name(func)
         if not self.unit or func.is_view or name in _EXACT or "max_pool" in name:
             return func(*args, **kwargs)
-        largest = max((t.numel() for t in tree_leaves(args) if isinstance(t, Tensor)), default=1)
+        sizes = [_stored(t).numel() for t in tree_leaves(args) if isinstance(t, Tensor)]
         # Long sums drift as the root of their length, which only the wide types' unit feels.
-        unit = self.unit * (max(1, math.sqrt(largest) / 256) if self.unit < 1e-4 else 1)
+        drift = max(1, math.sqrt(max(sizes, default=1)) / 256) if self.unit < 1e-4 else 1
         given = []
         for spec, arg in zip(func._schema.arguments, args, strict=False):
             written = (spec.alias_info and spec.alias_info.is_write) or "running_" in spec.name
-            given.append(arg if written or not _rounds(arg) else self._jitter(arg.clone(), unit))
+            if not written and self._rounds(arg):
+                arg = arg.clone()
+                self._jitter(_stored(arg), self.unit * drift)
+            given.append(arg)
         result = func(*given, **kwargs)
-        for tensor in filter(_rounds, tree_leaves(result)):
-            self._jitter(tensor, unit)
+        if "sparse_co" not in name and "nested_" not in name:  # these share their inputs' memory
+            for tensor in filter(self._rounds, tree_leaves(result)):
+                self._jitter(_stored(tensor), self.unit * drift)
         return result
 
-    def _jitter(self, tensor: Tensor, unit: float) -> Tensor:
+    def _jitter(self, tensor: Tensor, unit: float) -> None:
         self._seed += 1
         size = (tensor.abs() * unit).clamp_(max=1e20)  # masks stay masks
         if self.underflow:
             size = torch.where(tensor != 0, size.clamp(min=self.underflow), size)
-        return tensor.addcmul_(size, noise(tensor.shape, self._seed), value=self._sign)
+        tensor.addcmul_(size, noise(tensor.shape, self._seed), value=self._sign)
+
+    def _rounds(self, value: Any) -> bool:
+        """Small whole numbers, such as masks and positions, are exact in every dtype."""
+        if not isinstance(value, Tensor) or value.dtype.to_real() != self.widest:
+            return False
+        stored = _stored(value)
+        if not stored.numel():
+            return False
+        first = stored[(0,) * stored.ndim]
+        return bool(first.frac() != 0 or stored.frac().any() or stored.abs().max() > 256)
 
 
 def _widened(value: Any) -> Any:
-    if value is torch.float32:
-        return torch.float64
-    return value.double() if isinstance(value, Tensor) and value.dtype == torch.float32 else value
+    if isinstance(value, torch.dtype):
+        return WIDER.get(value, value)
+    if isinstance(value, Tensor) and value.dtype in WIDER:
+        return value.to(WIDER[value.dtype])
+    return value
 
 
-def _rounds(value: Any) -> bool:
-    """Small whole numbers, such as masks and positions, are exact in every dtype."""
-    if not isinstance(value, Tensor) or value.dtype != torch.float64 or not value.numel():
-        return False
-    return bool(
-        value[(0,) * value.ndim].frac() != 0 or value.frac().any() or value.abs().max() > 256
-    )
-
-
-class SameDraws(TorchDispatchMode):
-    """Draws masks and noise on the CPU in logical order, whatever the device, dtype or layout."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._generator = torch.Generator().manual_seed(0)
-        self.hidden: str | None = None  # an operator that draws where this cannot reach
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, name = kwargs or {}, _name(func)
-        if torch.Tag.nondeterministic_seeded not in func.tags:
-            return func(*args, **kwargs)
-        given = _arguments(func, args, kwargs)
-        if name == "native_dropout" and given["train"] is not False:
-            x, keep = args[0], 1 - given["p"]
-            mask = (self._draw(torch.rand, x) < keep).to(x.device)
-            return x * mask * (1 / keep if keep else 0), mask
-        result = func(*args, **kwargs)
-        if name == "bernoulli":
-            p = given.get("p", 0.5 if func.overloadpacket.__name__.endswith("_") else args[0])
-            return result.copy_(self._draw(torch.rand, result) < torch.as_tensor(p).cpu())
-        if name in ("rand", "rand_like", "uniform"):
-            low, high = given.get("from", 0), given.get("to", 1)
-            return result.copy_(low + (high - low) * self._draw(torch.rand, result))
-        mean, std = given.get("mean", 0.0), given.get("std", 1.0)
-        if name in ("randn", "randn_like", "normal") and {type(mean), type(std)} <= {int, float}:
-            return result.copy_(mean + std * self._draw(torch.randn, result))
-        is_off = "attention" in name or "dropout" in given or name == "native_dropout"
-        if not is_off or given.get("dropout_p") or (given.get("dropout") and given.get("train")):
-            self.hidden = name
-        return result
-
-    def _draw(self, how: Any, like: Tensor) -> Tensor:
-        with torch.utils._python_dispatch._disable_current_modes():
-            return how(like.shape, generator=self._generator, dtype=torch.float32, device="cpu")
+def _stored(tensor: Tensor) -> Tensor:
+    """A real, strided view of the memory that holds the tensor's numbers."""
+    if tensor.is_sparse:
+        tensor = tensor._values()
+    elif tensor.is_nested or is_sparse(tensor):
+        tensor = tensor.values()
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.conj() if tensor.is_conj() else tensor)
+    return tensor

@@ -1,21 +1,21 @@
 """Runs a whole model once, and notes every module call in it."""
 
-import random
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchrig.models.borrow import Model
+from torchrig.models.elements import elements, is_inexact, is_strided, whole
 from torchrig.models.nested import map_tensors, named_tensors
-from torchrig.numerics.modes import SameDraws
+from torchrig.numerics import dynamo
+from torchrig.numerics.draws import Draw, SameDraws, same_randomness
 from torchrig.numerics.store import Kept, Layout, Store
 
 Key = tuple[str, int]  # a module's name, and which of its calls
@@ -33,17 +33,30 @@ class Side:
     autocast: torch.dtype | None = None
     loss_scale: float = 1.0
     random: bool = False  # the model draws random numbers
+    weights: Mapping[str, Kept] = field(default_factory=dict)  # to use in place of the model's
 
-    def convert(self, _: str, tensor: Tensor) -> Tensor:
+    def convert(self, name: str, tensor: Tensor) -> Tensor:
         dtype = self.cast(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
+        if name in self.weights:
+            values = self.weights[name].values().to(tensor.dtype)
+            return Layout.of(tensor).fill(values, self.device, dtype)
         return tensor.to(device=self.device, dtype=dtype, copy=True)
 
     def input(self, tensor: Tensor, wants_gradient: bool) -> Tensor:
-        floating = tensor.is_floating_point()
-        dtype = self.cast_input(tensor.dtype) if floating else tensor.dtype
-        return fresh(
-            tensor.detach(), Layout.of(tensor), self.device, dtype, floating and wants_gradient
-        )[1]
+        dtype = self.cast_input(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
+        wants = wants_gradient and is_inexact(dtype) and is_strided(tensor)
+        values, wants = whole(tensor.detach()), wants or tensor.requires_grad
+        return fresh(values, Layout.of(tensor), self.device, dtype, wants)[1]
+
+    def inputs(self, given: tuple[Any, Any], want_gradients: bool) -> tuple[Any, Any]:
+        made: dict[int, Tensor] = {}  # attention takes another path if its query *is* its key
+
+        def once(_: str, tensor: Tensor) -> Tensor:
+            if id(tensor) not in made:
+                made[id(tensor)] = self.input(tensor, want_gradients)
+            return made[id(tensor)]
+
+        return map_inputs(once, *given)
 
 
 class _NonLeaf(torch.autograd.Function):
@@ -65,17 +78,10 @@ def fresh(
     tensor = layout.fill(values, device, dtype)
     if not wants_gradient:
         return None, tensor
+    if layout.placement or not is_strided(tensor):
+        return tensor.requires_grad_(), tensor.clone()
     leaf = torch.zeros((), dtype=dtype).to(device).expand(tensor.shape).requires_grad_()
     return leaf, _NonLeaf.apply(leaf, [tensor])
-
-
-@contextmanager
-def same_randomness(pinned: bool) -> Iterator[SameDraws | None]:
-    torch.default_generator.manual_seed(0)
-    random.seed(0)
-    np.random.seed(0)
-    with ExitStack() as stack:
-        yield stack.enter_context(SameDraws()) if pinned else None
 
 
 def autocast_as(device: torch.device, dtype: torch.dtype | None) -> Any:
@@ -94,6 +100,14 @@ class Call:
     overwrites: list[str] = field(default_factory=list)  # inputs that it changed in place
     sources: dict[str, tuple[Key, str]] = field(default_factory=dict)  # of untouched outputs
     children: list[Key] = field(default_factory=list)
+    settings: str = ""  # its arguments that are numbers or text
+    draws: list[Draw] = field(default_factory=list)  # its children's too
+    tracks_gradients: bool = True
+    recomputed: bool = False  # it is run again in backward, by checkpointing
+    twice_differentiated: bool = False  # a gradient through it is part of the model's forward
+    needs_children: bool = False  # it differentiates or recomputes them, so none can be replaced
+    backend: dynamo.Backend | None = None  # of the compiled code that it enters
+    fused: bool = False  # compiled code calls it, and so it does not really run alone
 
 
 def named_inputs(args: Any, kwargs: Any) -> dict[str, Tensor]:
@@ -108,24 +122,46 @@ Note = Callable[[str, Key, str, Tensor], Any]  # (kind, call, path, tensor) to w
 
 
 class Run:
-    """One forward and backward pass. `note` sees each tensor before anything can change it."""
+    """One forward and backward pass. `note` sees each tensor before anything can change it.
 
-    def __init__(self, side: Side, inputs: tuple[Any, Any], store: Store) -> None:
+    It is eager, unless it is given a `compilation`. Then the `fused` modules are not noted, since
+    the compiler would trace our notes along with them.
+    """
+
+    def __init__(
+        self,
+        side: Side,
+        inputs: tuple[Any, Any],
+        store: Store,
+        compilation: dynamo.Compilation | None = None,
+        fused: Collection[str] = (),
+    ) -> None:
         self.side, self._inputs, self._store = side, inputs, store
+        self._compilation, self._fused = compilation, fused
         self.calls: dict[Key, Call] = {}  # in the order in which they end
         self.output: dict[str, Tensor] = {}
         self.trains = any(t.requires_grad for t in side.model.state.values())
+        self.draws: SameDraws | None = None  # of the latest run
+        self._frugal = compilation is None  # whether hooks may hold what autograd saves
         self._open: list[Call] = []
         self._counts = Counter[str]()
         self._made = WeakIdKeyDictionary()  # an output to its call and path, and its state then
+        self._entries = dynamo.Entries(self._note_compiled)
+        self._recomputing: list[str] = []
+        self._recomputed: dict[str, bool] = {}  # by name: whether checkpointing calls it directly
 
-    def record(self, loss: Callable[[Any], Tensor], note: Note) -> None:
-        side = self.side
-        arounds = {name: partial(self._around, name, note) for name in side.model.modules}
-        with side.model.borrowed("", side.convert) as state, same_randomness(side.random):
-            with side.model.intercepted(arounds), self._store.saving_activations():
-                output = self._forward()
-            self.output = _copies(output)
+    def record(self, loss: Callable[[Any], Tensor], note: Note, *, seed: bool = True) -> None:
+        side, eager = self.side, self._compilation is None
+        names = [name for name in side.model.modules if name not in self._fused]
+        with (
+            side.model.borrowed("", side.convert, lazily=eager) as state,
+            side.model.intercepted({name: partial(self._around, name, note) for name in names}),
+            dynamo.compiling(self._compilation) if self._compilation else self._entries.watching(),
+            same_randomness(side.random, seed=seed) as self.draws,
+        ):
+            with self._store.saving_activations() if self._frugal else nullcontext():
+                output = self._forward(self.trains)
+            self.output = copies(output)
             if any(t.requires_grad for t in named_tensors(output).values()):
                 (loss(output) * side.loss_scale).backward()
             del output
@@ -134,10 +170,33 @@ class Run:
                     note("parameter gradient", (name, 0), name, parameter.grad)
             for name, buffer in state.buffers().items():
                 note("buffer", (name, 0), name, buffer)
+        for call in self.calls.values():
+            call.recomputed = call.key[0] in self._recomputed
+            call.needs_children |= any(self._recomputed.get(name) for name, _ in call.children)
 
     def unrecorded(self, shielded: str | None = None) -> dict[str, Tensor]:
-        """The output with nothing intercepted, or with one module given copies of its inputs."""
+        """The output with nothing intercepted, or with one module given copies of its inputs.
 
+        This also finds out whether `record` may spill activations, so it is called first.
+        """
+        if self._frugal:
+            try:
+                with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _was_dropped):
+                    return self._plain(shielded)
+            except RuntimeError:  # its forward takes a gradient, or uses torch.func
+                self._frugal = False
+        return self._plain(shielded)
+
+    def trained_parameters(self, loss: Callable[[Any], Tensor]) -> set[str]:
+        """Those that get a gradient when the inputs ask for none, as in training."""
+        side = self.side
+        with side.model.borrowed("", side.convert) as state, dynamo.eagerly():
+            value = loss(self._forward(False))
+            if value.requires_grad:
+                value.backward()
+            return {name for name, p in state.parameters.items() if p.grad is not None}
+
+    def _plain(self, shielded: str | None) -> dict[str, Tensor]:
         def shield(call: Any, /, *args: Any, **kwargs: Any) -> Any:
             args, kwargs = map_inputs(lambda _, t: t.clone(), args, kwargs)
             return call(*args, **kwargs)
@@ -145,66 +204,99 @@ class Run:
         side, model = self.side, self.side.model
         with (
             model.borrowed("", side.convert),
-            same_randomness(side.random),
             model.intercepted({} if shielded is None else {shielded: shield}),
-            torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: _HOLE),
+            dynamo.eagerly(),
+            same_randomness(side.random) as self.draws,
         ):
-            return _copies(self._forward())
+            return copies(self._forward(self.trains))
 
-    def _forward(self) -> Any:
-        made: dict[int, Tensor] = {}  # attention takes another path if its query *is* its key
-
-        def once(_: str, tensor: Tensor) -> Tensor:
-            if id(tensor) not in made:
-                made[id(tensor)] = self.side.input(tensor, self.trains)
-            return made[id(tensor)]
-
-        args, kwargs = map_inputs(once, *self._inputs)
+    def _forward(self, want_gradients: bool) -> Any:
+        args, kwargs = self.side.inputs(self._inputs, want_gradients)
         with autocast_as(self.side.device, self.side.autocast):
             return self.side.model.modules[""](*args, **kwargs)
 
     def _around(self, name: str, note: Note, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_in_backward():
+            return self._recompute(name, partial(inner, *args, **kwargs))
+        if torch._C._functorch.peek_interpreter_stack():  # vmap's and grad's tensors cannot leave
+            return inner(*args, **kwargs)
+        given = named_inputs(args, kwargs)
+        versions = {path: tensor._version for path, tensor in given.items()}
+        call = self._begin(name, args, kwargs)
+        call.inputs = {path: note("input", call.key, path, t) for path, t in given.items()}
+        for path, tensor in given.items():
+            source, state = self._made.get(tensor, (None, None))
+            if state == _state(tensor):
+                call.sources[path] = source
+        draws = self.draws.made if self.draws else []
+        drawn_before = len(draws)
+        self._open.append(call)
+        try:
+            result = inner(*args, **kwargs)
+        finally:
+            self._open.pop()
+        call.draws = draws[drawn_before:]
+        call.overwrites = [path for path, t in given.items() if t._version != versions[path]]
+        call.result = map_tensors(lambda *_: _HOLE, result)
+        for path, tensor in named_tensors(result, "output").items():
+            call.outputs[path] = note("output", call.key, path, tensor)
+            if tensor.requires_grad:
+                tensor.register_hook(partial(_note_gradient, note, self._open, call, path))
+            self._made[tensor] = (call.key, path), _state(tensor)
+        self.calls[call.key] = call
+        return result
+
+    def _begin(self, name: str, args: Any, kwargs: Any) -> Call:
         kind = self.side.device.type
         casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
         call = Call((name, self._counts[name]), torch.get_autocast_dtype(kind) if casting else None)
         self._counts[name] += 1
         if self._open:
             self._open[-1].children.append(call.key)
-        given = named_inputs(args, kwargs)
-        versions = {path: tensor._version for path, tensor in given.items()}
         call.arguments = map_inputs(lambda *_: _HOLE, args, kwargs)
-        call.inputs = {path: note("input", call.key, path, t) for path, t in given.items()}
-        for path, tensor in given.items():
-            source, state = self._made.get(tensor, (None, None))
-            if state == _state(tensor):
-                call.sources[path] = source
-        self._open.append(call)
+        given = [*enumerate(args), *sorted(kwargs.items())]
+        call.settings = repr([(at, v) for at, v in given if isinstance(v, int | float | str)])
+        call.tracks_gradients, call.fused = torch.is_grad_enabled(), self._entries.inside
+        return call
+
+    def _recompute(self, name: str, call: Callable[[], Any]) -> Any:
+        self._recomputed[name] = self._recomputed.get(name) or not self._recomputing
+        self._recomputing.append(name)
         try:
-            result = inner(*args, **kwargs)
+            return call()
         finally:
-            self._open.pop()
-        call.overwrites = [path for path, t in given.items() if t._version != versions[path]]
-        call.result = map_tensors(lambda *_: _HOLE, result)
-        for path, tensor in named_tensors(result, "output").items():
-            call.outputs[path] = note("output", call.key, path, tensor)
-            if tensor.requires_grad:
-                tensor.register_hook(partial(_note_gradient, note, call, path))
-            self._made[tensor] = (call.key, path), _state(tensor)
-        self.calls[call.key] = call
-        return result
+            self._recomputing.pop()
+
+    def _note_compiled(self, backend: dynamo.Backend) -> None:
+        if self._open and not self._open[-1].fused:
+            self._open[-1].backend = backend
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def _was_dropped(_: None) -> Tensor:
+    raise RuntimeError("what autograd saved was dropped")
 
 
 def _state(tensor: Tensor) -> tuple[int, int]:
     return tensor._version, len(tensor._backward_hooks or ())
 
 
-def _note_gradient(note: Note, call: Call, path: str, gradient: Tensor | None) -> None:
+def _note_gradient(
+    note: Note, still_open: list[Call], call: Call, path: str, gradient: Tensor | None
+) -> None:
+    if still_open:  # so this is a gradient that the forward itself takes
+        still_open[-1].needs_children = True
+        call.twice_differentiated |= torch.is_grad_enabled()
     if gradient is not None:
         call.gradients[path] = note("output gradient", call.key, path, gradient)
 
 
-def _copies(output: Any) -> dict[str, Tensor]:
-    return {k: t.detach().to("cpu", copy=True) for k, t in named_tensors(output, "output").items()}
+def copies(output: Any) -> dict[str, Tensor]:
+    tensors = named_tensors(output, "output")
+    return {path: whole(t.detach()).to("cpu", copy=True) for path, t in tensors.items()}
 
 
 class TensorSnapshots:
@@ -216,8 +308,8 @@ class TensorSnapshots:
         self.largest_gradient = 0.0
 
     def __call__(self, kind: str, key: Key, path: str, tensor: Tensor) -> Kept:
-        if "gradient" in kind and tensor.numel():
-            low, high = torch.aminmax(tensor)
+        if "gradient" in kind and (numbers := elements(tensor.detach())).numel():
+            low, high = torch.aminmax(numbers)
             if (size := max(-float(low), float(high))) < torch.inf:
                 self.largest_gradient = max(self.largest_gradient, size)
         if kind in ("parameter gradient", "buffer"):

@@ -7,35 +7,37 @@ from the candidate's run, since some faults depend on them.
 
 import zlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from torchrig.models.borrow import Borrowed, Model
+from torchrig.models.elements import elements, is_inexact, is_strided, shape_of, whole
 from torchrig.models.nested import map_tensors, named_tensors
-from torchrig.numerics import modes
+from torchrig.numerics import dynamo, modes
+from torchrig.numerics.draws import SameDraws, same_randomness
 from torchrig.numerics.end_to_end import MASK
+from torchrig.numerics.peers import CannotCheck
 from torchrig.numerics.recording import (
     Call,
     Side,
     autocast_as,
     fresh,
+    is_in_backward,
     map_inputs,
     named_inputs,
-    same_randomness,
 )
 from torchrig.numerics.store import Kept, Layout
+from torchrig.numerics.understudy import Understudy
 
 Results = dict[tuple[str, str], Tensor]  # (direction, tensor's name)
 CPU = torch.device("cpu")
-
-
-class CannotCheck(Exception):
-    """The message is the reason."""
+GRADIENT = "the gradient of "
 
 
 @dataclass(frozen=True)
@@ -53,31 +55,52 @@ class Pair:
 @dataclass(frozen=True)
 class Case:
     pair: Pair
-    stubs: list[Pair]  # the children that are replaced, in order
+    stubs: list[Pair]  # the calls within it that are replaced, in order
     reference: Model
     side: Side  # the candidate's
+    culprits: list[Pair] = field(default_factory=list)  # within it; the reference's code runs them
+    compilation: dynamo.Compilation | None = None
+    keep_all: bool = False  # dropout drops nothing
+    widest: torch.dtype = torch.float64  # float32 for code that has no float64 form
+    usual_gradient: float = 1.0  # a size for noise, if the call has no gradient of its own
 
-    def on_candidate(self) -> Results:
+    def on_candidate(self, watcher: TorchDispatchMode | None = None) -> Results:
         side = self.side
-        return _Replay(self, side.model, side.device, side.convert, wide=False).run()
+        return _Replay(self, side.model, side.device, side.convert, is_candidate=True).run(watcher)
 
     def on_reference(self) -> Results:
         """The reference's code, in the candidate's precision."""
-        return _Replay(self, self.reference, CPU, self._rounded_weight, wide=False).run()
+        return _Replay(self, self.reference, CPU, self._rounded_weight).run()
 
-    def in_float64(self, mode: modes.Wide | None = None) -> Results:
+    def in_float64(
+        self, mode: modes.Wide | None = None, watcher: TorchDispatchMode | None = None
+    ) -> Results:
         def convert(name: str, tensor: Tensor) -> Tensor:
-            if not tensor.is_floating_point():
-                return tensor.to(CPU, copy=True)
-            return tensor.to(CPU, self._dtype_of(name, tensor)).to(torch.float64, copy=True)
+            with _disable_current_modes():
+                if tensor.is_floating_point():
+                    tensor = tensor.to(CPU, self._dtype_of(name, tensor))
+                return tensor.to(CPU, self.widened(tensor.dtype), copy=True)
 
-        return _Replay(self, self.reference, CPU, convert, wide=True).run(mode or modes.Wide())
+        wide = mode or modes.Wide(widest=self.widest)
+        return _Replay(self, self.reference, CPU, convert, wide=wide).run(watcher)
+
+    def widened(self, dtype: torch.dtype) -> torch.dtype:
+        if dtype.is_complex:
+            return self.widest.to_complex()
+        return self.widest if dtype.is_floating_point else dtype
+
+    def passes_on(self, child: Pair, path: str) -> bool:
+        """Whether both sides hand `child` another replaced call's output, untouched."""
+        source = child.reference.sources.get(path)
+        if not source or source != child.candidate.sources.get(path):
+            return False
+        return any(stub.reference.key == source[0] for stub in self.stubs)
 
     def _rounded_weight(self, name: str, tensor: Tensor) -> Tensor:
-        dtype = self._dtype_of(name, tensor) if tensor.is_floating_point() else tensor.dtype
-        return tensor.to(
-            CPU, self.side.cast(dtype) if tensor.is_floating_point() else dtype, copy=True
-        )
+        dtype = tensor.dtype
+        if tensor.is_floating_point():
+            dtype = self.side.cast(self._dtype_of(name, tensor))
+        return tensor.to(CPU, dtype, copy=True)
 
     def _dtype_of(self, name: str, tensor: Tensor) -> torch.dtype:
         """The narrowest dtype that the candidate's copy of this weight has been through."""
@@ -86,151 +109,241 @@ class Case:
         return min(stored, self.side.cast(stored), key=lambda dtype: dtype.itemsize)
 
 
+@dataclass(frozen=True)
+class _Output:
+    """A tensor that the call made, and where to find the gradient that flows into it."""
+
+    tensor: Tensor
+    pair: Pair
+    path: str  # among the pair's outputs, or "" for a tensor that is handed to it
+    layout: Layout | None
+
+
 class _Replay:
     def __init__(
-        self, case: Case, model: Model, device: torch.device, convert: Any, *, wide: bool
+        self,
+        case: Case,
+        model: Model,
+        device: torch.device,
+        convert: Any,
+        *,
+        wide: modes.Wide | None = None,
+        is_candidate: bool = False,
     ) -> None:
         self.case, self.model, self.device, self.convert = case, model, device, convert
-        self.wide, self.replaced = wide, {stub.reference.key for stub in case.stubs}
+        self.wide, self.is_candidate = wide, is_candidate
+        self.compilation = case.compilation if is_candidate else None
         self.leaves: dict[str, Tensor] = {}
-        self.forward: dict[str, Tensor] = {}
-        # Plain data: a bound method here would keep every replay's tensors until a collection.
-        self.cotangents: dict[str, tuple[Pair, str, Layout]] = {}
+        self.outputs: dict[str, _Output] = {}
 
-    def run(self, mode: modes.Wide | None = None) -> Results:
-        case, pair = self.case, self.case.pair
+    def run(self, watcher: TorchDispatchMode | None = None) -> Results:
+        case, name = self.case, self.case.pair.name
         queues: dict[str, list[Pair]] = {}
         for stub in case.stubs:
             queues.setdefault(stub.name, []).append(stub)
-        stubs = {name: partial(self._stub, queue) for name, queue in queues.items()}
-        made = self._make(pair.reference.inputs, pair.candidate.inputs, "")
-        args, kwargs = map_inputs(lambda path, _: made[path], *pair.reference.arguments)
-        versions = {id(tensor): tensor._version for tensor in made.values()}
-        casting = autocast_as(self.device, None if self.wide else pair.candidate.autocast)
-        with self.model.borrowed(pair.name, self.convert) as state, self._modes(mode) as draws:
-            with self.model.intercepted(stubs), casting:
-                result = self.model.modules[pair.name](*args, **kwargs)
+        arounds: dict[str, Any] = {at: partial(self._stub, queue) for at, queue in queues.items()}
+        understudied: set[str] = set()
+        for culprit in case.culprits if self.is_candidate else []:
+            module = case.reference.modules[culprit.name]
+            arounds[culprit.name] = Understudy(module, culprit.candidate, self.device)
+            understudied |= self.model.state_within(culprit.name)
+        with (
+            self.model.borrowed(name, self.convert, lazily=not self.compilation) as state,
+            self.model.intercepted(arounds),
+            dynamo.compiling(self.compilation) if self.compilation else dynamo.eagerly() as proof,
+            self._modes() as draws,
+            watcher or nullcontext(),
+        ):
+            self._forward()
             if any(queues.values()):
                 raise CannotCheck("it took another path when run alone")
-            for path, tensor in named_tensors(result, "output").items():
-                self._output(path, tensor, pair, path, pair.candidate.outputs.get(path))
-            for path, tensor in named_inputs(args, kwargs).items():  # a cache that it filled
-                in_place = path in pair.reference.overwrites and path in pair.candidate.overwrites
-                if id(tensor) not in versions or in_place:
-                    self.forward[f"{path} after the call"] = tensor
-            found = {("forward", name): t.detach() for name, t in self.forward.items()}
-            found |= {("buffer", name): t.detach() for name, t in state.buffers().items()}
+            found = {("forward", at): each.tensor for at, each in self.outputs.items()}
             found |= self._backward(state)
+            found |= {("buffer", at): buffer for at, buffer in state.buffers().items()}
+        if self.compilation and not proof.ran:
+            raise CannotCheck("its compiled code did not run, since the compiler skipped it")
         if draws and draws.hidden and case.side.device != CPU:
             raise CannotCheck(f"{draws.hidden} draws random numbers that the CPU cannot repeat")
-        return found
+        return {
+            key: whole(tensor.detach())
+            for key, tensor in found.items()
+            if key[1].rpartition(GRADIENT)[2] not in understudied
+        }
 
     @contextmanager
-    def _modes(self, wide: modes.Wide | None) -> Iterator[modes.SameDraws | None]:
+    def _modes(self) -> Iterator[SameDraws | None]:
         with ExitStack() as stack:
-            if wide:
+            if self.wide:
                 stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-                torch.set_default_dtype(torch.float64)
-                stack.enter_context(wide)
-            yield stack.enter_context(same_randomness(self.case.side.random))
+                torch.set_default_dtype(self.case.widest)
+                stack.enter_context(self.wide)
+            pinned = same_randomness(self.case.side.random, keep_all=self.case.keep_all)
+            yield stack.enter_context(pinned)
+
+    def _forward(self) -> None:
+        pair, module = self.case.pair, self.model.modules[self.case.pair.name]
+        made = self._make(pair, pair.reference.inputs, pair.candidate.inputs, "")
+        args, kwargs = map_inputs(lambda path, _: made[path], *self._skeletons(pair).arguments)
+        # A class's own `__call__`, in which transformers checkpoints, lies outside the record.
+        call: Any = partial(nn.Module.__call__, module)
+        if self.compilation:
+            call = self.compilation.callable(module)
+        with autocast_as(self.device, None if self.wide else pair.candidate.autocast):
+            result = call(*args, **kwargs)
+        for path, tensor in named_tensors(result, "output").items():
+            self.outputs[path] = _Output(tensor, pair, path, pair.candidate.outputs.get(path))
+        given = set(map(id, made.values()))
+        for path, tensor in named_inputs(args, kwargs).items():  # a cache that it filled
+            in_place = path in pair.reference.overwrites and path in pair.candidate.overwrites
+            if id(tensor) not in given or in_place:
+                self.outputs[f"{path} after the call"] = _Output(tensor, pair, "", None)
+
+    def _skeletons(self, pair: Pair) -> Call:
+        """A saved reference holds tensors alone, and none of the objects around them."""
+        return pair.candidate if pair.reference.arguments is None else pair.reference
 
     def _make(
-        self, kept: dict[str, Kept], layouts: dict[str, Layout], of: str
+        self, pair: Pair, kept: dict[str, Kept], layouts: dict[str, Layout], of: str
     ) -> dict[str, Tensor]:
+        # Reentrant checkpointing runs a call with no graph, and takes its gradients later.
+        deferred = pair.reference.recomputed and not pair.reference.tracks_gradients
         made: dict[Kept, Tensor] = {}  # one tensor that was passed twice stays one
-        with self._unwidened():
+        with _disable_current_modes():  # rounding must really round, and add no jitter
             for path, each in kept.items():
                 if each not in made:
-                    layout = layouts.get(path, each.layout)
-                    values = _rounded(each.values(), layout.dtype)
-                    wants = each.layout.requires_grad and values.is_floating_point()
+                    layout = self._own(layouts.get(path, each.layout))
+                    values = rounded(each.values(), layout.dtype)
+                    wants = each.layout.requires_grad or (deferred and is_strided(values))
+                    wants = wants and is_inexact(values.dtype)
                     leaf, made[each] = fresh(values, layout, *self._place(layout), wants)
                     if leaf is not None:
-                        self.leaves[f"the gradient of {of}{path}"] = leaf
+                        self.leaves[f"{GRADIENT}{of}{path}"] = leaf
         return {path: made[each] for path, each in kept.items()}
 
     def _stub(self, queue: list[Pair], _: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not queue:
+        if not queue or is_in_backward():
             raise CannotCheck("it took another path when run alone")
         child = queue.pop(0)
         call = child.reference.key[1]
         of = f"{child.name}{f' (call {call + 1})' if call else ''}'s "
         for path, tensor in named_inputs(args, kwargs).items():
-            source = child.reference.sources.get(path)
-            if (
-                source
-                and source == child.candidate.sources.get(path)
-                and source[0] in self.replaced
-            ):
-                continue  # both sides only pass it on, and a copy of each would grow with depth
-            self._output(of + path, tensor.clone(), child, None, child.candidate.inputs.get(path))
-        made = self._make(child.reference.outputs, child.candidate.outputs, of)
-        return map_tensors(lambda path, _: made[path], child.reference.result, "output")
-
-    def _output(
-        self, name: str, tensor: Tensor, pair: Pair, path: str | None, layout: Layout | None
-    ) -> None:
-        self.forward[name] = tensor
-        if tensor.requires_grad and layout and layout.shape == tensor.shape:
-            self.cotangents[name] = (pair, path or "", layout)
-
-    def _cotangent(self, name: str, pair: Pair, path: str, layout: Layout) -> Tensor:
-        """The recorded gradient, or else noise of the size of the call's own gradients."""
-        scale, dtype, values = self.case.side.loss_scale, layout.dtype, None
-        if kept := pair.reference.gradients.get(path):
-            values = (kept.values() * scale).to(dtype)
-            layout = pair.candidate.gradients.get(path, kept.layout)
-        if values is None or not values.isfinite().all():
-            sizes = [
-                g.values().double().square().mean().sqrt()
-                for g in pair.reference.gradients.values()
-            ]
-            size = next((float(s) * scale for s in sizes if 0 < s * scale < 1e3), 1.0)
-            values = (size * modes.noise(layout.shape, zlib.crc32(name.encode()))).to(dtype)
-            layout = Layout(layout.shape, dtype, values.stride(), 0, layout.on_cpu, False)
-        device, _ = self._place(layout)
-        return layout.fill(values, device, torch.float64 if self.wide else dtype)
+            if not self.case.passes_on(child, path):  # a copy of each would grow with depth
+                layout = child.candidate.inputs.get(path)
+                self.outputs[of + path] = _Output(tensor.clone(), child, "", layout)
+        made = self._make(child, child.reference.outputs, child.candidate.outputs, of)
+        return map_tensors(lambda path, _: made[path], self._skeletons(child).result, "output")
 
     def _backward(self, state: Borrowed) -> Results:
-        weights = {
-            f"the gradient of {n}": p for n, p in state.parameters.items() if p.requires_grad
+        flowing = {
+            name: each
+            for name, each in self.outputs.items()
+            if each.tensor.requires_grad
+            if each.layout and each.layout.shape == shape_of(each.tensor)
         }
-        wanted = self.leaves | weights
-        gradients: Any = [None] * len(wanted)
-        if wanted and self.cotangents:
-            with self._unwidened():
-                cotangents = [self._cotangent(name, *of) for name, of in self.cotangents.items()]
-            outputs = [self.forward[name] for name in self.cotangents]
-            gradients = torch.autograd.grad(
-                outputs, [*wanted.values()], cotangents, allow_unused=True
+        with _disable_current_modes():
+            cotangents = [self._cotangent(name, each) for name, each in flowing.items()]
+        outputs = [each.tensor for each in flowing.values()]
+        found: Results = {}
+        if outputs and self.leaves and self.case.pair.reference.twice_differentiated:
+            found = self._second_derivatives(outputs, cotangents, self._wanted(state))
+        if outputs:
+            torch.autograd.backward(outputs, cotangents)  # reentrant checkpoints refuse `grad`
+        gradients = {
+            ("backward", name): _or_zeros(leaf.grad, leaf)
+            for name, leaf in self._wanted(state).items()
+        }
+        return gradients | found
+
+    def _wanted(self, state: Borrowed) -> dict[str, Tensor]:
+        weights = {GRADIENT + name: p for name, p in state.parameters.items() if p.requires_grad}
+        return self.leaves | weights
+
+    def _second_derivatives(
+        self, outputs: list[Tensor], cotangents: list[Tensor], wanted: dict[str, Tensor]
+    ) -> Results:
+        """The gradients of a random projection of the inputs' gradients."""
+        cotangents = [each.detach().requires_grad_() for each in cotangents]
+        wanted = wanted | {f"{GRADIENT}output gradient {i}": c for i, c in enumerate(cotangents)}
+        firsts = torch.autograd.grad(
+            outputs, [*self.leaves.values()], cotangents, create_graph=True, allow_unused=True
+        )
+        terms = []
+        for name, first in zip(self.leaves, firsts, strict=True):
+            if first is not None and first.requires_grad:
+                with _disable_current_modes():
+                    signs = _noise(first.shape, name).sign().to(first)  # exact in every dtype
+                terms.append((first * signs).sum())
+        seconds: Any = [None] * len(wanted)
+        if terms:
+            seconds = torch.autograd.grad(
+                terms, [*wanted.values()], retain_graph=True, allow_unused=True
             )
         return {
-            ("backward", name): _zeros_like(wanted[name]) if g is None else g
-            for name, g in zip(wanted, gradients, strict=True)
+            ("backward", f"the second derivative in {name}"): _or_zeros(second, leaf)
+            for (name, leaf), second in zip(wanted.items(), seconds, strict=True)
         }
 
+    def _cotangent(self, name: str, output: _Output) -> Tensor:
+        """The recorded gradient, or else noise of the size of the call's own gradients."""
+        assert output.layout is not None
+        pair, scale, dtype = output.pair, self.case.side.loss_scale, output.layout.dtype
+        layout = replace(self._own(output.layout), stride=(), offset=0)
+        values = None
+        if kept := pair.reference.gradients.get(output.path):
+            values = (kept.values() * scale).to(dtype)
+            if not output.layout.placement:
+                layout = self._own(pair.candidate.gradients.get(output.path, kept.layout))
+        if values is None or not elements(values).isfinite().all():
+            if not is_strided(output.tensor):
+                return output.tensor.detach().clone()  # noise would not have its structure
+            size = (_typical_gradient(pair.reference) or self.case.usual_gradient) * scale
+            size = size if size < torch.finfo(dtype).max else 1.0
+            values = (size * _noise(layout.shape, name)).to(dtype)
+            layout = replace(layout, stride=values.stride(), offset=0)
+        device, _ = self._place(layout)
+        return layout.fill(values, device, self.case.widened(dtype) if self.wide else dtype)
+
+    def _own(self, layout: Layout) -> Layout:
+        """Only the candidate is sharded."""
+        return layout if self.is_candidate else replace(layout, placement=None)
+
     def _place(self, layout: Layout) -> tuple[torch.device, torch.dtype]:
-        wide = self.wide and layout.dtype.is_floating_point
-        return CPU if layout.on_cpu else self.device, torch.float64 if wide else layout.dtype
-
-    def _unwidened(self) -> Any:
-        """Rounding a recorded value must really round it, and add no jitter."""
-        return torch.utils._python_dispatch._disable_current_modes() if self.wide else ExitStack()
+        dtype = self.case.widened(layout.dtype) if self.wide else layout.dtype
+        return CPU if layout.on_cpu else self.device, dtype
 
 
-def _zeros_like(tensor: Tensor) -> Tensor:
-    """In one element of memory."""
-    return torch.zeros((), dtype=tensor.dtype).expand(tensor.shape)
+def _noise(shape: torch.Size, name: str) -> Tensor:
+    return modes.noise(shape, zlib.crc32(name.encode()))
 
 
-def _rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
-    rounded = values.to(dtype)
-    if dtype.is_floating_point and not rounded.isfinite().all():
-        if values.isnan().any():
-            raise CannotCheck("it is handed NaN from before it")
+def _typical_gradient(call: Call) -> float | None:
+    for kept in call.gradients.values():
+        size = float(elements(kept.values()).double().square().mean().sqrt())
+        if 0 < size < torch.inf:
+            return size
+    return None
+
+
+def _or_zeros(gradient: Tensor | None, leaf: Tensor) -> Tensor:
+    """Zeros take one element of memory."""
+    if gradient is not None:
+        return gradient
+    with _disable_current_modes():
+        return torch.zeros((), dtype=leaf.dtype).expand(shape_of(leaf))
+
+
+def rounded(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """As `dtype` holds them. A mask stays as large as can be, and an overflow is not passed on."""
+    result = values.to(dtype)
+    if not dtype.is_floating_point or elements(result).isfinite().all():
+        return result
+    if elements(values).isnan().any():
+        raise CannotCheck("it is handed NaN from before it")
+    if is_strided(values):
         limit = torch.finfo(dtype).max
         masks = values.isfinite() & (values.abs() > MASK)
-        rounded = torch.where(masks, rounded.clamp(-limit, limit), rounded)
-        if (rounded.isinf() & values.isfinite()).any() or (values == torch.inf).any():
-            raise CannotCheck("it is handed values that overflowed before it")
-    return rounded
+        result = torch.where(masks, result.clamp(-limit, limit), result)
+    before, after = elements(values), elements(result)
+    if (after.isinf() & before.isfinite()).any() or (before == torch.inf).any():
+        raise CannotCheck("it is handed values that overflowed before it")
+    return result

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 
+from torchrig.models.elements import whole
 from torchrig.numerics.judge import Gap, unit
+from torchrig.numerics.modes import WIDER
 from torchrig.numerics.recording import Side
 from torchrig.numerics.store import Kept, Layout
 
@@ -15,6 +18,8 @@ MakeOptimizer = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 
 def default_optimizer(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    if all(p.grad is not None and p.grad.is_sparse for p in parameters):
+        return torch.optim.SparseAdam(parameters, lr=0.01)
     return torch.optim.Adam(parameters, lr=0.01)
 
 
@@ -31,24 +36,28 @@ class Step:
         return self._update(self.candidate_optimizer, self.side.device, self._dtype)
 
     def in_float64(self) -> Tensor:
-        return self._update(self.reference_optimizer, "cpu", torch.float64)
+        return self._update(self.reference_optimizer, "cpu", WIDER.get(self._dtype, self._dtype))
 
     def gap(self) -> Gap:
         truth, actual = self.in_float64(), self.on_candidate()
         size = float(truth.norm())
         distance = float(truth.sub_(actual.cpu()).norm())
-        stored = torch.finfo(self._dtype).eps * float(self._weight.float().norm())
+        stored = torch.finfo(self._dtype).eps * float(self._weight.to(self._dtype).norm())
         explained = unit(self._dtype) * size + stored + torch.finfo(self._dtype).tiny
         # A gradient that is not finite has been blamed on its own module already.
         distance = distance if math.isfinite(size) else 0.0
         return Gap("optimizer", f"the update of {self.name}", size, distance, explained)
 
-    @property
+    @cached_property
     def _weight(self) -> Tensor:
-        return self.side.model.state[self.name].detach()
+        if self.name in self.side.weights:
+            return self.side.weights[self.name].values()
+        return whole(self.side.model.state[self.name].detach())
 
     @property
     def _dtype(self) -> torch.dtype:
+        if self._weight.is_complex():
+            return self._weight.dtype
         return torch.promote_types(self.side.cast(self._weight.dtype), torch.float32)
 
     def _update(self, make: MakeOptimizer, device: object, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,1 @@
+"""The compare for a candidate that is spread over ranks."""

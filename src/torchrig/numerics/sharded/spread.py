@@ -1,0 +1,92 @@
+"""Tells whether and how a candidate is spread over ranks, and joins what the ranks found."""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchrig.models.elements import elements, is_sharded, is_strided, whole
+from torchrig.models.nested import map_tensors
+from torchrig.numerics.diagnosis import Diagnosis, Verdict
+from torchrig.numerics.modes import Mode
+from torchrig.numerics.peers import Peers
+from torchrig.numerics.recording import Run, Side, named_inputs
+from torchrig.numerics.reference import Recorded
+from torchrig.numerics.sharded.symptoms import DISAGREE
+
+
+class _Collectives(Mode):
+    seen = False
+
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        self.seen |= "c10d" in func.namespace
+        return func(*args, **kwargs)
+
+
+def exchanges_tensors(recorded: Recorded, side: Side) -> bool:
+    """Decided by each rank alone, since a candidate that does not may be compared on one rank."""
+    reference = recorded.run.side.model.state
+    for name, tensor in side.model.state.items():
+        if is_sharded(tensor) or (name in reference and tensor.numel() < reference[name].numel()):
+            return True
+    with _Collectives() as collectives:
+        Run(side, recorded.inputs, recorded.store).trained_parameters(_any_loss)
+    return collectives.seen
+
+
+def _any_loss(output: Any) -> Tensor:
+    """The user's loss may need whole outputs."""
+    terms = [torch.zeros(())]
+    map_tensors(lambda _, t: terms.append(elements(whole(t)).sum().float().cpu()), output)
+    return sum(terms[1:], terms[0])
+
+
+def have_one_batch(inputs: tuple[Any, Any], peers: Peers) -> bool:
+    tensors = [elements(whole(t.detach())).cpu().double() for t in named_inputs(*inputs).values()]
+    return len(set(peers.gather(tuple(zlib.crc32(t.numpy().tobytes()) for t in tensors)))) == 1
+
+
+@contextmanager
+def whole_outputs(root: nn.Module, recorded: Recorded, peers: Peers) -> Iterator[None]:
+    """Join the outputs that the model leaves split, such as vocabulary-parallel logits."""
+
+    def join(path: str, tensor: Tensor) -> Tensor:
+        expected = recorded.run.output.get(path)
+        if expected is None or not is_strided(tensor) or tensor.ndim != expected.ndim:
+            return tensor
+        dims = [dim for dim, size in enumerate(tensor.shape) if size < expected.shape[dim]]
+        if len(dims) != 1:
+            return tensor
+        with torch.utils._python_dispatch._disable_current_modes():
+            parts = [part.to(tensor.device) for part in peers.gather(whole(tensor.detach()).cpu())]
+        parts[peers.rank] = tensor
+        return torch.cat(parts, dims[0])
+
+    hook = torch.compiler.disable(lambda _, __, output: map_tensors(join, output, "output"))
+    with root.register_forward_hook(hook):
+        yield
+
+
+def joined(own: Diagnosis, peers: Peers) -> Diagnosis:
+    """The same on every rank. Its end-to-end errors are rank 0's."""
+    everyone = peers.gather(own)
+    by_call: dict[tuple[str, int], dict[int, Verdict]] = {}
+    for rank, diagnosis in enumerate(everyone):
+        for verdict in diagnosis.calls:
+            by_call.setdefault((verdict.name, verdict.call), {})[rank] = verdict
+    notes = dict.fromkeys(note for diagnosis in everyone for note in diagnosis.notes)
+    return replace(everyone[0], calls=[*map(_gravest, by_call.values())], notes=list(notes))
+
+
+def _gravest(by_rank: dict[int, Verdict]) -> Verdict:
+    worst = max(by_rank.values(), key=lambda verdict: (verdict.ran, verdict.gravity))
+    if not worst.is_culprit or worst.ranks:
+        return worst
+    ranks = tuple(rank for rank, verdict in by_rank.items() if verdict.is_culprit)
+    if len(ranks) < len(by_rank) and not worst.symptom:
+        worst = replace(worst, symptom=f"it is right on the other ranks, so {DISAGREE}")
+    return replace(worst, ranks=ranks)

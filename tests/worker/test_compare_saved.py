@@ -1,0 +1,85 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+import torchrig
+from torchrig.errors import RigError
+
+
+class Net(nn.Module):
+    def __init__(self, seed):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embed = nn.Embedding(12, 8, sparse=True)
+        self.body = nn.Sequential(nn.Conv1d(8, 8, 3), nn.BatchNorm1d(8), nn.ReLU(), nn.MaxPool1d(2))
+        self.drop, self.head = nn.Dropout(0.2), nn.Linear(8, 3)
+
+    def forward(self, ids):
+        return {"logits": self.head(self.drop(self.body(self.embed(ids).mT).mean(-1)))}
+
+
+def ids():
+    return torch.randint(12, (6, 20))
+
+
+@pytest.fixture(scope="module")
+def kept(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("reference")
+    assert torchrig.compare(Net(0), None, ids(), save=folder).ok
+    return folder
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"autocast": torch.bfloat16}, {"autocast": torch.float16}, {"dtype": torch.bfloat16}],
+    ids=str,
+)
+def test_other_random_weights_and_inputs_are_sound_in_any_precision(kept, options):
+    found = torchrig.compare(Net(1), None, ids(), against=kept, **options)
+    assert found.ok and found.complete, str(found)
+    assert options or max(row.maximum for row in found.end_to_end) < 1e-5
+
+
+def test_a_library_that_has_changed_is_named_though_it_agrees_with_itself(kept, monkeypatch):
+    monkeypatch.setattr(nn.ReLU, "forward", lambda _, x: nn.functional.leaky_relu(x, 0.001))
+    assert torchrig.compare(Net(1), None, ids()).ok
+    found = torchrig.compare(Net(1), None, ids(), against=kept)
+    assert found.culprits == ["body.2"] and found.complete
+
+
+@pytest.mark.parametrize(("gain", "culprits"), [(1.0, []), (1.01, [""])])
+def test_a_version_that_no_longer_calls_a_module_is_judged_in_its_parent(kept, gain, culprits):
+    model = Net(1)
+
+    def forward(ids):
+        pooled = model.drop(model.body(model.embed(ids).mT).mean(-1))
+        return {"logits": gain * pooled @ model.head.weight.T + model.head.bias}
+
+    model.forward = forward
+    found = torchrig.compare(model, None, ids(), against=kept)
+    assert found.culprits == culprits and found.complete, str(found)
+
+
+def test_the_folder_holds_json_and_plain_arrays_alone(kept):
+    files = [path for path in kept.rglob("*") if path.is_file()]
+    assert {path.suffix for path in files} == {".json", ".npy"}
+    assert all(
+        np.load(p, allow_pickle=False).dtype.kind in "fib" for p in files if p.suffix == ".npy"
+    )
+
+
+def test_bad_folders_and_other_models_are_refused(kept, tmp_path):
+    with pytest.raises(RigError, match="not empty"):
+        torchrig.compare(Net(0), None, ids(), save=kept)
+    with pytest.raises(RigError, match="no whole reference"):
+        torchrig.compare(Net(0), None, ids(), against=tmp_path)
+    with pytest.raises(RigError, match="another model"):
+        torchrig.compare(nn.Embedding(12, 8), None, ids(), against=kept)
+    damaged = shutil.copytree(kept, tmp_path / "damaged")
+    for path in damaged.rglob("*.npy"):
+        np.save(path, np.array([print], dtype=object))
+    with pytest.raises(RigError, match="damaged"):
+        torchrig.compare(Net(0), None, ids(), against=damaged)
