@@ -1,0 +1,101 @@
+import pickle
+
+import pytest
+import sharded_cases
+
+from benchmarks.sharding_faults import on_ranks
+
+SUM_MISSING = "a sum over ranks is missing"
+
+
+@pytest.fixture(scope="module")
+def by_rank(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    on_ranks(2, sharded_cases.run_all, folder)
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
+
+
+@pytest.fixture
+def found(by_rank):
+    def of(name):
+        first, second = (each[name] for each in by_rank)
+        assert not isinstance(first, str), first
+        assert repr(first) == repr(second)
+        return first
+
+    return of
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "by hand",
+        "DTensor",
+        "DDP",
+        "FSDP2",
+        "by_hand_in_bfloat16",
+        "fsdp_in_mixed_precision",
+        "compiled_dtensors",
+        "fsdp_over_dtensors",
+        "dtensors_between_modules",
+        "sum_made_by_the_parent",
+        "ddp_with_own_batches",
+        "averaged by hand",
+        "stated",
+    ],
+)
+def test_a_healthy_split_is_checked_whole_with_no_alarm(found, name):
+    diagnosis = found(name)
+    assert diagnosis.ok and diagnosis.complete, str(diagnosis)
+
+
+@pytest.mark.parametrize(
+    ("fault", "direction", "ranks", "symptom"),
+    [
+        ("no sum forward", "forward", (0, 1), SUM_MISSING),
+        ("no sum backward", "backward", (0, 1), SUM_MISSING),
+        ("a second sum backward", "backward", (0, 1), "2 times too large"),
+        ("a mean for a sum", "forward", (0, 1), "2 times too small"),
+        ("bias added on every rank", "forward", (0, 1), "adds the bias"),
+        ("a rank holds its neighbour's shard", "forward", (1,), ""),
+        ("fused QKV split in one piece", "forward", (0, 1), ""),
+        ("a shared weight's gradient is not summed", "backward", (0, 1), SUM_MISSING),
+        ("a replica has drifted by 1%", "forward", (1,), "replicas disagree"),
+    ],
+)
+def test_a_fault_in_a_split_by_hand_is_named_with_its_shape(
+    found, fault, direction, ranks, symptom
+):
+    diagnosis, site = found(fault)
+    assert diagnosis.culprits == [site] and diagnosis.complete, str(diagnosis)
+    verdict = diagnosis.faults[0]
+    assert (verdict.direction, verdict.ranks) == (direction, ranks)
+    assert symptom in verdict.symptom
+
+
+@pytest.mark.parametrize(
+    ("name", "culprit", "words"),
+    [
+        ("ddp_that_sums", "", "2 times too large"),
+        ("ddp_that_never_syncs", "", "sum over ranks is missing"),
+        ("fsdp_that_does_not_divide", "blocks.0", "2 times too large"),
+        ("fsdp_with_a_faulty_layer_on_one_rank", "blocks.0.norm2", "on rank 1:"),
+        ("one weight not averaged", "head", "head.weight"),
+        ("masks_that_differ_between_replicas", "blocks.0.drop", "another random state"),
+    ],
+)
+def test_a_fault_among_replicas_is_named(found, name, culprit, words):
+    diagnosis = found(name)
+    assert diagnosis.culprits == [culprit], str(diagnosis)
+    assert words in str(diagnosis)
+
+
+def test_a_shard_that_its_values_do_not_place_is_unchecked_until_it_is_stated(found, by_rank):
+    unclear = found("unclear")
+    assert unclear.ok and not unclear.complete
+    assert "`shards`" in unclear.missed[0].reason
+    assert all("0.weight cannot be cut as stated" in each["stated wrongly"] for each in by_rank)
+
+
+def test_one_rank_can_compare_a_plain_model_by_itself(by_rank):
+    assert by_rank[0]["on_one_rank_alone"].ok
