@@ -27,6 +27,7 @@ PRESETS = {"smoke": {"model": ["cyclegan_small"]}}
 SIZES = {"smoke": Sizes(2, 16, 8), "quick": Sizes(2, 32, 32), "full": Sizes(2, 256, 128)}
 CALLS = Metric("calls", "count", discrete=True)
 CULPRITS = Metric("culprits", "count", "lower", discrete=True)
+UNCHECKED = Metric("unchecked_calls", "count", "lower", discrete=True)
 MEDIAN_ERROR = Metric("median_relative_error", better="lower")
 
 
@@ -44,21 +45,26 @@ def run(
     fail_on_fault: bool = False,
     trace: bool = False,
     memory_mib: Positive = 1024,
+    compile: bool = False,
+    backend: str | None = None,
 ) -> None:
     """
     candidate: A second implementation with the same module names. It is given `model`'s weights.
     autocast: `auto` is bfloat16 where the candidate would otherwise be the reference itself.
     dtype: Cast the candidate's weights to this.
     loss_scale: By default 1, or for float16 a power of two that suits the gradients.
-    fail_on_fault: Fail the run if there is a culprit. Otherwise that is a finding.
+    fail_on_fault: Fail the run on a culprit or an unchecked call. Otherwise those are findings.
     trace: Also keep a profiler trace of the candidate's training step.
     memory_mib: Recorded tensors past this go to disk.
+    compile: Run the candidate under torch.compile.
+    backend: Compile it with this backend, in place of `inductor`.
     """
     options = {"batch": batch, "input_shape": input_shape, "weights": weights, "seed": ctx.seed}
     several = not isinstance(model, str) and len(model) > 1
+    backend = backend or ("inductor" if compile else None)
     _control(ctx)
     for index, work in enumerate(catalog.load_each(model, SIZES[ctx.preset], **options)):
-        chosen = Candidate.named(work, candidate, ctx.device, autocast, dtype)
+        chosen = Candidate.named(work, candidate, ctx.device, autocast, dtype, backend)
         ctx.table("Models", [work.describe()])
         ctx.progress(f"{work.name}: replaying each call")
         folder = ctx.out / (f"reproducers-model{index + 1}" if index else "reproducers")
@@ -66,9 +72,12 @@ def run(
             loss_scale=loss_scale, memory_mib=memory_mib, reproducers=folder
         )
         labels: Labels = {"model": work.name, "precision": diagnosis.precision}
-        _record(ctx, diagnosis, labels, f"{work.name}: " if several else "")
+        ctx.table("Candidates", [{"model": work.name, "candidate": chosen.name}])
+        prefix = f"{chosen.name} against {work.name}: " if chosen.name != work.name else ""
+        _record(ctx, diagnosis, labels, prefix or (f"{work.name}: " if several else ""))
         if fail_on_fault:
             ctx.check("no layer is at fault", len(diagnosis.culprits), 0, **labels)
+            ctx.check("every call is checked", len(diagnosis.missed), 0, **labels)
         if trace:
             own = work if chosen.module is None else work.using(chosen.module)
             step = Trainer([own.copy(ctx.device, chosen.dtype)], ctx.device, chosen.autocast).step
@@ -79,13 +88,14 @@ def _record(ctx: Context, diagnosis: Diagnosis, labels: Labels, prefix: str) -> 
     for verdict, count in Counter(call.verdict for call in diagnosis.calls).items():
         ctx.record(CALLS, count, **labels, verdict=verdict)
     ctx.record(CULPRITS, len(diagnosis.culprits), **labels)
+    ctx.record(UNCHECKED, len(diagnosis.missed), **labels)
     for kind in ("output", "output gradient", "parameter gradient"):
         if errors := [row.relative for row in diagnosis.end_to_end if row.kind == kind]:
             ctx.record(MEDIAN_ERROR, torch.tensor(errors).median(), **labels, tensors=kind)
     named = {"model": labels["model"]}
     ctx.table("Verdicts", [named | asdict(call) for call in diagnosis.calls])
     ctx.table("End to end", [named | asdict(row) for row in diagnosis.end_to_end])
-    for fault in diagnosis.faults:
+    for fault in [*diagnosis.missed[:5], *diagnosis.faults]:
         ctx.finding(f"{prefix}{fault}", alarm=True)
     for note in [*diagnosis.ill_conditioned[:5], *diagnosis.notes]:
         ctx.finding(f"{prefix}{note}")

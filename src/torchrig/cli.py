@@ -107,8 +107,21 @@ def compare(
     reproducers: Annotated[Path, Option(help="The folder for a script for each culprit.")] = Path(
         "reproducers"
     ),
+    compiled: Annotated[
+        bool, Option("--compile", help="Run the candidate under torch.compile.")
+    ] = False,
+    backend: Annotated[str | None, Option(help="For torch.compile, in place of inductor.")] = None,
+    save: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the reference in this new folder.")
+    ] = None,
+    against: Annotated[
+        Path | None, Option(metavar="DIR", help="Judge by a reference that --save kept.")
+    ] = None,
 ) -> None:
-    """Name the layers that a device, precision or port gets wrong. Exits with 1 on a fault."""
+    """Name the layers that a device, precision, compiler or port gets wrong.
+
+    Exits with 1 on a fault, and otherwise with 2 if a call could not be checked.
+    """
     import importlib.util
     import re
 
@@ -118,6 +131,10 @@ def compare(
         raise RigError(f"--device {device}: give a device type, such as cuda or cuda:1.")
     autocast = _choice("--autocast", autocast, ["auto", "none", "float16", "bfloat16"])
     dtype = dtype and _choice("--dtype", dtype, ["float32", "float16", "bfloat16"])
+    if autocast == "auto" and (save or against):  # the other machine or version is what differs
+        autocast = "none"
+    if compiled and not backend:
+        backend = "inductor"
     model, candidate = _defined(model, model_arg), candidate and _defined(candidate, model_arg)
     if importlib.util.find_spec("torch") is None:
         raise RigError("compare needs PyTorch. Run `pip install torch torchvision`.")
@@ -126,17 +143,24 @@ def compare(
     shape = [*map(int, re.findall(r"\d+", input_shape or ""))]
     loading = {"weights": weights, "batch": batch, "input_shape": shape, "seed": seed}
     try:
-        chosen = from_command_line(model, loading, candidate, device, autocast, dtype)
+        chosen = from_command_line(model, loading, candidate, device, autocast, dtype, backend)
         diagnosis = chosen.diagnose(
-            loss_scale=loss_scale, memory_mib=memory_mib, reproducers=reproducers
+            loss_scale=loss_scale,
+            memory_mib=memory_mib,
+            reproducers=reproducers,
+            save=save,
+            against=against,
         )
     except RigError:
         raise
     except Exception:  # the model's own error, which must not pass for a fault that was found
         sys.excepthook(*sys.exc_info())
         raise typer.Exit(2) from None
-    _say([f"{chosen.work.name} on {chosen.device}, against float64 on the CPU.", str(diagnosis)])
-    raise typer.Exit(0 if diagnosis.ok else 1)
+    truth = against or f"{chosen.work.name} in float64 on the CPU"
+    _say([f"{chosen.name} on {chosen.device}, against {truth}.", str(diagnosis)])
+    if not diagnosis.ok:
+        raise typer.Exit(1)
+    raise typer.Exit(0 if diagnosis.complete else 2)
 
 
 def _defined(model: str, words: list[str] | None) -> str:

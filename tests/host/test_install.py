@@ -80,16 +80,19 @@ def test_init_overwrites_nothing_and_doctor_says_what_would_run(tmp_path):
     assert "collectives: 2 on cpu (quick), too many for the cores" in said
 
 
-def test_compare_exits_with_1_on_a_fault_and_2_on_a_mistake(tmp_path):
+def test_compare_exits_with_1_on_a_fault_and_2_if_it_cannot_tell(tmp_path):
     (tmp_path / "nets.py").write_text(
         "import torch\ndef net(how='none'):\n    return torch.nn.Sequential(torch.nn.Linear(4, 4),"
         " torch.nn.GELU(how)), torch.randn(8, 4)\ndef port():\n    return net('tanh')\n"
+        "def mute():\n    model, x = net()\n    return model, x * torch.nan\n"
     )
     options = {"cwd": tmp_path, "torch": True}
-    assert "3 sound" in torchrig("compare", "nets.py:net", "--autocast", "BF16", **options)
-    assert "1 (GELU) is faulty" in torchrig(
-        "compare", "nets.py:net", "--candidate", "nets.py:port", status=1, **options
-    )
+    saving = ["--autocast", "BF16", "--save", "kept"]
+    assert "3 sound" in torchrig("compare", "nets.py:net", *saving, **options)
+    words = ["compare", "nets.py:net", "--candidate", "nets.py:port", "--against", "kept"]
+    said = torchrig(*words, "--compile", "--backend", "eager", status=1, **options)
+    assert "nets.py:port compiled by eager" in said and "1 (GELU) is faulty" in said
+    assert "Incomplete" in torchrig("compare", "nets.py:mute", status=2, **options)
     assert "Did you mean 'resnet18'" in torchrig("compare", "resnet81", status=2, **options)
 
 

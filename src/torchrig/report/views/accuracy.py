@@ -5,6 +5,7 @@ from typing import Any
 
 import pandas as pd
 
+from torchrig.errors import counted
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot, of_model
 from torchrig.report.numbers import plain
@@ -12,6 +13,7 @@ from torchrig.results.parts import Part
 from torchrig.results.records import distinct
 
 _CULPRIT = ("faulty", "overflow or NaN")
+_CLEARED = ("sound", "judged within its parent")
 
 TELLTALES = ("planted fault",)
 
@@ -38,7 +40,13 @@ def _of_model(part: Part) -> Iterator[Item]:
         named = f"At fault: {', '.join(culprits[:5])}"
     if len(culprits) > 5:
         named += " and more"
-    headline = f"{named} in {labels['model']} in {labels['precision']} (calls: {tally})."
+    if (missed := part.one("unchecked_calls")) and missed["value"]:
+        found = named if culprits else "No fault was found"
+        named = f"Incomplete: {counted(int(missed['value']), 'call')} could not be checked. {found}"
+    judged = next((row["candidate"] for row in part.table("Candidates")), labels["model"])
+    if judged != labels["model"]:
+        judged += f", against {labels['model']},"
+    headline = f"{named} in {judged} in {labels['precision']} (calls: {tally})."
     yield headline
     if medians := part.rows("median_relative_error"):
         sizes = ", ".join(
@@ -49,8 +57,9 @@ def _of_model(part: Part) -> Iterator[Item]:
             f" is {sizes}."
         )
     yield _along_depth(part, calls, headline)
-    if doubtful := [call for call in calls if call["verdict"] != "sound"]:
-        kept = ("name", "module", "verdict", "direction", "tensor", "reason", "error", "explained")
+    if doubtful := [call for call in calls if call["verdict"] not in _CLEARED]:
+        kept = ["name", "module", "verdict", "direction", "tensor", "reason", "error", "explained"]
+        kept += [key for key in ("operator", "source") if any(call.get(key) for call in doubtful)]
         yield tables.of_facts(
             "Calls that are not plainly sound",
             [{k: c[k] for k in kept} for c in doubtful],
