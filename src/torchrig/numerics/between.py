@@ -69,6 +69,8 @@ def find_unexplained_nan(judged: Pass) -> None:
     if row is None or judged.culprits(judged.verdicts):
         return
     key = (row.name, row.call) if "output" in row.kind else judged.owner(row.tensor)
+    if any(elements(kept.values()).isnan().any() for kept in judged.calls[key].inputs.values()):
+        return  # it was handed NaN, in the reference too
     if "gradient" in row.kind:
         judged.accuse(key, verdict=OVERFLOW, direction="backward", tensor=GRADIENT + row.tensor)
     else:

@@ -45,7 +45,8 @@ class Step:
         stored = torch.finfo(self._dtype).eps * float(self._weight.to(self._dtype).norm())
         explained = unit(self._dtype) * size + stored + torch.finfo(self._dtype).tiny
         # A gradient that is not finite has been blamed on its own module already.
-        distance = distance if math.isfinite(size) else 0.0
+        if not math.isfinite(size):
+            distance = explained = 0.0
         return Gap("optimizer", f"the update of {self.name}", size, distance, explained)
 
     @cached_property
