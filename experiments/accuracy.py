@@ -73,8 +73,8 @@ def run(
         )
         labels: Labels = {"model": work.name, "precision": diagnosis.precision}
         ctx.table("Candidates", [{"model": work.name, "candidate": chosen.name}])
-        prefix = f"{chosen.name} against {work.name}: " if chosen.name != work.name else ""
-        _record(ctx, diagnosis, labels, prefix or (f"{work.name}: " if several else ""))
+        suffix = f" The candidate is {chosen.name}." if chosen.name != work.name else ""
+        _record(ctx, diagnosis, labels, f"{work.name}: " if several else "", suffix)
         if fail_on_fault:
             ctx.check("no layer is at fault", len(diagnosis.culprits), 0, **labels)
             ctx.check("every call is checked", len(diagnosis.missed), 0, **labels)
@@ -84,7 +84,7 @@ def run(
             profiling.trace(step, ctx.device, ctx.out / trace_name("candidate", index, None))
 
 
-def _record(ctx: Context, diagnosis: Diagnosis, labels: Labels, prefix: str) -> None:
+def _record(ctx: Context, diagnosis: Diagnosis, labels: Labels, prefix: str, suffix: str) -> None:
     for verdict, count in Counter(call.verdict for call in diagnosis.calls).items():
         ctx.record(CALLS, count, **labels, verdict=verdict)
     ctx.record(CULPRITS, len(diagnosis.culprits), **labels)
@@ -96,7 +96,7 @@ def _record(ctx: Context, diagnosis: Diagnosis, labels: Labels, prefix: str) -> 
     ctx.table("Verdicts", [named | asdict(call) for call in diagnosis.calls])
     ctx.table("End to end", [named | asdict(row) for row in diagnosis.end_to_end])
     for fault in [*diagnosis.missed[:5], *diagnosis.faults]:
-        ctx.finding(f"{prefix}{fault}", alarm=True)
+        ctx.finding(f"{prefix}{fault}{suffix}", alarm=True)
     for note in [*diagnosis.ill_conditioned[:5], *diagnosis.notes]:
         ctx.finding(f"{prefix}{note}")
 

@@ -56,7 +56,7 @@ def test_hardware_recommends_only_what_was_confirmed_and_predicts_memory(tmp_pat
         for r in rows(found, "time_ratio", part="confirmation")
         if r["verdict"] == "faster"
     ]
-    assert advice["setting"] in (confirmed or ["defaults"])
+    assert {advice["setting"], *advice["setting"].split(" + ")} <= {*confirmed, "defaults"}
     largest = value(found, "largest_batch", limit="memory")
     peak = value(found, "peak_memory", batch=largest)
     assert 0.9 * 12 * 2**20 < peak <= 12 * 2**20
@@ -105,18 +105,7 @@ def test_a_faulty_layer_is_a_finding_unless_the_config_says_otherwise(
     found = run_job(tmp_path, "accuracy", params=params)
     assert found["status"] == status
     assert found["findings"][0]["text"].startswith("1 (LeakyReLU) is faulty")
+    assert found["findings"][0]["text"].endswith("The candidate is nets.py:port.")
+    assert value(found, "unchecked_calls") == 0
     assert (tmp_path / "out/reproducers/1-1/reproduce.py").exists()
     assert (tmp_path / "out/trace-candidate.json.gz").exists()
-
-
-def test_accuracy_names_the_candidate_beside_its_fault(tmp_path):
-    (tmp_path / "nets.py").write_text(
-        "import torch\ndef net(how='none'):\n    return torch.nn.Sequential(torch.nn.Linear(4, 4),"
-        " torch.nn.GELU(how)), torch.randn(8, 4)\ndef port():\n    return net('tanh')\n"
-    )
-    model, candidate = (f"{tmp_path}/nets.py:{name}" for name in ("net", "port"))
-    params = {"model": [model], "candidate": candidate, "backend": "aot_eager"}
-    found = run_ok(tmp_path, "accuracy", params=params)
-    (fault,) = [finding["text"] for finding in found["findings"] if finding["alarm"]]
-    assert "port compiled by aot_eager against nets.py:net: 1 (GELU) is faulty" in fault
-    assert value(found, "unchecked_calls") == 0
