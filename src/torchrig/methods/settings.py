@@ -53,6 +53,8 @@ class Tuner:
             return DEFAULTS
         ratios = {setting.name: timings.ratio(setting.name, DEFAULTS.name) for setting in rivals}
         confirmed = [setting for setting in rivals if ratios[setting.name].verdict == "faster"]
+        if not all(setting in confirmed for setting in winners):  # a gain can hide a passenger
+            confirmed = [setting for setting in confirmed if setting in winners]
         return min(confirmed, key=lambda setting: ratios[setting.name].value, default=DEFAULTS)
 
     def _if_it_matches(self, setting: Setting) -> Tuned | None:
