@@ -26,6 +26,8 @@ _KEYS: dict[str, type[schema.Keys]] = {
     "`resources` in an entry": schema.Resources,
     "`container`": schema.Container,
     "An item of `claims`": schema.Claim,
+    "An entry of `figures`": schema.Figure,
+    "An entry of `tables`": schema.Table,
     "`archive`": schema.Archive,
 }
 

@@ -215,8 +215,8 @@ def verify(
         list[str] | None, Option(metavar="KEY=VALUE", help="For the rerun, such as runtime=host.")
     ] = None,
 ) -> None:
-    """Check an archive's checksums, statistics and claims. Exits with 0 only if all hold."""
-    from torchrig.archive import verify
+    """Check that an archive agrees with itself, and its claims. Exits with 0 only if all hold."""
+    from torchrig.study import verify
 
     holds = verify.verify(archive, lambda line: _say([line]), rerun=rerun, config=config or [])
     _say(["The archive holds." if holds else "The archive does NOT hold."])

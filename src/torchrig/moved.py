@@ -11,6 +11,7 @@ from typing import Any
 MOVED = {
     "archive.pack:write_archive": "study.archiving",
     "archive.study_files": "study.study_files",
+    "archive.verify": "study.verify",
     "numerics.borrow": "models.borrow",
     "numerics.errors:gradients": "models.snapshots",
     "numerics.errors:snapshot": "models.snapshots",
@@ -23,6 +24,21 @@ MOVED = {
     "parallel.tensor:resolve": "parallel.plans",
     "parallel.traffic:record": "worker.ranks:record_traffic",
     "report.freshness": "study.freshness",
+    **{
+        f"report.plots:{name}": "report.looks"
+        for name in (
+            "BLUE",
+            "ORANGE",
+            "GREEN",
+            "RED",
+            "SKY",
+            "PINK",
+            "INDIGO",
+            "OLIVE",
+            "GREY",
+            "MARKERS",
+        )
+    },
     "report.results": "results.records",
     "report.views.generic": "report.generic",
     "results.records:Part": "results.parts",

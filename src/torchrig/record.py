@@ -45,6 +45,7 @@ class Row(_Number, total=False):
     better: str | None
     discrete: bool
     difference: bool
+    job: str  # its record's key, where rows of several are joined
 
 
 class _Promise(TypedDict):

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import hashlib
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -31,6 +32,8 @@ class Signature:
     run_doc: str = ""
     defaults: dict[str, Any] = field(default_factory=dict)  # those that are literals
     expected_s: dict[str, float] = field(default_factory=dict)  # by preset, with the defaults
+    figures: dict[str, Any] = field(default_factory=dict)
+    tables: dict[str, Any] = field(default_factory=dict)
 
     @property
     def takes_model_args(self) -> bool:
@@ -55,7 +58,41 @@ def read_signature(path: Path) -> Signature:
         run_doc=ast.get_docstring(run) or "",
         defaults=_literal_defaults(tree, parameters),
         expected_s=_constant(tree, "EXPECTED_S", {}, path),
+        figures=_specifications(tree, "FIGURES"),
+        tables=_specifications(tree, "TABLES"),
     )
+
+
+def measuring_digest(path: Path) -> str:
+    """Of an experiment's file without FIGURES and TABLES, unless its code reads them."""
+    tree, lines = _parse(path), path.read_bytes().splitlines()
+    uses = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name)]
+    drawn = [_assigned(tree, name) for name in ("FIGURES", "TABLES") if uses.count(name) == 1]
+    kept: dict[int, bytes] = {}
+    end = 0
+    for node in tree.body:
+        if not (
+            isinstance(node, ast.Assign | ast.AnnAssign) and node.value and node.value in drawn
+        ):
+            above = [at for at in range(end, node.lineno - 1) if lines[at].strip()]
+            kept |= {
+                at: lines[at] for at in [*above, *range(node.lineno - 1, node.end_lineno or 0)]
+            }
+        end = node.end_lineno or 0
+    return hashlib.sha256(
+        b"\n".join([*kept.values(), *filter(bytes.strip, lines[end:])])
+    ).hexdigest()
+
+
+def _specifications(tree: ast.Module, name: str) -> dict[str, Any]:
+    """A file that has long had a TABLES of its own, such as a list of sizes, still runs."""
+    with contextlib.suppress(ValueError, TypeError):
+        value = ast.literal_eval(_assigned(tree, name) or "None")
+        if isinstance(value, dict) and all(isinstance(spec, dict) for spec in value.values()):
+            is_read = [n.id for n in ast.walk(tree) if isinstance(n, ast.Name)].count(name) > 1
+            if not is_read or all({"metric", "metrics"} & spec.keys() for spec in value.values()):
+                return value
+    return {}
 
 
 def read_function(path: Path, name: str) -> Signature:

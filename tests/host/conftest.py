@@ -20,9 +20,20 @@ def run(ctx, *, n: int = 3, label: str = "plain"):
 OWN = f"""
   mine: {{uses: mine.py, label: {json.dumps(HOSTILE)}}}
   swept: {{uses: mine.py, sweep: {{n: [1, 2]}}}}
+names: {{plain: α at 30 °C}}
+figures:
+  doubling: {{experiment: swept, metric: answer, x: n, series: kind}}
+tables:
+  answers: {{experiment: swept, metrics: [answer], rows: kind, columns: n}}
 claims:
   - {{name: {json.dumps(HOSTILE)}, experiment: mine, metric: time_ratio, min: 1.5}}
   - {{name: four, experiment: swept, metric: answer, labels: {{n: 2}}, value: 4, tolerance: 0}}
+"""
+OWN_RULE = """
+rule copy:
+    input: "results/summary.csv"
+    output: "copy.csv"
+    shell: "cp {input} {output}"
 """
 
 
@@ -35,7 +46,7 @@ def own_study(path):
     return (
         Folder(path)
         .write("mine.py", MINE)
-        .write("helper.py", "FACTOR = 2\n")
+        .write("helper.py", "import os\nFACTOR = int(os.environ.get('FACTOR', 2))\n")
         .write("stray.txt", "not used")
     )
 
@@ -54,13 +65,17 @@ def archived(tmp_path_factory):
     """A small study of a user called alice, and its archive."""
     home = tmp_path_factory.mktemp("home") / "alice"
     study = own_study(home / "study").config(
-        "experiments:\n  profiler: {modes: inference, model: ~/nets/net.py:build}" + OWN
+        "experiments:\n  profiler: {modes: inference, model: ~/nets/net.py:build}"
+        + OWN
+        + "archive: {license: free for all}\n"
     )
     study.write(
         "../nets/net.py",
         "import torch\ndef build():\n    return torch.nn.Linear(4, 4), torch.randn(2, 4)\n",
     )
+    with (study.path / "Snakefile").open("a") as snakefile:
+        snakefile.write(OWN_RULE)
     study.env = {"HOME": str(home), "LOGNAME": "alice", "MY_TOKEN": "hunter2"}
-    study.run("report", "archive", env=study.env)
+    study.output = study.run("report", "archive", env=study.env)
     (study.archive,) = study.results.glob("archives/*.zip")
     return study

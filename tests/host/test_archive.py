@@ -14,6 +14,7 @@ from torchrig.archive import container
 from torchrig.archive.scrub import Scrubber
 from torchrig.errors import RigError
 from torchrig.report import diff
+from torchrig.study import verify
 
 FIXTURE = ROOT / "tests/fixtures/format-1.zip"
 
@@ -61,6 +62,12 @@ def test_it_holds_what_the_study_used_and_nothing_of_the_user(archived):
         "results/report.html",
         "results/paper/numbers.tex",
     } <= files.keys()
+    assert b"rule copy:" in files["study/Snakefile"]
+    assert {
+        "results/paper/figures/doubling.pdf",
+        "results/paper/tables/answers.csv",
+    } <= files.keys()
+    assert "'free for all' is no SPDX name" in archived.output
     assert files["code/src/torchrig/stats.py"] == (ROOT / "src/torchrig/stats.py").read_bytes()
     everything = b"".join(
         gzip.decompress(data) if name.endswith(".gz") else data for name, data in files.items()
@@ -105,7 +112,8 @@ def test_stale_results_are_refused_by_name(archived):
 @pytest.mark.parametrize("which", ["new", "format 1"])
 def test_it_verifies_and_redraws_without_torch(archived, tmp_path, which):
     archive = archived.archive if which == "new" else FIXTURE
-    assert "Claim 'four': holds" in torchrig("verify", archive)
+    said = torchrig("verify", archive)
+    assert "Claim 'four': holds" in said and ("Not checked" in said) == (which != "new")
     torchrig("report", archive, tmp_path / "again")
     for name in ("report.html", "summary.csv") if which == "new" else ("summary.csv",):
         assert (tmp_path / "again" / name).read_bytes() == members(archive)[f"results/{name}"]
@@ -116,8 +124,12 @@ def test_a_rerun_uses_the_archives_code_and_judges_each_claim_again(
     archived, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    files = members(archived.archive) | {"study/helper.py": b"FACTOR = 4\n"}
-    files["code/src/torchrig/__init__.py"] += b"__version__ = 'from the archive'\n"
+    monkeypatch.setenv("FACTOR", "4")
+    files = members(archived.archive)
+    assert files["code/src/torchrig/__init__.py"].count(b'"0.1.0"') == 1
+    files["code/src/torchrig/__init__.py"] = files["code/src/torchrig/__init__.py"].replace(
+        b'"0.1.0"', b'"from the archive"'
+    )
     output = torchrig(
         "verify", repacked(files, tmp_path / "a.zip", resign=True), "--rerun", status=1
     )
@@ -167,6 +179,61 @@ def test_an_edit_with_fresh_checksums_is_still_found(tmp_path, name, change, sai
         repacked(edited(members(FIXTURE), name, change), tmp_path / "a.zip", resign=True),
         status=1,
     )
+
+
+def replaced(files, name, old, new):
+    assert old in files[name]
+    return {name: files[name].replace(old, new)}
+
+
+def problems_of(files, tmp_path):
+    said = []
+    assert not verify.verify(repacked(files, tmp_path / "a.zip", resign=True), said.append)
+    return "\n".join(said)
+
+
+def test_every_edit_of_a_drawn_file_or_an_input_is_named(archived, tmp_path):
+    files = members(archived.archive)
+    edits = {
+        **replaced(files, "results/report.html", b"is 6 (", b"is 7 ("),
+        **replaced(files, "results/report.md", b"is 6 (", b"is 7 ("),
+        **replaced(files, "results/paper/floats.tex", b"highest is 4", b"highest is 5"),
+        **replaced(files, "README.md", b"found 4", b"found 5"),
+        "results/figures/doubling.png": files["results/figures/mine-time.png"],
+        "results/paper/figures/doubling.pdf": files["results/paper/figures/mine-time.pdf"],
+        "results/paper/tables/added.tex": b"",
+        "study/helper.py": b"FACTOR = 3\n",
+        **replaced(files, "study/mine.py", b"n * FACTOR", b"n + FACTOR"),
+        **replaced(files, "study/external/home/nets/net.py", b"4, 4", b"4, 8"),
+        **replaced(files, "code/experiments/profiler.py", b"def run(", b"\n# \ndef run("),
+        **replaced(files, "code/src/torchrig/stats.py", b"import math", b"import math, os"),
+    }
+    config = yaml.safe_load(files["study/config/config.yaml"])
+    config["claims"][1]["value"], config["experiments"]["swept"]["sweep"]["n"] = 5, [1, 3]
+    config["names"]["plain"], config["experiments"]["mine"]["n"] = "other", 3
+    edits_of_config = {"study/config/config.yaml": yaml.safe_dump(config, sort_keys=False).encode()}
+    said = problems_of(files | edits | edits_of_config, tmp_path)
+    assert not [name for name in edits if f": {name}" not in said]
+    for what in ("claims", "names", "swept/n=2: parameters", "mine: parameters"):
+        assert f"The config does not agree with the records: {what}" in said
+
+
+def test_another_matplotlib_leaves_only_what_figures_show_unchecked(archived, tmp_path):
+    files = edited(
+        members(archived.archive), "manifest.json", lambda m: m["drawn_with"].update(matplotlib="1")
+    )
+    files |= replaced(files, "results/report.html", b"highest is 4", b"highest is 5")
+    files["results/figures/doubling.png"] = files["results/figures/mine-time.png"]
+    said = problems_of(files, tmp_path)
+    assert "records: results/report.html" in said and "are not those in results/figures/" in said
+    assert "Not checked: what its figures show, since they were drawn with matplotlib 1" in said
+
+
+def test_in_a_released_archive_code_config_and_added_tables_are_checked(tmp_path):
+    files = members(FIXTURE) | {"study/helper.py": b"", "results/paper/tables/added.tex": b""}
+    files |= replaced(files, "study/config/config.yaml", b"sizes: 64", b"sizes: 96")
+    said = problems_of(files, tmp_path)
+    assert "study/helper.py" in said and "added.tex" in said and "precision: parameters" in said
 
 
 @pytest.mark.parametrize(

@@ -29,10 +29,12 @@ def test_every_experiment_ran_and_its_record_fits_the_schema(smoke):
 
 def test_the_page_is_self_contained_and_every_figure_says_where_it_ran(smoke):
     page = (smoke.results / "report.html").read_text()
-    assert not re.search(r'src="(?!data:)|<link|<script|https?://', page)
+    assert not re.search(r'src="(?!data:)|<link|<script src|https?://', page)
     captions = re.findall("<figcaption>(.*?)</figcaption>", page)
     assert len(captions) == len(list(smoke.results.glob("figures/*.png")))
     assert all("(CPU, " in caption for caption in captions)
+    bullets = re.findall("<li>(.*?)</li>", page)
+    assert not [text for text in bullets if text.endswith(".") and text in " ".join(captions)]
     for name in (*EXPERIMENT_NAMES, "mine", "swept"):
         assert list(smoke.results.glob(f"figures/{name.replace('_', '-')}-*.png"))
     links = [unquote(link) for link in re.findall('href="([^#].*?)"', page)]
@@ -196,6 +198,7 @@ def test_the_example_paper_compiles_with_embedded_fonts(smoke, tmp_path):
 
     assert "No number is called no_such" in compiled(r"\rig{no_such}").stdout
     assert (done := compiled(uses)).returncode == 0, done.stdout[-2000:]
+    assert "Overfull \\hbox" not in done.stdout
     text = subprocess.check_output(["pdftotext", "own.pdf", "-"], cwd=paper, text=True)
     text = " ".join(text.split())
     assert "Found 4 and 4;" in text and "5% & #1 \\x" in text

@@ -158,3 +158,23 @@ def test_a_view_that_raises_costs_only_its_own_figures(smoke, tmp_path, monkeypa
     (said,) = paper.write_paper(found, tmp_path / "paper")
     assert said.startswith("precision: Could not draw")
     assert "precision/gflops" in (tmp_path / "paper/numbers.tex").read_text()
+
+
+def test_every_figure_has_a_title_of_its_own_that_names_its_model(smoke):
+    for name in EXPERIMENT_NAMES:
+        models = [line["model"] for line in smoke.record(name)["tables"].get("Models", [])]
+        titles = [plot.title for plot in section_of(smoke, name).plots]
+        assert all(titles) and len(set(titles)) == len(titles), titles
+        of_the_device = ("Matmul", "Loss curve")
+        nameless = [title for title in titles if models and not any(m in title for m in models)]
+        assert all(title.startswith(of_the_device) for title in nameless), nameless
+
+
+def test_a_slow_strategy_is_not_called_best_for_its_efficiency(smoke):
+    found = smoke.record("data_parallel")
+    for row in found["rows"]:
+        if row["labels"].get("strategy") == "ddp_autocast":
+            factor = {"throughput": 1e-3, "scaling_efficiency": 1e3}.get(row["metric"], 1)
+            row |= {"value": factor * row["value"], "low": None, "high": None}
+    (plot,) = [p for p in section_of(smoke, "data_parallel", found).plots if "strong" in p.name]
+    assert "is the fastest" in plot.caption and "ddp_autocast" not in plot.caption

@@ -13,6 +13,20 @@ rule report:
         "{params.command} {output:q}"
 
 
+# For a rule of the user's that reads summary.csv.
+rule torchrig_summary:
+    input:
+        rules.report.output,
+        rig.stamp("changed"),
+    output:
+        rig.summary_file,
+    localrule: True
+    params:
+        command=rig.command("summary"),
+    shell:
+        "{params.command}"
+
+
 rule paper:
     input:
         rig.results_of(),

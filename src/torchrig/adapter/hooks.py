@@ -4,15 +4,20 @@ pyproject.toml pins the minor versions on which this has been tested.
 """
 
 import inspect
+import logging
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import snakemake
+from snakemake.logging import logger
 from snakemake.settings.enums import RerunTrigger
 
 from torchrig.errors import RigError
 
 _CHOOSING = {"slurm_partition", "constraint", "clusters", "gres", "gpu_model", "slurm_extra"}
+# What Snakemake adds to an error that has been given already.
+_ECHOES = ("Shutting down", "Exiting because", "WorkflowError:\nAt least one job")
 TESTED = "9.27"
 _ATTRIBUTES = ("_prepare_dag", "executor_plugin", "execute", "remote_exec", "dag_settings")
 
@@ -50,6 +55,38 @@ def after_running(workflow: Any, call: Callable[[], None]) -> None:
             call()
 
     workflow.execute = wrapped
+
+
+def hush(workflow: Any, is_ours: Callable[[str], bool]) -> None:
+    """Keep Snakemake's banner, and its account of our rules, for `--verbose` and its log file."""
+
+    def is_shown(message: logging.LogRecord) -> bool:
+        asked = workflow.output_settings.verbose or workflow.output_settings.printshellcmds
+        if asked or not workflow.execution_settings or workflow.dryrun or is_scheduled(workflow):
+            return True
+        if rule := getattr(message, "rule_name", None):
+            return not is_ours(rule)
+        text = message.getMessage()
+        if message.levelno > logging.INFO:
+            return not ("torchrig.study.steps" in text or text.startswith(_ECHOES))
+        return text.startswith("Nothing to be done")
+
+    for handler in logger.handlers:
+        if handler.name == "DefaultStreamHandler":
+            handler.addFilter(is_shown)
+
+
+def snakefiles(workflow: Any) -> list[Path]:
+    """The main one first."""
+    included = [Path(file.get_path_or_uri(secret_free=True)) for file in workflow.included]
+    return list(
+        dict.fromkeys(path.absolute() for path in [Path(workflow.main_snakefile), *included])
+    )
+
+
+def planned_rules(workflow: Any) -> set[str]:
+    """Those that the targets depend on, whether or not they had to run."""
+    return {job.rule.name for job in workflow.dag.jobs}
 
 
 def is_scheduled(workflow: Any) -> bool:

@@ -37,11 +37,17 @@ class Rig:
         self.runtime: runtime.Runtime | None = None
         self.targets: set[str] = set()
         self.reused: dict[str, str] = {}  # by job: where a result from elsewhere came from
+        hooks.hush(workflow, self._is_ours)
         hooks.before_planning(workflow, self._plan)
         hooks.after_running(workflow, self._finish)
 
     def stamp(self, step: str) -> str:
         return str(self.stamps.of_step(step))
+
+    @property
+    def summary_file(self) -> str:
+        """As a rule of the user's would name it."""
+        return str(Path(self.study.settings.results, "summary.csv").expanduser())
 
     def job_output(self, name: str) -> str:
         return self.stamp(f"jobs/{name}.sweep/{{point}}" if name in self.swept else f"jobs/{name}")
@@ -104,6 +110,7 @@ class Rig:
                 reasons=reasons,
                 submitted=submitted,
                 targets=sorted(self.targets),
+                snakefiles=hooks.snakefiles(self.workflow),
             )
             self.invocation.publish(plan)
 
@@ -146,17 +153,26 @@ class Rig:
         reuse, reasons = Reuse(prints, accept, dry_run=self._is_rehearsal()), {}
         for job in jobs:
             # A job that this run is not about keeps its latest record, whatever history holds.
-            is_wanted = bool(self.targets & {*_WHOLE, job.name})
+            is_wanted = bool(self.targets & {*_WHOLE, job.name}) or self._has_users_target()
             if why := reuse.why_run(job, from_history=is_wanted):
                 reasons[job.key] = why
         self.reused = reuse.notes
         return reasons
+
+    def _is_ours(self, rule: str) -> bool:
+        return rule in {*_WHOLE, "image", *self.names} or rule.startswith("torchrig_")
+
+    def _has_users_target(self) -> bool:
+        """Which may read summary.csv, and so every result."""
+        return not all(map(self._is_ours, self.targets))
 
     def _is_rehearsal(self) -> bool:
         return not self.workflow.execution_settings or self.workflow.dryrun
 
     def _finish(self) -> None:
         """Sum up, and fail the run if any result did. Jobs themselves always exit with 0."""
+        if "report" in hooks.planned_rules(self.workflow):
+            self.targets.add("report")
         with refusing():
             lines, ok = summary.of_run(self.study, self._jobs_asked_for(), self.targets)
         asked_for = [job.key for job in self.study.jobs if self.targets & {*_WHOLE, job.name}]

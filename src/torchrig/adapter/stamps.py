@@ -5,9 +5,10 @@ which is made or removed here to match the record. Snakemake deletes a job's out
 runs and after it fails, so no result is ever one of them.
 """
 
+import time
 from pathlib import Path
 
-from torchrig.files import digest
+from torchrig.files import digest, write_atomic
 from torchrig.study import freshness
 from torchrig.study.digests import STATE
 from torchrig.study.jobs import Job, Study
@@ -28,7 +29,11 @@ class Stamps:
         """`stale` holds the keys of the jobs that must run."""
         for job in self.study.jobs:
             _set(self.of_job(job), is_current=job.key not in stale)
-        _set(self.of_step("report"), is_current=not stale and freshness.is_current(self.study))
+        is_current = not stale and freshness.is_current(self.study)
+        _set(self.of_step("report"), is_current=is_current)
+        # Snakemake remakes no missing file for an output that exists, but it does heed a newer one.
+        if not (is_current and self.of_step("changed").exists()):
+            write_atomic(self.of_step("changed"), str(time.time_ns()))  # it compares contents too
 
 
 def _set(stamp: Path, *, is_current: bool) -> None:

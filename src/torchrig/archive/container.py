@@ -94,7 +94,11 @@ def results_in(folder: Path, manifest: dict[str, Any]) -> Results:
         for found in records.values():
             found["artifacts"] = [*map(_inside, found["artifacts"])]
         traces = [folder / _inside(name) for name in manifest["traces"]]
-        return Results(folder / "results", records, list(manifest["claims"]), traces)
+        presentation = dict(manifest.get("presentation", {}))
+        for name in [*presentation.get("figures", {}), *presentation.get("tables", {})]:
+            _inside(name)
+        claims = list(manifest["claims"])
+        return Results(folder / "results", records, claims, traces, presentation=presentation)
     except (KeyError, TypeError, OSError) as error:
         raise RigError(f"The archive's {MANIFEST} does not fit its files: {error}") from None
 

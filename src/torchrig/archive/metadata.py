@@ -24,6 +24,12 @@ class Citation:
     license: str
 
 
+def day_of(results: Results) -> str:
+    return str(
+        max((found["started"][:10] for found in results.records.values()), default="1980-01-01")
+    )
+
+
 def citation_files(about: Citation, results: Results, day: str) -> dict[str, str]:
     people = [[part.strip() for part in name.split(",", 1)] for name in about.authors]
     cff = {

@@ -5,10 +5,9 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torchrig import __version__, locations
-from torchrig.archive import container, metadata
+from torchrig.archive import container, drawn, metadata
 from torchrig.archive.scrub import Scrubber
 from torchrig.errors import RigError
 from torchrig.files import file_digest, write_atomic, write_json
@@ -45,10 +44,8 @@ def write(contents: Contents, scrubber: Scrubber, *, save_image: bool) -> list[s
     with tempfile.TemporaryDirectory(prefix=".draft-", dir=folder) as scratch:
         stage, draft = Path(scratch) / "crate", Path(scratch) / "draft.zip"
         _copy_files(contents, scrubber, stage)
-        results = _redraw(contents, scrubber.data(contents.results.claims), stage)
-        day = max(
-            (found["started"][:10] for found in results.records.values()), default="1980-01-01"
-        )
+        results = _redraw(contents, scrubber, stage)
+        day = metadata.day_of(results)
         _describe(contents.citation, stage, results, day)
         container.pack(stage, draft)
         checksum = file_digest(stage / container.SUMS)[:12]
@@ -79,7 +76,7 @@ def _copy_files(contents: Contents, scrubber: Scrubber, stage: Path) -> None:
             scrubber.copy(source, stage / "results" / key / name)
 
 
-def _redraw(contents: Contents, claims: list[Any], stage: Path) -> Results:
+def _redraw(contents: Contents, scrubber: Scrubber, stage: Path) -> Results:
     """Everything is redrawn from the scrubbed records, so the archive agrees with itself."""
     environments = [found["environment"] for found in contents.results.records.values()]
     manifest = {
@@ -87,7 +84,9 @@ def _redraw(contents: Contents, claims: list[Any], stage: Path) -> Results:
         "torchrig": __version__,
         "table_layout": paper.TABLE_LAYOUT,
         "jobs": list(contents.results.records),
-        "claims": claims,
+        "claims": scrubber.data(contents.results.claims),
+        "presentation": scrubber.data(contents.results.presentation),
+        "drawn_with": drawn.libraries(),
         "traces": [f"study/{name}" for name in contents.traces],
         "python_path": [f"study/{name}" for name in contents.python_path],
         "image_ids": sorted({each["image_id"] for each in environments if each.get("image_id")}),

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrig.errors import nearest
-from torchrig.params import dtype_name
 from torchrig.record import Row, doubt, number
 from torchrig.report import numbers
 from torchrig.report.document import Table
-from torchrig.results.records import Results, distinct
+from torchrig.results.records import Results, distinct, is_exactly, is_typed_as
 
 HOLDS, FAILS, INCONCLUSIVE, ERROR = "holds", "fails", "inconclusive", "error"
 
@@ -58,10 +57,12 @@ def judge(claim: Mapping[str, Any], results: Results) -> Judgement:
     named = [(found, row) for found, row in own if row["metric"] == claim["metric"]]
     wanted = claim.get("labels", {})
     picked = [
-        (f, r) for f, r in named if all(_same(r["labels"].get(k), v) for k, v in wanted.items())
+        (f, r)
+        for f, r in named
+        if all(is_typed_as(r["labels"].get(k), v) for k, v in wanted.items())
     ]
     if len(picked) > 1:  # `layer: 1` and `layer: "1"` may both be there
-        exact = [pair for pair in picked if _exactly(pair[1]["labels"], wanted)]
+        exact = [pair for pair in picked if is_exactly(pair[1]["labels"], wanted)]
         picked = exact or picked
     if not picked and (absent := [job for job in jobs if job["status"] != "ok"]):
         return Judgement(
@@ -102,21 +103,6 @@ def _bounds(claim: Mapping[str, Any]) -> tuple[float, float]:
 
 def _fate(found: Mapping[str, Any]) -> str:
     return {"failed": "failed a check", "skipped": "was skipped"}.get(found["status"], "crashed")
-
-
-def _exactly(labels: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
-    return all(repr(labels[name]) == repr(value) for name, value in wanted.items())
-
-
-def _same(label: Any, typed: Any) -> bool:
-    if label is None or str(label) == str(typed):
-        return label is not None
-    for convert in (float, dtype_name):
-        try:
-            return bool(convert(label) == convert(typed))
-        except (TypeError, ValueError):
-            continue
-    return False
 
 
 def _why_not_one(

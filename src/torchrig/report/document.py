@@ -1,13 +1,16 @@
 """What a report is made of, before it becomes HTML, Markdown or LaTeX. All text here is plain."""
 
+import itertools
+import re
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from torchrig.locations import PACKAGE
+from torchrig.report.looks import Looks
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,28 @@ class Table:
     rows: list[list[str]]
     labels: int = 1  # leading columns that name a row; the rest are figures
     shown: bool = False  # or else folded away
+    # What each figure column prints, by its place: a row in the column's unit, or None, per line.
+    numbers: dict[int, list[Mapping[str, Any] | None]] = field(default_factory=dict)
+    bold: frozenset[tuple[int, int]] = frozenset()  # (line, column)
+    name: str = ""  # of an author's table, and so of its files
+    wide: bool = True  # in a paper, it spans both columns
+    groups: list[str] = field(default_factory=list)  # what neighbouring columns' names begin with
+
+    @property
+    def spans(self) -> list[tuple[str, int]]:
+        """An upper line of headings, each with its number of columns, if there are groups."""
+        if not any(self.groups):
+            return []
+        return [(group, len(list(same))) for group, same in itertools.groupby(self.groups)]
+
+    @property
+    def headings(self) -> list[str]:
+        """The lower line."""
+        groups = self.groups or [""] * len(self.columns)
+        return [
+            column.removeprefix(f"{group}, ") if group else column
+            for column, group in zip(self.columns, groups, strict=True)
+        ]
 
 
 @dataclass(frozen=True)
@@ -25,6 +50,9 @@ class Plot:
     caption: str  # the finding; the hardware is added to it
     draw: Callable[[Any], None]  # on matplotlib axes
     height_in: float = 2.3
+    title: str = ""  # what it shows, and of which model
+    looks: Looks | None = None
+    wide: bool = False
 
 
 @dataclass(frozen=True)
@@ -36,11 +64,15 @@ class Code:
 Item = str | Table | Plot | Code  # a str is a sentence, and a section's first is its headline
 
 
+def naming(model: str, plot: Plot) -> Plot:
+    return plot if model in plot.title else replace(plot, title=f"{plot.title}: {model}")
+
+
 def of_model(model: str, items: Iterable[Item]) -> Iterator[Item]:
     """Where one job has several models, everything says which it is about."""
     for item in items:
         if isinstance(item, Plot):
-            yield replace(item, name=f"{item.name}-{model}", caption=f"{model}: {item.caption}")
+            yield naming(model, replace(item, name=f"{item.name}-{model}"))
         elif isinstance(item, str):
             yield item if model in item else f"{model}: {item}"
         else:
@@ -77,6 +109,18 @@ class Section:
         return [item for item in self.items if isinstance(item, str)]
 
     @property
+    def bullets(self) -> list[str]:
+        """The sentences that no caption says."""
+        captions = " ".join(plot.caption for plot in self.plots)
+        bullets = []
+        for text in self.sentences:
+            scope = re.match(r"(?:(?:With|On|In) [^:]*: )*", text)[0]  # type: ignore[index]
+            parts = re.split(r"(?<=\.) (?=[A-Z])", text.removeprefix(scope))
+            if rest := [part for part in parts if part not in captions]:
+                bullets.append(scope + " ".join(rest))
+        return bullets
+
+    @property
     def plots(self) -> list[Plot]:
         return [item for item in self.items if isinstance(item, Plot)]
 
@@ -94,13 +138,18 @@ class Document:
     title: str
     lead: list[str]  # where and how it ran
     sections: list[Section]
-    tables: list[Table] = field(default_factory=list)  # on the first screen, or folded at the end
+    tables: list[Table] = field(default_factory=list)  # of the whole study
     problems: list[str] = field(default_factory=list)  # mistakes that fail the run
-
     warnings: list[str] = field(default_factory=list)  # that a reader must see first
+    claims: Table | None = None
+    authored: Section = field(default_factory=lambda: Section("figures and tables"))
+
+    @property
+    def all_sections(self) -> list[Section]:
+        return [self.authored, *self.sections]
 
     @property
     def not_drawn(self) -> list[str]:
         return [
-            f"{section.name}: {text}" for section in self.sections for text in section.not_drawn
+            f"{section.name}: {text}" for section in self.all_sections for text in section.not_drawn
         ]

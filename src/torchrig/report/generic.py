@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
 
 import pandas as pd
 
 from torchrig.record import Row
 from torchrig.report import numbers, plots
 from torchrig.report.document import Item, Plot
+from torchrig.report.looks import metric_title, series_name
 from torchrig.report.tables import words
 from torchrig.results import frames
 from torchrig.results.records import distinct, told_apart
@@ -17,7 +17,7 @@ MOST_PLOTS, MOST_SERIES, MOST_BARS = 16, 8, 24
 
 
 def view(rows: Sequence[Row], swept: Sequence[str]) -> Iterator[Item]:
-    frame = frames.finite(frames.of_rows(told_apart(rows)))
+    frame = frames.of_rows(told_apart(rows))
     label_sets = frame[frames.ROW].map(lambda row: tuple(sorted(row["labels"])))
     grouped = frame.groupby([frame["metric"], frame["unit"], label_sets], sort=False)
     groups = [frames.rows_of(group) for _, group in grouped]
@@ -33,11 +33,17 @@ def view(rows: Sequence[Row], swept: Sequence[str]) -> Iterator[Item]:
 
 def _sentence(rows: Sequence[Row]) -> str:
     metric = words(rows[0]["metric"])
-    least, most = (pick(rows, key=lambda row: row["value"]) for pick in (min, max))
+    known = [row for row in rows if row["value"] is not None]
     if len(rows) == 1:
-        return f"{metric} is {_with_labels(least)}."
+        return f"{metric} is {_with_labels(rows[0])}."
+    if not known:
+        return f"{metric} is NaN or infinite in all {len(rows)} rows."
+    least, most = (pick(known, key=lambda row: row["value"]) for pick in (min, max))
+    if len(known) < len(rows):
+        lost = next(row for row in rows if row["value"] is None)
+        metric = f"{metric} is {_with_labels(lost)}. Where it is finite, it"
     if least["value"] == most["value"]:
-        return f"{metric} is {numbers.quantity(least)} in all {len(rows)} rows."
+        return f"{metric} is {numbers.quantity(least)} in all {len(known)} rows."
     return f"{metric} runs from {_with_labels(least)} to {_with_labels(most)}."
 
 
@@ -53,14 +59,36 @@ def _with_labels(row: Row) -> str:
 def _plot(rows: Sequence[Row], swept: Sequence[str]) -> Plot:
     labels = frames.label_texts(rows)
     counts = labels.nunique()
-    varied = [name for name in labels.columns if counts[name] > 1]
+    varied = _without_echoes(labels, [name for name in labels.columns if counts[name] > 1])
     axes = [
         name for name in varied if _is_quantity(name, rows) and (name in swept or counts[name] > 2)
     ]
     if not axes:
         return _bars(rows, varied or list(labels.columns))
     x = max(axes, key=lambda name: (name in swept, counts[name]))
-    return _lines(rows, x, _series_labels(labels, x, varied))
+    series = [name for name in varied if name != x and not _follows(labels, name, x, rows)]
+    if series and len(labels.drop_duplicates(series)) == len(rows):  # no line would have two points
+        return _bars(rows, varied)
+    return _lines(rows, x, series)
+
+
+def _without_echoes(labels: pd.DataFrame, names: list[str]) -> list[str]:
+    """A sweep's `sweep_model` only says again what `model` says."""
+    kept: list[str] = []
+    for name in sorted(names, key=lambda name: name.startswith("sweep_")):
+        echoes = name.startswith("sweep_") and name.removeprefix("sweep_") in kept
+        if not (echoes and _decides(labels, name.removeprefix("sweep_"), name)):
+            kept.append(name)
+    return [name for name in names if name in kept]
+
+
+def _decides(labels: pd.DataFrame, one: str, other: str) -> bool:
+    return bool(labels[other].groupby(labels[one]).nunique().max() == 1)
+
+
+def _follows(labels: pd.DataFrame, name: str, x: str, rows: Sequence[Row]) -> bool:
+    """A number that changes in step with x is another name for x. A model never is."""
+    return _is_quantity(name, rows) and _decides(labels, x, name) and _decides(labels, name, x)
 
 
 def _is_quantity(name: str, rows: Sequence[Row]) -> bool:
@@ -72,39 +100,40 @@ def _is_quantity(name: str, rows: Sequence[Row]) -> bool:
     return name != ours or set(values) != set(range(len(set(values))))
 
 
-def _series_labels(labels: pd.DataFrame, x: str, varied: list[str]) -> list[str]:
-    """A label that x alone decides would cut every line into single points."""
-    return [name for name in varied if labels[name].groupby(labels[x]).nunique().max() > 1]
-
-
 def _bars(rows: Sequence[Row], names: list[str]) -> Plot:
     metric, caption = rows[0]["metric"], _sentence(rows)
+    texts = [name for name in names if isinstance(rows[0]["labels"][name], str)]
+    coloured = next((name for name in ("model", "variant", "dtype", *texts) if name in texts), None)
     if len(rows) > MOST_BARS:
         caption += f" The first {MOST_BARS} of {len(rows)} rows are shown."
     return plots.bars(
         metric,
         caption,
         rows[:MOST_BARS],
-        lambda labels: _name(names, labels) or words(metric),
+        lambda labels: series_name(names, labels) or words(metric),
         words(metric),
-        colour=lambda labels: labels.get("variant", labels.get("dtype", "")),
+        colour=lambda labels: labels[coloured] if coloured else "",
         baseline=_baseline(rows),
+        title=metric_title(metric),
     )
 
 
 def _lines(rows: Sequence[Row], x: str, names: list[str]) -> Plot:
-    metric, caption, name_of = rows[0]["metric"], _sentence(rows), partial(_name, names)
+    metric, caption, name_of = rows[0]["metric"], _sentence(rows), partial(series_name, names)
     series = distinct(name_of(row["labels"]) for row in rows)
     if len(series) > MOST_SERIES:
         caption += f" The first {MOST_SERIES} of {len(series)} series are shown."
     shown = [row for row in rows if name_of(row["labels"]) in series[:MOST_SERIES]]
-    return plots.lines(metric, caption, shown, x, name_of, words(metric), baseline=_baseline(rows))
-
-
-def _name(names: Sequence[str], labels: dict[str, Any]) -> str:
-    if len(names) == 1 and isinstance(labels[names[0]], str):
-        return str(labels[names[0]])
-    return numbers.label_text({name: labels[name] for name in names})
+    return plots.lines(
+        metric,
+        caption,
+        shown,
+        x,
+        name_of,
+        words(metric),
+        baseline=_baseline(rows),
+        title=f"{metric_title(metric)} by {x}",
+    )
 
 
 def _baseline(rows: Sequence[Row]) -> float | None:

@@ -1,6 +1,7 @@
 """A document as one self-contained HTML page, or as Markdown."""
 
 import base64
+import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -14,12 +15,14 @@ from torchrig.report import plots
 from torchrig.report.document import Document
 
 MOST_ROWS = 1500
+LONG_TABLE = 12  # rows, past which a table starts folded and can be filtered
+OPEN_PLOTS = 4  # of a section; the rest start folded
 
 
 def pictures(document: Document, kind: str = "png") -> dict[str, bytes]:
     """A plot that cannot be drawn leaves its section, which says why."""
     drawn = {}
-    for section in document.sections:
+    for section in document.all_sections:
         for plot in section.plots:
             with section.surviving(plot.name):
                 drawn[plot.name] = plots.render(plot, kind)
@@ -31,8 +34,17 @@ def pictures(document: Document, kind: str = "png") -> dict[str, bytes]:
 def html(document: Document, drawn: Mapping[str, bytes]) -> str:
     encoded = {name: base64.b64encode(data).decode() for name, data in drawn.items()}
     page = environment(None).get_template("page.html.j2")
+    script = environment(None).get_template("page.js.j2").render()
     return page.render(
-        document=document, pictures=encoded, most_rows=MOST_ROWS, url=quote, counted=counted
+        document=document,
+        pictures=encoded,
+        script=script,
+        script_digest=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        most_rows=MOST_ROWS,
+        long_table=LONG_TABLE,
+        open_plots=OPEN_PLOTS,
+        url=quote,
+        counted=counted,
     )
 
 

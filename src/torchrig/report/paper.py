@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from torchrig.errors import RigError
 from torchrig.files import write_set
 from torchrig.record import Row, doubt
 from torchrig.report import (
+    authored,
     claims,
     latex,
     numbers,
@@ -22,7 +24,7 @@ from torchrig.results.records import Results, all_hardware, told_apart
 
 # `torchrig verify` redraws an archive's tables only if they have this layout. Raise it with any
 # change to their names, columns or rounding, or to numbers.tex.
-TABLE_LAYOUT = 2
+TABLE_LAYOUT = 3
 ROWS_PER_FLOAT = 45
 
 
@@ -31,20 +33,25 @@ def write_paper(results: Results, out: Path) -> list[str]:
 
     The numbers of an experiment that failed a check are left out, so that none can be cited.
     """
-    judged = claims.judge_all(results)
-    if errors := [str(each) for each in judged if each.verdict == claims.ERROR]:
+    judged, sound = claims.judge_all(results), _sound(results)
+    document = sections.document(results, only=sound)
+    errors = [str(each) for each in judged if each.verdict == claims.ERROR]
+    if errors := errors + authored.section(results)[1]:
         raise RigError(" ".join(errors))
-    sound = _sound(results)
-    document = sections.document(sound)
     drawn = pages.pictures(document, "pdf")
-    figures = [plot for section in document.sections for plot in section.plots]
+    # The author's captions stand alone. Ours follow a title, which a paper's figure lacks.
+    figures = document.authored.plots + [
+        replace(plot, caption=f"{plot.title}. {plot.caption}")
+        for section in document.sections
+        for plot in section.plots
+    ]
     files: dict[str, str | bytes] = {f"figures/{name}.pdf": data for name, data in drawn.items()}
     files |= number_files(results)
     records = list(sound.records.values())
     shared = {
         "figures": figures,
         "tables": [
-            (name, table, len(table.rows) <= ROWS_PER_FLOAT) for name, table in _tables(sound)
+            (name, table, len(table.rows) <= ROWS_PER_FLOAT) for name, table in _tables(results)
         ],
         "sentences": setup.sentences(sound),
         "was_timed": any("calls_per_sample" in row for _, _, row in sound.rows()),
@@ -62,22 +69,25 @@ def write_paper(results: Results, out: Path) -> list[str]:
         template = pages.environment(latex.text).get_template(f"{name}.tex.j2")
         files[f"{name}.tex"] = template.render(shared)
     write_set(out, files)
-    return document.not_drawn
+    return document.not_drawn + authored.lettering_warnings(results)
 
 
-def number_files(results: Results) -> dict[str, str]:
+def number_files(results: Results, layout: Any = TABLE_LAYOUT) -> dict[str, str]:
     sound = _sound(results)
     files = {"numbers.tex": latex.macros(latex.keys(_named_rows(sound, claims.judge_all(results))))}
-    for name, table in _tables(sound):
-        files[f"tables/{name}.tex"] = latex.tabular(table)
-        files[f"tables/{name}.csv"] = tables.as_csv([table.columns, *table.rows])
+    for name, table in _tables(results):
+        if layout in (1, 2):  # neither fitted to the line, nor with plain numbers
+            tex, csv = latex.tabular(table), tables.table_csv(replace(table, numbers={}))
+        else:
+            tex, csv = latex.fitted(table), tables.table_csv(table)
+        files |= {f"tables/{name}.tex": tex, f"tables/{name}.csv": csv}
     return files
 
 
 def can_redraw(results: Results, layout: object) -> bool:
     """Layout 1 kept one of two rows whose labels print alike, and marked no impossible figure."""
     if layout != 1:
-        return layout == TABLE_LAYOUT
+        return layout in (2, TABLE_LAYOUT)
     if any(doubt(row) for _, _, row in results.rows()):
         return False
     names = [_key(name, row) for name, _, row in results.rows()]
@@ -96,7 +106,9 @@ def _sound(results: Results) -> Results:
 
 
 def _tables(results: Results) -> Iterator[tuple[str, Table]]:
-    taken: set[str] = set()
+    own = authored.section(results, ("tables",))[0].tables
+    yield from ((table.name, table) for table in own)
+    taken, results = {table.name.lower() for table in own}, _sound(results)
     if overall := strategies.table(results):
         where = "; ".join(all_hardware(results.records.values()))
         yield (

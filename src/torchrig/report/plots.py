@@ -1,42 +1,22 @@
 """Figures made for a paper's column. The report shows the very same ones."""
 
 import io
+import itertools
+import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-import pandas as pd
-
+from torchrig.record import number
 from torchrig.report import numbers
 from torchrig.report.document import Plot
+from torchrig.report.lettering import printable, short, shortened, wrapped
+from torchrig.report.looks import Looks, in_a_sentence
 from torchrig.report.numbers import Figure
 
-WIDTH_IN = 3.35
+WIDTH_IN, WIDE_IN = 3.35, 6.9  # one column of a paper, and both
 DPI = 240
-# Okabe and Ito's colour-blind-safe palette, with two of Paul Tol's.
-BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PINK, INDIGO, OLIVE, GREY = "#56B4E9", "#CC79A7", "#332288", "#999933", "#777777"
-_PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INDIGO, OLIVE)
-_FAMILIES = (
-    ("float32", "bfloat16", "float16", "int8", "tf32", "float8", "float64"),
-    (
-        "ddp",
-        "ddp_autocast",
-        "zero1",
-        "fsdp2",
-        "ddp_accumulate",
-        "ddp_fp16_gradients",
-        "nn.DataParallel",
-    ),
-    ("gpipe", "1f1b", "interleaved", "split", "split in one process"),
-    ("own", "dtensor", "sequence", "mesh"),
-    ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "send_receive"),
-    ("forward", "backward", "optimizer"),
-)
-_FIXED = {name: _PALETTE[index] for family in _FAMILIES for index, name in enumerate(family)}
-_ARROWS: dict[str | None, str] = {"higher": " ↑", "lower": " ↓"}
-MARKERS = "os^Dv<>P"
 _STYLE = {
     "font.size": 7,
     "legend.fontsize": 6.5,
@@ -51,19 +31,31 @@ _STYLE = {
     "pdf.fonttype": 42,  # publishers refuse Type 3
     "text.parse_math": False,  # a $ in a label stays a $
 }
+_ARROWS: dict[str | None, str] = {"higher": " ↑", "lower": " ↓"}
+_NOT_FINITE = {"nan": "NaN", "inf": "∞", "-inf": "−∞"}
+_DODGE = 0.014  # of the x axis, between the intervals of neighbouring series
+WHISKERS = {"linewidth": 0.7, "capsize": 1.5, "capthick": 0.7}
 
 Named = Callable[[dict[str, Any]], Any]  # from a row's labels
 
 
 def render(plot: Plot, kind: str) -> bytes:
-    """`kind` is png or pdf. The same plot always gives the same bytes."""
+    """`kind` is png or pdf. The same plot always gives the same bytes.
+
+    A PDF goes into a paper, where the caption gives its title.
+    """
     import matplotlib.figure
     import matplotlib.style
 
+    width_in = WIDE_IN if plot.wide else WIDTH_IN
+    title = textwrap.wrap(short(plot.title, 150), int(15 * width_in)) if kind == "png" else []
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph|constrained_layout")
-        figure = matplotlib.figure.Figure((WIDTH_IN, plot.height_in), layout="constrained")
+        warnings.filterwarnings("ignore", "constrained_layout")
+        size = (width_in, plot.height_in + 0.15 * len(title))
+        figure = matplotlib.figure.Figure(size, layout="constrained")
         plot.draw(figure.add_subplot())
+        if title:
+            figure.suptitle("\n".join(title), x=0.01, ha="left", fontsize=7.5, fontweight="bold")
         data = io.BytesIO()
         undated = {"CreationDate": None} if kind == "pdf" else {}
         figure.savefig(data, format=kind, dpi=DPI, metadata=undated)
@@ -71,14 +63,16 @@ def render(plot: Plot, kind: str) -> bytes:
 
 
 def colours(names: Iterable[Any]) -> dict[Any, str]:
-    """A known variant always has its own colour, and a baseline is grey."""
-    found = {
-        name: GREY if str(name).startswith(("single device", "defaults")) else _FIXED.get(name, "")
-        for name in names
-    }
-    free = [colour for colour in _PALETTE if colour not in found.values()] or list(_PALETTE)
-    unknown = [name for name, colour in found.items() if not colour]
-    return found | {name: free[index % len(free)] for index, name in enumerate(unknown)}
+    """For a plot of our own variants, which have fixed colours."""
+    names = list(names)
+    looks = Looks.of(names)
+    return {name: looks.colour(name) for name in names}
+
+
+def marked(name: str) -> dict[str, str]:
+    """The colour and marker of one of our own variants."""
+    looks = Looks.of([name])
+    return {"color": looks.colour(name), "marker": looks.marker(name)}
 
 
 def legend(
@@ -87,9 +81,10 @@ def legend(
     if handles is None or names is None:
         handles, names = axes.get_legend_handles_labels()
     # matplotlib hides an entry whose name starts with an underscore.
-    shown = [short(f" {name}" if name.startswith("_") else name, 58) for name in names]
-    columns = max(1, min(4, 62 // (7 + max(map(len, shown), default=1))))
-    axes.figure.legend(handles, shown, loc="outside upper center", ncols=columns, columnspacing=1.2)
+    shown = shortened([f" {name}" if name.startswith("_") else name for name in names], 58)
+    room = int(18.5 * axes.figure.get_figwidth())
+    columns = max(1, min(room // 15, room // (7 + max(map(len, shown), default=1))))
+    axes.figure.legend(handles, shown, loc="outside lower center", ncols=columns, columnspacing=1.2)
 
 
 def log_axis(axis: Any, base: int = 10) -> None:
@@ -107,38 +102,75 @@ def log_axis(axis: Any, base: int = 10) -> None:
     axis.set_minor_formatter(NullFormatter())
 
 
-def short(text: Any, length: int = 44) -> str:
-    line = "".join(c if c.isprintable() else " " for c in str(text))
-    return line if len(line) <= length else line[: length - 1] + "…"
+def value_axis(axis: Any, rows: Sequence[Figure], divisor: float, scale: str | None) -> None:
+    """A wide range gets a log axis. Otherwise it starts at 0, and a count has whole ticks."""
+    from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-
-def _wrapped(text: str, width: int = 30) -> str:
-    """A long name breaks after an underscore, where it has one."""
-    if len(text) > width and " " not in text and (cut := text.rfind("_", 10, width) + 1):
-        text = f"{text[:cut]} {text[cut:]}"
-    return textwrap.fill(text, width)
+    values = [row["value"] for row in finite(rows)]
+    if not values:
+        return
+    if scale == "log" or (scale is None and min(values) > 0 and max(values) > 30 * min(values)):
+        log_axis(axis)
+        return
+    if min(values) >= 0:
+        getattr(axis.axes, f"set_{axis.axis_name}lim")(0, 1.06 * axis.get_view_interval()[1])
+    if rows[0].get("discrete") and divisor == 1:
+        axis.set_major_locator(MaxNLocator(5, integer=True))
+    if 1e3 <= max(values) / divisor < 1e7:
+        axis.set_major_formatter(StrMethodFormatter("{x:,.7g}"))
 
 
 def titled(name: str, unit: str, better: str | None = None) -> str:
     """An arrow points the better way, as it does in the field's tables."""
+    name = short(name, 48)
     if unit:
-        name += f" ({'×' if unit == 'x' else unit})"
-    return short(name, 60) + _ARROWS.get(better, "")
+        name += f" ({'×' if unit == 'x' else short(unit, 24)})"
+    return name + _ARROWS.get(better, "")
 
 
-def _whole_ticks(axis: Any, rows: Sequence[Figure], divisor: float) -> None:
-    """No tick lies between two values of a count."""
-    from matplotlib.ticker import MaxNLocator
+def title_of(what: str, rows: Sequence[Figure]) -> str:
+    models = [str(row["labels"]["model"]) for row in rows if "model" in row["labels"]]
+    models = list(dict.fromkeys(models))
+    if len(models) > 3:
+        return f"{what}: {', '.join(models[:2])} and {len(models) - 2} more models"
+    return f"{what}: {', '.join(models)}" if models else what
 
-    if rows[0].get("discrete") and divisor == 1 and axis.get_scale() == "linear":
-        axis.set_major_locator(MaxNLocator(5, integer=True))
+
+def finite(rows: Iterable[Figure]) -> list[Figure]:
+    return [row for row in rows if row["value"] is not None]
+
+
+def not_finite(row: Figure) -> str:
+    return _NOT_FINITE[str(number(row))]
+
+
+def gaps_note(rows: Sequence[Figure]) -> str:
+    """For a caption, so it begins with a space."""
+    if count := len(rows) - len(finite(rows)):
+        return f" {count} of {len(rows)} values are NaN or infinite, and are marked so."
+    return ""
+
+
+def heights(rows: Sequence[Figure], divisor: float) -> list[float]:
+    """NaN where there is no value, which breaks a line there."""
+    return [math.nan if row["value"] is None else row["value"] / divisor for row in rows]
 
 
 def arms(rows: Sequence[Figure], divisor: float = 1.0) -> list[list[float]]:
-    return [
-        [0 if row.get(end) is None else abs(row[end] - row["value"]) / divisor for row in rows]
-        for end in ("low", "high")
-    ]
+    def arm(row: Figure, end: str) -> float:
+        if row.get(end) is None or row["value"] is None:
+            return 0
+        return float(abs(row[end] - row["value"]) / divisor)
+
+    return [[arm(row, end) for row in rows] for end in ("low", "high")]
+
+
+def mark_gap(axes: Any, x: float, text: str, colour: str, line: int = 0) -> None:
+    """At the top of the plot. `line` keeps the marks of several series apart."""
+    place = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
+    style = {"color": colour, "ha": "center", "va": "top", "fontsize": 6, "fontweight": "bold"}
+    axes.annotate(text, (x, 1), (0, -7 * line), **place, **style)
+    axes.axvline(x, color=colour, linewidth=0.5, linestyle=":")
 
 
 def bars(
@@ -151,38 +183,44 @@ def bars(
     colour: Named | None = None,
     baseline: float | None = None,
     marks: tuple[str, Sequence[float | None]] | None = None,
+    title: str | None = None,
 ) -> Plot:
     """A bar for each row, with its interval. `marks` are what theory expects of each."""
     divisor, unit = numbers.scale(rows[0]["unit"], (row["value"] for row in rows))
-    ticks = [_wrapped(short(label(row["labels"]), 56)) for row in rows]
+    keys = [colour(row["labels"]) if colour else "" for row in rows]
+    looks, texts = Looks.of(keys), [label(row["labels"]) for row in rows]
 
     def draw(axes: Any) -> None:
-        keys = [(colour or (lambda _: ""))(row["labels"]) for row in rows]
-        palette, places = colours(keys), range(len(rows))
+        places = range(len(rows))
         axes.barh(
             places,
-            [row["value"] / divisor for row in rows],
+            heights(rows, divisor),
             0.68,
             xerr=arms(rows, divisor) if any(row.get("low") is not None for row in rows) else None,
-            color=[palette[key] for key in keys],
-            error_kw={"linewidth": 0.7, "capsize": 1.5, "capthick": 0.7},
+            color=[looks.colour(key) for key in keys],
+            error_kw=WHISKERS,
         )
+        for place, row in enumerate(rows):
+            if row["value"] is None:
+                axes.text(0, place, f" {not_finite(row)}", va="center", fontweight="bold")
         if baseline is not None:
             axes.axvline(baseline / divisor, color="black", linewidth=0.7, linestyle="--")
         if marks:
             known = [(x / divisor, y) for y, x in enumerate(marks[1]) if x is not None]
             axes.plot(*zip(*known, strict=True), "kD", markerfacecolor="white", label=marks[0])
             legend(axes)
-        axes.set_yticks(places, ticks)
-        axes.set(xlabel=titled(axis, unit, rows[0].get("better")), ylim=(len(rows) - 0.4, -0.6))
+        axes.set_yticks(places, map(wrapped, shortened([*map(looks.printed, texts)], 56)))
+        xlabel = titled(looks.printed(axis), unit, rows[0].get("better"))
+        axes.set(xlabel=xlabel, ylim=(len(rows) - 0.4, -0.6))
         axes.locator_params(axis="x", nbins=5)
-        _whole_ticks(axes.xaxis, rows, divisor)
+        value_axis(axes.xaxis, rows, divisor, "linear")
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
 
-    step = 0.24 if any("\n" in tick for tick in ticks) else 0.17
-    margins_in = 0.75 if marks else 0.55
-    return Plot(name, caption, draw, margins_in + step * max(len(rows), 2))
+    step = 0.24 if any(len(printable(text)) > 30 for text in texts) else 0.17
+    height_in = (0.75 if marks else 0.55) + step * max(len(rows), 2)
+    title = title_of(title or axis, rows)
+    return Plot(name, caption + gaps_note(rows), draw, height_in, title, looks)
 
 
 def lines(
@@ -195,38 +233,68 @@ def lines(
     *,
     x_axis: str | None = None,
     baseline: float | None = None,
+    title: str | None = None,
+    scales: tuple[str | None, str | None] = (None, None),
+    joined: bool = True,
 ) -> Plot:
     """A line for each series over the numeric label `x`. A wide range gets a log axis."""
     divisor, unit = numbers.scale(rows[0]["unit"], (row["value"] for row in rows))
-    ordered = pd.Series(sorted(rows, key=lambda row: row["labels"][x]), dtype=object)
-    names = [str(series(row["labels"])) for row in ordered]
-    groups = {key: list(own) for key, own in ordered.groupby(pd.Series(names), sort=False)}
-    places = sorted({row["labels"][x] for row in rows})
-    values = [row["value"] for row in rows]
+    groups: dict[str, list[Figure]] = {str(series(row["labels"])): [] for row in rows}
+    for row in sorted(rows, key=lambda row: row["labels"][x]):
+        groups[str(series(row["labels"]))].append(row)
+    looks, places = Looks.of(groups), sorted({row["labels"][x] for row in rows})
+    is_wide = places[0] > 0 and places[-1] >= 4 * places[0]
+    is_log = scales[0] == "log" or (scales[0] is None and is_wide)
+    step = _DODGE if _intervals_overlap(rows, x) else 0
+
+    def beside(place: float, index: int) -> float:
+        shift = step * (index - (len(groups) - 1) / 2)
+        if is_log:
+            return float(place * (places[-1] / places[0]) ** shift)
+        return float(place + (places[-1] - places[0] or 1) * shift)
 
     def draw(axes: Any) -> None:
-        palette, handles = colours(groups), []
+        handles = []
         for index, (key, own) in enumerate(groups.items()):
-            points = [row["labels"][x] for row in own], [row["value"] / divisor for row in own]
-            style = {"color": palette[key], "marker": MARKERS[index % 8], "elinewidth": 0.7}
-            handles.append(axes.errorbar(*points, arms(own, divisor), **style)[0])
+            xs = [beside(row["labels"][x], index) for row in own]
+            style = {"color": looks.colour(key), "marker": looks.marker(key), "elinewidth": 0.7}
+            style["linestyle"] = "-" if joined else "none"
+            handles.append(axes.errorbar(xs, heights(own, divisor), arms(own, divisor), **style)[0])
+            for row in own:
+                if row["value"] is None:
+                    mark_gap(axes, row["labels"][x], not_finite(row), looks.colour(key), index)
         if baseline is not None:
             axes.axhline(baseline / divisor, color="black", linewidth=0.7, linestyle="--")
-        if places[0] > 0 and places[-1] >= 4 * places[0]:
+        if is_log:
             log_axis(axes.xaxis, 2 if places[0] >= 1 else 10)
         if len(places) <= 7:
-            sizes = [
-                numbers.amount(at, "B") if x == "bytes" else numbers.plain(at) for at in places
-            ]
-            axes.set_xticks(places, sizes)
-        if min(values) > 0 and max(values) > 30 * min(values):
-            log_axis(axes.yaxis)
-        elif min(values) >= 0:
-            axes.set_ylim(0, 1.06 * axes.get_ylim()[1])
-        _whole_ticks(axes.yaxis, rows, divisor)
-        axes.set(xlabel=short(x_axis or x, 60), ylabel=titled(axis, unit, rows[0].get("better")))
+            axes.set_xticks(places, _ticks(places, "B" if x == "bytes" else ""))
+        value_axis(axes.yaxis, rows, divisor, scales[1])
+        ylabel = titled(looks.printed(axis), unit, rows[0].get("better"))
+        axes.set(xlabel=short(looks.names.get(x) or x_axis or x, 60), ylabel=ylabel)
         axes.grid()
-        if any(key != "" for key in groups):
-            legend(axes, handles, [str(key) for key in groups])
+        if any(groups):
+            legend(axes, handles, [looks.printed(key) for key in groups])
 
-    return Plot(name, caption, draw)
+    title = title_of(title or f"{axis} by {in_a_sentence(x_axis or x)}", rows)
+    return Plot(name, caption + gaps_note(rows), draw, title=title, looks=looks)
+
+
+def _intervals_overlap(rows: Sequence[Figure], x: str) -> bool:
+    """Or come so near that one series' marker would cover another's."""
+    rows = finite(rows)
+    near = 0.03 * max((abs(row["value"]) for row in rows), default=0)
+    below, above = arms(rows)
+    spans = sorted(
+        (row["labels"][x], row["value"] - down, row["value"] + up)
+        for row, down, up in zip(rows, below, above, strict=True)
+    )
+    return any(a[0] == b[0] and b[1] <= a[2] + near for a, b in itertools.pairwise(spans))
+
+
+def _ticks(places: Sequence[float], unit: str) -> list[str]:
+    """With as many digits as it takes to tell them apart."""
+    choices = [[numbers.plain(at, digits) for at in places] for digits in (3, 6, 17)]
+    if unit:
+        choices.insert(0, [numbers.amount(at, unit) for at in places])
+    return next((ticks for ticks in choices if len(set(ticks)) == len(ticks)), choices[-1])

@@ -2,13 +2,24 @@
 
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torchrig.record import BUSY, IMPOSSIBLE, Record, Row, doubt, free_name
-from torchrig.report import claims, generic, numbers, setup, strategies, tables, views
-from torchrig.report.document import Document, Item, Plot, Section, Table
+from torchrig.report import (
+    authored,
+    claims,
+    generic,
+    looks,
+    numbers,
+    setup,
+    strategies,
+    tables,
+    views,
+)
+from torchrig.report.document import Document, Item, Plot, Section, Table, naming
 from torchrig.report.views import trace
 from torchrig.results.parts import parts_of
 from torchrig.results.records import (
@@ -28,8 +39,10 @@ MOST_POINTS = 8  # of a sweep, that get the experiment's own figures
 _GRAVITY = ("skipped", "ok", "failed", "crashed")
 
 
-def document(results: Results) -> Document:
-    sections = [_section(name, jobs, results.folder) for name, jobs in results.entries().items()]
+def document(results: Results, only: Results | None = None) -> Document:
+    """`only` narrows the jobs that get a section."""
+    entries = (only or results).entries()
+    sections = [_section(name, jobs, results.folder) for name, jobs in entries.items()]
     judged = claims.judge_all(results)
     problems = [str(each) for each in judged if each.verdict == claims.ERROR]
     lead = setup.sentences(results)
@@ -42,22 +55,51 @@ def document(results: Results) -> Document:
         analysed = analyse_all(results.traces, pictures=True)
         sections += trace.sections(analysed)
         problems += [f"Trace: {text}" for text in analysed["errors"]]
+    own, mistakes = authored.section(results)
     overall = [
-        claims.table(judged) if judged else None,
-        strategies.table(results),
-        setup.table(results),
+        table for table in (strategies.table(results), setup.table(results)) if table and table.rows
     ]
-    notes = {key: busy_note(key, found) for key, found in results.records.items()}
-    warnings = [f"{key}: {note}" for key, note in notes.items() if note]
+    named(sections, [plot.name for plot in own.plots])
+    every = [plot.looks for section in (own, *sections) for plot in section.plots if plot.looks]
+    names = results.presentation.get("names", {})
+    for spelling in (tables.words, looks.metric_title):  # as our own plots print a metric
+        names = names | {spelling(name): text for name, text in names.items()} | names
+    looks.harmonize(every, names)
+    for section in sections:
+        section.items = [
+            replace(item, title=looks.printed_title(item.title, names))
+            if isinstance(item, Plot)
+            else item
+            for item in section.items
+        ]
+    warnings = _warnings(results, sections) + authored.lettering_warnings(results)
+    verdicts = claims.table(judged) if judged else None
+    return Document(TITLE, lead, sections, overall, problems + mistakes, warnings, verdicts, own)
+
+
+def _warnings(results: Results, sections: list[Section]) -> list[str]:
+    """Each section's first alarm, and one line for all that a busy machine disturbed."""
+    busy = {key: note for key, found in results.records.items() if (note := busy_note(key, found))}
+    warnings = [f"{key}: {note}" for key, note in busy.items()]
+    if len(busy) > 2:
+        entries = distinct(key.partition("/")[0] for key in busy)
+        warnings = [
+            f"Numbers of {', '.join(entries)} came from a busy machine, and are marked. To measure"
+            f" again when it is quiet: snakemake --cores 1 {' '.join(entries)} --force"
+        ]
+    for section in sections:
+        alarms = [text for text in section.alarms if not text.endswith(tuple(busy.values()))]
+        if alarms:
+            more = f" ({len(alarms) - 1} more below.)" if alarms[1:] else ""
+            warnings.append(f"{section.name}: {alarms[0]}{more}")
     if len(warnings) > MOST_WARNINGS:
-        warnings[MOST_WARNINGS:] = [f"... and in {len(warnings) - MOST_WARNINGS} more jobs."]
-    shown = [table for table in overall if table and table.rows]
-    return Document(TITLE, lead, named(sections), shown, problems, warnings)
+        warnings[MOST_WARNINGS:] = [f"... and {len(warnings) - MOST_WARNINGS} more, below."]
+    return warnings
 
 
-def named(sections: list[Section]) -> list[Section]:
+def named(sections: list[Section], reserved: Iterable[str] = ()) -> list[Section]:
     """Gives each plot a name that is unique, and safe for a file."""
-    taken: set[str] = set()
+    taken = {name.lower() for name in reserved}
     for section in sections:
         for index, item in enumerate(section.items):
             if isinstance(item, Plot):
@@ -117,12 +159,21 @@ def _add_views(section: Section, view: str, jobs: dict[str, Record], folder: Pat
             device = part.environment["device"] if len(parts) > 1 else None
             with section.surviving(f"the figures of {key}"):
                 items = list(views.VIEWS[view](part))
+                if len(models := part.tables.get("Models", [])) == 1:
+                    items = [_naming(models[0]["model"], item) for item in items]
                 where = _where(part.where, part.all_rows)
                 section.items += [_placed(item, where, point, device) for item in items]
     if len(ran) > MOST_POINTS:
         section.items.append(
             f"The first {MOST_POINTS} of {len(ran)} points also have figures of their own."
         )
+
+
+def _naming(model: str, item: Item) -> Item:
+    """Unless its title names a subject already, as that of a fixed test of the device does."""
+    if isinstance(item, Plot) and ": " not in item.title and not item.title.startswith("Matmul"):
+        return naming(model, item)
+    return item
 
 
 def _add_remarks(section: Section, key: str, found: Record) -> None:
@@ -133,6 +184,10 @@ def _add_remarks(section: Section, key: str, found: Record) -> None:
         (section.alarms if finding["alarm"] else section.notes).append(at + finding["text"])
     if note := busy_note(key, found):
         section.alarms.append(at + note)
+    if lost := [row for row in labelled(found, "rows") if row["value"] is None]:
+        first = f"{lost[0]['metric']} ({numbers.label_text(lost[0]['labels']) or 'no labels'})"
+        more = f", and so are {len(lost) - 1} more" if lost[1:] else ""
+        section.alarms.append(f"{at}{first} is NaN or infinite{more}.")
     for row in labelled(found, "rows"):
         if warning := doubt(row, (IMPOSSIBLE,)):
             what = f"{row['metric']} ({numbers.label_text(row['labels'])})"
@@ -182,7 +237,9 @@ def _placed(item: Item, where: str, point: dict[str, Any], device: str | None = 
     if isinstance(item, Plot):
         name = "-".join(filter(None, [numbers.label_text(point), device, item.name]))
         caption = " ".join([f"{item.caption} On {where}", *scope])
-        return replace(item, name=name, caption=f"{caption}.")
+        within = ", ".join(filter(None, [numbers.label_text(point), device]))
+        title = f"{item.title} ({within})" if within else item.title
+        return replace(item, name=name, title=title, caption=f"{caption}.")
     if device:
         scope.append(f"on {device}")
     if not scope:

@@ -29,19 +29,25 @@ _COLUMNS = [
 
 
 def table(results: Results) -> Table | None:
-    body = []
+    body, figures = [], []
     for key, found in results.records.items():
         if OUTCOMES in found["tables"] or found.get("uses") in _PARALLEL:
             try:
                 parts = parts_of(found, results.folder / key)
-                body += [[key, *line] for part in parts for line in _lines(part)]
+                lines = [pair for part in parts for pair in _lines(part)]
+                body += [[key, *line] for line, _ in lines]
+                figures += [rows for _, rows in lines]
             except (KeyError, TypeError, AttributeError) as error:  # it must not cost the report
                 line = [key, "", f"Could not be drawn: {error!r}"]
                 body.append(line + [""] * (len(_COLUMNS) - len(line)))
-    return Table(_TITLE, _COLUMNS, body, 4, shown=True) if body else None
+                figures.append([None] * 4)
+    plain = {
+        4 + at: [rows[at] and tables.in_unit(rows[at], 1) for rows in figures] for at in range(4)
+    }
+    return Table(_TITLE, _COLUMNS, body, 4, True, plain) if body else None
 
 
-def _lines(part: Part) -> Iterator[list[str]]:
+def _lines(part: Part) -> Iterator[tuple[list[str], list[Any]]]:
     """A strategy whose checks failed was never timed, and is listed all the same."""
     seen = []
     items: list[Any] = [*part.rows("throughput"), *part.rows("peak_memory"), *part.checks]
@@ -61,7 +67,7 @@ def _lines(part: Part) -> Iterator[list[str]]:
         name = own["strategy"].replace(", micro-batched", "")
         if (own["micro_batches"] or 1) > 1:
             name += f", {own['micro_batches']} micro-batches"
-        yield [
+        line = [
             own["model"],
             name,
             rate["resources"] if rate else f"{own['ranks']} {part.environment['device']} ranks",
@@ -70,3 +76,4 @@ def _lines(part: Part) -> Iterator[list[str]]:
             *(numbers.quantity(size) if size else "" for size in sizes),
             "baseline" if baseline else tables.tally(checks),
         ]
+        yield line, [rate, speedup, *sizes]

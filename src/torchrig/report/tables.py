@@ -9,13 +9,14 @@ from typing import Any
 
 import pandas as pd
 
-from torchrig.record import Check, Row
+from torchrig.record import Check, Row, number
 from torchrig.report import numbers
 from torchrig.report.document import Table
 from torchrig.results import frames
 from torchrig.results.records import Results, device_label, distinct, told_apart
 
 METRICS_PER_TABLE = 3  # with intervals, more would not fit a page
+_FIELDS = ("value", "low", "high")
 _UNITS = {"_s": "s", "_bytes": "B"}
 _NUMBER = re.compile(
     r"[-+]?[\d,]*\.?\d+(e[-+]?\d+)?( \[[-\d.,e ]+\])?( \((busy|impossible|, )+\))?|-inf"
@@ -46,12 +47,30 @@ def pivot(title: str, rows: Sequence[Row], *, shown: bool = False) -> Table:
     cells = pd.concat(columns, axis=1).reindex(frame.index).fillna("")
     body = [labels.groupby(line).first(), cells.groupby(line).agg(_longest)]
     heads = [*map(words, labels.columns), *cells]
-    return Table(title, heads, pd.concat(body, axis=1).to_numpy().tolist(), len(keys), shown)
+    plain = {}
+    for column, (_, own) in enumerate(frame.groupby(["metric", "unit"], sort=False), len(keys)):
+        divisor = _scale(frames.rows_of(own))[0]
+        by_line = dict(zip(line[own.index], frames.rows_of(own), strict=True))
+        plain[column] = [
+            by_line.get(at) and in_unit(by_line[at], divisor) for at in range(line.max() + 1)
+        ]
+    return Table(title, heads, pd.concat(body, axis=1).to_numpy().tolist(), len(keys), shown, plain)
+
+
+def in_unit(row: numbers.Figure, divisor: float) -> Any:
+    """Its value and bounds as a column prints them, but unrounded."""
+    ends = {end: None if row.get(end) is None else row[end] / divisor for end in ("low", "high")}
+    value = number(row)
+    return {"value": value if divisor == 1 else value / divisor, **ends}
+
+
+def _scale(rows: Sequence[Row]) -> tuple[float, str]:
+    return numbers.scale(rows[0]["unit"], (row["value"] for row in rows))
 
 
 def _metric_column(own: pd.DataFrame) -> pd.Series:
     rows = frames.rows_of(own)
-    divisor, unit = numbers.scale(rows[0]["unit"], (row["value"] for row in rows))
+    divisor, unit = _scale(rows)
     cells = [f"{numbers.cell(row, divisor)} {row.get('verdict', '')}".rstrip() for row in rows]
     head = words(rows[0]["metric"])
     return pd.Series(cells, index=own.index, name=f"{head} ({unit})" if unit else head)
@@ -146,6 +165,16 @@ def as_csv(lines: Iterable[Sequence[Any]]) -> str:
     text = io.StringIO()
     csv.writer(text).writerows([safe(cell) for cell in line] for line in lines)
     return text.getvalue()
+
+
+def table_csv(table: Table) -> str:
+    """The printed cells, and after them each figure as three plain numbers."""
+    lines: list[list[Any]] = [list(line) for line in (table.columns, *table.rows)]
+    for column, figures in table.numbers.items():
+        lines[0] += [f"{table.columns[column]} {field}" for field in _FIELDS]
+        for line, figure in zip(lines[1:], figures, strict=True):
+            line += [figure and figure[field] for field in _FIELDS]
+    return as_csv(lines)
 
 
 def summary_csv(results: Results) -> str:

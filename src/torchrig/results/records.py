@@ -8,6 +8,7 @@ from typing import Any
 
 from torchrig import metrics, record
 from torchrig.errors import RigError, counted
+from torchrig.params import dtype_name
 from torchrig.record import Record, Row
 
 NOTE = ".report.json"  # what the study's report was drawn from
@@ -20,6 +21,8 @@ class Results:
     claims: list[dict[str, Any]] = field(default_factory=list)
     traces: list[Path] = field(default_factory=list)
     left_out: list[str] = field(default_factory=list)  # in `folder`, but no longer in the study
+    # The author's `names`, `figures` and `tables`, as the config's schema gives them.
+    presentation: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def entries(self) -> dict[str, dict[str, Record]]:
         """Each entry's jobs: one, or a sweep's."""
@@ -144,3 +147,18 @@ def hardware(environment: Mapping[str, Any], part: Mapping[str, Any]) -> str:
 def all_hardware(records: Iterable[Record]) -> list[str]:
     environments = (each["environment"] for each in records)
     return distinct(hardware(e, part) for e in environments for part in e.get("parts", []))
+
+
+def is_exactly(labels: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    return all(repr(labels[name]) == repr(value) for name, value in wanted.items())
+
+
+def is_typed_as(label: Any, typed: Any) -> bool:
+    if label is None or str(label) == str(typed):
+        return label is not None
+    for convert in (float, dtype_name):
+        try:
+            return bool(convert(label) == convert(typed))
+        except (TypeError, ValueError):
+            continue
+    return False

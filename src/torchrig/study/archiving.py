@@ -1,6 +1,10 @@
 """Decides whether a study may be archived, and what of it goes in."""
 
+from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+from packaging import licenses
 
 from torchrig import locations
 from torchrig.archive import pack
@@ -16,7 +20,11 @@ from torchrig.study.study_files import StudyFiles
 
 
 def write_archive(
-    study: Study, *, scheduled: bool, submitted: dict[str, Any] | None = None
+    study: Study,
+    *,
+    scheduled: bool,
+    submitted: dict[str, Any] | None = None,
+    snakefiles: Sequence[Path] = (),
 ) -> list[str]:
     """Gives lines for the terminal."""
     _require_current(
@@ -32,20 +40,41 @@ def write_archive(
         results=results,
         citation=Citation(about.title, about.authors, about.license),
         config=used.config(),
-        exact=exact | {"Snakefile": locations.BUNDLE / "Snakefile"},
+        exact=exact | _own_snakefiles(study, snakefiles),
         scrubbed={used.place(path): path for path in used.traces},
         traces=[used.place(path) for path in used.listed],
         python_path=used.python_path(),
     )
     warnings = [
         f"Warning: {path} holds your name or home path, and code is archived exactly."
-        for path in used.code
+        for path in [*used.code, *_own_snakefiles(study, snakefiles).values()]
         if scrubber.text(path.read_bytes()) != path.read_bytes()
     ]
     for key, found in results.records.items():
         if found.get("undeclared"):
             warnings.append(f"Warning: {key}: {usage.warning(found['undeclared'])}")
+    try:
+        licenses.canonicalize_license_expression(about.license)
+    except licenses.InvalidLicenseExpression:
+        warnings.append(
+            f"Warning: archive.license {about.license!r} is no SPDX name, such as CC-BY-4.0 or MIT."
+            " Zenodo and citation managers will not know it."
+        )
     return [*warnings, *pack.write(contents, scrubber, save_image=about.save_image)]
+
+
+def _own_snakefiles(study: Study, files: Sequence[Path]) -> dict[str, Path]:
+    """The main one, and what it includes from the study's folder."""
+    main, *included = files or [locations.BUNDLE / "Snakefile"]
+    own = [main, *(path for path in included if not path.is_relative_to(locations.WORKFLOW))]
+    placed = {
+        path.relative_to(study.root).as_posix(): path
+        for path in own
+        if path.is_relative_to(study.root)
+    }
+    if not placed.keys() & {"Snakefile", "workflow/Snakefile"}:  # where a rerun looks
+        placed["Snakefile"] = main
+    return placed
 
 
 def _require_current(prints: Fingerprints) -> None:

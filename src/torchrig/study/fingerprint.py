@@ -14,6 +14,7 @@ from typing import Any
 from torchrig import locations, machine, record, sources
 from torchrig.files import digest, plain
 from torchrig.record import Record
+from torchrig.signature import measuring_digest
 from torchrig.study import downloads
 from torchrig.study.digests import cached_digest
 from torchrig.study.jobs import Job, Study
@@ -40,6 +41,23 @@ def threads(study: Study, job: Job) -> int:
     return min(limit for limit in limits if limit)
 
 
+def asked_for(study: Study, job: Job) -> dict[str, Any]:
+    """The inputs that the config alone decides."""
+    settings = study.settings
+    return {
+        "parameters": job.params,
+        "settings": {"preset": settings.preset, "device": settings.device, "seed": settings.seed},
+        "ranks": [job.ranks, job.nodes, job.repeats],
+        "limits on cores": [settings.threads, job.resources.cpus],
+        "models": job.named.models,
+    }
+
+
+def code_digest(file: Path) -> str:
+    """Of a file of torchrig's. A release that only has another number measures the same."""
+    return digest(re.sub(r"(?m)^__version__ = .*$", "", file.read_text(encoding="utf-8")))[:16]
+
+
 class Fingerprints:
     def __init__(
         self, study: Study, runtime: Runtime | None, submitted: Mapping[str, Any] | None = None
@@ -49,7 +67,7 @@ class Fingerprints:
         `submitted` then holds the inputs that only the submitting process knows.
         """
         self.study, self.runtime, self.submitted = study, runtime, dict(submitted or {})
-        self._digest = cache(self._read_digest)
+        self._digest, self._measuring_digest = cache(self._read_digest), cache(measuring_digest)
         self._version, self._build = cache(_installed_version), cache(sources.build_of)
 
     def inputs(self, job: Job) -> dict[str, Any]:
@@ -57,23 +75,17 @@ class Fingerprints:
         settings = self.study.settings
         files = [*job.named.code, *job.named.data]
         inputs: dict[str, Any] = {
-            "parameters": job.params,
-            "settings": {
-                "preset": settings.preset,
-                "device": settings.device,
-                "seed": settings.seed,
-            },
-            "ranks": [job.ranks, job.nodes, job.repeats],
+            **asked_for(self.study, job),
             "experiment file": self._digest(self.study.file(job)),
+            "experiment code": self._measuring_digest(self.study.file(job)),
             "model or data files": {name: self._named_digest(name) for name in files},
             "hub revisions": {
                 model: downloads.revision(model, weights=model in job.named.pretrained)
                 for model in job.named.hub
             },
-            "limits on cores": [settings.threads, job.resources.cpus],
         }
-        if job.named.models:
-            inputs["models"] = job.named.models
+        if not job.named.models:
+            del inputs["models"]
         if self.runtime is None:
             inputs["resources"] = job.resources.model_dump() | {"threads": settings.threads}
         else:
@@ -102,6 +114,10 @@ class Fingerprints:
     def changes(self, job: Job, old: Record) -> Changes:
         now, then = self.inputs(job), old.get("inputs", {})
         changed = [name for name in now | then if now.get(name) != then.get(name)]
+        only_redrawn = "experiment code" not in changed  # if anything, FIGURES or TABLES changed
+        changed = [name for name in changed if name != "experiment code"]
+        if only_redrawn and "experiment file" in changed:
+            changed.remove("experiment file")
         of_machine = set(_OF_THE_MACHINE)
         revisions = now["hub revisions"].items()
         if all(new in (None, then.get("hub revisions", {}).get(model)) for model, new in revisions):
@@ -113,6 +129,8 @@ class Fingerprints:
         if any(self.worker_code.get(name) != was for name, was in old.get("code", {}).items()):
             changes.work.append("worker code")
         for name, was in old.get("sources", {}).items():
+            if only_redrawn and was == then.get("experiment file") and name == job.uses:
+                continue
             content = self._source_digest(name, old)
             if content is None and name.startswith(("/", "~")):
                 changes.machine.append(name)  # code outside the study, which this machine lacks
@@ -123,11 +141,8 @@ class Fingerprints:
 
     @cached_property
     def worker_code(self) -> dict[str, str]:
-        """Each file's digest. A release that only has another number measures the same."""
         return {
-            file.relative_to(locations.PACKAGE).as_posix(): digest(
-                re.sub(r"(?m)^__version__ = .*$", "", file.read_text(encoding="utf-8"))
-            )[:16]
+            file.relative_to(locations.PACKAGE).as_posix(): code_digest(file)
             for file in locations.worker_files()
         }
 

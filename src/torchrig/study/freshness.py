@@ -27,17 +27,17 @@ def closing_lines(study: Study) -> tuple[list[str], list[str]]:
 
 
 def refresh(study: Study) -> None:
-    from torchrig.report import build, claims
+    from torchrig.report import authored, build, claims
 
     inputs, found = _inputs(study), of_study(study)
     (study.results / NOTE).unlink(missing_ok=True)
     document = build.write_report(found, study.results)
-    figures = [f"figures/{plot.name}.png" for each in document.sections for plot in each.plots]
+    figures = [f"figures/{plot.name}.png" for each in document.all_sections for plot in each.plots]
     note = {
         "inputs": inputs,
         "files": ["report.html", "report.md", "summary.csv", *figures],
         "claims": [str(j) for j in claims.judge_all(found) if j.verdict != claims.ERROR],
-        "not_drawn": document.not_drawn,
+        "not_drawn": document.not_drawn + authored.lettering_warnings(found),
         "problems": document.problems,
     }
     write_json(study.results / NOTE, note)
@@ -55,7 +55,7 @@ def refresh_paper(study: Study) -> list[str]:
             *write_paper(of_study(study), folder),
             f"The paper files follow the report: {folder}",
         ]
-    except RigError:  # a mistake in a claim, which the report shows
+    except RigError:  # a mistake in a claim or a figure, which the report shows
         write_set(folder, {})
         return [f"The paper files in {folder} were out of date, and are removed."]
 
@@ -79,6 +79,7 @@ def _inputs(study: Study) -> str:
         [
             [[job.key, file_digest(study.results / job.key / "record.json")] for job in study.jobs],
             [claim.model_dump() for claim in study.settings.claims],
+            json.dumps(study.presentation, default=str),  # in its own order, which is printed
             [[file.name, cached_digest(file, study.root)] for file in traces],
             [*map(file_digest, code)],
         ]

@@ -13,9 +13,10 @@ from torchrig import locations
 from torchrig.errors import RigError, nearest
 from torchrig.files import digest, from_strict_json
 from torchrig.signature import read_signature
+from torchrig.study import presentation
 from torchrig.study.parameters import Checker, Named, existing_file
 from torchrig.study.schema import Entry, Resources, Settings
-from torchrig.study.values import Spelled, as_used, explain, refusal
+from torchrig.study.values import as_typed, as_used, explain, refusal
 
 MAX_JOBS = 2000
 TAKEN = {"all", "report", "image", "paper", "archive", "archives", "figures", "traces"}
@@ -43,6 +44,7 @@ class Study(BaseModel):
     root: Path
     settings: Settings
     jobs: list[Job]
+    presentation: dict[str, dict[str, Any]] = {}
 
     @property
     def results(self) -> Path:
@@ -83,11 +85,11 @@ def make_study(settings: Settings, root: Path) -> Study:
         for job in _jobs(name, entry, settings, root)
         if not settings.only or name in settings.only
     ]
-    claims = [c.model_copy(update={"labels": _as_typed(c.labels)}) for c in settings.claims]
+    claims = [c.model_copy(update={"labels": as_typed(c.labels)}) for c in settings.claims]
     as_checked = {"experiments": as_used(settings.experiments), "models": as_used(settings.models)}
-    return Study(
-        root=root, settings=settings.model_copy(update=as_checked | {"claims": claims}), jobs=jobs
-    )
+    checked = settings.model_copy(update=as_checked | {"claims": claims})
+    own = presentation.within(presentation.of_settings(checked, root), {job.name for job in jobs})
+    return Study(root=root, settings=checked, jobs=jobs, presentation=own)
 
 
 def _entry(name: str, given: dict[str, Any], names: list[str]) -> Entry:
@@ -163,16 +165,6 @@ def _jobs(name: str, entry: Entry, settings: Settings, root: Path) -> Iterator[J
             timeout_s=own.timeout_s,
             resources=own.resources,
         )
-
-
-def _as_typed(labels: dict[str, Any]) -> dict[str, Any]:
-    """A claim on `version: 2.10` must not pick the row of 2.1. Text matches a number too."""
-    return {
-        name: value.text
-        if isinstance(value, Spelled) and value.text != str(value)
-        else as_used(value)
-        for name, value in labels.items()
-    }
 
 
 def _dotted_keys(given: dict[str, Any]) -> set[str]:

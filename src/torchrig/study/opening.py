@@ -11,7 +11,7 @@ from torchrig import locations, record
 from torchrig.archive import container
 from torchrig.errors import RigError
 from torchrig.results.records import Results, busy_note, of_folder
-from torchrig.study import listing
+from torchrig.study import listing, presentation
 from torchrig.study.config import load_settings
 from torchrig.study.jobs import Study
 from torchrig.study.schema import Settings
@@ -44,7 +44,8 @@ def left_out_note(results: Results) -> str:
 
 def of_study(study: Study) -> Results:
     records = {job.key: record.read(study.results / job.key / "record.json") for job in study.jobs}
-    return _with_config(Results(study.results, records), study.settings, study.root)
+    found = Results(study.results, records, presentation=study.presentation)
+    return _with_config(found, study.settings, study.root)
 
 
 def open_results(source: Path, scratch: Path) -> Results:
@@ -60,7 +61,9 @@ def open_results(source: Path, scratch: Path) -> Results:
         return listing.current(of_folder(source), root if is_in_study else None)
     settings = load_settings([config])
     folder = locations.expand(settings.results, source)
-    return _with_config(listing.current(of_folder(folder), source), settings, source)
+    found = listing.current(of_folder(folder), source)
+    own = presentation.within(presentation.of_settings(settings, source), set(found.entries()))
+    return _with_config(replace(found, presentation=own), settings, source)
 
 
 def _with_config(results: Results, settings: Settings, root: Path) -> Results:

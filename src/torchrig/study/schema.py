@@ -1,7 +1,8 @@
 """The config's keys. docs/reference.md is generated from these classes."""
 
+import re
 from collections.abc import Iterable
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Self, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -13,6 +14,7 @@ from torchrig.study.values import (
     Size,
     Text,
     Words,
+    as_typed,
     comma_listed,
     listed,
     one_of,
@@ -40,6 +42,8 @@ class Keys(BaseModel):
         if isinstance(place[0], int):
             return cls.keys_at(place[1:])
         kind: Any = cls.model_fields[place[0]].annotation
+        if get_origin(kind) is dict:
+            return get_args(kind)[1].keys_at(place[2:])
         inner: type[Keys] = (get_args(kind) or [kind])[0]
         return inner.keys_at(place[1:])
 
@@ -121,6 +125,81 @@ class Claim(Keys):
         return self
 
 
+def _kind(given: Any) -> Any:
+    word = re.sub(r"[ _-]", "", str(given)).removesuffix("s")
+    return one_of(("line", "bar", "scatter", "heatmap"))(word)
+
+
+def _columns(given: Any) -> Any:
+    return one_of((1, 2))({"one": 1, "single": 1, "two": 2, "double": 2}.get(str(given), given))
+
+
+def _printed_names(given: Any) -> Any:
+    """YAML reads a key such as `no` or `true` as a boolean."""
+    if not isinstance(given, dict):
+        return given
+    return {str(key) if isinstance(key, bool) else key: name for key, name in given.items()}
+
+
+Names = Annotated[dict[Text, Text], BeforeValidator(_printed_names)]
+Labels = Annotated[dict[Text, Any], BeforeValidator(as_typed)]
+Scale = Annotated[str, BeforeValidator(one_of(("linear", "log")))]
+
+
+class Picking(Keys):
+    """What a figure and a table share."""
+
+    experiment: Annotated[Words, Field(min_length=1)]
+    """An entry's name, or a list to join, whose rows then have the label `experiment`."""
+    where: Labels = {}
+    """Labels that the rows must have. A list allows several, in that order, and null none."""
+    baseline: Labels = {}
+    """Labels of the row that each value is divided by, as in `{model: baseline}`."""
+    names: Names = {}
+    """Printed names for this one alone."""
+    caption: Text | None = None
+    """In place of ours. The hardware and any warning still follow it."""
+    width: Annotated[int, BeforeValidator(_columns)] = 1
+    """The paper's columns that it takes: 1 or 2."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _baseline_by_value(cls, given: Any) -> Any:
+        """`baseline: ours` is a value of the label that tells the series or the rows apart."""
+        if not isinstance(given, dict) or isinstance(given.get("baseline"), dict | list | None):
+            return given
+        labels = listed(given.get("series") or given.get("rows") or given.get("x"))
+        return given | {"baseline": {labels[0]: given["baseline"]}} if len(labels) == 1 else given
+
+
+class Figure(Picking):
+    metric: Text
+    """The rows' metric: the y axis, or a heat map's colour."""
+    x: Text
+    """A label. For a scatter plot it may be a second metric."""
+    series: Words = []
+    """Labels that tell lines or bars apart, or that name a heat map's lines."""
+    kind: Annotated[str, BeforeValidator(_kind)] | None = None
+    """`line`, `bar`, `scatter` or `heatmap`. The default is `line` if x is numeric, else `bar`."""
+    x_scale: Scale | None = None
+    """`linear` or `log`. By default a wide range is `log`."""
+    y_scale: Scale | None = None
+    """Likewise, for the metric."""
+
+
+class Table(Picking):
+    metrics: Annotated[Words, Field(min_length=1)]
+    """Each gets a column, or a group of them."""
+    rows: Words = []
+    """Labels that name a line."""
+    columns: Words = []
+    """Labels whose values each get a column."""
+    bold: bool = False
+    """Set each column's best in bold, with those whose intervals overlap it."""
+    intervals: bool = True
+    """Print each value's interval."""
+
+
 class Archive(Keys):
     title: Text = "PyTorch experiments run with torchrig"
     """For the citation metadata."""
@@ -162,6 +241,12 @@ class Settings(Keys):
     """Profiler traces from elsewhere, as files or folders, to analyse in the report."""
     claims: Annotated[list[Claim], BeforeValidator(listed)] = []
     """A paper's claims, each judged from one row."""
+    names: Names = {}
+    """Printed names for labels, their values and metrics. Figures and tables follow this order."""
+    figures: dict[Text, Figure] = {}
+    """Your own figures, by the names of their files."""
+    tables: dict[Text, Table] = {}
+    """Your own tables, likewise."""
     archive: Archive = Archive()
     """The archive's metadata."""
     hosts: Annotated[list[Text], BeforeValidator(comma_listed)] = []

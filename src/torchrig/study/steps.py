@@ -9,10 +9,18 @@ from pydantic import BaseModel, ConfigDict
 
 from torchrig import lifeline
 from torchrig.errors import RigError
+from torchrig.files import write_atomic
 from torchrig.study import freshness, runtime, summary
 from torchrig.study.attempt import run_job
 from torchrig.study.jobs import Study
 from torchrig.study.opening import of_study
+
+_DOING = {
+    "image": "Building the container image",
+    "report": "Writing the report",
+    "paper": "Writing the paper files",
+    "archive": "Writing the archive",
+}
 
 
 class Plan(BaseModel):
@@ -25,6 +33,7 @@ class Plan(BaseModel):
     reasons: dict[str, str] = {}  # why each stale job runs
     submitted: dict[str, Any] = {}  # the inputs that only a scheduler's submitting process knows
     targets: list[str] = []
+    snakefiles: list[Path] = []  # the main one first
 
 
 def disk_trouble(error: OSError, results: Path) -> str:
@@ -42,8 +51,14 @@ def _run(plan: Plan, stamp: Path) -> None:
 
 def _write(step: str, plan: Plan, plan_file: Path) -> None:
     said: list[str] = []  # shown after all that Snakemake prints
+    if step in _DOING:
+        print(f"  {_DOING[step]}", flush=True)
     if step == "image":
         print(runtime.build(plan.study))
+    elif step == "summary":  # Snakemake has deleted it, as it does any output
+        from torchrig.report.tables import summary_csv
+
+        write_atomic(plan.study.results / "summary.csv", summary_csv(of_study(plan.study)))
     elif step == "report":
         freshness.refresh(plan.study)
         if "paper" not in plan.targets:
@@ -58,7 +73,12 @@ def _write(step: str, plan: Plan, plan_file: Path) -> None:
     else:
         from torchrig.study.archiving import write_archive
 
-        said = write_archive(plan.study, scheduled=plan.scheduled, submitted=plan.submitted)
+        said = write_archive(
+            plan.study,
+            scheduled=plan.scheduled,
+            submitted=plan.submitted,
+            snakefiles=plan.snakefiles,
+        )
     if said:
         with plan_file.with_suffix(".said").open("a") as file:
             print(*said, sep="\n", file=file)
@@ -78,8 +98,10 @@ def main(step: str, plan_file: str, stamp: str | None = None) -> None:
         sys.exit(130)
     except (RigError, OSError) as error:
         text = disk_trouble(error, plan.study.results) if isinstance(error, OSError) else str(error)
-        print(f"torchrig: {text}", file=sys.stderr, flush=True)
-        Path(plan_file).with_suffix(".error").write_text(text)  # shown again, last
+        try:
+            Path(plan_file).with_suffix(".error").write_text(text)  # which is shown last
+        except OSError:
+            print(f"torchrig: {text}", file=sys.stderr, flush=True)
         sys.exit(1)
 
 

@@ -14,6 +14,13 @@ from torchrig.traces.source import files_in
 _LOCAL = ("results", "only", "hosts", "launcher")  # keys that mean nothing on another machine
 
 
+def archived_name(name: str) -> str:
+    """The place, within an archive's study/, of a file that a record names."""
+    if not name.startswith(("/", "~")):
+        return name
+    return Path("external", name.replace("~", "home", name.startswith("~")).lstrip("/")).as_posix()
+
+
 class StudyFiles:
     def __init__(self, study: Study, records: list[Record], scrubber: Scrubber) -> None:
         self.study, self._scrubber = study, scrubber
@@ -36,7 +43,7 @@ class StudyFiles:
         if path.is_relative_to(self.study.root):
             return name
         folder = self._scrubber.text(str(Path(name).parent).encode()).decode()
-        return Path("external", folder.replace("~", "home", 1).lstrip("/"), path.name).as_posix()
+        return archived_name(f"{folder}/{path.name}")
 
     def python_path(self) -> list[str]:
         """The folders within study/ under which imports were found."""
@@ -64,6 +71,7 @@ class StudyFiles:
             for claim in given["claims"]
             if claim["experiment"] in names
         ]
+        given |= self.study.presentation
         public = {"archive": given.pop("archive")}  # the authors are meant to be named
         return _yaml(self._scrubber.data(given)) + _yaml(public)
 

@@ -52,6 +52,17 @@ def as_used(value: Any) -> Any:
     return float(value) if isinstance(value, SpelledFloat) else value
 
 
+def as_typed(value: Any) -> Any:
+    """A label's value. `version: 2.10` must not pick the row of 2.1. Text matches a number too."""
+    if isinstance(value, dict):
+        return {name: as_typed(item) for name, item in value.items()}
+    if isinstance(value, list):
+        return [as_typed(item) for item in value]
+    if isinstance(value, Spelled) and value.text != str(value):
+        return value.text
+    return as_used(value)
+
+
 def _text(value: Any) -> Any:
     if isinstance(value, Spelled):
         value.is_text = True

@@ -6,7 +6,7 @@ from typing import Any
 import pandas as pd
 
 from torchrig.errors import counted
-from torchrig.report import plots, tables
+from torchrig.report import looks, plots, tables
 from torchrig.report.document import Item, Plot, of_model
 from torchrig.report.numbers import plain
 from torchrig.results.parts import Part
@@ -72,8 +72,9 @@ def _inherited(part: Part) -> dict[str, pd.Series]:
     errors, calls = part.facts("End to end"), part.facts("Verdicts")
     if errors.empty:
         return {}
+    errors["relative"] = errors["relative"].astype(float)  # NaN stays, and breaks the line
     depths = calls[["name", "call"]].assign(depth=calls.index + 1)
-    errors = errors[errors["relative"] > 0].merge(depths, on=["name", "call"])
+    errors = errors[errors["relative"] != 0].merge(depths, on=["name", "call"])
     directions = errors["kind"].map({"output": "forward", "output gradient": "backward"})
     return {
         f"inherited, {direction}": own.groupby("depth")["relative"].max()
@@ -89,32 +90,32 @@ def _along_depth(part: Part, calls: list[dict[str, Any]], headline: str) -> Plot
     faults = [(index + 1, call) for index, call in enumerate(calls) if call["verdict"] in _CULPRIT]
 
     def draw(axes: Any) -> None:
-        for (name, points), colour in zip(series.items(), (plots.BLUE, plots.ORANGE), strict=False):
+        for (name, points), colour in zip(series.items(), (looks.BLUE, looks.ORANGE), strict=False):
             axes.plot(points.index, points, color=colour, linewidth=0.9, label=name)
         axes.plot(
             list(local),
             list(local.values()),
             "o",
-            color=plots.GREEN,
+            color=looks.GREEN,
             markersize=1.8,
             label="local, forward",
         )
         for index, (at, call) in enumerate(faults):
             axes.axvline(
                 at,
-                color=plots.RED,
+                color=looks.RED,
                 linewidth=0.7,
                 linestyle="--",
                 label=None if index else "culprit",
             )
             if call["error"]:
-                axes.plot(at, call["error"], "X", color=plots.RED, markersize=5)
+                axes.plot(at, call["error"], "X", color=looks.RED, markersize=5)
             if len(faults) <= 6:
                 style = {
                     "rotation": 90,
                     "ha": "right",
                     "va": "bottom",
-                    "color": plots.RED,
+                    "color": looks.RED,
                     "fontsize": 6,
                 }
                 axes.text(
@@ -135,7 +136,7 @@ def _along_depth(part: Part, calls: list[dict[str, Any]], headline: str) -> Plot
         plots.legend(axes)
 
     caption = (
-        "Each call's own error against float64, and the error that it inherits. Exact results are"
-        f" not drawn. {headline}"
+        f"{headline} A call's local error is against float64. Exact results are not drawn, and a"
+        " line breaks at NaN."
     )
-    return Plot("depth", caption, draw, 2.5)
+    return Plot("depth", caption, draw, 2.5, "Error along the model's depth")

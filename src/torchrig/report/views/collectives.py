@@ -34,6 +34,7 @@ def view(part: Part) -> Iterator[Item]:
             lambda r: r["operation"],
             "Bus bandwidth",
             x_axis="Message size",
+            title=f"Bus bandwidth on {ranks} ranks",
         )
     if part.checks:
         yield f"Checks of the exact results: {tables.tally(part.checks)}."

@@ -49,12 +49,9 @@ def _scaling(part: Part, model: str) -> Iterator[Item]:
         if efficiency.empty:
             continue
         rows, most = frames.rows_of(efficiency), efficiency["ranks"].max()
-        best = frames.largest(frames.where(efficiency, ranks=most))
-        caption = (
-            f"{scaling.capitalize()} scaling of {model} ({batch}), each strategy against its own"
-            f" step on one rank. At {most} ranks {best['labels']['strategy']} is best, with"
-            f" {quantity(best)}."
-        )
+        title = f"{scaling.capitalize()} scaling ({batch})"
+        caption = _fastest(part, frames.rows_of(frames.where(efficiency, ranks=most)))
+        caption += " Each strategy's efficiency is against its own step on one rank."
         if efficiency["ranks"].nunique() > 1:
             yield plots.lines(
                 f"{scaling}-scaling",
@@ -64,6 +61,7 @@ def _scaling(part: Part, model: str) -> Iterator[Item]:
                 lambda r: r["strategy"],
                 "Efficiency",
                 baseline=100,
+                title=title,
             )
         else:
             yield plots.bars(
@@ -74,7 +72,19 @@ def _scaling(part: Part, model: str) -> Iterator[Item]:
                 "Efficiency",
                 colour=lambda r: r["strategy"],
                 baseline=100,
+                title=title,
             )
+
+
+def _fastest(part: Part, efficiencies: list[Row]) -> str:
+    """A slow step scales well, so the most efficient strategy need not be the one to use."""
+    timed = [(part.one("throughput", **row["labels"]), row) for row in efficiencies]
+    rate, row = max(timed, key=lambda pair: pair[0]["value"] if pair[0] else 0)
+    assert rate is not None
+    return (
+        f"At {row['labels']['ranks']} ranks {row['labels']['strategy']} is the fastest, with"
+        f" {quantity(rate)} at an efficiency of {quantity(row)}."
+    )
 
 
 def _state(part: Part, model: str) -> Iterator[Item]:
@@ -85,8 +95,8 @@ def _state(part: Part, model: str) -> Iterator[Item]:
     rows = [{"value": t["value"], "unit": "B", "better": "lower", "labels": t} for t in totals]
     least = totals[int(held.argmin())]
     caption = (
-        f"Parameters, gradients and optimizer state of {model}. {least['strategy']} on"
-        f" {least['ranks']} ranks holds the least, {amount(least['value'], 'B')}."
+        f"{least['strategy']} on {least['ranks']} ranks holds the least,"
+        f" {amount(least['value'], 'B')}."
     )
     yield plots.bars(
         "state",
@@ -96,6 +106,7 @@ def _state(part: Part, model: str) -> Iterator[Item]:
         "State per rank",
         colour=lambda r: r["strategy"],
         marks=("ZeRO formula", formula.reindex(held.index).tolist()),
+        title=f"Parameters, gradients and optimizer state: {model}",
     )
 
 
@@ -109,13 +120,14 @@ def _total_state(part: Part, metric: str, model: str) -> pd.Series:
 
 def _loss_curve(part: Part) -> Iterator[Item]:
     steps = part.facts("Loss curve")
-    if steps.empty or (steps := steps[steps["loss"] > 0]).empty:
+    if steps.empty:
         return
+    steps["loss"] = steps["loss"].astype(float)  # NaN stays, and breaks its curve
     curves = steps.groupby(["precision", "ranks"], sort=False)
 
     def draw(axes: Any) -> None:
         palette = plots.colours(precision.split()[0] for precision in steps["precision"])
-        for _, curve in curves:
+        for index, (_, curve) in enumerate(curves):
             precision, ranks = curve.iloc[0][["precision", "ranks"]]
             style: dict[str, Any] = {"linewidth": 0.8, "markersize": 2}
             if precision == "float32":  # the curves should coincide, so the first is drawn wider
@@ -124,14 +136,15 @@ def _loss_curve(part: Part) -> Iterator[Item]:
                 style |= {"linestyle": "none", "marker": "o", "markevery": max(1, len(curve) // 24)}
             name, colour = f"{precision}, {counted(ranks, 'rank')}", palette[precision.split()[0]]
             axes.plot(curve["step"], curve["loss"], color=colour, label=name, **style)
+            if (lost := curve["step"][curve["loss"].isna()]).size:
+                plots.mark_gap(axes, lost.iloc[0], "NaN", colour, index)
         plots.log_axis(axes.yaxis)
         axes.set(xlabel="Step", ylabel="Cross-entropy loss")
         axes.grid()
         plots.legend(axes)
 
     first, ends = steps["loss"].iloc[0], curves["loss"].last()
-    caption = (
-        f"An MLP trained from a DataLoader: the loss goes from {first:.3g} to between"
-        f" {ends.min():.3g} and {ends.max():.3g}."
-    )
-    yield Plot("loss", caption, draw)
+    caption = f"The loss goes from {first:.3g} to between {ends.min():.3g} and {ends.max():.3g}."
+    if diverged := sum(curve["loss"].hasnans for _, curve in curves):
+        caption = f"The loss is NaN or infinite in {diverged} of {len(curves)} runs, as marked."
+    yield Plot("loss", caption, draw, title="Loss curve: an MLP trained from a DataLoader")

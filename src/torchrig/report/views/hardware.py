@@ -30,10 +30,7 @@ def view(part: Part) -> Iterator[Item]:
         if row["paste"]:
             yield Code(f"Lines to paste for {row['model']}", row["paste"])
         if ratios := part.rows("time_ratio", model=row["model"]):
-            caption = (
-                "Step time under each setting; the dashed line is the defaults'."
-                f" {advice[row['model']]}"
-            )
+            caption = f"{advice[row['model']]} The dashed line is the defaults' time."
             yield plots.bars(
                 f"tuning-{row['model']}",
                 caption,
@@ -41,6 +38,7 @@ def view(part: Part) -> Iterator[Item]:
                 _setting_name,
                 "Time over the defaults'",
                 colour=lambda r: r["part"],
+                title="Step time under each setting",
                 baseline=1,
             )
     for compiling in part.rows("compile_time"):
@@ -121,6 +119,7 @@ def _alignment(part: Part) -> Iterator[Item]:
             ),
             "Rate over the aligned width's",
             colour=lambda r: r["dtype"],
+            title="Matmul rate at unaligned widths",
             baseline=1,
         )
     if padded := part.one("time_ratio", part="padding"):

@@ -18,8 +18,7 @@ def view(part: Part) -> Iterator[Item]:
     smallest = times["batch"].min()
     sentences = [_latency(part, row) for row in part.rows("time", batch=smallest)]
     yield " ".join(sentences)
-    caption = f"Median latency by batch. {sentences[0]}"
-    yield _by_batch("latency", caption, frames.rows_of(times), "Latency")
+    yield _by_batch("latency", sentences[0], frames.rows_of(times), "Median latency")
     rows = frames.rows_of(times) + part.rows("time_p99") + part.rows("throughput")
     yield tables.pivot("Latency: its median and its 99th percentile", rows, shown=True)
     if (decoding := part.select("tokens_per_s")).empty:

@@ -1,6 +1,7 @@
 """Pipelines against one device, their bubbles, and each rank's timeline."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torchrig.record import Row
@@ -89,13 +90,14 @@ def _bubbles(part: Part, rows: list[Row]) -> Plot:
         "Bubble",
         colour=lambda r: r["strategy"],
         marks=marks,
+        title="Pipeline bubble",
     )
 
     def draw(axes: Any) -> None:
         axes.plot(beside("predicted_bubble"), range(len(rows)), "kx", label="from stage times")
         plot.draw(axes)
 
-    return Plot(plot.name, plot.caption, draw, plot.height_in)
+    return replace(plot, draw=draw)
 
 
 def _timeline(part: Part, bubble: Row) -> Plot:
@@ -127,8 +129,8 @@ def _timeline(part: Part, bubble: Row) -> Plot:
         )
         plots.legend(axes, list(handles.values()), list(handles))
 
-    caption = (
-        f"The median step of {labels['model']} under {parallel.strategy_name(labels)}, numbered by"
-        f" micro-batch. The bubble is {quantity(bubble)}."
+    caption = f"The bubble is {quantity(bubble)}. This is the median step, numbered by micro-batch."
+    title = f"Timeline of {parallel.strategy_name(labels)}: {labels['model']}"
+    return Plot(
+        f"timeline-{labels['strategy']}", caption, draw, 0.7 + 0.25 * labels["ranks"], title
     )
-    return Plot(f"timeline-{labels['strategy']}", caption, draw, 0.7 + 0.25 * labels["ranks"])

@@ -31,19 +31,26 @@ def view(part: Part) -> Iterator[Item]:
         if share := part.one("percent_of_peak", **row["labels"], source="datasheet"):
             yield f"{dtype} reaches {quantity(share)} of the datasheet's peak."
     if square := [_in_shared_unit(row, best) for row in part.rows("gflops", shape=None)]:
-        caption = f"Matmul speed by size. {headline}."
         x_axis = "Side of the square matrices"
         yield plots.lines(
-            "speed", caption, square, "size", lambda r: r["dtype"], "Speed", x_axis=x_axis
+            "speed",
+            f"{headline}.",
+            square,
+            "size",
+            lambda r: r["dtype"],
+            "Speed",
+            x_axis=x_axis,
+            title="Matmul speed by size",
         )
     if not (shaped := part.select("gflops", size=None)).empty:
         yield plots.bars(
             "shapes",
-            f"Matmul speed by M x N x K. The fastest of these is {_named(frames.largest(shaped))}.",
+            f"The fastest of these is {_named(frames.largest(shaped))}.",
             [_in_shared_unit(row, best) for row in frames.rows_of(shaped)],
             lambda r: f"{r['shape']} {r['dtype']}",
             "Speed",
             colour=lambda r: r["dtype"],
+            title="Matmul speed by M x N x K",
         )
     yield from _speed_against_error(part, best)
     yield from _roofline(part, best)
@@ -81,14 +88,8 @@ def _speed_against_error(part: Part, best: dict[str, Row]) -> Iterator[Item]:
         return
 
     def draw(axes: Any) -> None:
-        palette = plots.colours(errors)
-        for index, (dtype, error) in enumerate(errors.items()):
-            style = {
-                "color": palette[dtype],
-                "fmt": plots.MARKERS[index],
-                "markersize": 5,
-                "label": dtype,
-            }
+        for dtype, error in errors.items():
+            style = {"linestyle": "none", "markersize": 5, "label": dtype, **plots.marked(dtype)}
             axes.errorbar(
                 [max(error, 1e-16)], [best[dtype]["value"]], plots.arms([best[dtype]]), **style
             )
@@ -104,12 +105,10 @@ def _speed_against_error(part: Part, best: dict[str, Row]) -> Iterator[Item]:
         plots.legend(axes)
 
     quickest = max(errors, key=lambda dtype: best[dtype]["value"])
-    caption = (
-        f"Speed against error. The fastest, {quickest}, is off by {plain(errors[quickest], 2)}."
-    )
+    caption = f"The fastest, {quickest}, is off by {plain(errors[quickest], 2)}."
     if min(errors.values()) < 1e-16:
         caption += " Errors under 1e-16 are drawn there."
-    yield Plot("speed-against-error", caption, draw)
+    yield Plot("speed-against-error", caption, draw, title="Matmul speed against error")
 
 
 def _roofline(part: Part, best: dict[str, Row]) -> Iterator[Item]:
@@ -132,7 +131,7 @@ def _roofline(part: Part, best: dict[str, Row]) -> Iterator[Item]:
     def draw(axes: Any) -> None:
         palette, slope = plots.colours(best), [left, max(ridges.values())]
         axes.plot(slope, [x * memory["value"] for x in slope], color="black", linewidth=0.8)
-        for index, (dtype, own) in enumerate(points.items()):
+        for dtype, own in points.items():
             axes.plot(
                 [ridges[dtype], right],
                 [peaks[dtype]["value"]] * 2,
@@ -140,12 +139,7 @@ def _roofline(part: Part, best: dict[str, Row]) -> Iterator[Item]:
                 linewidth=0.8,
             )
             rows = [row for _, row in own]
-            style = {
-                "color": palette[dtype],
-                "fmt": plots.MARKERS[index],
-                "label": dtype,
-                "elinewidth": 0.7,
-            }
+            style = {"linestyle": "none", "label": dtype, "elinewidth": 0.7, **plots.marked(dtype)}
             axes.errorbar(
                 [x for x, _ in own], [r["value"] for r in rows], plots.arms(rows), **style
             )
@@ -158,7 +152,7 @@ def _roofline(part: Part, best: dict[str, Row]) -> Iterator[Item]:
     roofs = " or ".join(sorted({peak["labels"]["source"] for peak in peaks.values()}))
     bound = sum(x < ridges[dtype] for dtype, own in points.items() for x, _ in own)
     caption = (
-        f"Roofline: {bound} of {len(every)} products lie under the slope of the measured "
+        f"{bound} of {len(every)} products lie under the slope of the measured "
         f"{quantity(memory, interval=False)}. Each flat roof is that dtype's {roofs} rate."
     )
-    yield Plot("roofline", caption, draw)
+    yield Plot("roofline", caption, draw, title="Roofline of matmuls")

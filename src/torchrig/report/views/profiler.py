@@ -44,6 +44,7 @@ def _of_model(part: Part, index: int) -> Iterator[Item]:
                 lambda r: r["phase"],
                 "Unprofiled time",
                 colour=lambda r: r["phase"].replace("step", "defaults"),
+                title=f"Phases of a {mode} step",
             )
         yield from _rates(part, mode)
         yield from _operators(part, mode)
@@ -81,6 +82,7 @@ def _operators(part: Part, mode: str) -> Iterator[Item]:
         rows,
         lambda r: r["name"].removeprefix("aten::").replace("_scaled_dot_product", "sdp"),
         "Share of self time",
+        title=f"Top operators in {mode}",
     )
     hidden = ["model", "mode", "device"]
     if mode == "inference":
@@ -108,10 +110,6 @@ def _traces(part: Part, mode: str, index: int) -> Iterator[Item]:
             yield from (f"In {mode}: {text}" for text in found["findings"])
         for item in trace.items(found):
             if isinstance(item, Plot):
-                yield replace(
-                    item,
-                    name=f"{item.name}-{mode}",
-                    caption=f"Profiled {mode} steps. {item.caption}",
-                )
+                yield replace(item, name=f"{item.name}-{mode}", title=f"{item.title} in {mode}")
             elif found["span_us"]:
                 yield item

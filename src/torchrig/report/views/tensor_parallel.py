@@ -1,5 +1,6 @@
 """How close each split comes to the dense model, and what it sends."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,6 +8,7 @@ import pandas as pd
 
 from torchrig.report import plots, tables
 from torchrig.report.document import Item, Plot
+from torchrig.report.lettering import shortened
 from torchrig.report.numbers import plain
 from torchrig.report.views import parallel
 from torchrig.results.parts import Part
@@ -36,19 +38,23 @@ def _verdict(checks: pd.DataFrame) -> str:
 
 
 def _errors(checks: pd.DataFrame, said: str) -> Plot:
-    checks = checks[checks["error"] > 0].sort_values("control", kind="stable")
+    checks = checks[checks["error"] != 0].sort_values("control", kind="stable")
     splits = checks["model"] + ", " + checks["strategy"]
     checks["line"] = splits.mask(checks["control"], "control: " + checks["name"])
-    checks["share"] = checks["error"] / checks["tolerance"]
+    checks["share"] = (checks["error"] / checks["tolerance"]).fillna(math.inf)
     worst = checks.pivot_table("share", "line", "dtype", aggfunc="max", sort=False)
 
     def draw(axes: Any) -> None:
-        for index, (dtype, colour) in enumerate(plots.colours(worst.columns).items()):
-            style = {"color": colour, "markerfacecolor": "none", "markersize": 4.5}
-            axes.plot(worst[dtype], range(len(worst)), plots.MARKERS[index], label=dtype, **style)
+        for dtype in worst.columns:
+            style = {"linestyle": "none", "markerfacecolor": "none", "markersize": 4.5}
+            axes.plot(worst[dtype], range(len(worst)), label=dtype, **plots.marked(dtype), **style)
+        for line, is_lost in enumerate((worst == math.inf).any(axis=1)):
+            if is_lost:
+                place = {"transform": axes.get_yaxis_transform(), "ha": "right", "va": "center"}
+                axes.text(1, line, "NaN or ∞", fontweight="bold", **place)
         axes.axvline(1, color="black", linewidth=0.7, linestyle="--")
         plots.log_axis(axes.xaxis)
-        axes.set_yticks(range(len(worst)), [plots.short(name, 34) for name in worst.index])
+        axes.set_yticks(range(len(worst)), shortened(list(worst.index), 34))
         axes.set(xlabel="Worst error over its tolerance", ylim=(len(worst) - 0.4, -0.6))
         axes.grid()
         plots.legend(axes)
@@ -58,4 +64,5 @@ def _errors(checks: pd.DataFrame, said: str) -> Plot:
         f"{said} A control is broken on purpose, and must lie right of the line.",
         draw,
         0.8 + 0.17 * len(worst),
+        f"Error against the dense model: {', '.join(checks['model'].dropna().unique())}",
     )

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from torchrig.report import numbers, plots
-from torchrig.report.document import Plot, Section, Table
+from torchrig.report import looks, numbers, plots
+from torchrig.report.document import Plot, Section, Table, naming
+from torchrig.report.lettering import shortened
 from torchrig.traces import text
 from torchrig.traces.findings import Analysis, duration
 
 MOST_PICTURED = 16
-_LANES = {"CPU operators": plots.GREY, "GPU compute": plots.BLUE, "GPU communication": plots.ORANGE}
+_LANES = {"CPU operators": looks.GREY, "GPU compute": looks.BLUE, "GPU communication": looks.ORANGE}
 
 
 def sections(analysed: dict[str, list[Any]]) -> list[Section]:
@@ -25,9 +26,8 @@ def sections(analysed: dict[str, list[Any]]) -> list[Section]:
             if isinstance(item, Table):
                 section.items.append(item)
             elif index < MOST_PICTURED or each["file"] in slowest:
-                section.items.append(
-                    replace(item, caption=f"{item.caption} From {text.heading(each)}.")
-                )
+                caption = f"{item.caption} From {text.heading(each)}."
+                section.items.append(naming(each["file"], replace(item, caption=caption)))
         found.append(section)
     if found:
         found[0].omitted += analysed["skipped"]
@@ -68,24 +68,19 @@ def _timeline(found: Analysis) -> Plot:
             heights = [0.8 * max(share, 0.05 * (share > 0)) - index for share in shares]
             axes.axhspan(-index, 0.8 - index, color="#f1f1f1", linewidth=0, zorder=0)
             axes.stairs(
-                heights, edges, baseline=-index, fill=True, color=_LANES.get(name, plots.GREEN)
+                heights, edges, baseline=-index, fill=True, color=_LANES.get(name, looks.GREEN)
             )
         for step in found["steps"][:50]:
             at = (step["start_us"] - picture["origin_us"]) / 1e6 / divisor
             axes.axvline(at, color="black", linewidth=0.5, linestyle=":")
-        axes.set_yticks(
-            [0.4 - i for i in range(len(lanes))],
-            [
-                plots.short(name.removeprefix("aten::").replace("_scaled_dot_product", "sdp"), 20)
-                for name in lanes
-            ],
-        )
+        names = [n.removeprefix("aten::").replace("_scaled_dot_product", "sdp") for n in lanes]
+        axes.set_yticks([0.4 - i for i in range(len(lanes))], shortened(names, 20))
         axes.tick_params(axis="y", length=0)
         axes.set(xlim=(0, end), xlabel=f"Time ({unit})")
 
     marks = ", and dotted lines start steps" if found["steps"] else ""
-    caption = f"Height is the busy share of each moment{marks}. {found['findings'][0]}"
-    return Plot("timeline", caption, draw, 0.6 + 0.26 * len(lanes))
+    caption = f"{found['findings'][0]} Height is the busy share of each moment{marks}."
+    return Plot("timeline", caption, draw, 0.6 + 0.26 * len(lanes), "Timeline")
 
 
 def _memory(found: Analysis) -> Plot:
@@ -118,12 +113,13 @@ def _memory(found: Analysis) -> Plot:
         if series:
             plots.legend(axes)
 
-    caveat = " A CPU's count leaves out what was allocated before profiling began." * (
-        fullest == "cpu"
-    )
+    caveat = ""
+    if fullest == "cpu":
+        caveat = " A CPU's count leaves out what was allocated before profiling began."
     return Plot(
         "memory",
         f"Allocations on {fullest} peak at {numbers.amount(peaks[fullest], 'B')}.{caveat}",
         draw,
         1.9,
+        "Memory over time",
     )

@@ -33,13 +33,11 @@ def view(part: Part) -> Iterator[Item]:
     for peak in part.rows("peak"):
         dtype = f" for {peak['labels']['dtype']}" if "dtype" in peak["labels"] else ""
         yield f"MFU is a share of {quantity(peak)}{dtype} ({peak['labels']['source']})."
-    yield _bars("speed", f"Training speed. {headline}", frames.rows_of(rates), "Throughput")
+    yield _bars("speed", headline, frames.rows_of(rates), "Training throughput")
     if not (memory := part.select("peak_memory")).empty:
         least = frames.smallest(memory)
-        caption = (
-            f"Peak memory of a step. {_name(least['labels'])} needs the least, {quantity(least)}."
-        )
-        yield _bars("memory", caption, frames.rows_of(memory), "Peak memory")
+        caption = f"{_name(least['labels'])} needs the least, {quantity(least)}."
+        yield _bars("memory", caption, frames.rows_of(memory), "Peak memory of a step")
     shown = [
         *frames.rows_of(times),
         *frames.rows_of(rates),

@@ -1,21 +1,22 @@
 """Checks an archive from its data alone, and on request measures its study again."""
 
-import math
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchrig import metrics, record
-from torchrig.archive import container
+from torchrig import record
+from torchrig.archive import container, drawn, statistics
+from torchrig.archive.metadata import Citation
 from torchrig.errors import RigError
-from torchrig.record import Row
-from torchrig.report import claims, diff, numbers, paper, tables
+from torchrig.report import claims, diff
 from torchrig.results.records import Results
+from torchrig.study import archived
+from torchrig.study.config import load_settings
 
 MOST_NAMED = 40
 Say = Callable[[str], None]
@@ -32,15 +33,7 @@ def verify(archive: Path, say: Say, *, rerun: bool = False, config: Sequence[str
             return False
         found = container.results_in(folder, manifest)
         try:
-            count = sum(bool(row.get("samples")) for _, _, row in found.rows())
-            agrees = _passes(
-                say,
-                list(_disagreements(found)),
-                f"Statistics: {count} recomputed from their raw samples.",
-            )
-            agrees &= _passes(
-                say, list(_stale_tables(found, manifest, say)), "Tables: redrawn from the records."
-            )
+            agrees = _agrees_with_itself(found, manifest, say)
             holds = _judge(found, say)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise RigError(f"{archive} holds a malformed record or claim: {error!r}") from None
@@ -51,56 +44,35 @@ def verify(archive: Path, say: Say, *, rerun: bool = False, config: Sequence[str
     return holds
 
 
+def _agrees_with_itself(found: Results, manifest: dict[str, Any], say: Say) -> bool:
+    count = sum(bool(row.get("samples")) for _, _, row in found.rows())
+    recomputed = f"Statistics: {count} recomputed from their raw samples."
+    agrees = _passes(say, list(statistics.disagreements(found)), recomputed)
+    try:
+        settings = load_settings([found.folder.parent / "study/config/config.yaml"])
+    except RigError as error:
+        say(f"Its config cannot be read. {error}")
+        return False
+    about = Citation(settings.archive.title, settings.archive.authors, settings.archive.license)
+    inputs, outputs = archived.check(found, settings), drawn.check(found, manifest, about)
+    agrees &= _passes(say, inputs.problems, "Config, code and data: as the records give them.")
+    what = (
+        "Tables"
+        if not drawn.is_of_this_release(found.folder.parent)
+        else "Report, tables and paper files"
+    )
+    agrees &= _passes(say, outputs.problems, f"{what}: redrawn from the records.")
+    for text in [*outputs.unchecked, *inputs.unchecked]:
+        say(f"Not checked: {text}.")
+    return agrees
+
+
 def _passes(say: Say, problems: list[str], otherwise: str) -> bool:
     for line in problems[:MOST_NAMED] or [otherwise]:
         say(line)
     if len(problems) > MOST_NAMED:
         say(f"... and {len(problems) - MOST_NAMED} more.")
     return not problems
-
-
-def _disagreements(found: Results) -> Iterator[str]:
-    for key, each in found.records.items():
-        for row in each["rows"]:
-            if not _follows(row):
-                yield (
-                    f"Does not follow from its samples: {key}: {row['metric']}"
-                    f" ({numbers.label_text(row['labels'])})"
-                )
-        for check in each["checks"]:
-            within = check["error"] is not None and check["error"] <= check["tolerance"]
-            if check["passed"] != (within != check["control"]):
-                yield f"Does not follow from its error: {key}: check {check['name']!r}"
-        if each["status"] == "ok" and not all(check["passed"] for check in each["checks"]):
-            yield f"{key} is marked ok, with a check that did not pass."
-
-
-def _follows(row: Row) -> bool:
-    if not row.get("samples"):
-        return row.get("low") is None and row.get("high") is None
-    discrete = row.get("interval") == metrics.RANGE
-    again = metrics.summarize(row["samples"], row.get("runs"), discrete=discrete)
-    size = max(map(abs, row["samples"]))
-    pairs: list[tuple[Any, Any]] = [
-        (again[name], row.get(name)) for name in ("value", "low", "high")
-    ]
-    same = all(
-        a is b if a is None or b is None else math.isclose(a, b, abs_tol=1e-12 * size)
-        for a, b in pairs
-    )
-    verdict = metrics.verdict({**row, **again})
-    return same and row.get("verdict", verdict) == verdict
-
-
-def _stale_tables(found: Results, manifest: dict[str, object], say: Say) -> Iterator[str]:
-    expected = {"summary.csv": tables.summary_csv(found)}
-    if paper.can_redraw(found, manifest.get("table_layout")):
-        expected |= {f"paper/{name}": text for name, text in paper.number_files(found).items()}
-    else:
-        say("The paper's tables have another release's layout, so only summary.csv is redrawn.")
-    for name, text in expected.items():
-        if not (path := found.folder / name).is_file() or path.read_bytes() != text.encode():
-            yield f"Does not follow from the records: results/{name}"
 
 
 def _judge(found: Results, say: Say, incomparable: Sequence[str] = ()) -> bool:

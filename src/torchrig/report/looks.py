@@ -1,0 +1,110 @@
+"""One colour, marker and printed name for each series, throughout a study."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+# Okabe and Ito's colour-blind-safe palette, with two of Paul Tol's.
+BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PINK, INDIGO, OLIVE, GREY = "#56B4E9", "#CC79A7", "#332288", "#999933", "#777777"
+_PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INDIGO, OLIVE)
+MARKERS = "os^Dv<>P"
+_FAMILIES = (
+    ("float32", "bfloat16", "float16", "int8", "tf32", "float8", "float64"),
+    (
+        "ddp",
+        "ddp_autocast",
+        "zero1",
+        "fsdp2",
+        "ddp_accumulate",
+        "ddp_fp16_gradients",
+        "nn.DataParallel",
+    ),
+    ("gpipe", "1f1b", "interleaved", "split", "split in one process"),
+    ("own", "dtensor", "sequence", "mesh"),
+    ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "send_receive"),
+    ("forward", "backward", "optimizer"),
+)
+_METRIC_TITLES = {"mfu": "MFU", "gflops": "Speed", "tokens_per_s": "Token throughput"}
+_FIXED = {name: slot for family in _FAMILIES for slot, name in enumerate(family)} | {"": 0}
+
+
+@dataclass
+class Looks:
+    """Of one plot's series. `harmonize` makes them agree with the other plots'."""
+
+    series: list[str]
+    slots: dict[str, int] = field(default_factory=dict)
+    names: Mapping[str, str] = field(default_factory=dict)
+
+    @staticmethod
+    def of(series: Iterable[Any]) -> "Looks":
+        looks = Looks(list(dict.fromkeys(map(str, series))))
+        harmonize([looks], {})
+        return looks
+
+    def colour(self, name: Any) -> str:
+        """A baseline is grey."""
+        if str(name).startswith(("single device", "defaults")):
+            return GREY
+        return _PALETTE[self.slots[str(name)] % len(_PALETTE)]
+
+    def marker(self, name: Any) -> str:
+        """Past the palette's end, a colour comes back with another marker."""
+        lap, place = divmod(self.slots[str(name)], len(_PALETTE))
+        return MARKERS[(place + lap) % len(MARKERS)]
+
+    def printed(self, text: Any) -> str:
+        return printed(text, self.names)
+
+
+def series_name(names: Sequence[str], labels: dict[str, Any]) -> str:
+    """Text says what it is, and a number does not."""
+    return ", ".join(
+        labels[name] if isinstance(labels[name], str) else f"{name}={labels[name]}"
+        for name in names
+    )
+
+
+def metric_title(metric: str) -> str:
+    words = metric.replace("_", " ")
+    return _METRIC_TITLES.get(metric, words[:1].upper() + words[1:])
+
+
+def in_a_sentence(name: str) -> str:
+    """`Sequence length` loses its capital, and `MFU` keeps its own."""
+    return name[:1].lower() + name[1:] if name.isascii() and name[1:].islower() else name
+
+
+def printed_title(title: str, names: Mapping[str, str]) -> str:
+    """Of the form `WHAT by LABEL: MODEL, MODEL (LABEL=VALUE)`, with the author's names."""
+    parts = re.split(r"( by |: |, | \(|=|\)$)", title)
+    named = [names.get(part, part) for part in parts]
+    if named[1:2] == [" by "]:
+        named[2] = in_a_sentence(named[2])
+    return "".join(named)
+
+
+def printed(text: Any, names: Mapping[str, str]) -> str:
+    """The author's name for `text`, or for each of its parts."""
+    if str(text) in names:
+        return names[str(text)]
+    parts = (part.split("=", 1) for part in str(text).split(", "))
+    return ", ".join("=".join(names.get(word, word) for word in words) for words in parts)
+
+
+def harmonize(plots: Sequence[Looks], names: Mapping[str, str]) -> None:
+    """Series that share a plot get different colours, for as long as the palette lasts."""
+    slots, uses = dict(_FIXED), Counter[int]()
+    series = dict.fromkeys(name for looks in plots for name in looks.series)
+    for name in [*(name for name in names if name in series), *series]:
+        if name not in slots:
+            beside = [other for looks in plots if name in looks.series for other in looks.series]
+            taken = {slots[other] for other in beside if other in slots}
+            free = [slot for slot in range(len(taken) + len(_PALETTE)) if slot not in taken]
+            slots[name] = min(free, key=lambda slot: (slot // len(_PALETTE), uses[slot], slot))
+            uses[slots[name]] += 1
+    for looks in plots:
+        looks.slots, looks.names = slots, {**names, **looks.names}
