@@ -12,3 +12,9 @@ experiments:
 claims:
   - {name: same results, experiment: accuracy, metric: culprits, max: 0}
   - {name: no slower, experiment: training, metric: time_ratio, labels: {tokens: 128}, max: 1.05}
+
+names: {ours: Ours, baseline: SwiGLU, tokens: Sequence length, model: Model}
+figures:
+  speed: {experiment: training, metric: tokens_per_s, x: tokens, series: model}
+tables:
+  main: {experiment: training, metrics: [tokens_per_s, mfu], rows: model, columns: tokens, width: 2}
