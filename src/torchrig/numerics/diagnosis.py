@@ -140,7 +140,9 @@ class Diagnosis:
         return [call for call in self.calls if call.verdict == NOT_CHECKED]
 
     def __str__(self) -> str:
-        counts = [(sum(call.verdict == kind for call in self.calls), kind) for kind in _GRAVITY]
+        ran = [call.verdict for call in self.calls if call.ran]
+        counts = [(ran.count(kind), kind) for kind in _GRAVITY]
+        counts.append((len(self.calls) - len(ran), "never called"))
         tally = ", ".join(f"{count} {kind}" for count, kind in counts if count)
         lines = []
         if self.missed:
