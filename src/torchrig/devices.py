@@ -80,16 +80,24 @@ def select(kind: str, index: int) -> torch.device:
 
 def synchronize(device: torch.device) -> None:
     """Wait for `device`, and for any other of its type on which this process holds memory."""
+    waiter(device)()
+
+
+def waiter(device: torch.device) -> Callable[[], None]:
+    """`synchronize` for a timed region: finding the devices in use takes about 0.1 ms for each."""
     if device.type in ("cpu", "meta"):
-        return
+        return lambda: None
     module = torch.get_device_module(device.type)
     if not hasattr(module, "memory_reserved"):
-        module.synchronize()
-        return
+        return module.synchronize
     own = module.current_device() if device.index is None else device.index
-    for index in range(module.device_count()):
-        if index == own or module.memory_reserved(index):
+    in_use = [i for i in range(module.device_count()) if i == own or module.memory_reserved(i)]
+
+    def wait() -> None:
+        for index in in_use:
             module.synchronize(index)
+
+    return wait
 
 
 def has_events(device: torch.device) -> bool:

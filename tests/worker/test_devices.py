@@ -11,6 +11,7 @@ from torchrig.errors import RigError
 from torchrig.models import batch_size, catalog
 from torchrig.models.training import Trainer
 from torchrig.timing import datasheets
+from torchrig.timing.device_clocks import DeviceClock
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
@@ -189,3 +190,15 @@ def test_the_batch_search_survives_running_out_of_memory(monkeypatch):
 
     monkeypatch.setattr(Trainer, "step", limited)
     assert 48 <= batch_size.BatchSearch(catalog.load("mlp"), CPU, 2**30).run(1000)[-1].batch <= 50
+
+
+def test_no_other_gpus_statistics_are_read_while_the_clock_runs(monkeypatch):
+    events = []
+    module = SimpleNamespace(
+        device_count=lambda: 8,
+        memory_reserved=lambda index: events.append("read") or index == 3,
+        synchronize=events.append,
+    )
+    monkeypatch.setattr(torch, "get_device_module", lambda _: module)
+    DeviceClock(CUDA, None).time(lambda: events.append("call"), 1)
+    assert events[events.index("call") :] == ["call", 0, 3]

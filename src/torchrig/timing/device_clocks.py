@@ -1,6 +1,7 @@
 """Clocks for work that runs on a torch device, on one rank or several."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,11 +16,16 @@ class DeviceClock(Clock):
 
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         self.device, self.group = device, group
+        self._wait: Callable[[], None] = partial(devices.synchronize, device)
         if device.type != "cpu" or group is not None:
             self.block_s = 0.005  # a synchronisation or a barrier costs tens of microseconds
 
     def synchronize(self) -> None:
-        devices.synchronize(self.device)
+        self._wait()
+
+    def time(self, call: Callable[[], object], calls: int) -> float:
+        self._wait = devices.waiter(self.device)  # the warm-up shows which devices a call uses
+        return super().time(call, calls)
 
     def align(self) -> None:
         if self.group is not None:
