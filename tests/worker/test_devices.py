@@ -8,6 +8,7 @@ from jobs import omitted, on_npus, rows, run_job, run_ok, value
 
 from torchrig import devices, machine, spec
 from torchrig.errors import RigError
+from torchrig.methods import products
 from torchrig.models import batch_size, catalog
 from torchrig.models.training import Trainer
 from torchrig.timing import datasheets
@@ -202,3 +203,12 @@ def test_no_other_gpus_statistics_are_read_while_the_clock_runs(monkeypatch):
     monkeypatch.setattr(torch, "get_device_module", lambda _: module)
     DeviceClock(CUDA, None).time(lambda: events.append("call"), 1)
     assert events[events.index("call") :] == ["call", 0, 3]
+
+
+def test_a_card_of_8_gb_takes_every_dtype_at_8192(monkeypatch):
+    monkeypatch.setattr(machine, "memory_bytes", lambda: 32 * 2**30)
+    free, shape = 7 * 2**30, (8192, 8192, 8192)
+    for dtype, size in {"float64": 8, "float32": 4, "tf32": 4, "float16": 2, "bfloat16": 2}.items():
+        assert products.missing_memory(dtype, shape, free) is None
+        free -= 3 * size * 8192**2
+    assert products.missing_memory("float64", (16384, 16384, 16384), 7 * 2**30)

@@ -18,14 +18,25 @@ def is_supported(ctx: Context, dtype: str) -> bool:
     return False
 
 
+def missing_memory(dtype: str, shape: Shape, free_on_device: int | None) -> int | None:
+    """The bytes that the product needs, if it cannot have them."""
+    m, n, k = shape
+    elements = m * k + k * n + m * n
+    on_host = 32 * elements  # its operands are drawn there, and on a CPU all dtypes stay there
+    if on_host > machine.memory_bytes():
+        return on_host
+    # What is free already leaves out the earlier dtypes. Twice the size allows for workspaces.
+    on_device = 2 * max(2, matmul.stored_as(dtype).itemsize) * elements
+    return on_device if free_on_device is not None and on_device > free_on_device else None
+
+
 def affordable(
     ctx: Context, dtype: str, shape: Shape, limit_s: float
 ) -> tuple[Matmul | None, float]:
     """The product and its predicted seconds, unless it would take too long or too much memory."""
-    (m, n, k), what = shape, f"{dtype} at {shape_text(shape)}"
-    needed = 32 * (m * k + k * n + m * n)  # a shape's dtypes are all in memory together
-    if needed > (devices.free_bytes(ctx.device) or machine.memory_bytes()):
-        ctx.omit(what, f"it would take about {needed / 2**30:,.0f} GiB of memory")
+    what = f"{dtype} at {shape_text(shape)}"
+    if needed := missing_memory(dtype, shape, devices.free_bytes(ctx.device)):
+        ctx.omit(what, f"it would take about {needed / 2**30:,.1f} GiB of memory")
         return None, 0
     try:
         predicted_s, probe = matmul.predict_s(dtype, shape, ctx.device, limit_s)

@@ -28,6 +28,10 @@ def shape_text(shape: Shape) -> str:
     return "x".join(map(str, shape))
 
 
+def stored_as(dtype: str) -> torch.dtype:
+    return _STORED.get(dtype) or getattr(torch, dtype)
+
+
 def rate_unit(dtype: str) -> str:
     return "GOP/s" if dtype == "int8" else "GFLOP/s"
 
@@ -45,7 +49,7 @@ class Matmul:
     def __init__(self, dtype: str, shape: Shape, device: torch.device) -> None:
         m, n, k = shape
         self.dtype = dtype
-        stored = _STORED.get(dtype) or getattr(torch, dtype)
+        stored = stored_as(dtype)
         # Random data: zeros draw less power, and run faster than any real workload.
         generator = torch.Generator().manual_seed(m + n + k)
         wide = torch.float64 if dtype == "float64" else torch.float32
