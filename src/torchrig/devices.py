@@ -34,6 +34,12 @@ _CUDA_DTYPE_SINCE = {
     "int8": (6, 1),
     "float8": (8, 9),
 }
+_NO_MEMORY = (
+    "_STATUS_ALLOC_FAILED",
+    "DEVICE_ALLOCATION_FAILED",
+    "CUDA error: out of memory",
+    "unable to find an engine",  # cuDNN, when no plan's workspace fits
+)
 _FAMILIES = {"cpu": "CPU", "cuda": "CUDA", "mps": "MPS", "xpu": "XPU", "npu": "Ascend NPU"}
 
 
@@ -120,6 +126,11 @@ def free_bytes(device: torch.device) -> int | None:
         return None
     release_cache(device)
     return int(module.mem_get_info(device)[0])
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """cuDNN and cuBLAS allocate outside torch's allocator, and fail in their own words."""
+    return isinstance(error, torch.OutOfMemoryError) or any(s in str(error) for s in _NO_MEMORY)
 
 
 def release_cache(device: torch.device) -> None:

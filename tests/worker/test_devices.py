@@ -212,3 +212,19 @@ def test_a_card_of_8_gb_takes_every_dtype_at_8192(monkeypatch):
         assert products.missing_memory(dtype, shape, free) is None
         free -= 3 * size * 8192**2
     assert products.missing_memory("float64", (16384, 16384, 16384), 7 * 2**30)
+
+
+@pytest.mark.parametrize("said", ["CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED", None])
+def test_the_batch_search_survives_a_librarys_own_lack_of_memory(said):
+    def fail_past_8(_, inputs):
+        if len(inputs[0]) > 8:
+            raise RuntimeError(said or "a mistake in the model")
+
+    work = catalog.load("mlp", batch=2)
+    work.module.register_forward_pre_hook(fail_past_8)
+    search = batch_size.BatchSearch(work, CPU, 2**30)
+    if said:
+        assert search.run(64)[-1].batch == 8
+    else:
+        with pytest.raises(RuntimeError, match="a mistake"):
+            search.run(64)

@@ -81,8 +81,10 @@ class BatchSearch:
                 return Trial(
                     batch, step or 0, self.trainer.held_bytes() + (forward or 0), predicted
                 )
-        except torch.OutOfMemoryError:
-            pass  # clean up outside the handler, whose traceback holds the activations
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+        # This is outside the handler, whose traceback holds the activations.
         self.trainer.optimizer.zero_grad()
         gc.collect()
         devices.release_cache(self.device)
