@@ -2,6 +2,8 @@
 
 import mmap
 import platform
+import shutil
+import subprocess
 
 import pytest
 from jobs import rows, run_job, run_ok, value
@@ -105,3 +107,33 @@ def test_a_hung_rank_ends_at_the_timeout_with_its_stack(tmp_path):
     found = run_job(tmp_path, source, ranks=2, timeout_s=8)
     assert found["status"] == "crashed" and "Timed out after 8 s" in found["reason"]
     assert 'mine.py", line 3' in found["log"]
+
+
+NO_FLOCK = """
+#define _GNU_SOURCE
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+int flock(int file, int how) {
+    char link[64], path[4096] = "";
+    sprintf(link, "/proc/self/fd/%d", file);
+    if (readlink(link, path, sizeof path - 1) > 0 && strstr(path, "/lustre/")) {
+        errno = ENOSYS;
+        return -1;
+    }
+    return syscall(SYS_flock, file, how);
+}
+"""
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_ranks_meet_where_the_results_have_no_flock(tmp_path):
+    library, folder = tmp_path / "no_flock.so", tmp_path / "lustre"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-o", library]
+    subprocess.run(command, input=NO_FLOCK, text=True, check=True)
+    folder.mkdir()
+    source = "def run(ctx):\n    ctx.record('ranks', sum(ctx.gather(1)))\n"
+    found = run_ok(folder, source, ranks=2, env={"LD_PRELOAD": str(library)})
+    assert value(found, "ranks") == 2

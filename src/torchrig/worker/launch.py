@@ -9,8 +9,10 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -29,6 +31,12 @@ def run_group(spec: Spec, group: Group, deadline: float) -> list[Record]:
     Path(group.out).mkdir(parents=True, exist_ok=True)
     if group.nodes > 1:
         return collect(spec, group, _across_nodes(spec, group, deadline))
+    # torch's store needs flock, which the results' file system may lack.
+    with tempfile.TemporaryDirectory(prefix="torchrig-store-") as store:
+        return collect(spec, group, _on_this_host(spec, replace(group, store=store), deadline))
+
+
+def _on_this_host(spec: Spec, group: Group, deadline: float) -> str | None:
     # A fork skips the seconds that importing torch takes. It is unsafe once an accelerator's
     # driver is loaded, and too alike for `repeats`: it shares its parent's memory layout.
     fork = sys.platform == "linux" and spec.repeats == 1 and devices.default_type() == "cpu"
@@ -39,13 +47,12 @@ def run_group(spec: Spec, group: Group, deadline: float) -> list[Record]:
     try:
         for process in ranks:
             process.start()
-        cause = _watch(spec, group, ranks, deadline)
+        return _watch(spec, group, ranks, deadline)
     finally:
         for process in ranks:
             if process.is_alive():
                 process.kill()
                 process.join()
-    return collect(spec, group, cause)
 
 
 def _across_nodes(spec: Spec, group: Group, deadline: float) -> str | None:

@@ -40,6 +40,7 @@ class Group:
     out: str
     scratch: str
     nodes: int = 1
+    store: str = ""  # a folder on this host, where its ranks meet
 
     def result_file(self, rank: int) -> Path:
         return Path(self.scratch) / f"rank{rank}.json"
@@ -86,7 +87,7 @@ def _join(spec: Spec, group: Group, rank: int, found: Record) -> Context:
         loopback = "lo0" if sys.platform == "darwin" else "lo"
         os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
         os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(group.ranks))
-        store = dist.FileStore(str(Path(group.scratch) / "store"), group.ranks)
+        store = dist.FileStore(str(Path(group.store or group.scratch) / "store"), group.ranks)
         dist.init_process_group(backend, store=store, rank=rank, world_size=group.ranks)
     random.seed(spec.seed)
     np.random.seed(spec.seed)
