@@ -15,9 +15,10 @@ from test_faults import start_until, start_waiting
 from torchrig import machine
 from torchrig.archive.pack import _save_image
 from torchrig.errors import RigError
-from torchrig.study import runtime
+from torchrig.study import node, runtime
 from torchrig.study.commands import Access, worker_command
 from torchrig.study.runtime import Runtime
+from torchrig.study.variables import recorded_variables
 
 BASE_IMAGE = os.environ.get("TORCHRIG_TEST_BASE_IMAGE")
 needs_engine = [
@@ -165,3 +166,32 @@ class TestInContainer:
             (image,) = json.load(saved.extractfile("manifest.json"))
             described = saved.extractfile(image["Config"]).read()
         assert f"sha256:{hashlib.sha256(described).hexdigest()}" == used
+
+
+def test_a_file_that_a_variable_names_reaches_the_container_and_the_fingerprint(
+    folder, gpus, tmp_path, monkeypatch
+):
+    gpus(2, "")
+    (topology := tmp_path / "topology.xml").write_text("one")
+    monkeypatch.setenv("NCCL_TOPO_FILE", str(topology))
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    command = worker_command(Runtime("docker", "x", "sha256:1"), node.access(folder.study(), "job"))
+    assert {f"--env=NCCL_TOPO_FILE={topology}", "--env=CUDA_VISIBLE_DEVICES="} <= set(command)
+    assert f"--mount=type=bind,src={topology},dst={topology},readonly" in command
+    assert not [word for word in command if "CUDA_HOME" in word]
+    before = recorded_variables()["NCCL_TOPO_FILE"]
+    topology.write_text("other")
+    assert str(tmp_path) not in before and recorded_variables()["NCCL_TOPO_FILE"] != before
+
+
+@pytest.mark.parametrize("visible", ["3,1", ""])
+def test_the_selected_gpus_hold_on_a_host_that_was_reached_by_ssh(folder, monkeypatch, visible):
+    study, started = folder.study(), []
+    given = {"study": study, "job": study.jobs[0], "runtime": Runtime("host"), "variables": {}}
+    start = node.Start(**given, out=folder.path / "results/a/attempts/1", visible_gpus=visible)
+    (folder.path / "start.json").write_text(start.model_dump_json())
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    monkeypatch.chdir(folder.path)
+    monkeypatch.setattr(os, "execvpe", lambda _, __, variables: started.append(variables))
+    node.main("start.json", "1")
+    assert started[0]["CUDA_VISIBLE_DEVICES"] == visible

@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -60,6 +61,8 @@ def run_job(
             runtime=runtime,
             out=out,
             variables=variables,
+            # A scheduler gives each node its own.
+            visible_gpus=None if scheduled else os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
         found = _launch(start, scheduled=scheduled)
         found |= {"inputs": inputs, "fingerprint": digest(inputs)}

@@ -14,7 +14,7 @@ from torchrig.study import downloads
 from torchrig.study.commands import Access, worker_command
 from torchrig.study.jobs import Job, Study
 from torchrig.study.runtime import ENGINES, Runtime, image_id
-from torchrig.study.variables import tuning_variables
+from torchrig.study.variables import named_files, tuning_variables
 
 
 class Start(BaseModel):
@@ -25,6 +25,7 @@ class Start(BaseModel):
     runtime: Runtime
     out: Path
     variables: dict[str, str]
+    visible_gpus: str | None = None  # CUDA_VISIBLE_DEVICES, which ssh does not pass on
 
     @property
     def readable(self) -> list[Path]:
@@ -62,12 +63,15 @@ class Start(BaseModel):
 def access(study: Study, name: str, **more: Any) -> Access:
     gpus = [] if study.settings.device == "cpu" else machine.selected_gpus()
     more.setdefault("variables", tuning_variables())
+    more["read"] = [*more.get("read", []), *named_files(more["variables"])]
     return Access(name, gpus=gpus, run_args=study.settings.container.run_args, **more)
 
 
 def main(file: str, index: str) -> None:
     start = Start.model_validate_json(Path(file).read_bytes())
     runtime = start.runtime
+    if start.visible_gpus is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = start.visible_gpus
     try:
         if runtime.name in ENGINES and not image_id(runtime.name, str(runtime.image_id)):
             raise RigError(

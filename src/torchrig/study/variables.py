@@ -2,8 +2,9 @@
 
 import os
 import re
+from pathlib import Path
 
-from torchrig.files import digest
+from torchrig.files import digest, file_digest
 from torchrig.spec import THREAD_VARIABLES
 
 _TUNING = (
@@ -11,6 +12,7 @@ _TUNING = (
     *("NCCL_", "NVIDIA_TF32", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTORCH_", "ROCR_", "TORCH_"),
     *("TORCHINDUCTOR_", "GLOO_"),
 )
+_WRITTEN = re.compile("DEBUG|DUMP|LOG|TUNABLE")  # files that a job writes
 _SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)(API)?KEY($|_)")
 # Anybody may name a variable TORCH_*. Of those, only these are known to hold a setting.
 _TORCHS_OWN = re.compile(
@@ -19,13 +21,22 @@ _TORCHS_OWN = re.compile(
 
 
 def tuning_variables() -> dict[str, str]:
-    """For the job. Paths change no speed, and may name the user."""
+    """For the job. Of paths, only files: a folder such as CUDA_HOME is this host's own."""
     ignored = (*THREAD_VARIABLES, "CUDA_VISIBLE_DEVICES", "CUDA_VERSION")
-    return {
-        name: value
-        for name, value in sorted(os.environ.items())
-        if name.startswith(_TUNING) and name not in ignored and "/" not in value
-    }
+    chosen = {}
+    for name, value in sorted(os.environ.items()):
+        if name.startswith(_TUNING) and name not in ignored:
+            if "/" not in value:
+                chosen[name] = value
+            elif Path(value).is_file() and not _WRITTEN.search(name):
+                chosen[name] = str(Path(value).resolve())
+    return chosen
+
+
+def named_files(variables: dict[str, str]) -> list[Path]:
+    """Those that a container must be given, such as NCCL_TOPO_FILE's."""
+    tuning = [value for name, value in variables.items() if name.startswith(_TUNING)]
+    return [Path(value) for value in tuning if "/" in value]
 
 
 def recorded_variables() -> dict[str, str]:
@@ -33,6 +44,9 @@ def recorded_variables() -> dict[str, str]:
     recorded = {}
     for name, value in tuning_variables().items():
         if _SECRET.search(name):
+            continue
+        if "/" in value:  # its path may name the user, and it is its contents that count
+            recorded[name] = f"a file ({file_digest(Path(value))[:12]})"
             continue
         is_plain = re.fullmatch(r"-?\d{0,6}|true|false|on|off", value, re.IGNORECASE)
         if name.startswith(("TORCH_", "PYTORCH_")) and not (is_plain or _TORCHS_OWN.match(name)):
