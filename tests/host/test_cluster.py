@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from studies import BASE
 
+from torchrig.errors import RigError
 from torchrig.study import cluster
 
 WHERE = """
@@ -91,6 +92,7 @@ def test_a_host_that_cannot_be_reached_is_named(folder):
             ["--gres=gpu:2", "--cpus-per-task=4", "--mem 16000", "-t 65", "--nodes=1"],
             "--ntasks",
         ),
+        ("{ranks: 2, resources: {gpu_type: a100}}", ["--gres=gpu:a100:2"], "--ntasks"),
         (
             "{ranks: 16, nodes: 2, resources: {runtime: 9}}",
             ["--gres=gpu:8", "--nodes=2", "--ntasks=2", "-t 9"],
@@ -99,9 +101,10 @@ def test_a_host_that_cannot_be_reached_is_named(folder):
     ],
 )
 def test_the_slurm_plugin_turns_our_resources_into_one_task_with_all_its_gpus(
-    folder, entry, wanted, unwanted
+    folder, monkeypatch, entry, wanted, unwanted
 ):
     plugin = pytest.importorskip("snakemake_executor_plugin_slurm")
+    monkeypatch.setattr(cluster, "slurm_nodes", list)
 
     study = folder.config(f"experiments: {{collectives: {entry}}}", "device: cuda\n").study()
     asked = type("Resources", (dict,), {"__getattr__": dict.get})(
@@ -119,10 +122,12 @@ def test_the_slurm_plugin_turns_our_resources_into_one_task_with_all_its_gpus(
 @pytest.mark.skipif("SLURM_CONF" not in os.environ, reason="SLURM_CONF names no test cluster")
 def test_a_two_rank_job_runs_on_slurm_and_is_not_run_twice(folder):
     folder.write("mine.py", WHERE).config(
-        "experiments: {a: {uses: mine.py, ranks: 2, resources: {cpus: 2, mem_mb: 4000}}}",
+        "experiments: {a: {uses: mine.py, ranks: 2, resources: {mem_mb: 4000}}}",
         "runtime: host\n",
     )
     profile = {"cores": ("--profile", "workflow/profiles/slurm")}
+    too_many = ["--config", "experiments={a: {resources: {cpus: 4096}}}"]
+    assert "can never start" in folder.run("report", *too_many, status=2, **profile)
     folder.run("report", **profile)
     found = folder.record("a")
     assert found["rows"][0]["value"] == 3 and found["tables"]["where"][0]["job"]
@@ -137,3 +142,13 @@ def test_a_two_rank_job_runs_on_slurm_and_is_not_run_twice(folder):
     assert found["inputs"]["profile"] == {"slurm_partition": "main"}
     assert "under a scheduler; --force measures here" in folder.run("report", "paper", "archive")
     assert folder.record("a") == found
+
+
+def test_our_defaults_give_way_to_the_profiles_and_to_a_small_node(folder, monkeypatch):
+    monkeypatch.setattr(cluster, "slurm_nodes", lambda: [cluster.Node("a", "main", 2, 8000)])
+    study = folder.config("experiments: {precision: {resources: {runtime: 9}}}").study()
+    asked = cluster.resources(study, study.jobs[0], {"mem_mb", "runtime"})
+    assert asked == {"cpus_per_task": 2, "runtime": 9, "nodes": 1}
+    cluster.require_room(study, study.jobs[0], {"mem_mb"})
+    with pytest.raises(RigError, match=r"16000 MB, and the largest of 1 has 2 CPUs and 8000 MB"):
+        cluster.require_room(study, study.jobs[0], set())

@@ -117,6 +117,13 @@ def profile(workflow: Any) -> dict[str, str]:
     return chosen
 
 
+def profile_defaults(workflow: Any) -> set[str]:
+    """The resources that the user gave defaults for. Snakemake's own follow the inputs' size."""
+    defaults = workflow.resource_settings.default_resources or {}
+    own = {name for name in defaults if "input.size" not in str(getattr(defaults[name], "raw", ""))}
+    return own | ({"mem_mb"} if own & {"mem", "mem_mb_per_cpu"} else set())
+
+
 def steer(workflow: Any, sweep_rules: dict[str, str]) -> set[str]:
     """Make the stamps alone decide what runs. Gives the targets, with the forced ones.
 

@@ -78,14 +78,15 @@ class Rig:
     def resources(self, name: str) -> dict[str, Callable[[Any], Any]]:
         """For a scheduler; a local run ignores them. One that gives None is not asked for."""
         jobs = {job.key.partition("/")[2]: job for job in self.study.jobs if job.name == name}
-        asked = {key for job in jobs.values() for key in cluster.resources(self.study, job)}
+        profile = hooks.profile_defaults(self.workflow)
 
         def amount_of(resource: str) -> Callable[[Any], Any]:
-            return lambda wildcards: cluster.resources(
-                self.study, jobs[wildcards.get("point", "")]
-            ).get(resource)
+            return lambda wildcards: asked[wildcards.get("point", "")].get(resource)
 
-        return {resource: amount_of(resource) for resource in sorted(asked)}
+        asked = {point: cluster.resources(self.study, job, profile) for point, job in jobs.items()}
+        return {
+            key: amount_of(key) for key in sorted({key for own in asked.values() for key in own})
+        }
 
     def stop_on_signals(self) -> None:
         self.invocation.stop_on_signals()
@@ -139,6 +140,9 @@ class Rig:
         asked_for, forced = self._jobs_asked_for(), hooks.is_forced(self.workflow)
         if self.runtime and any(job.key in reasons or forced for job in asked_for):
             attempt.require_runnable(self.study, asked_for, runtime.choose(self.study))
+        if hooks.is_scheduled(self.workflow):
+            for job in (job for job in asked_for if job.key in reasons or forced):
+                cluster.require_room(self.study, job, hooks.profile_defaults(self.workflow))
         if not self._is_rehearsal():
             write_json(self.stamps.of_step(_SUBMITTED), submitted)
             listing.update(self.study, replace_all=bool(self.targets & _WHOLE))

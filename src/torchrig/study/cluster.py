@@ -3,37 +3,92 @@
 import math
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from torchrig import machine
-from torchrig.errors import RigError
+from torchrig.errors import RigError, counted, nearest
 from torchrig.study.jobs import Job, Study
 
 
+@dataclass(frozen=True)
+class Node:
+    name: str
+    partition: str
+    cpus: int
+    mem_mb: int
+
+
+@cache
+def slurm_nodes() -> list[Node]:
+    """Empty where there is no Slurm to ask."""
+    listed = machine.ask("sinfo", "--noheader", "--Node", "--exact", "--format=%N %R %c %m") or ""
+    lines = [line.split() for line in listed.splitlines()]
+    return [Node(name, partition, int(cpus), int(mb)) for name, partition, cpus, mb in lines]
+
+
 def cpus(job: Job) -> int:
-    return job.resources.cpus or max(4, job.ranks // job.nodes)
+    most = max((node.cpus for node in _nodes_for(job)), default=4)
+    return job.resources.cpus or max(min(4, most), job.ranks // job.nodes)
 
 
-def resources(study: Study, job: Job) -> dict[str, Any]:
-    """In the words of snakemake-executor-plugin-slurm. What is left out stays the profile's."""
+def require_room(study: Study, job: Job, profile: Collection[str]) -> None:
+    """Slurm may queue for ever a job that no node can take."""
+    if not slurm_nodes():
+        return
+    key, nodes = f"experiments.{job.name}.resources", _nodes_for(job)
+    if not nodes:
+        partitions = {node.partition for node in slurm_nodes()}
+        hint = nearest(job.resources.partition, partitions)
+        raise RigError(f"Config: {key}.partition: Slurm has no {job.resources.partition!r}. {hint}")
+    asked = resources(study, job, profile)
+    cores, mem_mb = asked.get("cpus_per_task", 1), asked.get("mem_mb", 0)
+    if (
+        len({node.name for node in nodes if node.cpus >= cores and node.mem_mb >= mem_mb})
+        < job.nodes
+    ):
+        largest = max(nodes, key=lambda node: (node.cpus, node.mem_mb))
+        raise RigError(
+            f"{job.name} can never start: it needs {counted(job.nodes, 'node')} with {cores} CPUs"
+            f" and {mem_mb} MB, and the largest of {len({node.name for node in nodes})} has"
+            f" {largest.cpus} CPUs and {largest.mem_mb} MB. Change {key}."
+        )
+
+
+def _nodes_for(job: Job) -> list[Node]:
+    wanted = job.resources.partition
+    return [node for node in slurm_nodes() if not wanted or node.partition in wanted.split(",")]
+
+
+def resources(study: Study, job: Job, profile: Collection[str] = ()) -> dict[str, Any]:
+    """In the words of snakemake-executor-plugin-slurm. What is left out stays the profile's.
+
+    `profile` names the resources that it has defaults for, to which our own give way.
+    """
     asked, gpus = job.resources, job.resources.gpus
     if gpus is None:
-        gpus = job.ranks // job.nodes if study.settings.device == "cuda" else 0
-    found: dict[str, Any] = {
-        "cpus_per_task": cpus(job),
-        "mem_mb": asked.mem_mb,
-        "runtime": asked.runtime or math.ceil(job.timeout_s / 60) + 5,
+        gpus = job.ranks // job.nodes if study.settings.device == "cuda" or asked.gpu_type else 0
+    defaults = {"cpus_per_task": cpus(job), "mem_mb": asked.mem_mb}
+    defaults["runtime"] = math.ceil(job.timeout_s / 60) + 5
+    given = {
+        "cpus_per_task": asked.cpus,
+        "mem_mb": asked.mem_mb if "mem_mb" in asked.model_fields_set else None,
+        "runtime": asked.runtime,
         "slurm_partition": asked.partition,
         "slurm_account": asked.account,
         "nodes": job.nodes,
     }
+    found: dict[str, Any] = {name: value for name, value in defaults.items() if name not in profile}
+    found |= {name: value for name, value in given.items() if value is not None}
     if gpus:
+        kind = f"{asked.gpu_type}:" if asked.gpu_type else ""
         # `gpu` would count over all nodes, and a task for each GPU would leave ours only one.
-        found |= {"gres": f"gpu:{gpus}", "tasks_per_gpu": 0}
+        found |= {"gres": f"gpu:{kind}{gpus}", "tasks_per_gpu": 0}
     if job.nodes > 1:
         found |= {"tasks": job.nodes, "mpi": "srun"}  # with `mpi`, the plugin leaves srun to us
-    return {name: value for name, value in found.items() if value is not None}
+    return found
 
 
 def hosts(study: Study, job: Job, *, scheduled: bool) -> list[str]:
@@ -60,7 +115,8 @@ def on_host(
     study: Study, job: Job, host: str, command: Sequence[str], *, scheduled: bool
 ) -> list[str]:
     if scheduled:
-        step = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", f"--cpus-per-task={cpus(job)}"]
+        granted = os.environ.get("SLURM_CPUS_PER_TASK") or cpus(job)
+        step = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", f"--cpus-per-task={granted}"]
         return ["srun", *step, "--overlap", *command]
     launcher = [word.replace("{host}", host) for word in study.settings.launcher]
     return [*launcher, f"exec {shlex.join(command)}"]

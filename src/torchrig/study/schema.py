@@ -64,11 +64,14 @@ class Container(Keys):
 
 class Resources(Keys):
     cpus: Size | None = None
-    """CPUs per node. Locally, the most cores that the job uses. Slurm's default is 4 or `ranks`."""
+    """CPUs per node. Locally, the most cores that the job uses. Under Slurm the default is 4 or
+    `ranks`, but at most what a node has."""
     gpus: Count | None = None
     """GPUs per node under Slurm. The default is one per rank if `device` is `cuda`, else none."""
+    gpu_type: Text | None = None
+    """Slurm's name for the kind of GPU, such as `a100`."""
     mem_mb: Size = 16000
-    """Memory per node under Slurm."""
+    """Memory per node under Slurm. Unless this is given, a profile's own default wins."""
     runtime: Size | None = None
     """Slurm's time limit in minutes. The default is `timeout_s` plus five minutes."""
     partition: Text | None = None
