@@ -52,7 +52,9 @@ def run(
     for split, error in linear.identity_errors(max(ctx.world_size, 2), ctx.seed).items():
         ctx.check("NumPy identity", error, tolerance(torch.float64), split=split)
     sizes = SIZES[ctx.preset]
-    sizes = replace(sizes, tokens=sizes.tokens + -sizes.tokens % ctx.world_size)
+    sizes = replace(
+        sizes, tokens=sizes.tokens + -sizes.tokens % ctx.world_size, shards=ctx.world_size
+    )
     options = {"batch": batch, "input_shape": input_shape, "weights": weights, "seed": ctx.seed}
     refusals = []
     for work in catalog.load_each(model, sizes, optimizer=optimizer, **options):

@@ -9,6 +9,7 @@ from torchrig.models import architectures, catalog, profiling
 from torchrig.models.catalog import Sizes
 from torchrig.models.padding import pad_hidden
 from torchrig.models.training import Trainer
+from torchrig.models.workload import Sizes
 
 CPU = torch.device("cpu")
 OWN = """
@@ -139,3 +140,12 @@ def test_a_missing_extra_is_named_with_its_install_command():
 def test_an_uneven_batch_is_refused():
     with pytest.raises(RigError, match="multiple of 2"):
         catalog.load("mlp", batch=5).chunks(2)
+
+
+@pytest.mark.parametrize(("model", "heads"), [("transformer", 24), ("transformer_small", 8)])
+def test_the_default_block_has_whole_heads_on_eight_ranks(model, heads):
+    work = catalog.load(model, Sizes(shards=8))
+    assert (
+        work.module.attention.heads == heads and f"{heads} heads" in work.describe()["definition"]
+    )
+    assert not catalog.load(model, Sizes(shards=4)).definition

@@ -1,6 +1,7 @@
 """Turns a model's name into a workload."""
 
 import inspect
+import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -141,9 +142,13 @@ def _builtin(name: str, sizes: Sizes, shape: tuple[int, ...] | None, /, **args: 
         return classifier(module, inputs, sizes.classes)
     if name.startswith("transformer"):
         width, heads = (768, 12) if name == "transformer" else (64, 4)
+        definition = ""
+        if heads % sizes.shards and width % (more := math.lcm(heads, sizes.shards)) == 0:
+            heads, definition = more, f"{name} with {more} heads"
         inputs = torch.randn(sizes.batch, *(shape or (sizes.tokens, width)))
         block = architectures.TransformerBlock(inputs.shape[-1], heads)
-        return Workload("", block, (inputs,), {}, torch.randn_like(inputs), F.mse_loss)
+        targets = torch.randn_like(inputs)
+        return Workload("", block, (inputs,), {}, targets, F.mse_loss, definition=definition)
     images = torch.randn(sizes.batch, *(shape or (3, sizes.pixels, sizes.pixels)))
     if name.startswith("cyclegan"):
         generator = architectures.cyclegan(*((64, 9) if name == "cyclegan" else (8, 2)))
