@@ -54,7 +54,10 @@ def placements(kind: str, available: int, ranks: int) -> list[tuple[str, int]]:
     return [(kind, 1), ("cpu", ranks)]
 
 
-def preset_for(device: str, preset: str) -> str:
+def preset_for(device: str, preset: str, *, stands_in: bool = False) -> str:
+    """CPU ranks that stand in for missing accelerators would take hours at `full`'s sizes."""
+    if stands_in and preset == "full":
+        return "quick"
     if preset != "auto":
         return preset
     return "quick" if device == "cpu" else "full"

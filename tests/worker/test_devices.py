@@ -228,3 +228,9 @@ def test_the_batch_search_survives_a_librarys_own_lack_of_memory(said):
     else:
         with pytest.raises(RuntimeError, match="a mistake"):
             search.run(64)
+
+
+def test_cpu_ranks_that_stand_in_never_get_full_sizes(tmp_path):
+    found = run_ok(tmp_path, "def run(ctx):\n    pass\n", ranks=2, preset="full", **on_npus(1))
+    presets = [(part["device"], part["preset"]) for part in found["environment"]["parts"]]
+    assert presets == [("npu", "full"), ("cpu", "quick")]

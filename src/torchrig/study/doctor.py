@@ -59,11 +59,14 @@ def lines(root: Path) -> Iterator[str]:
         )
     yield "Ranks:"
     for name, ranks, nodes in dict.fromkeys((job.name, job.ranks, job.nodes) for job in study.jobs):
-        parts = [
-            f"{count} on {device} ({spec.preset_for(device, study.settings.preset)})"
-            + ", too many for the cores to be timed" * (device == "cpu" and count > cores * nodes)
-            for device, count in spec.placements(found["device"], found["count"] * nodes, ranks)
-        ]
+        parts = []
+        for device, count in spec.placements(found["device"], found["count"] * nodes, ranks):
+            preset = spec.preset_for(
+                device, study.settings.preset, stands_in=device != found["device"]
+            )
+            parts.append(f"{count} on {device} ({preset})")
+            if device == "cpu" and count > cores * nodes:
+                parts[-1] += ", too many for the cores to be timed"
         yield f"  {name}: {', then '.join(parts)}"
     for module, purpose in _OPTIONAL.items():
         if importlib.util.find_spec(module) is None:

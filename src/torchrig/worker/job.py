@@ -25,7 +25,7 @@ def run_job(spec: Spec) -> Record:
         return blank(spec.name, "crashed", str(error))
     parts: dict[str, Record] = {}
     for device, ranks in placements(kind, devices.count(kind) * len(spec.hosts), spec.ranks):
-        preset = preset_for(device, spec.preset)
+        preset = preset_for(device, spec.preset, stands_in=device != kind)
         out = Path(spec.out) / (device if parts else "")
         parts[device] = part = _run_part(spec, device, ranks, preset, out, start + spec.timeout_s)
         part["environment"] |= {"device": device, "preset": preset, "params": part["params"]}
