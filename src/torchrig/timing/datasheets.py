@@ -21,14 +21,18 @@ _H100_PCIE = {
     **{"float64": 51.2, "float32": 51.2, "tf32": 378, "float16": 756, "bfloat16": 756},
     **{"int8": 1513, "float8": 1513},
 }
+_L4 = {"float32": 30.3, "tf32": 60, "float16": 121, "bfloat16": 121, "int8": 242, "float8": 242}
 _L40S = {"float32": 91.6, "tf32": 183, "float16": 362, "bfloat16": 362, "int8": 733, "float8": 733}
 
 _SHEETS: dict[str, tuple[dict[str, float], float]] = {
     "Tesla V100-SXM2-16GB": (_V100_SXM, 0.9),
     "Tesla V100-SXM2-32GB": (_V100_SXM, 0.9),
     "Tesla T4": ({"float32": 8.1, "float16": 65, "int8": 130}, 0.32),
+    "NVIDIA A100-SXM4-40GB": (_A100, 1.555),
+    "NVIDIA A100-PCIE-40GB": (_A100, 1.555),
     "NVIDIA A100-SXM4-80GB": (_A100, 2.039),
     "NVIDIA A100 80GB PCIe": (_A100, 1.935),
+    "NVIDIA L4": (_L4, 0.3),
     "NVIDIA L40S": (_L40S, 0.864),
     "NVIDIA H100 80GB HBM3": (_H100_SXM, 3.35),
     "NVIDIA H100 PCIe": (_H100_PCIE, 2.0),
