@@ -101,4 +101,10 @@ def split_optimizer(given: Any) -> tuple[str, dict[str, Any]]:
 def hub_repository(model: str) -> str:
     """Where a `timm:` or `hf:` model lies on the Hugging Face Hub."""
     source, name = split_model(model)
+    name = name.partition("@")[0]
     return f"timm/{name}" if source == "timm" and "/" not in name else name
+
+
+def hub_revision(model: str) -> str | None:
+    """The branch, tag or commit of NAME@REVISION."""
+    return split_model(model)[1].partition("@")[2] or None

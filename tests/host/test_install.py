@@ -1,5 +1,6 @@
 """The product as it is installed, and as its docs describe it."""
 
+import json
 import os
 import re
 import runpy
@@ -12,6 +13,7 @@ import pytest
 from studies import ANSWER, ROOT, torchrig
 
 from torchrig.archive import container
+from torchrig.models import catalog
 from torchrig.study import downloads
 from torchrig.study.fingerprint import Fingerprints
 from torchrig.study.runtime import Runtime
@@ -122,6 +124,33 @@ def test_a_hub_model_is_read_offline_and_its_revision_is_in_the_fingerprint(
         Fingerprints(folder.study(), Runtime("host")).why_stale(folder.study().jobs[0])
         == "changed: hub revisions"
     )
+    pinned = f"hf:someone/tiny@{'a' * 40}"
+    assert downloads.revision(pinned) == "a" * 40
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert catalog.load(pinned).weights == f"someone/tiny at {'a' * 40}"
+
+
+def test_a_model_with_a_shard_missing_is_downloaded_again(tmp_path, monkeypatch):
+    hub = pytest.importorskip("huggingface_hub")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    model, commit = f"hf:someone/large@{'c' * 40}", "c" * 40
+    (snapshot := downloads.folder(model) / "snapshots" / commit).mkdir(parents=True)
+    index = {"weight_map": {"a": "model-1.safetensors", "b": "model-2.safetensors"}}
+    (snapshot / "model.safetensors.index.json").write_text(json.dumps(index))
+    for name in ("config.json", "model-1.safetensors"):
+        (snapshot / name).touch()
+    assert downloads.revision(model) is None
+    (tmp_path / "blobs").mkdir()
+    (tmp_path / "blobs/second").touch()
+
+    def download(*_, **__):
+        (snapshot / "model-2.safetensors").symlink_to(tmp_path / "blobs/second")
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    downloads.fetch(model)
+    assert downloads.revision(model) == commit
+    assert (snapshot / "model-2.safetensors").resolve().parent in downloads.folders(model)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from torch.nn import functional as F
 from torchrig.errors import RigError, nearest
 from torchrig.models.optional import need
 from torchrig.models.workload import Sizes, Workload, classifier
-from torchrig.params import Size, hub_repository
+from torchrig.params import Size, hub_repository, hub_revision
 
 
 def from_timm(
@@ -28,15 +28,17 @@ def from_timm(
 ) -> Workload:
     """Other arguments go to `timm.create_model`."""
     timm, repository = need("timm", "timm"), hub_repository(f"timm:{name}")
+    revision = hub_revision(f"timm:{name}")
+    source = f"hf-hub:{repository}@{revision}" if revision else f"hf-hub:{repository}"
     with _naming_failures(f"timm:{name}"):
-        module = timm.create_model(f"hf-hub:{repository}", pretrained=pretrained, **options)
+        module = timm.create_model(source, pretrained=pretrained, **options)
     images = torch.randn(sizes.batch, *(shape or module.pretrained_cfg["input_size"]))
     work = (
         classifier(module, images, module.num_classes)
         if module.num_classes
         else Workload("", module, (images,))
     )
-    return replace(work, weights=_origin(repository, pretrained))
+    return replace(work, weights=_origin(repository, revision, pretrained))
 
 
 def from_transformers(
@@ -52,12 +54,15 @@ def from_transformers(
     """Other arguments change the model's config, as `num_hidden_layers` does."""
     sizes = replace(sizes, tokens=tokens or sizes.tokens)
     transformers = need("transformers", "transformers")
+    name, revision = hub_repository(f"hf:{name}"), hub_revision(f"hf:{name}")
     with _naming_failures(f"hf:{name}"):
-        config = _config(transformers, name, changes)
+        config = _config(transformers, name, revision, changes)
         listed = [getattr(transformers, each, None) for each in config.architectures or []]
         kind = next(filter(None, listed), transformers.AutoModel)  # with the head that it came with
         if pretrained:
-            module = kind.from_pretrained(name, config=config, dtype=torch.float32)
+            module = kind.from_pretrained(
+                name, revision=revision, config=config, dtype=torch.float32
+            )
         else:
             module = getattr(kind, "from_config", kind)(config).float().eval()
     accepted = inspect.signature(module.forward).parameters
@@ -67,7 +72,7 @@ def from_transformers(
         inputs["decoder_input_ids"] = torch.randint(vocabulary, (sizes.batch, sizes.tokens))
     if "use_cache" in accepted:
         inputs["use_cache"] = False  # as in training
-    work = Workload("", module, (), inputs, weights=_origin(name, pretrained))
+    work = Workload("", module, (), inputs, weights=_origin(name, revision, pretrained))
     with torch.no_grad():
         logits = getattr(work.forward(), "logits", None)
     if logits is None or logits.shape[-1] < 2:
@@ -76,9 +81,11 @@ def from_transformers(
     return replace(work, targets=targets, criterion=_cross_entropy)
 
 
-def _config(transformers: Any, name: str, changes: dict[str, Any]) -> Any:
+def _config(transformers: Any, name: str, revision: str | None, changes: dict[str, Any]) -> Any:
     """Built anew from its keys, since some attributes are derived from others."""
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(
+        name, revision=revision, trust_remote_code=False
+    )
     if not changes:
         return config
     keys = config.to_dict()
@@ -120,10 +127,10 @@ def _cross_entropy(output: Any, targets: Tensor) -> Tensor:
     return F.cross_entropy(output.logits.flatten(0, -2), targets.flatten())
 
 
-def _origin(repository: str, pretrained: bool) -> str:
+def _origin(repository: str, revision: str | None, pretrained: bool) -> str:
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(repository, "config.json")
+    config = try_to_load_from_cache(repository, "config.json", revision=revision)
     origin = (
         f"{repository} at {Path(config).parent.name}" if isinstance(config, str) else repository
     )

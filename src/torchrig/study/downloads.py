@@ -1,10 +1,13 @@
 """Hub models: fetched on the host before a job, and read offline by the worker."""
 
+import importlib.util
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from torchrig.errors import RigError
-from torchrig.params import hub_repository
+from torchrig.params import hub_repository, hub_revision
 
 
 def cache() -> Path:
@@ -23,25 +26,46 @@ def folder(model: str) -> Path:
     return cache() / ("models--" + hub_repository(model).replace("/", "--"))
 
 
+def folders(model: str) -> list[Path]:
+    """All that its files lie in. Weights may be links into the cache's shared `blobs`."""
+    return [path for path in (folder(model), cache() / "blobs") if path.is_dir()]
+
+
 def revision(model: str, *, weights: bool = True) -> str | None:
     """The commit that is on this machine, if its config and any wanted weights all are."""
-    ref = folder(model) / "refs/main"
-    if not ref.is_file():
+    if (config := _cached(model, "config.json")) is None or (weights and not _has_weights(model)):
         return None
-    snapshot = folder(model) / "snapshots" / (commit := ref.read_text().strip())
-    has_weights = any(snapshot.glob("*.safetensors")) or any(snapshot.glob("*.bin"))
-    partial = any(folder(model).glob("blobs/*.incomplete"))
-    if weights and (partial or not has_weights):
+    return config.parent.name
+
+
+def _cached(model: str, name: str) -> Path | None:
+    if importlib.util.find_spec("huggingface_hub") is None:
         return None
-    return commit if (snapshot / "config.json").exists() else None
+    from huggingface_hub import try_to_load_from_cache
+
+    path = try_to_load_from_cache(hub_repository(model), name, cache(), hub_revision(model))
+    return Path(path) if isinstance(path, str) else None
+
+
+def _has_weights(model: str) -> bool:
+    """In one file, or in every shard that an index lists."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if _cached(model, name):
+            return True
+        if index := _cached(model, f"{name}.index.json"):
+            shards = set(json.loads(index.read_bytes())["weight_map"].values())
+            if all(_cached(model, shard) for shard in shards):
+                return True
+    return False
 
 
 def fetch(model: str, *, weights: bool = True) -> None:
-    """Download `model`, with progress, unless it is here. A model on disk is never updated."""
+    """Download what is missing of `model`, with progress. A model on disk is never updated."""
     if revision(model, weights=weights):
         return
     try:
         from huggingface_hub import snapshot_download
+        from huggingface_hub.errors import GatedRepoError
     except ModuleNotFoundError:
         package = "timm" if model.startswith("timm:") else "transformers"
         raise RigError(
@@ -53,9 +77,17 @@ def fetch(model: str, *, weights: bool = True) -> None:
     choices = ["model*.safetensors*", "pytorch_model*.bin*"] if weights else ["config.json"]
     try:
         for files in choices:
-            snapshot_download(repository, allow_patterns=["config.json", files], cache_dir=cache())
-            if any(folder(model).glob("snapshots/*/*.safetensors")):
+            wanted: Any = {
+                "revision": hub_revision(model),
+                "allow_patterns": ["config.json", files],
+            }
+            snapshot_download(repository, cache_dir=cache(), **wanted)
+            if revision(model, weights=weights):
                 break
+    except GatedRepoError:
+        raise RigError(
+            f"{model} is gated. Accept its terms on its page at the Hub, and run `hf auth login`."
+        ) from None
     except Exception as error:
         raise RigError(f"Cannot download {model}: {str(error).strip().splitlines()[0]}") from None
     if not revision(model, weights=weights):

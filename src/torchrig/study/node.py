@@ -35,7 +35,7 @@ class Start(BaseModel):
             root,
             *(locations.expand(name, root).parent for name in code),
             *(locations.expand(name, root) for name in job.named.data),
-            *map(downloads.folder, job.named.hub),
+            *(folder for model in job.named.hub for folder in downloads.folders(model)),
         ]
 
     def command(self, node: int) -> list[str]:
