@@ -6,7 +6,6 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from torchrig.errors import RigError
 from torchrig.models import architectures, catalog, profiling
-from torchrig.models.catalog import Sizes
 from torchrig.models.padding import pad_hidden
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes
