@@ -201,7 +201,13 @@ CASES["stated wrongly"] = lambda: all_ones(shards={"*.weight": 1})
 
 
 @case
+def ddp_against_itself():
+    reference, tokens = own_batch()
+    return torchrig.compare(shards.under_ddp(reference), None, tokens)
+
+
+@case
 def on_one_rank_alone():
     if dist.get_rank() == 0:
-        return torchrig.compare(nn.Linear(2, 2), None, torch.randn(3, 2))
+        return torchrig.compare(nn.Linear(2, 4), nn.Linear(2, 2), torch.randn(3, 2))
     return None

@@ -40,6 +40,7 @@ def found(by_rank):
         "dtensors_between_modules",
         "sum_made_by_the_parent",
         "ddp_with_own_batches",
+        "ddp_against_itself",
         "averaged by hand",
         "stated",
     ],
@@ -98,4 +99,4 @@ def test_a_shard_that_its_values_do_not_place_is_unchecked_until_it_is_stated(fo
 
 
 def test_one_rank_can_compare_a_plain_model_by_itself(by_rank):
-    assert by_rank[0]["on_one_rank_alone"].ok
+    assert "has the shape [3, 2], not [3, 4]" in str(by_rank[0]["on_one_rank_alone"])

@@ -19,6 +19,7 @@ from torchrig import devices
 from torchrig.errors import RigError
 from torchrig.models.borrow import Model
 from torchrig.models.elements import is_sharded
+from torchrig.models.training import unwrap
 from torchrig.models.workload import default_loss, split_inputs
 from torchrig.numerics import saved
 from torchrig.numerics.candidate import Settings, diagnosis_of, judge_candidate
@@ -90,7 +91,9 @@ def compare(
         store = stack.enter_context(closing(Store(memory_mib * 2**20)))
         arguments, notes = split_inputs(inputs), []
         if against is None:
-            recorded = record_reference(Model(reference), arguments, loss or default_loss, store)
+            recorded = record_reference(
+                Model(unwrap(reference)), arguments, loss or default_loss, store
+            )
         else:
             recorded, version = saved.load(Path(against), model, arguments, store)
             notes.append(

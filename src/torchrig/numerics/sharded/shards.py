@@ -64,6 +64,17 @@ def find_shards(
     return found
 
 
+def holds_a_slice(reference: Model, candidate: Model) -> bool:
+    for name, local in candidate.state.items():
+        whole = reference.state.get(name)
+        is_smaller = whole is not None and is_strided(local) and local.numel() < whole.numel()
+        if is_smaller and _cut_from_values(
+            _values(reference.state[name], local), _values(local, local)
+        ):
+            return True
+    return False
+
+
 def _values(tensor: Tensor, like: Tensor) -> Tensor:
     return tensor.detach().to("cpu", like.dtype)
 

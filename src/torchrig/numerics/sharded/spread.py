@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from torchrig.models.elements import elements, is_sharded, is_strided, whole
@@ -16,6 +17,7 @@ from torchrig.numerics.modes import Mode
 from torchrig.numerics.peers import Peers
 from torchrig.numerics.recording import Run, Side, named_inputs
 from torchrig.numerics.reference import Recorded
+from torchrig.numerics.sharded.shards import holds_a_slice
 from torchrig.numerics.sharded.symptoms import DISAGREE
 
 
@@ -29,10 +31,12 @@ class _Collectives(Mode):
 
 def exchanges_tensors(recorded: Recorded, side: Side) -> bool:
     """Decided by each rank alone, since a candidate that does not may be compared on one rank."""
-    reference = recorded.run.side.model.state
-    for name, tensor in side.model.state.items():
-        if is_sharded(tensor) or (name in reference and tensor.numel() < reference[name].numel()):
-            return True
+    if any(map(is_sharded, side.model.state.values())):
+        return True
+    if dist.get_world_size() == 1:
+        return False
+    if holds_a_slice(recorded.run.side.model, side.model):  # even if it forgot every collective
+        return True
     with _Collectives() as collectives:
         Run(side, recorded.inputs, recorded.store).trained_parameters(_any_loss)
     return collectives.seen
