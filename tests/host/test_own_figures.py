@@ -36,7 +36,7 @@ def speeds():
 
 def configured(text, found=None):
     found = found or results(speeds())
-    given = yaml.safe_load(text) | {"experiments": list(found.records)}
+    given = yaml.safe_load(text) | {"experiments": list(found.entries())}
     return replace(found, presentation=presentation.of_settings(load_settings([], given), Path()))
 
 
@@ -167,6 +167,20 @@ def test_a_line_breaks_at_a_diverged_run():
     assert math.isnan(axes.containers[0][0].get_ydata()[1])
     assert "NaN" in [text.get_text() for text in axes.texts]
     assert "NaN or infinite" in sections.document(results(rows)).warnings[0]
+
+
+def test_no_line_runs_through_a_job_that_crashed():
+    jobs = {
+        f"mine/n={n}": record.blank("mine", status)
+        | {"sweep": {"n": n}, "rows": [row("loss", 1.0)]}
+        for n, status in ((1, "ok"), (2, "crashed"), (3, "ok"))
+    }
+    text = "figures: {f: {experiment: mine, metric: loss, x: n}}"
+    document = sections.document(configured(text, replace(results([]), records=jobs)))
+    for section in document.all_sections:
+        axes = drawn(section.plots[0])
+        assert math.isnan(axes.containers[0][0].get_ydata()[1])
+        assert [text.get_text() for text in axes.texts] == ["no result"]
 
 
 def test_models_with_their_own_batch_sizes_are_never_joined():

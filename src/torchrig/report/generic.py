@@ -5,7 +5,7 @@ from functools import partial
 
 import pandas as pd
 
-from torchrig.record import Row
+from torchrig.record import Labels, Row
 from torchrig.report import numbers, plots
 from torchrig.report.document import Item, Plot
 from torchrig.report.looks import metric_title, series_name
@@ -16,14 +16,14 @@ from torchrig.results.records import distinct, told_apart
 MOST_PLOTS, MOST_SERIES, MOST_BARS = 16, 8, 24
 
 
-def view(rows: Sequence[Row], swept: Sequence[str]) -> Iterator[Item]:
+def view(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels] = ()) -> Iterator[Item]:
     frame = frames.of_rows(told_apart(rows))
     label_sets = frame[frames.ROW].map(lambda row: tuple(sorted(row["labels"])))
     grouped = frame.groupby([frame["metric"], frame["unit"], label_sets], sort=False)
     groups = [frames.rows_of(group) for _, group in grouped]
     comparisons_first = sorted(groups, key=lambda own: "verdict" not in own[0])
     yield from distinct(_sentence(own) for own in comparisons_first[:6])
-    yield from (_plot(own, swept) for own in groups[:MOST_PLOTS])
+    yield from (_plot(own, swept, lost) for own in groups[:MOST_PLOTS])
     if len(groups) > MOST_PLOTS:
         yield (
             f"The first {MOST_PLOTS} of {len(groups)} metrics are plotted. The tables hold them"
@@ -56,7 +56,7 @@ def _with_labels(row: Row) -> str:
     return text
 
 
-def _plot(rows: Sequence[Row], swept: Sequence[str]) -> Plot:
+def _plot(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels]) -> Plot:
     labels = frames.label_texts(rows)
     counts = labels.nunique()
     varied = _without_echoes(labels, [name for name in labels.columns if counts[name] > 1])
@@ -69,7 +69,7 @@ def _plot(rows: Sequence[Row], swept: Sequence[str]) -> Plot:
     series = [name for name in varied if name != x and not _follows(labels, name, x, rows)]
     if series and len(labels.drop_duplicates(series)) == len(rows):  # no line would have two points
         return _bars(rows, varied)
-    return _lines(rows, x, series)
+    return _lines(rows, x, series, lost)
 
 
 def _without_echoes(labels: pd.DataFrame, names: list[str]) -> list[str]:
@@ -118,7 +118,7 @@ def _bars(rows: Sequence[Row], names: list[str]) -> Plot:
     )
 
 
-def _lines(rows: Sequence[Row], x: str, names: list[str]) -> Plot:
+def _lines(rows: Sequence[Row], x: str, names: list[str], lost: Sequence[Labels]) -> Plot:
     metric, caption, name_of = rows[0]["metric"], _sentence(rows), partial(series_name, names)
     series = distinct(name_of(row["labels"]) for row in rows)
     if len(series) > MOST_SERIES:
@@ -133,6 +133,7 @@ def _lines(rows: Sequence[Row], x: str, names: list[str]) -> Plot:
         words(metric),
         baseline=_baseline(rows),
         title=f"{metric_title(metric)} by {x}",
+        lost=lost,
     )
 
 

@@ -89,6 +89,7 @@ def _lines(picker: Picker, points: dict[Point, Row]) -> Plot:
         baseline=1.0 if spec["baseline"] else None,
         scales=(spec["x_scale"], spec["y_scale"]),
         joined=spec["kind"] != "scatter",
+        lost=picker.lost_points(),
     )
 
 

@@ -15,6 +15,7 @@ from torchrig.results.records import (
     distinct,
     is_exactly,
     is_typed_as,
+    lost_points,
     told_apart,
 )
 
@@ -77,6 +78,19 @@ class Picker:
         if hardware := "; ".join(_hardware(records, rows)):
             said.append(f"On {hardware}{busy}.")
         return " ".join(text if text.endswith((".", "?", "!")) else f"{text}." for text in said)
+
+    def lost_points(self) -> list[dict[str, Any]]:
+        """Those that `where` would have picked."""
+        entries = self.results.entries()
+        jobs = [
+            found for name in self.spec["experiment"] for found in entries.get(name, {}).values()
+        ]
+        points = []
+        for point in lost_points(jobs):
+            where = {name: wanted for name, wanted in self.spec["where"].items() if name in point}
+            if _where([{"labels": point}], where):  # type: ignore[typeddict-item]
+                points.append(point)
+        return points
 
     def has_metric(self, metric: str) -> bool:
         return any(row["metric"] == metric for row in self._rows())

@@ -5,7 +5,7 @@ import itertools
 import math
 import textwrap
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torchrig.record import number
@@ -141,7 +141,7 @@ def finite(rows: Iterable[Figure]) -> list[Figure]:
 
 
 def not_finite(row: Figure) -> str:
-    return _NOT_FINITE[str(number(row))]
+    return "no result" if row.get("is_lost") else _NOT_FINITE[str(number(row))]
 
 
 def gaps_note(rows: Sequence[Figure]) -> str:
@@ -236,13 +236,22 @@ def lines(
     title: str | None = None,
     scales: tuple[str | None, str | None] = (None, None),
     joined: bool = True,
+    lost: Sequence[Mapping[str, Any]] = (),
 ) -> Plot:
-    """A line for each series over the numeric label `x`. A wide range gets a log axis."""
+    """A line for each series over the numeric label `x`. A wide range gets a log axis.
+
+    `lost` are the points of a sweep whose jobs gave no result. No line runs through one.
+    """
     divisor, unit = numbers.scale(rows[0]["unit"], (row["value"] for row in rows))
     groups: dict[str, list[Figure]] = {str(series(row["labels"])): [] for row in rows}
-    for row in sorted(rows, key=lambda row: row["labels"][x]):
+    for row in rows:
         groups[str(series(row["labels"]))].append(row)
-    looks, places = Looks.of(groups), sorted({row["labels"][x] for row in rows})
+    breaks = {point[x] for point in lost if type(point.get(x)) in (int, float)}
+    for own in groups.values():
+        missing = breaks - {row["labels"][x] for row in own}
+        own += [{"value": None, "labels": {x: place}, "is_lost": True} for place in missing]
+        own.sort(key=lambda row: row["labels"][x])
+    looks, places = Looks.of(groups), sorted({row["labels"][x] for row in rows} | breaks)
     is_wide = places[0] > 0 and places[-1] >= 4 * places[0]
     is_log = scales[0] == "log" or (scales[0] is None and is_wide)
     step = _DODGE if _intervals_overlap(rows, x) else 0

@@ -28,6 +28,7 @@ from torchrig.results.records import (
     busy_note,
     distinct,
     labelled,
+    lost_points,
     point_labels,
 )
 from torchrig.traces.analysis import analyse_all
@@ -138,7 +139,7 @@ def _section(name: str, jobs: dict[str, Record], folder: Path) -> Section:
     if not (has_its_figures and (section.plots or section.not_drawn)):
         rows = [row for found in jobs.values() for row in labelled(found, "rows")]
         with section.surviving("its plots"):
-            items = list(generic.view(rows, list(point_labels(first))))
+            items = list(generic.view(rows, list(point_labels(first)), lost_points(jobs.values())))
             section.items += [_placed(item, _where(section.where, rows), {}) for item in items]
     if view and first.get("sweep"):
         _add_views(section, view, jobs, folder)

@@ -162,3 +162,8 @@ def is_typed_as(label: Any, typed: Any) -> bool:
         except (TypeError, ValueError):
             continue
     return False
+
+
+def lost_points(records: Iterable[Record]) -> list[dict[str, Any]]:
+    """The points of a sweep at which a job did not end well."""
+    return [point_labels(found) for found in records if found["status"] != "ok"]
