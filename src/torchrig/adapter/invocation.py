@@ -74,4 +74,4 @@ class Invocation:
             said.unlink()
         self.plan_file.unlink(missing_ok=True)
         if self.last_words:
-            print("", *self.last_words, sep="\n", flush=True)
+            print("", *dict.fromkeys(self.last_words), sep="\n", flush=True)

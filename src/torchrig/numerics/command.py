@@ -1,6 +1,7 @@
 """The accuracy compare with models and dtypes given by name, as a config or a command has them."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -53,6 +54,8 @@ class Candidate:
     @property
     def name(self) -> str:
         name = self.source or self.work.name
+        if ".py:" in name and Path(name).name != self.work.name:
+            name = Path(name).name  # as a model is named
         return f"{name} compiled by {self.backend}" if self.backend else name
 
     @property

@@ -21,14 +21,20 @@ def view(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels] = ())
     label_sets = frame[frames.ROW].map(lambda row: tuple(sorted(row["labels"])))
     grouped = frame.groupby([frame["metric"], frame["unit"], label_sets], sort=False)
     groups = [frames.rows_of(group) for _, group in grouped]
-    comparisons_first = sorted(groups, key=lambda own: "verdict" not in own[0])
-    yield from distinct(_sentence(own) for own in comparisons_first[:6])
+    groups.sort(key=_dullness)
+    yield from distinct(_sentence(own) for own in groups[:6])
     yield from (_plot(own, swept, lost) for own in groups[:MOST_PLOTS])
     if len(groups) > MOST_PLOTS:
         yield (
             f"The first {MOST_PLOTS} of {len(groups)} metrics are plotted. The tables hold them"
             " all."
         )
+
+
+def _dullness(rows: Sequence[Row]) -> tuple[bool, bool]:
+    """A comparison is the finding. A number that a sweep does not move comes last."""
+    is_constant = len(rows) > 1 and len({row["value"] for row in rows}) == 1
+    return "verdict" not in rows[0], is_constant
 
 
 def _sentence(rows: Sequence[Row]) -> str:

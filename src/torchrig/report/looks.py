@@ -75,7 +75,7 @@ def metric_title(metric: str) -> str:
 
 def in_a_sentence(name: str) -> str:
     """`Sequence length` loses its capital, and `MFU` keeps its own."""
-    return name[:1].lower() + name[1:] if name.isascii() and name[1:].islower() else name
+    return name[:1].lower() + name[1:] if name[:1].isascii() and name[1:].islower() else name
 
 
 def printed_title(title: str, names: Mapping[str, str]) -> str:

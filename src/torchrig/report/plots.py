@@ -5,6 +5,7 @@ import itertools
 import math
 import textwrap
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -166,10 +167,10 @@ def arms(rows: Sequence[Figure], divisor: float = 1.0) -> list[list[float]]:
 
 
 def mark_gap(axes: Any, x: float, text: str, colour: str, line: int = 0) -> None:
-    """At the top of the plot. `line` keeps the marks of several series apart."""
+    """Above the plot, where nothing covers it. `line` keeps the marks of several series apart."""
     place = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
-    style = {"color": colour, "ha": "center", "va": "top", "fontsize": 6, "fontweight": "bold"}
-    axes.annotate(text, (x, 1), (0, -7 * line), **place, **style)
+    style = {"color": colour, "ha": "center", "va": "bottom", "fontsize": 6, "fontweight": "bold"}
+    axes.annotate(text, (x, 1), (0, 1 + 7 * line), **place, **style)
     axes.axvline(x, color=colour, linewidth=0.5, linestyle=":")
 
 
@@ -263,7 +264,7 @@ def lines(
         return float(place + (places[-1] - places[0] or 1) * shift)
 
     def draw(axes: Any) -> None:
-        handles = []
+        handles, marked_at = [], Counter[float]()
         for index, (key, own) in enumerate(groups.items()):
             xs = [beside(row["labels"][x], index) for row in own]
             style = {"color": looks.colour(key), "marker": looks.marker(key), "elinewidth": 0.7}
@@ -271,7 +272,10 @@ def lines(
             handles.append(axes.errorbar(xs, heights(own, divisor), arms(own, divisor), **style)[0])
             for row in own:
                 if row["value"] is None:
-                    mark_gap(axes, row["labels"][x], not_finite(row), looks.colour(key), index)
+                    place = row["labels"][x]
+                    if not (row.get("is_lost") and marked_at[place]):
+                        mark_gap(axes, place, not_finite(row), looks.colour(key), marked_at[place])
+                    marked_at[place] += 1
         if baseline is not None:
             axes.axhline(baseline / divisor, color="black", linewidth=0.7, linestyle="--")
         if is_log:
@@ -303,7 +307,7 @@ def _intervals_overlap(rows: Sequence[Figure], x: str) -> bool:
 
 def _ticks(places: Sequence[float], unit: str) -> list[str]:
     """With as many digits as it takes to tell them apart."""
-    choices = [[numbers.plain(at, digits) for at in places] for digits in (3, 6, 17)]
+    choices = [[f"{at:,.{digits}g}" for at in places] for digits in (7, 17)]
     if unit:
         choices.insert(0, [numbers.amount(at, unit) for at in places])
     return next((ticks for ticks in choices if len(set(ticks)) == len(ticks)), choices[-1])
