@@ -16,5 +16,6 @@ claims:
 names: {ours: Ours, baseline: SwiGLU, tokens: Sequence length, model: Model}
 figures:
   speed: {experiment: training, metric: tokens_per_s, x: tokens, series: model}
+  memory: {experiment: training, metric: peak_memory, x: tokens, series: model, kind: bar}
 tables:
   main: {experiment: training, metrics: [tokens_per_s, mfu], rows: model, columns: tokens, width: 2}
