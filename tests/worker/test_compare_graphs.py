@@ -256,3 +256,8 @@ def test_a_call_that_cannot_run_alone_is_judged_within_its_parent():
     model[0].gain, candidate[0].gain = 1.0, 1.1
     assert named(model, None, torch.randn(3, 4)) == []
     assert len(named(model, candidate, torch.randn(3, 4))) == 1
+
+
+def test_an_output_of_another_shape_is_a_fault():
+    found = torchrig.compare(nn.Linear(2, 4), nn.Linear(2, 2), torch.randn(3, 2))
+    assert found.faults[0].reason == "has the shape [3, 2], not [3, 4]"

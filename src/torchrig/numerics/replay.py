@@ -289,7 +289,8 @@ class _Replay:
         pair, scale, dtype = output.pair, self.case.side.loss_scale, output.layout.dtype
         layout = replace(self._own(output.layout), stride=(), offset=0)
         values = None
-        if kept := pair.reference.gradients.get(output.path):
+        kept = pair.reference.gradients.get(output.path)
+        if kept and kept.layout.shape == layout.shape:
             values = (kept.values() * scale).to(dtype)
             if not output.layout.placement:
                 layout = self._own(pair.candidate.gradients.get(output.path, kept.layout))
