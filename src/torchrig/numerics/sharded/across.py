@@ -8,6 +8,7 @@ from torch import nn
 
 from torchrig.errors import RigError
 from torchrig.models.borrow import Model
+from torchrig.models.elements import is_sharded
 from torchrig.numerics import between
 from torchrig.numerics.candidate import Settings, diagnosis_of, judge_candidate
 from torchrig.numerics.diagnosis import FAULTY, Diagnosis
@@ -69,7 +70,9 @@ def _in_lockstep(
     split = Split(peers, shards, averages_gradients=not one_batch and not is_wrapped)
     with spread.whole_outputs(model.modules[""], recorded, peers):
         passes = judge_candidate(recorded, model, settings, partial(LockstepPass, split))
-        if one_batch and not is_wrapped:  # data-parallel replicas are meant to draw differently
+        is_split = shards or any(map(is_sharded, model.state.values()))
+        # Data-parallel replicas are meant to draw differently.
+        if any(peers.gather(bool(is_split))) and one_batch and not is_wrapped:
             assert isinstance(passes[0], LockstepPass)
             passes[0].find_unlike_masks(settings.random_state)
     if split.averages_gradients:
