@@ -145,9 +145,8 @@ def _plain_names(root: nn.Module) -> dict[int, str]:
         for name, parameter in module._parameters.items():
             names.setdefault(id(parameter), plain_name(prefix + name))
         for name, child in module.named_children():
-            visit(
-                child, prefix if isinstance(module, DistributedDataParallel) else f"{prefix}{name}."
-            )
+            is_ddp = isinstance(module, DistributedDataParallel)
+            visit(child, prefix if is_ddp else f"{prefix}{name}.")
 
     visit(root, "")
     return names

@@ -7,7 +7,7 @@ import torch
 from torchrig.models.elements import is_strided
 from torchrig.numerics.diagnosis import NOT_CHECKED, WITHIN, Verdict
 from torchrig.numerics.draws import RandomState
-from torchrig.numerics.judge import Computed, Gap, Truth, weigh
+from torchrig.numerics.judge import Computed, Gap, Judgement, Truth, weigh
 from torchrig.numerics.pairing import descendants
 from torchrig.numerics.passes import Judged, Pass
 from torchrig.numerics.peers import CannotCheck, Peers
@@ -51,10 +51,8 @@ class LockstepPass(Pass):
         """A tensor of the whole shape may be one rank's term of a sum that is made further out."""
         judged = super().judge_call(key)
         suspects = self.culprits(descendants(self.calls, key))
-        if (
-            not (judged.verdict.is_culprit and (judged.case.stubs or suspects))
-            and len(suspects) < 2
-        ):
+        blames_own_code = judged.verdict.is_culprit and (judged.case.stubs or suspects)
+        if not blames_own_code and len(suspects) < 2:  # one fault alone cannot be cancelled
             return judged
         try:
             whole = self.judge_case(replace(self.case(key, []), culprits=[]))
@@ -85,18 +83,13 @@ class LockstepPass(Pass):
         weights = self.side.model.state
         own = self.peers.attempt(lambda: weigh(actual, truth, dtype, blank, weights))
         everyone = self.peers.gather(own)
-        worst = max(
-            everyone,
-            key=lambda each: (
-                each.verdict.is_culprit,
-                _is_forward(each.verdict),
-                each.verdict.gravity,
-            ),
-        )
+        worst = max(everyone, key=_gravity)
         if not worst.verdict.is_culprit:
             return worst.verdict
         # An input's gradient is whole, so it shows the error's shape. A weight's may be a shard.
-        telling = [gap for gap in worst.faults if not _weight(gap, weights)] or worst.faults
+        telling = [
+            gap for gap in worst.faults if gap.tensor.removeprefix(GRADIENT) not in weights
+        ] or worst.faults
         key = telling[0].key
         shape = symptom(self.peers, actual.get(key), truth.results.get(key))
         shapes = self.peers.gather(shape)
@@ -174,12 +167,10 @@ class LockstepPass(Pass):
                 self.verdicts[key] = replace(self.blank(key), verdict=WITHIN, reason=reason)
 
 
-def _is_forward(verdict: Verdict) -> bool:
-    return verdict.direction == "forward"
-
-
-def _weight(gap: Gap, weights: dict[str, torch.Tensor]) -> bool:
-    return gap.tensor.removeprefix(GRADIENT) in weights
+def _gravity(judgement: Judgement) -> tuple[bool, bool, tuple[int, float]]:
+    """A wrong forward comes first, since it spoils the backward too."""
+    verdict = judgement.verdict
+    return verdict.is_culprit, verdict.direction == "forward", verdict.gravity
 
 
 def _origin(faults_by_rank: list[list[Gap]]) -> tuple[int, ...]:
