@@ -71,6 +71,28 @@ def choose_type(wanted: str) -> str:
     return wanted
 
 
+def require_kernels(kind: str) -> None:
+    """torch finds a GPU that its build has no code for, and fails only at the first kernel."""
+    if kind != "cuda" or torch.version.hip:
+        return
+    built = torch.cuda.get_arch_list()
+    for index in range(torch.cuda.device_count()):
+        major, minor = torch.cuda.get_device_capability(index)
+        if not any(_runs_on(target, major, minor) for target in built):
+            raise RigError(
+                f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}"
+                f" (compute capability {major}.{minor}), only for {', '.join(built)}. Install a build"
+                " for another CUDA version, or name an image with one as container.image."
+            )
+
+
+def _runs_on(target: str, major: int, minor: int) -> bool:
+    """sm_86 runs on later minor versions, and the driver compiles compute_86 for any later GPU."""
+    kind, _, number = target.partition("_")
+    built = divmod(int(number.rstrip("af")), 10)
+    return built <= (major, minor) and (kind == "compute" or built[0] == major)
+
+
 def count(kind: str) -> int:
     return 1 if kind == "cpu" else torch.get_device_module(kind).device_count()
 

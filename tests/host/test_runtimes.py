@@ -4,6 +4,7 @@ import csv
 import hashlib
 import json
 import os
+import shutil
 import signal
 import tarfile
 from pathlib import Path
@@ -195,3 +196,12 @@ def test_the_selected_gpus_hold_on_a_host_that_was_reached_by_ssh(folder, monkey
     monkeypatch.setattr(os, "execvpe", lambda _, __, variables: started.append(variables))
     node.main("start.json", "1")
     assert started[0]["CUDA_VISIBLE_DEVICES"] == visible
+
+
+@pytest.mark.skipif(bool(shutil.which("nvidia-smi")), reason="needs a machine with no GPU")
+def test_a_machine_with_a_gpu_does_not_quietly_measure_its_cpu(folder, tmp_path):
+    (tool := tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 0, GPU-a, Tesla V100, 470.1, 1\n")
+    tool.chmod(0o755)
+    folder.write("mine.py", ANSWER).config("experiments: {a: {uses: mine.py}}", "runtime: host\n")
+    said = folder.run("report", status=2, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert "driver 470.1 is too old" in said and not folder.attempts()

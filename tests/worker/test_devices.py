@@ -1,5 +1,6 @@
 """Accelerator paths, on a second device that computes on the CPU and on pretended hardware."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -234,3 +235,16 @@ def test_cpu_ranks_that_stand_in_never_get_full_sizes(tmp_path):
     found = run_ok(tmp_path, "def run(ctx):\n    pass\n", ranks=2, preset="full", **on_npus(1))
     presets = [(part["device"], part["preset"]) for part in found["environment"]["parts"]]
     assert presets == [("npu", "full"), ("cpu", "quick")]
+
+
+@pytest.mark.parametrize(
+    ("capability", "runs"), [((7, 0), False), ((7, 5), True), ((8, 9), True), ((13, 0), True)]
+)
+def test_a_gpu_that_torch_has_no_kernels_for_is_refused(monkeypatch, capability, runs):
+    built = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_120", "compute_120"]
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
+    with nullcontext() if runs else pytest.raises(RigError, match="no kernels for the Tesla V100"):
+        devices.require_kernels("cuda")

@@ -101,8 +101,21 @@ def require_runnable(study: Study, jobs: list[Job], runtime: Runtime) -> None:
     require_torch(runtime)
     for job in jobs:
         cluster.hosts(study, job, scheduled=False)
-    if study.settings.device not in ("auto", "cpu") and not runtime.needs_build:
-        describe_devices(study, runtime)
+    device = study.settings.device
+    if device == "cpu" or runtime.needs_build or (device == "auto" and not machine.selected_gpus()):
+        return
+    require_gpu_in_use(study, describe_devices(study, runtime))
+
+
+def require_gpu_in_use(study: Study, found: dict[str, Any]) -> None:
+    """`found` is what `describe_devices` gave."""
+    gpus = machine.selected_gpus() if study.settings.device == "auto" else []
+    if gpus and found["device"] == "cpu":
+        raise RigError(
+            f"This machine has the GPU {gpus[0].name}, but torch {found['torch']} cannot use it: its"
+            f" build lacks CUDA, or driver {gpus[0].driver} is too old for it. To measure the CPU"
+            " instead, set `device: cpu`."
+        )
 
 
 def require_torch(runtime: Runtime) -> None:

@@ -52,11 +52,7 @@ def lines(root: Path) -> Iterator[str]:
             numbers.amount(value, "B") if name == "memory_bytes" and value else numbers.plain(value)
         )
         yield f"  {name.removesuffix('_bytes').replace('_', ' ')}: {text or 'none'}"
-    if gpus and found["device"] == "cpu" and study.settings.device == "auto":
-        yield (
-            "Missing:  torch cannot use the GPU. Its build lacks CUDA, or the driver is too old"
-            " for it."
-        )
+    attempt.require_gpu_in_use(study, found)
     yield "Ranks:"
     for name, ranks, nodes in dict.fromkeys((job.name, job.ranks, job.nodes) for job in study.jobs):
         parts = []

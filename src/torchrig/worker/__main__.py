@@ -75,6 +75,7 @@ def _describe(wanted: str) -> dict[str, object]:
 
     try:
         kind = devices.choose_type(wanted)
+        devices.require_kernels(kind)
     except RigError as error:
         return {"error": str(error)}
     return {
