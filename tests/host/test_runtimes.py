@@ -205,3 +205,9 @@ def test_a_machine_with_a_gpu_does_not_quietly_measure_its_cpu(folder, tmp_path)
     folder.write("mine.py", ANSWER).config("experiments: {a: {uses: mine.py}}", "runtime: host\n")
     said = folder.run("report", status=2, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert "driver 470.1 is too old" in said and not folder.attempts()
+
+
+def test_the_users_network_and_shared_memory_replace_ours():
+    access = Access(run_args=["--ipc=host", "--network", "host"])
+    command = worker_command(Runtime("podman", "x", "sha256:1"), access)
+    assert [word for word in command if word.startswith(("--network", "--shm"))] == ["--network"]

@@ -75,9 +75,13 @@ def worker_command(runtime: Runtime, access: Access, *arguments: str) -> list[st
 
 def _engine(engine: str, access: Access) -> list[str]:
     command = [engine, "run", "--rm", "--init", "--pull=never", f"--name={access.name}"]
+    given = {word.partition("=")[0] for word in access.run_args}  # engines refuse these twice
+    if not given & {"--network", "--net"}:
+        command.append(f"--network={'host' if access.host_network else 'none'}")
+    if not given & {"--shm-size", "--ipc"}:
+        # For DataLoader and NCCL. It is only a limit.
+        command.append(f"--shm-size={machine.memory_bytes() // 2}")
     command += [
-        f"--network={'host' if access.host_network else 'none'}",
-        f"--shm-size={machine.memory_bytes() // 2}",  # for DataLoader and NCCL; only a limit
         "--security-opt=label=disable",  # or SELinux would refuse the mounts and the GPUs
         "--entrypoint=python3",
         # The image has no account for this user, and torch asks for a name and a home.
