@@ -79,10 +79,11 @@ def require_kernels(kind: str) -> None:
     for index in range(torch.cuda.device_count()):
         major, minor = torch.cuda.get_device_capability(index)
         if not any(_runs_on(target, major, minor) for target in built):
+            name = f"{torch.cuda.get_device_name(index)} (compute capability {major}.{minor})"
             raise RigError(
-                f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}"
-                f" (compute capability {major}.{minor}), only for {', '.join(built)}. Install a build"
-                " for another CUDA version, or name an image with one as container.image."
+                f"torch {torch.__version__} has no kernels for the {name}, only for"
+                f" {', '.join(built)}. Install a build for another CUDA version, name an image with"
+                " one as container.image, or leave that GPU out of CUDA_VISIBLE_DEVICES."
             )
 
 

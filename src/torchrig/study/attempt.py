@@ -112,9 +112,9 @@ def require_gpu_in_use(study: Study, found: dict[str, Any]) -> None:
     gpus = machine.selected_gpus() if study.settings.device == "auto" else []
     if gpus and found["device"] == "cpu":
         raise RigError(
-            f"This machine has the GPU {gpus[0].name}, but torch {found['torch']} cannot use it: its"
-            f" build lacks CUDA, or driver {gpus[0].driver} is too old for it. To measure the CPU"
-            " instead, set `device: cpu`."
+            f"This machine has the GPU {gpus[0].name}, but torch {found['torch']} cannot use it:"
+            f" its build lacks CUDA, or driver {gpus[0].driver} is too old for it. To measure the"
+            " CPU instead, set `device: cpu`."
         )
 
 
