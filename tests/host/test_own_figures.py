@@ -16,7 +16,7 @@ from studies import results, row
 
 from torchrig import record
 from torchrig.errors import RigError
-from torchrig.report import build, latex, lettering, paper, sections, tables
+from torchrig.report import authored, build, latex, lettering, paper, sections, tables
 from torchrig.study import presentation
 from torchrig.study.config import load_settings
 
@@ -188,6 +188,15 @@ def test_models_with_their_own_batch_sizes_are_never_joined():
     rows = [row("time", 1.0, model=model, batch=n) for model in sizes for n in sizes[model]]
     lines = curves(automatic(rows))
     assert {name: len(line.get_xdata()) for name, line in lines.items()} == {"small": 2, "large": 2}
+    plot = own("figures: {f: {experiment: mine, metric: time, x: batch}}", results(rows))
+    assert list(curves(drawn(plot))) == ["small", "large"]
+
+
+def test_a_gpu_and_the_cpu_ranks_beside_it_are_never_one_line():
+    rows = [row("time", 1.0, device=device, ranks=n) for device, n in (("cuda", 1), ("cpu", 2))]
+    found = results(rows, environment={"parts": [{"device": "cuda"}, {"device": "cpu"}]})
+    found = configured("figures: {f: {experiment: mine, metric: time, x: ranks}}", found)
+    assert "ran on cuda and cpu" in authored.section(found)[1][0]
 
 
 def test_a_legend_does_not_say_a_model_twice():

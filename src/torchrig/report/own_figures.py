@@ -1,8 +1,10 @@
 """Draws a figure from an author's specification."""
 
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torchrig.record import Row
@@ -76,15 +78,32 @@ def _series_name(picker: Picker, labels: dict[str, Any]) -> str:
     return series_name(picker.spec["series"], labels)
 
 
+def _unlike_subjects(picker: Picker, rows: list[Row]) -> list[str]:
+    """Labels to split a series by, lest it run from one model's points on to another's.
+
+    A series with a model of its own at each x, as in a scaling study, stays one line.
+    """
+    by_series = defaultdict(list)
+    for row in rows:
+        by_series[_series_name(picker, row["labels"])].append(row["labels"])
+    return [
+        label
+        for label in ("experiment", "model")
+        if all(label in row["labels"] for row in rows)
+        if any(1 < len({each[label] for each in own}) < len(own) for own in by_series.values())
+    ]
+
+
 def _lines(picker: Picker, points: dict[Point, Row]) -> Plot:
-    spec = picker.spec
+    spec, rows = picker.spec, list(points.values())
+    series = [*spec["series"], *_unlike_subjects(picker, rows)]
     _require_positive("x_scale", spec["x_scale"], [point[-1] for point in points])
     return plots.lines(
         "",
         "",
-        list(points.values()),
+        rows,
         spec["x"],
-        lambda labels: _series_name(picker, labels),
+        partial(series_name, series),
         picker.metric_name(spec["metric"]),
         baseline=1.0 if spec["baseline"] else None,
         scales=(spec["x_scale"], spec["y_scale"]),

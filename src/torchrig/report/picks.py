@@ -51,7 +51,8 @@ class Picker:
     def points(self, metric: str, axes: Sequence[str]) -> dict[Point, Row]:
         """In the author's order, and divided by the baseline's if there is one."""
         points = self._one_each(metric, axes, self.spec["where"])
-        self._require_all_that_is_listed(metric, list(points.values()))
+        self._require_all_that_is_listed(metric)
+        self._require_devices_apart(list(points.values()), axes)
         if len(units := distinct(row["unit"] for row in points.values())) > 1:
             raise BadSpec(f"{metric} has the units {' and '.join(units)}. Keep one, with `where`.")
         if self.spec["baseline"]:
@@ -150,19 +151,31 @@ class Picker:
                 )
         return {point: rows[0] for point, rows in by_point.items()}
 
-    def _require_all_that_is_listed(self, metric: str, rows: list[Row]) -> None:
+    def _require_all_that_is_listed(self, metric: str) -> None:
         """A typing mistake in a list must not just leave a series out."""
-        if self._absent() or len(self.spec.get("metrics", [])) > 1:
-            return
+        metrics = self.spec.get("metrics") or [metric]
+        named = [row for row in self._rows() if row["metric"] in metrics]
+        picked = _where(named, self.spec["where"])
         lists = {"experiment": self.spec["experiment"], **self.spec["where"]}
         for name, values in lists.items():
-            for value in values if isinstance(values, list) and len(values) > 1 else []:
-                if value is not None and not _where(rows, {name: value}):
-                    named = [row for row in self._rows() if row["metric"] == metric]
+            if not isinstance(values, list) or len(values) < 2 or self._absent():
+                continue
+            for value in values:
+                if value is not None and not _where(picked, {name: value}):
                     raise BadSpec(
-                        f"it picks no {metric} row with {name}={value}."
+                        f"it picks no {' or '.join(metrics)} row with {name}={value}."
                         f" The labels are {_listed(named)}."
                     )
+
+    def _require_devices_apart(self, rows: list[Row], axes: Sequence[str]) -> None:
+        """CPU ranks that stand in for GPUs must not pass for them."""
+        for label in distinct(device_label(self.results.records[row["job"]]) for row in rows):
+            kinds = distinct(row["labels"][label] for row in rows if label in row["labels"])
+            if len(kinds) > 1 and label not in axes:
+                raise BadSpec(
+                    f"its rows ran on {' and '.join(kinds)}. Choose one with `where`, or put the"
+                    f" label `{label}` on an axis."
+                )
 
     def _over_baseline(
         self, points: dict[Point, Row], metric: str, axes: Sequence[str]

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from torchrig.record import BUSY, IMPOSSIBLE, Record, Row, doubt, free_name
+from torchrig.record import BUSY, IMPOSSIBLE, Labels, Record, Row, doubt, free_name
 from torchrig.report import (
     authored,
     claims,
@@ -42,8 +42,11 @@ _GRAVITY = ("skipped", "ok", "failed", "crashed")
 
 def document(results: Results, only: Results | None = None) -> Document:
     """`only` narrows the jobs that get a section."""
-    entries = (only or results).entries()
-    sections = [_section(name, jobs, results.folder) for name, jobs in entries.items()]
+    every_job = results.entries()
+    sections = [
+        _section(name, jobs, results.folder, lost_points(every_job[name].values()))
+        for name, jobs in (only or results).entries().items()
+    ]
     judged = claims.judge_all(results)
     problems = [str(each) for each in judged if each.verdict == claims.ERROR]
     lead = setup.sentences(results)
@@ -61,21 +64,23 @@ def document(results: Results, only: Results | None = None) -> Document:
         table for table in (strategies.table(results), setup.table(results)) if table and table.rows
     ]
     named(sections, [plot.name for plot in own.plots])
-    every = [plot.looks for section in (own, *sections) for plot in section.plots if plot.looks]
-    names = results.presentation.get("names", {})
-    for spelling in (tables.words, looks.metric_title):  # as our own plots print a metric
-        names = names | {spelling(name): text for name, text in names.items()} | names
-    looks.harmonize(every, names)
-    for section in sections:
-        section.items = [
-            replace(item, title=looks.printed_title(item.title, names))
-            if isinstance(item, Plot)
-            else item
-            for item in section.items
-        ]
+    _name_and_colour(own, sections, results)
     warnings = _warnings(results, sections) + authored.lettering_warnings(results)
     verdicts = claims.table(judged) if judged else None
     return Document(TITLE, lead, sections, overall, problems + mistakes, warnings, verdicts, own)
+
+
+def _name_and_colour(own: Section, sections: list[Section], results: Results) -> None:
+    names = dict(results.presentation.get("names", {}))
+    for metric in names.keys() & {row["metric"] for _, _, row in results.rows()}:
+        for spelling in (tables.words, looks.metric_title):  # as our own plots print it
+            names.setdefault(spelling(metric), names[metric])
+    every = [plot.looks for section in (own, *sections) for plot in section.plots if plot.looks]
+    looks.harmonize(every, names)
+    for section in sections:
+        for index, item in enumerate(section.items):
+            if isinstance(item, Plot):
+                section.items[index] = replace(item, title=looks.printed_title(item.title, names))
 
 
 def _warnings(results: Results, sections: list[Section]) -> list[str]:
@@ -123,7 +128,7 @@ def number_tables(jobs: dict[str, Record]) -> list[Table]:
     return tables.of_rows([row for found in jobs.values() for row in labelled(found, "rows")])
 
 
-def _section(name: str, jobs: dict[str, Record], folder: Path) -> Section:
+def _section(name: str, jobs: dict[str, Record], folder: Path, lost: list[Labels]) -> Section:
     status = max((found["status"] for found in jobs.values()), key=_GRAVITY.index)
     section = Section(name, status, "; ".join(all_hardware(jobs.values())))
     for key, found in jobs.items():
@@ -139,7 +144,7 @@ def _section(name: str, jobs: dict[str, Record], folder: Path) -> Section:
     if not (has_its_figures and (section.plots or section.not_drawn)):
         rows = [row for found in jobs.values() for row in labelled(found, "rows")]
         with section.surviving("its plots"):
-            items = list(generic.view(rows, list(point_labels(first)), lost_points(jobs.values())))
+            items = list(generic.view(rows, list(point_labels(first)), lost))
             section.items += [_placed(item, _where(section.where, rows), {}) for item in items]
     if view and first.get("sweep"):
         _add_views(section, view, jobs, folder)
