@@ -2,8 +2,10 @@ import pickle
 
 import pytest
 import sharded_cases
+import torch
 
 from benchmarks.sharding_faults import on_ranks
+from torchrig.numerics.sharded.spread import ranks_that_join
 
 SUM_MISSING = "a sum over ranks is missing"
 
@@ -100,3 +102,10 @@ def test_a_shard_that_its_values_do_not_place_is_unchecked_until_it_is_stated(fo
 
 def test_one_rank_can_compare_a_plain_model_by_itself(by_rank):
     assert "has the shape [3, 2], not [3, 4]" in str(by_rank[0]["on_one_rank_alone"])
+
+
+@pytest.mark.parametrize(("halves", "ranks"), [((0, 1, 0, 1), [2, 3]), ((0, 0, 1, 1), [1, 3])])
+def test_split_logits_are_joined_along_their_own_axis_of_a_mesh(halves, ranks):
+    logits = torch.arange(8.0).view(2, 4)
+    parts = [logits.chunk(2, 1)[half] for half in halves]
+    assert list(ranks_that_join(parts, 3, 1, logits)) == ranks

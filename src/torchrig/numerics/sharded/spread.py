@@ -1,5 +1,6 @@
 """Tells whether and how a candidate is spread over ranks, and joins what the ranks found."""
 
+import math
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
 
 from torchrig.models.elements import elements, is_sharded, is_strided, whole
 from torchrig.models.nested import map_tensors
@@ -65,14 +67,30 @@ def whole_outputs(root: nn.Module, recorded: Recorded, peers: Peers) -> Iterator
         dims = [dim for dim, size in enumerate(tensor.shape) if size < expected.shape[dim]]
         if len(dims) != 1:
             return tensor
-        with torch.utils._python_dispatch._disable_current_modes():
-            parts = [part.to(tensor.device) for part in peers.gather(whole(tensor.detach()).cpu())]
-        parts[peers.rank] = tensor
-        return torch.cat(parts, dims[0])
+        with _disable_current_modes():
+            parts = peers.gather(whole(tensor.detach()).cpu())
+            ranks = ranks_that_join(parts, peers.rank, dims[0], expected)
+            others = [part.to(tensor.device) for part in parts]
+        return torch.cat([tensor if at == peers.rank else others[at] for at in ranks], dims[0])
 
     hook = torch.compiler.disable(lambda _, __, output: map_tensors(join, output, "output"))
     with root.register_forward_hook(hook):
         yield
+
+
+def ranks_that_join(parts: list[Tensor], rank: int, dim: int, expected: Tensor) -> range:
+    """Beside data parallelism, only those along one axis of the mesh do: neighbours, or strided."""
+    size, everyone = len(parts), range(len(parts))
+    count = round(expected.shape[dim] / max(part.shape[dim] for part in parts))
+    if not 1 < count < size or size % count:
+        return everyone
+    start, stride = rank - rank % count, size // count
+
+    def distance(ranks: range) -> float:
+        values = torch.cat([parts[at] for at in ranks], dim)
+        return float((values - expected).norm()) if values.shape == expected.shape else math.inf
+
+    return min(everyone[start : start + count], everyone[rank % stride :: stride], key=distance)
 
 
 def joined(own: Diagnosis, peers: Peers) -> Diagnosis:
