@@ -69,16 +69,16 @@ def judge_candidate(
     first = make_pass(recorded, side, dtype, precision)
     passes = [first]
     if between.differs(first, first.plain_output):
-        first.notes["The candidate's output differs between a recorded run and a plain one."] = None
+        first.notes.append("The candidate's output differs between a recorded run and a plain one.")
     if dtype.itemsize <= 2:  # half precision hides errors under about 1.5%
         single = replace(side, cast=at_least_single, cast_input=at_least_single)
         try:
             single = replace(single, autocast=None, loss_scale=1.0)
             passes.append(make_pass(recorded, single, torch.float32, "float32"))
         except RuntimeError as error:
-            first.notes[
+            first.notes.append(
                 f"There was no float32 pass, since the candidate raises: {error!s:.200}"
-            ] = None
+            )
     for each in passes:
         each.judge_calls()
         judge_regions(each)
@@ -87,11 +87,11 @@ def judge_candidate(
         between.find_unexplained_nan(each)
     first.judge_optimizer(*settings.optimizers)
     if not recorded.keeper.largest_gradient:
-        first.notes["No gradient flows, so the loss and the optimizer step were not checked."] = (
-            None
+        first.notes.append(
+            "No gradient flows, so the loss and the optimizer step were not checked."
         )
     if side.loss_scale != 1:
-        first.notes[f"The loss was scaled by {side.loss_scale:g}."] = None
+        first.notes.append(f"The loss was scaled by {side.loss_scale:g}.")
     return passes
 
 

@@ -41,7 +41,7 @@ class Pass:
         self.pairing = Pairing(self.calls, self.run.calls, self.peers)
         self.verdicts: dict[Key, Verdict] = {}
         self.evidence: dict[Key, Case | Step] = {}  # what shows each culprit's fault
-        self.notes: dict[str, None] = {}  # an ordered set
+        self.notes: list[str] = []  # the diagnosis drops repeats
 
     def judge_calls(self) -> None:
         for key in self.calls:  # children end, and so are judged, before their parents
@@ -106,7 +106,7 @@ class Pass:
         actual = self.peers.attempt(case.on_candidate)
         if truth.widest != torch.float64:
             module = self.blank(case.pair.reference.key).module
-            self.notes[f"{module} does not run in float64, and was judged against float32."] = None
+            self.notes.append(f"{module} does not run in float64, and was judged against float32.")
         return Judged(self.verdict(case, actual, truth), replace(case, widest=truth.widest))
 
     def truth(self, case: Case) -> Truth:

@@ -50,8 +50,7 @@ class Peers:
         except Exception as error:  # it ran inside the model, so this is the replay's limit
             said = (str(error).strip().splitlines() or [""])[0]
             reason = f"run alone, it raises {type(error).__name__}: {said:.200}"
-        if reasons := [each for each in self.gather(reason) if each]:
-            raise CannotCheck(reasons[0])
+        self._raise_any(CannotCheck, reason)
         return result
 
     def raising_everywhere(self, work: Callable[[], T]) -> T:
@@ -61,6 +60,9 @@ class Peers:
             result = work()
         except RigError as error:
             message = str(error)
-        if messages := [each for each in self.gather(message) if each]:
-            raise RigError(messages[0])
+        self._raise_any(RigError, message)
         return result
+
+    def _raise_any(self, kind: type[Exception], message: str | None) -> None:
+        if messages := [each for each in self.gather(message) if each]:
+            raise kind(messages[0])

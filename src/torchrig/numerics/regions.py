@@ -34,7 +34,7 @@ def judge_regions(judged: Pass) -> None:
         dynamo.forget_parts()
     if any(compilation.draws for compilation in regions.values()):
         note = "Compiled code drew its masks with torch's own operators (fallback_random)."
-        judged.notes[note] = None
+        judged.notes.append(note)
 
 
 def _regions(judged: Pass) -> dict[Key, dynamo.Compilation]:

@@ -79,7 +79,7 @@ def _in_lockstep(
         note = (
             "The ranks were given different inputs, so each weight's gradient must be their mean."
         )
-        passes[0].notes[note] = None
+        passes[0].notes.append(note)
     return passes
 
 

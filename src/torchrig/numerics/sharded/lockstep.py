@@ -69,7 +69,7 @@ class LockstepPass(Pass):
         pair = case.pair
         shapes = [[draw.shape for draw in call.draws] for call in (pair.reference, pair.candidate)]
         if any(self.peers.gather(shapes[0] != shapes[1])):
-            self.notes["Around dropout on a shard, masks were made to keep every element."] = None
+            self.notes.append("Around dropout on a shard, masks were made to keep every element.")
             case = replace(case, keep_all=True)
         return super().judge_case(case)
 
