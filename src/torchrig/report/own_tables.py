@@ -6,7 +6,7 @@ from torchrig.record import Row, doubt
 from torchrig.report import numbers, tables
 from torchrig.report.document import Table
 from torchrig.report.looks import in_a_sentence
-from torchrig.report.picks import Picker
+from torchrig.report.picks import Picker, interval_ends
 from torchrig.results.records import distinct
 
 MISSING = "–"
@@ -76,8 +76,7 @@ def _best(cells: list[Row | None]) -> list[int]:
     sign = 1 if next(iter(known.values()))["better"] == "higher" else -1
 
     def reach(cell: Any) -> list[float]:
-        ends = (cell["value"] if cell.get(end) is None else cell[end] for end in ("low", "high"))
-        return sorted(sign * end for end in ends)
+        return sorted(sign * end for end in interval_ends(cell))
 
     best = max(known.values(), key=lambda cell: sign * cell["value"])
     return [at for at, cell in known.items() if reach(cell)[1] >= reach(best)[0]]

@@ -250,12 +250,12 @@ def _ratio(row: Row, base: Row) -> Row:
         ratio["value"] = 1.0
     elif row["value"] is not None and base["value"]:
         ratio["value"] = row["value"] / base["value"]
-        tops, bottoms = _ends(row), _ends(base)
+        tops, bottoms = interval_ends(row), interval_ends(base)
         if bottoms[0] * bottoms[1] > 0 and len({*tops}) + len({*bottoms}) > 2:
             ratios = [top / bottom for top in tops for bottom in bottoms]
             ratio |= {"low": min(ratios), "high": max(ratios)}
     return row | ratio
 
 
-def _ends(row: Row) -> list[float]:
+def interval_ends(row: Row) -> list[float]:
     return [row["value"] if end is None else end for end in (row.get("low"), row.get("high"))]

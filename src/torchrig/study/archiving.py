@@ -36,18 +36,19 @@ def write_archive(
     exact = {used.place(path): path for path in [*used.code, *used.data]}
     if absent := [str(path) for path in exact.values() if not path.is_file()]:
         raise RigError(f"Nothing was archived: the results used {absent[0]}, which is not here.")
+    own_snakefiles = _own_snakefiles(study, snakefiles)
     contents = pack.Contents(
         results=results,
         citation=Citation(about.title, about.authors, about.license),
         config=used.config(),
-        exact=exact | _own_snakefiles(study, snakefiles),
+        exact=exact | own_snakefiles,
         scrubbed={used.place(path): path for path in used.traces},
         traces=[used.place(path) for path in used.listed],
         python_path=used.python_path(),
     )
     warnings = [
         f"Warning: {path} holds your name or home path, and code is archived exactly."
-        for path in [*used.code, *_own_snakefiles(study, snakefiles).values()]
+        for path in [*used.code, *own_snakefiles.values()]
         if scrubber.text(path.read_bytes()) != path.read_bytes()
     ]
     for key, found in results.records.items():
