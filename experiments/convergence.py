@@ -17,7 +17,7 @@ from torchrig.hardware import devices
 from torchrig.models import catalog
 from torchrig.models.training_loop import Schedule
 from torchrig.models.workload import Sizes
-from torchrig.params import Command, Count, File, InputShape, Model, Optimizer, Positive, Size
+from torchrig.params import Command, Count, Data, File, InputShape, Model, Optimizer, Positive, Size
 from torchrig.script.launch import ScriptCommand
 
 ARMS = True
@@ -76,7 +76,7 @@ def run(
     batch: Size | None = None,
     input_shape: InputShape | None = None,
     autocast: Literal["auto", "float16", "bfloat16"] = "auto",
-    files: list[File] = [],
+    files: list[Data] = [],
     stall_s: Positive = 300,
 ) -> None:
     """
@@ -95,7 +95,7 @@ def run(
     eval_every: Steps between evaluations. By default there are 20.
     eval_batches: Held-out batches in each evaluation.
     autocast: `auto` is bfloat16, or float16 on a GPU that lacks it.
-    files: Data files that the runs read, to be fingerprinted and archived.
+    files: Data to archive, as files or folders. What the runs read is fingerprinted anyway.
     stall_s: A command that makes no optimizer step for this long counts as hung.
     """
     seed = seeds[0] if isinstance(seeds, list) else ctx.seed

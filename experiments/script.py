@@ -6,7 +6,7 @@ with an evaluation or a checkpoint are left out of the times, and listed apart.
 """
 
 from torchrig import Context
-from torchrig.params import Command, File, Positive, Size
+from torchrig.params import Command, Data, Positive, Size
 from torchrig.script.launch import ScriptCommand
 from torchrig.script.rows import record_commands
 from torchrig.script.turns import in_turns
@@ -23,7 +23,7 @@ def run(
     processes: Size | None = None,
     samples: Size | None = None,
     tokens_per_sample: Positive | None = None,
-    files: list[File] = [],
+    files: list[Data] = [],
     stall_s: Positive = 300,
 ) -> None:
     """
@@ -31,7 +31,7 @@ def run(
     steps: Optimizer steps that are timed, after 5 of warm-up.
     processes: For each command. By default 3 for one command, and else 4 to 24, as ratios need.
     samples: In one step over all ranks, where the model's inputs do not tell.
-    files: Data files that the commands read, to be fingerprinted and archived.
+    files: Data to archive, as files or folders. What the commands read is fingerprinted anyway.
     stall_s: A command that makes no optimizer step for this long counts as hung.
     """
     if ctx.device.type == "xla":

@@ -25,6 +25,7 @@ CheckArgs = dict[str, Any]  # go over `model_args`, to make the smaller model th
 MeshSizes = dict[str, int]  # ranks along some of dp, tp, ep and cp
 Function = str  # FILE.py:FUNCTION
 File = str  # a file that exists; its content is part of the fingerprint
+Data = str  # like File, but it may be a folder too
 
 DTYPES = {
     "float64": ("fp64", "f64", "double"),

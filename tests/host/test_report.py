@@ -13,9 +13,9 @@ from markdown_it import MarkdownIt
 from studies import HOSTILE, ROOT, results, row
 
 from torchrig.core import formatting
-from torchrig.core.files import write_set
 from torchrig.core.locations import EXPERIMENT_NAMES
 from torchrig.report import claims, sections
+from torchrig.report.file_sets import write_set
 from torchrig.report.render import latex, pages
 from torchrig.report.tables import row_tables
 from torchrig.results.records import Results, of_folder

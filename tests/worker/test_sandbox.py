@@ -1,55 +1,62 @@
-"""A sandboxed command changes none of the user's files, and leaves no process."""
+"""A guarded command changes none of the user's files, and leaves no process and no copy."""
 
 import os
+import shutil
+import signal
+import subprocess
 import sys
+import tempfile
 import textwrap
 import time
 from pathlib import Path
 
+import guarded
 import pytest
+from guarded import SETTING_ASIDE, Trial, snapshot, write
 
+from torchrig.core import locations
 from torchrig.core.files import read_text
-from torchrig.sandbox.run import Sandbox, Stopped, make_mirror
+from torchrig.sandbox.commit import Checkout
+from torchrig.sandbox.run import Sandbox
 
 
 @pytest.fixture
 def folder(tmp_path):
-    for name in ("log.txt", "runs/best.pt", "runs/old/a.pt", "data/train.bin", "../beside/x.txt"):
-        (tmp_path / "work" / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / "work" / name).write_text("real")
+    names = ("log.txt", "runs/best.pt", "runs/old/a.pt", "data/train.bin")
+    write(tmp_path / "work", dict.fromkeys(names, "real"))
+    write(tmp_path / "disk", dict.fromkeys(("x.txt", "checkpoint-9000/model.pt"), "real"))
     (tmp_path / "work/latest").symlink_to("runs/best.pt")
+    (tmp_path / "work/out").symlink_to(tmp_path / "disk")
     return tmp_path / "work"
 
 
-def snapshot(folder):
-    return {
-        path: (path.is_file() and path.read_bytes(), path.lstat().st_mode, path.lstat().st_mtime_ns)
-        for path in folder.rglob("*")
-    }
+@pytest.fixture(params=SETTING_ASIDE)
+def guard(request, monkeypatch):
+    if request.param == "overlay" and os.getuid() != 0:
+        pytest.skip("it needs root")
+    monkeypatch.setenv("TORCHRIG_GUARD", request.param)
+    return request.param
 
 
 def run(folder, code, command="python job.py"):
-    """Run `code` to its end, and return the sandbox."""
-    (folder / "job.py").write_text(f"HERE = {str(folder)!r}\n{textwrap.dedent(code)}")
-    before = snapshot(folder)
-    (mirror := make_mirror(folder, folder.parent / "scratch")).create()
-    options = {"steps": 1, "counts_work": False}
-    output = folder.parent / "output.txt"
-    sandbox = Sandbox(command, folder, mirror, output, "torchrig.script.observer", options)
-    with sandbox.running(), pytest.raises(Stopped, match="ended before its first step"):
-        sandbox.wait()
-    assert snapshot(folder) == before
-    return sandbox
+    write(folder, {"job.py": f"HERE = {str(folder)!r}\n{textwrap.dedent(code)}"})
+    return Trial(folder, command).succeeded()
+
+
+def run_shell(folder, code):
+    write(folder, {"run.sh": code})
+    return Trial(folder, "bash -eu run.sh")
 
 
 @pytest.mark.parametrize("prefix", ["''", "HERE + '/'"])
-def test_writes_renames_and_deletions_are_seen_only_by_the_script(folder, prefix):
-    sandbox = run(
+def test_writes_renames_and_deletions_are_seen_only_by_the_script(folder, guard, prefix):
+    trial = run(
         folder,
         f"""
         import os, shutil, sqlite3, tempfile
         from pathlib import Path
         at = lambda name: Path({prefix} + name)
+        assert os.getcwd() == HERE and at("out/x.txt").resolve() == Path(HERE).parent / "disk/x.txt"
         with at("log.txt").open("a") as file:
             file.write(" and more")
         assert at("log.txt").read_text() == "real and more"
@@ -59,36 +66,155 @@ def test_writes_renames_and_deletions_are_seen_only_by_the_script(folder, prefix
             file.write("newer")
         os.replace(file.name, at("runs/best.pt"))
         assert at("latest").read_text() == "newer"
-        os.rename(at("runs/old"), at("runs/older"))
+        shutil.move(at("runs/old"), at("runs/older"))
         shutil.copytree(at("runs"), at("backup"))
         shutil.rmtree(at("runs"))
         assert not at("runs").exists() and at("backup/older/a.pt").read_text() == "real"
         os.chmod(at("job.py"), 0o600)
+        os.fchmod(os.open(at("data/train.bin"), os.O_RDONLY), 0o600)
         sqlite3.connect(at("metrics.db")).execute("create table t (a)")
-        assert at("data/train.bin").read_text() == Path("../beside/x.txt").read_text() == "real"
-        assert [name for _, _, names in os.walk(at("data")) for name in names] == ["train.bin"]
+        shutil.rmtree(at("../disk/checkpoint-9000"))
+        at("out/x.txt").write_text("new")
+        assert os.listdir(at("out")) == ["x.txt"] and at("../disk/x.txt").read_text() == "new"
         """,
     )
-    written = sandbox.mirror.written()
-    assert {"log.txt", "metrics.db"} <= set(written) and "data/train.bin" not in written
+    assert trial.summary["guard"] == guard
+    assert {"log.txt", "metrics.db", str(folder.parent / "disk/x.txt")} <= set(trial.set_aside)
 
 
-def test_native_writers_are_guarded(folder):
-    pytest.importorskip("safetensors")
-    run(
+def test_programs_that_are_not_python_are_guarded_too(folder, guard):
+    trial = run_shell(
         folder,
         """
-        import numpy, torch
-        from safetensors.torch import load_file, save_file
-        for name in ("runs/best.pt", HERE + "/runs/old/a.pt"):
-            torch.save({"a": torch.ones(1)}, name)
-            assert torch.load(name)["a"] == 1
-        for name in ("log.txt", HERE + "/data/train.bin"):
-            save_file({"a": torch.ones(1)}, name)
-            assert load_file(name)["a"] == 1
-        numpy.save(HERE + "/scores.npy", [1])
+        rm -rf out/checkpoint-9000
+        echo new | tee out/x.txt > runs/new.log
+        sed -i s/real/edited/ log.txt
+        ln data/train.bin linked && echo more >> linked
+        exec 3< runs/best.pt; echo again > /dev/fd/3
+        mkdir -p fresh/deep && cp -a runs fresh/ && cd fresh/deep
+        cp /bin/cat ./program && tar cf ../all.tar -C .. runs
+        ./program ../runs/new.log ../../log.txt; echo; pwd -P; ls ../../out/; find .. -name a.pt
         """,
+    ).succeeded()
+    expected = ["new", "edited", f"{folder}/fresh/deep", "x.txt", "../runs/old/a.pt"]
+    assert trial.output.split() == expected
+
+
+@pytest.mark.parametrize("guard", ["overlay", "redirect"], indirect=True)
+@pytest.mark.parametrize("seed", range(4))
+def test_random_operations_give_what_the_real_file_system_gives(tmp_path, guard, seed):
+    program = [sys.executable, str(Path(__file__).with_name("file_operations.py")), str(seed)]
+    for side in ("real", "guarded"):
+        names = ("a/a/a", "a/a/b", "a/b", "b/a/c", "b/c")
+        write(tmp_path / side / "work", dict.fromkeys(names, "real"))
+        (tmp_path / side / "work/c").symlink_to("a/a")
+    real = subprocess.check_output(program, cwd=tmp_path / "real/work", text=True)
+    trial = Trial(tmp_path / "guarded/work", " ".join(program)).succeeded()
+    assert trial.output.splitlines() == real.splitlines()
+    assert real.count("rename None") > 0
+
+
+@pytest.mark.parametrize("guard", ["overlay", "redirect"], indirect=True)
+def test_a_large_file_is_not_copied_to_be_read_renamed_or_replaced(folder, guard):
+    for name in ("read", "renamed", "replaced"):
+        (folder / "data" / name).write_bytes(os.urandom(2**22))
+    write(
+        folder,
+        {
+            "job.py": """
+            import os
+            assert len(open("data/read", "rb").read()) == 2**22
+            os.rename("data/renamed", "data/other")
+            open("data/replaced", "w").close()
+            os.rename("data", "moved")
+            assert len(open("moved/other", "rb").read()) == 2**22
+            """
+        },
     )
+    sandbox = Sandbox("python job.py", folder, "", {})
+    with sandbox.running():
+        with pytest.raises(Exception, match="ended before"):
+            sandbox.wait()
+        sizes = subprocess.check_output(["du", "-sk", sandbox.layout.copies])
+    assert int(sizes.split()[0]) < 1024
+
+
+def test_a_long_listing_is_whole_and_can_be_abandoned(folder, guard):
+    write(folder / "many", {f"file-with-a-long-name-{i}": "" for i in range(1500)})
+    code = """
+        import os
+        os.remove("many/file-with-a-long-name-7")
+        open("many/new", "w").close()
+        next(os.scandir("many"))
+        names = os.listdir("many")
+        assert len(names) == len(set(names)) == 1500 and "new" in names
+    """
+    run(folder, code)
+
+
+def test_native_writers_and_loader_workers_run_and_memory_is_guarded_too(folder, guard):
+    pytest.importorskip("safetensors")
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as in_memory:
+        write(Path(in_memory), {"last.pt": "real"})
+        code = f"""
+            import torch
+            from safetensors.torch import load_file, save_file
+            for name in ("runs/best.pt", "out/x.txt", "{in_memory}/last.pt"):
+                torch.save({{"a": torch.ones(1)}}, name)
+                assert torch.load(name)["a"] == 1
+                save_file({{"a": torch.zeros(1)}}, name)
+                assert load_file(name)["a"] == 0
+            assert sum(torch.utils.data.DataLoader(range(10), num_workers=1)) == 45
+        """
+        run(folder, code)
+        assert Path(in_memory, "last.pt").read_text() == "real"
+
+
+def test_only_known_caches_are_really_written(folder, guard, tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    write(home, {".triton/old": "", ".cache/mine/last.pt": "real", "scratch/last.pt": "real"})
+    (home / ".triton/trap").symlink_to(home / "scratch/last.pt")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("HF_HUB_CACHE", str(home / "scratch"))  # which is no cache alone
+    for name in ("XDG_CACHE_HOME", "TORCH_HOME", "TRITON_CACHE_DIR"):
+        monkeypatch.delenv(name, raising=False)
+    code = """
+        mkdir -p ~/.cache/torch/hub
+        echo new | tee ~/.triton/{new,trap} ~/.cache/torch/hub/new ~/{.cache/mine,scratch}/last.pt
+    """
+    run_shell(folder, code).succeeded()
+    contents = {str(p.relative_to(home)): p.read_text() for p in home.rglob("*") if p.is_file()}
+    assert {name for name, text in contents.items() if text == "new\n"} == {
+        ".triton/new",
+        ".cache/torch/hub/new",
+    }
+
+
+@pytest.mark.parametrize("launcher", ["PYTHONPATH=. python", "env -i $(which python) -I"])
+def test_the_hooks_load_whatever_a_launcher_does_to_the_variables(folder, guard, launcher):
+    code = f"""{launcher} -c 'import sys; print("torchrig.sandbox.inside" in sys.modules)'"""
+    assert run_shell(folder, code).succeeded().output.split() == ["True"]
+    assert not list(Path(sys.prefix).glob("lib/*/site-packages/torchrig-sandbox.pth"))
+
+
+def test_a_program_that_would_start_the_script_elsewhere_is_denied(folder, guard):
+    write(folder, {"bin/srun": "#!/bin/sh\necho started"})
+    (folder / "bin/srun").chmod(0o755)
+    trial = run_shell(folder, "PATH=$PWD/bin:$PATH srun python train.py")
+    assert f"The guard denied running {folder}/bin/srun" in trial.error
+    assert "started" not in trial.output
+
+
+def test_a_commit_is_seen_at_the_real_paths(folder, guard, tmp_path_factory):
+    files = tmp_path_factory.mktemp("commit")
+    write(files, {"run.sh": '#!/bin/sh\necho "$0"; cat log.txt data/* gone/*; ls runs/old'})
+    write(files, {"log.txt": "then\n", "gone/file": "\nback\n"})
+    write(folder, {"run.sh": "#!/bin/sh\necho today"})
+    for top in (files, folder):
+        (top / "run.sh").chmod(0o755)
+    checkout = Checkout("abc", str(files), str(folder), ["runs/old/a.pt"])
+    trial = Trial(folder, "./run.sh", checkout=checkout).succeeded()
+    assert trial.output.split() == ["./run.sh", "then", "real", "back"] and not trial.set_aside
 
 
 def test_trackers_are_off_and_no_shell_reads_the_command(folder):
@@ -105,21 +231,132 @@ def test_a_daemon_does_not_outlive_the_run(folder):
         import subprocess, sys
         print(subprocess.Popen(["sleep", "600"], start_new_session=True).pid)
     """
-    pid = int(run(folder, code).output.read_text())
-    assert not Path(f"/proc/{pid}").exists()
+    assert not Path(f"/proc/{int(run(folder, code).output)}").exists()
 
 
-def test_no_process_outlives_a_killed_job(folder):
-    (folder / "job.py").write_text("import os, time\nprint(os.getpid())\ntime.sleep(600)")
-    (mirror := make_mirror(folder, folder.parent / "scratch")).create()
-    output = folder.parent / "output.txt"
-    if (job := os.fork()) == 0:
-        with Sandbox(f"{sys.executable} job.py", folder, mirror, output, "", {}).running():
-            while not read_text(output):
-                time.sleep(0.05)
-            os._exit(0)
-    os.waitpid(job, 0)
+def wait_until(condition):
     deadline = time.monotonic() + 30
-    while Path(f"/proc/{read_text(output)}").exists():
+    while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+@pytest.mark.parametrize("with_supervisor", [False, True])
+def test_no_process_and_no_copy_outlives_a_killed_job(
+    folder, guard, with_supervisor, tmp_path_factory, monkeypatch
+):
+    temporary = tmp_path_factory.mktemp("temporary")
+    monkeypatch.setattr(tempfile, "tempdir", str(temporary))
+    write(folder, {"run.sh": "echo new > log.txt; echo $$ $PPID; exec sleep 600"})
+    from_job, to_test = os.pipe()
+    if (job := os.fork()) == 0:
+        sandbox = Sandbox("bash run.sh", folder, "", {})
+        with sandbox.running():
+            wait_until(lambda: read_text(sandbox.output))
+            os.write(to_test, sandbox.output.read_bytes())
+            time.sleep(600)
+    command, supervisor = map(int, os.read(from_job, 100).split())
+    for pid in [supervisor, job] if with_supervisor else [job]:
+        os.kill(pid, signal.SIGKILL)
+    os.waitpid(job, 0)
+    wait_until(lambda: not read_text(Path(f"/proc/{command}/cmdline")))
+    if with_supervisor:
+        assert list(temporary.iterdir())
+        Trial(folder, "true").succeeded()
+    wait_until(lambda: not list(temporary.iterdir()))
+
+
+ONE_TRIAL = """
+import sys
+from pathlib import Path
+from torchrig.core.errors import RigError
+from torchrig.sandbox.run import Sandbox
+sandbox = Sandbox("bash -eu run.sh", Path.cwd(), "", {})
+with sandbox.running():
+    try:
+        sandbox.wait()
+    except RigError as error:
+        print(sandbox.summary()["guard"], error)
+"""
+ROTATES = """
+rm -r ../project/mine/step-9000
+mv ../project/mine/last.pt ../project/mine/before.pt
+mkdir ../project/mine/step-1 && echo new > ../project/mine/step-1/model.pt
+"""
+NO_NAMESPACES = (guarded.UNSHARE, guarded.MOUNT)
+
+
+@pytest.fixture
+def as_ordinary_user():
+    """The user's folder lies in a project's, which belongs to somebody else, as on a cluster."""
+    python = shutil.which("python3", path="/usr/bin")
+    if os.getuid() != 0 or python is None:
+        pytest.skip("it needs root, and a Python that any user can run")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as name:
+        top = Path(name)
+        top.chmod(0o755)
+        shutil.copytree(locations.PACKAGE, top / "src/torchrig")
+        write(top / "project/mine", {"last.pt": "real", "step-9000/model.pt": "real"})
+        (top / "work").mkdir()
+        subprocess.run(["chown", "-R", "4321:4321", top / "work", top / "project/mine"], check=True)
+
+        def run(launcher, *forbidden, **variables):
+            def prepare():
+                guarded.become_an_ordinary_user()
+                guarded.forbid(*forbidden)
+
+            write(top / "work", {"run.sh": launcher})
+            before = snapshot(top / "project")
+            variables |= {"PYTHONPATH": str(top / "src"), "PATH": "/usr/bin:/bin", "HOME": name}
+            said = subprocess.check_output(
+                [python, "-c", ONE_TRIAL],
+                cwd=top / "work",
+                env=variables,
+                preexec_fn=prepare,
+                text=True,
+            )
+            return said, snapshot(top / "project") == before
+
+        yield run
+
+
+@pytest.mark.parametrize("forbidden", [(), NO_NAMESPACES, (*NO_NAMESPACES, guarded.LANDLOCK)])
+def test_an_ordinary_user_saves_in_a_shared_folder_also_without_namespaces(
+    as_ordinary_user, forbidden
+):
+    said, is_unchanged = as_ordinary_user(ROTATES, *forbidden)
+    assert said.startswith("redirect `bash -eu run.sh` ended before") and is_unchanged
+
+
+@pytest.mark.parametrize(
+    ("forbidden", "launcher", "guard", "denied"),
+    [
+        ([guarded.SECCOMP], ROTATES, "user-overlay", "step-9000"),
+        ([guarded.SECCOMP, *NO_NAMESPACES], ROTATES, "read-only", "step-9000"),
+        ([guarded.PTRACE], "mkdir new; cd new", "redirect", "work/new"),
+        ([], "mkfifo pipe", "redirect", "work/pipe"),
+    ],
+)
+def test_a_write_that_cannot_be_set_aside_is_denied_by_name(
+    as_ordinary_user, forbidden, launcher, guard, denied
+):
+    said, is_unchanged = as_ordinary_user(launcher, *forbidden)
+    assert said.startswith(guard) and is_unchanged
+    assert denied in said.partition("The guard denied")[2].partition("The end of its output")[0]
+
+
+def test_with_no_guard_it_runs_only_after_the_user_has_opted_out(as_ordinary_user):
+    nothing = (guarded.SECCOMP, guarded.LANDLOCK, *NO_NAMESPACES)
+    said, is_unchanged = as_ordinary_user(ROTATES, *nothing)
+    assert "was not run" in said and "TORCHRIG_GUARD=off" in said and is_unchanged
+    said, is_unchanged = as_ordinary_user(ROTATES, *nothing, TORCHRIG_GUARD="off")
+    assert said.startswith("off") and not is_unchanged
+
+
+def test_a_commit_is_never_laid_over_the_real_files(folder, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("TORCHRIG_GUARD", "off")
+    checkout = Checkout("abc", str(tmp_path_factory.mktemp("commit")), str(folder), ["log.txt"])
+    sandbox = Sandbox("true", folder, "", {}, checkout=checkout)
+    with sandbox.running(), pytest.raises(Exception, match="A commit needs a guard"):
+        sandbox.wait()
+    assert (folder / "log.txt").exists()

@@ -6,13 +6,14 @@ import json
 import os
 import signal
 import sys
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
 from torchrig.core import parent_watchdog
 from torchrig.core.errors import RigError
-from torchrig.study.runtimes.digests import STATE
+from torchrig.study.inputs.digests import STATE
 from torchrig.study.steps import RunPlan, write_error_message
 
 
@@ -41,8 +42,8 @@ class Invocation:
         """Lock the results folder against other runs, until this process ends."""
         try:
             results.mkdir(parents=True, exist_ok=True)
-            (results / ".probe").write_bytes(bytes(4096))
-            (results / ".probe").unlink(missing_ok=True)
+            with tempfile.TemporaryFile(dir=results, buffering=0) as probe:
+                probe.write(bytes(4096))
             self._results_lock = parent_watchdog.acquire_lock(results / ".lock")
         except OSError as error:
             raise RigError(write_error_message(error, results)) from None
@@ -55,6 +56,7 @@ class Invocation:
     def publish(self, plan: RunPlan) -> None:
         """Write the plan that the rules' commands read, and lock it to show that we are alive."""
         self.plan_file.parent.mkdir(parents=True, exist_ok=True)
+        self.plan_file.touch(0o600)  # it holds the config's secrets
         self.plan_file.write_text(plan.model_dump_json())
         self._plan_lock = parent_watchdog.acquire_lock(self.plan_file)
 

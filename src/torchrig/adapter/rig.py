@@ -11,7 +11,7 @@ from typing import Any
 from torchrig.adapter import hooks
 from torchrig.adapter.invocation import Invocation, exit_on_error
 from torchrig.adapter.stamps import Stamps
-from torchrig.core import locations, parent_watchdog
+from torchrig.core import locations, own_outputs, parent_watchdog, record
 from torchrig.core.errors import RigError
 from torchrig.core.files import write_json
 from torchrig.study import summary
@@ -157,6 +157,11 @@ class Rig:
             self.runtime = engines.choose_if_any(self.study)
         elif not self._is_dry_run():
             self._fetch_for_nodes()
+        if self.targets & {"all", "report"} or self._has_users_target():
+            # Now, since Snakemake deletes summary.csv if a rule of the user's asks for it.
+            own_outputs.require_no_other_report(self.study.results)
+        for job in self.study.jobs:
+            record.require_replaceable(self.study.results / job.key)
         reasons = self._reasons_to_run(Fingerprints(self.study, self.runtime, submitted))
         asked_for, forced = self._jobs_asked_for(), hooks.is_forced(self.workflow)
         if self.runtime and any(job.key in reasons or forced for job in asked_for):

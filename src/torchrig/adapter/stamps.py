@@ -11,7 +11,7 @@ from pathlib import Path
 from torchrig.core.files import digest, write_atomic
 from torchrig.study import report_freshness
 from torchrig.study.config.jobs import Job, Study
-from torchrig.study.runtimes.digests import STATE
+from torchrig.study.inputs.digests import STATE
 
 
 class Stamps:

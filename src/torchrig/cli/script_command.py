@@ -5,7 +5,6 @@ import os
 import shlex
 import shutil
 import sys
-import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Annotated
@@ -16,6 +15,7 @@ from torchrig.cli.shared import Html, print_lines, require_torch, section_lines
 from torchrig.core.errors import RigError
 from torchrig.core.files import write_atomic
 from torchrig.core.spec import THREAD_VARIABLES
+from torchrig.core.temporary_folders import temporary_folder
 from torchrig.params import script_files, split_command
 
 
@@ -40,7 +40,7 @@ def script(
 ) -> None:
     """Measure a training script as it is: step time, throughput, MFU, memory and what to fix.
 
-    What it writes in the working folder is set aside.
+    Whatever it writes or deletes is set aside, so none of your files changes.
     """
     from torchrig.report import sections
     from torchrig.report.render import pages
@@ -54,11 +54,11 @@ def script(
     name = Path(next(iter(script_files(text)), "script")).name
     entry = {"commands": {name: text}, "steps": steps, "processes": processes}
     entry |= {"samples": samples, "stall_s": stall_s}
-    with tempfile.TemporaryDirectory(prefix="torchrig-") as scratch:
+    with temporary_folder() as scratch:
         settings = {"runtime": "host", "device": device, "results": str(out or scratch)}
         study = make_study(Settings(**settings, experiments={"script": entry}), Path.cwd())  # type: ignore[arg-type]
         with redirect_stdout(sys.stderr):  # its progress
-            found = attempt.run_job(study, study.jobs[0], scheduled=False, warns_of_files=False)
+            found = attempt.run_job(study, study.jobs[0], scheduled=False)
         if found["status"] != "ok":
             raise RigError(found["reason"])
         document = sections.document(Results(study.results, {"script": found}))

@@ -8,13 +8,24 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from torchrig.core import formatting
+from torchrig.core import formatting, own_outputs
 from torchrig.core.errors import RigError
 
 if TYPE_CHECKING:
     from torchrig.report.document import Section
 
-Html = Annotated[Path | None, Option(metavar="FILE", help="Also write an HTML page.")]
+
+def _replaceable_page(file: Path | None) -> Path | None:
+    """With a pattern after `--html`, the shell makes the first input file its value."""
+    if file:
+        own_outputs.require_replaceable(file, own_outputs.PAGE, "Give --html a new file name.")
+    return file
+
+
+Html = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="Also write an HTML page.", callback=_replaceable_page),
+]
 AsJson = Annotated[bool, Option("--json", help="Print every figure, unrounded.")]
 SampleShape = Annotated[str | None, Option(help="The shape of one sample, such as 3x224x224.")]
 ModelArguments = Annotated[

@@ -47,6 +47,11 @@ def from_strict_json(value: Any) -> Any:
     return [from_strict_json(item) for item in value] if isinstance(value, list) else value
 
 
+def is_within(path: str, folder: str) -> bool:
+    """Like `Path.is_relative_to`, for code that runs on every file that a job opens."""
+    return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
 def write_atomic(path: Path, data: str | bytes) -> None:
     """Write a file so that a crash leaves either the old one or the whole new one."""
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -59,22 +64,6 @@ def write_atomic(path: Path, data: str | bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def write_set(folder: Path, files: Mapping[str, str | bytes]) -> None:
-    """Write generated files, and remove those of the last call that are no longer among them.
-
-    Anything else in the folder is the user's, and stays.
-    """
-    listing = folder / ".generated"
-    before = set(listing.read_text().splitlines()) if listing.is_file() else set()
-    write_atomic(listing, "\n".join(sorted(before | files.keys())))
-    for name, data in files.items():
-        write_atomic(folder / name, data)
-    for path in list(folder.rglob("*")):
-        if path.relative_to(folder).as_posix() in before - files.keys():
-            path.unlink()
-    write_atomic(listing, "\n".join(sorted(files)))
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -23,6 +23,7 @@ WORKER_SIDE = (
 # The code that decides what a report holds.
 REPORT_SIDE = (
     *("__init__.py", "curves/", "report/", "results/", "traces/", "study/publish/metadata.py"),
+    "study/publish/not_held.py",
     *("core/bus_bandwidth.py", "core/flop_rules.py", "core/formatting.py", "core/metrics.py"),
     *("core/record.py", "hardware/datasheets.py"),
 )

@@ -1,14 +1,16 @@
 """The record: what one attempt at one job found. docs/formats.md describes each field."""
 
 import json
-import secrets
+import os
 from collections.abc import Container, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypedDict
 
+from torchrig.core import own_outputs
 from torchrig.core.errors import RigError
 from torchrig.core.files import write_atomic, write_json
+from torchrig.core.secret_values import Secrets
 
 FORMAT = 1
 STATUSES = ("ok", "failed", "crashed", "skipped")
@@ -22,7 +24,9 @@ CURVE, RUN = "Seconds of training", "Run"  # the tables of one arm's run with on
 NOT_IN_TURNS = "not timed in turns: each arm and seed ran as a job of its own"
 # How a module's call, and one node of a backward pass, start their names in a job's traces.
 MODULE, BACKWARD_NODE = "module::", "autograd::engine::evaluate_function"
+COMMIT_FOLDER = "commit"  # among a command's artifacts, with the files that it used of its commit
 OUT_OF_MEMORY, FIRST_STEPS = "out-of-memory", "first-steps"  # what memory snapshots are of
+_BEGINNING = rb'\{\s*"format": *\d+,\s*"name":'
 
 Record = dict[str, Any]
 Labels = dict[str, Any]  # each value is a bool, a number or a string
@@ -98,7 +102,7 @@ def blank(name: str, status: str = "ok", reason: str | None = None) -> Record:
 
 def new_attempt() -> str:
     """A name for one attempt, which sorts by time."""
-    return f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S}Z-{secrets.token_hex(2)}"
+    return f"{datetime.now(timezone.utc):%Y%m%dT%H%M%S}Z-{os.urandom(2).hex()}"
 
 
 def row_key(row: Mapping[str, Any]) -> str:
@@ -177,6 +181,20 @@ def parse(data: bytes, where: str) -> Record:
 
 def read(path: Path) -> Record:
     return parse(path.read_bytes(), str(path))
+
+
+def without_secrets(record: Record, secrets: Secrets) -> Record:
+    """Take the known secrets out of all that the experiment's own code has written."""
+    written = ("reason", "params", "tables", *LISTS)
+    return record | {field: secrets.redacted(record[field]) for field in written}
+
+
+def require_replaceable(folder: Path) -> None:
+    """A job's folder may be one of the user's, with a record.json that is no record of ours."""
+    if not (folder / "attempts").is_dir():
+        own_outputs.require_replaceable(
+            folder / "record.json", _BEGINNING, own_outputs.OTHER_RESULTS
+        )
 
 
 def publish(folder: Path, record: Record, attempt: str) -> None:

@@ -19,16 +19,17 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from torchrig.core import locations
+from torchrig.core import file_use, locations
 from torchrig.core.errors import RigError, nearest
+from torchrig.core.file_use import FileUse
 from torchrig.core.files import file_digest, read_text
 
 CHANGED_MEANWHILE = "changed while the job ran, so its processes measured different code."
 loaded: dict[str, str] = {}  # path to digest
 _roots: dict[str, str] = {}  # a loaded path to the folder on sys.path that it was found under
 _search_path: set[str] = set()  # as the environment gave it, before any of the user's code ran
-_read: set[str] = set()
-_written: set[str] = set()
+_use = FileUse()  # what Python itself has opened
+_opened: list[dict[str, Any]] = []  # the summaries of what other watchers have seen
 _modules: set[str] = set()  # that child processes imported
 _code: set[str] = set()  # likewise, of torchrig's own files
 _listeners: list[Callable[[str, str, str], object]] = []
@@ -73,9 +74,12 @@ def add(path: str, digest: str, root: str) -> None:
         _roots[path] = root
 
 
-def include(opened: Iterable[str], modules: Iterable[str], code: Iterable[str]) -> None:
+def include(
+    *, opened: dict[str, Any] | None = None, modules: Iterable[str] = (), code: Iterable[str] = ()
+) -> None:
     """Add these fields of a child process's `used()` to this process's."""
-    _read.update(opened)
+    if opened:
+        _opened[:] = [file_use.joined([*_opened, opened])]
     _modules.update(modules)
     _code.update(code)
 
@@ -91,16 +95,11 @@ def used(study: Path) -> dict[str, Any]:
         path = Path(line.split(maxsplit=5)[-1])
         if ".so" in path.suffixes and path.is_relative_to(study) and str(path) not in loaded:
             _note_library(str(path))  # one that another library is linked against
-    opened = [Path(name) for name in _read - _written - loaded.keys()]
     return {
         "sources": loaded,
         "roots": _roots,
         "searched": sorted(_search_path & set(_roots.values())),
-        "opened": [
-            str(path)
-            for path in opened
-            if path.is_relative_to(study) and path.is_file() and not _is_packaged(path.parent)
-        ],
+        "opened": file_use.joined([_use.summary(str(study)), *_opened]),
         "modules": sorted({*top_level_modules(), *_modules}),
         "code": sorted({*own_code(), *_code}),
     }
@@ -118,8 +117,7 @@ def own_code() -> list[str]:
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "open" and isinstance(args[0], str | bytes | os.PathLike):
-        only_reads = args[2] & os.O_ACCMODE == os.O_RDONLY
-        (_read if only_reads else _written).add(str(as_imported(os.fsdecode(args[0]))))
+        _use.note_open(str(Path(os.fsdecode(args[0])).absolute()), args[2])
     elif event == "import" and args[1]:  # only an extension module comes with its file
         _note_library(args[1], args[0])
     elif event == "ctypes.dlopen" and args[0]:

@@ -9,6 +9,8 @@ from typing import Any
 PRESETS = ("smoke", "quick", "full")
 ENGINES = ("docker", "podman")
 PROGRESS = "torchrig> "  # lines of the worker's output that the terminal shows
+GUARD_VARIABLE = "TORCHRIG_GUARD"  # names one of GUARDS, in place of the first that works
+GUARDS = ("overlay", "redirect", "user-overlay", "read-only", "off")
 THREAD_VARIABLES = (
     "OMP_NUM_THREADS",
     "MKL_NUM_THREADS",
@@ -42,7 +44,8 @@ class Spec:
     # The name and driver of a GPU that the host sees, and so that `auto` must find.
     expected_gpu: list[str] = field(default_factory=list)
     peak_tflops: dict[str, float] = field(default_factory=dict)  # the config's, by dtype
-    checkouts: dict[str, dict[str, str]] = field(default_factory=dict)  # of the commits it names
+    checkouts: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the commits it names
+    secrets_file: str = ""  # holds the values of the config's secrets, and is not among the results
 
     @property
     def scratch(self) -> Path:

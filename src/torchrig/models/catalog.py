@@ -15,7 +15,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from torchrig.core import locations
+from torchrig.core import locations, secret_values
 from torchrig.core.errors import RigError, nearest
 from torchrig.core.files import file_digest
 from torchrig.core.sources import exit_as_error, load_function
@@ -60,7 +60,7 @@ def load(
         source, name = split_model(defined.uses)
     except ValueError as error:
         raise RigError(f"{defined.uses!r}: {error}") from None
-    args = defined.args | dict(model_args or {})
+    args = secret_values.of_job().revealed(defined.args | dict(model_args or {}))
     shape = tuple(input_shape) if input_shape else None
     with seeded(seed):
         if source.endswith(".py"):

@@ -4,10 +4,12 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from torchrig.core import own_outputs
 from torchrig.core.errors import RigError
-from torchrig.core.files import write_atomic, write_set
+from torchrig.core.files import write_atomic
 from torchrig.report import paper, sections
 from torchrig.report.document import Document
+from torchrig.report.file_sets import write_set
 from torchrig.report.render import pages
 from torchrig.report.tables import row_tables
 from torchrig.report.views import memory, trace
@@ -15,6 +17,7 @@ from torchrig.results.records import NOTE, Results
 
 
 def write_report(results: Results, out: Path) -> Document:
+    own_outputs.require_no_other_report(out)
     document = sections.document(results)
     drawn = pages.pictures(document)
     write_set(out / "figures", {f"{name}.png": data for name, data in drawn.items()})

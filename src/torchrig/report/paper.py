@@ -8,11 +8,11 @@ from typing import Any
 
 from torchrig.core import formatting
 from torchrig.core.errors import RigError
-from torchrig.core.files import write_set
 from torchrig.core.record import Row, doubt
 from torchrig.report import claims, headers, sections
 from torchrig.report.authored import own_items
 from torchrig.report.document import Table
+from torchrig.report.file_sets import write_set
 from torchrig.report.render import latex, pages
 from torchrig.report.tables import row_tables, setup, strategies
 from torchrig.results.records import Results, all_hardware, with_distinct_labels

@@ -4,7 +4,6 @@ import faulthandler
 import importlib
 import json
 import os
-import signal
 import sys
 import threading
 from functools import cache
@@ -14,14 +13,17 @@ from typing import Any, NoReturn
 from torchrig.core import sources
 from torchrig.core.files import to_strict_json
 from torchrig.core.record import snapshot_name
-from torchrig.sandbox.guard import Guard
 from torchrig.sandbox.import_hooks import after_import
-from torchrig.sandbox.mirror import Mirror, is_within
-
-CHANNEL = "TORCHRIG_SANDBOX"  # names a folder on this host, for the files below
-SETTINGS, SOURCES, STACKS = "settings.json", "sources.jsonl", "stacks.txt"
-REPORTS, STEPS, ARTIFACTS = "report-*.json", "steps-*", "artifacts"
-DUMP_STACK = signal.SIGURG  # a process that has no handler ignores it
+from torchrig.sandbox.layout import (
+    ARTIFACTS,
+    CHANNEL,
+    DUMP_STACK,
+    REPORTS,
+    SETTINGS,
+    SOURCES,
+    STACKS,
+    STEPS,
+)
 
 
 def channel() -> Path:
@@ -33,22 +35,15 @@ def settings() -> dict[str, Any]:
     return json.loads((channel() / SETTINGS).read_bytes())
 
 
-@cache
-def mirror() -> Mirror:
-    return Mirror(**settings()["mirror"])
-
-
 def activate() -> None:
-    """Guard this process, note its source files, and start the observer once torch is there."""
+    """Note this process's source files, and start the observer once torch is there."""
     if CHANNEL not in os.environ:
         return
-    _import_from_checkout()
     faulthandler.register(DUMP_STACK, _append_to(STACKS), all_threads=False)
     noted = _append_to(SOURCES)
     sources.watch(lambda *note: os.write(noted, f"{json.dumps(note)}\n".encode()))
     if sys.argv and Path(sys.argv[0]).is_file():
         sources.note_script(sys.argv[0])
-    Guard(mirror()).install()
     observer, options = settings()["observer"], settings()["options"]
     after_import("torch", lambda _: importlib.import_module(observer).install(**options))
 
@@ -79,7 +74,7 @@ def report(found: dict[str, Any]) -> None:
     """Replace this process's report, which always says which rank it is and what it has used."""
     rank, world_size = rank_of_world()
     found = found | {"rank": rank, "world_size": world_size}
-    found["used"] = sources.used(Path(mirror().folder))
+    found["used"] = sources.used(Path(settings()["folder"]))
     found["used"] |= {"prefix": sys.prefix, "torch": sys.modules["torch.version"].__file__}
     draft = channel() / f"draft-{os.getpid()}"
     draft.write_text(json.dumps(to_strict_json(found)))
@@ -95,11 +90,3 @@ def finish(found: dict[str, Any]) -> NoReturn:
 
 def _append_to(name: str) -> int:
     return os.open(channel() / name, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-
-
-def _import_from_checkout() -> None:
-    """PYTHONPATH or an editable install may name the user's folder, which has today's code."""
-    original, source = mirror().original, mirror().source
-    for index, entry in enumerate(sys.path):
-        if is_within(entry, original) and not is_within(entry, sys.prefix):
-            sys.path[index] = source + entry.removeprefix(original)

@@ -1,55 +1,185 @@
-"""The parent of a sandboxed command: `python -m torchrig.sandbox.supervisor CHANNEL WORD...`.
+"""The parent of a guarded command: `python -m torchrig.sandbox.supervisor`.
 
-It kills every process below it when the command ends, or when its own standard input closes, as
-that does however the job dies. It also makes the user's folder read-only where Linux allows that,
-which stops the programs that the guard cannot redirect.
+Its standard input brings one line of JSON, which says what to run. It starts that under the first
+guard that works here, and answers the command's system calls. It kills every process below it when
+the command ends, or when its standard input has more to read, as that has however the job dies.
 """
 
 import contextlib
-import ctypes
+import errno
 import json
 import os
 import select
 import signal
-import subprocess
+import socket
 import sys
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NoReturn
 
+from torchrig.core import parent_watchdog, temporary_folders
+from torchrig.core.file_use import FileUse
+from torchrig.core.files import write_atomic
 from torchrig.hardware.contention import processes_under
-from torchrig.sandbox.inside import SETTINGS
+from torchrig.sandbox import guards, reads
+from torchrig.sandbox.commit import Checkout
+from torchrig.sandbox.kernel import libc, seccomp
+from torchrig.sandbox.layout import CHANNEL, DENIALS, STARTUP, SUMMARY, Layout
+from torchrig.sandbox.redirect.calls import Denied
 
-WRITABLE = "writable"  # this file in the channel says that the folder could not be made read-only
-_PR_SET_CHILD_SUBREAPER, _SYS_MOUNT_SETATTR = 36, 442
-_CLONE_NEWNS, _CLONE_NEWUSER = 0x20000, 0x10000000
-_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
-_AT_FDCWD, _AT_RECURSIVE, _MOUNT_ATTR_RDONLY = -100, 0x8000, 1
-_libc = ctypes.CDLL(None, use_errno=True)
+_POLL_MS = 50
+_PACKAGE_FOLDERS = ("/site-packages", "/dist-packages")
+# Python runs this line as it starts, whatever a launcher has done to its variables.
+_HOOK = (
+    "import os, sys; os.environ.setdefault({variable!r}, {channel!r}); "
+    "{startup!r} in sys.path or sys.path.insert(0, {startup!r})\n"
+)
 
 
-def main(channel: Path, command: list[str]) -> int:
-    settings = json.loads((channel / SETTINGS).read_bytes())
-    mirror = settings["mirror"]
-    if sys.platform == "linux":
-        _libc.prctl(_PR_SET_CHILD_SUBREAPER, 1)  # so that a daemon stays below this process
-        _protect(mirror["original"], [str(Path(mirror["scratch"]).parent), *mirror["exempt"]])
-    if os.access(mirror["original"], os.W_OK):
-        (channel / WRITABLE).touch()
-    try:
-        process = subprocess.Popen(
-            command,
-            cwd=settings["cwd"],
-            env=json.loads(sys.stdin.buffer.readline()),
-            stdin=subprocess.DEVNULL,
-            start_new_session=True,
-        )
-    except OSError as error:
-        print(f"{command[0]}: {error.strerror}", flush=True)
-        return 127
-    while process.poll() is None and not select.select([sys.stdin], [], [], 0.1)[0]:
-        pass
-    status = process.poll() or 0
-    _kill_all(process.pid)
-    return status if status >= 0 else 128 - status
+@dataclass(frozen=True)
+class Order:
+    words: list[str]
+    variables: dict[str, str]
+    folder: str
+    checkout: Checkout | None
+    layout: Layout
+
+
+class Supervisor:
+    def __init__(self, order: Order) -> None:
+        self.order = order
+        self.guard = guards.Guard(order.layout)
+        self._listener: seccomp.Listener | None = None
+        self._use = FileUse()
+        self._has_started = False  # until then, the calls are those of our own preparations
+        self._hooked_folders: set[str] = set()
+
+    def run(self) -> int:
+        """Run the command, write the summary, and return its exit status as a shell would."""
+        libc.call("prctl", libc.PR_SET_CHILD_SUBREAPER, 1)  # so that a daemon stays below us
+        pid = self._start()
+        if pid is None:
+            self._write_summary({"guard": None})
+            return 1
+        try:
+            status = self._serve(pid)
+        finally:
+            _kill_all(pid)
+        self._use.is_complete = self._listener is not None
+        writes_are_real = self.guard.name == "off"
+        use = self._use.summary(self.order.folder, writes_are_real=writes_are_real)
+        self._write_summary({"guard": self.guard.name, "written": self.guard.written(), "use": use})
+        return status if status >= 0 else 128 - status
+
+    def _start(self) -> int | None:
+        """Each guard is tried in a new process, since one that is half set up cannot be left."""
+        for kind in guards.to_try():
+            if self.order.checkout and not kind.sets_writes_aside:
+                continue
+            self.guard = kind(self.order.layout)
+            try:
+                self.guard.back_up()
+            except OSError:
+                continue
+            ours, theirs = socket.socketpair()
+            pid = os.fork()
+            if pid == 0:
+                self._become_the_command(theirs)
+            theirs.close()
+            with ours:
+                is_guarded, descriptors, *_ = socket.recv_fds(ours, 1, 1)
+            if is_guarded:
+                self._listener = seccomp.Listener(descriptors[0]) if descriptors else None
+                return pid
+            os.waitpid(pid, 0)
+        return None
+
+    def _become_the_command(self, to_supervisor: socket.socket) -> NoReturn:
+        order = self.order
+        try:
+            listener = self.guard.enter()
+        except BaseException:
+            os._exit(1)
+        try:
+            socket.send_fds(to_supervisor, [b"."], [] if listener is None else [listener])
+            os.setsid()
+            parent_watchdog.die_with_parent()
+            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+            for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(ignored_by_python, signal.SIG_DFL)
+            if order.checkout:
+                order.checkout.lay_over_repository()
+            if listener is None:
+                self._hook_our_own_python()
+            os.chdir(order.folder)
+            os.execvpe(order.words[0], order.words, order.variables)
+        except OSError as error:
+            print(f"{error.filename or order.words[0]}: {error.strerror}", flush=True)
+        except BaseException:
+            traceback.print_exc()
+        os._exit(127)
+
+    def _serve(self, pid: int) -> int:
+        events = select.poll()
+        events.register(sys.stdin, select.POLLIN)
+        if self._listener:
+            events.register(self._listener.descriptor, select.POLLIN)
+        while True:
+            for descriptor, event in events.poll(_POLL_MS):
+                if descriptor == sys.stdin.fileno():
+                    return 0
+                if self._listener and event & select.POLLIN:
+                    self._answer(self._listener.receive())
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                return os.waitstatus_to_exitcode(status)
+
+    def _answer(self, call: seccomp.Call | None) -> None:
+        if call is None:
+            return
+        self._has_started |= call.operation == "execute"
+        try:
+            if self._has_started and call.operation in reads.WATCHED_OPERATIONS:
+                reads.note(self._use, call)
+                with contextlib.suppress(OSError):
+                    self._look_at(call)
+            self.guard.answer(call)
+        except Denied as denial:
+            with Path(self.order.layout.channel, DENIALS).open("a", errors="replace") as file:
+                print(denial, file=file)
+            call.fail(errno.EPERM)
+
+    def _look_at(self, call: seccomp.Call) -> None:
+        if call.operation == "open" and call.path.endswith(_PACKAGE_FOLDERS):
+            self._hook(call.thread, reads.absolute_path(call))
+        elif call.operation == "execute" and self.guard.name != "off":
+            program = reads.absolute_path(call)
+            if Path(program).name in guards.REMOTE_PROGRAMS and Path(program).exists():
+                raise Denied(
+                    f"running {program}, since what that starts would be unguarded. Give the "
+                    "training command itself, with `nodes` for several hosts"
+                )
+
+    def _hook(self, thread: int, packages: str) -> None:
+        """Add a .pth file to a folder of packages, just before a Python looks for those there."""
+        layout = self.order.layout
+        if packages in self._hooked_folders or layout.is_written_in_place(packages):
+            return
+        self._hooked_folders.add(packages)
+        text = _HOOK.format(variable=CHANNEL, channel=layout.channel, startup=str(STARTUP))
+        self.guard.add_file(thread, f"{packages}/torchrig-sandbox.pth", text)
+
+    def _hook_our_own_python(self) -> None:
+        """With no listener, we cannot see which Pythons start. Ours is the likely one."""
+        for packages in sys.path:
+            if packages.endswith(_PACKAGE_FOLDERS):
+                with contextlib.suppress(OSError):
+                    self._hook(os.getpid(), packages)
+
+    def _write_summary(self, summary: dict[str, Any]) -> None:
+        write_atomic(Path(self.order.layout.channel, SUMMARY), json.dumps(summary))
 
 
 def _kill_all(group: int) -> None:
@@ -63,43 +193,19 @@ def _kill_all(group: int) -> None:
             os.wait()
 
 
-def _protect(folder: str, writable: list[str]) -> None:
-    """Try it in a child first: a namespace that is only half set up cannot be left again."""
-    if (child := os.fork()) == 0:
-        try:
-            _mount_read_only(folder, writable)
-        except OSError:
-            os._exit(1)
-        os._exit(0)
-    if os.waitpid(child, 0)[1] == 0:
-        _mount_read_only(folder, writable)
-
-
-def _mount_read_only(folder: str, writable: list[str]) -> None:
-    user, group = os.getuid(), os.getgid()
-    if _libc.unshare(_CLONE_NEWNS) != 0:  # which only root may do on its own
-        _check(_libc.unshare(_CLONE_NEWUSER | _CLONE_NEWNS))
-        Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{user} {user} 1")
-        Path("/proc/self/gid_map").write_text(f"{group} {group} 1")
-    _check(_libc.mount(None, b"/", None, _MS_REC | _MS_SLAVE, None))
-    _bind(folder, set_flags=_MOUNT_ATTR_RDONLY)
-    for path in writable:
-        if Path(path).is_relative_to(folder):
-            _bind(path, clear_flags=_MOUNT_ATTR_RDONLY)
-
-
-def _bind(folder: str, set_flags: int = 0, clear_flags: int = 0) -> None:
-    path, change = os.fsencode(folder), (ctypes.c_uint64 * 4)(set_flags, clear_flags, 0, 0)
-    _check(_libc.mount(path, path, None, _MS_BIND | _MS_REC, None))
-    size = ctypes.c_size_t(ctypes.sizeof(change))
-    _check(_libc.syscall(_SYS_MOUNT_SETATTR, _AT_FDCWD, path, _AT_RECURSIVE, change, size))
-
-
-def _check(result: int) -> None:
-    if result != 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+def main() -> int:
+    fields = json.loads(sys.stdin.buffer.readline())
+    checkout = fields["checkout"] and Checkout(**fields["checkout"])
+    order = Order(**fields | {"checkout": checkout, "layout": Layout(**fields["layout"])})
+    # Landlock confines a thread, and this one must stay free to remove the trial's folders.
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        status = thread.submit(Supervisor(order).run).result()
+    has_input = select.select([sys.stdin], [], [], 0)[0]
+    if has_input and not sys.stdin.buffer.read(1):  # the job has died
+        for folder in (order.layout.folder, order.layout.copies_in_memory):
+            temporary_folders.remove(Path(folder))
+    return status
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1]), sys.argv[2:]))
+    sys.exit(main())

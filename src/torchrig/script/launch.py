@@ -7,11 +7,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from torchrig.core import file_kinds, secret_values
 from torchrig.core.errors import RigError
+from torchrig.core.record import COMMIT_FOLDER
 from torchrig.hardware import machine
 from torchrig.sandbox import used_files
-from torchrig.sandbox.mirror import Mirror
-from torchrig.sandbox.run import Checkout, Sandbox, Stopped, make_mirror
+from torchrig.sandbox.commit import Checkout
+from torchrig.sandbox.run import Sandbox
 from torchrig.worker.context import Context
 from torchrig.worker.multi_node import free_port
 
@@ -38,7 +40,8 @@ class Outcome:
     error: str | None  # why the command stopped before its observers were done
     steps: int  # optimizer steps that it made
     written: list[str]  # the files that were set aside
-    is_protected: bool  # the working folder was read-only, also for programs that are not Python
+    denials: list[str]  # a sentence for each thing that the guard denied
+    guard: str
     busy: str | None  # the warning, if other programs were at work during the timed steps
 
 
@@ -55,29 +58,24 @@ def launch(
     """Every rank of the job calls this, and gets the same outcome. Artifacts go to `out`."""
     _keep_to_own_cores(ctx)
     checkout = Checkout(**ctx.checkouts[command.commit]) if command.commit else None
-    scratch = ctx.out / ".work/sandbox"
-    mirror = make_mirror(Path.cwd(), scratch, checkout)
+    failure_sign = ctx.out / ".work/command-failed"
     if ctx.rank == 0:
-        shutil.rmtree(scratch, ignore_errors=True)
-        mirror.create()
+        failure_sign.parent.mkdir(exist_ok=True)
+        failure_sign.unlink(missing_ok=True)
         out.mkdir(exist_ok=True)
     node, place_on_node = divmod(ctx.rank, ctx.world_size // len(ctx.hosts))
     places = _places(ctx, node)
-    try:
-        if place_on_node:
-            by_host = ctx.gather(None)
-        else:
-            run, output = command.run, f"output-node{node}.txt" if node else "output.txt"
-            for name, value in places.items():
-                run = run.replace(f"{{{name}}}", value)
-            variables = _variables(places) if len(ctx.hosts) > 1 else {}
-            sandbox = Sandbox(run, Path.cwd(), mirror, out / output, observer, options, variables)
-            by_host = _run_on_host(ctx, sandbox, timed, stall_s, out)
-        written = ctx.gather(mirror.written())[0]
-    finally:
-        if ctx.rank == 0:
-            shutil.rmtree(scratch, ignore_errors=True)
-    return _joined(ctx, command, list(filter(None, by_host)), written)
+    if place_on_node:
+        ctx.gather(None)  # as the first rank of each host does, before it stops the command
+        return _joined(ctx, command, [*filter(None, ctx.gather(None))])
+    run = command.run
+    for name, value in places.items():
+        run = run.replace(f"{{{name}}}", value)
+    variables = _variables(places) if len(ctx.hosts) > 1 else {}
+    sandbox = Sandbox(run, Path.cwd(), observer, options, variables, checkout, failure_sign)
+    output = out / (f"output-node{node}.txt" if node else "output.txt")
+    outcome = _run_on_host(ctx, sandbox, timed, stall_s, output)
+    return _joined(ctx, command, [*filter(None, ctx.gather(outcome))])
 
 
 def _keep_to_own_cores(ctx: Context) -> None:
@@ -105,8 +103,9 @@ def _variables(places: dict[str, str]) -> dict[str, str]:
 
 
 def _run_on_host(
-    ctx: Context, sandbox: Sandbox, timed: range, stall_s: float, out: Path
-) -> list[Any]:
+    ctx: Context, sandbox: Sandbox, timed: range, stall_s: float, output: Path
+) -> Outcome:
+    """The command's artifacts go to the folder of `output`."""
     error, edges = None, [timed.start, timed.stop]
     warnings: list[str | None] = [None]
 
@@ -118,33 +117,41 @@ def _run_on_host(
     with sandbox.running():
         try:
             sandbox.wait(len(ctx.hosts), stall_s, ctx.ends_at - _REPORTING_S, on_steps)
-        except Stopped as stopped:
+        except RigError as stopped:
             error = str(stopped)
-        shutil.copytree(sandbox.artifacts, out, dirs_exist_ok=True)
-        _keep_committed(used_files.include(sandbox), sandbox.mirror, out)
-        reports = [_with_real_paths(report, sandbox.mirror) for report in sandbox.reports()]
-        own = Outcome(reports, error, sandbox.steps, [], sandbox.is_protected, warnings[-1])
-        return ctx.gather(own)  # before the kill, which would break the other hosts' connections
+        ctx.gather(None)  # stopping any sooner would break the other hosts' connections
+        sandbox.stop()
+        output.write_bytes(secret_values.of_job().redacted_log(sandbox.output.read_bytes()))
+        shutil.copytree(sandbox.artifacts, output.parent, dirs_exist_ok=True)
+        committed = used_files.include(sandbox)
+        if sandbox.checkout:
+            _keep_committed(committed, sandbox.checkout, output.parent)
+        return Outcome(
+            reports=[_without_used_files(report) for report in sandbox.reports()],
+            error=error,
+            steps=sandbox.steps,
+            written=sandbox.set_aside(),
+            denials=sandbox.denials(),
+            guard=sandbox.summary().get("guard") or "",
+            busy=warnings[-1],
+        )
 
 
-def _keep_committed(files: list[Path], mirror: Mirror, out: Path) -> None:
-    """An archive has no repository, so it gets a commit's files as artifacts."""
+def _keep_committed(files: list[Path], checkout: Checkout, out: Path) -> None:
+    """An archive has no repository, so it gets a commit's code and settings as artifacts."""
     for file in files:
-        copy = out / "commit" / file.relative_to(mirror.source)
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(file, copy)
+        name = file.relative_to(checkout.folder)
+        if file_kinds.is_code_or_settings(file, name):
+            copy = out / COMMIT_FOLDER / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, copy)
 
 
-def _with_real_paths(report: dict[str, Any], mirror: Mirror) -> dict[str, Any]:
-    del report["used"]
-    for place in (*report.get("synchronisations", []), *report.get("recompilations", [])):
-        place["file"] = mirror.in_original(mirror.in_source(place["file"]))
-    return report
+def _without_used_files(report: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in report.items() if key != "used"}
 
 
-def _joined(
-    ctx: Context, command: ScriptCommand, by_host: list[Outcome], written: list[str]
-) -> Outcome:
+def _joined(ctx: Context, command: ScriptCommand, by_host: list[Outcome]) -> Outcome:
     reports = sorted((r for host in by_host for r in host.reports), key=lambda r: r["rank"])
     error = next((host.error for host in by_host if host.error), None)
     ranks, world_size = [r["rank"] for r in reports], reports[0]["world_size"] if reports else 0
@@ -163,7 +170,12 @@ def _joined(
             f"The script trains on {device}, but the job's device is {ctx.device.type}, which its "
             f"numbers would be labelled with. Set `device` to {device}, or change the script's."
         )
-    steps = max(host.steps for host in by_host)
-    is_protected = all(host.is_protected for host in by_host)
-    busy = next((host.busy for host in by_host if host.busy), None)
-    return Outcome(reports, error, steps, written, is_protected, busy)
+    return Outcome(
+        reports=reports,
+        error=error,
+        steps=max(host.steps for host in by_host),
+        written=sorted({name for host in by_host for name in host.written}),
+        denials=sorted({denial for host in by_host for denial in host.denials}),
+        guard=by_host[0].guard,
+        busy=next((host.busy for host in by_host if host.busy), None),
+    )

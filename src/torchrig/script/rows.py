@@ -144,11 +144,10 @@ class _Recorder:
             self._finding(note)
         if written := self.measured.first.written:
             self._finding(f"what it wrote was set aside and then discarded: {listed(written)}")
-        if not self.measured.first.is_protected:
-            self._finding(
-                "the working folder could not be made read-only here, so only its writes "
-                "through Python were guarded"
-            )
+        for denial in self.measured.first.denials:
+            self._finding(denial.replace("The", "the", 1).removesuffix("."), True)
+        if self.measured.first.guard == "off":
+            self._finding("the guard was switched off, so its writes were real")
 
     @property
     def _busy(self) -> str | None:

@@ -9,11 +9,11 @@ from typing import Any
 
 from torchrig.core import locations
 from torchrig.core.errors import RigError
-from torchrig.core.files import digest, file_digest, read_json_or_empty, write_json, write_set
+from torchrig.core.files import digest, file_digest, read_json_or_empty, write_json
 from torchrig.results.records import NOTE
 from torchrig.study.config.jobs import Study
+from torchrig.study.inputs.digests import cached_digest
 from torchrig.study.load import of_study
-from torchrig.study.runtimes.digests import cached_digest
 from torchrig.traces.readers.trace_files import files_in
 
 
@@ -50,10 +50,11 @@ def refresh(study: Study) -> None:
 
 def refresh_paper(study: Study) -> list[str]:
     """Rewrite any existing paper files, so that they never hold older numbers than the report."""
+    from torchrig.report.file_sets import LISTING, write_set
     from torchrig.report.paper import write_paper
 
     folder = study.results / "paper"
-    if not (folder / ".generated").exists():
+    if not (folder / LISTING).exists():
         return []
     try:
         return [

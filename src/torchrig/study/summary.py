@@ -8,7 +8,6 @@ from torchrig.core.errors import counted
 from torchrig.results.records import Results, busy_note, is_forecast
 from torchrig.study import report_freshness
 from torchrig.study.config.jobs import Job, Study
-from torchrig.study.run import used_files
 
 MOST_LINES = 20
 MOST_WARNINGS = 3  # for each job
@@ -59,8 +58,6 @@ def of_run(study: Study, jobs: Sequence[Job], targets: set[str]) -> tuple[list[s
     """Return the jobs' summary followed by what the targets wrote, and whether all went well."""
     lines, ok = summarize(study, jobs)
     lines += _verdicts(study, jobs)
-    if "archive" in targets:
-        lines += _undeclared_files(study, already_printed="\n".join(lines))
     if targets & {"all", "report"}:
         notes, problems = report_freshness.closing_lines(study)
         lines += [*notes, *problems, f"Report: {study.results / 'report.html'}"]
@@ -79,19 +76,6 @@ def _verdicts(study: Study, jobs: Sequence[Job]) -> list[str]:
         f"{key}: {line['text']}"
         for key, found in runs.reported.items()
         for line in found["tables"].get("Verdicts", [])
-    ]
-
-
-def _undeclared_files(study: Study, already_printed: str) -> list[str]:
-    """Warn of the files that an archive leaves out, even if their jobs did not run now."""
-    jobs_by_warning = defaultdict(list)
-    for job in study.jobs:
-        if files := record.read(study.results / job.key / "record.json").get("undeclared"):
-            jobs_by_warning[used_files.warning(files)].append(job.key)
-    return [
-        f"Warning: {', '.join(keys)}: {text}"
-        for text, keys in jobs_by_warning.items()
-        if text not in already_printed
     ]
 
 

@@ -21,6 +21,7 @@ from torchrig.core.files import write_json
 from torchrig.core.signature import read_signature
 from torchrig.core.spec import NO_GPUS, PRESETS, THREAD_VARIABLES, Spec
 from torchrig.hardware import gpu_watch, machine
+from torchrig.sandbox import watch
 
 
 def main() -> None:
@@ -44,6 +45,7 @@ def main() -> None:
         if args.node:
             from torchrig.worker import multi_node
 
+            watch.serve_ranks(spec.root)
             with gpu_watch.running(spec.scratch, args.node, spec.device):
                 multi_node.follow(spec, args.node)
         else:
@@ -69,6 +71,7 @@ def _run(spec: Spec) -> record.Record:
 
     gc.freeze()
     gc.enable()
+    watch.serve_ranks(spec.root)
     with gpu_watch.running(spec.scratch, 0, spec.device):
         return run_job(spec)
 

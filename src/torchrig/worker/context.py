@@ -55,7 +55,7 @@ class Context:
     peak_tflops: Mapping[str, float] = field(default_factory=dict)  # the config's, by dtype
     hosts: Sequence[str] = ("localhost",)  # that the ranks run on, in equal shares
     ends_at: float = math.inf  # the time.time() at which timeout_s ends the job
-    checkouts: Mapping[str, Mapping[str, str]] = field(default_factory=dict)  # by commit's name
+    checkouts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by commit's name
 
     def record(
         self,

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from torchrig.core import metrics, sources
+from torchrig.core import file_use, metrics, sources
 from torchrig.core.record import LISTS, Check, Record, Row, free_name, number, row_key, warn
 from torchrig.worker import verdicts
 
@@ -119,8 +119,9 @@ def _joined(results: Sequence[Record]) -> Record:
         "roots": {k: v for result in results for k, v in result.get("roots", {}).items()},
         **{
             key: sorted({name for result in results for name in result.get(key, [])})
-            for key in ("modules", "code", "searched", "opened")
+            for key in ("modules", "code", "searched")
         },
+        "opened": file_use.joined(result["opened"] for result in results if "opened" in result),
     }
 
 

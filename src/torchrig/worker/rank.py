@@ -2,6 +2,7 @@
 
 import faulthandler
 import inspect
+import json
 import math
 import multiprocessing
 import os
@@ -18,14 +19,15 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from torchrig.core import locations, parent_watchdog, sources
+from torchrig.core import locations, parent_watchdog, record, secret_values, sources
 from torchrig.core.errors import RigError
 from torchrig.core.files import from_strict_json, to_strict_json, write_json
 from torchrig.core.record import Record, blank
-from torchrig.core.signature import read_signature
+from torchrig.core.signature import Signature, read_signature
 from torchrig.core.spec import NO_GPUS, Spec
 from torchrig.hardware import devices, gpu_watch
 from torchrig.params import DefinedModel
+from torchrig.sandbox import watch
 from torchrig.worker import heap, nccl_transport
 from torchrig.worker.contention_monitor import ContentionMonitor
 from torchrig.worker.context import Context, Skipped
@@ -67,6 +69,8 @@ def run_rank(spec: Spec, group: Group, rank: int) -> NoReturn:
     uses_nccl = group.device == "cuda" and group.ranks > 1
     nccl_log = nccl_transport.keep_log(Path(group.out), rank) if uses_nccl else None
     try:
+        if spec.secrets_file:
+            secret_values.set_for_job(json.loads(Path(spec.secrets_file).read_bytes()))
         ctx = _join(spec, group, rank, found)
         with devices.switches(tf32_matmul=False, tf32_conv=False):  # float32 means float32
             _run_experiment(spec, ctx)
@@ -82,8 +86,10 @@ def run_rank(spec: Spec, group: Group, rank: int) -> NoReturn:
         found |= {"status": "crashed", "reason": _explain(error, spec), "at": time.time()}
         found["refused"] = isinstance(error, RigError)
         traceback.print_exc()
-    found |= sources.used(Path(spec.root)) | {"params": to_strict_json(found["params"])}
-    write_json(group.result_file(rank), found)
+    sources.include(opened=watch.summary())
+    found["params"] = to_strict_json(found["params"])
+    found = record.without_secrets(found, secret_values.of_job())
+    write_json(group.result_file(rank), found | sources.used(Path(spec.root)))
     if found["status"] == "ok":
         _wait_for_peers(group)
     sys.stdout.flush()
@@ -159,7 +165,7 @@ def _join(spec: Spec, group: Group, rank: int, found: Record) -> Context:
 
 def _run_experiment(spec: Spec, ctx: Context) -> None:
     os.chdir(spec.root)
-    sources.watch()
+    sources.watch(lambda path, *_: _watch_if_users_code(Path(path), spec))
     sys.path.append(spec.root)
     file = Path(spec.file)
     sys.argv[:] = [spec.file]  # a user's file that calls argparse must not read the worker's
@@ -173,6 +179,7 @@ def _run_experiment(spec: Spec, ctx: Context) -> None:
     params = signature.presets.get(ctx.preset, {}) | from_strict_json(spec.params)
     ctx.found["params"], ctx.configured = defaults | params, frozenset(spec.params)
     model_args = params.pop("model_args", {}) if signature.takes_model_args else {}
+    params = _with_secrets(params, signature)
     for name, parameter in signature.parameters.items():
         if parameter.is_of("Model") and name in ctx.found["params"]:
             params[name] = _defined(
@@ -182,6 +189,26 @@ def _run_experiment(spec: Spec, ctx: Context) -> None:
     if ctx.rendezvous:
         ctx.rendezvous.leave()
     devices.synchronize(ctx.device)  # a queued kernel's error belongs to this run
+
+
+def _watch_if_users_code(loaded: Path, spec: Spec) -> None:
+    """Our own code reads only what the config names, so it is spared the cost of the watch.
+
+    Where the checkout is the study, the user's experiments lie beside ours.
+    """
+    if not loaded.is_relative_to(locations.EXPERIMENTS) or Path(spec.root) == locations.BUNDLE:
+        watch.start()
+
+
+def _with_secrets(params: dict[str, Any], signature: Signature) -> dict[str, Any]:
+    """Commands and models become labels, so they keep their placeholders until they are run."""
+    secrets = secret_values.of_job()
+    return {
+        name: value
+        if signature.has(name, "Command") or signature.has(name, "Model")
+        else secrets.revealed(value)
+        for name, value in params.items()
+    }
 
 
 def _defined(model: Any, definitions: dict[str, Any], model_args: dict[str, Any]) -> Any:

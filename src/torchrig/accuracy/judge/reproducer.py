@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrig.accuracy.diagnosis import OVERFLOW, Verdict
 from torchrig.accuracy.judge.calibration import ALARM
+from torchrig.core.files import read_text
 from torchrig.models.operator_recorder import OperatorCall, OperatorRecorder
 from torchrig.torch_internals.tensors import storage_id
 
@@ -43,6 +44,7 @@ print("expected:", expected.flatten()[:6])
 print(f"relative error {{error:.3g}}, where up to {allowed:.3g} could be rounding")
 sys.exit(0 if error <= {allowed!r} else 1)
 """
+_FIRST_LINE = _SCRIPT.partition("\n")[0]
 
 
 class _ScriptLines:
@@ -129,6 +131,7 @@ def write(
     result = lines.text(actual)
     body = lines.lines_for(result)
     explained = 1.0 if verdict.verdict == OVERFLOW else verdict.explained
+    folder = _free_or_ours(folder)
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(lines.saved | {"expected": expected.double().clone()}, folder / "tensors.pt")
     script = _SCRIPT.format(
@@ -144,6 +147,15 @@ def write(
     )
     (folder / "reproduce.py").write_text(script, encoding="utf-8")
     return folder / "reproduce.py"
+
+
+def _free_or_ours(wanted: Path) -> Path:
+    """Step aside for files of the user's, since an error here would cost the whole diagnosis."""
+    folder, count = wanted, 1
+    while any(folder.glob("*")) and not read_text(folder / "reproduce.py").startswith(_FIRST_LINE):
+        count += 1
+        folder = wanted.with_name(f"{wanted.name}-{count}")
+    return folder
 
 
 def _tf32(backend: str) -> bool:

@@ -90,8 +90,7 @@ def hand_over(step: FirstStep, optimizer: Optimizer) -> str | None:
 
 def _code_with_its_file(code: CodeType) -> tuple[Any, ...]:
     """cloudpickle drops a function's file name, by which the compare names a faulty line."""
-    real = code.replace(co_filename=inside.mirror().in_source(code.co_filename))
-    return marshal.loads, (marshal.dumps(real),)
+    return marshal.loads, (marshal.dumps(code),)
 
 
 def _trained(module: nn.Module) -> int:

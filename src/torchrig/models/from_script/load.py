@@ -1,7 +1,6 @@
 """Runs a script in the sandbox up to its first update, and makes a workload of that step."""
 
 import io
-import tempfile
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,7 +13,7 @@ from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.optional import need
 from torchrig.models.workload import Workload
 from torchrig.sandbox import used_files
-from torchrig.sandbox.run import Sandbox, make_mirror
+from torchrig.sandbox.run import Sandbox
 
 FIRST_STEP = "first-step.pt"
 _OBSERVER = "torchrig.models.from_script.observer"
@@ -41,16 +40,13 @@ def from_script(name: str, command: str, seed: int) -> tuple[Workload, bool]:
 
 @cache
 def _first_step(command: str, seed: int, folder: Path) -> bytes:
-    with tempfile.TemporaryDirectory(prefix="torchrig-") as name:
-        scratch = Path(name).resolve()
-        (mirror := make_mirror(folder, scratch)).create()
-        options, variables = {"seed": seed}, {"TORCH_COMPILE_DISABLE": "1"}
-        sandbox = Sandbox(
-            command, folder, mirror, scratch / "output", _OBSERVER, options, variables
-        )
-        with sandbox.running():
+    sandbox = Sandbox(command, folder, _OBSERVER, {"seed": seed}, {"TORCH_COMPILE_DISABLE": "1"})
+    with sandbox.running():
+        try:
             sandbox.wait()
+        finally:
+            sandbox.stop()
             used_files.include(sandbox)
-            if problem := sandbox.reports()[0].get("problem"):
-                raise RigError(f"No model could be taken from `{command}`: {problem}.")
-            return (sandbox.artifacts / FIRST_STEP).read_bytes()
+        if problem := sandbox.reports()[0].get("problem"):
+            raise RigError(f"No model could be taken from `{command}`: {problem}.")
+        return (sandbox.artifacts / FIRST_STEP).read_bytes()

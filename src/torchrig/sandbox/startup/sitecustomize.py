@@ -1,4 +1,4 @@
-"""Python runs this file as it starts, since the sandbox puts its folder first on PYTHONPATH.
+"""Python runs this file as it starts, since the sandbox puts its folder first on sys.path.
 
 The interpreter may be another one than ours. So torchrig is loaded from its path, and the folder
 around it, which may hold our own torch, stays off sys.path.
@@ -31,6 +31,6 @@ def _start() -> None:
 
 try:
     _start()
-except Exception:  # Python would only print this, and run the script unguarded
+except Exception:  # Python would only print this, and run the script unwatched
     traceback.print_exc()
     os._exit(1)

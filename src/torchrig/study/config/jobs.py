@@ -15,7 +15,12 @@ from torchrig.core.files import digest, from_strict_json
 from torchrig.core.signature import read_signature
 from torchrig.params import Mesh
 from torchrig.study.config import arms, presentation
-from torchrig.study.config.parameters import Dependencies, ParameterChecker, existing_file
+from torchrig.study.config.parameters import (
+    Dependencies,
+    ParameterChecker,
+    existing_data,
+    existing_file,
+)
 from torchrig.study.config.schema import Entry, Resources, Settings
 from torchrig.study.config.values import as_typed, as_used, explain, refusal
 
@@ -77,6 +82,11 @@ def make_study(settings: Settings, root: Path) -> Study:
         if [other.name for other in settings.claims].count(claim.name) > 1:
             raise refusal(f"claims[{index}].name", claim.name, "two claims have this name.")
     _check_traces(settings, root)
+    for index, name in enumerate(settings.archive.files):
+        try:
+            existing_data(name, root)
+        except ValueError as error:
+            raise refusal(f"archive.files[{index}]", name, str(error)) from None
     entries = {name: _entry(name, given, names) for name, given in settings.experiments.items()}
     total = sum(math.prod(map(len, entry.sweep.values())) for entry in entries.values())
     if total > MAX_JOBS:

@@ -7,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from torchrig.core import secret_values
 from torchrig.core.errors import RigError
 from torchrig.core.files import from_strict_json
 from torchrig.core.signature import Parameter, Signature
@@ -40,7 +41,9 @@ def defined_model(model: str, words: list[str], root: Path) -> DefinedModel:
     config = root / "config/config.yaml"
     definitions = {}
     if ":" not in model and config.is_file():
-        definitions = load_settings([config]).models
+        settings = load_settings([config])
+        definitions = settings.models
+        secret_values.set_for_job(settings.secrets)
     checker = ParameterChecker(_ONE_MODEL, root, "compare", definitions)
     params, named = checker.check({"model": model, "model_args": model_args}, [])
     return DefinedModel(params["model"], **from_strict_json(named.models.get(params["model"], {})))

@@ -138,7 +138,7 @@ class ParameterChecker:
         A missing one is ignored, since it may be optional.
         """
         for name, parameter in self.signature.parameters.items():
-            kinds = ("Command", "File", "Function", "Model", "Optimizer")
+            kinds = ("Command", "Data", "File", "Function", "Model", "Optimizer")
             if name in checked or not any(map(parameter.is_of, kinds)):
                 continue
             for defaults in (self.signature.defaults, *self.signature.presets.values()):
@@ -226,7 +226,8 @@ class ParameterChecker:
                 if name in ("Optimizer", "Command"):
                     parse = self._optimizer if name == "Optimizer" else self._command
                     return Annotated[Any, AfterValidator(parse)]
-                checks = {"Model": self._model, "File": self._file, "Function": self._function}
+                checks = {"Model": self._model, "Function": self._function}
+                checks |= {"File": self._file, "Data": self._data}
                 if name in checks:
                     return Annotated[values.Text, AfterValidator(checks[name])]
                 return _PLAIN.get(name, Any)
@@ -252,7 +253,7 @@ class ParameterChecker:
             return Any
         fixed = name == "tuple" and ast.unparse(inner[-1]) != "..."
         whole = tuple[*kinds] if fixed else list[kinds[0]]  # type: ignore[valid-type]
-        free_text = ast.unparse(inner[0]) in ("str", "Model", "File", "Optimizer", "Any")
+        free_text = ast.unparse(inner[0]) in ("str", "Model", "Data", "File", "Optimizer", "Any")
         spread = values.comma_listed
         if free_text:
             spread = values.listed
@@ -312,6 +313,10 @@ class ParameterChecker:
         self._named.data.append(file := existing_file(text, self.root))
         return file
 
+    def _data(self, text: str) -> str:
+        self._named.data.append(name := existing_data(text, self.root))
+        return name
+
 
 def _model_signature(uses: str, root: Path) -> Signature:
     source, name = split_model(uses)
@@ -333,6 +338,18 @@ def existing_file(text: str, root: Path) -> str:
         beside = [p.name for p in path.parent.glob(f"*{path.suffix}")] if path.suffix else []
         hint = nearest(path.name, beside) if beside else ""
         raise ValueError(f"there is no file {path}. {hint}".strip())
+    return locations.shorten(path, root)
+
+
+def existing_data(text: str, root: Path) -> str:
+    """Like `existing_file`, but a folder will do too."""
+    path = locations.expand(text, root)
+    if not path.is_dir():
+        return existing_file(text, root)
+    if root.is_relative_to(path):
+        raise ValueError("holds the study and its results. Name the folders of the data.")
+    if not any(file.is_file() for file in path.rglob("*")):
+        raise ValueError(f"the folder {path} holds no file.")
     return locations.shorten(path, root)
 
 

@@ -7,8 +7,10 @@ from typing import Annotated, Any, Self, get_args, get_origin
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from torchrig.core.errors import RigError, compile_pattern
+from torchrig.core.secret_values import Secrets
 from torchrig.core.spec import PRESETS
 from torchrig.params import DTYPES
+from torchrig.study.config.secrets import with_placeholders
 from torchrig.study.config.values import (
     Count,
     Float,
@@ -240,6 +242,8 @@ class Archive(ConfigSection):
     """Each as `Family, Given`."""
     license: Text = "CC-BY-4.0"
     """The SPDX name of the results' licence."""
+    files: Words = []
+    """Further files and folders to hold, such as data, or code from outside the study."""
     save_image: bool = False
     """Also save the container image, beside the zip."""
 
@@ -329,3 +333,15 @@ class Settings(ConfigSection):
     launcher: Words = ["ssh", "-o", "BatchMode=yes", "{host}"]
     """The command that starts a worker on one of `hosts`. The worker's shell command is appended
     as one word."""
+    secrets: dict[Text, Text] = {}
+    """Values for `{secret:NAME}`, which otherwise come from the environment. A secret that stands
+    anywhere else in the config is moved here, and this key is never stored."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _set_secrets_apart(cls, given: Any) -> Any:
+        return with_placeholders(given) if isinstance(given, dict) else given
+
+    def revealed(self, words: list[str]) -> list[str]:
+        """Put the secrets back into the words of a command that is about to run."""
+        return list(Secrets(self.secrets).revealed(words))

@@ -12,13 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from torchrig.core import locations, record, sources
+from torchrig.core.errors import listed
 from torchrig.core.files import digest, plain
 from torchrig.core.record import Record
 from torchrig.core.signature import measuring_digest
 from torchrig.hardware import machine
 from torchrig.study.config.jobs import Job, Study
+from torchrig.study.inputs import job_secrets
+from torchrig.study.inputs.digests import cached_digest, salt_of
+from torchrig.study.inputs.read_files import ReadFiles
 from torchrig.study.runtimes import checkouts, cuda, downloads
-from torchrig.study.runtimes.digests import cached_digest
 from torchrig.study.runtimes.engines import Runtime, image_name
 from torchrig.study.runtimes.variables import recorded_variables
 
@@ -73,6 +76,7 @@ class Fingerprints:
         self._digest, self._measuring_digest = cache(self._read_digest), cache(measuring_digest)
         self._version, self._build = cache(_installed_version), cache(sources.build_of)
         self._commit = cache(checkouts.resolve)
+        self._read_files = ReadFiles(study)
 
     def inputs(self, job: Job) -> dict[str, Any]:
         """Return the inputs that are known before the job runs.
@@ -121,7 +125,7 @@ class Fingerprints:
             return "it was run without a fingerprint"
         changes = self.changes(job, old)
         changed = changes.work + changes.machine
-        return f"changed: {', '.join(changed)}" if changed else None
+        return f"changed: {listed(changed, 10)}" if changed else None
 
     def changes(self, job: Job, old: Record) -> InputChanges:
         now, then = self.inputs(job), old.get("inputs", {})
@@ -149,6 +153,9 @@ class Fingerprints:
                 changes.machine.append(name)  # code outside the study, which this machine lacks
             elif content != was:
                 changes.work.append(name)
+        for name, is_here in self._read_files.changed(old):
+            (changes.work if is_here else changes.machine).append(name)
+        changes.work.extend(self._changed_secrets(job, old))
         changes.machine.extend(self._changed_packages(old["environment"]))
         return changes
 
@@ -180,6 +187,14 @@ class Fingerprints:
         return [
             folder for folder in (*given, *sys.path[0 if sys.flags.safe_path else 1 :]) if folder
         ]
+
+    def _changed_secrets(self, job: Job, old: Record) -> list[str]:
+        changed = []
+        for name, then in old.get("secrets", {}).items():
+            now = job_secrets.fingerprints(self.study, job, salt_of(then))
+            if now.get(name, then) != then:
+                changed.append(f"the secret {name}")
+        return changed
 
     def _changed_packages(self, environment: Record) -> list[str]:
         if environment.get("runtime") != "host":
@@ -226,7 +241,7 @@ class Fingerprints:
         return self._digest(self.study.root / Path(name).expanduser())
 
     def _read_digest(self, path: Path) -> str | None:
-        return cached_digest(path, self.study.root) if path.is_file() else None
+        return cached_digest(path, self.study.root) if path.exists() else None
 
 
 _allowed_cores = cache(machine.allowed_cores)

@@ -14,6 +14,7 @@ from torchrig.report import claims
 from torchrig.report.render import pages
 from torchrig.report.tables import setup
 from torchrig.results.records import Results, distinct
+from torchrig.study.publish import not_held
 
 CRATE = "ro-crate-metadata.json"
 _TYPES = mimetypes.MimeTypes()  # Python's own table, which no file of this machine changes
@@ -32,7 +33,9 @@ def day_of(results: Results) -> str:
     )
 
 
-def citation_files(about: Citation, results: Results, day: str) -> dict[str, str]:
+def citation_files(
+    about: Citation, results: Results, day: str, manifest: dict[str, Any]
+) -> dict[str, str]:
     people = [[part.strip() for part in name.split(",", 1)] for name in about.authors]
     cff = {
         "cff-version": "1.2.0",
@@ -68,6 +71,7 @@ def citation_files(about: Citation, results: Results, day: str) -> dict[str, str
             description=_description(results),
             facts=setup.table(results).rows,
             judged=claims.judge_all(results),
+            needs=list(not_held.needs(manifest)),
         ),
     }
 

@@ -4,27 +4,30 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from packaging import licenses
 
 from torchrig import __version__
-from torchrig.core import locations
+from torchrig.core import locations, secret_values
 from torchrig.core.errors import RigError
-from torchrig.core.files import file_digest, write_atomic, write_json
+from torchrig.core.files import digest, file_digest, write_atomic, write_json
+from torchrig.core.record import Record
 from torchrig.core.spec import ENGINES
 from torchrig.hardware import machine
 from torchrig.report import paper, views
 from torchrig.report.build import write_report
+from torchrig.report.file_sets import LISTING
 from torchrig.results import archive_zip
 from torchrig.results.records import Results
 from torchrig.study.config.jobs import Study
 from torchrig.study.load import of_study
 from torchrig.study.plan.fingerprint import Fingerprints
 from torchrig.study.plan.reuse import RecordReuse, ReusePolicy
-from torchrig.study.publish import metadata, verify_outputs
+from torchrig.study.publish import metadata, not_held, verify_outputs
+from torchrig.study.publish.chosen_files import ChosenFiles
 from torchrig.study.publish.scrub import Scrubber
 from torchrig.study.publish.study_files import StudyFiles
 from torchrig.study.runtimes import engines
@@ -43,6 +46,7 @@ class ArchiveContents:
     traces: list[str]  # the files and folders that the config lists
     python_path: list[str]  # the folders that a rerun must find imports in
     traces_against: list[str]
+    lacking: dict[str, Any]  # the manifest's `not_held` and `secrets`
 
 
 def write_archive(
@@ -58,24 +62,31 @@ def write_archive(
     )
     results, about = of_study(study), study.settings.archive
     scrubber = scrubber_for(results, study.root)
-    used = StudyFiles(study, list(results.records.values()), scrubber)
-    exact = {used.place(path): path for path in [*used.code, *used.data]}
-    if absent := [str(path) for path in exact.values() if not path.is_file()]:
-        raise RigError(f"Nothing was archived: the results used {absent[0]}, which is not here.")
-    own_snakefiles = _own_snakefiles(study, snakefiles)
+    records, own_snakefiles = list(results.records.values()), _own_snakefiles(study, snakefiles)
+    chosen = ChosenFiles(study, records, own_snakefiles.values())
+    used = StudyFiles(study, records, chosen, scrubber)
+    code = chosen.code - set(own_snakefiles.values())
+    exact = {used.place(path): path for path in sorted(code | chosen.data)}
+    exact |= {name: path for name, path in own_snakefiles.items() if path in chosen.code}
+    config = used.config()
+    lacking = {
+        "not_held": scrubber.data(chosen.not_held),
+        "secrets": secret_values.names_in(config.decode()),
+    }
     contents = ArchiveContents(
-        results=results,
+        results=replace(results, records=_without_digests_of_secrets(results, chosen.salted)),
         citation=metadata.Citation(about.title, about.authors, about.license),
-        config=used.config(),
-        exact=exact | own_snakefiles,
+        config=config,
+        exact=exact,
         scrubbed={used.place(path): path for path in used.traces},
         traces=[used.place(path) for path in used.listed],
         python_path=used.python_path(),
         traces_against=[used.place(path) for path in used.against],
+        lacking=lacking,
     )
     warnings = [
         f"Warning: {path} holds your name or home path, and code is archived exactly."
-        for path in [*used.code, *own_snakefiles.values()]
+        for path in sorted(chosen.code)
         if scrubber.text(path.read_bytes()) != path.read_bytes()
     ]
     try:
@@ -85,7 +96,20 @@ def write_archive(
             f"Warning: archive.license {about.license!r} is no SPDX name, such as CC-BY-4.0 or MIT."
             " Zenodo and citation managers will not know it."
         )
-    return [*warnings, *_write_zip(contents, scrubber, save_image=about.save_image)]
+    written = _write_zip(contents, scrubber, save_image=about.save_image)
+    return [*warnings, *not_held.needs(lacking), *written]
+
+
+def _without_digests_of_secrets(results: Results, salted: dict[str, str]) -> dict[str, Record]:
+    """Salt the digests of withheld files, and drop all that would let a secret be guessed."""
+    records = {}
+    for key, record in results.records.items():
+        public = secret_values.map_text(lambda text: salted.get(text, text), record)
+        public.pop("secrets", None)
+        if public.get("inputs") != record.get("inputs"):
+            public["fingerprint"] = digest(public["inputs"])
+        records[key] = public
+    return records
 
 
 def _own_snakefiles(study: Study, files: Sequence[Path]) -> dict[str, Path]:
@@ -129,7 +153,7 @@ def _write_zip(contents: ArchiveContents, scrubber: Scrubber, *, save_image: boo
         _copy_files(contents, scrubber, stage)
         results = _redraw(contents, scrubber, stage)
         day = metadata.day_of(results)
-        _describe(contents.citation, stage, results, day)
+        _describe(contents, stage, results, day)
         archive_zip.pack(stage, draft)
         checksum = file_digest(stage / archive_zip.SUMS)[:12]
         target = _free_name(folder / f"torchrig-{day}-{checksum}.zip", draft)
@@ -178,6 +202,7 @@ def _redraw(contents: ArchiveContents, scrubber: Scrubber, stage: Path) -> Resul
         "communication_kernels": scrubber.data(contents.results.communication_kernels),
         "python_path": [f"study/{name}" for name in contents.python_path],
         "image_ids": sorted({each["image_id"] for each in environments if each.get("image_id")}),
+        **contents.lacking,
     }
     write_json(stage / archive_zip.MANIFEST, manifest)
     results = archive_zip.results_in(stage, manifest)
@@ -214,12 +239,13 @@ def _own_code(results: Results) -> dict[str, Path]:
     }
 
 
-def _describe(about: metadata.Citation, stage: Path, kept: Results, day: str) -> None:
-    for listing in list(stage.rglob(".generated")):
+def _describe(contents: ArchiveContents, stage: Path, kept: Results, day: str) -> None:
+    about = contents.citation
+    for listing in list(stage.rglob(LISTING)):
         listing.unlink()
     # In a checkout, torchrig's own config is the study's, and may name the user.
     shutil.copyfile(stage / "study/config/config.yaml", stage / "code/config/config.yaml")
-    for name, text in metadata.citation_files(about, kept, day).items():
+    for name, text in metadata.citation_files(about, kept, day, contents.lacking).items():
         write_atomic(stage / name, text)
     sizes = {name: path.stat().st_size for name, path in archive_zip.files_of(stage).items()}
     write_atomic(stage / metadata.CRATE, metadata.crate(about, kept, day, sizes))

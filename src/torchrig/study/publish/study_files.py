@@ -9,10 +9,11 @@ import yaml
 from torchrig.core import locations
 from torchrig.core.record import Record
 from torchrig.study.config.jobs import Study
+from torchrig.study.publish.chosen_files import ChosenFiles
 from torchrig.study.publish.scrub import Scrubber
 from torchrig.traces.readers.trace_files import files_in
 
-_LOCAL = ("results", "only", "hosts", "launcher")  # keys that mean nothing on another machine
+_LOCAL = ("results", "only", "hosts", "launcher", "secrets")  # keys for this machine alone
 SCRIPT_PATH = re.compile(r"(?<=[\s:'\"])~?/[^\s:'\"]+\.(py|sh)\b")  # absolute, within a command
 
 
@@ -24,21 +25,15 @@ def archived_name(name: str) -> str:
 
 
 class StudyFiles:
-    def __init__(self, study: Study, records: list[Record], scrubber: Scrubber) -> None:
+    def __init__(
+        self, study: Study, records: list[Record], chosen: ChosenFiles, scrubber: Scrubber
+    ) -> None:
         self.study, self._scrubber = study, scrubber
-        # An import keeps the name that it was found under, even if that is a link.
-        imported = {
-            self._unresolved(name) for found in records for name in found.get("sources", {})
-        }
         self._roots = {root for found in records for root in found.get("roots", {}).values()}
-        code = [name for job in study.jobs for name in job.named.code]
-        code += [job.uses for job in study.jobs if job.uses.endswith(".py")]
-        self.code = sorted(imported | {self._path(name) for name in code})
-        self.data = sorted({self._path(name) for job in study.jobs for name in job.named.data})
         self.listed = [self._path(name) for name in study.settings.traces]
         self.against = [self._path(name) for name in study.settings.traces_against]
         self.traces = [file for path in self.listed + self.against for file in files_in(path)]
-        self._known = {*self.code, *self.data, *self.listed, *self.against}
+        self._known = {*chosen.code, *chosen.declared, *self.listed, *self.against}
 
     def place(self, path: Path) -> str:
         """Return a file's path within the archive's study/. External files keep their folders."""
@@ -79,6 +74,7 @@ class StudyFiles:
         ]
         given |= self.study.presentation
         public = {"archive": given.pop("archive")}  # the authors are meant to be named
+        public["archive"]["files"] = self._moved(public["archive"]["files"])
         return _yaml(self._scrubber.data(given)) + _yaml(public)
 
     def _unresolved(self, name: str) -> Path:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,12 +13,13 @@ from typing import Any
 
 from torchrig.core import record
 from torchrig.core.errors import RigError
+from torchrig.core.secret_values import Secrets
 from torchrig.params import HUB_PINS
 from torchrig.report import claims, diff
 from torchrig.results import archive_zip
 from torchrig.results.records import Results
 from torchrig.study.config.reading import load_settings
-from torchrig.study.publish import verify_inputs, verify_outputs, verify_statistics
+from torchrig.study.publish import not_held, verify_inputs, verify_outputs, verify_statistics
 from torchrig.study.publish.metadata import Citation
 
 MOST_NAMED = 40
@@ -25,8 +27,14 @@ LinePrinter = Callable[[str], None]
 
 
 def verify(
-    archive: Path, say: LinePrinter, *, rerun: bool = False, config: Sequence[str] = ()
+    archive: Path,
+    say: LinePrinter,
+    *,
+    rerun: bool = False,
+    config: Sequence[str] = (),
+    files: Path | None = None,
 ) -> bool:
+    """`files` is a folder with the files that a rerun needs, and that the archive does not hold."""
     with tempfile.TemporaryDirectory(prefix="torchrig-verify-") as scratch:
         manifest = archive_zip.unpack(archive, folder := Path(scratch))
         if not _passes(
@@ -39,11 +47,13 @@ def verify(
         try:
             agrees = _agrees_with_itself(found, manifest, say)
             holds = _judge(found, say)
+            for line in not_held.needs(manifest):
+                say(line)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise RigError(f"{archive} holds a malformed record or claim: {error!r}") from None
     if not agrees:
         return False
-    if rerun and not _rerun(archive, found, say, config):
+    if rerun and not _rerun(archive, found, manifest, say, config, files):
         return False
     return holds
 
@@ -59,7 +69,7 @@ def _agrees_with_itself(found: Results, manifest: dict[str, Any], say: LinePrint
         return False
     about = Citation(settings.archive.title, settings.archive.authors, settings.archive.license)
     same_release = verify_outputs.is_of_this_release(found.folder.parent)
-    inputs = verify_inputs.check(found, settings, same_release=same_release)
+    inputs = verify_inputs.check(found, settings, manifest, same_release=same_release)
     outputs = verify_outputs.check(found, manifest, about, same_release=same_release)
     agrees &= _passes(say, inputs.problems, "Config, code and data: as the records give them.")
     what = "Report, tables and paper files" if same_release else "Tables"
@@ -105,10 +115,23 @@ def _judge(found: Results, say: LinePrinter, incomparable: Mapping[str, str] = {
     return not bad and all(each.verdict == claims.HOLDS for each in judged)
 
 
-def _rerun(archive: Path, before: Results, say: LinePrinter, config: Sequence[str]) -> bool:
+def _rerun(
+    archive: Path,
+    before: Results,
+    manifest: dict[str, Any],
+    say: LinePrinter,
+    config: Sequence[str],
+    files: Path | None,
+) -> bool:
     """Run the archived study again, in a folder that is kept so that its report can be read."""
     folder = Path(tempfile.mkdtemp(prefix="torchrig-rerun-"))
     unpacked = archive_zip.open_intact(archive, folder)
+    try:
+        Secrets({}).require([each["params"] for each in before.records.values()])
+        other_data = not_held.supply(manifest, files, folder / "study")
+    except RigError:
+        shutil.rmtree(folder)
+        raise
     say(f"\nThis now runs the archive's own code, with your permissions, in {folder}.")
     out = folder / "rerun"
     command = [
@@ -124,6 +147,7 @@ def _rerun(archive: Path, before: Results, say: LinePrinter, config: Sequence[st
         *config,
     ]
     search_path = [folder / "code/src", *archive_zip.python_path(folder)]
+    search_path += map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
     variables = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, search_path)),
         HUB_PINS: json.dumps({m: at for r in before.records.values() for m, at in _hub(r).items()}),
@@ -140,10 +164,14 @@ def _rerun(archive: Path, before: Results, say: LinePrinter, config: Sequence[st
     differences = [
         f"{fact}: {then} -> {now}" for fact, then, now in diff.environments(before, after)
     ]
+    differences += [f"{name}: other content" for name in other_data]
     for line in differences or ["in nothing that the records hold"]:
         say(f"  {line}")
     say(f"The rerun, whose report is {out / 'report.html'}:")
-    return _judge(after, say, _incomparable(before, after))
+    incomparable = _incomparable(before, after)
+    if other_data:
+        incomparable |= dict.fromkeys(after.entries(), f"it read another {other_data[0]}")
+    return _judge(after, say, incomparable)
 
 
 def _incomparable(before: Results, after: Results) -> dict[str, str]:

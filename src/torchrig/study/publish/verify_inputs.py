@@ -5,20 +5,30 @@ from pathlib import Path
 from typing import Any
 
 from torchrig.core.errors import RigError
-from torchrig.core.files import file_digest, plain
+from torchrig.core.files import plain
 from torchrig.core.record import Record
 from torchrig.core.signature import measuring_digest
 from torchrig.results.records import Results, by_entry
 from torchrig.study.config.jobs import Study, make_study
 from torchrig.study.config.schema import Settings
+from torchrig.study.inputs.digests import SALTED, content_digest
+from torchrig.study.inputs.read_files import BY_SIZE_AND_TIME
 from torchrig.study.plan.fingerprint import asked_for, code_digest
+from torchrig.study.publish.not_held import WITHHELD, NotHeld
 from torchrig.study.publish.study_files import SCRIPT_PATH, archived_name
 from torchrig.study.publish.verify_outputs import CheckResult
 
 
-def check(results: Results, settings: Settings, *, same_release: bool) -> CheckResult:
+def check(
+    results: Results, settings: Settings, manifest: dict[str, Any], *, same_release: bool
+) -> CheckResult:
     folder, findings = results.folder.parent, CheckResult()
-    changed = [name for found in results.records.values() for name in _changed_files(found, folder)]
+    not_held = {entry["name"]: entry for entry in manifest.get("not_held", [])}
+    changed = [
+        name
+        for found in results.records.values()
+        for name in _changed_files(found, folder, not_held)
+    ]
     findings.problems += [
         f"Is not what the records were measured with: {n}" for n in dict.fromkeys(changed)
     ]
@@ -27,7 +37,10 @@ def check(results: Results, settings: Settings, *, same_release: bool) -> CheckR
     try:
         study = make_study(settings, folder / "study")
     except RigError as error:
-        if same_release:
+        withheld = [name for name, entry in not_held.items() if entry["reason"] == WITHHELD]
+        if needed := [name for name in withheld if name in str(error)]:
+            findings.unchecked.append(f"its config, which needs the withheld {needed[0]}")
+        elif same_release:
             findings.problems.append(f"The config cannot be that of these records. {error}")
         else:
             findings.unchecked.append(f"its config, which this release refuses ({error})")
@@ -39,18 +52,32 @@ def check(results: Results, settings: Settings, *, same_release: bool) -> CheckR
     return findings
 
 
-def _changed_files(found: Record, folder: Path) -> Iterator[str]:
+def _changed_files(found: Record, folder: Path, not_held: dict[str, NotHeld]) -> Iterator[str]:
+    """Each file that a job used must be either held or listed, with the record's digest."""
     inputs, uses = found.get("inputs") or {}, found.get("uses") or ""
-    users = found.get("sources", {}) | inputs.get("model or data files", {})
-    digests = {f"study/{archived_name(name)}": digest for name, digest in users.items() if digest}
+    users = (
+        found.get("reads", {}) | found.get("sources", {}) | inputs.get("model or data files", {})
+    )
+    digests = {}
+    for name, digest in users.items():
+        is_by_content = digest and not digest.startswith((BY_SIZE_AND_TIME, SALTED))
+        if name in not_held:
+            if is_by_content and not_held[name]["digest"] != digest and name != uses:
+                yield f"{name}, as the manifest lists it"
+        elif is_by_content:
+            digests[f"study/{archived_name(name)}"] = digest
+        elif digest and not (folder / "study" / archived_name(name)).exists():
+            yield f"{name}, which is neither held nor listed"
     file = f"study/{archived_name(uses)}" if uses.endswith(".py") else f"code/experiments/{uses}.py"
-    if "experiment code" in inputs:  # its FIGURES and TABLES may have changed since
+    if uses in not_held:
+        pass
+    elif "experiment code" in inputs:  # its FIGURES and TABLES may have changed since
         digests.pop(file, None)
         yield from _if_changed(folder, file, inputs["experiment code"], measuring_digest)
     elif "experiment file" in inputs:
         digests[file] = inputs["experiment file"]
     for name, digest in digests.items():
-        yield from _if_changed(folder, name, digest, file_digest)
+        yield from _if_changed(folder, name, digest, content_digest)
     if isinstance(found.get("code"), dict):
         for name, digest in found["code"].items():
             yield from _if_changed(folder, f"code/src/torchrig/{name}", digest, code_digest)

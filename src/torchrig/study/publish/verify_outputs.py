@@ -18,6 +18,7 @@ from torchrig.core import locations
 from torchrig.core.errors import RigError
 from torchrig.report import paper
 from torchrig.report.build import write_report
+from torchrig.report.file_sets import LISTING
 from torchrig.report.tables import row_tables
 from torchrig.results import archive_zip
 from torchrig.results.records import Results
@@ -69,7 +70,7 @@ def check(
         )
         held, expected = _without_pictures(held), _without_pictures(expected)
     findings.problems += _differences(held, expected, "results/")
-    described = _described(folder, results, about)
+    described = _described(folder, results, about, manifest)
     files = {name: (folder / name).read_bytes() for name in described if (folder / name).is_file()}
     findings.problems += _differences(files, described, "")
     return findings
@@ -93,16 +94,18 @@ def _redrawn(results: Results) -> dict[str, bytes]:
         with suppress(RigError):  # a claim or a figure picks no row, which the report now says
             paper.write_paper(results, Path(scratch, "paper"))
         files = archive_zip.files_of(Path(scratch)).items()
-        return {name: path.read_bytes() for name, path in files if path.name != ".generated"}
+        return {name: path.read_bytes() for name, path in files if path.name != LISTING}
 
 
-def _described(folder: Path, results: Results, about: metadata.Citation) -> dict[str, bytes]:
+def _described(
+    folder: Path, results: Results, about: metadata.Citation, manifest: dict[str, Any]
+) -> dict[str, bytes]:
     day, files = metadata.day_of(results), archive_zip.files_of(folder)
     listed = [name for name in files if name not in (archive_zip.SUMS, metadata.CRATE)]
     crate = metadata.crate(
         about, results, day, {name: files[name].stat().st_size for name in listed}
     )
-    texts = metadata.citation_files(about, results, day) | {metadata.CRATE: crate}
+    texts = metadata.citation_files(about, results, day, manifest) | {metadata.CRATE: crate}
     return {name: text.encode() for name, text in texts.items()}
 
 

@@ -6,19 +6,23 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import nullcontext
-from dataclasses import asdict
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from torchrig.core import locations, record
-from torchrig.core.errors import RigError
+from torchrig.core.errors import RigError, nearest
 from torchrig.core.files import digest, write_atomic, write_json
-from torchrig.core.spec import Spec
+from torchrig.core.secret_values import Secrets
+from torchrig.core.spec import GUARD_VARIABLE, GUARDS, Spec
+from torchrig.core.temporary_folders import temporary_folder
 from torchrig.hardware import machine
 from torchrig.study.config.jobs import Job, Study
+from torchrig.study.inputs import job_secrets, used_files
+from torchrig.study.inputs.digests import STATE
 from torchrig.study.plan import fingerprint
-from torchrig.study.run import provenance, shared_peak, used_files
+from torchrig.study.run import provenance, shared_peak
 from torchrig.study.run.node import WorkerLaunch, access
 from torchrig.study.run.process import supervise
 from torchrig.study.run.progress import Progress
@@ -41,9 +45,9 @@ def run_job(
     scheduled: bool,
     submitted: dict[str, Any] | None = None,
     run_id: str = "",
-    warns_of_files: bool = True,
 ) -> record.Record:
     folder, attempt = study.results / job.key, record.new_attempt()
+    record.require_replaceable(folder)
     out = folder / "attempts" / attempt
     for unfinished in folder.glob("attempts/*/.work"):
         if not _is_published(folder, unfinished.parent.name):
@@ -64,6 +68,8 @@ def run_job(
         inputs, code = fingerprints.inputs(job), fingerprints.worker_code
         commits = provenance.commits(study.root, study.results)
         variables = tuning_variables() | (downloads.offline() if job.named.hub else {})
+        variables |= _chosen_guard()
+        secrets = job_secrets.needed_by(study, job)
         start = WorkerLaunch(
             study=study.model_copy(update={"jobs": []}),
             job=job,
@@ -73,9 +79,10 @@ def run_job(
             # A scheduler sets this variable on each node.
             visible_gpus=None if scheduled else os.environ.get("CUDA_VISIBLE_DEVICES"),
         )
-        found = _launch(start, scheduled=scheduled)
-        if warns_of_files and (undeclared := found.get("undeclared")):
-            found["findings"].append({"text": used_files.warning(undeclared), "alarm": True})
+        with _private_folder(start) as private:
+            found = _launch(start, Secrets(secrets), private, scheduled=scheduled)
+        if secret_digests := job_secrets.fingerprints(study, job, salt=attempt):
+            found["secrets"] = secret_digests
         found |= {"inputs": inputs, "fingerprint": digest(inputs)}
         found["code"] = {name: code[name] for name in found.get("code", []) if name in code}
         found["environment"] |= commits | _about(study, runtime, scheduled)
@@ -112,9 +119,11 @@ def describe_devices(study: Study, runtime: Runtime) -> dict[str, Any]:
 def require_runnable(study: Study, jobs: list[Job], runtime: Runtime) -> None:
     """Raise now for any problem that would make every job crash."""
     require_torch(runtime)
+    _chosen_guard()
     engines.require_suitable(study, runtime)
     for job in jobs:
         cluster.hosts(study, job, scheduled=False)
+        job_secrets.needed_by(study, job)
         for commit in job.named.commits:
             checkouts.require(commit, study.root)
     if runtime.needs_build:
@@ -145,15 +154,39 @@ def require_torch(runtime: Runtime) -> None:
         )
 
 
-def _launch(start: WorkerLaunch, *, scheduled: bool) -> record.Record:
+def _chosen_guard() -> dict[str, str]:
+    """Pass the user's choice on to containers and to other hosts."""
+    if not (guard := os.environ.get(GUARD_VARIABLE)):
+        return {}
+    if guard not in GUARDS:
+        raise RigError(
+            f"{GUARD_VARIABLE} is {guard!r}, which is no guard. {nearest(guard, GUARDS)}"
+        )
+    return {GUARD_VARIABLE: guard}
+
+
+def _private_folder(start: WorkerLaunch) -> AbstractContextManager[Path]:
+    """A folder for whatever holds secrets. Containers and other hosts can see only the study."""
+    if start.runtime.name == "host" and start.job.nodes == 1:
+        return temporary_folder()
+    (start.study.root / STATE).mkdir(parents=True, exist_ok=True)
+    return temporary_folder(start.study.root / STATE)
+
+
+def _launch(
+    start: WorkerLaunch, secrets: Secrets, private: Path, *, scheduled: bool
+) -> record.Record:
     study, job, out = start.study, start.job, start.out
     require_torch(start.runtime)
     spec = _spec(start, cluster.hosts(study, job, scheduled=scheduled))
+    if secrets.values:
+        spec = replace(spec, secrets_file=str(private / "secrets.json"))
+        write_json(Path(spec.secrets_file), secrets.values)
     write_json(spec.scratch / "spec.json", asdict(spec))
     if job.nodes == 1:
         commands = [start.command(0)]
     else:
-        write_atomic(file := spec.scratch / "start.json", start.model_dump_json())
+        write_atomic(file := private / "start.json", start.model_dump_json())
         program = [sys.executable, "-P", "-m", "torchrig.study.run.node", str(file)]
         commands = [
             cluster.on_host(study, job, host, [*program, str(node)], scheduled=scheduled)
@@ -167,6 +200,7 @@ def _launch(start: WorkerLaunch, *, scheduled: bool) -> record.Record:
                 cwd=study.root,
                 variables=start.variables,
                 log=out / "log.txt",
+                redact=secrets.redacted_log,
                 timeout_s=job.timeout_s + START_UP_S,
                 lock=spec.lock,
                 progress=Progress.of(study, job),
@@ -174,16 +208,16 @@ def _launch(start: WorkerLaunch, *, scheduled: bool) -> record.Record:
     finally:
         start.remove_container(0)
     # An engine's exit status cannot be trusted, so a job is judged by its record alone.
-    if not (spec.scratch / "record.json").exists():
+    if (spec.scratch / "record.json").exists():
+        found = record.read(spec.scratch / "record.json")
+    else:
         log = (out / "log.txt").read_text(errors="replace")
         reason = f"{problem or 'The worker left no record.'} {_diagnose(log)}"
-        return record.blank(job.name, "crashed", reason)
-    found = record.read(spec.scratch / "record.json")
-    on_host = start.runtime.name == "host"
-    used_files.normalize(
-        found, study, job, lambda path: on_host or any(map(path.is_relative_to, start.readable))
-    )
-    return found
+        found = record.blank(job.name, "crashed", reason)
+    used_files.describe(found, study, job, start.on_host, secrets, salt=out.name)
+    ran_users_code = bool(found["sources"] or job.named.commits or found["status"] == "crashed")
+    job_secrets.redact_artifacts(out, secrets, ran_users_code=ran_users_code)
+    return record.without_secrets(found, secrets)
 
 
 def _spec(start: WorkerLaunch, hosts: list[str]) -> Spec:

@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torchrig.core.errors import RigError
 from torchrig.core.files import digest
 from torchrig.hardware import gpu_watch, machine
 from torchrig.study.config.jobs import Job, Study
-from torchrig.study.runtimes import downloads
+from torchrig.study.runtimes import downloads, mounts
 from torchrig.study.runtimes.commands import ContainerAccess, worker_command
 from torchrig.study.runtimes.engines import ENGINES, Runtime, image_id
 from torchrig.study.runtimes.variables import named_files, tuning_variables
@@ -39,6 +40,21 @@ class WorkerLaunch(BaseModel):
             *(locations.expand(name, root) for name in job.named.data),
             *(folder for model in job.named.hub for folder in downloads.folders(model)),
         ]
+
+    def on_host(self, path: Path) -> Path | None:
+        """Where a file that the job saw lies on this host, unless it is the image's own."""
+        if self.runtime.name == "host":
+            return path
+        mounted = mounts.on_host(path, self._mounts)
+        if mounted or self.runtime.name in ENGINES:
+            return mounted
+        return path if path.exists() else None  # Apptainer also mounts what the cluster has chosen
+
+    @cached_property
+    def _mounts(self) -> dict[Path, Path]:
+        given = mounts.given_in(self.study.settings.container.run_args)
+        own = {path: path for path in self.readable}
+        return own | {inside: self.study.root / source for inside, source in given.items()}
 
     def command(self, node: int) -> list[str]:
         (home := self.out / f".work/home-{node}").mkdir(parents=True, exist_ok=True)
@@ -77,7 +93,10 @@ def access(study: Study, name: str, **more: Any) -> ContainerAccess:
     gpus = [] if study.settings.device == "cpu" else machine.selected_gpus()
     more.setdefault("variables", tuning_variables())
     more["read"] = [*more.get("read", []), *named_files(more["variables"])]
-    return ContainerAccess(name, gpus=gpus, run_args=study.settings.container.run_args, **more)
+    run_args = study.settings.container.run_args
+    if study.settings.runtime != "host":
+        run_args = study.settings.revealed(run_args)
+    return ContainerAccess(name, gpus=gpus, run_args=run_args, **more)
 
 
 def main(file: str, index: str) -> None:

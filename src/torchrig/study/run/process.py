@@ -6,7 +6,7 @@ import selectors
 import signal
 import subprocess
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from torchrig.core import parent_watchdog
@@ -15,6 +15,7 @@ from torchrig.study.run.progress import Progress
 
 LOG_LIMIT_BYTES = 2**25
 PEER_GRACE_S = 5.0
+_LONGEST_LINE_BYTES = 2**20
 
 
 def supervise(
@@ -23,12 +24,14 @@ def supervise(
     cwd: Path,
     variables: dict[str, str],
     log: Path,
+    redact: Callable[[bytes], bytes],
     timeout_s: float,
     lock: Path,
     progress: Progress | None = None,
 ) -> str | None:
     """Run the commands until the first ends. Return the reason if it had to be stopped.
 
+    The log gets whole lines, so that `redact` sees whole secrets.
     The workers watch `lock` to know that this process lives.
     """
     processes: list[subprocess.Popen[bytes]] = []
@@ -60,10 +63,12 @@ def supervise(
                 for key, _ in (ready := selector.select(0 if ended else 0.1)):
                     if not (data := os.read(key.fd, 2**16)):
                         selector.unregister(key.fileobj)
-                    elif file.tell() < LOG_LIMIT_BYTES:
-                        file.write(data)
-                    _show_progress(progress, key.data, data)
+                    lines = redact(_whole_lines(key.data, data))
+                    if file.tell() < LOG_LIMIT_BYTES:
+                        file.write(lines)
+                    _show_progress(progress, lines)
                 if ended and not ready:
+                    file.writelines(redact(bytes(key.data)) for key in selector.get_map().values())
                     return None
                 parent_watchdog.answer(lock)
                 progress.tick()
@@ -78,11 +83,19 @@ def supervise(
             _stop(process)
 
 
-def _show_progress(progress: Progress, pending: bytearray, data: bytes) -> None:
+def _whole_lines(pending: bytearray, data: bytes) -> bytes:
+    """Take the lines that `data` completes. Empty data is the end, which completes the last."""
     pending += data
-    *lines, rest = pending.split(b"\n")
-    pending[:] = rest[-4096:]
-    for line in lines:
+    end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
+    if not data or len(pending) > _LONGEST_LINE_BYTES:
+        end = len(pending)
+    lines = bytes(pending[:end])
+    del pending[:end]
+    return lines
+
+
+def _show_progress(progress: Progress, lines: bytes) -> None:
+    for line in lines.split(b"\n"):
         if line.startswith(PROGRESS.encode()):
             progress.show(line[len(PROGRESS) :].decode(errors="replace"))
 

@@ -3,6 +3,7 @@
 import os
 import subprocess
 from pathlib import Path
+from typing import Any
 
 from torchrig.core.errors import RigError
 from torchrig.hardware import machine
@@ -24,23 +25,22 @@ def require(commit: str, root: Path) -> str:
     raise RigError(f"A command names the commit {commit!r}, which git does not know in {root}.")
 
 
-def export(commit: str, root: Path, folder: Path) -> dict[str, str]:
-    """Write a commit's files to `folder`, and describe them as the worker's Spec does.
-
-    Files that git does not track, such as data, are linked from the user's checkout.
-    """
+def export(commit: str, root: Path, folder: Path) -> dict[str, Any]:
+    """Write a commit's files to `folder`, and describe them as the worker's Spec does."""
     found = require(commit, root)
     repository = Path(_git(root, "rev-parse", "--show-toplevel").removesuffix("\n"))
     folder.mkdir(parents=True)
     own_index = {"GIT_INDEX_FILE": f"{folder}.index"}
     _git(repository, "read-tree", found, **own_index)
     _git(repository, "checkout-index", "--all", f"--prefix={folder}/", **own_index)
-    for name in _git(repository, "ls-files", "--others", "--directory", "-z").split("\0")[:-1]:
-        if not os.path.lexists(folder / name) and not folder.is_relative_to(repository / name):
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (folder / name).symlink_to(repository / name)
-    (folder / root.relative_to(repository)).mkdir(parents=True, exist_ok=True)
-    return {"commit": found, "folder": str(folder), "repository": str(repository)}
+    then = _git(repository, "ls-files", "-z", **own_index).split("\0")
+    today = _git(repository, "ls-files", "-z").split("\0")
+    return {
+        "commit": found,
+        "folder": str(folder),
+        "repository": str(repository),
+        "added_since": sorted(set(today) - set(then)),
+    }
 
 
 def _git(folder: Path, *words: str, **variables: str) -> str:

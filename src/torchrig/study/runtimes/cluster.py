@@ -222,5 +222,7 @@ def on_host(
         granted = os.environ.get("SLURM_CPUS_PER_TASK") or cpus(job)
         step = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", f"--cpus-per-task={granted}"]
         return ["srun", *step, "--overlap", *command]
-    launcher = [word.replace("{host}", host) for word in study.settings.launcher]
+    launcher = [
+        word.replace("{host}", host) for word in study.settings.revealed(study.settings.launcher)
+    ]
     return [*launcher, f"exec {shlex.join(command)}"]

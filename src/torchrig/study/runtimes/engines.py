@@ -14,8 +14,8 @@ from torchrig.hardware import amd, machine
 from torchrig.hardware.machine import image_id
 from torchrig.study.config.jobs import Study
 from torchrig.study.config.schema import Container
+from torchrig.study.inputs.digests import cached_digest
 from torchrig.study.runtimes import cuda
-from torchrig.study.runtimes.digests import cached_digest
 
 APPTAINERS = ("apptainer", "singularity")
 
@@ -97,7 +97,7 @@ def build(study: Study) -> str:
     engine = next((engine for engine, problem in problems.items() if problem is None), None)
     if engine is None:
         raise RigError(" ".join(["Cannot build the image.", *map(str, problems.values())]))
-    command = build_command(engine, container)
+    command = study.settings.revealed(build_command(engine, container))
     # Attestations hold the time of the build, and would give a cached rebuild a new image id.
     variables = os.environ | {"BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
     if subprocess.run(

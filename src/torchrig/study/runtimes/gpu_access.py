@@ -50,7 +50,9 @@ def require(study: Study, engine: str, *, may_pull: bool) -> None:
     if engine not in ENGINES or not gpus:
         return
     access = ContainerAccess(
-        f"torchrig-probe-{os.getpid()}", gpus=gpus, run_args=container.run_args
+        f"torchrig-probe-{os.getpid()}",
+        gpus=gpus,
+        run_args=study.settings.revealed(container.run_args),
     )
     pull = may_pull and "--pull=never" not in container.build_args
     command = probe_command(engine, access, cuda.base_image(container), pull=pull)

@@ -1,0 +1,71 @@
+"""Which files a job has read, noted as it opens them."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from torchrig.core import installed_files
+
+_STARTS_EMPTY = os.O_TRUNC | os.O_EXCL
+
+
+class FileUse:
+    """A file that the job made before it read it is no input, and so is left out."""
+
+    def __init__(self) -> None:
+        self._read: dict[str, float] = {}  # the time of the first read
+        self._made: set[str] = set()
+        self._written: set[str] = set()
+        self._listed: set[str] = set()
+        self.is_complete = True  # false if some program's reads could not be seen
+
+    def note_open(self, path: str, flags: int) -> None:
+        """`path` is absolute. This runs for every file that is opened, so it touches no disk."""
+        if path.startswith("/proc/") or flags & os.O_PATH:
+            return
+        if flags & os.O_DIRECTORY:
+            self._listed.add(path)
+            return
+        if flags & os.O_ACCMODE != os.O_RDONLY:
+            self._written.add(path)
+        if flags & _STARTS_EMPTY:
+            self._made.add(path)
+        elif flags & os.O_ACCMODE != os.O_WRONLY and path not in self._made:
+            self._read.setdefault(path, time.time())
+
+    def summary(self, study: str, *, writes_are_real: bool = True) -> dict[str, Any]:
+        """Describe the user's files among them, for `joined`.
+
+        `read` has the time of each file's first read, so that a later edit can be noticed. A file
+        that the job has changed itself has None.
+        """
+        read = {}
+        written = {*map(_normal, list(self._written))} if writes_are_real else set()
+        for path, first_read in list(self._read.items()):  # other threads may go on opening
+            if installed_files.is_users(normal := _normal(path), study):
+                read[normal] = None if normal in written else first_read
+        folders = {os.path.dirname(path) for path in read}
+        listed = folders.intersection(map(_normal, list(self._listed)))
+        return {"read": read, "listed": sorted(listed), "is_complete": self.is_complete}
+
+
+def joined(summaries: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Join the summaries of several processes."""
+    read: dict[str, float | None] = {}
+    listed: set[str] = set()
+    is_complete = True
+    for summary in summaries:
+        for path, first_read in summary["read"].items():
+            earlier = read.get(path, math.inf)
+            read[path] = None if earlier is None or first_read is None else min(earlier, first_read)
+        listed.update(summary["listed"])
+        is_complete &= summary["is_complete"]
+    return {"read": read, "listed": sorted(listed), "is_complete": is_complete}
+
+
+def _normal(path: str) -> str:
+    """Keep links, so that a retargeted one is noticed. But `link/..` is not the link's folder."""
+    before, up, after = path.rpartition("/../")
+    return os.path.normpath(f"{os.path.realpath(before + up)}/{after}" if up else path)

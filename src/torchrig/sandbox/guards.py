@@ -1,0 +1,146 @@
+"""The ways of guarding the user's files, in the order in which a trial tries them.
+
+docs/guard.md says where each works. In all of them, it is the kernel that stops a write.
+"""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+from torchrig.core.spec import GUARD_VARIABLE
+from torchrig.sandbox.kernel import landlock, seccomp, system_calls
+from torchrig.sandbox.layout import SHARED_MEMORY, Layout
+from torchrig.sandbox.overlay import Overlays
+from torchrig.sandbox.reads import WATCHED_OPERATIONS
+from torchrig.sandbox.redirect import changes
+from torchrig.sandbox.redirect.calls import RedirectedCalls
+from torchrig.sandbox.redirect.view import View
+
+# What these start or copy runs elsewhere, as no child of the command, and so outside any guard.
+REMOTE_PROGRAMS = (
+    *("srun", "sbatch", "salloc", "qsub", "bsub", "jsrun", "ssh", "rsh", "pdsh"),
+    *("docker", "podman", "kubectl", "systemd-run"),
+)
+
+
+class Guard:
+    """This base class guards nothing, and is used only if the user asks for that."""
+
+    name = "off"
+    sets_writes_aside = False
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+
+    def enter(self) -> int | None:
+        """Run in the command's first process. Raise OSError if this guard cannot be had here.
+
+        Return the listener for its system calls, if the kernel has one to give.
+        """
+        with contextlib.suppress(OSError):
+            if seccomp.can_intercept():
+                return seccomp.intercept(WATCHED_OPERATIONS)
+        return None
+
+    def back_up(self) -> None:
+        """Run in the supervisor, before it starts the command's first process."""
+
+    def answer(self, call: seccomp.Call) -> None:
+        call.proceed()
+
+    def add_file(self, thread: int, path: str, text: str) -> None:
+        """Make a file appear for the command alone, if this guard can."""
+
+    def written(self) -> dict[str, str]:
+        """Map the path of each file that was set aside to where it is stored."""
+        return {}
+
+
+class Overlay(Guard):
+    name = "overlay"
+    sets_writes_aside = True
+    as_ordinary_user = False
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._overlays = Overlays(layout, as_ordinary_user=self.as_ordinary_user)
+
+    def enter(self) -> int | None:
+        # Only a listener can say why these programs do not start.
+        unusable = [] if seccomp.can_intercept() else _remote_programs()
+        self._overlays.enter(unusable)
+        return super().enter()
+
+    def add_file(self, thread: int, path: str, text: str) -> None:
+        Path(f"/proc/{thread}/root{os.path.realpath(path)}").write_text(text)
+
+    def written(self) -> dict[str, str]:
+        return self._overlays.written()
+
+
+class UserOverlay(Overlay):
+    name = "user-overlay"
+    as_ordinary_user = True
+
+
+class Redirect(Guard):
+    name = "redirect"
+    sets_writes_aside = True
+
+    def __init__(self, layout: Layout) -> None:
+        super().__init__(layout)
+        self._view = View(layout)
+        self._calls = RedirectedCalls(self._view)
+
+    def back_up(self) -> None:
+        """With Landlock, not even a mistake of the supervisor's can reach a real file."""
+        if not seccomp.can_intercept():
+            raise OSError("seccomp has no listener to give")
+        copies = [self.layout.copies, self.layout.copies_in_memory]
+        with contextlib.suppress(OSError):
+            landlock.allow_writes_only_in([*_written_in_place(self.layout), *copies])
+
+    def enter(self) -> int:
+        operations = {call.operation for call in system_calls.BY_NUMBER.values()}
+        return seccomp.intercept(operations, is_exhaustive=True)
+
+    def answer(self, call: seccomp.Call) -> None:
+        self._calls.answer(call)
+
+    def add_file(self, thread: int, path: str, text: str) -> None:
+        location = self._view.locate(thread, "/", path, follow=False, for_writing=True)
+        changes.create(self._view, location, lambda stored: Path(stored).write_text(text))
+
+    def written(self) -> dict[str, str]:
+        return self._view.written()
+
+
+class ReadOnly(Guard):
+    name = "read-only"
+
+    def enter(self) -> int | None:
+        landlock.allow_writes_only_in(_written_in_place(self.layout))
+        return super().enter()
+
+
+_IN_ORDER = (Overlay, Redirect, UserOverlay, ReadOnly)
+
+
+def to_try() -> list[type[Guard]]:
+    """Every guard, or the one that the user's variable names."""
+    wanted = os.environ.get(GUARD_VARIABLE)
+    return [kind for kind in (*_IN_ORDER, Guard) if kind.name == wanted] or list(_IN_ORDER)
+
+
+def _written_in_place(layout: Layout) -> list[str]:
+    entries = os.scandir("/dev")
+    devices = [
+        each.path for each in entries if each.path != SHARED_MEMORY and not each.is_symlink()
+    ]
+    return [*devices, "/proc", "/sys", layout.channel, layout.temporary, *layout.caches]
+
+
+def _remote_programs() -> list[str]:
+    paths = filter(None, map(shutil.which, REMOTE_PROGRAMS))
+    return [os.path.realpath(path) for path in paths]

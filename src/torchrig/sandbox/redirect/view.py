@@ -1,0 +1,222 @@
+"""The files as a guarded command sees them: the real ones, with its own changes laid over them.
+
+A change is an entry in a table, which says where a name in a folder is now stored. A new or edited
+file is stored among the trial's copies. A real file or folder that is only renamed stays where it
+is, so nothing is copied for that. A folder is known by where it is stored, which never changes.
+"""
+
+import errno
+import itertools
+import os
+import re
+import shutil
+import stat
+from functools import lru_cache
+from typing import NamedTuple
+
+from torchrig.core.files import is_within
+from torchrig.sandbox.kernel.libc import os_error
+from torchrig.sandbox.layout import KERNEL_FOLDERS, SHARED_MEMORY, Layout
+
+_MOST_LINKS = 40  # in one path, as Linux allows
+_OWN_PROCESS = ("/proc/self", "/proc/thread-self")
+# These links lead to where an open file is stored, whatever has happened to its name.
+_LINK_TO_AN_OPEN_FILE = re.compile(r"/proc/\d+/(task/\d+/)?(fd/\d+|cwd|root|exe)")
+
+
+class Location(NamedTuple):
+    """Where a path leads."""
+
+    folder: str  # where the folder of its last name is stored
+    name: str
+    stored: str | None  # where it is stored, if it exists at all; None if it has been removed
+    is_unchanged: bool  # the kernel, which knows of no change, would be led to the same place
+
+    def existing(self) -> str:
+        """Where it is stored. If it is not there, this raises as the kernel would."""
+        if self.stored is None:
+            raise os_error(errno.ENOENT)
+        os.lstat(self.stored)
+        return self.stored
+
+    def exists(self) -> bool:
+        return self.stored is not None and os.path.lexists(self.stored)
+
+
+class View:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._numbers = itertools.count()
+        self._changes: dict[str, dict[str, str | None]] = {}  # by folder, and then by name
+        self._places: dict[str, tuple[str, str]] = {}  # the inverse, giving a folder and a name
+        self._shortcuts: dict[tuple[str, str], tuple[str, bool]] = {}  # walks that were made before
+
+    def locate(
+        self, thread: int, start: str, path: str, *, follow: bool, for_writing: bool = False
+    ) -> Location:
+        """Walk along `path` from the stored folder `start`, as the kernel would for `thread`.
+
+        `follow` says whether a link at the path's end is followed. A walk for reading may rely on
+        what earlier walks have seen of the real folders, which keeps it fast on a network.
+        """
+        if not path:  # the call is on the descriptor itself
+            return Location(*self._place_of(start), start, True)
+        head, slash, last = path.rpartition("/")
+        key = (start, head + slash)
+        if for_writing or key not in self._shortcuts:
+            parent = self._walk(thread, start, f"{head}{slash}.", True, for_writing)
+            folder, is_unchanged = parent.existing(), parent.is_unchanged
+            os.stat(f"{folder}/")  # this raises unless it is a folder
+            if not (self.layout.is_written_in_place(folder) or path.startswith(KERNEL_FOLDERS)):
+                self._shortcuts[key] = folder, is_unchanged
+        else:
+            folder, is_unchanged = self._shortcuts[key]
+        location = self._walk(thread, folder, last or ".", follow, for_writing)
+        return location if is_unchanged else location._replace(is_unchanged=False)
+
+    def path_of(self, stored: str) -> str:
+        """The path under which the command sees what is stored there."""
+        if stored == "/":
+            return stored
+        folder, name = self._place_of(stored)
+        return os.path.join(self.path_of(folder), name)
+
+    def has_changes(self, folder: str) -> bool:
+        return bool(self._changes.get(folder))
+
+    def entries(self, folder: str) -> dict[str, int]:
+        """List a stored folder, with the type of each entry as `stat.S_IFMT` gives it."""
+        with os.scandir(folder) as real_entries:
+            types = {entry.name: _type_of(entry) for entry in real_entries}
+        for name, stored in self._changes.get(folder, {}).items():
+            if stored is None:
+                types.pop(name, None)
+            else:
+                types[name] = stat.S_IFMT(os.lstat(stored).st_mode)
+        return types
+
+    def is_copy(self, stored: str) -> bool:
+        layout = self.layout
+        return is_within(stored, layout.copies) or is_within(stored, layout.copies_in_memory)
+
+    def written(self) -> dict[str, str]:
+        """Map the path of each file that the command has written to where it is stored."""
+        files = [path for path in self._places if self.is_copy(path) and not is_folder(path)]
+        return {self.path_of(stored): stored for stored in files}
+
+    def free_place(self, location: Location) -> str:
+        """Name a place among the copies for a new entry at `location`."""
+        is_in_memory = is_within(self.path_of(location.folder), SHARED_MEMORY)
+        copies = self.layout.copies_in_memory if is_in_memory else self.layout.copies
+        return f"{copies}/{next(self._numbers)}-{location.name[-50:]}"
+
+    def writable(self, location: Location, *, keep_content: bool = True) -> str:
+        """Return where a file can be changed, after copying it if it is a real one."""
+        stored = location.existing()
+        if self.is_copy(stored) or self.layout.is_written_in_place(stored):
+            return stored
+        copy = self.free_place(location)
+        if keep_content:
+            shutil.copyfile(stored, copy, follow_symlinks=False)
+        else:
+            os.close(os.open(copy, os.O_CREAT))
+        shutil.copystat(stored, copy, follow_symlinks=False)
+        self.put(location, copy)
+        return copy
+
+    def put(self, location: Location, stored: str | None) -> None:
+        """Make the name at `location` stand for `stored`, or with None for nothing."""
+        folder, name = location.folder, location.name
+        if location.stored is not None and self._places.get(location.stored) == (folder, name):
+            del self._places[location.stored]
+        changes = self._changes.setdefault(folder, {})
+        changes[name] = stored
+        if stored is not None:
+            self._places[stored] = folder, name
+        elif not os.path.lexists(os.path.join(folder, name)):
+            del changes[name]  # there is nothing to hide, and temporary files are many
+        if any(path and not _is_regular(path) for path in (location.stored, stored)):
+            self._shortcuts.clear()
+
+    def _place_of(self, stored: str) -> tuple[str, str]:
+        return self._places.get(stored) or os.path.split(stored)
+
+    def _walk(self, thread: int, start: str, path: str, follow: bool, is_exact: bool) -> Location:
+        current = "/" if path.startswith("/") else start
+        names = path.split("/")[::-1]  # the next one is last
+        is_unchanged = True
+        links_followed = 0
+        while names:
+            name = names.pop()
+            if name in ("", "."):
+                continue
+            if name == "..":
+                is_unchanged &= current not in self._places
+                current = self._place_of(current)[0]
+                continue
+            changes = self._changes.get(current, {})
+            is_unchanged &= name not in changes
+            stored = changes.get(name, f"{current.rstrip('/')}/{name}")
+            if stored is None and any(names):
+                raise os_error(errno.ENOENT)
+            target = None
+            if stored is not None and (names or follow):
+                target = self._link_target(thread, stored, is_exact or bool(names))
+            if stored is None or (target is None and not names):
+                return Location(current, name, stored, is_unchanged)
+            if target is None:
+                current = stored
+            elif _LINK_TO_AN_OPEN_FILE.fullmatch(stored):
+                current = target if is_named_file(target) else stored
+            else:
+                links_followed += 1
+                if links_followed > _MOST_LINKS:
+                    raise os_error(errno.ELOOP)
+                current = "/" if target.startswith("/") else current
+                names += target.split("/")[::-1]
+        return Location(*self._place_of(current), current, is_unchanged)
+
+    def _link_target(self, thread: int, stored: str, is_exact: bool) -> str | None:
+        if stored in _OWN_PROCESS:
+            return str(thread)
+        if not (is_exact or self.layout.is_written_in_place(stored) or self.is_copy(stored)):
+            folder, _, name = stored.rpartition("/")
+            links = _links_in(folder or "/")
+            if links is not None and name not in links:
+                return None
+        try:
+            return os.readlink(stored)
+        except OSError:
+            return None
+
+
+def is_named_file(target: str) -> bool:
+    """Whether a descriptor's link names a file, and not a pipe, a socket or a deleted file."""
+    return target.startswith("/") and not target.endswith(" (deleted)")
+
+
+def is_folder(stored: str) -> bool:
+    return stat.S_ISDIR(os.lstat(stored).st_mode)
+
+
+def _is_regular(stored: str) -> bool:
+    """Whether this is no folder and no link, so that no walk has led through it."""
+    return not os.path.isdir(stored) and not os.path.islink(stored)
+
+
+@lru_cache(maxsize=2**16)
+def _links_in(folder: str) -> frozenset[str] | None:
+    """One listing answers for all of a real folder's files. None means that it is unreadable."""
+    try:
+        with os.scandir(folder) as entries:
+            return frozenset(entry.name for entry in entries if entry.is_symlink())
+    except OSError:
+        return None
+
+
+def _type_of(entry: "os.DirEntry[str]") -> int:
+    if entry.is_file(follow_symlinks=False):
+        return stat.S_IFREG
+    if entry.is_dir(follow_symlinks=False):
+        return stat.S_IFDIR
+    return stat.S_IFLNK if entry.is_symlink() else 0  # the reader then asks for itself

@@ -1,0 +1,113 @@
+"""Sees which files an experiment reads, also in compiled code and in the programs that it starts.
+
+A rank has the kernel report its calls to a thread of the worker. That thread cannot be in the rank,
+whose C code may open a file while it holds the interpreter's lock, nor in a child of it, since
+Linux may let only a process's ancestors read its memory.
+"""
+
+import contextlib
+import json
+import os
+import secrets
+import select
+import socket
+import struct
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from torchrig.core.file_use import FileUse
+from torchrig.sandbox import reads
+from torchrig.sandbox.kernel import seccomp
+
+_ADDRESS = "TORCHRIG_WATCH"  # this variable names the worker's socket
+_Result = TypeVar("_Result")
+
+_to_worker: socket.socket | None = None
+_unwatched_thread: ThreadPoolExecutor | None = None
+_has_failed = False
+
+
+def serve_ranks(study: str) -> None:
+    """Call this in the worker, before it starts any rank."""
+    server = socket.socket(socket.AF_UNIX)
+    os.environ[_ADDRESS] = f"torchrig-{secrets.token_hex(8)}"
+    server.bind(f"\0{os.environ[_ADDRESS]}")
+    server.listen()
+
+    def accept_ranks() -> None:
+        while True:
+            connection, _ = server.accept()
+            threading.Thread(target=_serve_rank, args=(connection, study), daemon=True).start()
+
+    threading.Thread(target=accept_ranks, daemon=True).start()
+
+
+def start() -> None:
+    """Call this in a rank, before any code of the user's runs. Later calls do nothing."""
+    global _to_worker, _unwatched_thread, _has_failed
+    if _to_worker or _has_failed:
+        return
+    _unwatched_thread = ThreadPoolExecutor(max_workers=1)
+    _unwatched_thread.submit(int).result()  # it must exist before the watch, or would inherit it
+    connection = socket.socket(socket.AF_UNIX)
+    try:
+        connection.connect(f"\0{os.environ.get(_ADDRESS)}")
+        if not connection.recv(1):
+            raise PermissionError("the worker may not read this rank's memory")
+        listener = seccomp.intercept(reads.WATCHED_OPERATIONS)
+    except OSError:
+        _has_failed = True
+        connection.close()
+        return
+    socket.send_fds(connection, [b"."], [listener])
+    os.close(listener)
+    _to_worker = connection
+
+
+def summary() -> dict[str, Any]:
+    """What this rank and its children have read since `start`, as `FileUse.summary` gives it."""
+    if _to_worker is None:
+        return {"read": {}, "listed": [], "is_complete": not _has_failed}
+    _to_worker.sendall(b"?")
+    return dict(json.loads(_to_worker.makefile("rb").readline()))
+
+
+def unwatched(start_process: Callable[[], _Result]) -> _Result:
+    """Start a process outside the watch. It can have only one listener, and a guard needs that."""
+    if _unwatched_thread is None:
+        return start_process()
+    _unwatched_thread.submit(os.sched_setaffinity, 0, os.sched_getaffinity(0))  # each has its own
+    return _unwatched_thread.submit(start_process).result()
+
+
+def _serve_rank(connection: socket.socket, study: str) -> None:
+    with connection, contextlib.suppress(OSError):
+        credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+        pid, user, _ = struct.unpack("3i", credentials)
+        if user != os.getuid() or not seccomp.can_inspect(pid):
+            return
+        connection.sendall(b".")
+        for descriptor in socket.recv_fds(connection, 1, 1)[1]:
+            _answer_calls(seccomp.Listener(descriptor), connection, study)
+            os.close(descriptor)
+
+
+def _answer_calls(listener: seccomp.Listener, connection: socket.socket, study: str) -> None:
+    """Go on until the rank and all of its children have ended."""
+    use = FileUse()
+    events = select.poll()
+    events.register(listener.descriptor, select.POLLIN)
+    events.register(connection, select.POLLIN)
+    while True:
+        for descriptor, event in events.poll():
+            if descriptor == connection.fileno():
+                events.unregister(connection)
+                if event == select.POLLIN:
+                    connection.sendall(json.dumps(use.summary(study)).encode() + b"\n")
+            elif not event & select.POLLIN:
+                return
+            elif call := listener.receive():
+                reads.note(use, call)
+                call.proceed()

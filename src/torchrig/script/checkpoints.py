@@ -1,0 +1,62 @@
+"""Runs inside the script: notices when it saves a checkpoint, or any other binary file."""
+
+import builtins
+import functools
+import io
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from torchrig.sandbox.import_hooks import after_import
+
+_listeners: list[Callable[[], None]] = []
+# Functions that open their files in C++ or Rust, by module.
+_NATIVE_WRITERS = {
+    "torch": (
+        *("save", "serialization.save", "export.save"),
+        *("jit.save", "jit.RecursiveScriptModule.save"),
+    ),
+    "safetensors.torch": ("save_file",),
+    "safetensors.numpy": ("save_file",),
+}
+
+
+def install() -> None:
+    """Call this early, before a library has taken its own reference to one of the functions."""
+    real_open = io.open
+
+    @functools.wraps(real_open)
+    def noting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "b" in mode and set(mode) & set("wx") and not isinstance(file, int):
+            _announce()
+        return real_open(file, mode, *args, **kwargs)
+
+    # A static method does not bind as a method of a class that keeps it, like the built-in.
+    builtins.open = io.open = staticmethod(noting_open)
+    for module, names in _NATIVE_WRITERS.items():
+        after_import(module, functools.partial(_note_calls, names))
+
+
+def on_save(listener: Callable[[], None]) -> None:
+    _listeners.append(listener)
+
+
+def _note_calls(names: tuple[str, ...], module: ModuleType) -> None:
+    for dotted in names:
+        *owners, name = dotted.split(".")
+        owner = functools.reduce(getattr, owners, module)
+        setattr(owner, name, _announcing(getattr(owner, name)))
+
+
+def _announcing(save: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(save)
+    def announcing(*args: Any, **kwargs: Any) -> Any:
+        _announce()
+        return save(*args, **kwargs)
+
+    return announcing
+
+
+def _announce() -> None:
+    for listener in _listeners:
+        listener()

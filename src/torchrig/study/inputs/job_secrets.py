@@ -1,0 +1,67 @@
+"""Finds the secrets that a job needs, and takes them out of what it leaves behind."""
+
+import contextlib
+import gzip
+import os
+from pathlib import Path
+
+from torchrig.core import secret_values
+from torchrig.core.files import digest, write_atomic
+from torchrig.core.record import COMMIT_FOLDER
+from torchrig.core.secret_values import Secrets
+from torchrig.study.config.jobs import Job, Study
+from torchrig.study.inputs import digests, secret_files
+
+_LARGEST_SEARCHED_BYTES = 2**28  # a larger artifact is a tensor, not something that was printed
+
+
+def needed_by(study: Study, job: Job) -> dict[str, str]:
+    """Return the secrets that the job needs, or raise with the names of the missing ones."""
+    settings = study.settings
+    wanted = [job.params, job.named.models]
+    if settings.runtime != "host":
+        wanted.append(settings.container.run_args)  # type: ignore[arg-type]
+    return Secrets(settings.secrets).require(wanted)
+
+
+def fingerprints(study: Study, job: Job, salt: str) -> dict[str, str]:
+    """A value may only look like a secret, so another one must make the result stale."""
+    available = os.environ | study.settings.secrets
+    names = secret_values.names_in([job.params, job.named.models])
+    return {n: digests.salted(digest(available[n]), salt) for n in names if n in available}
+
+
+def redact_artifacts(folder: Path, secrets: Secrets, *, ran_users_code: bool) -> None:
+    """`secrets` learns those that the logs hold, and those of the copies of a commit's files."""
+    files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
+    files = [path for path in files if ".work" not in path.relative_to(folder).parts]
+    for file in files if ran_users_code else ():
+        if _is_log(file) or COMMIT_FOLDER in file.relative_to(folder).parts:
+            for value, name in secret_files.secrets_in(file).items():
+                secrets.learn(name, value)
+    # The logs go first, since a secret that is found there is then known for the others.
+    for file in sorted(files, key=lambda each: not _is_log(each)):
+        if _is_log(file):
+            _rewrite(file, file.read_bytes(), secrets.redacted_log(file.read_bytes()))
+        elif secrets.knows_any and file.stat().st_size <= _LARGEST_SEARCHED_BYTES:
+            _mask(file, secrets)
+
+
+def _is_log(file: Path) -> bool:
+    return file.match("log.txt") or file.match("command-*/output*.txt")
+
+
+def _mask(file: Path, secrets: Secrets) -> None:
+    data = file.read_bytes()
+    if file.suffix != ".gz":
+        _rewrite(file, data, secrets.masked(data))
+        return
+    with contextlib.suppress(gzip.BadGzipFile, EOFError):
+        plain = gzip.decompress(data)
+        if (masked := secrets.masked(plain)) != plain:
+            write_atomic(file, gzip.compress(masked))
+
+
+def _rewrite(file: Path, old: bytes, new: bytes) -> None:
+    if new != old:
+        write_atomic(file, new)

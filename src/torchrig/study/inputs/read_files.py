@@ -1,0 +1,101 @@
+"""Fingerprints of the files that a job has read: a record's `reads` and `read_folders`.
+
+Small files are known by their content. Large ones are known by their size and time, and the many
+files of a data set by one digest for each folder, so that planning stays quick.
+"""
+
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypedDict
+
+from torchrig.core.files import digest, file_digest
+from torchrig.core.record import Record
+from torchrig.study.config.jobs import Study
+from torchrig.study.inputs import digests
+
+BY_SIZE_AND_TIME = "size-and-time:"
+CHANGED_WHILE_RUNNING = "changed while the job ran"  # a fingerprint that no file has
+# What a folder's fingerprint covers: the names of its files with one ending, their sizes and times
+# too, or the names, sizes and times of all the study's files.
+NAMES, FILES, STUDY = "names", "files", "study"
+
+
+class ReadFolder(TypedDict):
+    folder: str
+    ending: str
+    covers: str
+    digest: str
+
+
+def by_size_and_time(stat: os.stat_result) -> str:
+    return f"{BY_SIZE_AND_TIME}{stat.st_size}:{stat.st_mtime_ns}"
+
+
+def label(read: ReadFolder) -> str:
+    if read["covers"] == STUDY:
+        return "a file of the study"
+    return Path(read["folder"], f"*{read['ending']}").as_posix()
+
+
+def files_in(folder: Path, ending: str) -> "list[os.DirEntry[str]]":
+    with os.scandir(folder) as entries:
+        alike = [each for each in entries if os.path.splitext(each.name)[1] == ending]  # noqa: PTH122
+    return sorted((each for each in alike if each.is_file()), key=lambda each: each.name)
+
+
+class ReadFiles:
+    """Today's fingerprints. Jobs share their files, so each is taken once."""
+
+    def __init__(self, study: Study) -> None:
+        self._study = study
+        self._known: dict[tuple[str, ...], str | None] = {}
+
+    def changed(self, record: Record) -> Iterator[tuple[str, bool]]:
+        """Yield the name of all that has changed since `record`, and whether it is still there."""
+        for name, then in record.get("reads", {}).items():
+            if (now := self.of_file(name, like=then)) != then:
+                yield name, now is not None or then == CHANGED_WHILE_RUNNING
+        for read in record.get("read_folders", []):
+            now = self.of_folder(read["folder"], read["ending"], read["covers"])
+            if now != read["digest"]:
+                yield label(read), now is not None
+
+    def of_file(self, name: str, like: str) -> str | None:
+        """Take a fingerprint of the same kind as `like`. A file that is not here has none."""
+        path = self.path(name)
+        if like.startswith(BY_SIZE_AND_TIME):
+            return self._once(lambda: by_size_and_time(path.stat()), name, BY_SIZE_AND_TIME)
+        content = self._once(lambda: file_digest(path), name)
+        if content and like.startswith(digests.SALTED):
+            return digests.salted(content, digests.salt_of(like))
+        return content
+
+    def of_folder(self, name: str, ending: str, covers: str) -> str | None:
+        def fingerprint() -> str:
+            files: dict[str, Any]
+            if covers == STUDY:
+                files = digests.files_below(self._study.root, self._is_no_input)
+            else:
+                files = {entry.name: entry for entry in files_in(self.path(name), ending)}
+            if covers == NAMES:
+                return digest("\n".join(files))
+            return digest("\n".join(f"{n} {by_size_and_time(f.stat())}" for n, f in files.items()))
+
+        return self._once(fingerprint, name, ending, covers)
+
+    def path(self, name: str) -> Path:
+        return self._study.root / Path(name).expanduser()
+
+    def _is_no_input(self, path: Path) -> bool:
+        root = self._study.root
+        ours = (self._study.results, root / "config/config.yaml", root / "Snakefile")
+        return path in ours or (path.is_dir() and (path / "pyvenv.cfg").exists())
+
+    def _once(self, fingerprint: Callable[[], str], *key: str) -> str | None:
+        if key not in self._known:
+            try:
+                self._known[key] = fingerprint()
+            except OSError:
+                self._known[key] = None
+        return self._known[key]
