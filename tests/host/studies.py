@@ -1,5 +1,6 @@
 """A study in a folder, driven as a user drives it. Also records that are made up for a test."""
 
+import gzip
 import json
 import os
 import signal
@@ -7,6 +8,7 @@ import subprocess
 import sys
 import textwrap
 import time
+import zipfile
 from dataclasses import asdict
 from pathlib import Path
 
@@ -109,6 +111,20 @@ def torchrig(*words, status=0, cwd=None, torch=False):
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
     return done.stdout + done.stderr
+
+
+def published(folder):
+    """All that lies under results/, with the archives and the gzip files unpacked."""
+    contents = {}
+    for path in filter(Path.is_file, folder.results.rglob("*")):
+        contents[str(path)] = path.read_bytes()
+        if path.suffix == ".zip":
+            with zipfile.ZipFile(path) as archive:
+                contents |= {name: archive.read(name) for name in archive.namelist()}
+    return {
+        name: gzip.decompress(data) if name.endswith(".gz") else data
+        for name, data in contents.items()
+    }
 
 
 def wait_for(condition, timeout_s=90):

@@ -142,7 +142,10 @@ class TestInContainer:
 
     def test_a_training_script_is_measured_and_saves_nothing(self, folder, engine):
         source = """
-        import torch
+        import os, torch
+        os.system("rm -r /disk/step-9000 && mkdir /disk/logs && cp /disk/rows.txt /disk/logs/")
+        assert sorted(os.listdir("/disk")) == ["logs", "rows.txt"]
+        assert os.environ["HF_TOKEN"] == "made" + "up1234"
         model = torch.nn.Linear(8, 1, bias=False)
         optimizer = torch.optim.SGD(model.parameters(), 0.01)
         for _ in range(100):
@@ -150,13 +153,20 @@ class TestInContainer:
             optimizer.step()
             torch.save(model.state_dict(), "last.pt")
         """
-        script = "{processes: 1, commands: {now: python train.py}}"
+        script = "{processes: 1, commands: {now: HF_TOKEN=madeup1234 python train.py}}"
         config = f"peak_tflops: {{float32: 0.1}}\nexperiments: {{script: {script}}}"
-        folder.write("train.py", source).config(config, in_container(engine)).run("report")
+        folder.write("../disk/step-9000/model.pt", "").write("../disk/rows.txt", "100")
+        disk = folder.path.with_name("disk")
+        volume = json.dumps({"run_args": [f"--volume={disk}:/disk"]})
+        folder.write("train.py", source).config(config, in_container(engine))
+        folder.run("report", "--config", f"container={volume}")
         found = folder.record("script")
         flops = [row["value"] for row in found["rows"] if row["metric"] == "flops_per_step"]
         assert flops == [2 * 2 * 4 * 8] and found["environment"]["runtime"] == engine
         assert not (folder.path / "last.pt").exists()
+        assert {path.name for path in disk.iterdir()} == {"step-9000", "rows.txt"}
+        assert list(found["reads"]) == [str(disk / "rows.txt")]
+        assert "madeup1234" not in json.dumps(found)
 
     @pytest.mark.parametrize("sign", [signal.SIGINT, signal.SIGKILL])
     def test_a_stopped_run_leaves_no_container(self, folder, engine, sign):

@@ -59,7 +59,7 @@ def test_a_commit_runs_from_its_own_checkout_and_everything_is_archived(folder):
     assert (
         set(found["sources"]) == set(folder.record("profiler")["sources"]) == {"train.py", "net.py"}
     )
-    assert (folder.path / ".git/index").read_bytes() == index and "undeclared" not in found
+    assert (folder.path / ".git/index").read_bytes() == index and not found["reads"]
     assert not (folder.path / "last.pt").exists() and not folder.processes()
     assert "differ by more than rounding" in (folder.results / "report.html").read_text()
     (archive,) = folder.results.glob("archives/*.zip")

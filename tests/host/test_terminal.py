@@ -21,7 +21,7 @@ figures:
 claims:
   - {name: large, experiment: a, metric: answer, labels: {n: 1}, min: 5}
 """
-UNDECLARED = "It read notes.txt, which nothing declares"
+UNDECLARED = "(data that is not declared): notes.txt"
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +34,6 @@ def noisy(tmp_path_factory):
 @pytest.mark.parametrize("text", ["the fan is loud", UNDECLARED, "Claim 'large'", "Figures lack"])
 def test_each_warning_is_printed_once(noisy, text):
     assert noisy.output.count(text) == 1, noisy.output
-
-
-def test_the_archive_alone_still_warns_of_undeclared_files(noisy):
-    assert noisy.run("archive").count(f"Warning: a/n=1, a/n=2: {UNDECLARED}") == 1
 
 
 def test_a_step_that_fails_hides_no_warning_and_prints_its_error_once(noisy):

@@ -7,7 +7,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-from torchrig.core import locations
+from torchrig.core import locations, temporary_folders
 from torchrig.core.files import is_within
 
 _SYSTEM = (
@@ -21,7 +21,7 @@ _MORE_OF_THE_SYSTEM = re.compile(
 )
 _TOOLS_AT_HOME = (
     *(".cache/fontconfig", ".cache/matplotlib", ".cache/pip", ".cache/uv", ".conda"),
-    *(".config/git", ".fonts", ".gitconfig", ".local/share/fonts", ".pyenv", ".terminfo"),
+    *(".config/git", ".fonts", ".local/share/fonts", ".pyenv", ".terminfo"),
 )
 _STATE = re.compile(r"\.git|\.snakemake|__pycache__|(site|dist)-packages|.*\.(dist|egg)-info")
 _PARTS_OF_AN_INSTALLATION = {"bin", "etc", "include", "lib", "lib64", "libexec", "share", "ssl"}
@@ -49,8 +49,10 @@ def is_users(path: str, study: str) -> bool:
     The versions of packages and the revisions of hub models stand for the other files.
     """
     folder, name = os.path.split(path)
-    if name in ("pyvenv.cfg", ".gitconfig"):
+    if name in ("pyvenv.cfg", ".gitconfig", temporary_folders.LOCK):
         return False
+    if folder == str(locations.EXPERIMENTS) and name.endswith(".py"):
+        return False  # torchrig reads all of these to list its experiments
     return _holds_users_files(folder, study)
 
 

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+PLACEHOLDER = re.compile(r"\{secret:(\w+)\}")
 _PASSWORD = re.compile(r"(password|passwd|passphrase|secret|apikey|accesskey|authtoken)$")
 # Before these words, `pass`, `key` and `token` certainly mean a secret.
 _OWNERS = {
@@ -22,10 +23,11 @@ _KINDS_OF_TEXT_TOKEN = {
     *("stop", "unk", "video"),
 }
 _VARIANTS = {"dev", "prod", "production", "read", "staging", "test", "value", "write"}
+# Switches, stand-ins for a value, and the names of files.
 _NO_SECRET = re.compile(
     r"true|false|none|null|nil|auto|yes|no|on|off|str|string|empty"
-    r"|\$\{?[A-Z_][A-Z0-9_]*\}?|\$[({].*|\{.*\}?|<.*>|%\(?\w*\)?s|[x*.]+|your[-_ ].*"  # stand-ins
-    r"|(~|\.\.?)/.*|/[\w.-]+/[\w./-]*[a-z]\.\w+|.*\.(json|txt|pem|ya?ml|py|env)",  # files
+    r"|\$\{?[A-Z_][A-Z0-9_]*\}?|\$[({].*|\{[\w.:]*\}?|<.*>|%\(?\w*\)?s|[x*.]+|your[-_ ].*"
+    r"|(~|\.\.?)/.*|/[\w.-]+/[\w./-]*[a-z]\.\w+|.*\.(json|txt|pem|ya?ml|py|env)",
     re.IGNORECASE,
 )
 
@@ -55,6 +57,8 @@ def is_secret(name: str, value: str, *, in_command: bool = False) -> bool:
     words = _words(name)
     if not words or not value or _NO_SECRET.fullmatch(value) or name in ("PWD", "OLDPWD"):
         return False
+    if PLACEHOLDER.search(value):
+        return False
     last, before = words[-1], words[-2] if words[1:] else ""
     if _PASSWORD.search(last) or last == "pwd" or (last == "pass" and before in _OWNERS):
         return in_command or (len(value) >= 4 and value != variable_name(name))
@@ -77,6 +81,7 @@ def variable_name(name: str) -> str:
 
 def find(text: str, *, is_python: bool = False, in_command: bool = False) -> Iterator[Secret]:
     """In Python, a value without quotes is a variable, and so no secret."""
+    text = PLACEHOLDER.sub(lambda match: "*" * len(match[0]), text)
     yield from in_urls(text)
     for match in _BEARER.finditer(text):
         if _is_mixed(match[1]):

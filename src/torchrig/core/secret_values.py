@@ -12,14 +12,12 @@ from typing import Any
 
 from torchrig.core import secret_rules
 from torchrig.core.errors import RigError
+from torchrig.core.secret_rules import PLACEHOLDER
 
-PLACEHOLDER = re.compile(r"\{secret:(\w+)\}")
 # A value such as `1234` or `training` also occurs by chance, and replacing it in a trace or in a
 # label would falsify a result. So it is looked for only in logs, as a whole word.
 _TOO_COMMON = re.compile(r".{0,5}|[\d.]{0,15}")
-_PLAIN_WORD = re.compile(
-    r"[A-Za-z][a-z_ -]{0,14}"
-)  # too common, unless the config calls it a secret
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z_ -]{0,14}")  # likewise, unless it is the config's
 
 
 def placeholder(name: str) -> str:

@@ -11,7 +11,7 @@ from pathlib import Path
 from torchrig.core import parent_watchdog
 from torchrig.core.files import digest
 
-_LOCK = ".in-use"
+LOCK = ".torchrig-in-use"
 
 
 @contextlib.contextmanager
@@ -19,12 +19,12 @@ def temporary_folder(parent: Path | None = None) -> Iterator[Path]:
     parent = (parent or Path(tempfile.gettempdir())).resolve()
     # On a shared file system, another host's locks may not be visible.
     prefix = f"torchrig-{digest([socket.gethostname(), os.getuid()])[:4]}-"
-    for lock in parent.glob(f"{prefix}*/{_LOCK}"):
+    for lock in parent.glob(f"{prefix}*/{LOCK}"):
         if not lock.parent.is_symlink() and parent_watchdog.is_locked(lock) is False:
             remove(lock.parent)
     folder = Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     lock_file = parent_watchdog.acquire_lock(folder / "draft")
-    (folder / "draft").rename(folder / _LOCK)  # so that nobody ever sees it unlocked
+    (folder / "draft").rename(folder / LOCK)  # so that nobody ever sees it unlocked
     try:
         yield folder
     finally:

@@ -9,7 +9,6 @@ from torch.optim import Optimizer
 from torchrig.core.record import OUT_OF_MEMORY
 from torchrig.profiling import snapshots
 from torchrig.sandbox import inside
-from torchrig.script import checkpoints
 from torchrig.torch_internals import cuda_memory
 
 
@@ -25,7 +24,6 @@ def install(steps: int, counts_work: bool) -> None:
             if counts_work:
                 snapshots.start_history()
 
-    checkpoints.install()
     cuda_memory.once_cuda_starts(watch_memory)
     with_first_optimizer(start)
 

@@ -19,8 +19,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torchrig.sandbox import inside
-from torchrig.script import checkpoints
+from torchrig.sandbox import inside, saves
 from torchrig.script.names import (
     CHECKPOINT,
     COMPILATION,
@@ -59,7 +58,7 @@ class StepHooks:
         scaler: Any = torch.amp.GradScaler
         scaler.step, scaler.scale = self._noting_skips(scaler.step), self._unscaled(scaler.scale)
         torch.nn.Module.eval = self._noting_evaluation(torch.nn.Module.eval)  # type: ignore[method-assign]
-        checkpoints.on_save(lambda: self._note(CHECKPOINT))
+        saves.on_save(lambda: self._note(CHECKPOINT))
         # A DataLoader's forked worker must not record events on its parent's GPU.
         os.register_at_fork(after_in_child=lambda: setattr(self.phases, "thread", None))
 

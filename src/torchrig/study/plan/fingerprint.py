@@ -30,6 +30,7 @@ _MACHINE_INPUTS = (
     *("hardware", "threads", "resources", "profile", "hosts"),
     *("runtime", "image", "run_args", "python", "variables", "LD_PRELOAD"),
 )
+_MOST_NAMED = 50  # changes, of which a data set may have thousands
 
 
 @dataclass(frozen=True)
@@ -125,7 +126,7 @@ class Fingerprints:
             return "it was run without a fingerprint"
         changes = self.changes(job, old)
         changed = changes.work + changes.machine
-        return f"changed: {listed(changed, 10)}" if changed else None
+        return f"changed: {listed(changed, _MOST_NAMED)}" if changed else None
 
     def changes(self, job: Job, old: Record) -> InputChanges:
         now, then = self.inputs(job), old.get("inputs", {})

@@ -23,22 +23,30 @@ _NATIVE_WRITERS = {
 
 def install() -> None:
     """Call this early, before a library has taken its own reference to one of the functions."""
-    real_open = io.open
-
-    @functools.wraps(real_open)
-    def noting_open(file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
-        if "b" in mode and set(mode) & set("wx") and not isinstance(file, int):
-            _announce()
-        return real_open(file, mode, *args, **kwargs)
-
-    # A static method does not bind as a method of a class that keeps it, like the built-in.
-    builtins.open = io.open = staticmethod(noting_open)
+    builtins.open = io.open = _NotingOpen(io.open)
     for module, names in _NATIVE_WRITERS.items():
         after_import(module, functools.partial(_note_calls, names))
 
 
 def on_save(listener: Callable[[], None]) -> None:
     _listeners.append(listener)
+
+
+class _NotingOpen:
+    """Like the built-in `open`, and unlike a function, this does not bind as a class's method."""
+
+    def __init__(self, real_open: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, real_open)
+        self.__module__ = "io"
+        self._real_open = real_open
+
+    def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if "b" in mode and set(mode) & set("wx") and not isinstance(file, int):
+            _announce()
+        return self._real_open(file, mode, *args, **kwargs)
+
+    def __reduce__(self) -> str:
+        return "open"
 
 
 def _note_calls(names: tuple[str, ...], module: ModuleType) -> None:
