@@ -16,7 +16,7 @@ from PIL import Image
 from torchrig.core.spec import GUARD_VARIABLE
 from torchrig.sandbox.run import Sandbox, Stopped
 
-ROUNDS, CROWD, IMAGES = 7, 200_000, 1000
+ROUNDS, CROWD, IMAGES = 11, 200_000, 1000
 GUARDS = ("overlay", "redirect", "user-overlay")
 SAVES = "import torch; torch.save(torch.ones(1), 'last.pt')"
 # Each of these prints the seconds that it takes for one file.
@@ -68,6 +68,8 @@ def show(label: str, figures: dict[str, float], unit: str) -> None:
 
 
 if __name__ == "__main__":
+    # Or malloc's history would decide whether each image costs fresh pages, which is a quarter.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(2**25), MALLOC_TRIM_THRESHOLD_=str(2**26))
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         show("Import torch and save", medians(folder, SAVES, lambda wall_s, _: wall_s), "s")

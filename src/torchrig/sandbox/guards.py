@@ -14,11 +14,11 @@ from torchrig.sandbox.layout import SHARED_MEMORY, Layout
 from torchrig.sandbox.overlay import Overlays
 from torchrig.sandbox.reads import WATCHED_OPERATIONS
 from torchrig.sandbox.redirect import changes
-from torchrig.sandbox.redirect.calls import RedirectedCalls
+from torchrig.sandbox.redirect.calls import Denied, RedirectedCalls
 from torchrig.sandbox.redirect.view import View
 
 # What these start or copy runs elsewhere, as no child of the command, and so outside any guard.
-REMOTE_PROGRAMS = (
+_REMOTE_PROGRAMS = (
     *("srun", "sbatch", "salloc", "qsub", "bsub", "jsrun", "ssh", "rsh", "pdsh"),
     *("docker", "podman", "kubectl", "systemd-run"),
 )
@@ -133,6 +133,14 @@ def to_try() -> list[type[Guard]]:
     return [kind for kind in (*_IN_ORDER, Guard) if kind.name == wanted] or list(_IN_ORDER)
 
 
+def deny_if_remote(program: str) -> None:
+    if os.path.basename(program) in _REMOTE_PROGRAMS and os.path.exists(program):
+        raise Denied(
+            f"running {program}, since what that starts would be unguarded. Give the training "
+            "command itself, with `nodes` for several hosts"
+        )
+
+
 def _written_in_place(layout: Layout) -> list[str]:
     entries = os.scandir("/dev")
     devices = [
@@ -142,5 +150,5 @@ def _written_in_place(layout: Layout) -> list[str]:
 
 
 def _remote_programs() -> list[str]:
-    paths = filter(None, map(shutil.which, REMOTE_PROGRAMS))
+    paths = filter(None, map(shutil.which, _REMOTE_PROGRAMS))
     return [os.path.realpath(path) for path in paths]

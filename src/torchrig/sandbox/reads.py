@@ -8,18 +8,16 @@ from torchrig.sandbox.kernel.seccomp import Call
 WATCHED_OPERATIONS = ("open", "execute", "rename")
 
 
-def note(use: FileUse, call: Call) -> None:
+def note(use: FileUse, call: Call) -> str:
+    """Return the absolute path that was noted."""
     try:
-        if call.operation == "open":
-            use.note_open(absolute_path(call), call.number("flags"))
-        elif call.operation == "execute":
-            use.note_open(absolute_path(call), os.O_RDONLY)
-        elif call.operation == "rename":
-            use.note_open(absolute_path(call, "new_path", "new_folder"), os.O_WRONLY | os.O_TRUNC)
+        if call.operation == "rename":
+            path, folder, flags = call.text("new_path"), "new_folder", os.O_WRONLY | os.O_TRUNC
+        else:
+            path, folder, flags = call.path, "folder", call.number("flags")
+        if not path.startswith("/"):
+            path = f"{call.folder(folder)}/{path}"
     except OSError:
-        pass  # the thread has been killed, or the kernel will refuse its arguments
-
-
-def absolute_path(call: Call, argument: str = "path", folder: str = "folder") -> str:
-    path = call.path if argument == "path" else call.text(argument)
-    return path if path.startswith("/") else f"{call.folder(folder)}/{path}"
+        return ""  # the thread has been killed, or the kernel will refuse its arguments
+    use.note_open(path, flags)
+    return path

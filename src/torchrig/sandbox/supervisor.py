@@ -13,6 +13,7 @@ import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -29,7 +30,8 @@ from torchrig.sandbox.kernel import libc, seccomp
 from torchrig.sandbox.layout import CHANNEL, DENIALS, STARTUP, SUMMARY, Layout
 from torchrig.sandbox.redirect.calls import Denied
 
-_POLL_MS = 50
+_POLL_S = 0.02
+_STDIN = 0
 _PACKAGE_FOLDERS = ("/site-packages", "/dist-packages")
 # Python runs this line as it starts, whatever a launcher has done to its variables.
 _HOOK = (
@@ -126,25 +128,25 @@ class Supervisor:
         events.register(sys.stdin, select.POLLIN)
         if self._listener:
             events.register(self._listener.descriptor, select.POLLIN)
+        next_check = 0.0
         while True:
-            for descriptor, event in events.poll(_POLL_MS):
-                if descriptor == sys.stdin.fileno():
+            for descriptor, event in events.poll(_POLL_S * 1000):
+                if descriptor == _STDIN:
                     return 0
                 if self._listener and event & select.POLLIN:
                     self._answer(self._listener.receive())
-            ended, status = os.waitpid(pid, os.WNOHANG)
-            if ended:
-                return os.waitstatus_to_exitcode(status)
+            if time.monotonic() > next_check:
+                next_check = time.monotonic() + _POLL_S
+                ended, status = os.waitpid(pid, os.WNOHANG)
+                if ended:
+                    return os.waitstatus_to_exitcode(status)
 
     def _answer(self, call: seccomp.Call | None) -> None:
         if call is None:
             return
-        self._has_started |= call.operation == "execute"
         try:
-            if self._has_started and call.operation in reads.WATCHED_OPERATIONS:
-                reads.note(self._use, call)
-                with contextlib.suppress(OSError):
-                    self._look_at(call)
+            if call.operation in reads.WATCHED_OPERATIONS:
+                self._look_at(call)
             self.guard.answer(call)
         except Denied as denial:
             with Path(self.order.layout.channel, DENIALS).open("a", errors="replace") as file:
@@ -152,15 +154,14 @@ class Supervisor:
             call.fail(errno.EPERM)
 
     def _look_at(self, call: seccomp.Call) -> None:
-        if call.operation == "open" and call.path.endswith(_PACKAGE_FOLDERS):
-            self._hook(call.thread, reads.absolute_path(call))
+        self._has_started |= call.operation == "execute"
+        if not self._has_started:
+            return
+        path = reads.note(self._use, call)
+        if call.operation == "open" and path.endswith(_PACKAGE_FOLDERS):
+            self._hook(call.thread, path)
         elif call.operation == "execute" and self.guard.name != "off":
-            program = reads.absolute_path(call)
-            if Path(program).name in guards.REMOTE_PROGRAMS and Path(program).exists():
-                raise Denied(
-                    f"running {program}, since what that starts would be unguarded. Give the "
-                    "training command itself, with `nodes` for several hosts"
-                )
+            guards.deny_if_remote(path)
 
     def _hook(self, thread: int, packages: str) -> None:
         """Add a .pth file to a folder of packages, just before a Python looks for those there."""
@@ -169,14 +170,14 @@ class Supervisor:
             return
         self._hooked_folders.add(packages)
         text = _HOOK.format(variable=CHANNEL, channel=layout.channel, startup=str(STARTUP))
-        self.guard.add_file(thread, f"{packages}/torchrig-sandbox.pth", text)
+        with contextlib.suppress(OSError):  # PYTHONPATH names the hooks too
+            self.guard.add_file(thread, f"{packages}/torchrig-sandbox.pth", text)
 
     def _hook_our_own_python(self) -> None:
         """With no listener, we cannot see which Pythons start. Ours is the likely one."""
         for packages in sys.path:
             if packages.endswith(_PACKAGE_FOLDERS):
-                with contextlib.suppress(OSError):
-                    self._hook(os.getpid(), packages)
+                self._hook(os.getpid(), packages)
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
         write_atomic(Path(self.order.layout.channel, SUMMARY), json.dumps(summary))

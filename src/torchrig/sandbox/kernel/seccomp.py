@@ -14,13 +14,13 @@ import signal
 import struct
 import time
 from collections.abc import Collection
-from functools import cache, cached_property
+from functools import cache
 
 from torchrig.sandbox.kernel import libc, system_calls
 from torchrig.sandbox.kernel.system_calls import AT_EMPTY_PATH, AT_FDCWD
 
 _OLDEST_KERNEL = (5, 9)  # which can hand a descriptor to the paused process
-_PATH_MAX = 4096
+_USUAL_PATH_BYTES, _MOST_PATH_BYTES = 256, 4096
 
 # Classic BPF: instructions, the offsets of a call's fields, and what a filter can answer.
 _LOAD, _IF_EQUAL, _IF_AT_LEAST, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x35, 0x45, 0x06
@@ -80,9 +80,9 @@ def _filter(operations: Collection[str], is_exhaustive: bool) -> list[_Instructi
         if call.operation not in operations:
             continue
         body = [(_RETURN, 0, 0, _NOTIFY)]
-        if call.operation == "stat" and "flags" in call.arguments:
+        if call.operation == "stat" and "flags" in call.positions:
             # This is how the C library makes an fstat, which has no path and is very common.
-            flags = _ARGUMENTS + 8 * call.arguments.index("flags")
+            flags = _ARGUMENTS + 8 * call.positions["flags"]
             is_fstat = [(_LOAD, 0, 0, flags), (_IF_ANY_BIT, 0, 1, AT_EMPTY_PATH)]
             body = [*is_fstat, (_RETURN, 0, 0, _ALLOW), *body]
         program += [(_IF_EQUAL, 0, len(body), number), *body]
@@ -132,43 +132,52 @@ class Listener:
             fcntl.ioctl(self.descriptor, _RECEIVE, notification)
         except FileNotFoundError:
             return None
-        identity, thread, number, *values = _NOTIFICATION.unpack(notification)
-        return Call(self.descriptor, identity, thread, number, values)
+        return Call(self.descriptor, *_NOTIFICATION.unpack(notification))
 
 
 class Call:
-    """One paused system call. Its thread waits until `proceed`, `succeed` or `fail` is called."""
+    """One paused system call. Its thread waits until `proceed`, `succeed` or `fail` is called.
+
+    Every file that a script opens waits for this code, so it is written for speed.
+    """
 
     def __init__(
-        self, listener: int, identity: int, thread: int, number: int, values: list[int]
+        self, listener: int, identity: int, thread: int, number: int, *values: int
     ) -> None:
         self._listener = listener
         self._identity = identity
-        self._kind = system_calls.BY_NUMBER[number]
-        self._arguments = self._kind.implied | dict(zip(self._kind.arguments, values, strict=False))
+        self._kind = kind = system_calls.BY_NUMBER[number]
+        self._values = values
+        self._path: str | None = None
         self.thread = thread
-        self.name = self._kind.name
-        self.operation = self._kind.operation
+        self.name = kind.name
+        self.operation = kind.operation
 
     def wide(self, argument: str) -> int:
         """An argument of 64 bits, such as an address or a length."""
-        return self._arguments[argument]
+        position = self._kind.positions.get(argument)
+        return self._kind.implied[argument] if position is None else self._values[position]
 
     def number(self, argument: str) -> int:
-        """An argument of 32 bits, such as flags. The rest of its register may hold anything."""
-        return ctypes.c_int(self._arguments[argument]).value
+        """A signed argument of 32 bits. The rest of its register may hold anything."""
+        return (self.wide(argument) + 2**31) % 2**32 - 2**31
 
     def position_of(self, argument: str) -> int:
-        return self._kind.arguments.index(argument)
+        return self._kind.positions[argument]
 
-    @cached_property
+    @property
     def path(self) -> str:
-        return self.text("path")
+        if self._path is None:
+            self._path = self.text("path")
+        return self._path
 
     def text(self, argument: str) -> str:
         if not self.wide(argument):
             return ""
-        return os.fsdecode(self.read(argument, _PATH_MAX).partition(b"\0")[0])
+        data = self.read(argument, _USUAL_PATH_BYTES)
+        if 0 not in data:
+            data = self.read(argument, _MOST_PATH_BYTES)
+        return os.fsdecode(data.partition(b"\0")[0])
 
     def folder(self, argument: str = "folder") -> str:
         """The path of the descriptor in this argument, or of the thread's working folder."""
@@ -208,5 +217,7 @@ class Call:
         self._answer(0, -code, 0)
 
     def _answer(self, result: int, error: int, flags: int) -> None:
-        with contextlib.suppress(FileNotFoundError):  # the thread has been killed
+        try:  # noqa: SIM105
             fcntl.ioctl(self._listener, _SEND, _ANSWER.pack(self._identity, result, error, flags))
+        except FileNotFoundError:
+            pass  # the thread has been killed

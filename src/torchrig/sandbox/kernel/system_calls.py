@@ -5,7 +5,7 @@ Calls that do the same thing share an operation, so `rmdir`, `unlink` and `unlin
 """
 
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 AT_FDCWD = -100
 AT_SYMLINK_NOFOLLOW = 0x100
@@ -27,8 +27,8 @@ UNSUPPORTED = (437, 425, 304 if MACHINE == "x86_64" else 265)
 class SystemCall:
     name: str
     operation: str
-    arguments: tuple[str, ...]
-    implied: dict[str, int] = field(default_factory=dict)  # the arguments that this form lacks
+    positions: dict[str, int]  # of its arguments
+    implied: dict[str, int]  # the values of the arguments that this form lacks
 
 
 BY_NUMBER: dict[int, SystemCall] = {}
@@ -40,7 +40,8 @@ def _define(
     number = x86_64 if MACHINE == "x86_64" else aarch64
     if number is not None:
         defaults = {"folder": AT_FDCWD, "new_folder": AT_FDCWD, "path": 0, "flags": 0}
-        BY_NUMBER[number] = SystemCall(name, operation, (*arguments.split(),), defaults | implied)
+        positions = {argument: index for index, argument in enumerate(arguments.split())}
+        BY_NUMBER[number] = SystemCall(name, operation, positions, defaults | implied)
 
 
 _define("open", 2, None, "open", "path flags mode")

@@ -231,16 +231,17 @@ class RedirectedCalls:
             self._require_in_place(location, "a socket")
 
     def _locate(self, call: Call, *, follow: bool = True, for_writing: bool = False) -> Location:
+        path = call.path
         if call.operation != "open" and call.number("flags") & AT_SYMLINK_NOFOLLOW:
             follow = False
-        if not call.path and call.wide("path") and call.operation in ("open", "stat", "access"):
+        if path.startswith("/"):
+            return self.view.locate(call.thread, "/", path, follow=follow, for_writing=for_writing)
+        if not path and call.wide("path") and call.operation in ("open", "stat", "access"):
             raise os_error(errno.ENOENT)
-        start = "/" if call.path.startswith("/") else call.folder()
+        start = call.folder()
         if not is_named_file(start) and call.number("folder") != AT_FDCWD:
             start = f"/proc/{call.thread}/fd/{call.number('folder')}"
-        return self.view.locate(
-            call.thread, start, call.path, follow=follow, for_writing=for_writing
-        )
+        return self.view.locate(call.thread, start, path, follow=follow, for_writing=for_writing)
 
     def _locate_entry(self, call: Call, path: str = "path", folder: str = "folder") -> Location:
         """Locate a name that is to be made or removed, and not what it may be a link to."""

@@ -43,13 +43,26 @@ class Location(NamedTuple):
         return self.stored is not None and os.path.lexists(self.stored)
 
 
+class _Folder(NamedTuple):
+    stored: str
+    is_unchanged: bool
+    may_gain_links: bool
+
+    def is_plain(self, name: str) -> bool:
+        """Whether this name is known to be no link, without a look at the disk for each."""
+        if self.may_gain_links or name in ("", ".", ".."):
+            return False
+        links = _links_in(self.stored)
+        return links is not None and name not in links
+
+
 class View:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._numbers = itertools.count()
         self._changes: dict[str, dict[str, str | None]] = {}  # by folder, and then by name
         self._places: dict[str, tuple[str, str]] = {}  # the inverse, giving a folder and a name
-        self._shortcuts: dict[tuple[str, str], tuple[str, bool]] = {}  # walks that were made before
+        self._known_folders: dict[tuple[str, str], _Folder] = {}  # by a walk's start and path
 
     def locate(
         self, thread: int, start: str, path: str, *, follow: bool, for_writing: bool = False
@@ -61,18 +74,19 @@ class View:
         """
         if not path:  # the call is on the descriptor itself
             return Location(*self._place_of(start), start, True)
-        head, slash, last = path.rpartition("/")
-        key = (start, head + slash)
-        if for_writing or key not in self._shortcuts:
-            parent = self._walk(thread, start, f"{head}{slash}.", True, for_writing)
-            folder, is_unchanged = parent.existing(), parent.is_unchanged
-            os.stat(f"{folder}/")  # this raises unless it is a folder
-            if not (self.layout.is_written_in_place(folder) or path.startswith(KERNEL_FOLDERS)):
-                self._shortcuts[key] = folder, is_unchanged
-        else:
-            folder, is_unchanged = self._shortcuts[key]
-        location = self._walk(thread, folder, last or ".", follow, for_writing)
-        return location if is_unchanged else location._replace(is_unchanged=False)
+        head, slash, name = path.rpartition("/")
+        parent = None if for_writing else self._known_folders.get((start, head + slash))
+        if parent is None:
+            parent = self._locate_folder(thread, start, head + slash)
+        if (
+            not for_writing
+            and parent.is_plain(name)
+            and name not in self._changes.get(parent.stored, ())
+        ):
+            stored = f"{parent.stored.rstrip('/')}/{name}"
+            return Location(parent.stored, name, stored, parent.is_unchanged)
+        location = self._walk(thread, parent.stored, name or ".", follow)
+        return location if parent.is_unchanged else location._replace(is_unchanged=False)
 
     def path_of(self, stored: str) -> str:
         """The path under which the command sees what is stored there."""
@@ -136,12 +150,24 @@ class View:
         elif not os.path.lexists(os.path.join(folder, name)):
             del changes[name]  # there is nothing to hide, and temporary files are many
         if any(path and not _is_regular(path) for path in (location.stored, stored)):
-            self._shortcuts.clear()
+            self._known_folders.clear()
+
+    def _locate_folder(self, thread: int, start: str, path: str) -> _Folder:
+        location = self._walk(thread, start, f"{path}.", follow=True)
+        stored = location.existing()
+        os.stat(f"{stored}/")  # this raises unless it is a folder
+        may_change_unseen = self.layout.is_written_in_place(stored) or path.startswith(
+            KERNEL_FOLDERS
+        )
+        folder = _Folder(stored, location.is_unchanged, may_change_unseen or self.is_copy(stored))
+        if not may_change_unseen:
+            self._known_folders[start, path] = folder
+        return folder
 
     def _place_of(self, stored: str) -> tuple[str, str]:
         return self._places.get(stored) or os.path.split(stored)
 
-    def _walk(self, thread: int, start: str, path: str, follow: bool, is_exact: bool) -> Location:
+    def _walk(self, thread: int, start: str, path: str, follow: bool) -> Location:
         current = "/" if path.startswith("/") else start
         names = path.split("/")[::-1]  # the next one is last
         is_unchanged = True
@@ -161,7 +187,7 @@ class View:
                 raise os_error(errno.ENOENT)
             target = None
             if stored is not None and (names or follow):
-                target = self._link_target(thread, stored, is_exact or bool(names))
+                target = _link_target(thread, stored)
             if stored is None or (target is None and not names):
                 return Location(current, name, stored, is_unchanged)
             if target is None:
@@ -176,18 +202,14 @@ class View:
                 names += target.split("/")[::-1]
         return Location(*self._place_of(current), current, is_unchanged)
 
-    def _link_target(self, thread: int, stored: str, is_exact: bool) -> str | None:
-        if stored in _OWN_PROCESS:
-            return str(thread)
-        if not (is_exact or self.layout.is_written_in_place(stored) or self.is_copy(stored)):
-            folder, _, name = stored.rpartition("/")
-            links = _links_in(folder or "/")
-            if links is not None and name not in links:
-                return None
-        try:
-            return os.readlink(stored)
-        except OSError:
-            return None
+
+def _link_target(thread: int, stored: str) -> str | None:
+    if stored in _OWN_PROCESS:
+        return str(thread)
+    try:
+        return os.readlink(stored)
+    except OSError:
+        return None
 
 
 def is_named_file(target: str) -> bool:
