@@ -217,6 +217,18 @@ def test_a_commit_is_seen_at_the_real_paths(folder, guard, tmp_path_factory):
     assert trial.output.split() == ["./run.sh", "then", "real", "back"] and not trial.set_aside
 
 
+def test_every_programs_reads_are_seen_and_a_file_that_it_made_is_no_input(folder, guard):
+    resolving = "class DataFilesList(list):\n    def __init__(self, files): self += files"
+    write(folder, {"datasets/data_files.py": resolving, "cached.jsonl": ""})
+    code = """
+        cat out/x.txt; cd runs; cat ../log.txt; echo new > best.pt; cat best.pt /etc/passwd; cd ..
+        python -c 'from datasets.data_files import *; DataFilesList(["cached.jsonl", "hf://a"])'
+    """
+    read = map(Path, run_shell(folder, code).succeeded().summary["use"]["read"])
+    names = {os.path.relpath(path, folder) for path in read if path.is_file()}
+    assert names == {"run.sh", "out/x.txt", "log.txt", "datasets/data_files.py", "cached.jsonl"}
+
+
 def test_trackers_are_off_and_no_shell_reads_the_command(folder):
     code = """
         import os, sys

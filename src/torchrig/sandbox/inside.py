@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from torchrig.core import sources
 from torchrig.core.files import to_strict_json
 from torchrig.core.record import snapshot_name
-from torchrig.sandbox import saves
+from torchrig.sandbox import cached_reads, saves
 from torchrig.sandbox.import_hooks import after_import
 from torchrig.sandbox.layout import (
     ARTIFACTS,
@@ -46,6 +46,7 @@ def activate() -> None:
     if sys.argv and Path(sys.argv[0]).is_file():
         sources.note_script(sys.argv[0])
     saves.install()
+    cached_reads.install()
     observer, options = settings()["observer"], settings()["options"]
     after_import("torch", lambda _: importlib.import_module(observer).install(**options))
 

@@ -27,7 +27,7 @@ from torchrig.core.signature import Signature, read_signature
 from torchrig.core.spec import NO_GPUS, Spec
 from torchrig.hardware import devices, gpu_watch
 from torchrig.params import DefinedModel
-from torchrig.sandbox import watch
+from torchrig.sandbox import cached_reads, watch
 from torchrig.worker import heap, nccl_transport
 from torchrig.worker.contention_monitor import ContentionMonitor
 from torchrig.worker.context import Context, Skipped
@@ -166,6 +166,7 @@ def _join(spec: Spec, group: Group, rank: int, found: Record) -> Context:
 def _run_experiment(spec: Spec, ctx: Context) -> None:
     os.chdir(spec.root)
     sources.watch(lambda path, *_: _watch_if_users_code(Path(path), spec))
+    cached_reads.install()
     sys.path.append(spec.root)
     file = Path(spec.file)
     sys.argv[:] = [spec.file]  # a user's file that calls argparse must not read the worker's

@@ -1,0 +1,32 @@
+"""Makes the files behind a cache of Hugging Face's `datasets` count as read.
+
+Once that library has cached a data set, it looks only at the times of its files. No watch would
+see them, although an edit changes what the script trains on.
+"""
+
+import contextlib
+import functools
+import os
+from types import ModuleType
+from typing import Any
+
+from torchrig.sandbox.import_hooks import after_import
+
+
+def install() -> None:
+    after_import("datasets.data_files", _open_resolved_files)
+
+
+def _open_resolved_files(module: ModuleType) -> None:
+    if not hasattr(module, "DataFilesList"):  # the user's own package may be called `datasets`
+        return
+    initialize = module.DataFilesList.__init__
+
+    @functools.wraps(initialize)
+    def opening(files: list[Any], *args: Any, **kwargs: Any) -> None:
+        initialize(files, *args, **kwargs)
+        for file in files:
+            with contextlib.suppress(OSError):  # it may be a URL
+                os.close(os.open(str(file).removeprefix("file://"), os.O_RDONLY | os.O_NONBLOCK))
+
+    module.DataFilesList.__init__ = opening
