@@ -1,9 +1,8 @@
-"""Writes docs/reference.md, and the last table of docs/api.md: `python docs/make_reference.py`."""
+"""Writes docs/reference.md: `python docs/make_reference.py`."""
 
 import ast
 import json
 import re
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -127,37 +126,5 @@ def text() -> str:
     return "\n\n".join(parts) + "\n"
 
 
-def imported_names() -> dict[str, set[str]]:
-    """By module, the names of torchrig that the shipped experiments and examples use."""
-    found: dict[str, set[str]] = defaultdict(set)
-    for file in [*locations.EXPERIMENTS.glob("*.py"), *locations.BUNDLE.glob("examples/**/*.py")]:
-        nodes = list(ast.walk(ast.parse(file.read_text())))
-        for node in nodes:
-            if isinstance(node, ast.ImportFrom) and str(node.module).startswith("torchrig."):
-                for name in (alias.name for alias in node.names):
-                    path = locations.PACKAGE.parent / f"{node.module}/{name}".replace(".", "/")
-                    if path.with_suffix(".py").is_file():
-                        found[f"{node.module}.{name}"] |= _attributes(nodes, name)
-                    else:
-                        found[str(node.module)].add(name)
-    return found
-
-
-def _attributes(nodes: list[ast.AST], module: str) -> set[str]:
-    used = [node for node in nodes if isinstance(node, ast.Attribute)]
-    return {node.attr for node in used if getattr(node.value, "id", None) == module}
-
-
-def api_text() -> str:
-    page = Path(__file__).with_name("api.md").read_text()
-    rows = [
-        [f"`{module}`", ", ".join(f"`{name}`" for name in sorted(names))]
-        for module, names in sorted(imported_names().items())
-    ]
-    generated = f"{table(['Module', 'Names'], rows)}\n\n"
-    return re.sub(r"(?s)(?<=-->\n\n).*?(?=## )", lambda _: generated, page, count=1)
-
-
 if __name__ == "__main__":
     Path(__file__).with_name("reference.md").write_text(text())
-    Path(__file__).with_name("api.md").write_text(api_text())

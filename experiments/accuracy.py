@@ -6,7 +6,7 @@ end-to-end errors, which each layer inherits from those before it, are kept besi
 
 from collections import Counter
 from dataclasses import asdict
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import nn
@@ -21,7 +21,7 @@ from torchrig.hardware import devices
 from torchrig.models import catalog
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes
-from torchrig.params import File, InputShape, Model, Positive, Size
+from torchrig.params import Model, Positive
 from torchrig.profiling import profiler
 
 EXPECTED_S = {"smoke": 8, "quick": 15}
@@ -38,11 +38,6 @@ def run(
     ctx: Context,
     *,
     model: list[Model] = ["cyclegan"],
-    weights: File | None = None,
-    batch: Size | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     candidate: Model | None = None,
     autocast: Literal["auto", "none", "float16", "bfloat16"] = "auto",
     dtype: Literal["float32", "float16", "bfloat16"] | None = None,
@@ -64,12 +59,11 @@ def run(
     compile: Run the candidate under torch.compile.
     backend: Compile it with this backend, in place of `inductor`.
     """
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "seed": ctx.seed}
     several = not isinstance(model, str) and len(model) > 1
     backend = backend or ("inductor" if compile else None)
     _control(ctx)
-    for index, work in enumerate(catalog.load_each(model, SIZES[ctx.preset], **options)):
+    works = catalog.load_each(model, SIZES[ctx.preset], seed=ctx.seed, **ctx.model_options)
+    for index, work in enumerate(works):
         chosen = Candidate.named(work, candidate, ctx.device, autocast, dtype, backend, ctx.seed)
         ctx.table("Models", [work.describe()])
         ctx.progress(f"{work.name}: replaying each call")

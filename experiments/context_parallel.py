@@ -6,7 +6,7 @@ Dropout is off. Activation memory is what the forward pass saves for backward.
 """
 
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 from torchrig import Context
 from torchrig.models.workload import Sizes, Workload
@@ -17,7 +17,7 @@ from torchrig.parallel.context.lengths import at_each_length
 from torchrig.parallel.context.mixing import refuse_other_mixing
 from torchrig.parallel.mesh.layouts import MeshPlanner, mesh_of
 from torchrig.parallel.runner import measure_each, measure_strategies
-from torchrig.params import CheckArgs, File, InputShape, MeshSizes, Model, Optimizer, Positive, Size
+from torchrig.params import CheckArgs, MeshSizes, Model, Optimizer, Size
 
 RANKS = 2
 EVERY_GPU = True
@@ -31,11 +31,6 @@ def run(
     *,
     model: list[Model] = ["llama"],
     check_args: CheckArgs | None = None,
-    weights: File | None = None,
-    batch: Size | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     optimizer: Optimizer = "Adam",
     lengths: list[Size] | None = None,
     strategies: list[Literal["ring", "all_to_all"]] = ["ring", "all_to_all"],
@@ -64,9 +59,11 @@ def run(
             record_unsplit(ctx, own, labels)
             measure_strategies(ctx, own, layouts, baselines=[Baseline(labels=labels)])
 
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "optimizer": optimizer}
     sizes = SIZES[ctx.preset]
     tokens = max(lengths) if lengths else sizes.tokens + -sizes.tokens % runs
     sizes = replace(sizes, batch=shape.dp * shape.ep if shape else 1, tokens=tokens)
-    measure_each(ctx, large.load_each(ctx, model, sizes, check_args, **options), measure)
+    measure_each(
+        ctx,
+        large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options),
+        measure,
+    )

@@ -23,12 +23,9 @@ from torchrig.parallel.runner import measure_each, measure_strategies
 from torchrig.params import (
     CheckArgs,
     Count,
-    File,
-    InputShape,
     MeshSizes,
     Model,
     Optimizer,
-    Positive,
     Size,
 )
 
@@ -56,11 +53,6 @@ def run(
     *,
     model: list[Model] = ["mlp", "resnet18"],
     check_args: CheckArgs | None = None,
-    weights: File | None = None,
-    batch: Size | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     optimizer: Optimizer = "Adam",
     strategies: list[
         Literal["ddp", "zero1", "fsdp2", "ddp_autocast", "ddp_accumulate", "ddp_fp16_gradients"]
@@ -76,11 +68,11 @@ def run(
     workers: DataLoader processes for each rank, in the MLP's training run.
     steps: The length of that run's loss curve.
     """
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "optimizer": optimizer}
     if mesh:
         sizes = SIZES[ctx.preset].in_parts(ctx.world_size)
-        works = large.load_each(ctx, model, sizes, check_args, **options)
+        works = large.load_each(
+            ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options
+        )
         measure_each(ctx, works, lambda work: measure_on_mesh(ctx, work, mesh))
         return
     half = devices.autocast_dtype(ctx.device) if autocast == "auto" else getattr(torch, autocast)
@@ -96,7 +88,9 @@ def run(
     else:
         ctx.omit("the strategies and their controls", "one rank is only the baseline")
     sizes = SIZES[ctx.preset].in_parts(parts)
-    for work in large.load_each(ctx, model, sizes, check_args, **options):
+    for work in large.load_each(
+        ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options
+    ):
         if work.why_fixed:
             ctx.omit(work.name, f"its batch cannot be split: {work.why_fixed}")
             continue

@@ -5,14 +5,14 @@ unsplit model's. Dropout is off, and no token is dropped. Each step is also time
 dealt out evenly: the difference is the time lost to imbalance.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 from torchrig import Context
 from torchrig.models.workload import Sizes, Workload
 from torchrig.parallel import large
 from torchrig.parallel.mesh.layouts import MeshPlanner, mesh_of
 from torchrig.parallel.runner import measure_each, measure_strategies
-from torchrig.params import CheckArgs, File, InputShape, MeshSizes, Model, Optimizer, Positive, Size
+from torchrig.params import CheckArgs, MeshSizes, Model, Optimizer
 
 RANKS = 2
 EVERY_GPU = True
@@ -26,11 +26,6 @@ def run(
     *,
     model: list[Model] = ["moe"],
     check_args: CheckArgs | None = None,
-    weights: File | None = None,
-    batch: Size | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     optimizer: Optimizer = "Adam",
     experts: str | None = None,
     strategies: list[Literal["ep", "ep_fsdp2"]] = ["ep", "ep_fsdp2"],
@@ -54,7 +49,9 @@ def run(
                 layouts += planner.layouts(name, fsdp=name == "ep_fsdp2")
         measure_strategies(ctx, work, layouts)
 
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "optimizer": optimizer}
     sizes = SIZES[ctx.preset].in_parts(ctx.world_size)
-    measure_each(ctx, large.load_each(ctx, model, sizes, check_args, **options), measure)
+    measure_each(
+        ctx,
+        large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options),
+        measure,
+    )

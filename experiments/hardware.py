@@ -4,13 +4,12 @@ A setting is recommended only if the step's results still match and a second, fr
 confirms the gain. The largest batch comes from measured memory, never from a formula.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 from torchrig import Context
 from torchrig.hardware import devices
-from torchrig.models import catalog
 from torchrig.models.workload import Sizes, Workload, train_without_dropout
-from torchrig.params import File, InputShape, Model, Optimizer, Positive, Size
+from torchrig.params import Model, Optimizer, Positive, Size
 from torchrig.tuning.alignment import measure_alignment, measure_padding
 from torchrig.tuning.batch_search import memory_budget, search_batch_sizes
 from torchrig.tuning.settings import candidate_settings
@@ -32,11 +31,6 @@ def run(
     ctx: Context,
     *,
     model: list[Model] = ["mlp", "resnet18"],
-    weights: File | None = None,
-    batch: Size | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     optimizer: Optimizer = "Adam",
     parts: list[Literal["alignment", "tuning", "batch"]] = ["alignment", "tuning", "batch"],
     width: Size = 4096,
@@ -60,11 +54,8 @@ def run(
         measure_padding(ctx, hidden, 16 * sizes.batch)
     if "tuning" not in parts and "batch" not in parts:
         return
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "seed": ctx.seed}
-    for work in catalog.load_each(model, sizes, optimizer=optimizer, **options):
+    for work in ctx.models(model, sizes, optimizer=optimizer):
         train_without_dropout(work.module)
-        ctx.model(work)
         if "tuning" in parts:
             ctx.progress(f"{work.name}: settings")
             _tune(ctx, work, compile)

@@ -7,20 +7,20 @@ take turns in the same rounds. Decoding is greedy, and its cache is checked agai
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 import torch
 
 from torchrig import Context, Metric, Variant
+from torchrig.core.errors import RigError
 from torchrig.core.metrics import PEAK_MEMORY, THROUGHPUT
 from torchrig.core.record import Labels, warn
 from torchrig.hardware import devices
 from torchrig.inference.decoding import measure_decoding, without_labels
-from torchrig.models import catalog
 from torchrig.models.training import autocast_to
 from torchrig.models.workload import Sizes, Workload
-from torchrig.params import File, InputShape, Model, Positive, Size
+from torchrig.params import Model, Size
 from torchrig.timing.engine import Timings
 
 EXPECTED_S = {"smoke": 10, "quick": 60}
@@ -38,10 +38,6 @@ def run(
     ctx: Context,
     *,
     model: list[Model] = ["gpt", "llama"],
-    weights: File | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     batches: list[Size] = [1, 8, 32],
     autocast: Literal["none", "float16", "bfloat16"] = "none",
     new_tokens: Size = 32,
@@ -53,6 +49,8 @@ def run(
     new_tokens: Decoded after a prompt that fills the rest of the model's sequence; at most half.
     calls: The fewest at each batch. By default 100, if they take under a minute in all.
     """
+    if "batch" in ctx.configured:
+        raise RigError("`inference` has no one `batch`. Give the sizes to serve in `batches`.")
     if ctx.device.type == "xla":
         ctx.skip("Decoding has new shapes at every token, and XLA would compile for each.")
     half = None if autocast == "none" else getattr(torch, autocast)
@@ -63,11 +61,8 @@ def run(
         with torch.no_grad(), autocast_to(ctx.device, half), devices.torch_defaults():
             yield
 
-    options: dict[str, Any] = {"input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "seed": ctx.seed}
     works, batches = [], sorted(set(batches))
-    for work in catalog.load_each(model, SIZES[ctx.preset], **options):
-        ctx.model(work)
+    for work in ctx.models(model, SIZES[ctx.preset]):
         works.append(without_labels(work).copy(ctx.device))
         works[-1].module.eval()
     served = {

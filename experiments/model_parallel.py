@@ -5,7 +5,7 @@ Dropout is off. Micro-batching changes one device's speed too, so that is timed 
 prediction replays each schedule with the times that the stages take when no one waits or sends.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 from torchrig import Context
 from torchrig.core.errors import RigError
@@ -16,7 +16,7 @@ from torchrig.parallel.batch_split import survey_shares
 from torchrig.parallel.graph import CannotSplit
 from torchrig.parallel.pipeline.layouts import Balancer, over_two_devices, schedule_layouts
 from torchrig.parallel.runner import measure_each, measure_strategies
-from torchrig.params import CheckArgs, File, InputShape, Model, Optimizer, Positive, Size
+from torchrig.params import CheckArgs, Model, Optimizer, Size
 
 RANKS = 2
 EVERY_GPU = True
@@ -39,11 +39,6 @@ def run(
     *,
     model: list[Model] = ["mlp", "resnet50"],
     check_args: CheckArgs | None = None,
-    weights: File | None = None,
-    batch: Size | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     optimizer: Optimizer = "Adam",
     cuts: list[str] | None = None,
     balance: bool = False,
@@ -76,7 +71,9 @@ def run(
         baselines = [Baseline(count, labels={"micro_batches": count}) for count in counts]
         measure_strategies(ctx, work, layouts, baselines=baselines)
 
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "optimizer": optimizer}
     sizes = SIZES[ctx.preset].in_parts(*counts)
-    measure_each(ctx, large.load_each(ctx, model, sizes, check_args, **options), measure)
+    measure_each(
+        ctx,
+        large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options),
+        measure,
+    )

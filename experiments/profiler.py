@@ -7,7 +7,7 @@ On a GPU it also keeps memory snapshots, of its first steps and of an allocation
 """
 
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -15,9 +15,8 @@ from torchrig import Context
 from torchrig.core.metrics import PEAK_MEMORY
 from torchrig.core.record import OUT_OF_MEMORY, Labels, snapshot_name, trace_name
 from torchrig.hardware import devices
-from torchrig.models import catalog
 from torchrig.models.workload import Sizes, Workload
-from torchrig.params import File, InputShape, Model, Optimizer, Positive, Size
+from torchrig.params import Model, Optimizer, Size
 from torchrig.profiling import operators, phases, profiler, snapshots
 from torchrig.tuning.gpu_sized_models import large_llama
 from torchrig.worker import heap
@@ -31,11 +30,6 @@ def run(
     ctx: Context,
     *,
     model: list[Model] = ["transformer"],
-    weights: File | None = None,
-    batch: Size | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     optimizer: Optimizer = "Adam",
     modes: list[Literal["inference", "training"]] = ["inference", "training"],
     autocast: Literal["none", "float16", "bfloat16"] = "none",
@@ -50,9 +44,7 @@ def run(
         ctx.skip("torch's profiler sees only XLA's tracing, and not the compiled graph's work.")
     half = None if autocast == "none" else getattr(torch, autocast)
     devices.require_autocast(ctx.device, half)
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "seed": ctx.seed}
-    works = list(catalog.load_each(model, SIZES[ctx.preset], optimizer=optimizer, **options))
+    works = list(ctx.models(model, SIZES[ctx.preset], optimizer=optimizer))
     works += large_llama(ctx, optimizer)
     for work in works:
         ctx.model(work)

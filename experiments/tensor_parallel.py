@@ -7,7 +7,7 @@ Adam steps are compared in float32, and in float64 if the model runs in it. Drop
 
 from dataclasses import replace
 from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -23,7 +23,7 @@ from torchrig.parallel.runner import measure_each, measure_strategies
 from torchrig.parallel.tensor import linear, plans
 from torchrig.parallel.tensor.plans import Plan
 from torchrig.parallel.tensor.split import Split, refused_dtypes
-from torchrig.params import CheckArgs, File, InputShape, MeshSizes, Model, Optimizer, Positive, Size
+from torchrig.params import CheckArgs, MeshSizes, Model, Optimizer
 
 RANKS = 2
 EVERY_GPU = True
@@ -37,11 +37,6 @@ def run(
     *,
     model: list[Model] = ["transformer"],
     check_args: CheckArgs | None = None,
-    weights: File | None = None,
-    batch: Size | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     optimizer: Optimizer = "Adam",
     plan: dict[str, Literal["column", "row", "colwise", "rowwise"]] | None = None,
     strategies: list[Literal["own", "dtensor", "sequence", "mesh"]] = [
@@ -62,8 +57,6 @@ def run(
     sizes = replace(
         sizes, tokens=sizes.tokens + -sizes.tokens % ctx.world_size, shards=ctx.world_size
     )
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "optimizer": optimizer}
 
     def measure(work: Workload) -> None:
         if isinstance(work.module, TransformerBlock) and work.definition.endswith(" heads"):
@@ -75,7 +68,11 @@ def run(
 
     if mesh:
         sizes = sizes.in_parts(ctx.world_size // mesh["tp"] or 1)
-    measure_each(ctx, large.load_each(ctx, model, sizes, check_args, **options), measure)
+    measure_each(
+        ctx,
+        large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options),
+        measure,
+    )
 
 
 def _measure(ctx: Context, work: Workload, plan: Plan | None, strategies: list[str]) -> None:

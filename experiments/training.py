@@ -8,7 +8,7 @@ the model's matmuls, convolutions and attention, forward and backward, without r
 import gc
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -24,15 +24,14 @@ from torchrig.core.metrics import (
 )
 from torchrig.core.record import Row
 from torchrig.hardware import devices
-from torchrig.models import catalog
 from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.workload import Sizes, Workload
-from torchrig.params import File, InputShape, Model, Optimizer, Positive, Size
+from torchrig.params import PLAIN, Model, Optimizer, Positive
 from torchrig.profiling.uncounted import uncounted_shares, warn_of_uncounted
 from torchrig.timing.engine import Timings
 from torchrig.tuning.gpu_sized_models import is_small_card, large_llama
 from torchrig.tuning.mfu import MfuPeaks, mark_peak
-from torchrig.tuning.variants import PLAIN, Step, Variants
+from torchrig.tuning.variants import Step, Variants
 from torchrig.worker.context import BUDGET_S
 
 EXPECTED_S = {"smoke": 10, "quick": 15}
@@ -47,11 +46,6 @@ def run(
     ctx: Context,
     *,
     model: list[Model] = ["gpt", "llama"],
-    weights: File | None = None,
-    batch: Size | None = None,
-    input_shape: InputShape | None = None,
-    samples: Size | None = None,
-    tokens_per_sample: Positive | None = None,
     optimizer: list[Optimizer] = ["Adam"],
     variants: list[
         Literal[
@@ -76,7 +70,7 @@ def run(
     budget_s: For the timing. By default it follows the preset and the number of steps.
     """
     if is_small_card(ctx):
-        batch = batch or 2
+        ctx.model_options["batch"] = ctx.model_options["batch"] or 2
         if variants is None:
             ctx.omit("autocast and checkpointing", "this card is small. Ask for them in `variants`")
             variants = ["plain"]
@@ -85,9 +79,7 @@ def run(
     names: list[str] = [name for name in variants if name != PLAIN]
     half = devices.autocast_dtype(ctx.device) if autocast == "auto" else getattr(torch, autocast)
     first, *others = optimizer if isinstance(optimizer, list) else [optimizer]
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    options |= {"samples": samples, "tokens_per_sample": tokens_per_sample, "seed": ctx.seed}
-    works = catalog.load_each(model, SIZES[ctx.preset], optimizer=first, **options)
+    works = ctx.models(model, SIZES[ctx.preset], optimizer=first)
     optimizers, peaks = list(map(OptimizerChoice.of, others)), MfuPeaks(ctx)
     _measure(ctx, _steps(ctx, works, half, names, optimizers), peaks, budget_s)
     _measure(ctx, _steps(ctx, large_llama(ctx, first), half, [], []), peaks, budget_s)

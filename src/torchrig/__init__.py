@@ -3,8 +3,6 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from torchrig import moved
-
 if TYPE_CHECKING:
     from torchrig.accuracy.api import compare
     from torchrig.core.metrics import Metric
@@ -15,7 +13,7 @@ if TYPE_CHECKING:
     from torchrig.timing.engine import Variant, measure
     from torchrig.worker.context import Context
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Context",
     "Metric",
@@ -40,12 +38,10 @@ _HOMES = {
     "measure": "torchrig.timing.engine",
 }
 
-moved.install()
-
 
 def __getattr__(name: str) -> Any:
     if name == "testing":
         return import_module("torchrig.testing")
     if name not in _HOMES:
-        return moved.find("", name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

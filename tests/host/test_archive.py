@@ -10,6 +10,7 @@ import yaml
 from rocrate.rocrate import ROCrate
 from studies import ROOT, results, row, torchrig
 
+from torchrig import __version__
 from torchrig.core.errors import RigError
 from torchrig.report import diff
 from torchrig.results import archive_zip
@@ -132,9 +133,10 @@ def test_a_rerun_uses_the_archives_code_and_judges_each_claim_again(
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setenv("FACTOR", "4")
     files = members(archived.archive)
-    assert files["code/src/torchrig/__init__.py"].count(b'"0.1.0"') == 1
+    version = f'"{__version__}"'.encode()
+    assert files["code/src/torchrig/__init__.py"].count(version) == 1
     files["code/src/torchrig/__init__.py"] = files["code/src/torchrig/__init__.py"].replace(
-        b'"0.1.0"', b'"from the archive"'
+        version, b'"from the archive"'
     )
     output = torchrig(
         "verify", repacked(files, tmp_path / "a.zip", resign=True), "--rerun", status=1

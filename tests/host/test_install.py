@@ -197,8 +197,6 @@ def test_the_reference_is_current_and_every_link_leads_somewhere():
         runpy.run_path(str(ROOT / "docs/make_reference.py"))["text"]()
         == (ROOT / "docs/reference.md").read_text()
     )
-    api_text = runpy.run_path(str(ROOT / "docs/make_reference.py"))["api_text"]
-    assert api_text() == (ROOT / "docs/api.md").read_text()
     for page in PAGES:
         for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             assert (file := page.parent / target if target else page).exists(), (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from torchrig.models import language
+from torchrig.models.language import SwiGlu, llama
 
 
 class LeanGate(torch.autograd.Function):
@@ -25,7 +25,7 @@ class LeanGate(torch.autograd.Function):
         return gradient * up * (sigmoid + silu * (1 - sigmoid)), gradient * silu
 
 
-class LeanSwiGlu(language.SwiGlu):
+class LeanSwiGlu(SwiGlu):
     def forward(self, x: Tensor) -> Tensor:
         return self.down(LeanGate.apply(self.gate(x), self.up(x)))
 
@@ -33,7 +33,7 @@ class LeanSwiGlu(language.SwiGlu):
 def build(
     mlp: Literal["swiglu", "lean"] = "swiglu", width: int = 128, tokens: int = 32
 ) -> tuple[nn.Module, tuple[Tensor, Tensor]]:
-    model = language.llama(layers=2, width=width, heads=4, kv_heads=2, ffn=4 * width, vocab=512)
+    model = llama(layers=2, width=width, heads=4, kv_heads=2, ffn=4 * width, vocab=512)
     if mlp == "lean":
         for block in model.blocks:
             block.mlp = LeanSwiGlu(width, 4 * width)

@@ -53,8 +53,6 @@ class Verdict:
         """A sort key that is larger for a worse verdict."""
         return _BY_SEVERITY.index(self.verdict), self.score
 
-    gravity = severity  # its name in earlier releases
-
     def __str__(self) -> str:
         again = f", call {self.call + 1}" if self.call else ""
         who = f"{self.name or 'The model itself'} ({self.module}{again})"

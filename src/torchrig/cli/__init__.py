@@ -19,7 +19,6 @@ from torchrig.cli.init_command import init
 from torchrig.cli.memory_command import memory
 from torchrig.cli.report_command import report
 from torchrig.cli.script_command import script
-from torchrig.cli.shared import Html as Html
 from torchrig.cli.shared import print_lines
 from torchrig.cli.trace_command import trace
 from torchrig.cli.verify_command import verify

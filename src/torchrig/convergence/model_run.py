@@ -30,7 +30,7 @@ from torchrig.parallel.data import replica
 from torchrig.parallel.graph import CannotSplit
 from torchrig.parallel.tensor import plans
 from torchrig.parallel.tensor.split import Split
-from torchrig.params import SCRIPT, split_model
+from torchrig.params import ONE_DEVICE, SCRIPT, split_model
 from torchrig.tuning.settings import Setting, Tuned
 from torchrig.tuning.variants import options_of
 from torchrig.worker.context import Context
@@ -73,7 +73,7 @@ def train_model(
     half: torch.dtype,
 ) -> Curve | None:
     """Return the curve on rank 0. On a single device, the other ranks are idle."""
-    is_split = strategy not in (None, ranks.ONE_DEVICE)
+    is_split = strategy not in (None, ONE_DEVICE)
     if ctx.rank and not is_split:
         return None
     work = _with_real_learning_rate(work)

@@ -15,9 +15,9 @@ BUNDLED = (
 
 # Everything here is part of every result's fingerprint. Nothing else in the package is.
 WORKER_SIDE = (
-    *("__init__.py", "moved.py", "params.py", "self_test.py", "strategies.py", "testing.py"),
+    *("__init__.py", "experiment.py", "params.py", "self_test.py", "strategies.py", "testing.py"),
     *("accuracy", "checks", "convergence", "core", "forecasting", "hardware", "inference"),
-    *("models", "parallel", "profiling", "released", "roofline", "sandbox", "script", "timing"),
+    *("models", "parallel", "profiling", "roofline", "sandbox", "script", "timing"),
     *("kernels", "torch_internals", "tuning", "worker"),
 )
 # The code that decides what a report holds.

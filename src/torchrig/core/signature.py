@@ -10,6 +10,15 @@ from typing import Any
 
 from torchrig.core.errors import RigError
 
+# The keys of an entry that `ctx.models` applies, with their types.
+MODEL_OPTIONS = {
+    "weights": "File",
+    "batch": "Size",
+    "input_shape": "InputShape",
+    "samples": "Size",
+    "tokens_per_sample": "Positive",
+}
+
 
 @dataclass(frozen=True)
 class Parameter:
@@ -36,6 +45,9 @@ class Signature:
     tables: dict[str, Any] = field(default_factory=dict)
     every_gpu: bool = False  # the file's EVERY_GPU: under `full`, also run on up to all GPUs
     has_arms: bool = False  # the file's ARMS: each arm and seed is a job of its own
+    implied: tuple[
+        str, ...
+    ] = ()  # the model options among `parameters` that `run` does not declare
 
     def has(self, name: str, kind: str) -> bool:
         return name in self.parameters and self.parameters[name].is_of(kind)
@@ -54,8 +66,11 @@ def read_signature(path: Path) -> Signature:
     if run is None or not (run.args.posonlyargs or run.args.args):
         raise RigError(f"{path} must define a function run(ctx, ...) at its top level.")
     parameters = dict(list(_parameters(run).items())[1:])
+    implied = _implied_parameters(tree, parameters)
+    parameters |= implied
     return Signature(
         parameters=parameters,
+        implied=tuple(implied),
         takes_any=run.args.kwarg is not None,
         ranks=_constant(tree, "RANKS", 1, path),
         every_gpu=_constant(tree, "EVERY_GPU", False, path),
@@ -139,6 +154,18 @@ def _parameters(function: ast.FunctionDef) -> dict[str, Parameter]:
     defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults, *args.kw_defaults]
     pairs = zip([*positional, *args.kwonlyargs], defaults, strict=True)
     return {arg.arg: Parameter(arg.annotation, default) for arg, default in pairs}
+
+
+def _implied_parameters(tree: ast.Module, declared: dict[str, Parameter]) -> dict[str, Parameter]:
+    """Only a file that uses `ctx.models` takes the model options. Any other would ignore them."""
+    attributes = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
+    if attributes.isdisjoint({"ctx.models", "ctx.model_options"}):
+        return {}
+    return {
+        name: Parameter(ast.parse(f"{kind} | None", mode="eval").body, ast.Constant(None))
+        for name, kind in MODEL_OPTIONS.items()
+        if name not in declared
+    }
 
 
 def _literal_defaults(tree: ast.Module, parameters: dict[str, Parameter]) -> dict[str, Any]:

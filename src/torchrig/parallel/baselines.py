@@ -10,6 +10,7 @@ from torchrig.models.tensor_values import dtype_name
 from torchrig.models.training import Trainer
 from torchrig.parallel import ranks
 from torchrig.parallel.rank_group import RankGroup
+from torchrig.params import ONE_DEVICE
 from torchrig.timing.engine import Timings, Variant
 from torchrig.worker.context import Context
 
@@ -27,7 +28,7 @@ class Baseline:
     def name(self) -> str:
         if self.all_cores:
             return ranks.ALL_CORES
-        name = ranks.ONE_DEVICE
+        name = ONE_DEVICE
         if self.chunks > 1:
             name += ", micro-batched"
         if self.autocast:

@@ -30,11 +30,6 @@ class Timed:
     is_large: bool = False
     first: tuple[dict[str, Any], list[float]] | None = None  # that one's labels and times
 
-    @property
-    def team(self) -> RankGroup[Any]:
-        """The name that `group` was released under."""
-        return self.group
-
     def seconds(self, step: str | Baseline = STEP) -> list[float]:
         """The time in each round, of one of its own steps or of a baseline."""
         return self.timings.samples[step if isinstance(step, Baseline) else (self.layout, step)]

@@ -13,7 +13,7 @@ from torchrig.core.record import Check, Row
 from torchrig.core.spec import rank_counts
 from torchrig.hardware import devices
 from torchrig.parallel.traffic import Traffic, mismatch
-from torchrig.params import ONE_DEVICE as ONE_DEVICE
+from torchrig.params import ONE_DEVICE
 from torchrig.timing.engine import Timings, Variant
 from torchrig.torch_internals.fake_process_group import fake_backend
 from torchrig.worker import verdicts

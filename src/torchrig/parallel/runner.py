@@ -22,6 +22,7 @@ from torchrig.parallel.graph import CannotSplit
 from torchrig.parallel.layout import Build, Layout, Timed
 from torchrig.parallel.protocol import STEP, ParallelStrategy
 from torchrig.parallel.rank_group import RankGroup
+from torchrig.params import ONE_DEVICE
 from torchrig.timing.engine import Variant
 from torchrig.torch_internals.lookup import MissingInTorch
 from torchrig.worker import heap
@@ -176,7 +177,7 @@ class _Runner:
     def _fitting(self, layouts: Sequence[Layout]) -> list[Layout]:
         budget, kept = large.memory_budget(self.ctx), []
         whole = large.why_not(large.state_bytes(self.work), budget, is_sharded=False)
-        self.ctx.omit(f"{ranks.ONE_DEVICE} for {self.work.name}", str(whole))
+        self.ctx.omit(f"{ONE_DEVICE} for {self.work.name}", str(whole))
         for layout in layouts:
             is_sharded = layout.build_checked is not None
             if reason := large.why_not(layout.state_bytes, budget, is_sharded=is_sharded):

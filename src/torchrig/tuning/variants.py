@@ -19,7 +19,7 @@ from torchrig.models.flop_counter import FlopCount
 from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload, train_without_dropout
-from torchrig.params import PLAIN as PLAIN
+from torchrig.params import PLAIN
 from torchrig.timing.engine import Variant
 from torchrig.tuning.emulation import would_overrun
 from torchrig.tuning.setting_check import SettingCheck

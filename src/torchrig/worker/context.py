@@ -18,8 +18,9 @@ from torchrig.core.metrics import COMPILE_TIME, RECOMPILATIONS, TIME, TIME_RATIO
 from torchrig.core.record import Check, Record, Row, blank, free_name, row_key, warn
 from torchrig.core.spec import PROGRESS
 from torchrig.hardware import devices
+from torchrig.models import catalog
 from torchrig.models.flop_counter import count_flops
-from torchrig.models.workload import Workload
+from torchrig.models.workload import Sizes, Workload
 from torchrig.timing.device_clocks import device_clock
 from torchrig.timing.engine import Timings, Variants, measure
 from torchrig.worker import verdicts
@@ -56,6 +57,7 @@ class Context:
     hosts: Sequence[str] = ("localhost",)  # that the ranks run on, in equal shares
     ends_at: float = math.inf  # the time.time() at which timeout_s ends the job
     checkouts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by commit's name
+    model_options: dict[str, Any] = field(default_factory=dict)  # the entry's, for catalog.load
 
     def record(
         self,
@@ -219,6 +221,19 @@ class Context:
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Add to a table of facts that are not single numbers, such as shapes."""
         self.found["tables"].setdefault(name, []).extend(plain(rows))
+
+    def models(
+        self, model: str | Sequence[str], sizes: Sizes | None = None, *, optimizer: Any = None
+    ) -> Iterator[Workload]:
+        """Build each model on the CPU in turn, with its batch, and list it in the record.
+
+        This applies the entry's `weights`, `batch`, `input_shape`, `samples`, `tokens_per_sample`
+        and `model_args`. `sizes` gives a built-in model's batch where the entry does not.
+        """
+        options: dict[str, Any] = self.model_options | {"seed": self.seed, "optimizer": optimizer}
+        for work in catalog.load_each(model, sizes or Sizes(), **options):
+            self.model(work)
+            yield work
 
     def model(self, work: Workload) -> None:
         """List a model in the table of models, and say what is unknown or unusual in its batch."""

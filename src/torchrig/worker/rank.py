@@ -23,7 +23,7 @@ from torchrig.core import locations, parent_watchdog, record, secret_values, sou
 from torchrig.core.errors import RigError
 from torchrig.core.files import from_strict_json, to_strict_json, write_json
 from torchrig.core.record import Record, blank
-from torchrig.core.signature import Signature, read_signature
+from torchrig.core.signature import MODEL_OPTIONS, Signature, read_signature
 from torchrig.core.spec import NO_GPUS, Spec
 from torchrig.hardware import devices, gpu_watch
 from torchrig.params import DefinedModel
@@ -177,6 +177,7 @@ def _run_experiment(spec: Spec, ctx: Context) -> None:
         for name, parameter in inspect.signature(run).parameters.items()
         if parameter.default is not parameter.empty
     }
+    defaults |= dict.fromkeys(signature.implied)
     params = signature.presets.get(ctx.preset, {}) | from_strict_json(spec.params)
     ctx.found["params"], ctx.configured = defaults | params, frozenset(spec.params)
     model_args = params.pop("model_args", {}) if signature.takes_model_args else {}
@@ -186,7 +187,8 @@ def _run_experiment(spec: Spec, ctx: Context) -> None:
             params[name] = _defined(
                 ctx.found["params"][name], from_strict_json(spec.models), model_args
             )
-    run(ctx, **params)
+    ctx.model_options = {name: (defaults | params).get(name) for name in MODEL_OPTIONS}
+    run(ctx, **{name: value for name, value in params.items() if name not in signature.implied})
     if ctx.rendezvous:
         ctx.rendezvous.leave()
     devices.synchronize(ctx.device)  # a queued kernel's error belongs to this run

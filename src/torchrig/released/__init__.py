@@ -1,1 +1,0 @@
-"""Names that earlier releases offered, as thin adapters over today's code. See moved.py."""
