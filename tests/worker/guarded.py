@@ -21,7 +21,7 @@ def snapshot(folder):
     def state(path):
         status = path.lstat()
         content = path.read_bytes() if path.is_file() else None
-        return content, status.st_mode, status.st_mtime_ns, status.st_nlink, status.st_uid
+        return content, status.st_mode, status.st_mtime_ns, status.st_nlink, status.st_ctime_ns
 
     return {path: state(path) for path in folder.rglob("*")}
 

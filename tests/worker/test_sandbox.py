@@ -8,6 +8,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import venv
 from pathlib import Path
 
 import guarded
@@ -139,6 +140,94 @@ def test_a_large_file_is_not_copied_to_be_read_renamed_or_replaced(folder, guard
     assert int(sizes.split()[0]) < 1024
 
 
+LAUNCHERS = {
+    "a script's own path": "echo '#!/bin/sh -e\necho $0 $2' > t; chmod +x t; ./t a b",
+    "a new interpreter": 'ln -s /bin/sh s; echo "#!$PWD/s\necho ran" > t; chmod +x t; ./t',
+    "links in a tar file": "tar cf a.tar latest runs; mkdir x; tar xf a.tar -C x; cat x/latest",
+    "a named pipe": "mkfifo pipe; echo through > pipe & cat pipe",
+    "a lock": "flock log.txt sh -c 'exec 9> log.txt; flock -n 9 || echo held'",
+    "the umask": "umask 077; mkdir a; touch b; stat -c %a a b",
+    "a file that is moved while open": 'exec 3> a; mv a "$TMPDIR"; echo late >&3; cat "$TMPDIR/a"',
+    "its own output": "echo first; echo second > /dev/stderr",
+    "file flags": "chattr +d log.txt 2> /dev/null || true",
+}
+PROGRAMS = {
+    "a socket in its own TMPDIR": """
+        import multiprocessing.connection as mc, os, socket
+        with mc.Listener("socket") as server, socket.socket(socket.AF_UNIX) as client:
+            client.connect("socket")
+            client.send(b"hello")
+            print(os.read((accepted := server.accept()).fileno(), 5))
+        print(os.path.exists("socket"))
+    """,
+    "a generated module": """
+        import importlib.util, time
+        importlib.util.find_spec("absent"), time.sleep(0.02)
+        open("generated.py", "w").write("print('generated')")
+        import generated
+    """,
+    "removing while listing": """
+        import os
+        open("runs/x.tmp", "w").close()
+        names = [e.name for e in os.scandir("runs") if e.name != "x.tmp" or os.remove(e)]
+        print(sorted(names))
+    """,
+    "an old descriptor": """
+        import os
+        old = os.open("log.txt", os.O_RDONLY)
+        open("log.txt", "w").write("new")
+        os.fchmod(old, 0o600)
+        print(open("log.txt").read())
+    """,
+    "signals": """
+        import os, signal
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
+        print(all(os.path.exists("log.txt") and os.listdir("runs") for _ in range(2000)))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """,
+}
+
+
+@pytest.mark.parametrize("guard", ["overlay", "redirect"], indirect=True)
+@pytest.mark.parametrize("case", [*LAUNCHERS, *PROGRAMS])
+def test_an_awkward_command_prints_what_it_prints_alone(folder, guard, case, tmp_path_factory):
+    launcher = LAUNCHERS.get(case, f"{sys.executable} job.py")
+    write(folder, {"run.sh": launcher, "job.py": PROGRAMS.get(case, "")})
+    copy = shutil.copytree(folder, tmp_path_factory.mktemp("alone") / "work", symlinks=True)
+    variables = os.environ | {"TMPDIR": str(copy.parent)}
+    alone = subprocess.check_output(
+        ["bash", "-eu", "run.sh"], cwd=copy, env=variables, stderr=subprocess.STDOUT, text=True
+    )
+    assert Trial(folder, "bash -eu run.sh").succeeded().output == alone
+
+
+def test_the_hooks_stay_out_of_an_environment_that_a_new_link_leads_to(folder, guard):
+    venv.create(environment := folder.parent / "environment")
+    code = f"""
+        ln -s {environment} .venv
+        PYTHONPATH= .venv/bin/python -c 'import sys; print("torchrig" in sys.modules)'
+    """
+    assert run_shell(folder, code).succeeded().output.split() == ["True"]
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "mkdir -p outputs/1; cd outputs/1; cat ../../data/train.bin",
+        "ln -s data linked; cat linked/train.bin",
+        'ln -s "$PWD/data" "$TMPDIR/staged"; cd "$TMPDIR"; cat staged/train.bin',
+        "ln data/train.bin other; cat other",
+        "mv data moved; cat moved/train.bin",
+        "touch new; mv -n new data/train.bin || true; cat data/train.bin",
+        "dd if=/dev/null of=data/train.bin conv=excl,notrunc || cat data/train.bin",
+    ],
+)
+def test_a_read_is_seen_under_any_name(folder, guard, launcher):
+    read = run_shell(folder, launcher).succeeded().summary["use"]["read"]
+    assert str(folder / "data/train.bin") in read
+
+
 def test_a_long_listing_is_whole_and_can_be_abandoned(folder, guard):
     write(folder / "many", {f"file-with-a-long-name-{i}": "" for i in range(1500)})
     code = """
@@ -172,15 +261,15 @@ def test_native_writers_and_loader_workers_run_and_memory_is_guarded_too(folder,
 
 def test_only_known_caches_are_really_written(folder, guard, tmp_path_factory, monkeypatch):
     home = tmp_path_factory.mktemp("home")
-    write(home, {".triton/old": "", ".cache/mine/last.pt": "real", "scratch/last.pt": "real"})
-    (home / ".triton/trap").symlink_to(home / "scratch/last.pt")
+    write(home, {".triton/old": "", ".cache/mine/last.pt": "real", "rlhf/last.pt": "real"})
+    (home / ".triton/trap").symlink_to(home / "rlhf/last.pt")
     monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("HF_HUB_CACHE", str(home / "scratch"))  # which is no cache alone
+    monkeypatch.setenv("HF_HUB_CACHE", str(home / "rlhf"))  # which is no cache alone
     for name in ("XDG_CACHE_HOME", "TORCH_HOME", "TRITON_CACHE_DIR"):
         monkeypatch.delenv(name, raising=False)
     code = """
         mkdir -p ~/.cache/torch/hub
-        echo new | tee ~/.triton/{new,trap} ~/.cache/torch/hub/new ~/{.cache/mine,scratch}/last.pt
+        echo new | tee ~/.triton/{new,trap} ~/.cache/torch/hub/new ~/{.cache/mine,rlhf}/last.pt
     """
     run_shell(folder, code).succeeded()
     contents = {str(p.relative_to(home)): p.read_text() for p in home.rglob("*") if p.is_file()}
@@ -346,7 +435,7 @@ def test_an_ordinary_user_saves_in_a_shared_folder_also_without_namespaces(
         ([guarded.SECCOMP], ROTATES, "user-overlay", "step-9000"),
         ([guarded.SECCOMP, *NO_NAMESPACES], ROTATES, "read-only", "step-9000"),
         ([guarded.PTRACE], "mkdir new; cd new", "redirect", "work/new"),
-        ([], "mkfifo pipe", "redirect", "work/pipe"),
+        ([], "mknod disk b 7 0", "redirect", "work/disk"),
     ],
 )
 def test_a_write_that_cannot_be_set_aside_is_denied_by_name(

@@ -8,8 +8,6 @@ from typing import Any
 
 from torchrig.core import installed_files
 
-_STARTS_EMPTY = os.O_TRUNC | os.O_EXCL
-
 
 class FileUse:
     """A file that the job made before it read it is no input, and so is left out."""
@@ -19,21 +17,23 @@ class FileUse:
         self._made: set[str] = set()
         self._written: set[str] = set()
         self._listed: set[str] = set()
+        self._old_names: dict[str, str] = {}  # by the links and new names that the job has made
         self.is_complete = True  # false if some program's reads could not be seen
 
     def note_open(self, path: str, flags: int) -> None:
         """`path` is absolute. This runs for every file that is opened, so it touches no disk."""
         if path.startswith("/proc/") or flags & os.O_PATH:
             return
-        if flags & os.O_DIRECTORY:
-            self._listed.add(path)
-            return
-        if flags & os.O_ACCMODE != os.O_RDONLY:
-            self._written.add(path)
-        if flags & _STARTS_EMPTY:
-            self._made.add(path)
-        elif flags & os.O_ACCMODE != os.O_WRONLY and path not in self._made:
-            self._read.setdefault(path, time.time())
+        self._note(path, flags)
+        if self._old_names and (old_name := self._old_name(path)):
+            self._note(old_name, flags)
+
+    def note_new_name(self, new: str, old: str, *, replaces: bool = False) -> None:
+        """Note a link or a rename. It may fail, so a later read counts for both names."""
+        self._written.add(new)
+        if replaces and old in self._written and old not in self._read:
+            self._made.add(new)
+        self._old_names[os.path.normpath(new)] = self._old_name(old) or old
 
     def summary(self, study: str, *, writes_are_real: bool = True) -> dict[str, Any]:
         """Describe the user's files among them, for `joined`.
@@ -49,6 +49,28 @@ class FileUse:
         folders = {os.path.dirname(path) for path in read}
         listed = folders.intersection(map(_normal, list(self._listed)))
         return {"read": read, "listed": sorted(listed), "is_complete": self.is_complete}
+
+    def _note(self, path: str, flags: int) -> None:
+        if flags & os.O_DIRECTORY:
+            self._listed.add(path)
+            return
+        if flags & os.O_ACCMODE != os.O_RDONLY:
+            self._written.add(path)
+        if flags & os.O_EXCL:  # this fails if the file is there, and so says nothing of it
+            return
+        if flags & os.O_TRUNC:
+            self._made.add(path)
+        elif flags & os.O_ACCMODE != os.O_WRONLY and path not in self._made:
+            self._read.setdefault(path, time.time())
+
+    def _old_name(self, path: str) -> str | None:
+        """What `path` was called before the job linked or renamed it, or a folder above it."""
+        path = start = os.path.normpath(path)
+        while start:
+            if start in self._old_names:
+                return self._old_names[start] + path.removeprefix(start)
+            start = start.rpartition("/")[0]
+        return None
 
 
 def joined(summaries: Iterable[Mapping[str, Any]]) -> dict[str, Any]:

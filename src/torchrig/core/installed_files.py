@@ -14,7 +14,7 @@ _SYSTEM = (
     *("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/nix", "/proc", "/sbin"),
     *("/snap", "/sys", "/usr/bin", "/usr/include", "/usr/lib", "/usr/lib64", "/usr/libexec"),
     *("/usr/sbin", "/usr/share", "/usr/local/bin", "/usr/local/lib", "/usr/local/nvidia"),
-    *("/var/cache", "/var/lib/sss", "/var/run"),
+    *("/usr/local/sbin", "/var/cache", "/var/lib/sss", "/var/run"),
 )
 _MORE_OF_THE_SYSTEM = re.compile(
     r"/usr/local/cuda|/opt/(rocm|intel|nvidia)|/(dev(?!/shm)|run(?!/media))(/|$)"
@@ -23,7 +23,9 @@ _TOOLS_AT_HOME = (
     *(".cache/fontconfig", ".cache/matplotlib", ".cache/pip", ".cache/uv", ".conda"),
     *(".config/git", ".fonts", ".local/share/fonts", ".pyenv", ".terminfo"),
 )
-_STATE = re.compile(r"\.git|\.snakemake|__pycache__|(site|dist)-packages|.*\.(dist|egg)-info")
+_STATE = re.compile(
+    r"\.git|\.snakemake|__pycache__|python3\.\d+t?|(site|dist)-packages|.*\.(dist|egg)-info"
+)
 _PARTS_OF_AN_INSTALLATION = {"bin", "etc", "include", "lib", "lib64", "libexec", "share", "ssl"}
 
 # Each cache has a variable that moves it, and a usual place.
@@ -40,7 +42,13 @@ _CACHES = {
     "TORCH_HUB": "{TORCH_HOME}/hub",
     "TRITON_CACHE_DIR": "~/.triton",
 }
-_NAME_OF_A_CACHE = re.compile("cache|hugging|hf|hub|triton|inductor|extensions", re.IGNORECASE)
+# Such as `hf`, `.cache`, `hf_home` and `triton-cache`, but not `rlhf` or `hf-runs`.
+_NAME_OF_A_CACHE = re.compile(
+    r"\.?((c?cache|hf|hugging[-_]?face|hub|triton|inductor|torch[-_]extensions)"
+    r"|((hf|hugging[-_]?face|torch|triton|(torch)?inductor|cuda|datasets?|models?|hub)[-_]?)+"
+    r"(cache|home|hub|datasets)|torchinductor_[\w.@-]+)",
+    re.IGNORECASE,
+)
 
 
 def is_users(path: str, study: str) -> bool:
@@ -50,6 +58,8 @@ def is_users(path: str, study: str) -> bool:
     """
     folder, name = os.path.split(path)
     if name in ("pyvenv.cfg", ".gitconfig", temporary_folders.LOCK):
+        return False
+    if folder == f"{study}/bin" and re.fullmatch(r"python[\d.]*", name):
         return False
     if folder == str(locations.EXPERIMENTS) and name.endswith(".py"):
         return False  # torchrig reads all of these to list its experiments
@@ -65,7 +75,9 @@ def _holds_users_files(folder: str, study: str) -> bool:
     is_of_the_system = _is_within_any(folder, _SYSTEM + tools) or _MORE_OF_THE_SYSTEM.match(folder)
     if is_of_the_system and not is_within(folder, study):
         return False
-    return not any(map(_is_part_of_an_installation, (Path(folder), *Path(folder).parents)))
+    # After `python -m venv .`, the study's own bin/ and etc/ are still the user's.
+    above = [each for each in (Path(folder), *Path(folder).parents) if str(each.parent) != study]
+    return not any(map(_is_part_of_an_installation, above))
 
 
 @cache
@@ -86,7 +98,7 @@ def known_caches(study: str) -> tuple[str, ...]:
 
     def from_variable(variable: str, usual: str) -> str:
         given = os.environ.get(variable, "")
-        return given if _NAME_OF_A_CACHE.search(Path(given).name) else usual
+        return given if _NAME_OF_A_CACHE.fullmatch(Path(given).name) else usual
 
     homes = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or "~/.cache"}
     homes["HF_HOME"] = from_variable("HF_HOME", "{XDG_CACHE_HOME}/huggingface".format(**homes))

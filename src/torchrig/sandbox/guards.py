@@ -9,12 +9,13 @@ import shutil
 from pathlib import Path
 
 from torchrig.core.spec import GUARD_VARIABLE
-from torchrig.sandbox.kernel import landlock, seccomp, system_calls
+from torchrig.sandbox.kernel import landlock, mounts, seccomp, system_calls
 from torchrig.sandbox.layout import SHARED_MEMORY, Layout
 from torchrig.sandbox.overlay import Overlays
 from torchrig.sandbox.reads import WATCHED_OPERATIONS
 from torchrig.sandbox.redirect import changes
-from torchrig.sandbox.redirect.calls import Denied, RedirectedCalls
+from torchrig.sandbox.redirect.calls import RedirectedCalls
+from torchrig.sandbox.redirect.restarts import Denied
 from torchrig.sandbox.redirect.view import View
 
 # What these start or copy runs elsewhere, as no child of the command, and so outside any guard.
@@ -43,11 +44,15 @@ class Guard:
                 return seccomp.intercept(WATCHED_OPERATIONS)
         return None
 
-    def back_up(self) -> None:
-        """Run in the supervisor, before it starts the command's first process."""
+    def prepare(self) -> None:
+        """Run in the supervisor, before the command starts. It may raise as `enter` does."""
 
     def answer(self, call: seccomp.Call) -> None:
         call.proceed()
+
+    def as_seen(self, folder: str) -> str:
+        """The command's name for a folder that it has open, given the kernel's."""
+        return folder
 
     def add_file(self, thread: int, path: str, text: str) -> None:
         """Make a file appear for the command alone, if this guard can."""
@@ -73,7 +78,11 @@ class Overlay(Guard):
         return super().enter()
 
     def add_file(self, thread: int, path: str, text: str) -> None:
-        Path(f"/proc/{thread}/root{os.path.realpath(path)}").write_text(text)
+        if thread == os.getpid():
+            Path(path).write_text(text)
+            return
+        with open(mounts.create_in_root_of(thread, path), "w") as file:
+            file.write(text)
 
     def written(self) -> dict[str, str]:
         return self._overlays.written()
@@ -93,7 +102,7 @@ class Redirect(Guard):
         self._view = View(layout)
         self._calls = RedirectedCalls(self._view)
 
-    def back_up(self) -> None:
+    def prepare(self) -> None:
         """With Landlock, not even a mistake of the supervisor's can reach a real file."""
         if not seccomp.can_intercept():
             raise OSError("seccomp has no listener to give")
@@ -107,6 +116,9 @@ class Redirect(Guard):
 
     def answer(self, call: seccomp.Call) -> None:
         self._calls.answer(call)
+
+    def as_seen(self, folder: str) -> str:
+        return self._view.path_of(folder)
 
     def add_file(self, thread: int, path: str, text: str) -> None:
         location = self._view.locate(thread, "/", path, follow=False, for_writing=True)

@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from torchrig.core import sources
 from torchrig.core.files import to_strict_json
 from torchrig.core.record import snapshot_name
-from torchrig.sandbox import cached_reads, saves
+from torchrig.sandbox import cached_reads, saves, signals
 from torchrig.sandbox.import_hooks import after_import
 from torchrig.sandbox.layout import (
     ARTIFACTS,
@@ -38,13 +38,14 @@ def settings() -> dict[str, Any]:
 
 def activate() -> None:
     """Note this process's source files, and start the observer once torch is there."""
-    if CHANNEL not in os.environ:
+    if CHANNEL not in os.environ or not channel().is_dir():
         return
     faulthandler.register(DUMP_STACK, _append_to(STACKS), all_threads=False)
     noted = _append_to(SOURCES)
     sources.watch(lambda *note: os.write(noted, f"{json.dumps(note)}\n".encode()))
     if sys.argv and Path(sys.argv[0]).is_file():
         sources.note_script(sys.argv[0])
+    signals.restart_interrupted_calls()
     saves.install()
     cached_reads.install()
     observer, options = settings()["observer"], settings()["options"]

@@ -49,7 +49,8 @@ class Overlays:
         temporary = [layout.temporary] if self._as_ordinary_user else []
         for folder in (layout.channel, *temporary, *layout.caches):
             mounts.bind(folder, self._root + folder)
-        for folder in (layout.copies, layout.copies_in_memory):  # entering these would be a loop
+        # An overlay refuses to show its own upper layers, so any harmless folder hides them.
+        for folder in (layout.copies, layout.copies_in_memory):
             mounts.bind_read_only(layout.temporary, self._root + folder)
         for program in unusable:
             mounts.bind(os.devnull, self._root + program)

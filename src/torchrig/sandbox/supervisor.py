@@ -28,7 +28,7 @@ from torchrig.sandbox import guards, reads
 from torchrig.sandbox.commit import Checkout
 from torchrig.sandbox.kernel import libc, seccomp
 from torchrig.sandbox.layout import CHANNEL, DENIALS, STARTUP, SUMMARY, Layout
-from torchrig.sandbox.redirect.calls import Denied
+from torchrig.sandbox.redirect.restarts import Denied
 
 _POLL_S = 0.02
 _STDIN = 0
@@ -50,8 +50,9 @@ class Order:
 
 
 class Supervisor:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, output: int) -> None:
         self.order = order
+        self._output = output  # a pipe, for the command
         self.guard = guards.Guard(order.layout)
         self._listener: seccomp.Listener | None = None
         self._use = FileUse()
@@ -61,7 +62,10 @@ class Supervisor:
     def run(self) -> int:
         """Run the command, write the summary, and return its exit status as a shell would."""
         libc.call("prctl", libc.PR_SET_CHILD_SUBREAPER, 1)  # so that a daemon stays below us
-        pid = self._start()
+        try:
+            pid = self._start()
+        finally:
+            os.close(self._output)
         if pid is None:
             self._write_summary({"guard": None})
             return 1
@@ -82,7 +86,7 @@ class Supervisor:
                 continue
             self.guard = kind(self.order.layout)
             try:
-                self.guard.back_up()
+                self.guard.prepare()
             except OSError:
                 continue
             ours, theirs = socket.socketpair()
@@ -107,6 +111,8 @@ class Supervisor:
         try:
             socket.send_fds(to_supervisor, [b"."], [] if listener is None else [listener])
             os.setsid()
+            for stream in (sys.stdout, sys.stderr):
+                os.dup2(self._output, stream.fileno())
             parent_watchdog.die_with_parent()
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
@@ -157,7 +163,7 @@ class Supervisor:
         self._has_started |= call.operation == "execute"
         if not self._has_started:
             return
-        path = reads.note(self._use, call)
+        path = reads.note(self._use, call, self.guard.as_seen)
         if call.operation == "open" and path.endswith(_PACKAGE_FOLDERS):
             self._hook(call.thread, path)
         elif call.operation == "execute" and self.guard.name != "off":
@@ -200,7 +206,13 @@ def main() -> int:
     order = Order(**fields | {"checkout": checkout, "layout": Layout(**fields["layout"])})
     # Landlock confines a thread, and this one must stay free to remove the trial's folders.
     with ThreadPoolExecutor(max_workers=1) as thread:
-        status = thread.submit(Supervisor(order).run).result()
+        # The output is a pipe, since `echo > /dev/stderr` would empty a file.
+        from_command, to_us = os.pipe()
+        running = thread.submit(Supervisor(order, to_us).run)
+        while output := os.read(from_command, 2**16):
+            sys.stdout.buffer.write(output)
+            sys.stdout.buffer.flush()
+        status = running.result()
     has_input = select.select([sys.stdin], [], [], 0)[0]
     if has_input and not sys.stdin.buffer.read(1):  # the job has died
         for folder in (order.layout.folder, order.layout.copies_in_memory):

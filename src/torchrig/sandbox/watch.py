@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from torchrig.core.file_use import FileUse
-from torchrig.sandbox import reads
+from torchrig.sandbox import reads, signals
 from torchrig.sandbox.kernel import seccomp
 
 _ADDRESS = "TORCHRIG_WATCH"  # this variable names the worker's socket
@@ -64,6 +64,7 @@ def start() -> None:
     socket.send_fds(connection, [b"."], [listener])
     os.close(listener)
     _to_worker = connection
+    signals.restart_interrupted_calls()
 
 
 def summary() -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import struct
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +11,12 @@ from torchrig.sandbox.kernel import libc
 
 _NEW_MOUNT_NAMESPACE, _NEW_USER_NAMESPACE = 0x20000, 0x10000000
 _READ_ONLY, _REMOUNT, _BIND, _MOVE, _RECURSIVE, _PRIVATE = 1, 0x20, 0x1000, 0x2000, 0x4000, 0x40000
+_OPENAT2, _RESOLVE_IN_ROOT = 437, 0x10
 _LOCKED_FLAGS = 0x2 | 0x4 | 0x8  # nosuid, nodev and noexec, which a remount must repeat
 
 
 @dataclass(frozen=True)
 class Mount:
-    path: str
     file_system: str
     is_read_only: bool
 
@@ -26,7 +27,7 @@ def visible_mounts() -> dict[str, Mount]:
     for line in os.fsdecode(Path("/proc/self/mounts").read_bytes()).splitlines():
         _, escaped, file_system, options, *_ = line.split(" ")
         path = re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), escaped)
-        mounts[path] = Mount(path, file_system, "ro" in options.split(","))
+        mounts[path] = Mount(file_system, "ro" in options.split(","))
     return mounts
 
 
@@ -63,6 +64,19 @@ def overlay(lower: str, upper: str, work: str, target: str, options: str) -> Non
             stack.callback(os.close, descriptor)
             options += f",{name}=/proc/self/fd/{descriptor}"
         libc.call("mount", "overlay", target, "overlay", 0, options)
+
+
+def create_in_root_of(pid: int, path: str) -> int:
+    """Create a file where another process sees `path`, and return a descriptor of it.
+
+    A plain path through /proc/PID/root would follow an absolute link out, to the real files.
+    """
+    root = os.open(f"/proc/{pid}/root", os.O_PATH)
+    how = struct.pack("3Q", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, _RESOLVE_IN_ROOT)
+    try:
+        return libc.call("syscall", _OPENAT2, root, path, how, len(how))
+    finally:
+        os.close(root)
 
 
 def make_root(folder: str) -> None:

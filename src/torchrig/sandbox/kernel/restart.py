@@ -1,12 +1,14 @@
-"""Has a paused thread make its system call again, with another path.
+"""Has a paused thread make its system call again, with other arguments.
 
-No process can change another's working folder, or run a program for it. So for `chdir` and
-`execve`, the thread is stopped with ptrace for a moment, and one of its registers is changed.
+No process can change another's working folder, run a program for it or bind its socket. So for such
+calls, the thread is stopped with ptrace for a moment, and its registers are changed. They are not
+changed back, which the C library's wrappers of these calls do not expect either.
 """
 
 import ctypes
 import os
 import struct
+from collections.abc import Callable
 
 from torchrig.sandbox.kernel import libc
 from torchrig.sandbox.kernel.seccomp import Call
@@ -17,32 +19,56 @@ _GENERAL_REGISTERS = 1
 _ERESTARTNOINTR = 513  # the kernel's own code for "make this call again"
 _ANY_THREAD = 0x40000000
 _RED_ZONE_BYTES = 128  # below the stack pointer, which a function may be using
-# The number of registers, and the places of the stack pointer and of the first two arguments.
-_COUNT, _STACK_POINTER, _ARGUMENTS = (27, 19, (14, 13)) if MACHINE == "x86_64" else (34, 31, (0, 1))
+_REGISTER_COUNT = 27 if MACHINE == "x86_64" else 34
+_STACK_POINTER = 19 if MACHINE == "x86_64" else 31
+_ARGUMENT_REGISTERS = (14, 13, 12) if MACHINE == "x86_64" else (0, 1, 2)
 
 
-def with_path(call: Call, path: str) -> None:
-    """Answer `call` by restarting it. This raises OSError, unanswered, if ptrace is forbidden."""
+class Stack:
+    """The free part of the thread's stack, which holds what the new arguments point to."""
+
+    def __init__(self, call: Call, pointer: int) -> None:
+        self._call = call
+        self._address = pointer - _RED_ZONE_BYTES
+
+    def push(self, data: bytes) -> int:
+        self._address = (self._address - len(data)) // 8 * 8
+        self._call.write(self._address, data)
+        return self._address
+
+    def push_text(self, text: str) -> int:
+        return self.push(os.fsencode(text) + b"\0")
+
+
+NewArguments = Callable[[Stack], dict[str, int]]
+
+
+def with_arguments(call: Call, new_arguments: NewArguments) -> dict[str, int]:
+    """Answer `call` by restarting it, and return the arguments that were changed.
+
+    This raises PermissionError, with the call unanswered, if ptrace is forbidden.
+    """
     libc.call("ptrace", _SEIZE, call.thread, 0, 0)
     libc.call("ptrace", _INTERRUPT, call.thread, 0, 0)
     call.fail(_ERESTARTNOINTR)
     _, status = os.waitpid(call.thread, _ANY_THREAD)
     if not os.WIFSTOPPED(status):
-        return
+        return {}
     try:
-        _point_at(call, os.fsencode(path) + b"\0")
+        return _change_registers(call, new_arguments)
     finally:
         stopped_by_us = status >> 16
         libc.call("ptrace", _DETACH, call.thread, 0, 0 if stopped_by_us else os.WSTOPSIG(status))
 
 
-def _point_at(call: Call, path: bytes) -> None:
-    registers = (ctypes.c_uint64 * _COUNT)()
+def _change_registers(call: Call, new_arguments: NewArguments) -> dict[str, int]:
+    registers = (ctypes.c_uint64 * _REGISTER_COUNT)()
     vector = ctypes.create_string_buffer(
         struct.pack("PN", ctypes.addressof(registers), ctypes.sizeof(registers))
     )
     libc.call("ptrace", _GET_REGISTERS, call.thread, _GENERAL_REGISTERS, vector)
-    address = registers[_STACK_POINTER] - _RED_ZONE_BYTES - len(path)
-    call.write(address, path)
-    registers[_ARGUMENTS[call.position_of("path")]] = address
+    arguments = new_arguments(Stack(call, registers[_STACK_POINTER]))
+    for name, value in arguments.items():
+        registers[_ARGUMENT_REGISTERS[call.position_of(name)]] = value
     libc.call("ptrace", _SET_REGISTERS, call.thread, _GENERAL_REGISTERS, vector)
+    return arguments

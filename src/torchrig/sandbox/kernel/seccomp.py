@@ -31,7 +31,7 @@ _Instruction = tuple[int, int, int, int]  # code, steps to skip if true, and if 
 _SET_MODE_FILTER = 1
 _KEEP_SPECULATION = 0x04  # older kernels would otherwise slow the process down, against Spectre
 _NEW_LISTENER = 0x08
-_IGNORE_SIGNALS = 0x20  # while a call is being answered; since Linux 5.19
+_FINISH_RECEIVED_CALLS = 0x20  # even if a signal comes meanwhile; since Linux 5.19
 
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _NOTIFICATION = struct.Struct("QI4xi12x6q")  # id, thread, call's number, arguments
@@ -59,7 +59,7 @@ def intercept(operations: Collection[str], *, is_exhaustive: bool = False) -> in
 
     libc.give_up_privileges()
     try:
-        return install(_NEW_LISTENER | _KEEP_SPECULATION | _IGNORE_SIGNALS)
+        return install(_NEW_LISTENER | _KEEP_SPECULATION | _FINISH_RECEIVED_CALLS)
     except OSError:
         return install(_NEW_LISTENER | _KEEP_SPECULATION)
 
@@ -74,6 +74,12 @@ def _filter(operations: Collection[str], is_exhaustive: bool) -> list[_Instructi
         (_IF_AT_LEAST, 0, 1, system_calls.FIRST_UNKNOWN),
         (_RETURN, 0, 0, unknown),
     ]
+    if is_exhaustive:
+        requests = [(_LOAD, 0, 0, _ARGUMENTS + 8)]
+        for request in system_calls.SET_FLAGS_REQUESTS:
+            requests += [(_IF_EQUAL, 0, 1, request), (_RETURN, 0, 0, _NO_SUCH_CALL)]
+        requests.append((_RETURN, 0, 0, _ALLOW))
+        program += [(_IF_EQUAL, 0, len(requests), system_calls.IOCTL), *requests]
     for number in system_calls.UNSUPPORTED:
         program += [(_IF_EQUAL, 0, 1, number), (_RETURN, 0, 0, unknown)]
     for number, call in system_calls.BY_NUMBER.items():
@@ -184,6 +190,10 @@ class Call:
         descriptor = self.number(argument)
         link = "cwd" if descriptor == AT_FDCWD else f"fd/{descriptor}"
         return os.readlink(f"/proc/{self.thread}/{link}")
+
+    def umask(self) -> int:
+        with open(f"/proc/{self.thread}/status", "rb") as status:
+            return int(re.findall(rb"Umask:\s*(\d+)", status.read())[0], 8)
 
     def read(self, argument: str, size: int) -> bytes:
         """Read the memory that an argument points to. It may end before `size` bytes."""

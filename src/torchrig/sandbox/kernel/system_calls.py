@@ -16,6 +16,9 @@ AT_EMPTY_PATH = 0x1000
 MACHINE = os.uname().machine
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # as seccomp names them
 SECCOMP = 317 if MACHINE == "x86_64" else 277
+IOCTL = 16 if MACHINE == "x86_64" else 29
+# With these requests, `chattr` changes a file that is open only for reading.
+SET_FLAGS_REQUESTS = (0x40086602, 0x401C5820)
 # Later calls may change files in ways that this table does not know. The first is setxattrat.
 FIRST_UNKNOWN = 463
 # These reach files behind the table's back: openat2, io_uring_setup and open_by_handle_at.
@@ -47,8 +50,8 @@ def _define(
 _define("open", 2, None, "open", "path flags mode")
 _define("openat", 257, 56, "open", "folder path flags mode")
 _define("creat", 85, None, "open", "path mode", flags=os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-_define("execve", 59, 221, "execute", "path")
-_define("execveat", 322, 281, "execute", "folder path")
+_define("execve", 59, 221, "execute", "path arguments")
+_define("execveat", 322, 281, "execute", "folder path arguments")
 _define("rename", 82, None, "rename", "path new_path")
 _define("renameat", 264, 38, "rename", "folder path new_folder new_path")
 _define("renameat2", 316, 276, "rename", "folder path new_folder new_path flags")
@@ -76,9 +79,10 @@ _define("link", 86, None, "link", "path new_path")
 _define("linkat", 265, 37, "link", "folder path new_folder new_path flags")
 _define("symlink", 88, None, "symlink", "target path")
 _define("symlinkat", 266, 36, "symlink", "target folder path")
-_define("mknod", 133, None, "make_special_file", "path")
-_define("mknodat", 259, 33, "make_special_file", "folder path")
+_define("mknod", 133, None, "make_special_file", "path mode")
+_define("mknodat", 259, 33, "make_special_file", "folder path mode")
 _define("bind", 49, 200, "bind", "socket address size")
+_define("connect", 42, 203, "connect", "socket address size")
 _define("truncate", 76, 45, "truncate", "path length")
 
 _define("chmod", 90, None, "set_mode", "path mode")

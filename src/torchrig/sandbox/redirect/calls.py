@@ -12,7 +12,7 @@ import stat
 import struct
 from collections.abc import Callable
 
-from torchrig.sandbox.kernel import libc, restart, system_calls
+from torchrig.sandbox.kernel import libc, system_calls
 from torchrig.sandbox.kernel.libc import os_error
 from torchrig.sandbox.kernel.seccomp import Call
 from torchrig.sandbox.kernel.system_calls import (
@@ -23,33 +23,27 @@ from torchrig.sandbox.kernel.system_calls import (
 )
 from torchrig.sandbox.redirect import changes
 from torchrig.sandbox.redirect.listings import Listings
+from torchrig.sandbox.redirect.restarts import Denied, Restarted, Restarts
 from torchrig.sandbox.redirect.view import Location, View, is_folder, is_named_file
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _RENAME_NOREPLACE = 1
 _STAT_BYTES = 144 if system_calls.MACHINE == "x86_64" else 128
 _STATX_BYTES, _STATFS_BYTES = 256, 120
-
-
-class Denied(Exception):
-    """A change that cannot be set aside. The text says what it was."""
-
-
-class _Restarted(Exception):
-    """The call has been answered, and the thread will make it again."""
+_MODIFIED_IN_STAT, _MODIFIED_IN_STATX = 88, 112  # the offset of a file's time
 
 
 class RedirectedCalls:
     def __init__(self, view: View) -> None:
         self.view = view
         self._listings = Listings(view)
-        self._restarted_threads: set[int] = set()
+        self._restarts = Restarts(view)
 
     def answer(self, call: Call) -> None:
         """Answer the call, or raise Denied and leave that to the caller."""
         try:
-            result = getattr(self, call.operation)(call)
-        except _Restarted:
+            result = None if self._restarts.is_ours(call) else getattr(self, call.operation)(call)
+        except Restarted:
             return
         except OSError as error:
             call.fail(error.errno or errno.EIO)
@@ -60,51 +54,47 @@ class RedirectedCalls:
             call.succeed(result)
 
     def open(self, call: Call) -> int | None:
-        flags, mode = call.number("flags"), call.number("mode")
+        flags = call.number("flags")
         must_be_new = flags & os.O_CREAT and flags & os.O_EXCL
         follow = not (flags & os.O_NOFOLLOW or must_be_new)
         is_writing = bool(flags & _WRITING) and not flags & os.O_PATH
         location = self._locate(call, follow=follow, for_writing=is_writing)
         if location.is_unchanged and (not is_writing or self._is_in_place(location)):
             return None
-        if flags & os.O_PATH:  # such a descriptor cannot be handed over
-            flags &= os.O_DIRECTORY | os.O_CLOEXEC | os.O_NOFOLLOW
-
-        def open_stored(stored: str) -> int:
-            return os.open(stored, flags, mode)
-
-        if must_be_new or (flags & os.O_CREAT and not location.exists()):
-            descriptor = changes.create(self.view, location, open_stored)
-        elif flags & os.O_TMPFILE == os.O_TMPFILE:
-            descriptor = open_stored(os.path.dirname(self.view.free_place(location)))
-        elif flags & (_WRITING & ~os.O_CREAT) and _is_file(location):
+        if must_be_new or (is_writing and flags & os.O_CREAT and not location.exists()):
+            os.umask(call.umask())
+            return changes.create(self.view, location, lambda stored: _open_for(call, stored))
+        if is_writing and flags & os.O_TMPFILE == os.O_TMPFILE:
+            return _open_for(call, os.path.dirname(self.view.free_place(location)))
+        if is_writing and _is_file(location):
             keep_content = not flags & os.O_TRUNC
-            descriptor = open_stored(self.view.writable(location, keep_content=keep_content))
-        elif location.is_unchanged:  # it exists, and is a device, or is not to be written
-            location.existing()
+            return _open_for(call, self.view.writable(location, keep_content=keep_content))
+        if location.is_unchanged:  # a device or a named pipe, or a folder, which the kernel refuses
             return None
-        else:
-            descriptor = open_stored(self._never_blocking(location))
-        try:
-            return call.give(descriptor, flags)
-        finally:
-            os.close(descriptor)
+        if not (_is_file(location) or is_folder(location.existing())):
+            # We could not hand over a descriptor of a link, and opening a named pipe would block.
+            self._restarts.with_stored_path(call, location)
+        return _open_for(call, location.existing())
 
     def stat(self, call: Call) -> int | None:
         location = self._locate(call)
-        if location.is_unchanged:
+        changed_at_ns = self.view.changed_at_ns.get(location.stored or "")
+        if location.is_unchanged and changed_at_ns is None:
             return None
         stored, flags = location.existing(), call.number("flags")
         buffer = ctypes.create_string_buffer(_STATX_BYTES)
-        if call.name == "statx":
-            size = _STATX_BYTES
-            _system_call("statx", AT_FDCWD, stored, flags, call.number("mask"), buffer)
-        elif call.name == "statfs":
-            size = _STATFS_BYTES
+        if call.name == "statfs":
             _system_call("statfs", stored, buffer)
+            call.write(call.wide("buffer"), buffer.raw[:_STATFS_BYTES])
+            return 0
+        if call.name == "statx":
+            size, modified = _STATX_BYTES, _MODIFIED_IN_STATX
+            _system_call("statx", AT_FDCWD, stored, flags, call.number("mask"), buffer)
         else:
-            size = _STAT_BYTES
+            size, modified = _STAT_BYTES, _MODIFIED_IN_STAT
             _system_call("newfstatat", AT_FDCWD, stored, buffer, flags)
+        if changed_at_ns:  # Python's imports go by a folder's time
+            struct.pack_into("qq", buffer, modified, *divmod(changed_at_ns, 10**9))
         call.write(call.wide("buffer"), buffer.raw[:size])
         return 0
 
@@ -140,18 +130,18 @@ class RedirectedCalls:
         return len(data)
 
     def set_working_folder(self, call: Call) -> None:
-        if call.thread in self._restarted_threads:
-            self._restarted_threads.remove(call.thread)
-            return
         location = self._locate(call)
-        if not location.is_unchanged and not self._is_edited_script(call, location):
-            self._restart(call, location.existing())
+        if not location.is_unchanged:
+            self._restarts.with_stored_path(call, location)
 
-    execute = set_working_folder
+    def execute(self, call: Call) -> None:
+        location = self._locate(call)
+        if not location.is_unchanged:
+            self._restarts.execute(call, location)
 
     def make_folder(self, call: Call) -> int:
-        mode = call.number("mode")
-        return self._create(call, lambda stored: os.mkdir(stored, mode))
+        os.umask(call.umask())
+        return self._create(call, lambda stored: os.mkdir(stored, call.number("mode")))
 
     def symlink(self, call: Call) -> int:
         return self._create(call, lambda stored: os.symlink(call.text("target"), stored))
@@ -217,18 +207,21 @@ class RedirectedCalls:
     def set_attribute(self, call: Call) -> None:
         raise os_error(errno.ENOTSUP)  # as on a file system without extended attributes
 
-    def make_special_file(self, call: Call) -> None:
-        self._require_in_place(self._locate_entry(call), "a named pipe or a device")
+    def make_special_file(self, call: Call) -> int:
+        if not stat.S_ISFIFO(call.number("mode")):
+            raise Denied(f"making a device at {self.view.path_at(self._locate_entry(call))}")
+        return self._create(call, os.mkfifo)
 
     def bind(self, call: Call) -> None:
-        address = call.read("address", call.number("size"))
-        (family,) = struct.unpack_from("H", address)
-        path = os.fsdecode(address[2:].partition(b"\0")[0])
-        if family == socket.AF_UNIX and path:
-            location = self.view.locate(
-                call.thread, call.folder(), path, follow=False, for_writing=True
-            )
-            self._require_in_place(location, "a socket")
+        location = self._locate_socket(call)
+        if location and not (location.is_unchanged and self._is_in_place(location)):
+            stored = changes.create(self.view, location, str)  # it is the kernel that makes it
+            self._restarts.with_socket_at(call, location, stored)
+
+    def connect(self, call: Call) -> None:
+        location = self._locate_socket(call)
+        if location and not location.is_unchanged:
+            self._restarts.with_socket_at(call, location, location.existing())
 
     def _locate(self, call: Call, *, follow: bool = True, for_writing: bool = False) -> Location:
         path = call.path
@@ -258,10 +251,13 @@ class RedirectedCalls:
     def _is_in_place(self, location: Location) -> bool:
         return self.view.layout.is_written_in_place(os.path.join(location.folder, location.name))
 
-    def _require_in_place(self, location: Location, what: str) -> None:
-        if not (location.is_unchanged and self._is_in_place(location)):
-            path = os.path.join(self.view.path_of(location.folder), location.name)
-            raise Denied(f"making {what} at {path}. Make it under $TMPDIR")
+    def _locate_socket(self, call: Call) -> Location | None:
+        """Only a Unix socket with a path has a location."""
+        address = call.read("address", call.number("size"))
+        path = os.fsdecode(address[2:].partition(b"\0")[0])
+        if not (path and address.startswith(struct.pack("H", socket.AF_UNIX))):
+            return None
+        return self.view.locate(call.thread, call.folder(), path, follow=True, for_writing=True)
 
     def _create(self, call: Call, make: Callable[[str], None]) -> int:
         changes.create(self.view, self._locate_entry(call), make)
@@ -273,41 +269,23 @@ class RedirectedCalls:
         if location.is_unchanged and self._is_in_place(location):
             return None
         stored = location.existing()
-        if _is_file(location):
+        if _is_file(location) and self.view.is_current(location):
             set_on(self.view.writable(location))
         elif self.view.is_copy(stored) or self._is_in_place(location):
             set_on(stored)
         return 0
 
-    def _never_blocking(self, location: Location) -> str:
-        """Opening a named pipe would wait for a process that is itself waiting for an answer."""
-        stored = location.existing()
-        if stat.S_ISFIFO(os.lstat(stored).st_mode):
-            raise Denied(f"opening the named pipe {stored} by a path that the command has changed")
-        return stored
 
-    def _is_edited_script(self, call: Call, location: Location) -> bool:
-        """Whether the kernel would start the right interpreter, which then opens the new text.
-
-        That keeps the script's own path as its `$0`.
-        """
-        real = os.path.join(call.folder(), call.path)
-        if call.operation != "execute" or not os.access(real, os.X_OK):
-            return False
-        with open(real, "rb") as old, open(location.existing(), "rb") as new:
-            first_line = old.readline(256)
-            return first_line.startswith(b"#!") and first_line == new.readline(256)
-
-    def _restart(self, call: Call, stored: str) -> None:
-        try:
-            restart.with_path(call, stored)
-        except PermissionError:
-            raise Denied(
-                f"entering or running {call.path}, which the command has made itself, since "
-                "ptrace is forbidden here"
-            ) from None
-        self._restarted_threads.add(call.thread)
-        raise _Restarted
+def _open_for(call: Call, stored: str) -> int:
+    """Open a file as the call asks, and return the descriptor that the command then has of it."""
+    flags = call.number("flags")
+    if flags & os.O_PATH:  # such a descriptor cannot be handed over
+        flags &= os.O_DIRECTORY | os.O_CLOEXEC
+    descriptor = os.open(stored, flags, call.number("mode"))
+    try:
+        return call.give(descriptor, flags)
+    finally:
+        os.close(descriptor)
 
 
 def _is_file(location: Location) -> bool:

@@ -57,6 +57,9 @@ def rename(view: View, old: Location, new: Location) -> None:
     new = new._replace(stored=None)
     if is_from_real:
         create(view, new, lambda copy: shutil.move(stored, copy))
+    elif is_to_real and view.is_copy(stored):  # it may be open, and must stay the same file
+        view.put(old, None)
+        create(view, new, lambda real: shutil.move(stored, real))
     elif is_to_real:
         create(view, new, lambda real: shutil.copy2(stored, real, follow_symlinks=False))
         remove(view, old, as_folder=False)

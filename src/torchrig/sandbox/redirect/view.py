@@ -11,6 +11,7 @@ import os
 import re
 import shutil
 import stat
+import time
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -59,6 +60,7 @@ class _Folder(NamedTuple):
 class View:
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
+        self.changed_at_ns: dict[str, int] = {}  # by folder, whose own time does not move
         self._numbers = itertools.count()
         self._changes: dict[str, dict[str, str | None]] = {}  # by folder, and then by name
         self._places: dict[str, tuple[str, str]] = {}  # the inverse, giving a folder and a name
@@ -90,20 +92,28 @@ class View:
 
     def path_of(self, stored: str) -> str:
         """The path under which the command sees what is stored there."""
-        if stored == "/":
+        if stored in ("/", "") or not self._places:
             return stored
         folder, name = self._place_of(stored)
         return os.path.join(self.path_of(folder), name)
 
+    def path_at(self, location: Location) -> str:
+        return os.path.join(self.path_of(location.folder), location.name)
+
+    def is_current(self, location: Location) -> bool:
+        """Whether the name still stands for what is stored there. An open file's may not."""
+        changes = self._changes.get(location.folder, {})
+        return changes.get(location.name, location.stored) == location.stored
+
     def has_changes(self, folder: str) -> bool:
-        return bool(self._changes.get(folder))
+        return folder in self._changes
 
     def entries(self, folder: str) -> dict[str, int]:
         """List a stored folder, with the type of each entry as `stat.S_IFMT` gives it."""
         with os.scandir(folder) as real_entries:
             types = {entry.name: _type_of(entry) for entry in real_entries}
         for name, stored in self._changes.get(folder, {}).items():
-            if stored is None:
+            if stored is None or not os.path.lexists(stored):  # a socket goes by its stored path
                 types.pop(name, None)
             else:
                 types[name] = stat.S_IFMT(os.lstat(stored).st_mode)
@@ -115,14 +125,18 @@ class View:
 
     def written(self) -> dict[str, str]:
         """Map the path of each file that the command has written to where it is stored."""
-        files = [path for path in self._places if self.is_copy(path) and not is_folder(path)]
+        files = [
+            path
+            for path in self._places
+            if self.is_copy(path) and (os.path.isfile(path) or os.path.islink(path))
+        ]
         return {self.path_of(stored): stored for stored in files}
 
     def free_place(self, location: Location) -> str:
         """Name a place among the copies for a new entry at `location`."""
         is_in_memory = is_within(self.path_of(location.folder), SHARED_MEMORY)
         copies = self.layout.copies_in_memory if is_in_memory else self.layout.copies
-        return f"{copies}/{next(self._numbers)}-{location.name[-50:]}"
+        return f"{copies}/{next(self._numbers)}-{location.name[-20:]}"
 
     def writable(self, location: Location, *, keep_content: bool = True) -> str:
         """Return where a file can be changed, after copying it if it is a real one."""
@@ -145,6 +159,7 @@ class View:
             del self._places[location.stored]
         changes = self._changes.setdefault(folder, {})
         changes[name] = stored
+        self.changed_at_ns[folder] = time.time_ns()
         if stored is not None:
             self._places[stored] = folder, name
         elif not os.path.lexists(os.path.join(folder, name)):
