@@ -173,7 +173,7 @@ def test_the_example_study_runs(example):
 def test_the_docs_configs_are_valid(example, text):
     shutil.copytree(ROOT / "examples/new-block/models", example.path / "models", dirs_exist_ok=True)
     shutil.copy(ROOT / "examples/script/train.py", example.path)
-    example.write("norm.py", "")
+    example.write("norm.py", "").write("prompts.txt", "").write("data/tiny/0.txt", "")
     for name in ("new", "old"):
         (example.path / "traces" / name).mkdir(parents=True, exist_ok=True)
     example.config(

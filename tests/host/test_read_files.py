@@ -25,7 +25,7 @@ def run(ctx, *, files: list[Data] = []):
     subprocess.run(["bash", "-c", ". ./env.inc; cat ../elsewhere/notes.yaml public/a.txt"])
     sqlite3.connect("table.db").execute("select 1 from sqlite_master")
     numpy.memmap("large.bin", mode="r")
-    for name in glob.glob("shards/*.bin") + [f"images/{i}.png" for i in range(70)]:
+    for name in glob.glob("shards/*/*.bin") + [f"images/{i}.png" for i in range(70)]:
         open(name).close()
     open("made.txt", "w").close(), open("made.txt").close()
     ctx.record("answer", 1)
@@ -40,7 +40,7 @@ FILES = {
     "public/a.txt": "a",
     "public/deep/b.txt": "b",
     "table.db": "",
-    "shards/0.bin": "",
+    "shards/a/0.bin": "",
     "unread.txt": "",
 } | {f"images/{i}.png": "" for i in range(70)}
 
@@ -71,8 +71,9 @@ def why_stale(folder):
     ("edited", "said"),
     [
         *((name, name) for name in ("settings/small.py", "env.inc", "table.db", "large.bin")),
-        ("shards/0.bin", "shards/0.bin"),
-        ("shards/new.bin", "shards/*.bin"),
+        ("shards/a/0.bin", "shards/a/0.bin"),
+        ("shards/a/new.bin", "shards/a/*.bin"),
+        ("shards/more/1.bin", "shards/*"),
         ("images/3.png", "images/*.png"),
         ("public/deep/new.txt", "model or data files"),
         *((name, None) for name in ("unread.txt", "made.txt", "shards/notes.md", "new.json")),
@@ -98,7 +99,7 @@ def test_the_archive_holds_code_settings_and_declared_data_and_lists_the_rest(me
         "patients.json",
         "table.db",
         "large.bin",
-        "shards/0.bin",
+        "shards/a/0.bin",
     }
     for name, entry in listed.items():
         assert entry["digest"] == hashlib.sha256((measured.path / name).read_bytes()).hexdigest()
@@ -139,10 +140,11 @@ def test_where_the_kernel_cannot_watch_every_file_of_the_study_counts(folder):
 
 @pytest.mark.slow
 def test_what_a_launcher_sources_and_a_script_executes_counts_and_is_rerun(folder):
-    folder.write("run.sh", "source width\nPYTHONPATH=. python train.py").write("width", "W=4")
+    folder.write("run.sh", "#!/bin/bash\nsource width\nPYTHONPATH=. python train.py")
+    (folder.write("width", "W=4").path / "run.sh").chmod(0o755)
     sample = "exec(open('tune.txt').read())\nimport runpy\nrunpy.run_module(NAME, None, '__main__')"
     folder.write("train.py", sample).write("tune.txt", "NAME = 'torchrig.script.sample'")
-    folder.config("peak_tflops: {float32: 1}\nexperiments: {script: {commands: {a: bash run.sh}}}")
+    folder.config("peak_tflops: {float32: 1}\nexperiments: {script: {commands: {a: ./run.sh}}}")
     folder.run("report", "archive")
     assert set(folder.record("script")["reads"]) == {"run.sh", "width", "tune.txt"}
     torchrig("verify", next(folder.results.glob("archives/*.zip")), "--rerun", torch=True)
@@ -159,6 +161,12 @@ def test_what_a_launcher_sources_and_a_script_executes_counts_and_is_rerun(folde
         ("answers.json", '{"rows": [{"patient": 1}]}', False),
         ("people.yaml", "# all of them\n- name: a", False),
         ("notes.txt", "To be, or not to be", False),
+        ("data/confidential/a.json", '{"a": 1}', False),
+        ("zero_shot_eval.json", '[{"batch": 1}]', False),
+        ("diagnoses.json", '{"p001": "flu", "p002": "none"}', False),
+        ("patients.yaml", "alice: {age: 44}\nbob: {age: 45}", False),
+        ("run.json", '{"n":3,"fast":true}', True),
+        ("small.yaml", "model:\n  name: gpt\n  n_layer: 2", True),
         ("table.csv", "a,b\n1,2", False),
     ],
 )

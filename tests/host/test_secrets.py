@@ -68,6 +68,12 @@ def test_what_only_sounds_like_a_secret_stays(command):
     assert entry_of(commands={"a": command}) == ({"commands": {"a": command}}, {})
 
 
+def test_a_services_key_needs_no_name_in_a_command():
+    entry, secrets = entry_of(commands={"a": f"python train.py hf_{'aB' * 17} --pw {KEY}"})
+    assert entry["commands"]["a"] == "python train.py {secret:KEY} --pw {secret:PW}"
+    assert len(secrets) == 2
+
+
 def test_other_keys_of_the_config_lose_their_secrets_too():
     settings = Settings(
         experiments={"a": {"api_key": KEY, "sweep": {"hf_token": ["first1", "second2"]}}},
@@ -93,6 +99,17 @@ def test_other_keys_of_the_config_lose_their_secrets_too():
         ("a.py", 'os.environ["OPENAI_API_KEY"] = "{}"'),
         ("a.py", 'parser.add_argument("--hf-token", type=str, default="{}")'),
         ("a.py", 'HF_TOKEN: str = "{}"'),
+        ("a.yaml", "api_key: >-\n  {}"),
+        ("a.yaml", "api_keys:\n  openai: {}"),
+        ("a.yaml", "env:\n- name: WANDB_API_KEY\n  value: {}"),
+        ("a.json", '{{\n\t"password":\n\t\t"{}"}}'),
+        ("a.py", 'OPENAI_API_KEY = (\n    "{}"\n)'),
+        ("a.py", 'HF_TOKEN = os.getenv("HF_TOKEN") or "{}"'),
+        ("a.py", 'os.system("export HF_TOKEN={}; ls")'),
+        ("run.sh", "wandb login --relogin {}"),
+        ("run.sh", "curl -s -u me:{} host"),
+        ("run.sh", "wget 'https://host/file?sv=1&sig={}'"),
+        ("run.sh", "export WANDB_API_KEY=${{WANDB_API_KEY:-{}}}"),
         ("hf_token.txt", "{}\n"),
         ("secrets.yaml", "wandb: {}"),
         ("a.csv", "postgres://me:{}@host/db"),
@@ -116,6 +133,11 @@ def test_a_services_key_is_found_with_no_name_in_a_large_file(tmp_path, key):
         ("a.py", 'api_key = os.environ["API_KEY"]\nlogin(token=args.token, password=pw2check)'),
         ("a.py", 'token = token_ids2[0]\nstate = {"key": "conv1_weight", "pad_token": "[PAD]"}'),
         ("a.py", 'def f(hf_token: str = None):\n    """hf_token: The token for the Hub."""'),
+        ("a.py", 'print("HF_TOKEN:", os.environ.get("HF_TOKEN", "not set"), "Password: ", end="")'),
+        ("a.py", 'f(api_key="changeme", help={"hf_token": "Token for the hub"})'),
+        ("a.py", f'API_KEY = "{KEY}"  # pragma: allowlist secret'),
+        ("a.yaml", "api_key: WANDB_API_KEY\nhf_token: '{{ env.KEY }}'\nprivate_key: keys/id_rsa"),
+        ("input.txt", "ROMEO: I have a secret: nobody knows https://user:password@host"),
         ("vocab.json", '{"password": 20786, "secret": 3595, "api_key": 123456}'),
         ("a.yaml", "api_key: ${oc.env:KEY}\npassword: <yours>\nhf_token: null\ntokens: 512"),
         ("run.sh", 'export HF_TOKEN=$(cat ~/token)\npython a.py --api-key "$API_KEY" --dir $PWD'),
@@ -180,7 +202,7 @@ def test_no_secret_is_published(gossip):
 def test_a_rerun_says_what_it_needs_and_runs_with_it(gossip, monkeypatch):
     said = torchrig("verify", gossip.archive)
     assert "API_KEY, URL_PASSWORD" in said and "credentials.json, keys.py" in said
-    assert "does not hold: API_KEY" in torchrig("verify", gossip.archive, "--rerun", status=2)
+    assert "these secrets: API_KEY" in torchrig("verify", gossip.archive, "--rerun", status=2)
     monkeypatch.setenv("API_KEY", "OTHER1111")
     monkeypatch.setenv("URL_PASSWORD", "OTHER2222")
     assert "--files" in torchrig("verify", gossip.archive, "--rerun", status=2)
@@ -193,7 +215,7 @@ def test_another_secret_makes_the_result_stale_and_a_missing_one_is_named(gossip
 
     for key, reason in (("MADEUP1111", None), ("other1111", "changed: the secret API_KEY")):
         assert Fingerprints(study(key), Runtime("host")).why_stale(study(key).jobs[0]) == reason
-    with pytest.raises(RigError, match="does not hold: UNSET_KEY"):
+    with pytest.raises(RigError, match="these secrets: UNSET_KEY"):
         job_secrets.needed_by(unset := study("{secret:UNSET_KEY}"), unset.jobs[0])
 
 

@@ -318,6 +318,14 @@ def test_every_programs_reads_are_seen_and_a_file_that_it_made_is_no_input(folde
     assert names == {"run.sh", "out/x.txt", "log.txt", "datasets/data_files.py", "cached.jsonl"}
 
 
+def test_a_secret_that_the_launcher_exports_is_not_shown(folder):
+    code = """
+        export HF_TOKEN=$(echo made)up1234
+        python -c 'import os; exit("logging in with " + os.environ["HF_TOKEN"])'
+    """
+    assert "logging in with {secret:HF_TOKEN}" in run_shell(folder, code).error
+
+
 def test_trackers_are_off_and_no_shell_reads_the_command(folder):
     code = """
         import os, sys

@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 from torchrig.core import installed_files
@@ -46,7 +47,8 @@ class FileUse:
         for path, first_read in list(self._read.items()):  # other threads may go on opening
             if installed_files.is_users(normal := _normal(path), study):
                 read[normal] = None if normal in written else first_read
-        folders = {os.path.dirname(path) for path in read}
+        parents = {os.path.dirname(path) for path in read}
+        folders = {str(each) for parent in parents for each in (parent, *Path(parent).parents)}
         listed = folders.intersection(map(_normal, list(self._listed)))
         return {"read": read, "listed": sorted(listed), "is_complete": self.is_complete}
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 PLACEHOLDER = re.compile(r"\{secret:(\w+)\}")
-_PASSWORD = re.compile(r"(password|passwd|passphrase|secret|apikey|accesskey|authtoken)$")
+_PASSWORD = re.compile(r"(password|passwd|passphrase|secret|apikey|accesskey|authtoken|^pwd?)$")
 # Before these words, `pass`, `key` and `token` certainly mean a secret.
 _OWNERS = {
     *("access", "account", "admin", "api", "app", "auth", "aws", "azure", "bearer", "bot"),
@@ -20,30 +20,40 @@ _OWNERS = {
 _KINDS_OF_TEXT_TOKEN = {
     *("audio", "bos", "class", "cls", "end", "eod", "eos", "eot", "first", "image", "initializer"),
     *("last", "mask", "next", "pad", "padding", "per", "placeholder", "sep", "special", "start"),
-    *("stop", "unk", "video"),
+    *("stop", "trigger", "unk", "video"),
 }
 _VARIANTS = {"dev", "prod", "production", "read", "staging", "test", "value", "write"}
-# Switches, stand-ins for a value, and the names of files.
 _NO_SECRET = re.compile(
-    r"true|false|none|null|nil|auto|yes|no|on|off|str|string|empty"
-    r"|\$\{?[A-Z_][A-Z0-9_]*\}?|\$[({].*|\{[\w.:]*\}?|<.*>|%\(?\w*\)?s|[x*.]+|your[-_ ].*"
+    # Switches, and the words that examples use.
+    r"true|false|none|null|nil|auto|yes|no|on|off|str|string|empty|changeme|password|your[-_ ].*"
+    # Stand-ins for a value.
+    r"|\$\{?[A-Z_][A-Z0-9_]*\}?|\$[({].*|\{[\w.:]*\}?|\{\{.*|<.*>|%\(?\w*\)?s|[x*.]+|[|>][+-]?"
+    # The names of files.
     r"|(~|\.\.?)/.*|/[\w.-]+/[\w./-]*[a-z]\.\w+|.*\.(json|txt|pem|ya?ml|py|env)",
     re.IGNORECASE,
 )
+_NO_KEY = re.compile(r".*\s.*|[a-z_]+(/[a-z_.]+)+", re.DOTALL)  # a sentence or a path
+_VARIABLE = re.compile(r"[A-Z]+(_[A-Z]+)+")  # as in `api_key: WANDB_API_KEY`
 
-_NAME = r"(?<![\w.-])[+-]{0,2}(?P<name>[A-Za-z_][\w.-]{1,80})"
-_QUOTED = r"""[bru]?(?:"(?P<double>(?:[^"\\\n]|\\.)*)"|'(?P<single>[^'\n]*)')"""
-_VALUE = rf"""(?:{_QUOTED}|(?P<bare>[^\s"'`]+))"""
+_NAME = r"(?P<name>[A-Za-z_][\w.-]{1,80})"
+_SIGN = r"""(?P<sign>["']?\]?[ \t]*(?::-|[=:])[ \t]*)"""  # a shell's `${NAME:-VALUE}` too
+_VALUE = r"""(?:"(?P<double>(?:[^"\\\n]|\\.)*)"|'(?P<single>[^'\n]*)'|(?P<bare>[^\s"'`]+))"""
 # Each is a lookahead, since one may lie within another: `--env=HF_TOKEN=...`.
-_ASSIGNMENT = re.compile(
-    rf"""(?={_NAME}(?P<sign>["']?\]?(?:: *(?:str|Optional\[str\]))?[ \t]*[=:][ \t]*){_VALUE})"""
-)
-_FLAG = re.compile(rf"(?=(?<!\S)-{_NAME.partition(')')[2]}[ \t]+(?!-){_VALUE})")
-_DEFAULT = re.compile(rf"""(?=["']{_NAME}["'], *(?:type=str, *)?(?:default=)?{_QUOTED})""")
-_NETRC = re.compile(r"\b(?:machine|login)\s+\S+\s+password\s+(\S+)")
-_BEARER = re.compile(r"\b(?:Bearer|Authorization: (?:Basic|[Tt]oken)) +([\w.~+/=-]{8,})")
+_ASSIGNMENT = re.compile(rf"(?=(?<![\w.-])[+-]{{0,2}}{_NAME}{_SIGN}{_VALUE})")
+_FLAG = re.compile(rf"(?=(?<!\S)--?{_NAME}(?P<sign>[ \t]+)(?!-){_VALUE})")
+_WORTH_A_LOOK = re.compile("pass|pw|secret|key|token(?!s|iz)|auth|credential|api|sig")
 _URL = re.compile(r"://(?P<user>[^\s/:@\"']*)(?::(?P<password>[^\s/\"']+))?@")
-_WORTH_A_LOOK = re.compile("pass|pwd|secret|key|token(?!s|iz)|auth|credential")
+# Secrets that the words around them give away.
+_IN_CONTEXT = {
+    "PASSWORD": re.compile(
+        r"\b(?:(?:machine|login)\s+\S+\s+password\s+|curl .*(?:-u|--user) ['\"]?[\w.@-]+:)"
+        r"([^\s'\"]+)"
+    ),
+    "TOKEN": re.compile(
+        r"\b(?:Bearer|Authorization: (?:Basic|[Tt]oken)|wandb login(?: --[\w-]+)*) +['\"]?"
+        r"((?=\S*\d)[\w.~+/=-]{8,})"
+    ),
+}
 
 
 class Secret(NamedTuple):
@@ -60,18 +70,18 @@ def is_secret(name: str, value: str, *, in_command: bool = False) -> bool:
     if PLACEHOLDER.search(value):
         return False
     last, before = words[-1], words[-2] if words[1:] else ""
-    if _PASSWORD.search(last) or last == "pwd" or (last == "pass" and before in _OWNERS):
-        return in_command or (len(value) >= 4 and value != variable_name(name))
-    if value.lstrip("-").isdigit() and len(value) < 12:
+    if _PASSWORD.search(last) or (last == "pass" and before in _OWNERS):
+        return in_command or (len(value) >= 4 and not _VARIABLE.fullmatch(value))
+    if _NO_KEY.fullmatch(value) or (value.lstrip("-").isdigit() and len(value) < 12):
         return False
     if last in ("key", "token") and before in _OWNERS:
-        return in_command or (len(value) >= 6 and value != variable_name(name))
+        return in_command or (len(value) >= 6 and not _VARIABLE.fullmatch(value))
     if last == "token" and before not in _KINDS_OF_TEXT_TOKEN:
-        return _is_mixed(value) or (in_command and len(value) >= 8)
-    if last in ("auth", "authorization", "credential", "credentials"):
-        return _is_mixed(value)
-    if last in ("key", "pass"):
-        return _is_random(value) or (in_command and name.isupper() and _is_mixed(value))
+        return is_mixed(value) or (in_command and len(value) >= 8)
+    if last in ("auth", "authorization", "credential", "credentials", "sig", "signature"):
+        return is_mixed(value)
+    if last in ("api", "key", "pass"):
+        return _is_random(value) or (in_command and name.isupper() and is_mixed(value))
     return bool({"secret", "password", "key", "token"} & {*words}) and _is_random(value, 24)
 
 
@@ -79,19 +89,17 @@ def variable_name(name: str) -> str:
     return "_".join(re.findall(r"[A-Za-z0-9]+", name)).upper()
 
 
-def find(text: str, *, is_python: bool = False, in_command: bool = False) -> Iterator[Secret]:
-    """In Python, a value without quotes is a variable, and so no secret."""
+def find(text: str, *, in_command: bool = False) -> Iterator[Secret]:
     text = PLACEHOLDER.sub(lambda match: "*" * len(match[0]), text)
     yield from in_urls(text)
-    for match in _BEARER.finditer(text):
-        if _is_mixed(match[1]):
-            yield Secret("TOKEN", *match.span(1))
-    for match in _NETRC.finditer(text):
-        yield Secret("PASSWORD", *match.span(1))
+    for name, pattern in _IN_CONTEXT.items():
+        for match in pattern.finditer(text):
+            if not _NO_SECRET.fullmatch(match[1]):
+                yield Secret(name, *match.span(1))
     start = 0
     for line in text.splitlines(keepends=True):
         if _WORTH_A_LOOK.search(line.lower()):
-            for name, first, last in _named_values(line, is_python, in_command):
+            for name, first, last in _named_values(line, in_command):
                 yield Secret(variable_name(name), start + first, start + last)
         start += len(line)
 
@@ -100,29 +108,31 @@ def in_urls(text: str) -> Iterator[Secret]:
     for match in _URL.finditer(text):
         if match["password"] and not _NO_SECRET.fullmatch(match["password"]):
             yield Secret("URL_PASSWORD", *match.span("password"))
-        elif _is_mixed(match["user"]) and len(match["user"]) >= 16:
+        elif is_mixed(match["user"]) and len(match["user"]) >= 16:
             yield Secret("URL_TOKEN", *match.span("user"))
 
 
-def _named_values(line: str, is_python: bool, in_command: bool) -> Iterator[tuple[str, int, int]]:
-    for pattern in (_ASSIGNMENT, _FLAG, _DEFAULT):
-        for match in pattern.finditer(line):
-            if not _WORTH_A_LOOK.search((name := match["name"]).lower()):
+def _named_values(line: str, in_command: bool) -> Iterator[tuple[str, int, int]]:
+    for match in (*_ASSIGNMENT.finditer(line), *_FLAG.finditer(line)):
+        name, sign = match["name"], match["sign"]
+        if not _WORTH_A_LOOK.search(name.lower()):
+            continue
+        form = next(each for each in ("double", "single", "bare") if match[each] is not None)
+        value = match[form]
+        if form == "bare":
+            value = re.split(r"&(?=\w+=)", value)[0].rstrip(",;)]}\\")
+            is_number_in_json = sign.startswith(("'", '"'))  # as in a vocabulary
+            is_in_a_sentence = sign.strip() == ":" and _is_prose(line, match.start("name"), value)
+            if is_number_in_json or is_in_a_sentence:
                 continue
-            form = next(each for each in ("double", "single", "bare") if match[each] is not None)
-            value = match[form]
-            if form == "bare":
-                value = re.split(r"&(?=\w+=)", value)[0].rstrip(",;)]}\\")
-                sign = match.groupdict().get("sign", "")
-                is_for_a_shell = pattern is _FLAG or (sign == "=" and name.isupper())
-                if is_python and not (is_for_a_shell and _is_mixed(value)):
-                    continue
-                if sign.startswith(("'", '"')):  # JSON's numbers, as in a vocabulary
-                    continue
-            if pattern is _DEFAULT and not _is_mixed(value):
-                continue
-            if is_secret(name, value, in_command=in_command):
-                yield name, match.start(form), match.start(form) + len(value)
+        if is_secret(name, value, in_command=in_command):
+            yield name, match.start(form), match.start(form) + len(value)
+
+
+def _is_prose(line: str, name_start: int, value: str) -> bool:
+    """Whether this is like `I have a secret: nobody knows`, where a plain word follows others."""
+    follows_words = re.search(r"[A-Za-z] $", line[:name_start])
+    return bool(follows_words) and value.rstrip(".!?").isalpha()
 
 
 def _words(name: str) -> list[str]:
@@ -133,9 +143,9 @@ def _words(name: str) -> list[str]:
     return words
 
 
-def _is_mixed(value: str) -> bool:
+def is_mixed(value: str) -> bool:
     """Whether this is one long word with both letters and digits."""
-    is_one_word = re.fullmatch(r"[\w+/=.:~-]{8,}", value)
+    is_one_word = re.fullmatch(r"[\w+/=.:~%-]{8,}", value)
     return bool(is_one_word and re.search(r"\d", value) and re.search("[A-Za-z]", value))
 
 
@@ -143,4 +153,4 @@ def _is_random(value: str, shortest: int = 16) -> bool:
     """Whether letters and digits alternate more than they do in a name such as `layer4_conv2`."""
     runs = re.findall(r"[A-Za-z0-9]{12,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}", value)
     changes = sum(len(re.findall(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])", run)) for run in runs)
-    return len(value) >= shortest and _is_mixed(value) and changes >= 4
+    return len(value) >= shortest and is_mixed(value) and changes >= 4

@@ -7,7 +7,7 @@ gets it, and whatever that program prints or records is searched for the value a
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torchrig.core import secret_rules
@@ -38,6 +38,15 @@ def map_text(change: Callable[[str], str], data: Any) -> Any:
     return change(data) if type(data) is str else data
 
 
+def in_environment() -> Iterator[tuple[str, str]]:
+    """The names and values of the secrets among this process's environment variables."""
+    for name, value in os.environ.items():
+        if secret_rules.is_secret(name, value):
+            yield name, value
+        for secret in secret_rules.in_urls(value):
+            yield secret.name, value[secret.start : secret.end]
+
+
 class Secrets:
     """The config's secrets by their names, and those of the environment."""
 
@@ -45,11 +54,8 @@ class Secrets:
         self.values = dict(values)
         self._names_by_value: dict[str, str] = {}  # longest first, since one may hold another
         self._only_in_logs: dict[str, str] = {}
-        for name, value in os.environ.items():
-            if secret_rules.is_secret(name, value):
-                self.learn(name, value)
-            for secret in secret_rules.in_urls(value):
-                self.learn(secret.name, value[secret.start : secret.end])
+        for name, value in in_environment():
+            self.learn(name, value)
         for name, value in self.values.items():
             self.learn(name, value, is_certain=True)
 
@@ -73,7 +79,7 @@ class Secrets:
         available = os.environ | self.values
         if missing := [name for name in names_in(data) if name not in available]:
             raise RigError(
-                f"This needs secrets that it does not hold: {', '.join(missing)}. Set an "
+                f"The config has no value for these secrets: {', '.join(missing)}. Set an "
                 "environment variable of each name."
             )
         return {name: available[name] for name in names_in(data)}

@@ -36,7 +36,9 @@ def pack(folder: Path, target: Path) -> None:
         for name, path in files.items():
             info = zipfile.ZipInfo(name)  # dated 1980
             info.compress_type, info.file_size = zipfile.ZIP_DEFLATED, path.stat().st_size
-            info.external_attr = (stat.S_IFREG | 0o644) << 16
+            with path.open("rb") as source:
+                is_a_script = name.startswith("study/") and source.read(2) == b"#!"
+            info.external_attr = (stat.S_IFREG | (0o755 if is_a_script else 0o644)) << 16
             with path.open("rb") as source, zipped.open(info, "w") as member:
                 shutil.copyfileobj(source, member)
     with target.open("rb") as file:
@@ -56,6 +58,8 @@ def unpack(archive: Path, folder: Path) -> dict[str, Any]:
                 (target := folder / info.filename).parent.mkdir(parents=True, exist_ok=True)
                 with zipped.open(info) as source, target.open("xb") as file:
                     shutil.copyfileobj(source, file)  # zipfile stops at the declared size
+                if info.external_attr >> 16 & stat.S_IXUSR:
+                    target.chmod(0o755)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
         raise RigError(f"{archive} is truncated, damaged or not a zip: {error}.") from None
     except OSError as error:

@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NoReturn
 
-from torchrig.core import sources
+from torchrig.core import secret_values, sources
 from torchrig.core.files import to_strict_json
 from torchrig.core.record import snapshot_name
 from torchrig.sandbox import cached_reads, saves, signals
@@ -20,6 +20,7 @@ from torchrig.sandbox.layout import (
     CHANNEL,
     DUMP_STACK,
     REPORTS,
+    SECRETS,
     SETTINGS,
     SOURCES,
     STACKS,
@@ -45,6 +46,7 @@ def activate() -> None:
     sources.watch(lambda *note: os.write(noted, f"{json.dumps(note)}\n".encode()))
     if sys.argv and Path(sys.argv[0]).is_file():
         sources.note_script(sys.argv[0])
+    os.write(_append_to(SECRETS), f"{json.dumps([*secret_values.in_environment()])}\n".encode())
     signals.restart_interrupted_calls()
     saves.install()
     cached_reads.install()

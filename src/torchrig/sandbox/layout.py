@@ -12,6 +12,7 @@ CHANNEL = "TORCHRIG_SANDBOX"  # this variable names the channel, a folder with t
 SETTINGS = "settings.json"
 SUMMARY = "summary.json"  # what the supervisor saw
 DENIALS = "denials.txt"
+SECRETS = "secrets.jsonl"  # those that the launcher has put into the environment
 OUTPUT = "output.txt"
 SOURCES = "sources.jsonl"
 STACKS = "stacks.txt"

@@ -137,6 +137,13 @@ class Sandbox:
             and not (self.checkout and self.checkout.file_for(path))
         )
 
+    def without_secrets(self, output: bytes) -> bytes:
+        secrets = secret_values.of_job()
+        for line in read_text(self.channel / layout.SECRETS).splitlines():
+            for name, value in json.loads(line):
+                secrets.learn(name, value)
+        return secrets.redacted_log(output)
+
     def denials(self) -> list[str]:
         """Say what the guard has denied, each in a sentence."""
         denied = read_text(self.channel / layout.DENIALS).splitlines()
@@ -222,4 +229,4 @@ class Sandbox:
         """Secrets go before any line is shortened, since a part of one would not be recognised."""
         with self.output.open("rb") as file:
             file.seek(max(0, self.output.stat().st_size - _OUTPUT_SHOWN_BYTES))
-            return secret_values.of_job().redacted_log(file.read()).decode(errors="replace")
+            return self.without_secrets(file.read()).decode(errors="replace")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torchrig.core import file_kinds, secret_values
+from torchrig.core import file_kinds
 from torchrig.core.errors import RigError
 from torchrig.core.record import COMMIT_FOLDER
 from torchrig.hardware import machine
@@ -121,7 +121,7 @@ def _run_on_host(
             error = str(stopped)
         ctx.gather(None)  # stopping any sooner would break the other hosts' connections
         sandbox.stop()
-        output.write_bytes(secret_values.of_job().redacted_log(sandbox.output.read_bytes()))
+        output.write_bytes(sandbox.without_secrets(sandbox.output.read_bytes()))
         shutil.copytree(sandbox.artifacts, output.parent, dirs_exist_ok=True)
         committed = used_files.include(sandbox)
         if sandbox.checkout:

@@ -7,12 +7,19 @@ import shlex
 from typing import Any
 
 from torchrig.core import secret_rules
-from torchrig.core.secret_values import placeholder
+from torchrig.core.secret_rules import PLACEHOLDER
+from torchrig.core.secret_values import map_text, placeholder
+from torchrig.study.config import secret_formats
 from torchrig.study.config.values import YamlNumber
 
 _SHELL_WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""")
 # The user chooses the keys of these mappings, so such a key says nothing about its value.
 _WITH_FREE_KEYS = ("commands", "experiments", "figures", "models", "names", "tables")
+
+
+def anonymous(value: Any) -> Any:
+    """Make two values equal if they differ only in their secrets, or in whether they hold them."""
+    return map_text(lambda text: PLACEHOLDER.sub("{secret}", text), _Collector({}).hide(value))
 
 
 def with_placeholders(config: dict[str, Any]) -> dict[str, Any]:
@@ -31,12 +38,11 @@ class _Collector:
     def hide(self, value: Any, key: str = "") -> Any:
         """`key` is the name under which `value` stands."""
         if isinstance(value, dict):
-            return {
-                self.hide(name): self.hide(item, "" if key in _WITH_FREE_KEYS else str(name))
-                if not isinstance(item, dict)
-                else self.hide(item, str(name))
-                for name, item in value.items()
-            }
+            hidden = {}
+            for name, item in value.items():
+                says_nothing = key in _WITH_FREE_KEYS and not isinstance(item, dict)
+                hidden[self.hide(name)] = self.hide(item, "" if says_nothing else str(name))
+            return hidden
         if isinstance(value, list):
             pairs = zip(["", *value], value, strict=False)
             return [self.hide(item, _as_flag(before) or key) for before, item in pairs]
@@ -70,7 +76,8 @@ class _Collector:
         if is_assignment and secret_rules.is_secret(name, value, in_command=True):
             return f"{name}={self._keep(name, value)}"
         # A URL, or a whole command as `bash -c` takes one. Work backwards, to keep the offsets.
-        found = sorted(secret_rules.find(word, in_command=True), key=lambda secret: -secret.start)
+        found = [*secret_rules.find(word, in_command=True), *secret_formats.find(word)]
+        found.sort(key=lambda secret: -secret.start)
         hidden, untouched = word, len(word)
         for secret in found:
             if secret.end <= untouched:

@@ -19,6 +19,7 @@ CHANGED_WHILE_RUNNING = "changed while the job ran"  # a fingerprint that no fil
 # What a folder's fingerprint covers: the names of its files with one ending, their sizes and times
 # too, or the names, sizes and times of all the study's files.
 NAMES, FILES, STUDY = "names", "files", "study"
+FOLDERS = "/"  # as an ending, this stands for the folders within a folder
 
 
 class ReadFolder(TypedDict):
@@ -76,6 +77,12 @@ class ReadFiles:
             files: dict[str, Any]
             if covers == STUDY:
                 files = digests.files_below(self._study.root, self._is_no_input)
+            elif ending == FOLDERS:
+                files = {
+                    inner.name: inner
+                    for inner in sorted(self.path(name).glob("*/"))
+                    if inner.is_dir()
+                }
             else:
                 files = {entry.name: entry for entry in files_in(self.path(name), ending)}
             if covers == NAMES:

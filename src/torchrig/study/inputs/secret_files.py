@@ -1,38 +1,31 @@
-"""Finds the secrets that a file holds, by their names and by the formats of known services."""
+"""Finds the secrets that a file holds, by their names and by the formats of known services.
 
+Python, YAML and JSON are parsed, since a value often stands on another line than its name.
+"""
+
+import ast
+import contextlib
 import re
-from collections.abc import Iterator
-from functools import cache
-from importlib import import_module
+import warnings
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from torchrig.core import secret_rules
+from torchrig.core.secret_rules import is_mixed, is_secret, variable_name
+from torchrig.study.config import secret_formats
 
 # Beyond this a file is data, in which a word such as "password" means nothing.
 LARGEST_SETTINGS_BYTES = 2**20
+EXEMPTION = "pragma: allowlist secret"  # detect-secrets' comment for a line that holds none
+_LARGEST_PARSED_BYTES = 2**16
 _PIECE_BYTES = 2**22
 _LONGEST_SECRET = 4096
-_DETECTORS = {  # of detect-secrets. Only their patterns are used, so nothing is sent anywhere.
-    "aws": "AWSKeyDetector",
-    "azure_storage_key": "AzureStorageKeyDetector",
-    "github_token": "GitHubTokenDetector",
-    "gitlab_token": "GitLabTokenDetector",
-    "openai": "OpenAIDetector",
-    "private_key": "PrivateKeyDetector",
-    "pypi_token": "PypiTokenDetector",
-    "sendgrid": "SendGridDetector",
-    "slack": "SlackDetector",
-    "stripe": "StripeDetector",
-}
-_FORMATS_THAT_IT_LACKS = (
-    r"hf_[A-Za-z]{34}\b",
-    r"github_pat_\w{60,}",
-    r"sk-(?:ant|proj)-[\w-]{40,}",
-    r"AIza[\w-]{35}",
-    r"wandb_v1_\w{40,}",
-    r"PRIVATE KEY-----(?:\s|\\n)+(?P<value>[A-Za-z0-9+/]{40,})",
-)
 _MADE_FOR_SECRETS = re.compile(r"\.?(secrets?|credentials?|netrc|pgpass|git-credentials|kaggle)")
+
+_Named = Iterator[tuple[str, str]]  # names and their values
 
 
 def secrets_in(file: Path) -> dict[str, str]:
@@ -40,28 +33,108 @@ def secrets_in(file: Path) -> dict[str, str]:
     is_small = file.stat().st_size <= LARGEST_SETTINGS_BYTES
     secrets: dict[str, str] = {}
     for text in _pieces(file, is_small):
-        is_named = is_small and "\0" not in text
-        by_rules = secret_rules.in_urls(text)
-        if is_named:
-            by_rules = secret_rules.find(text, is_python=file.suffix == ".py")
-            secrets |= _by_file_name(file, text)
-        secrets |= {text[secret.start : secret.end]: secret.name for secret in by_rules}
-        for pattern in _formats():
-            for match in pattern.finditer(text):
-                secrets.setdefault(match.groupdict().get("value") or match[0], "KEY")
+        named = [
+            *_spans(text, secret_formats.find(text)),
+            *_spans(text, secret_rules.in_urls(text)),
+        ]
+        if is_small and "\0" not in text:
+            named += _by_names(file, text)
+        exempt = "\n".join(re.findall(f".*{EXEMPTION}", text)) if EXEMPTION in text else ""
+        secrets |= {value: variable_name(name) for name, value in named if value not in exempt}
     return secrets
 
 
-def _by_file_name(file: Path, text: str) -> dict[str, str]:
+def where(file: Path, secrets: dict[str, str]) -> str:
+    """Name a file's first secret and its line, without its value."""
+    with file.open(errors="replace") as lines:
+        for number, line in enumerate(lines, start=1):
+            for value in filter(line.__contains__, secrets):
+                return f"{secrets[value]}, on line {number}"
+    return min(secrets.values())
+
+
+def _by_names(file: Path, text: str) -> _Named:
+    yield from _by_file_name(file, text)
+    if file.suffix == ".py":
+        with contextlib.suppress(SyntaxError, ValueError, RecursionError):
+            yield from _in_python(text)
+            return
+    yield from _spans(text, secret_rules.find(text))
+    if file.suffix in (".json", ".yaml", ".yml") and len(text) <= _LARGEST_PARSED_BYTES:
+        with contextlib.suppress(yaml.YAMLError, RecursionError):
+            for document in yaml.compose_all(text.replace("\t", " "), yaml.BaseLoader):
+                yield from _in_mapping(document, "", "", set())
+
+
+def _by_file_name(file: Path, text: str) -> _Named:
     """`hf_token.txt` holds nothing but its secret, and `secrets.yaml` may call its own anything."""
-    name = secret_rules.variable_name(file.stem)
-    if len(text.split()) == 1 and re.fullmatch(r"[\w+/=.-]+", text.strip()):
-        is_secret = secret_rules.is_secret(name, text.strip(), in_command=True)
-        return {text.strip(): name} if is_secret else {}
-    if not _MADE_FOR_SECRETS.fullmatch(file.stem.lower()):
-        return {}
-    words = re.findall(r"[\w+/.-]{8,}", text)
-    return {word: name for word in words if secret_rules.is_secret("token", word)}
+    if re.fullmatch(r"[\w+/=.-]+", text.strip()):
+        if is_secret(file.stem, text.strip(), in_command=True):
+            yield file.stem, text.strip()
+    elif _MADE_FOR_SECRETS.fullmatch(file.stem.lower()):
+        yield from (
+            (file.stem, word) for word in re.findall(r"[\w+/.-]{8,}", text) if is_mixed(word)
+        )
+
+
+def _in_mapping(node: Any, key: str, outer_key: str, seen: set[int]) -> _Named:
+    """`seen` keeps YAML's aliases from being followed again and again."""
+    if isinstance(node, yaml.ScalarNode):
+        value = node.value.strip()
+        is_in_group = is_mixed(value) and is_secret(outer_key.removesuffix("s"), value)
+        if is_in_group or (not value.isdigit() and is_secret(key, value)):
+            yield key, value
+    elif id(node) not in seen:
+        seen.add(id(node))
+        if isinstance(node, yaml.SequenceNode):
+            for item in node.value:
+                yield from _in_mapping(item, key, key, seen)
+            return
+        items = {str(name.value): item for name, item in node.value}
+        if "name" in items and "value" in items:  # as Kubernetes lists variables
+            items[str(items["name"].value)] = items["value"]
+        for name, item in items.items():
+            yield from _in_mapping(item, name, key, seen)
+
+
+def _in_python(source: str) -> _Named:
+    with warnings.catch_warnings(action="ignore"):  # of the user's invalid escapes
+        tree = ast.parse(source)
+    texts = re.findall("#.*", source)
+    for node in ast.walk(tree):
+        texts += _literal(node)
+        for name, value in _named_expressions(node):
+            # In `KEY = os.getenv("KEY") or "..."`, only the last text looks like a key.
+            inner = [text for each in ast.walk(value) for text in _literal(each) if is_mixed(text)]
+            yield from ((name, text) for text in _literal(value) or inner if is_secret(name, text))
+    for text in texts:  # such as a shell's command
+        yield from (pair for pair in _spans(text, secret_rules.find(text)) if is_mixed(pair[1]))
+
+
+def _named_expressions(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    match node:
+        case ast.Assign(targets=[target, *_], value=value) | ast.AnnAssign(target, value=value):
+            yield from [(ast.unparse(target), value)] if value else []
+        case ast.keyword(arg=str(name), value=value):
+            yield name, value
+        case ast.Dict(keys, values):
+            for key, value in zip(keys, values, strict=True):
+                yield from ((name, value) for name in _literal(key))
+        case ast.arguments(args=arguments, defaults=defaults):
+            pairs = zip(reversed(arguments), reversed(defaults), strict=False)
+            yield from ((argument.arg, default) for argument, default in pairs)
+        case ast.Call(args=[ast.Constant(str(name)), *others], keywords=keywords):
+            # As in `os.environ.setdefault(NAME, ...)` and `add_argument(NAME, default=...)`.
+            defaults = [*others, *(each.value for each in keywords if each.arg == "default")]
+            yield from ((name, each) for each in defaults if any(map(is_mixed, _literal(each))))
+
+
+def _literal(node: ast.AST | None) -> list[str]:
+    return [node.value] if isinstance(node, ast.Constant) and isinstance(node.value, str) else []
+
+
+def _spans(text: str, secrets: Iterable[secret_rules.Secret]) -> _Named:
+    return ((secret.name, text[secret.start : secret.end]) for secret in secrets)
 
 
 def _pieces(file: Path, is_small: bool) -> Iterator[str]:
@@ -75,11 +148,3 @@ def _pieces(file: Path, is_small: bool) -> Iterator[str]:
             yield piece.decode(encoding, errors="replace")
             more = stream.read(_PIECE_BYTES)
             piece = more and piece[-_LONGEST_SECRET:] + more
-
-
-@cache
-def _formats() -> list[re.Pattern[str]]:
-    patterns = [re.compile(pattern) for pattern in _FORMATS_THAT_IT_LACKS]
-    for module, detector in _DETECTORS.items():
-        patterns += getattr(import_module(f"detect_secrets.plugins.{module}"), detector).denylist
-    return patterns

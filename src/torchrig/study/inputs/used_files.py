@@ -110,7 +110,8 @@ def _by_folder(
 ) -> tuple[list[tuple[Path, str, str]], dict[Path, _ReadFile]]:
     """Return the folders that get a fingerprint, and the files that get one of their own.
 
-    If the job listed a folder of data, then a new file there would change what it reads.
+    If the job listed a folder of data, then a new file there would change what it reads. So would
+    a new folder beside it, if the job listed the folder above too.
     """
     alike = defaultdict(list)
     for path in files:
@@ -125,6 +126,10 @@ def _by_folder(
         elif folder in listed:
             folders.append((folder, ending, read_files.NAMES))
         single |= {path: files[path] for path in paths}
+    above = {each for folder, _ in alike if folder in listed for each in folder.parents}
+    folders += [
+        (each, read_files.FOLDERS, read_files.NAMES) for each in sorted(above) if each in listed
+    ]
     return folders, single
 
 

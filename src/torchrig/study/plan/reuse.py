@@ -5,6 +5,7 @@ from enum import Enum
 from pathlib import Path
 
 from torchrig.core import record
+from torchrig.core.errors import listed
 from torchrig.core.files import read_json_or_empty, write_json
 from torchrig.core.record import Record
 from torchrig.hardware import machine
@@ -72,6 +73,8 @@ class RecordReuse:
             where = "; ".join(all_hardware([found]))
             if found["environment"].get("scheduled"):
                 where += ", under a scheduler"
+            if absent := [name for name in changes.machine if name in found.get("reads", {})]:
+                where += f", with {listed(absent)}, which is not here"
             self.notes[job.key] = f"measured on {where}; --force measures here"
         return True
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from torchrig.core import file_kinds, locations
-from torchrig.core.errors import RigError
+from torchrig.core.errors import RigError, listed
 from torchrig.core.files import digest, file_digest
 from torchrig.core.record import Record
 from torchrig.study.config.jobs import Study
@@ -25,6 +25,7 @@ class ChosenFiles:
         self.code: set[Path] = set()  # with the settings
         self.data: set[Path] = set()
         self.salted: dict[str, str] = {}  # for the plain digest of each withheld file
+        self.notes: list[str] = []  # for the terminal
         self._not_held: dict[str, NotHeld] = {}
 
         names = [name for job in study.jobs for name in job.named.data]
@@ -42,6 +43,9 @@ class ChosenFiles:
         for record in records:
             for folder in not_held.folders_read(record):
                 self._consider_folder(folder)
+        settings = [name for name in sorted(read) if self._unresolved(name) in self.code]
+        if settings := [name for name in settings if Path(name).suffix not in file_kinds.CODE]:
+            self.notes.append(f"Archived as settings: {listed(settings, 20)}.")
 
     @property
     def not_held(self) -> list[NotHeld]:
@@ -53,7 +57,8 @@ class ChosenFiles:
             if secrets := secret_files.secrets_in(file):
                 raise RigError(
                     f"Nothing was archived: {self._name(file)} is declared, and holds a secret "
-                    f"({min(secrets.values())}). Take the secret out of it, or do not declare it."
+                    f"({secret_files.where(file, secrets)}). Take it out, or do not declare the "
+                    f"file. If it is no secret, end its line with `# {secret_files.EXEMPTION}`."
                 )
             self.data.add(file)
 
@@ -109,6 +114,8 @@ class ChosenFiles:
         return file_kinds.is_code_or_settings(path, path.relative_to(root))
 
     def _withhold(self, path: Path) -> None:
+        place = secret_files.where(path, secret_files.secrets_in(path))
+        self.notes.append(f"Warning: {self._name(path)} is withheld for a secret ({place}).")
         plain = file_digest(path)
         self.salted[plain] = digests.salted(plain, self._salt)
         self._list({"name": self._name(path), "reason": WITHHELD, "digest": self.salted[plain]})

@@ -77,7 +77,7 @@ def supply(manifest: dict[str, Any], source: Path | None, study: Path) -> list[s
     if missing:
         raise RigError(
             f"The rerun needs {listed(missing, _MOST_NAMED)}, which the archive does not hold. "
-            "Name a folder that has them under those paths with --files."
+            "With --files, name a folder that has each such file under its path in the study."
         )
     return different
 

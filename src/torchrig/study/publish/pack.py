@@ -97,7 +97,7 @@ def write_archive(
             " Zenodo and citation managers will not know it."
         )
     written = _write_zip(contents, scrubber, save_image=about.save_image)
-    return [*warnings, *not_held.needs(lacking), *written]
+    return [*warnings, *chosen.notes, *not_held.needs(lacking), *written]
 
 
 def _without_digests_of_secrets(results: Results, salted: dict[str, str]) -> dict[str, Record]:

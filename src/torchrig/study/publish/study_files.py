@@ -93,6 +93,8 @@ class StudyFiles:
         for file, function in ((value, ""), value.strip().rpartition(":")[::2]):
             try:
                 if file and (path := self._path(file)) in self._known:
+                    if self.place(path) == Path(file).as_posix():
+                        return value  # `./run.sh` must stay a command
                     return ":".join(filter(None, [self.place(path), function]))
             except (RuntimeError, ValueError, OSError):  # it is not a path
                 continue

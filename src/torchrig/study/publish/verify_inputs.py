@@ -11,6 +11,7 @@ from torchrig.core.signature import measuring_digest
 from torchrig.results.records import Results, by_entry
 from torchrig.study.config.jobs import Study, make_study
 from torchrig.study.config.schema import Settings
+from torchrig.study.config.secrets import anonymous
 from torchrig.study.inputs.digests import SALTED, content_digest
 from torchrig.study.inputs.read_files import BY_SIZE_AND_TIME
 from torchrig.study.plan.fingerprint import asked_for, code_digest
@@ -108,15 +109,20 @@ def _disagreements(study: Study, results: Results) -> Iterator[str]:
             continue
         for job, (key, found) in zip(jobs, records.items(), strict=True):
             then = (found.get("inputs") or {}) | {"uses": found.get("uses")}
-            if _placed(job.arm) != _placed(found.get("arm", {})):
+            if _comparable(job.arm) != _comparable(found.get("arm", {})):
                 yield f"{key}: its arm, baseline, margin or target"
             for what, now in plain(asked_for(study, job) | {"uses": job.uses}).items():
-                if what in then and _placed(now) != _placed(then[what]):
+                if what in then and _comparable(now) != _comparable(then[what]):
                     yield f"{key}: {what}"
 
 
 def _given(claim: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in claim.items() if value is not None}
+    return {key: anonymous(value) for key, value in claim.items() if value is not None}
+
+
+def _comparable(value: Any) -> Any:
+    """The records of earlier releases hold the secrets that a config now loses as it is read."""
+    return anonymous(_placed(value))
 
 
 def _placed(value: Any) -> Any:

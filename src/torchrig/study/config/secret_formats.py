@@ -1,0 +1,47 @@
+"""Recognises the keys of known services by their formats, with no name beside them."""
+
+import re
+from collections.abc import Iterator
+from functools import cache
+from importlib import import_module
+
+from torchrig.core.secret_rules import Secret
+
+_DETECTORS = {  # of detect-secrets. Only their patterns are used, so nothing is sent anywhere.
+    "aws": "AWSKeyDetector",
+    "azure_storage_key": "AzureStorageKeyDetector",
+    "github_token": "GitHubTokenDetector",
+    "gitlab_token": "GitLabTokenDetector",
+    "openai": "OpenAIDetector",
+    "private_key": "PrivateKeyDetector",
+    "pypi_token": "PypiTokenDetector",
+    "sendgrid": "SendGridDetector",
+    "slack": "SlackDetector",
+    "stripe": "StripeDetector",
+}
+_FORMATS_THAT_IT_LACKS = (
+    r"hf_[A-Za-z0-9]{34}\b",
+    r"github_pat_\w{60,}",
+    r"sk-(?:ant|proj)-[\w-]{20,}",
+    r"AIza[\w-]{35}",
+    r"wandb_v1_\w{40,}",
+    r"PRIVATE KEY-----(?:\s|\\n)+(?P<value>[A-Za-z0-9+/]{40,})",
+)
+# Every format has one of these, and loading the detectors takes a tenth of a second.
+_WORTH_A_LOOK = re.compile(r"[A-Za-z0-9]{16}|xox|sk-|gl\w+-|PRIVATE KEY")
+
+
+def find(text: str) -> Iterator[Secret]:
+    if not _WORTH_A_LOOK.search(text):
+        return
+    for pattern in _patterns():
+        for match in pattern.finditer(text):
+            yield Secret("KEY", *match.span("value" if "value" in pattern.groupindex else 0))
+
+
+@cache
+def _patterns() -> list[re.Pattern[str]]:
+    patterns = [re.compile(pattern) for pattern in _FORMATS_THAT_IT_LACKS]
+    for module, detector in _DETECTORS.items():
+        patterns += getattr(import_module(f"detect_secrets.plugins.{module}"), detector).denylist
+    return patterns
