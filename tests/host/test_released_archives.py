@@ -1,8 +1,9 @@
-"""An archive and a saved reference that release 534d55f wrote, read by today's code."""
+"""Archives and a saved reference that earlier releases wrote, read by today's code."""
 
 import csv
 import hashlib
 import io
+import json
 import zipfile
 
 import pytest
@@ -17,6 +18,8 @@ from torchrig.study.config.reading import load_settings
 
 RELEASE = ROOT / "tests/fixtures/release-534d55f"
 ARCHIVE = RELEASE / "archive.zip"
+# Its config and records hold a made-up token, which that release did not set apart.
+LATEST = ROOT / "tests/fixtures/release-f651673/archive.zip"
 TABLE = "results/paper/tables/answers.csv"
 
 
@@ -36,10 +39,19 @@ def test_it_opens_with_every_row_of_its_own_summary(files):
     assert dict(zip(answers["n"], answers["value"], strict=True)) == {1: 2, 2: 4}
 
 
-def test_it_verifies_with_its_config_and_tables_checked():
-    output = command("verify", ARCHIVE)
+@pytest.mark.parametrize("archive", [ARCHIVE, LATEST], ids=lambda path: path.parent.name)
+def test_it_verifies_with_its_config_and_tables_checked(archive):
+    output = command("verify", archive)
     assert "Tables: redrawn" in output and "Claim 'four': holds" in output
     assert "paper/tables/" not in output and "its config" not in output, output
+
+
+@pytest.mark.slow
+def test_an_old_archive_reruns_with_the_code_that_it_carries(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    assert command("verify", LATEST, "--rerun").count("Claim 'four': holds") == 3
+    (record,) = tmp_path.glob("*/rerun/script/record.json")
+    assert json.loads(record.read_text())["environment"]["torchrig"] == "0.1.0"
 
 
 def test_a_changed_table_is_found_though_its_checksum_matches(files, tmp_path):

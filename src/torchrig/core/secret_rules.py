@@ -37,7 +37,8 @@ _VARIABLE = re.compile(r"[A-Z]+(_[A-Z]+)+")  # as in `api_key: WANDB_API_KEY`
 
 _NAME = r"(?P<name>[A-Za-z_][\w.-]{1,80})"
 _SIGN = r"""(?P<sign>["']?\]?[ \t]*(?::-|[=:])[ \t]*)"""  # a shell's `${NAME:-VALUE}` too
-_VALUE = r"""(?:"(?P<double>(?:[^"\\\n]|\\.)*)"|'(?P<single>[^'\n]*)'|(?P<bare>[^\s"'`]+))"""
+_BARE = r"""(?P<bare>(?:(?![,;&][\w.-]{1,80}=)[^\s"'`]){1,4096})"""  # up to the next assignment
+_VALUE = rf"""(?:"(?P<double>(?:[^"\\\n]|\\.)*)"|'(?P<single>[^'\n]*)'|{_BARE})"""
 # Each is a lookahead, since one may lie within another: `--env=HF_TOKEN=...`.
 _ASSIGNMENT = re.compile(rf"(?=(?<![\w.-])[+-]{{0,2}}{_NAME}{_SIGN}{_VALUE})")
 _FLAG = re.compile(rf"(?=(?<!\S)--?{_NAME}(?P<sign>[ \t]+)(?!-){_VALUE})")
@@ -120,7 +121,7 @@ def _named_values(line: str, in_command: bool) -> Iterator[tuple[str, int, int]]
         form = next(each for each in ("double", "single", "bare") if match[each] is not None)
         value = match[form]
         if form == "bare":
-            value = re.split(r"&(?=\w+=)", value)[0].rstrip(",;)]}\\")
+            value = value.rstrip(",;)]}\\")
             is_number_in_json = sign.startswith(("'", '"'))  # as in a vocabulary
             is_in_a_sentence = sign.strip() == ":" and _is_prose(line, match.start("name"), value)
             if is_number_in_json or is_in_a_sentence:
@@ -131,7 +132,7 @@ def _named_values(line: str, in_command: bool) -> Iterator[tuple[str, int, int]]
 
 def _is_prose(line: str, name_start: int, value: str) -> bool:
     """Whether this is like `I have a secret: nobody knows`, where a plain word follows others."""
-    follows_words = re.search(r"[A-Za-z] $", line[:name_start])
+    follows_words = re.fullmatch("[A-Za-z] ", line[max(0, name_start - 2) : name_start])
     return bool(follows_words) and value.rstrip(".!?").isalpha()
 
 
