@@ -45,6 +45,7 @@ def run(
 ) -> None:
     """
     batches: The batch sizes to serve.
+    batch: Refused, since `batches` takes its place.
     autocast: The dtype of the forward pass.
     new_tokens: Decoded after a prompt that fills the rest of the model's sequence; at most half.
     calls: The fewest at each batch. By default 100, if they take under a minute in all.
