@@ -84,6 +84,11 @@ def test_an_edit_counts_exactly_if_the_job_read_the_file(copy, edited, said):
     assert why_stale(copy.write(edited, "edited")) == (said and f"changed: {said}")
 
 
+def test_in_a_copy_of_the_study_the_copy_of_a_file_beside_it_counts(copy):
+    assert why_stale(copy.write("../elsewhere/notes.yaml", "a: 1")) is None
+    assert why_stale(copy.write("../elsewhere/notes.yaml", "a: 2")).endswith("elsewhere/notes.yaml")
+
+
 def test_the_archive_holds_code_settings_and_declared_data_and_lists_the_rest(measured):
     files = published(measured)
     held = {name.removeprefix("study/") for name in files if name.startswith("study/")}

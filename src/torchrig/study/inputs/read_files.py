@@ -54,13 +54,23 @@ class ReadFiles:
 
     def changed(self, record: Record) -> Iterator[tuple[str, bool]]:
         """Yield the name of all that has changed since `record`, and whether it is still there."""
-        for name, then in record.get("reads", {}).items():
-            if (now := self.of_file(name, like=then)) != then:
-                yield name, now is not None or then == CHANGED_WHILE_RUNNING
+        for recorded_name, then in record.get("reads", {}).items():
+            for name in self.places_of(recorded_name, record):
+                if (now := self.of_file(name, like=then)) != then:
+                    yield recorded_name, now is not None or then == CHANGED_WHILE_RUNNING
         for read in record.get("read_folders", []):
-            now = self.of_folder(read["folder"], read["ending"], read["covers"])
-            if now != read["digest"]:
-                yield label(read), now is not None
+            for name in self.places_of(read["folder"], record):
+                now = self.of_folder(name, read["ending"], read["covers"])
+                if now != read["digest"]:
+                    yield label(read), now is not None
+
+    def places_of(self, name: str, record: Record) -> list[str]:
+        """Where a job might find a file today. In a copy of the study, `../data` is another one."""
+        old_root = self.path(record.get("study", ""))
+        if old_root == self._study.root or not name.startswith(("/", "~")):
+            return [name]
+        relative = os.path.relpath(self.path(name), old_root)
+        return [each for each in (name, relative) if self.path(each).exists()] or [name]
 
     def of_file(self, name: str, like: str) -> str | None:
         """Take a fingerprint of the same kind as `like`. A file that is not here has none."""

@@ -55,6 +55,7 @@ def describe(
     found["reads"] = {
         locations.shorten(path, study.root): fingerprints[path] for path in sorted(fingerprints)
     }
+    found["study"] = str(study.root)
     found["read_folders"] = [_read_folder(study, *folder) for folder in folders]
 
 

@@ -154,7 +154,7 @@ class Fingerprints:
                 changes.machine.append(name)  # code outside the study, which this machine lacks
             elif content != was:
                 changes.work.append(name)
-        for name, is_here in self._read_files.changed(old):
+        for name, is_here in dict.fromkeys(self._read_files.changed(old)):
             (changes.work if is_here else changes.machine).append(name)
         changes.work.extend(self._changed_secrets(job, old))
         changes.machine.extend(self._changed_packages(old["environment"]))
@@ -171,7 +171,8 @@ class Fingerprints:
         """Hash a file that a job imported, looking it up on Python's search path again."""
         root = old.get("roots", {}).get(name)
         if root not in old.get("searched", []) or old["environment"].get("runtime") != "host":
-            return self._named_digest(name)
+            digests = [*map(self._named_digest, self._read_files.places_of(name, old))]
+            return next((each for each in digests if each != old["sources"][name]), digests[0])
         relative = Path(name).relative_to(root)
         for folder in self._search_path:
             if (file := self.study.root / folder / relative).is_file():

@@ -74,7 +74,7 @@ def write_archive(
         "secrets": secret_values.names_in(config.decode()),
     }
     contents = ArchiveContents(
-        results=replace(results, records=_without_digests_of_secrets(results, chosen.salted)),
+        results=replace(results, records=_for_the_public(results, chosen.salted)),
         citation=metadata.Citation(about.title, about.authors, about.license),
         config=config,
         exact=exact,
@@ -100,12 +100,13 @@ def write_archive(
     return [*warnings, *chosen.notes, *not_held.needs(lacking), *written]
 
 
-def _without_digests_of_secrets(results: Results, salted: dict[str, str]) -> dict[str, Record]:
-    """Salt the digests of withheld files, and drop all that would let a secret be guessed."""
+def _for_the_public(results: Results, salted: dict[str, str]) -> dict[str, Record]:
+    """Salt the digests of withheld files, and drop those of secrets, and the study's path."""
     records = {}
     for key, record in results.records.items():
         public = secret_values.map_text(lambda text: salted.get(text, text), record)
         public.pop("secrets", None)
+        public.pop("study", None)
         if public.get("inputs") != record.get("inputs"):
             public["fingerprint"] = digest(public["inputs"])
         records[key] = public
