@@ -25,7 +25,8 @@ def run(ctx, *, files: list[Data] = []):
     subprocess.run(["bash", "-c", ". ./env.inc; cat ../elsewhere/notes.yaml public/a.txt"])
     sqlite3.connect("table.db").execute("select 1 from sqlite_master")
     numpy.memmap("large.bin", mode="r")
-    for name in glob.glob("shards/*/*.bin") + [f"images/{i}.png" for i in range(70)]:
+    listed = glob.glob("shards/*/*.bin") + glob.glob("*.csv")
+    for name in listed + [f"images/{i}.png" for i in range(70)]:
         open(name).close()
     open("made.txt", "w").close(), open("made.txt").close()
     ctx.record("answer", 1)
@@ -40,6 +41,7 @@ FILES = {
     "public/a.txt": "a",
     "public/deep/b.txt": "b",
     "table.db": "",
+    "top.csv": "",
     "shards/a/0.bin": "",
     "unread.txt": "",
 } | {f"images/{i}.png": "" for i in range(70)}
@@ -74,9 +76,10 @@ def why_stale(folder):
         ("shards/a/0.bin", "shards/a/0.bin"),
         ("shards/a/new.bin", "shards/a/*.bin"),
         ("shards/more/1.bin", "shards/*"),
+        ("new.csv", "*.csv"),
         ("images/3.png", "images/*.png"),
         ("public/deep/new.txt", "model or data files"),
-        *((name, None) for name in ("unread.txt", "made.txt", "shards/notes.md", "new.json")),
+        *((name, None) for name in ("unread.txt", "made.txt", "shards/notes.md", "new.md")),
     ],
 )
 def test_an_edit_counts_exactly_if_the_job_read_the_file(copy, edited, said):
@@ -103,6 +106,7 @@ def test_the_archive_holds_code_settings_and_declared_data_and_lists_the_rest(me
         "../elsewhere/notes.yaml",
         "patients.json",
         "table.db",
+        "top.csv",
         "large.bin",
         "shards/a/0.bin",
     }

@@ -30,6 +30,7 @@ _roots: dict[str, str] = {}  # a loaded path to the folder on sys.path that it w
 _search_path: set[str] = set()  # as the environment gave it, before any of the user's code ran
 _use = FileUse()  # what Python itself has opened
 _opened: list[dict[str, Any]] = []  # the summaries of what other watchers have seen
+_globbed: set[str] = set()  # folders that `glob` or `os.walk` has listed, which no import does
 _modules: set[str] = set()  # that child processes imported
 _code: set[str] = set()  # likewise, of torchrig's own files
 _listeners: list[Callable[[str, str, str], object]] = []
@@ -75,11 +76,16 @@ def add(path: str, digest: str, root: str) -> None:
 
 
 def include(
-    *, opened: dict[str, Any] | None = None, modules: Iterable[str] = (), code: Iterable[str] = ()
+    *,
+    opened: dict[str, Any] | None = None,
+    globbed: Iterable[str] = (),
+    modules: Iterable[str] = (),
+    code: Iterable[str] = (),
 ) -> None:
     """Add these fields of a child process's `used()` to this process's."""
     if opened:
         _opened[:] = [file_use.joined([*_opened, opened])]
+    _globbed.update(globbed)
     _modules.update(modules)
     _code.update(code)
 
@@ -100,6 +106,7 @@ def used(study: Path) -> dict[str, Any]:
         "roots": _roots,
         "searched": sorted(_search_path & set(_roots.values())),
         "opened": file_use.joined([_use.summary(str(study)), *_opened]),
+        "globbed": sorted(_globbed),
         "modules": sorted({*top_level_modules(), *_modules}),
         "code": sorted({*own_code(), *_code}),
     }
@@ -118,6 +125,8 @@ def own_code() -> list[str]:
 def _audit(event: str, args: tuple[Any, ...]) -> None:
     if event == "open" and isinstance(args[0], str | bytes | os.PathLike):
         _use.note_open(str(Path(os.fsdecode(args[0])).absolute()), args[2])
+    elif event == "os.scandir" and not isinstance(args[0], int):
+        _globbed.add(str(as_imported(os.fsdecode(args[0] or "."))))
     elif event == "import" and args[1]:  # only an extension module comes with its file
         _note_library(args[1], args[0])
     elif event == "ctypes.dlopen" and args[0]:

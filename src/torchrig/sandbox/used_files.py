@@ -21,6 +21,7 @@ def include(sandbox: Sandbox) -> list[Path]:
         used = report["used"]
         is_our_python = used["prefix"] == sys.prefix
         sources.include(modules=used["modules"] if is_our_python else [], code=used["code"])
+        sources.include(globbed=used["globbed"])
         if not is_our_python:  # its packages are not ours, so this file stands for its torch
             loaded.append([used["torch"], file_digest(Path(used["torch"])), ""])
         if not summary["use"]["is_complete"]:

@@ -117,7 +117,8 @@ def _run_builtins(args: argparse.Namespace) -> int:
         found: record.Record = _run(spec) | {"uses": name}
         found["environment"] |= {"runtime": "host", "image_id": None}
         shutil.rmtree(spec.scratch, ignore_errors=True)
-        for key in ("code", "opened", "roots", "searched"):  # for a fingerprint, which this lacks
+        # These are for a fingerprint, which this record lacks.
+        for key in ("code", "globbed", "opened", "roots", "searched"):
             found.pop(key, None)
         record.publish(folder, found, attempt)
         print(f"{name}: {found['status']} {found['reason'] or ''}", flush=True)

@@ -119,7 +119,7 @@ def _joined(results: Sequence[Record]) -> Record:
         "roots": {k: v for result in results for k, v in result.get("roots", {}).items()},
         **{
             key: sorted({name for result in results for name in result.get(key, [])})
-            for key in ("modules", "code", "searched")
+            for key in ("modules", "code", "searched", "globbed")
         },
         "opened": file_use.joined(result["opened"] for result in results if "opened" in result),
     }

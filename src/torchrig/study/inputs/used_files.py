@@ -44,6 +44,7 @@ def describe(
     listed = {on_host(Path(path)) for path in opened["listed"]}
     # Python lists the folders that it imports from, whatever the script does with their files.
     listed -= {study.root, *(path.parent for path in loaded if path)}
+    listed |= {on_host(Path(path)) for path in found.pop("globbed", [])}
     folders, single = _by_folder(undeclared, listed, study)
     if not opened["is_complete"]:
         folders.append((study.root, "", read_files.STUDY))
