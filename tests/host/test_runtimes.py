@@ -217,7 +217,9 @@ def test_a_file_that_a_variable_names_reaches_the_container_and_the_fingerprint(
 def test_the_selected_gpus_hold_on_a_host_that_was_reached_by_ssh(folder, monkeypatch, visible):
     study, started = folder.study(), []
     given = {"study": study, "job": study.jobs[0], "runtime": Runtime("host"), "variables": {}}
-    start = node.Start(**given, out=folder.path / "results/a/attempts/1", visible_gpus=visible)
+    start = node.WorkerLaunch(
+        **given, out=folder.path / "results/a/attempts/1", visible_gpus=visible
+    )
     (folder.path / "start.json").write_text(start.model_dump_json())
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
     monkeypatch.chdir(folder.path)

@@ -13,11 +13,10 @@ from jobs import omitted, on_npus, rows, run_job, run_ok, value
 from torchrig import Context, Variant
 from torchrig.core import spec
 from torchrig.core.errors import RigError
-from torchrig.hardware import devices, machine
+from torchrig.hardware import datasheets, devices, machine
 from torchrig.models import catalog
 from torchrig.models.training import Trainer
 from torchrig.roofline import gemm
-from torchrig.timing import datasheets
 from torchrig.timing.device_clocks import DeviceClock
 from torchrig.tuning import batch_search
 from torchrig.tuning.settings import Setting

@@ -36,7 +36,7 @@ def test_a_rate_above_the_datasheet_fails_a_check(tmp_path):
     source = """
     from torchrig.core import locations
     from torchrig.hardware import machine
-    from torchrig.timing import datasheets
+    from torchrig.hardware import datasheets
     from torchrig.core.sources import load_file
     def run(ctx):
         datasheets._SHEETS[machine.cpu_name()] = ({"float32": 1e-6}, 100)

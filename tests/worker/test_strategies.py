@@ -103,7 +103,9 @@ def test_strategies_share_their_rounds_and_their_baseline(tmp_path):
 
 @pytest.mark.slow
 def test_strategies_that_do_not_fit_together_are_timed_apart_and_say_so(tmp_path):
-    little_memory = "    from torchrig import machine; machine.memory_bytes = lambda: 2**25"
+    little_memory = (
+        "    from torchrig.hardware import machine; machine.memory_bytes = lambda: 2**25"
+    )
     found = run_ok(tmp_path, sabotaged("data_parallel", little_memory, MLP), ranks=2)
     assert [line["group"] for line in found["tables"][OUTCOMES]] == [1, 2, 3]
     assert "timed in 3 groups" in found["findings"][0]["text"]

@@ -200,9 +200,9 @@ def test_a_compiled_step_that_is_wrong_is_reported_and_not_timed(tmp_path):
     )
     models = {n: {"uses": "nets.py:build", "args": {"factor": f}} for n, f in (("a", 1), ("b", 2))}
     source = (
-        "from torchrig import locations\n"
+        "from torchrig.core import locations\n"
         "from torchrig.params import Model\n"
-        "from torchrig.sources import load_file\n"
+        "from torchrig.core.sources import load_file\n"
         "def run(ctx, model: list[Model] = ['a', 'b']):\n"
         "    training = load_file(locations.EXPERIMENTS / 'training.py')\n"
         "    training.run(ctx, model=model, variants=['compile'])\n"
