@@ -40,6 +40,7 @@ experiments:
 claims:
   - {name: total, experiment: a, metric: total, labels: {model: bert-base}, min: 18, max: 18}
   - {name: psnr, experiment: a, metric: psnr, min: 40}
+archive: {files: [notes.txt, ../one]}
 """
 NATIVE = """
 #include <Python.h>
@@ -133,7 +134,7 @@ def test_a_number_with_leading_zeros_is_decimal(folder):
 
 @pytest.mark.slow
 def test_the_archive_keeps_data_drops_identity_and_runs_again(tangled, tmp_path, monkeypatch):
-    assert tangled.output.count("It read notes.txt, which nothing declares") == 1
+    assert "A rerun needs" not in tangled.output
     (archive,) = tangled.results.glob("archives/*.zip")
     with zipfile.ZipFile(archive) as zipped:
         kept = [name for name in zipped.namelist() if not name.startswith("code/")]
