@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -45,6 +45,15 @@ def from_strict_json(value: Any) -> Any:
             return float(value[_FLOAT])
         return {key: from_strict_json(item) for key, item in value.items()}
     return [from_strict_json(item) for item in value] if isinstance(value, list) else value
+
+
+def map_text(change: Callable[[str], str], data: Any) -> Any:
+    """Apply `change` to each string in JSON data, keys included. Other values stay as they are."""
+    if isinstance(data, dict):
+        return {map_text(change, key): map_text(change, item) for key, item in data.items()}
+    if type(data) in (list, tuple):
+        return type(data)(map_text(change, item) for item in data)
+    return change(data) if type(data) is str else data
 
 
 def is_within(path: str, folder: str) -> bool:

@@ -60,4 +60,9 @@ def shorten(path: Path, root: Path) -> str:
 
 def expand(name: str, root: Path) -> Path:
     """Resolve a path from a config or a record. This is the inverse of `shorten`."""
-    return (root / Path(name).expanduser()).resolve()
+    return unresolved(name, root).resolve()
+
+
+def unresolved(name: str, root: Path) -> Path:
+    """Like `expand`, but a link keeps its own name, as a file does that a job has found by one."""
+    return root / Path(name).expanduser()

@@ -7,11 +7,12 @@ gets it, and whatever that program prints or records is searched for the value a
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torchrig.core import secret_rules
 from torchrig.core.errors import RigError
+from torchrig.core.files import map_text
 from torchrig.core.secret_rules import PLACEHOLDER
 
 # A value such as `1234` or `training` also occurs by chance, and replacing it in a trace or in a
@@ -27,15 +28,6 @@ def placeholder(name: str) -> str:
 def names_in(data: Any) -> list[str]:
     """The secrets that some JSON data has placeholders for."""
     return sorted(set(PLACEHOLDER.findall(json.dumps(data, default=str))))
-
-
-def map_text(change: Callable[[str], str], data: Any) -> Any:
-    """Apply `change` to each string in JSON data, keys included. Other values stay as they are."""
-    if isinstance(data, dict):
-        return {map_text(change, key): map_text(change, item) for key, item in data.items()}
-    if type(data) in (list, tuple):
-        return type(data)(map_text(change, item) for item in data)
-    return change(data) if type(data) is str else data
 
 
 def in_environment() -> Iterator[tuple[str, str]]:

@@ -57,6 +57,7 @@ class Sandbox:
             self.layout = Layout(str(folder), str(in_memory), [*filter(os.path.isdir, caches)])
             self.layout.create()
             self.channel = Path(self.layout.channel)
+            self._summary: dict[str, Any] = {}
             self._start()
             try:
                 yield
@@ -124,7 +125,9 @@ class Sandbox:
 
     def summary(self) -> dict[str, Any]:
         """The supervisor's account: its `guard`, the files `written`, and the `use` of files."""
-        return read_json_or_empty(self.channel / layout.SUMMARY)
+        if not self._summary:  # it is written once, and lists every file that was read
+            self._summary = read_json_or_empty(self.channel / layout.SUMMARY)
+        return self._summary
 
     def set_aside(self) -> list[str]:
         """The files that the command wrote, without those that only the machinery needed."""

@@ -20,8 +20,8 @@ def include(sandbox: Sandbox) -> list[Path]:
     for report in sandbox.reports():
         used = report["used"]
         is_our_python = used["prefix"] == sys.prefix
-        sources.include(modules=used["modules"] if is_our_python else [], code=used["code"])
-        sources.include(globbed=used["globbed"])
+        modules = used["modules"] if is_our_python else []
+        sources.include(globbed=used["globbed"], modules=modules, code=used["code"])
         if not is_our_python:  # its packages are not ours, so this file stands for its torch
             loaded.append([used["torch"], file_digest(Path(used["torch"])), ""])
         if not summary["use"]["is_complete"]:

@@ -7,8 +7,9 @@ import shlex
 from typing import Any
 
 from torchrig.core import secret_rules
+from torchrig.core.files import map_text
 from torchrig.core.secret_rules import PLACEHOLDER
-from torchrig.core.secret_values import map_text, placeholder
+from torchrig.core.secret_values import placeholder
 from torchrig.study.config import secret_formats
 from torchrig.study.config.values import YamlNumber
 

@@ -42,7 +42,8 @@ def redact_artifacts(folder: Path, secrets: Secrets, *, ran_users_code: bool) ->
     # The logs go first, since a secret that is found there is then known for the others.
     for file in sorted(files, key=lambda each: not _is_log(each)):
         if _is_log(file):
-            _rewrite(file, file.read_bytes(), secrets.redacted_log(file.read_bytes()))
+            log = file.read_bytes()
+            _rewrite(file, log, secrets.redacted_log(log))
         elif secrets.knows_any and file.stat().st_size <= _LARGEST_SEARCHED_BYTES:
             _mask(file, secrets)
 

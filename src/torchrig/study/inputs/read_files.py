@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypedDict
 
+from torchrig.core import locations
 from torchrig.core.files import digest, file_digest
 from torchrig.core.record import Record
 from torchrig.study.config.jobs import Study
@@ -36,7 +37,11 @@ def by_size_and_time(stat: os.stat_result) -> str:
 def label(read: ReadFolder) -> str:
     if read["covers"] == STUDY:
         return "a file of the study"
-    return Path(read["folder"], f"*{read['ending']}").as_posix()
+    return pattern(read["folder"], read["ending"])
+
+
+def pattern(folder: str, ending: str) -> str:
+    return Path(folder, f"*{ending}").as_posix()
 
 
 def files_in(folder: Path, ending: str) -> "list[os.DirEntry[str]]":
@@ -102,7 +107,7 @@ class ReadFiles:
         return self._once(fingerprint, name, ending, covers)
 
     def path(self, name: str) -> Path:
-        return self._study.root / Path(name).expanduser()
+        return locations.unresolved(name, self._study.root)
 
     def _is_no_input(self, path: Path) -> bool:
         root = self._study.root

@@ -18,7 +18,7 @@ from torchrig.core.secret_rules import is_mixed, is_secret, variable_name
 from torchrig.study.config import secret_formats
 
 # Beyond this a file is data, in which a word such as "password" means nothing.
-LARGEST_SETTINGS_BYTES = 2**20
+SMALL_BYTES = 2**20
 EXEMPTION = "pragma: allowlist secret"  # detect-secrets' comment for a line that holds none
 _LARGEST_PARSED_BYTES = 2**16
 _PIECE_BYTES = 2**22
@@ -30,7 +30,7 @@ _Named = Iterator[tuple[str, str]]  # names and their values
 
 def secrets_in(file: Path) -> dict[str, str]:
     """Map each secret value in a file to its name. A binary file is searched if it is small."""
-    is_small = file.stat().st_size <= LARGEST_SETTINGS_BYTES
+    is_small = file.stat().st_size <= SMALL_BYTES
     secrets: dict[str, str] = {}
     for text in _pieces(file, is_small):
         named = [

@@ -191,12 +191,11 @@ class Fingerprints:
         ]
 
     def _changed_secrets(self, job: Job, old: Record) -> list[str]:
-        changed = []
-        for name, then in old.get("secrets", {}).items():
-            now = job_secrets.fingerprints(self.study, job, salt_of(then))
-            if now.get(name, then) != then:
-                changed.append(f"the secret {name}")
-        return changed
+        then = old.get("secrets", {})
+        if not then:
+            return []
+        now = job_secrets.fingerprints(self.study, job, salt_of(min(then.values())))  # one for all
+        return [f"the secret {name}" for name in then if now.get(name, then[name]) != then[name]]
 
     def _changed_packages(self, environment: Record) -> list[str]:
         if environment.get("runtime") != "host":
@@ -240,7 +239,7 @@ class Fingerprints:
         return self._named_digest(name) or name  # a .sif file lies on the shared file system
 
     def _named_digest(self, name: str) -> str | None:
-        return self._digest(self.study.root / Path(name).expanduser())
+        return self._digest(locations.unresolved(name, self.study.root))
 
     def _read_digest(self, path: Path) -> str | None:
         return cached_digest(path, self.study.root) if path.exists() else None

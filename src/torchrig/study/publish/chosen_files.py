@@ -66,8 +66,8 @@ class ChosenFiles:
         if path in self.code or path in self.data:
             return
         _require(path)
-        if secret_files.secrets_in(path):
-            self._withhold(path)
+        if secrets := secret_files.secrets_in(path):
+            self._withhold(path, secrets)
         else:
             self.code.add(path)
 
@@ -82,8 +82,8 @@ class ChosenFiles:
             self.data.add(path)  # a link to a file that is held
         elif fingerprint.startswith(digests.SALTED):
             self._list({"name": name, "reason": WITHHELD, "digest": fingerprint})
-        elif _is_small(path) and secret_files.secrets_in(path):
-            self._withhold(path)
+        elif _is_small(path) and (secrets := secret_files.secrets_in(path)):
+            self._withhold(path, secrets)
         else:
             if fingerprint.startswith(read_files.BY_SIZE_AND_TIME) and path.is_file():
                 fingerprint = digests.cached_digest(path, self._study.root)
@@ -113,8 +113,8 @@ class ChosenFiles:
             return False
         return file_kinds.is_code_or_settings(path, path.relative_to(root))
 
-    def _withhold(self, path: Path) -> None:
-        place = secret_files.where(path, secret_files.secrets_in(path))
+    def _withhold(self, path: Path, secrets: dict[str, str]) -> None:
+        place = secret_files.where(path, secrets)
         self.notes.append(f"Warning: {self._name(path)} is withheld for a secret ({place}).")
         plain = file_digest(path)
         self.salted[plain] = digests.salted(plain, self._salt)
@@ -130,7 +130,7 @@ class ChosenFiles:
         return locations.expand(name, self._study.root)
 
     def _unresolved(self, name: str) -> Path:
-        return self._study.root / Path(name).expanduser()
+        return locations.unresolved(name, self._study.root)
 
 
 def _require(path: Path) -> None:
@@ -139,4 +139,4 @@ def _require(path: Path) -> None:
 
 
 def _is_small(path: Path) -> bool:
-    return path.is_file() and path.stat().st_size <= secret_files.LARGEST_SETTINGS_BYTES
+    return path.is_file() and path.stat().st_size <= secret_files.SMALL_BYTES

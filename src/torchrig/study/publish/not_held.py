@@ -38,7 +38,7 @@ def digest_of_folder(folder: Path, ending: str) -> str:
 def label(entry: NotHeld) -> str:
     if "ending" not in entry:
         return entry["name"]
-    return Path(entry["name"], f"*{entry['ending']}").as_posix()
+    return read_files.pattern(entry["name"], entry["ending"])
 
 
 def folders_read(record: dict[str, Any]) -> list[ReadFolder]:

@@ -13,7 +13,7 @@ from packaging import licenses
 from torchrig import __version__
 from torchrig.core import locations, secret_values
 from torchrig.core.errors import RigError
-from torchrig.core.files import digest, file_digest, write_atomic, write_json
+from torchrig.core.files import digest, file_digest, map_text, write_atomic, write_json
 from torchrig.core.record import Record
 from torchrig.core.spec import ENGINES
 from torchrig.hardware import machine
@@ -104,7 +104,7 @@ def _for_the_public(results: Results, salted: dict[str, str]) -> dict[str, Recor
     """Salt the digests of withheld files, and drop those of secrets, and the study's path."""
     records = {}
     for key, record in results.records.items():
-        public = secret_values.map_text(lambda text: salted.get(text, text), record)
+        public = map_text(lambda text: salted.get(text, text), record)
         public.pop("secrets", None)
         public.pop("study", None)
         if public.get("inputs") != record.get("inputs"):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchrig.core.errors import RigError
+from torchrig.core.files import map_text
 from torchrig.core.record import Record, is_snapshot
 from torchrig.hardware.gpu_contention import NAMED_PROCESS
 from torchrig.memory import snapshot_file
@@ -60,13 +61,11 @@ class Scrubber:
 
     def data(self, value: Any) -> Any:
         """Scrub the paths in JSON data, and the names of other programs that used the GPU."""
-        if isinstance(value, dict):
-            return {self.data(key): self.data(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self.data(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        return os.fsdecode(self.paths(os.fsencode(NAMED_PROCESS.sub("another process", value))))
+
+        def scrubbed(text: str) -> str:
+            return os.fsdecode(self.paths(os.fsencode(NAMED_PROCESS.sub("another process", text))))
+
+        return map_text(scrubbed, value)
 
     def record(self, found: Record) -> Record:
         scrubbed: Record = self.data(found)

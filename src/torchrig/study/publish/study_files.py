@@ -45,7 +45,9 @@ class StudyFiles:
 
     def python_path(self) -> list[str]:
         """The folders within study/ under which imports were found."""
-        folders = (self.place(self._unresolved(root) / "file") for root in self._roots)
+        folders = (
+            self.place(locations.unresolved(root, self.study.root) / "file") for root in self._roots
+        )
         return sorted({Path(name).parent.as_posix() for name in folders} - {"."})
 
     def config(self) -> bytes:
@@ -76,9 +78,6 @@ class StudyFiles:
         public = {"archive": given.pop("archive")}  # the authors are meant to be named
         public["archive"]["files"] = self._moved(public["archive"]["files"])
         return _yaml(self._scrubber.data(given)) + _yaml(public)
-
-    def _unresolved(self, name: str) -> Path:
-        return self.study.root / Path(name).expanduser()
 
     def _path(self, name: str) -> Path:
         return locations.expand(name, self.study.root)
