@@ -24,6 +24,8 @@ def run(ctx, *, files: list[Data] = []):
     json.load(open("options.json")), json.load(open("patients.json"))
     subprocess.run(["bash", "-c", ". ./env.inc; cat ../elsewhere/notes.yaml public/a.txt"])
     sqlite3.connect("table.db").execute("select 1 from sqlite_master")
+    subprocess.run(["bash", "-c", "[ -f local.env ] && . ./local.env"])
+    os.path.exists("settings/override.yaml")
     numpy.memmap("large.bin", mode="r")
     listed = glob.glob("shards/*/*.bin") + glob.glob("*.csv")
     for name in listed + [f"images/{i}.png" for i in range(70)]:
@@ -77,6 +79,8 @@ def why_stale(folder):
         ("shards/a/new.bin", "shards/a/*.bin"),
         ("shards/more/1.bin", "shards/*"),
         ("new.csv", "*.csv"),
+        ("local.env", "local.env"),
+        ("settings/override.yaml", "settings/override.yaml"),
         ("images/3.png", "images/*.png"),
         ("public/deep/new.txt", "model or data files"),
         *((name, None) for name in ("unread.txt", "made.txt", "shards/notes.md", "new.md")),

@@ -228,6 +228,12 @@ def test_a_read_is_seen_under_any_name(folder, guard, launcher):
     assert str(folder / "data/train.bin") in read
 
 
+def test_a_file_that_was_only_looked_for_is_noted(folder, guard):
+    code = "[ -f local.env ] || [ -r made.env ] || touch made.env"
+    sought = run_shell(folder, code).succeeded().summary["use"]["sought"]
+    assert str(folder / "local.env") in sought and str(folder / "made.env") not in sought
+
+
 def test_a_long_listing_is_whole_and_can_be_abandoned(folder, guard):
     write(folder / "many", {f"file-with-a-long-name-{i}": "" for i in range(1500)})
     code = """

@@ -10,6 +10,7 @@ CODE = (
 )
 _ONLY_FOR_SETTINGS = (".toml", ".cfg", ".conf", ".ini", ".gin", ".jsonnet", ".args")
 _FOR_SETTINGS_OR_DATA = (".json", ".yaml", ".yml")
+_FOR_A_SHELL = ("", ".env", ".inc", ".local", ".rc")
 _LARGEST_SETTINGS_BYTES = 2**18
 _MOST_SETTINGS = 300  # in a file whose name does not say what it is
 _MOST_REPEATS = 4  # of one key, beyond which the file is a table of records
@@ -52,6 +53,11 @@ def is_code_or_settings(file: Path, name: Path) -> bool:
     if lines and lines[0].startswith(("-", "[")):  # a list of records
         return False
     return is_called_settings or _reads_like_settings("\n".join(lines))
+
+
+def may_be_code_or_settings(name: Path) -> bool:
+    """Judge a file that does not exist yet, by its ending alone."""
+    return name.suffix in (*CODE, *_ONLY_FOR_SETTINGS, *_FOR_SETTINGS_OR_DATA, *_FOR_A_SHELL)
 
 
 def _reads_like_settings(text: str) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrig.core import installed_files
+from torchrig.core.files import is_within
 
 
 class FileUse:
@@ -17,6 +18,7 @@ class FileUse:
         self._read: dict[str, float] = {}  # the time of the first read
         self._made: set[str] = set()
         self._written: set[str] = set()
+        self._looked_at: set[str] = set()
         self._listed: set[str] = set()
         self._old_names: dict[str, str] = {}  # by the links and new names that the job has made
         self.is_complete = True  # false if some program's reads could not be seen
@@ -28,6 +30,10 @@ class FileUse:
         self._note(path, flags)
         if self._old_names and (old_name := self._old_name(path)):
             self._note(old_name, flags)
+
+    def note_look(self, path: str) -> None:
+        """Note that the job asked whether a file is there, as it does for optional settings."""
+        self._looked_at.add(path)
 
     def note_new_name(self, new: str, old: str, *, replaces: bool = False) -> None:
         """Note a link or a rename. It may fail, so a later read counts for both names."""
@@ -50,7 +56,18 @@ class FileUse:
         parents = {os.path.dirname(path) for path in read}
         folders = {str(each) for parent in parents for each in (parent, *Path(parent).parents)}
         listed = folders.intersection(map(_normal, list(self._listed)))
-        return {"read": read, "listed": sorted(listed), "is_complete": self.is_complete}
+        return {
+            "read": read,
+            "listed": sorted(listed),
+            "sought": self._sought(study),
+            "is_complete": self.is_complete,
+        }
+
+    def _sought(self, study: str) -> list[str]:
+        """The paths in the study at which the job looked for something that it did not write."""
+        tried = [path for path in (*self._looked_at, *self._read) if is_within(path, study)]
+        paths = {*map(_normal, tried)} - {*map(_normal, list(self._written))}
+        return sorted(path for path in paths if installed_files.is_users(path, study))
 
     def _note(self, path: str, flags: int) -> None:
         if flags & os.O_DIRECTORY:
@@ -79,14 +96,21 @@ def joined(summaries: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Join the summaries of several processes."""
     read: dict[str, float | None] = {}
     listed: set[str] = set()
+    sought: set[str] = set()
     is_complete = True
     for summary in summaries:
         for path, first_read in summary["read"].items():
             earlier = read.get(path, math.inf)
             read[path] = None if earlier is None or first_read is None else min(earlier, first_read)
         listed.update(summary["listed"])
+        sought.update(summary["sought"])
         is_complete &= summary["is_complete"]
-    return {"read": read, "listed": sorted(listed), "is_complete": is_complete}
+    return {
+        "read": read,
+        "listed": sorted(listed),
+        "sought": sorted(sought),
+        "is_complete": is_complete,
+    }
 
 
 def _normal(path: str) -> str:

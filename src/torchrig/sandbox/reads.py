@@ -6,7 +6,7 @@ from collections.abc import Callable
 from torchrig.core.file_use import FileUse
 from torchrig.sandbox.kernel.seccomp import Call
 
-WATCHED_OPERATIONS = ("open", "execute", "rename", "link", "symlink")
+WATCHED_OPERATIONS = ("open", "execute", "rename", "link", "symlink", "stat", "access")
 
 
 def note(use: FileUse, call: Call, as_seen: Callable[[str], str] = str) -> str:
@@ -17,7 +17,9 @@ def note(use: FileUse, call: Call, as_seen: Callable[[str], str] = str) -> str:
 
     try:
         path = absolute(call.path, "folder")
-        if call.operation in ("open", "execute"):
+        if call.operation in ("stat", "access"):
+            use.note_look(path)
+        elif call.operation in ("open", "execute"):
             use.note_open(path, call.number("flags"))
         elif call.operation == "symlink":
             use.note_new_name(path, os.path.join(os.path.dirname(path), call.text("target")))

@@ -17,6 +17,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from torchrig.core import file_use
 from torchrig.core.file_use import FileUse
 from torchrig.sandbox import reads, signals
 from torchrig.sandbox.kernel import seccomp
@@ -70,7 +71,7 @@ def start() -> None:
 def summary() -> dict[str, Any]:
     """What this rank and its children have read since `start`, as `FileUse.summary` gives it."""
     if _to_worker is None:
-        return {"read": {}, "listed": [], "is_complete": not _has_failed}
+        return file_use.joined([]) | {"is_complete": not _has_failed}
     _to_worker.sendall(b"?")
     return dict(json.loads(_to_worker.makefile("rb").readline()))
 

@@ -63,6 +63,7 @@ class ReadFiles:
             for name in self.places_of(recorded_name, record):
                 if (now := self.of_file(name, like=then)) != then:
                     yield recorded_name, now is not None or then == CHANGED_WHILE_RUNNING
+        yield from ((name, True) for name in record.get("absent", []) if self.path(name).is_file())
         for read in record.get("read_folders", []):
             for name in self.places_of(read["folder"], record):
                 now = self.of_folder(name, read["ending"], read["covers"])

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from torchrig.core import file_kinds, locations
+from torchrig.core import file_kinds, file_use, locations
 from torchrig.core.files import file_digest
 from torchrig.core.record import Record
 from torchrig.core.secret_values import Secrets
@@ -31,7 +31,7 @@ def describe(
     `on_host` gives None for a container image's own files, which the image id covers. `secrets`
     learns the secrets in the files, since the job may have printed them.
     """
-    opened = found.pop("opened", None) or {"read": {}, "listed": [], "is_complete": True}
+    opened = found.pop("opened", None) or file_use.joined([])
     loaded = {on_host(Path(path)) for path in found.get("sources", {})}
     _shorten_sources(found, study, on_host)
     known = loaded | {locations.expand(name, study.root) for name in job.named.data}
@@ -56,6 +56,7 @@ def describe(
     found["reads"] = {
         locations.shorten(path, study.root): fingerprints[path] for path in sorted(fingerprints)
     }
+    found["absent"] = _absent(opened["sought"], study)
     found["study"] = str(study.root)
     found["read_folders"] = [_read_folder(study, *folder) for folder in folders]
 
@@ -92,6 +93,13 @@ def _files_read(
             if stat.S_ISREG((status := path.stat()).st_mode) and os.access(path, os.R_OK):
                 files[path] = _ReadFile(status, first_read)
     return files
+
+
+def _absent(sought: list[str], study: Study) -> list[str]:
+    """Name what the job looked for in vain, and what would be code or settings if it were there."""
+    paths = [path for path in map(Path, sought) if file_kinds.may_be_code_or_settings(path)]
+    paths = [path for path in paths if not path.is_relative_to(study.results) and not path.exists()]
+    return [locations.shorten(path, study.root) for path in paths]
 
 
 def _learn_secrets(files: dict[Path, _ReadFile], secrets: Secrets) -> set[Path]:
