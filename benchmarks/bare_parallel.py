@@ -10,11 +10,11 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.nn import functional as F
 
 from torchrig import Context
+from torchrig.features.parallel.data import replica
+from torchrig.features.parallel.pipeline import stages, strategy
 from torchrig.models import catalog
 from torchrig.models.training import TIMING_RATE
 from torchrig.models.workload import Workload
-from torchrig.parallel.data import replica
-from torchrig.parallel.pipeline import stages, strategy
 
 RANKS = 2
 MICRO_BATCHES = 4

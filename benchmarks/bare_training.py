@@ -5,9 +5,9 @@ import copy
 import torch
 
 from torchrig import Context
+from torchrig.features.training.variants import Variants
 from torchrig.models import catalog
 from torchrig.models.optimizers import TIMING_RATE
-from torchrig.tuning.variants import Variants
 
 
 def run(ctx: Context, *, budget_s: float = 30) -> None:

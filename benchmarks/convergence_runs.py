@@ -4,7 +4,7 @@ import torch
 
 from torchrig import Context
 from torchrig.checks.step import StepReference
-from torchrig.convergence.model_run import Recipe, batches_for, train_model
+from torchrig.features.convergence.model_run import Recipe, batches_for, train_model
 from torchrig.models import catalog
 from torchrig.models.training import Trainer
 from torchrig.models.training_loop import Schedule

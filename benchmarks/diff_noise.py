@@ -8,7 +8,7 @@ from itertools import pairwise
 from benchmarks.studies import snakemake, study
 from torchrig.core import stats
 from torchrig.report import diff
-from torchrig.results.records import Results, of_folder
+from torchrig.report.results.records import Results, of_folder
 
 
 def doubled(found: Results) -> Results:

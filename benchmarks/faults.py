@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from benchmarks.subjects import SUBJECTS, Rotary
-from torchrig.accuracy.judge.optimizer_step import default_optimizer
 from torchrig.checks.tensor_error import worst_error
+from torchrig.features.accuracy.judge.optimizer_step import default_optimizer
 from torchrig.models.workload import default_loss, split_inputs
 
 _WEIGHTED = (nn.Linear, nn.Conv2d)

@@ -7,10 +7,10 @@ from typing import Any
 
 from benchmarks import published
 from benchmarks.published import Run
-from torchrig.forecasting import machines
-from torchrig.forecasting.answers import Forecast
-from torchrig.forecasting.fitted import EAGER, FUSED
-from torchrig.forecasting.forecaster import Forecaster
+from torchrig.features.forecast import machines
+from torchrig.features.forecast.answers import Forecast
+from torchrig.features.forecast.fitted import EAGER, FUSED
+from torchrig.features.forecast.forecaster import Forecaster
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Fits every number in forecasting/fitted.py, and gives the errors of runs that are left out."""
+"""Fits the forecast's constants in fitted.py, and gives the errors of runs that are left out."""
 
 import argparse
 from functools import cache
@@ -10,11 +10,11 @@ from scipy.optimize import least_squares
 
 from benchmarks import published
 from benchmarks.published import QWEN, Run
-from torchrig.forecasting import fitted, machines
-from torchrig.forecasting.fitted import EAGER, FUSED, Constants, Link, MatmulRate
-from torchrig.forecasting.precisions import PRECISIONS
-from torchrig.forecasting.step import Execution, TracedStep
-from torchrig.forecasting.step_time import StepTimeModel
+from torchrig.features.forecast import fitted, machines
+from torchrig.features.forecast.fitted import EAGER, FUSED, Constants, Link, MatmulRate
+from torchrig.features.forecast.precisions import PRECISIONS
+from torchrig.features.forecast.step import Execution, TracedStep
+from torchrig.features.forecast.step_time import StepTimeModel
 
 # (least, a prior guess, most). A constant that no run constrains stays at its guess, and one that
 # is not listed keeps its value in fitted.py.

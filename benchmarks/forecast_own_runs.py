@@ -6,7 +6,7 @@ from typing import Any
 
 import torchrig
 from benchmarks.studies import snakemake, study
-from torchrig.forecasting import api
+from torchrig.features.forecast import api
 
 MODEL = {"layers": 4, "width": 512, "vocab": 2048, "tokens": 128}
 BATCH = 8

@@ -43,7 +43,9 @@ def run(folder: Path, guard: str | None) -> tuple[float, str]:
     else:
         os.environ[GUARD_VARIABLE] = guard
         options = {"steps": 1}
-        sandbox = Sandbox("python job.py", folder, "torchrig.convergence.observer", options)
+        sandbox = Sandbox(
+            "python job.py", folder, "torchrig.features.convergence.observer", options
+        )
         with sandbox.running():
             with contextlib.suppress(Stopped):
                 sandbox.wait()

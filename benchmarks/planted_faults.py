@@ -10,7 +10,7 @@ import torch
 import torchrig
 from benchmarks import faults
 from benchmarks.subjects import SUBJECTS
-from torchrig.accuracy.diagnosis import Diagnosis, Difference
+from torchrig.features.accuracy.diagnosis import Diagnosis, Difference
 
 
 def first_past(threshold: Callable[[Difference], bool]) -> Callable[[Diagnosis], list[str]]:

@@ -8,8 +8,8 @@ from typing import Any
 import pandas as pd
 import torch
 
-from torchrig.forecasting.layouts import ParallelLayout
-from torchrig.forecasting.traced_model import TracedModel
+from torchrig.features.forecast.layouts import ParallelLayout
+from torchrig.features.forecast.traced_model import TracedModel
 from torchrig.models import catalog
 from torchrig.models.meta_init import without_weights
 

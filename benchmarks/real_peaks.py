@@ -5,17 +5,17 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
 from torchrig import Context
-from torchrig.forecasting.layouts import ParallelLayout
-from torchrig.forecasting.memory import MemoryModel
-from torchrig.forecasting.precisions import PRECISIONS
-from torchrig.forecasting.traced_model import TracedModel
+from torchrig.features.forecast.layouts import ParallelLayout
+from torchrig.features.forecast.memory import MemoryModel
+from torchrig.features.forecast.precisions import PRECISIONS
+from torchrig.features.forecast.traced_model import TracedModel
+from torchrig.features.parallel.data import fsdp
+from torchrig.features.parallel.mesh.layouts import MeshPlanner
+from torchrig.features.parallel.tensor import plans
+from torchrig.features.parallel.tensor.split import Split
 from torchrig.models import catalog
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
-from torchrig.parallel.data import fsdp
-from torchrig.parallel.mesh.layouts import MeshPlanner
-from torchrig.parallel.tensor import plans
-from torchrig.parallel.tensor.split import Split
 from torchrig.params import Mesh, Model, Size
 
 RANKS = 2

@@ -17,8 +17,8 @@ from typing import Any
 
 from benchmarks.studies import snakemake, study
 from torchrig.core import stats
-from torchrig.script.names import WARM_UP_STEPS
-from torchrig.script.turns import are_enough
+from torchrig.features.script.names import WARM_UP_STEPS
+from torchrig.features.script.turns import are_enough
 
 SCRIPT = Path(__file__).with_name("timed_script.py")
 PAIRS, POOL, TRIALS = 4, 32, 20

@@ -93,7 +93,7 @@ def experiments() -> Iterator[str]:
 
 
 def commands() -> Iterator[str]:
-    group: Any = typer.main.get_command(cli.app)
+    group: Any = typer.main.get_command(cli.make_app())
     for name, command in group.commands.items():
         arguments = [
             p.metavar or p.name.upper() for p in command.params if p.param_type_name == "argument"

@@ -13,16 +13,16 @@ from torch import nn
 
 import torchrig
 from torchrig import Context, Metric
-from torchrig.accuracy.command import Candidate
-from torchrig.accuracy.diagnosis import Diagnosis
-from torchrig.accuracy.judge.calibration import ALARM
 from torchrig.core.record import Labels, trace_name
+from torchrig.features.accuracy.diagnosis import Diagnosis
+from torchrig.features.accuracy.judge.calibration import ALARM
+from torchrig.features.accuracy.named_candidate import Candidate
+from torchrig.features.profiler import profiler
 from torchrig.hardware import devices
 from torchrig.models import catalog
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes
 from torchrig.params import Model, Positive
-from torchrig.profiling import profiler
 
 EXPECTED_S = {"smoke": 8, "quick": 15}
 PRESETS = {"smoke": {"model": ["cyclegan_small"]}}

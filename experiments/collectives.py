@@ -10,10 +10,10 @@ from typing import Any, Literal
 from torchrig import Context, Metric
 from torchrig.core.bus_bandwidth import bus_factor
 from torchrig.core.record import MISSED_CONTROL
-from torchrig.parallel import collectives, ranks
-from torchrig.parallel.collectives import Collective
-from torchrig.parallel.protocol import Comparison
-from torchrig.parallel.rank_group import RankGroup
+from torchrig.features.parallel import collectives, ranks
+from torchrig.features.parallel.collectives import Collective
+from torchrig.features.parallel.protocol import Comparison
+from torchrig.features.parallel.rank_group import RankGroup
 from torchrig.params import Size
 
 RANKS = 2

@@ -9,14 +9,14 @@ from dataclasses import replace
 from typing import Literal
 
 from torchrig import Context
+from torchrig.features.parallel import large
+from torchrig.features.parallel.baselines import Baseline
+from torchrig.features.parallel.context.activations import record_unsplit
+from torchrig.features.parallel.context.lengths import at_each_length
+from torchrig.features.parallel.context.mixing import refuse_other_mixing
+from torchrig.features.parallel.mesh.layouts import MeshPlanner, mesh_of
+from torchrig.features.parallel.runner import measure_each, measure_strategies
 from torchrig.models.workload import Sizes, Workload
-from torchrig.parallel import large
-from torchrig.parallel.baselines import Baseline
-from torchrig.parallel.context.activations import record_unsplit
-from torchrig.parallel.context.lengths import at_each_length
-from torchrig.parallel.context.mixing import refuse_other_mixing
-from torchrig.parallel.mesh.layouts import MeshPlanner, mesh_of
-from torchrig.parallel.runner import measure_each, measure_strategies
 from torchrig.params import CheckArgs, MeshSizes, Model, Optimizer, Size
 
 RANKS = 2

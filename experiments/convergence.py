@@ -10,15 +10,15 @@ from typing import Any, Literal
 import torch
 
 from torchrig import Context
-from torchrig.convergence.command_run import train_command
-from torchrig.convergence.curve import record_curve
-from torchrig.convergence.model_run import Recipe, batches_for, train_model
+from torchrig.features.convergence.command_run import train_command
+from torchrig.features.convergence.curve import record_curve
+from torchrig.features.convergence.model_run import Recipe, batches_for, train_model
+from torchrig.features.script.launch import ScriptCommand
 from torchrig.hardware import devices
 from torchrig.models import catalog
 from torchrig.models.training_loop import Schedule
 from torchrig.models.workload import Sizes
 from torchrig.params import Command, Count, Data, File, InputShape, Model, Optimizer, Positive, Size
-from torchrig.script.launch import ScriptCommand
 
 ARMS = True
 EXPECTED_S = {"smoke": 5, "quick": 30}

@@ -11,15 +11,15 @@ from typing import Any, Literal
 import torch
 
 from torchrig import Context
+from torchrig.features.parallel import large, ranks
+from torchrig.features.parallel.baselines import Baseline
+from torchrig.features.parallel.batch_split import survey_shares
+from torchrig.features.parallel.data import layouts, replica
+from torchrig.features.parallel.data.loss_curve import train_from_loader
+from torchrig.features.parallel.mesh.layouts import measure_on_mesh
+from torchrig.features.parallel.runner import measure_each, measure_strategies
 from torchrig.hardware import devices
 from torchrig.models.workload import Sizes, freeze_unused
-from torchrig.parallel import large, ranks
-from torchrig.parallel.baselines import Baseline
-from torchrig.parallel.batch_split import survey_shares
-from torchrig.parallel.data import layouts, replica
-from torchrig.parallel.data.loss_curve import train_from_loader
-from torchrig.parallel.mesh.layouts import measure_on_mesh
-from torchrig.parallel.runner import measure_each, measure_strategies
 from torchrig.params import (
     CheckArgs,
     Count,

@@ -8,10 +8,10 @@ dealt out evenly: the difference is the time lost to imbalance.
 from typing import Literal
 
 from torchrig import Context
+from torchrig.features.parallel import large
+from torchrig.features.parallel.mesh.layouts import MeshPlanner, mesh_of
+from torchrig.features.parallel.runner import measure_each, measure_strategies
 from torchrig.models.workload import Sizes, Workload
-from torchrig.parallel import large
-from torchrig.parallel.mesh.layouts import MeshPlanner, mesh_of
-from torchrig.parallel.runner import measure_each, measure_strategies
 from torchrig.params import CheckArgs, MeshSizes, Model, Optimizer
 
 RANKS = 2

@@ -7,8 +7,8 @@ and collectives are costed from the machine's rates. Ranges are from the errors 
 from typing import Any, Literal
 
 from torchrig import Context
-from torchrig.forecasting import api
-from torchrig.forecasting.rows import record_layouts, record_scaling
+from torchrig.features.forecast import api
+from torchrig.features.forecast.rows import record_layouts, record_scaling
 from torchrig.params import File, InputShape, Model, Optimizer, Positive, Size
 
 EXPECTED_S = {"smoke": 10, "quick": 20}

@@ -7,13 +7,13 @@ confirms the gain. The largest batch comes from measured memory, never from a fo
 from typing import Literal
 
 from torchrig import Context
+from torchrig.features.training.alignment import measure_alignment, measure_padding
+from torchrig.features.training.batch_search import memory_budget, search_batch_sizes
+from torchrig.features.training.settings import candidate_settings
+from torchrig.features.training.tuner import Tuner
 from torchrig.hardware import devices
 from torchrig.models.workload import Sizes, Workload, train_without_dropout
 from torchrig.params import Model, Optimizer, Positive, Size
-from torchrig.tuning.alignment import measure_alignment, measure_padding
-from torchrig.tuning.batch_search import memory_budget, search_batch_sizes
-from torchrig.tuning.settings import candidate_settings
-from torchrig.tuning.tuner import Tuner
 
 EXPECTED_S = {"smoke": 12, "quick": 60}
 PRESETS = {

@@ -16,12 +16,12 @@ from torchrig import Context, Metric, Variant
 from torchrig.core.errors import RigError
 from torchrig.core.metrics import PEAK_MEMORY, THROUGHPUT
 from torchrig.core.record import Labels, warn
+from torchrig.features.training.decoding import measure_decoding, without_labels
 from torchrig.hardware import devices
-from torchrig.inference.decoding import measure_decoding, without_labels
 from torchrig.models.training import autocast_to
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import Model, Size
-from torchrig.timing.engine import Timings
+from torchrig.worker.timing.engine import Timings
 
 EXPECTED_S = {"smoke": 10, "quick": 60}
 PRESETS = {

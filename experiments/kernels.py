@@ -11,10 +11,10 @@ from typing import Any, Literal
 import torch
 
 from torchrig import Context
-from torchrig.kernels import sample
-from torchrig.kernels.checking import COMPILED, REFERENCE, checked_kernels
-from torchrig.kernels.loading import inputs_for, load_functions
-from torchrig.kernels.timing import KernelTimer
+from torchrig.features.kernels import sample
+from torchrig.features.kernels.checking import COMPILED, REFERENCE, checked_kernels
+from torchrig.features.kernels.loading import inputs_for, load_functions
+from torchrig.features.kernels.timing import KernelTimer
 from torchrig.params import Function, Positive
 
 EXPECTED_S = {"smoke": 10, "quick": 60}

@@ -9,13 +9,13 @@ from typing import Literal
 
 from torchrig import Context
 from torchrig.core.errors import RigError
+from torchrig.features.parallel import large
+from torchrig.features.parallel.baselines import Baseline
+from torchrig.features.parallel.batch_split import survey_shares
+from torchrig.features.parallel.graph import CannotSplit
+from torchrig.features.parallel.pipeline.layouts import Balancer, over_two_devices, schedule_layouts
+from torchrig.features.parallel.runner import measure_each, measure_strategies
 from torchrig.models.workload import Sizes, Workload
-from torchrig.parallel import large
-from torchrig.parallel.baselines import Baseline
-from torchrig.parallel.batch_split import survey_shares
-from torchrig.parallel.graph import CannotSplit
-from torchrig.parallel.pipeline.layouts import Balancer, over_two_devices, schedule_layouts
-from torchrig.parallel.runner import measure_each, measure_strategies
 from torchrig.params import CheckArgs, Model, Optimizer, Size
 
 RANKS = 2

@@ -7,11 +7,11 @@ predicted from a smaller size and skipped: a prediction is never recorded as a r
 from torchrig import Context
 from torchrig.core.metrics import GFLOPS, RELATIVE_ERROR
 from torchrig.core.record import Labels
+from torchrig.features.precision import bandwidth, gemm
+from torchrig.features.precision.gemm import INTENSITY, Shape, shape_text
+from torchrig.features.precision.peak import record_percent_of_peak
 from torchrig.hardware import devices
 from torchrig.params import Dtype, Positive, Size
-from torchrig.roofline import bandwidth, gemm
-from torchrig.roofline.gemm import INTENSITY, Shape, shape_text
-from torchrig.roofline.peak import record_percent_of_peak
 from torchrig.worker.context import MIN_ROUNDS
 
 EXPECTED_S = {"smoke": 6, "quick": 25}

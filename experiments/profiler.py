@@ -14,11 +14,11 @@ import torch
 from torchrig import Context
 from torchrig.core.metrics import PEAK_MEMORY
 from torchrig.core.record import OUT_OF_MEMORY, Labels, snapshot_name, trace_name
+from torchrig.features.profiler import operators, phases, profiler, snapshots
+from torchrig.features.training.gpu_sized_models import large_llama
 from torchrig.hardware import devices
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import Model, Optimizer, Size
-from torchrig.profiling import operators, phases, profiler, snapshots
-from torchrig.tuning.gpu_sized_models import large_llama
 from torchrig.worker import heap
 
 EXPECTED_S = {"smoke": 8, "quick": 20}

@@ -6,10 +6,10 @@ with an evaluation or a checkpoint are left out of the times, and listed apart.
 """
 
 from torchrig import Context
+from torchrig.features.script.launch import ScriptCommand
+from torchrig.features.script.rows import record_commands
+from torchrig.features.script.turns import in_turns
 from torchrig.params import Command, Data, Positive, Size
-from torchrig.script.launch import ScriptCommand
-from torchrig.script.rows import record_commands
-from torchrig.script.turns import in_turns
 
 EXPECTED_S = {"smoke": 15, "quick": 30}
 PRESETS = {"smoke": {"steps": 10, "processes": 1}}
@@ -18,7 +18,7 @@ PRESETS = {"smoke": {"steps": 10, "processes": 1}}
 def run(
     ctx: Context,
     *,
-    commands: dict[str, Command] = {"sample": "python -m torchrig.script.sample"},
+    commands: dict[str, Command] = {"sample": "python -m torchrig.features.script.sample"},
     steps: Size = 50,
     processes: Size | None = None,
     samples: Size | None = None,

@@ -13,16 +13,16 @@ import torch
 
 from torchrig import Context
 from torchrig.checks.tensor_error import tolerance
+from torchrig.features.parallel import large
+from torchrig.features.parallel.layout import Layout
+from torchrig.features.parallel.mesh.layouts import measure_on_mesh
+from torchrig.features.parallel.runner import measure_each, measure_strategies
+from torchrig.features.parallel.tensor import linear, plans
+from torchrig.features.parallel.tensor.plans import Plan
+from torchrig.features.parallel.tensor.split import Split, refused_dtypes
 from torchrig.models.architectures import TransformerBlock
 from torchrig.models.tensor_values import dtype_name
 from torchrig.models.workload import Sizes, Workload
-from torchrig.parallel import large
-from torchrig.parallel.layout import Layout
-from torchrig.parallel.mesh.layouts import measure_on_mesh
-from torchrig.parallel.runner import measure_each, measure_strategies
-from torchrig.parallel.tensor import linear, plans
-from torchrig.parallel.tensor.plans import Plan
-from torchrig.parallel.tensor.split import Split, refused_dtypes
 from torchrig.params import CheckArgs, MeshSizes, Model, Optimizer
 
 RANKS = 2

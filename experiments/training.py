@@ -23,16 +23,16 @@ from torchrig.core.metrics import (
     TOKENS_PER_S,
 )
 from torchrig.core.record import Row
+from torchrig.features.profiler.uncounted import uncounted_shares, warn_of_uncounted
+from torchrig.features.training.gpu_sized_models import is_small_card, large_llama
+from torchrig.features.training.mfu import MfuPeaks, mark_peak
+from torchrig.features.training.variants import Step, Variants
 from torchrig.hardware import devices
 from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import PLAIN, Model, Optimizer, Positive
-from torchrig.profiling.uncounted import uncounted_shares, warn_of_uncounted
-from torchrig.timing.engine import Timings
-from torchrig.tuning.gpu_sized_models import is_small_card, large_llama
-from torchrig.tuning.mfu import MfuPeaks, mark_peak
-from torchrig.tuning.variants import Step, Variants
 from torchrig.worker.context import BUDGET_S
+from torchrig.worker.timing.engine import Timings
 
 EXPECTED_S = {"smoke": 10, "quick": 15}
 PRESETS = {

@@ -1,4 +1,4 @@
-from torchrig.adapter.rig import Rig
+from torchrig.study.adapter.rig import Rig
 
 rig = Rig(workflow)
 

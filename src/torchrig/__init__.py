@@ -4,14 +4,14 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from torchrig.accuracy.api import compare
     from torchrig.core.metrics import Metric
-    from torchrig.curves.verdict import compare_curves
-    from torchrig.forecasting.api import forecast
+    from torchrig.features.accuracy.api import compare
+    from torchrig.features.convergence.curves.verdict import compare_curves
+    from torchrig.features.forecast.api import forecast
     from torchrig.models.flop_counter import add_flops
     from torchrig.study.load import load
-    from torchrig.timing.engine import Variant, measure
     from torchrig.worker.context import Context
+    from torchrig.worker.timing.engine import Variant, measure
 
 __version__ = "0.2.0"
 __all__ = [
@@ -29,13 +29,13 @@ __all__ = [
 _HOMES = {
     "Context": "torchrig.worker.context",
     "Metric": "torchrig.core.metrics",
-    "Variant": "torchrig.timing.engine",
+    "Variant": "torchrig.worker.timing.engine",
     "add_flops": "torchrig.models.flop_counter",
-    "compare": "torchrig.accuracy.api",
-    "compare_curves": "torchrig.curves.verdict",
-    "forecast": "torchrig.forecasting.api",
+    "compare": "torchrig.features.accuracy.api",
+    "compare_curves": "torchrig.features.convergence.curves.verdict",
+    "forecast": "torchrig.features.forecast.api",
     "load": "torchrig.study.load",
-    "measure": "torchrig.timing.engine",
+    "measure": "torchrig.worker.timing.engine",
 }
 
 

@@ -14,8 +14,8 @@ from torchrig.core.metrics import (
 from torchrig.hardware.devices import torch_defaults
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
-from torchrig.timing.engine import Variant
 from torchrig.worker.context import Context
+from torchrig.worker.timing.engine import Variant
 
 __all__ = [
     "FLOPS_PER_STEP",

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from torchrig.accuracy.api import compare
-from torchrig.accuracy.diagnosis import Diagnosis
+from torchrig.features.accuracy.api import compare
+from torchrig.features.accuracy.diagnosis import Diagnosis
 
 
 def assert_matches(

@@ -29,7 +29,7 @@ claims:
   - {{name: {json.dumps(HOSTILE)}, experiment: mine, metric: time_ratio, min: 1.5}}
   - {{name: four, experiment: swept, metric: answer, labels: {{n: 2}}, value: 4, tolerance: 0}}
 """
-SAMPLE = "python -m torchrig.script.sample"
+SAMPLE = "python -m torchrig.features.script.sample"
 BEYOND_DEFAULTS = {
     "convergence": "{target: 2, margin: 0.01}",
     "script": f"{{processes: 1, commands: {{a: {SAMPLE}, b: {SAMPLE}}}}}",

@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from torchrig.core import record, stats
-from torchrig.results.records import Results, of_folder
+from torchrig.report.results.records import Results, of_folder
 from torchrig.study import scaffold
 from torchrig.study.config.jobs import make_study
 from torchrig.study.config.reading import load_settings

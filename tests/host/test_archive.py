@@ -13,7 +13,7 @@ from studies import ROOT, results, row, torchrig
 from torchrig import __version__
 from torchrig.core.errors import RigError
 from torchrig.report import diff
-from torchrig.results import archive_zip
+from torchrig.report.results import archive_zip
 from torchrig.study.publish import verify
 from torchrig.study.publish.scrub import Scrubber
 

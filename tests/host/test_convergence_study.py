@@ -10,7 +10,7 @@ import torchrig as rig
 from torchrig.core import record
 from torchrig.core.errors import RigError
 from torchrig.report import claims, paper, sections
-from torchrig.results.records import Results
+from torchrig.report.results.records import Results
 
 
 def jobs(folder, entry):

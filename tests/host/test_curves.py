@@ -11,7 +11,7 @@ from studies import HOSTILE, torchrig
 
 from torchrig import compare_curves
 from torchrig.core.errors import RigError
-from torchrig.curves.readers import read_curves
+from torchrig.features.convergence.curves.readers import read_curves
 
 STEPS = np.arange(0, 101, 10)
 

@@ -8,8 +8,8 @@ from studies import ANSWER, results, row
 
 from torchrig.report import claims, diff, paper, sections
 from torchrig.report.render import pages
+from torchrig.report.results import frames
 from torchrig.report.tables import row_tables, setup
-from torchrig.results import frames
 
 WARNING = "busy: other programs took 1.0 of our cores"
 CLAIM = {"name": "c", "experiment": "mine", "metric": "m", "min": 40}

@@ -9,10 +9,10 @@ from studies import results, row, torchrig
 from benchmarks import published
 from torchrig import forecast
 from torchrig.core.errors import RigError
-from torchrig.forecasting import machines, measured_machine
-from torchrig.forecasting.forecaster import Forecaster
+from torchrig.features.forecast import machines, measured_machine
+from torchrig.features.forecast.forecaster import Forecaster
 from torchrig.report import claims, sections
-from torchrig.results.records import Results
+from torchrig.report.results.records import Results
 from torchrig.study.publish import verify_statistics
 
 

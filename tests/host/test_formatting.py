@@ -1,7 +1,7 @@
 import pytest
 
 from torchrig.core import formatting
-from torchrig.timing.engine import Timings
+from torchrig.worker.timing.engine import Timings
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,11 @@ from studies import ANSWER, results, row, torchrig
 
 from torchrig.core import record
 from torchrig.core.files import write_json
+from torchrig.features.profiler.traces import terminal
+from torchrig.features.profiler.traces.analyze import analyse_all
 from torchrig.report import claims, sections
 from torchrig.study.config.model_arguments import assignments
 from torchrig.study.plan.fingerprint import Fingerprints
-from torchrig.traces import terminal
-from torchrig.traces.analyze import analyse_all
 
 
 def test_a_name_that_matches_nothing():

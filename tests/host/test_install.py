@@ -13,7 +13,7 @@ import pytest
 from studies import ANSWER, ROOT, torchrig
 
 from torchrig.models import catalog
-from torchrig.results import archive_zip
+from torchrig.report.results import archive_zip
 from torchrig.study.plan.fingerprint import Fingerprints
 from torchrig.study.runtimes import downloads
 from torchrig.study.runtimes.engines import Runtime

@@ -11,9 +11,9 @@ from studies import HOSTILE, results, torchrig
 
 from benchmarks.made_snapshots import MIB, Allocator, frame, in_model, in_script
 from torchrig.core.errors import RigError
-from torchrig.memory.analyze import analyse
+from torchrig.features.profiler.memory.analyze import analyse
 from torchrig.report import sections
-from torchrig.results.records import Results
+from torchrig.report.results.records import Results
 from torchrig.study.publish.scrub import Scrubber
 
 TOTALS = ("requested_bytes", "reserved_bytes", "peak_requested_bytes", "peak_reserved_bytes")

@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from studies import ANSWER, torchrig
 
-from torchrig.traces.analyze import analyse, analyse_all
+from torchrig.features.profiler.traces.analyze import analyse, analyse_all
 
 SECRET = "hunter2-token"
 STRINGS = {

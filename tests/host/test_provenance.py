@@ -200,7 +200,11 @@ def test_a_release_that_changes_nothing_that_a_job_imported_leaves_it_current(
     monkeypatch.setattr(locations, "PACKAGE", package)
     version = (package / "__init__.py").read_text().replace('__version__ = "', '__version__ = "9.')
     (package / "__init__.py").write_text(version)
-    for name in ("tuning/new.py", "parallel/tensor/split.py"):
+    for name in (
+        "features/training/new.py",
+        "features/parallel/tensor/split.py",
+        "report/paper.py",
+    ):
         (package / name).write_text("# another release")
     assert why_stale(copy) is None
     (package / "core/stats.py").write_text("# another release")

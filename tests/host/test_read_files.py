@@ -156,7 +156,7 @@ def test_what_a_launcher_sources_and_a_script_executes_counts_and_is_rerun(folde
     folder.write("run.sh", "#!/bin/bash\nsource width\nPYTHONPATH=. python train.py")
     (folder.write("width", "W=4").path / "run.sh").chmod(0o755)
     sample = "exec(open('tune.txt').read())\nimport runpy\nrunpy.run_module(NAME, None, '__main__')"
-    folder.write("train.py", sample).write("tune.txt", "NAME = 'torchrig.script.sample'")
+    folder.write("train.py", sample).write("tune.txt", "NAME = 'torchrig.features.script.sample'")
     folder.config("peak_tflops: {float32: 1}\nexperiments: {script: {commands: {a: ./run.sh}}}")
     folder.run("report", "archive")
     assert set(folder.record("script")["reads"]) == {"run.sh", "width", "tune.txt"}

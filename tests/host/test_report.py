@@ -17,8 +17,8 @@ from torchrig.core.locations import EXPERIMENT_NAMES
 from torchrig.report import claims, sections
 from torchrig.report.file_sets import write_set
 from torchrig.report.render import latex, pages
+from torchrig.report.results.records import Results, of_folder
 from torchrig.report.tables import row_tables
-from torchrig.results.records import Results, of_folder
 
 
 def test_every_experiment_ran_and_its_record_fits_the_schema(smoke):

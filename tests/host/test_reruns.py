@@ -8,7 +8,7 @@ import subprocess
 import pytest
 from studies import ANSWER, Folder
 
-from torchrig.core import locations, record
+from torchrig.core import record
 from torchrig.hardware import machine
 from torchrig.study.plan import fingerprint
 from torchrig.study.plan.fingerprint import Fingerprints
@@ -87,7 +87,7 @@ def test_an_edit_to_an_import_is_measured_and_force_measures_again(copy):
         (lambda _, m: m.setattr(fingerprint, "_allowed_cores", lambda: 99), "threads"),
         (lambda _, m: m.setattr(fingerprint, "_installed_version", lambda _: "0"), "torch"),
         (
-            lambda _, m: m.setattr(locations, "WORKER_SIDE", locations.WORKER_SIDE[1:]),
+            lambda _, m: m.setattr(fingerprint, "code_digest", lambda _: "edited"),
             "worker code",
         ),
         (lambda _, m: m.setenv("ONEDNN_MAX_CPU_ISA", "SSE41"), "variables"),
@@ -103,11 +103,9 @@ def test_each_dependency_makes_it_stale(copy, monkeypatch, change, said):
 def test_the_runtime_counts_and_report_code_and_limits_do_not(copy):
     assert "runtime" in why_stale(copy, Runtime("podman", "image", "sha256:1"))
     assert why_stale(copy.config(CONFIG.replace("}}", ", timeout_s: 50}}"))) is None
-    assert not {path.parent.name for path in locations.worker_files()} & {
-        "report",
-        "traces",
-        "archive",
-    }
+    imported = json.loads((copy.results / "mine/record.json").read_text())["code"]
+    assert "worker/context.py" in imported
+    assert not [name for name in imported if name.startswith("report/") or "/views/" in name]
 
 
 @pytest.mark.slow

@@ -10,9 +10,9 @@ import torchrig as package
 from torchrig.core.errors import RigError
 from torchrig.report import claims, diff, paper
 from torchrig.report.figures import generic
+from torchrig.report.results import frames
+from torchrig.report.results.records import point_labels
 from torchrig.report.tables import row_tables
-from torchrig.results import frames
-from torchrig.results.records import point_labels
 
 FIXTURE = ROOT / "tests/fixtures/format-1.zip"
 ALIKE = [row("depth", x, "", layer=layer) for x, layer in enumerate([1, "1", 1.0, True, "True"])]

@@ -7,8 +7,8 @@ import pytest
 import snakemake
 from studies import ROOT
 
-from torchrig.adapter import hooks
 from torchrig.core.errors import RigError
+from torchrig.study.adapter import hooks
 
 
 def test_snakemake_is_pinned_to_what_is_tested():

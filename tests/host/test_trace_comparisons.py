@@ -10,10 +10,10 @@ from made_traces import event, launched, on_gpu, rank_file, write
 from studies import torchrig
 from torch import nn
 
-from torchrig.profiling import profiler
-from torchrig.traces import terminal
-from torchrig.traces.analysis import intervals
-from torchrig.traces.analyze import analyse_all
+from torchrig.features.profiler import profiler
+from torchrig.features.profiler.traces import terminal
+from torchrig.features.profiler.traces.analysis import intervals
+from torchrig.features.profiler.traces.analyze import analyse_all
 
 
 def against(new, old):

@@ -6,8 +6,8 @@ import pytest
 from made_traces import EPOCH, event, launched, write
 from studies import torchrig
 
-from torchrig.traces.analysis import kernels
-from torchrig.traces.analyze import analyse, analyse_all
+from torchrig.features.profiler.traces.analysis import kernels
+from torchrig.features.profiler.traces.analyze import analyse, analyse_all
 
 HOST, NPU, SUMMARY, NETWORK, OTHER = range(1, 6)
 PROCESSES = {NPU: "Ascend Hardware", SUMMARY: "Overlap Analysis", NETWORK: "Communication"}

@@ -7,7 +7,7 @@ from jobs import run_ok
 from made_traces import event, launched, rank_file
 from studies import torchrig
 
-from torchrig.traces.analyze import analyse_all
+from torchrig.features.profiler.traces.analyze import analyse_all
 
 
 def collective(name, start, end, group=(0, 1, 2, 3), elements=(250_000, 250_000)):
@@ -119,7 +119,7 @@ def test_files_are_grouped_into_jobs_or_it_is_said_that_they_are_not(tmp_path, n
 def test_the_late_rank_of_a_real_job_is_named(tmp_path):
     source = """
     import time, torch
-    from torchrig.profiling import profiler
+    from torchrig.features.profiler import profiler
     def run(ctx):
         def step():
             time.sleep(0.3 * ctx.rank)

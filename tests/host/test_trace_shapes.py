@@ -6,7 +6,7 @@ from made_traces import launched, on_gpu, write
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from torchrig.traces.analyze import analyse
+from torchrig.features.profiler.traces.analyze import analyse
 
 H100 = on_gpu("NVIDIA H100 80GB HBM3")
 

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 from made_traces import EPOCH, event, text_of
 from studies import torchrig
 
-from torchrig.traces.analysis import kernels
-from torchrig.traces.analyze import analyse, analyse_all
-from torchrig.traces.readers import chrome_json, trace_files
-from torchrig.traces.readers.trace_files import TraceError
+from torchrig.features.profiler.traces.analysis import kernels
+from torchrig.features.profiler.traces.analyze import analyse, analyse_all
+from torchrig.features.profiler.traces.readers import chrome_json, trace_files
+from torchrig.features.profiler.traces.readers.trace_files import TraceError
 
 
 @pytest.fixture
@@ -227,9 +227,9 @@ def test_kernel_names(name, short, collective):
 def test_self_time_agrees_with_key_averages(tmp_path):
     import torch
 
+    from torchrig.features.profiler import profiler
     from torchrig.models import catalog
     from torchrig.models.training import Trainer
-    from torchrig.profiling import profiler
 
     cpu, file = torch.device("cpu"), tmp_path / "t.json.gz"
     profile = profiler.trace(Trainer([catalog.load("resnet_small")], cpu).step, cpu, file)

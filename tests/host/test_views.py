@@ -9,8 +9,8 @@ from torchrig.report import build, paper, sections, views
 from torchrig.report.document import Plot
 from torchrig.report.figures import plots
 from torchrig.report.render import pages
-from torchrig.results.parts import RecordPart
-from torchrig.results.records import Results
+from torchrig.report.results.parts import RecordPart
+from torchrig.report.results.records import Results
 
 
 def section_of(smoke, name, found=None):

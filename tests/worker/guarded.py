@@ -38,7 +38,9 @@ class Trial:
     def __init__(self, folder, command, **options):
         before = snapshot(folder.parent)
         arguments = {"steps": 1, "counts_work": False}
-        sandbox = Sandbox(command, folder, "torchrig.script.observer", arguments, **options)
+        sandbox = Sandbox(
+            command, folder, "torchrig.features.script.observer", arguments, **options
+        )
         with sandbox.running():
             with pytest.raises(Stopped) as stopped:
                 sandbox.wait(stall_s=120)

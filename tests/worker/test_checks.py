@@ -15,7 +15,7 @@ def test_a_nan_on_any_rank_fails_on_all_and_nothing_hangs(tmp_path, check, bad_r
     from functools import partial
     import torch
     from torchrig.checks.tensor_error import worst_error
-    from torchrig.parallel import ranks
+    from torchrig.features.parallel import ranks
     def run(ctx):
         expected = {{"a": torch.ones(2), "b": torch.ones(2)}}
         actual = expected | {{"b": torch.ones(2) * (torch.nan if ctx.rank == {bad_rank} else 1)}}

@@ -12,7 +12,7 @@ from torch import nn
 import torchrig
 from benchmarks import faults
 from benchmarks.subjects import SUBJECTS
-from torchrig.accuracy.record.store import Store
+from torchrig.features.accuracy.record.store import Store
 
 
 def planted(fault):

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import torchrig
-from torchrig.accuracy.diagnosis import WITHIN
+from torchrig.features.accuracy.diagnosis import WITHIN
 
 
 class Gate(nn.Module):

@@ -8,9 +8,9 @@ from torch import nn
 import torchrig
 from benchmarks import mixed_batches
 from benchmarks.sharding_faults import on_ranks
-from torchrig.accuracy.peers import PeerRanks
-from torchrig.accuracy.sharded.joined_batch import JoinedBatch, Share
 from torchrig.core.errors import RigError
+from torchrig.features.accuracy.peers import PeerRanks
+from torchrig.features.accuracy.sharded.joined_batch import JoinedBatch, Share
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ import sharded_cases
 import torch
 
 from benchmarks.sharding_faults import on_ranks
-from torchrig.accuracy.sharded.outputs import ranks_that_join
+from torchrig.features.accuracy.sharded.outputs import ranks_that_join
 
 SUM_MISSING = "a sum over ranks is missing"
 

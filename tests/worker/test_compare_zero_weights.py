@@ -8,7 +8,7 @@ from torch import nn
 
 import torchrig
 from benchmarks.faults import Backward
-from torchrig.accuracy import api
+from torchrig.features.accuracy import api
 
 
 class Gated(nn.Module):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
-from torchrig.convergence import batches
+from torchrig.features.convergence import batches
 from torchrig.models.training_loop import Schedule
 from torchrig.models.user_models import as_workload
 

@@ -13,14 +13,14 @@ from jobs import omitted, on_npus, rows, run_job, run_ok, value
 from torchrig import Context, Variant
 from torchrig.core import spec
 from torchrig.core.errors import RigError
+from torchrig.features.precision import gemm
+from torchrig.features.training import batch_search
+from torchrig.features.training.settings import Setting
+from torchrig.features.training.tuner import Tuner
 from torchrig.hardware import datasheets, devices, machine
 from torchrig.models import catalog
 from torchrig.models.training import Trainer
-from torchrig.roofline import gemm
-from torchrig.timing.device_clocks import DeviceClock
-from torchrig.tuning import batch_search
-from torchrig.tuning.settings import Setting
-from torchrig.tuning.tuner import Tuner
+from torchrig.worker.timing.device_clocks import DeviceClock
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 NOTING_TF32 = """
@@ -358,7 +358,7 @@ def test_each_cudnn_setting_runs_forward_and_backward_on_a_thread_of_its_own(tmp
 def test_full_goes_on_to_every_device_and_keeps_what_fewer_ranks_measured(tmp_path):
     source = """
     from torchrig.core.errors import RigError
-    from torchrig.parallel import ranks
+    from torchrig.features.parallel import ranks
     def run(ctx):
         if ctx.world_size == 5:
             raise RigError("12 heads do not divide by 5 ranks.")

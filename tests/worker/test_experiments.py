@@ -126,7 +126,7 @@ def test_every_experiment_and_preset_measures_the_peak_on_the_same_large_gemm(tm
     from torchrig.core import locations
     from torchrig.core.sources import load_file
     from torchrig.hardware import devices
-    from torchrig.roofline import peak
+    from torchrig.features.precision import peak
     def run(ctx):
         devices.native_dtypes = lambda _: ["float32"]
         peak.gemm.predict_s = lambda *_: (0, None)

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import register_flop_formula
 
 import torchrig
+from torchrig.features.profiler import profiler
+from torchrig.features.profiler.uncounted import uncounted_shares
 from torchrig.models.flop_counter import count, count_flops
-from torchrig.profiling import profiler
-from torchrig.profiling.uncounted import uncounted_shares
 
 CPU = torch.device("cpu")
 ROWS, WIDTH = 12, 16

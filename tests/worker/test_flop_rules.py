@@ -5,8 +5,8 @@ import torch
 from torch.nn import functional as F
 
 from torchrig.core import flop_rules
+from torchrig.features.profiler import profiler
 from torchrig.models.flop_counter import count_flops
-from torchrig.profiling import profiler
 
 GROUPS, M, K, N = 8, 32, 16, 64
 

@@ -9,13 +9,13 @@ from torch import nn
 
 import torchrig
 from torchrig.core.errors import RigError
-from torchrig.forecasting import api, machines
-from torchrig.forecasting.forecaster import Forecaster
-from torchrig.forecasting.layouts import ParallelLayout
-from torchrig.forecasting.memory import MemoryModel
-from torchrig.forecasting.precisions import PRECISIONS
-from torchrig.forecasting.step import TensorSizing
-from torchrig.forecasting.traced_model import TracedModel
+from torchrig.features.forecast import api, machines
+from torchrig.features.forecast.forecaster import Forecaster
+from torchrig.features.forecast.layouts import ParallelLayout
+from torchrig.features.forecast.memory import MemoryModel
+from torchrig.features.forecast.precisions import PRECISIONS
+from torchrig.features.forecast.step import TensorSizing
+from torchrig.features.forecast.traced_model import TracedModel
 from torchrig.hardware import devices
 from torchrig.models import catalog
 from torchrig.models.blocks import checkpoint_blocks

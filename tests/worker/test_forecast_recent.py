@@ -12,13 +12,13 @@ from jobs import run_ok, value
 import torchrig
 from benchmarks import forecast_accuracy, published
 from torchrig.core.errors import RigError
-from torchrig.forecasting import api, equal_blocks, machines, measured_machine
-from torchrig.forecasting.answers import side_by_side
-from torchrig.forecasting.fitted import EAGER, FUSED, TIME_RANGES
-from torchrig.forecasting.forecaster import Forecaster
-from torchrig.forecasting.layouts import ParallelLayout
-from torchrig.forecasting.step import TensorSizing
-from torchrig.forecasting.traced_model import TracedModel
+from torchrig.features.forecast import api, equal_blocks, machines, measured_machine
+from torchrig.features.forecast.answers import side_by_side
+from torchrig.features.forecast.fitted import EAGER, FUSED, TIME_RANGES
+from torchrig.features.forecast.forecaster import Forecaster
+from torchrig.features.forecast.layouts import ParallelLayout
+from torchrig.features.forecast.step import TensorSizing
+from torchrig.features.forecast.traced_model import TracedModel
 
 LAYERS, WIDTH, FFN, TOKENS, EXPERTS, TOP_K = 6, 2048, 1024, 8192, 16, 4
 SHAPE = {"layers": LAYERS, "width": WIDTH, "heads": 16, "kv_heads": 4, "tokens": TOKENS}

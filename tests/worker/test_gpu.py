@@ -9,8 +9,8 @@ from benchmarks import faults
 from benchmarks.subjects import SUBJECTS
 from torchrig.core import locations
 from torchrig.core.signature import read_signature
+from torchrig.features.profiler.memory.analyze import analyse
 from torchrig.hardware import devices
-from torchrig.memory.analyze import analyse
 
 pytestmark = [
     pytest.mark.gpu,

@@ -8,10 +8,10 @@ import torch
 from jobs import omitted, rows, run_ok
 
 from torchrig.hardware import devices, machine
-from torchrig.timing.clocks import Clock
-from torchrig.timing.device_clocks import ColdClock
-from torchrig.timing.engine import Variant, measure
 from torchrig.worker.__main__ import _describe
+from torchrig.worker.timing.clocks import Clock
+from torchrig.worker.timing.device_clocks import ColdClock
+from torchrig.worker.timing.engine import Variant, measure
 
 
 @pytest.mark.parametrize(
@@ -57,9 +57,9 @@ def test_a_pipeline_on_exclusive_gpus_draws_its_timeline_from_the_timed_steps(tm
     source = """
     from torchrig.core import locations, sources
     from torchrig.hardware import devices
-    from torchrig.parallel import runner
-    from torchrig.parallel.pipeline import layouts, timeline
-    from torchrig.timing import engine
+    from torchrig.features.parallel import runner
+    from torchrig.features.parallel.pipeline import layouts, timeline
+    from torchrig.worker.timing import engine
 
     def run(ctx):
         is_late, mark = [], timeline.Recorder._mark

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import torchrig
-from torchrig.timing.clocks import Clock
+from torchrig.worker.timing.clocks import Clock
 
 
 class Fake(Clock):

@@ -5,11 +5,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchrig.core.errors import RigError
+from torchrig.features.profiler import profiler
 from torchrig.models import architectures, catalog
 from torchrig.models.padding import pad_hidden
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes
-from torchrig.profiling import profiler
 
 CPU = torch.device("cpu")
 OWN = """

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
+from torchrig.features.parallel.data.nn_data_parallel import can_scatter
 from torchrig.models.batch import Batch
 from torchrig.models.workload import Workload
-from torchrig.parallel.data.nn_data_parallel import can_scatter
 
 X = torch.zeros(4, 6)
 

@@ -4,11 +4,11 @@ import pytest
 from jobs import caught, omitted, rows, run_job, run_ok, value
 
 from torchrig.core.errors import RigError
+from torchrig.features.parallel import collectives
+from torchrig.features.parallel.pipeline import stages, timeline
+from torchrig.features.parallel.pipeline.timeline import Task
+from torchrig.features.parallel.tensor import plans
 from torchrig.models import catalog
-from torchrig.parallel import collectives
-from torchrig.parallel.pipeline import stages, timeline
-from torchrig.parallel.pipeline.timeline import Task
-from torchrig.parallel.tensor import plans
 
 MLP_BYTES = 4 * (784 * 256 + 256 + 256 * 10 + 10)
 

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from torchrig import Context
+from torchrig.features.precision.peak import PeakRate, peak_rate
+from torchrig.features.training import mfu
 from torchrig.hardware import datasheets, devices
-from torchrig.roofline.peak import PeakRate, peak_rate
-from torchrig.tuning import mfu
 
 CPU = torch.device("cpu")
 PRO_6000 = "NVIDIA RTX PRO 6000 Blackwell"

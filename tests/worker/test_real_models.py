@@ -6,10 +6,10 @@ import pytest
 from jobs import omitted, rows, run_job, run_ok
 
 from torchrig.core.errors import RigError
+from torchrig.features.parallel.graph import CannotSplit
+from torchrig.features.parallel.pipeline.stages import Splitter
+from torchrig.features.parallel.tensor import plans
 from torchrig.models import catalog
-from torchrig.parallel.graph import CannotSplit
-from torchrig.parallel.pipeline.stages import Splitter
-from torchrig.parallel.tensor import plans
 
 ZOO = Path(__file__).with_name("zoo.py")
 SENT = "Collectives in one step, on rank 0"

@@ -8,14 +8,14 @@ from jobs import caught, omitted, rows, run_job, run_ok, value
 from torch import nn
 
 from torchrig.core.errors import RigError
+from torchrig.features.parallel.context import tokens
+from torchrig.features.parallel.context.mixing import refuse_other_mixing
+from torchrig.features.parallel.expert.layers import find_experts
+from torchrig.features.parallel.graph import CannotSplit
+from torchrig.features.parallel.tensor import plans
+from torchrig.features.parallel.tensor.local_shapes import fit_to_shards, restored
 from torchrig.models import catalog
 from torchrig.models.meta_init import materialize, without_weights
-from torchrig.parallel.context import tokens
-from torchrig.parallel.context.mixing import refuse_other_mixing
-from torchrig.parallel.expert.layers import find_experts
-from torchrig.parallel.graph import CannotSplit
-from torchrig.parallel.tensor import plans
-from torchrig.parallel.tensor.local_shapes import fit_to_shards, restored
 from torchrig.params import DefinedModel
 from torchrig.torch_internals import ring_attention
 

@@ -7,11 +7,11 @@ from torch import nn
 
 from torchrig import Context
 from torchrig.checks.step import GRADIENTS, StepReference
+from torchrig.features.training.setting_check import SettingCheck
+from torchrig.features.training.settings import Setting, Tuned
 from torchrig.models import catalog
 from torchrig.models.workload import Sizes, classifier, train_without_dropout
 from torchrig.models.zero_weights import perturbed_zeros
-from torchrig.tuning.setting_check import SettingCheck
-from torchrig.tuning.settings import Setting, Tuned
 
 CPU = torch.device("cpu")
 AUTOCAST = Setting("autocast", options={"autocast": torch.bfloat16})
@@ -58,9 +58,9 @@ from torchrig.checks import step
 from torchrig.checks.tensor_error import TensorError
 from torchrig.core import locations
 from torchrig.core.sources import load_file
-from torchrig.parallel.collectives import Collective
-from torchrig.roofline.gemm import Matmul
-from torchrig.tuning import alignment
+from torchrig.features.parallel.collectives import Collective
+from torchrig.features.precision.gemm import Matmul
+from torchrig.features.training import alignment
 def run(ctx):
     step.StepReference.compare = lambda _, name, *a, **k: step.Comparison(name, TensorError(0), 1)
     Collective.error = Matmul.kernel_error = alignment.relative_error = lambda *a, **k: 0

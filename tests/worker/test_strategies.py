@@ -11,9 +11,9 @@ EXAMPLE = Path(__file__).parents[2] / "examples/own-model/experiments/own_strate
 SABOTAGED = """
 import torch
 from torchrig.core import locations
-from torchrig.parallel.data import replica
-from torchrig.parallel.tensor import linear
-from torchrig.parallel.pipeline import strategy
+from torchrig.features.parallel.data import replica
+from torchrig.features.parallel.tensor import linear
+from torchrig.features.parallel.pipeline import strategy
 from torchrig.core.sources import load_file
 
 def run(ctx):

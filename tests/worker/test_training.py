@@ -11,11 +11,11 @@ from torch import nn
 
 from torchrig import Context
 from torchrig.core.errors import RigError
+from torchrig.features.training import emulation, gpu_sized_models
 from torchrig.models import catalog, language
 from torchrig.models.flop_counter import count_flops
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes
-from torchrig.tuning import emulation, gpu_sized_models
 
 ZOO = Path(__file__).with_name("zoo.py")
 TINY = {"layers": 2, "width": 32, "heads": 4, "vocab": 50, "tokens": 12}
@@ -230,7 +230,7 @@ def test_half_precision_that_would_overrun_is_predicted_from_its_flops(monkeypat
 def test_a_costly_variant_is_omitted_unless_it_was_asked_for(tmp_path, params):
     source = """
     from torchrig.core import locations
-    from torchrig.tuning import emulation
+    from torchrig.features.training import emulation
     from torchrig.core.sources import load_file
     def run(ctx, **params):
         emulation._seconds_per_flop = lambda dtype: 1.0 if dtype else 1e-11

@@ -7,8 +7,8 @@ import torch
 from jobs import run_ok
 
 from benchmarks.made_snapshots import MIB, Allocator, in_model
-from torchrig.memory.analyze import analyse
-from torchrig.profiling import snapshots
+from torchrig.features.profiler import snapshots
+from torchrig.features.profiler.memory.analyze import analyse
 from torchrig.torch_internals import cuda_memory
 
 NETS = """
@@ -31,7 +31,7 @@ def wide():
 
 
 def test_two_models_differ_by_what_their_own_tables_and_their_activations_say(tmp_path):
-    analyze = pytest.importorskip("torchrig.traces.analyze", exc_type=ImportError)
+    analyze = pytest.importorskip("torchrig.features.profiler.traces.analyze", exc_type=ImportError)
     (tmp_path / "nets.py").write_text(NETS)
     models = [f"{tmp_path}/nets.py:{name}" for name in ("narrow", "wide")]
     found = run_ok(tmp_path, "profiler", params={"model": models, "modes": ["training"]})

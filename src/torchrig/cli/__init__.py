@@ -1,4 +1,4 @@
-"""The `torchrig` command, with a module for each subcommand.
+"""The `torchrig` command. Its subcommands come from study_commands.py and from each feature.
 
 A subcommand imports what it needs inside its function, so that `torchrig` starts quickly.
 """
@@ -10,29 +10,24 @@ import typer
 from typer import Option
 
 from torchrig import __version__
-from torchrig.cli.compare_command import compare
-from torchrig.cli.curves_command import curves
-from torchrig.cli.diff_command import diff
-from torchrig.cli.doctor_command import doctor
-from torchrig.cli.forecast_command import forecast
-from torchrig.cli.init_command import init
-from torchrig.cli.memory_command import memory
-from torchrig.cli.report_command import report
-from torchrig.cli.script_command import script
+from torchrig.cli import study_commands
 from torchrig.cli.shared import print_lines
-from torchrig.cli.trace_command import trace
-from torchrig.cli.verify_command import verify
 from torchrig.core.errors import RigError
+from torchrig.core.locations import import_from_features
 
-app = typer.Typer(
-    help="Checked PyTorch experiments. In a study, run `snakemake --cores 1 report`.",
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,
-)
-_TOOLS = (script, compare, curves, forecast, trace, memory)
-for _command in (init, doctor, *_TOOLS, verify, report, diff):
-    app.command()(_command)
+
+def make_app() -> typer.Typer:
+    app = typer.Typer(
+        help="Checked PyTorch experiments. In a study, run `snakemake --cores 1 report`.",
+        callback=_options,
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+    )
+    for module in [study_commands, *import_from_features("commands.py")]:
+        for command in module.COMMANDS:
+            app.command()(command)
+    return app
 
 
 def main() -> None:
@@ -40,7 +35,7 @@ def main() -> None:
     arguments = sys.argv[1:]
     del sys.argv[1:]  # a user's file that calls argparse must not read torchrig's arguments
     try:
-        app(arguments)
+        make_app()(arguments)
     except (RigError, OSError) as error:
         print_lines([f"torchrig: {error}"], sys.stderr)
         sys.exit(2)
@@ -52,7 +47,6 @@ def _version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, Option("--version", callback=_version, help="Print the version.")

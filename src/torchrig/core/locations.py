@@ -1,6 +1,8 @@
 """Where torchrig's own files are, in a checkout or in an installed wheel."""
 
+from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 
 PACKAGE = Path(__file__).resolve().parents[1]
 BUNDLE = PACKAGE / "bundle" if (PACKAGE / "bundle").is_dir() else PACKAGE.parents[1]
@@ -13,21 +15,6 @@ BUNDLED = (
     *("config", "docker", "experiments", "requirements", "workflow"),
 )
 
-# Everything here is part of every result's fingerprint. Nothing else in the package is.
-WORKER_SIDE = (
-    *("__init__.py", "experiment.py", "params.py", "self_test.py", "strategies.py", "testing.py"),
-    *("accuracy", "checks", "convergence", "core", "forecasting", "hardware", "inference"),
-    *("models", "parallel", "profiling", "roofline", "sandbox", "script", "timing"),
-    *("kernels", "torch_internals", "tuning", "worker"),
-)
-# The code that decides what a report holds.
-REPORT_SIDE = (
-    *("__init__.py", "curves/", "report/", "results/", "traces/", "study/publish/metadata.py"),
-    "study/publish/not_held.py",
-    *("core/bus_bandwidth.py", "core/flop_rules.py", "core/formatting.py", "core/metrics.py"),
-    *("core/record.py", "hardware/datasheets.py"),
-)
-
 
 def builtin_experiments() -> dict[str, Path]:
     """Find the files in experiments/ that define `run`. The others are helpers."""
@@ -38,16 +25,26 @@ def builtin_experiments() -> dict[str, Path]:
 EXPERIMENT_NAMES = tuple(builtin_experiments())
 
 
-def worker_files() -> list[Path]:
-    parts = [PACKAGE / name for name in WORKER_SIDE]
-    return sorted(file for part in parts for file in ([*part.rglob("*.py")] or [part]))
+def import_from_features(pattern: str) -> list[ModuleType]:
+    """Import the files that match `pattern`, such as `views/*.py`, in every feature's folder."""
+    modules = []
+    for file in sorted(PACKAGE.glob(f"features/*/{pattern}")):
+        parts = file.relative_to(PACKAGE).with_suffix("").parts
+        if not file.name.startswith((".", "_")):
+            modules.append(import_module(".".join(["torchrig", *parts])))
+    return modules
 
 
-def report_files(package: Path = PACKAGE) -> dict[str, Path]:
-    """The files of REPORT_SIDE by name, in this package or in an archive's copy of it."""
-    files = sorted(file for file in package.rglob("*") if file.suffix in (".py", ".j2"))
-    named = {file.relative_to(package).as_posix(): file for file in files}
-    return {name: file for name, file in named.items() if name.startswith(REPORT_SIDE)}
+def code_files(package: Path | None = None) -> dict[str, Path]:
+    """Return torchrig's modules and templates by name, or those of an archive's `package`."""
+    package = package or PACKAGE
+    files = {}
+    for file in sorted(package.rglob("*")):
+        name = file.relative_to(package).as_posix()
+        is_code = file.suffix in (".py", ".j2") and not file.name.startswith(".")
+        if is_code and not name.startswith("bundle/"):
+            files[name] = file
+    return files
 
 
 def shorten(path: Path, root: Path) -> str:

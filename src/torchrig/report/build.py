@@ -2,7 +2,6 @@
 
 import shutil
 from pathlib import Path
-from typing import Any
 
 from torchrig.core import own_outputs
 from torchrig.core.errors import RigError
@@ -11,9 +10,8 @@ from torchrig.report import paper, sections
 from torchrig.report.document import Document
 from torchrig.report.file_sets import write_set
 from torchrig.report.render import pages
+from torchrig.report.results.records import NOTE, Results
 from torchrig.report.tables import row_tables
-from torchrig.report.views import memory, trace
-from torchrig.results.records import NOTE, Results
 
 
 def write_report(results: Results, out: Path) -> Document:
@@ -41,17 +39,3 @@ def redraw(results: Results, out: Path) -> Document:
     document = write_report(results, out)
     paper.write_paper(results, out / "paper")
     return document
-
-
-def write_trace_page(analysed: dict[str, list[Any]], file: Path) -> None:
-    lead = [each["text"] for each in analysed["slowest_ranks"]]
-    parts = sections.named(trace.sections(analysed))
-    document = Document("Profiler traces", lead, parts, problems=analysed["errors"])
-    write_atomic(file, pages.html(document, pages.pictures(document)))
-
-
-def write_memory_page(analysed: dict[str, Any], file: Path) -> None:
-    document = Document(
-        f"Memory of {analysed['file']}", [], sections.named(memory.sections(analysed))
-    )
-    write_atomic(file, pages.html(document, pages.pictures(document)))

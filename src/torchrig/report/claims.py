@@ -10,7 +10,7 @@ from torchrig.core.errors import nearest
 from torchrig.core.metrics import RANGE, SEEDS
 from torchrig.core.record import FORECAST, Row, doubt, number
 from torchrig.report.document import Table
-from torchrig.results.records import Results, distinct, is_exactly, is_typed_as
+from torchrig.report.results.records import Results, distinct, is_exactly, is_typed_as
 
 HOLDS, FAILS, INCONCLUSIVE, ERROR = "holds", "fails", "inconclusive", "error"
 

@@ -15,8 +15,8 @@ from torchrig.core import formatting, stats
 from torchrig.core.record import Record, Row, doubt, row_key
 from torchrig.report import headers
 from torchrig.report.document import Document, Table
+from torchrig.report.results.records import Results, distinct, labelled
 from torchrig.report.tables import setup
-from torchrig.results.records import Results, distinct, labelled
 
 SPREAD = 0.4
 REPEATED_SPREAD = 0.1  # where both intervals already include the spread between processes

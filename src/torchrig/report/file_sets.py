@@ -5,7 +5,7 @@ from pathlib import Path
 
 from torchrig.core import own_outputs
 from torchrig.core.files import write_atomic
-from torchrig.results.archive_zip import MANIFEST, SUMS
+from torchrig.report.results.archive_zip import MANIFEST, SUMS
 
 LISTING = ".generated"
 

@@ -14,8 +14,8 @@ from torchrig.report.authored import own_items
 from torchrig.report.document import Table
 from torchrig.report.file_sets import write_set
 from torchrig.report.render import latex, pages
+from torchrig.report.results.records import Results, all_hardware, with_distinct_labels
 from torchrig.report.tables import row_tables, setup, strategies
-from torchrig.results.records import Results, all_hardware, with_distinct_labels
 
 # `torchrig verify` redraws an archive's tables only if they have this layout. Raise it with any
 # change to their names, columns or rounding, or to numbers.tex.

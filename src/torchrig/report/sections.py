@@ -18,14 +18,14 @@ from torchrig.core.record import (
     free_name,
     is_snapshot,
 )
+from torchrig.features.profiler.traces.analyze import analyse_all
+from torchrig.features.profiler.views import memory, trace
 from torchrig.report import claims, headers, style, views
 from torchrig.report.authored import own_items
 from torchrig.report.document import Document, Item, Plot, Section, Table, with_model_in_title
 from torchrig.report.figures import generic
-from torchrig.report.tables import row_tables, setup, strategies
-from torchrig.report.views import memory, trace
-from torchrig.results.parts import RecordPart, parts_of
-from torchrig.results.records import (
+from torchrig.report.results.parts import RecordPart, parts_of
+from torchrig.report.results.records import (
     Results,
     all_hardware,
     busy_note,
@@ -34,7 +34,7 @@ from torchrig.results.records import (
     lost_points,
     point_labels,
 )
-from torchrig.traces.analyze import analyse_all
+from torchrig.report.tables import row_tables, setup, strategies
 
 TITLE = "torchrig report"
 MOST_NOTES = 40

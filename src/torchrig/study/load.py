@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 
 from torchrig.core import locations, record
 from torchrig.core.errors import RigError
-from torchrig.results import archive_zip
-from torchrig.results.records import Results, busy_note, of_folder
+from torchrig.report.results import archive_zip
+from torchrig.report.results.records import Results, busy_note, of_folder
 from torchrig.study.config import presentation
 from torchrig.study.config.jobs import Study
 from torchrig.study.config.reading import load_settings
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 def load(source: str | os.PathLike[str]) -> "pd.DataFrame":
     """Return the rows of a results folder, study or archive, with a column for each label."""
-    from torchrig.results import frames
+    from torchrig.report.results import frames
 
     with tempfile.TemporaryDirectory() as scratch:
         results = open_results(Path(source).expanduser(), Path(scratch))

@@ -10,11 +10,11 @@ from typing import Any
 from torchrig.core import locations
 from torchrig.core.errors import RigError
 from torchrig.core.files import digest, file_digest, read_json_or_empty, write_json
-from torchrig.results.records import NOTE
+from torchrig.features.profiler.traces.readers.trace_files import files_in
+from torchrig.report.results.records import NOTE
 from torchrig.study.config.jobs import Study
 from torchrig.study.inputs.digests import cached_digest
 from torchrig.study.load import of_study
-from torchrig.traces.readers.trace_files import files_in
 
 
 def is_current(study: Study) -> bool:
@@ -75,7 +75,7 @@ def _inputs(study: Study) -> str:
             _trace_digests(study.settings.traces, study.root),
             _trace_digests(study.settings.traces_against, study.root),
             study.settings.communication_kernels,
-            [*map(file_digest, locations.report_files().values())],
+            [*map(file_digest, locations.code_files().values())],
         ]
     )
 

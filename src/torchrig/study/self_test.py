@@ -10,8 +10,8 @@ from torchrig.core import formatting, locations
 from torchrig.core.errors import RigError
 from torchrig.core.files import write_atomic
 from torchrig.core.record import Record
+from torchrig.report.results.records import Results
 from torchrig.report.tables import setup
-from torchrig.results.records import Results
 from torchrig.study import doctor, summary
 from torchrig.study.config.jobs import Study, make_study
 from torchrig.study.config.schema import Settings
@@ -20,7 +20,7 @@ from torchrig.study.run import attempt
 from torchrig.study.runtimes import engines
 
 FILE = "torchrig-self-test.txt"
-_CHECKS = locations.PACKAGE / "self_test.py"
+_CHECKS = locations.PACKAGE / "features/self_test.py"
 _LOG_LINES = 80
 
 

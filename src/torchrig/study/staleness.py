@@ -4,7 +4,7 @@ from pathlib import Path
 
 from torchrig.core import locations
 from torchrig.core.errors import RigError
-from torchrig.results.records import Results
+from torchrig.report.results.records import Results
 from torchrig.study.config.jobs import make_study
 from torchrig.study.config.reading import load_settings
 from torchrig.study.plan.fingerprint import Fingerprints

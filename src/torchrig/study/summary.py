@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torchrig.core import record
 from torchrig.core.errors import counted
-from torchrig.results.records import Results, busy_note, is_forecast
+from torchrig.report.results.records import Results, busy_note, is_forecast
 from torchrig.study import report_freshness
 from torchrig.study.config.jobs import Job, Study
 

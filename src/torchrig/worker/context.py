@@ -21,11 +21,11 @@ from torchrig.hardware import devices
 from torchrig.models import catalog
 from torchrig.models.flop_counter import count_flops
 from torchrig.models.workload import Sizes, Workload
-from torchrig.timing.device_clocks import device_clock
-from torchrig.timing.engine import Timings, Variants, measure
 from torchrig.worker import verdicts
 from torchrig.worker.contention_monitor import WAIT_S, ContentionMonitor
 from torchrig.worker.rendezvous import Rendezvous
+from torchrig.worker.timing.device_clocks import device_clock
+from torchrig.worker.timing.engine import Timings, Variants, measure
 
 BUDGET_S = {"smoke": 0.2, "quick": 1.0, "full": 3.0}
 MIN_ROUNDS = {"smoke": 3, "quick": stats.ENOUGH_SAMPLES, "full": 10}

@@ -15,8 +15,8 @@ from torchrig.report.document import Plot
 from torchrig.report.figures import plots
 from torchrig.report.figures.figure_labels import short, shortened, wrapped
 from torchrig.report.headers import in_a_sentence
+from torchrig.report.results.records import distinct
 from torchrig.report.style import SeriesStyle, series_name
-from torchrig.results.records import distinct
 
 
 def figure(name: str, selector: RowSelector) -> Plot:

@@ -9,7 +9,7 @@ from torchrig.report.authored.selection import NoResultError, RowSelector, SpecE
 from torchrig.report.document import Section
 from torchrig.report.figures import figure_labels
 from torchrig.report.render import latex
-from torchrig.results.records import Results, distinct
+from torchrig.report.results.records import Results, distinct
 
 _MAKERS = {"figures": own_figures.figure, "tables": own_tables.table}
 

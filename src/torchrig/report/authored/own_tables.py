@@ -8,8 +8,8 @@ from torchrig.report.authored.selection import RowSelector
 from torchrig.report.document import Table
 from torchrig.report.headers import in_a_sentence
 from torchrig.report.ranking import interval_ends
+from torchrig.report.results.records import distinct
 from torchrig.report.tables import row_tables
-from torchrig.results.records import distinct
 
 MISSING = "–"
 

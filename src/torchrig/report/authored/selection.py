@@ -10,8 +10,7 @@ from torchrig.core.errors import RigError, nearest
 from torchrig.core.record import IMPOSSIBLE, Row, doubt
 from torchrig.report import headers, style
 from torchrig.report.ranking import interval_ends
-from torchrig.report.tables import setup
-from torchrig.results.records import (
+from torchrig.report.results.records import (
     Results,
     all_hardware,
     device_label,
@@ -21,6 +20,7 @@ from torchrig.results.records import (
     lost_points,
     with_distinct_labels,
 )
+from torchrig.report.tables import setup
 
 Spec = Mapping[str, Any]
 Point = tuple[Any, ...]  # a value for each axis

@@ -10,9 +10,9 @@ from torchrig.core.record import Labels, Row
 from torchrig.report import headers
 from torchrig.report.document import Item, Plot
 from torchrig.report.figures import plots
+from torchrig.report.results import frames
+from torchrig.report.results.records import distinct, with_distinct_labels
 from torchrig.report.style import series_name
-from torchrig.results import frames
-from torchrig.results.records import distinct, with_distinct_labels
 
 MOST_PLOTS, MOST_SERIES, MOST_BARS = 16, 8, 24
 

@@ -11,6 +11,7 @@ from urllib.parse import quote
 import jinja2
 
 from torchrig.core.errors import counted
+from torchrig.core.files import write_atomic
 from torchrig.core.formatting import text_table
 from torchrig.report.document import Document
 from torchrig.report.figures import plots
@@ -30,6 +31,11 @@ def pictures(document: Document, kind: str = "png") -> dict[str, bytes]:
             if plot.name not in drawn:
                 section.items.remove(plot)
     return drawn
+
+
+def write_html(document: Document, file: Path) -> None:
+    """Draw a document's figures, and write it as one page that needs no other file."""
+    write_atomic(file, html(document, pictures(document)))
 
 
 def html(document: Document, drawn: Mapping[str, bytes]) -> str:

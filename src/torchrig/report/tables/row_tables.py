@@ -15,8 +15,8 @@ from torchrig.core.record import FORECAST, Check, Row, number
 from torchrig.report import headers
 from torchrig.report.document import Table
 from torchrig.report.headers import Headers, words
-from torchrig.results import frames
-from torchrig.results.records import (
+from torchrig.report.results import frames
+from torchrig.report.results.records import (
     Results,
     device_label,
     distinct,

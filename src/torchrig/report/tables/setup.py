@@ -8,7 +8,7 @@ from torchrig.core import formatting
 from torchrig.core.metrics import RANGE, SEEDS
 from torchrig.core.record import BUSY, Record, Row, doubt
 from torchrig.report.document import Table
-from torchrig.results.records import Results, all_hardware, distinct, is_forecast
+from torchrig.report.results.records import Results, all_hardware, distinct, is_forecast
 
 
 def facts(found: Record) -> dict[str, str]:

@@ -7,9 +7,9 @@ from torchrig.core import formatting
 from torchrig.core.record import OUTCOMES
 from torchrig.report import headers
 from torchrig.report.document import Table
+from torchrig.report.results.parts import RecordPart, parts_of
+from torchrig.report.results.records import Results, matches
 from torchrig.report.tables import row_tables
-from torchrig.results.parts import RecordPart, parts_of
-from torchrig.results.records import Results, matches
 
 # Records of release 0.1.0 have no table of outcomes, so they are recognised by these names.
 _PARALLEL = ("data_parallel", "model_parallel", "tensor_parallel")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 from operator import or_
 from pathlib import Path
+from types import GenericAlias
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
@@ -252,7 +253,7 @@ class ParameterChecker:
         if name not in ("list", "Sequence", "tuple"):
             return Any
         fixed = name == "tuple" and ast.unparse(inner[-1]) != "..."
-        whole = tuple[*kinds] if fixed else list[kinds[0]]  # type: ignore[valid-type]
+        whole = GenericAlias(tuple, tuple(kinds)) if fixed else GenericAlias(list, kinds[0])
         free_text = ast.unparse(inner[0]) in ("str", "Model", "Data", "File", "Optimizer", "Any")
         spread = values.comma_listed
         if free_text:

@@ -162,10 +162,8 @@ class Fingerprints:
 
     @cached_property
     def worker_code(self) -> dict[str, str]:
-        return {
-            file.relative_to(locations.PACKAGE).as_posix(): code_digest(file)
-            for file in locations.worker_files()
-        }
+        """The digest of each of torchrig's files. A record keeps those that its job imported."""
+        return {name: code_digest(file) for name, file in locations.code_files().items()}
 
     def _source_digest(self, name: str, old: Record) -> str | None:
         """Hash a file that a job imported, looking it up on Python's search path again."""

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from torchrig.core.files import read_json_or_empty, write_json
-from torchrig.results.records import Results, record_files
+from torchrig.report.results.records import Results, record_files
 from torchrig.study.config.jobs import Study
 from torchrig.study.config.reading import entry_names
 

@@ -9,7 +9,7 @@ from torchrig.core.errors import listed
 from torchrig.core.files import read_json_or_empty, write_json
 from torchrig.core.record import Record
 from torchrig.hardware import machine
-from torchrig.results.records import all_hardware
+from torchrig.report.results.records import all_hardware
 from torchrig.study.config.jobs import Job, Study
 from torchrig.study.plan.fingerprint import Fingerprints, InputChanges
 

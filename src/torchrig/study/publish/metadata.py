@@ -12,8 +12,8 @@ import yaml
 from torchrig import __version__
 from torchrig.report import claims
 from torchrig.report.render import pages
+from torchrig.report.results.records import Results, distinct
 from torchrig.report.tables import setup
-from torchrig.results.records import Results, distinct
 from torchrig.study.publish import not_held
 
 CRATE = "ro-crate-metadata.json"

@@ -16,12 +16,13 @@ from torchrig.core.errors import RigError
 from torchrig.core.files import digest, file_digest, map_text, write_atomic, write_json
 from torchrig.core.record import Record
 from torchrig.core.spec import ENGINES
+from torchrig.features.profiler.traces.readers import nsight
 from torchrig.hardware import machine
 from torchrig.report import paper, views
 from torchrig.report.build import write_report
 from torchrig.report.file_sets import LISTING
-from torchrig.results import archive_zip
-from torchrig.results.records import Results
+from torchrig.report.results import archive_zip
+from torchrig.report.results.records import Results
 from torchrig.study.config.jobs import Study
 from torchrig.study.load import of_study
 from torchrig.study.plan.fingerprint import Fingerprints
@@ -31,7 +32,6 @@ from torchrig.study.publish.chosen_files import ChosenFiles
 from torchrig.study.publish.scrub import Scrubber
 from torchrig.study.publish.study_files import StudyFiles
 from torchrig.study.runtimes import engines
-from torchrig.traces.readers import nsight
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from typing import IO, Any
 from torchrig.core.errors import RigError
 from torchrig.core.files import map_text
 from torchrig.core.record import Record, is_snapshot
+from torchrig.features.profiler.memory import snapshot_file
 from torchrig.hardware.gpu_contention import NAMED_PROCESS
-from torchrig.memory import snapshot_file
 
 _PIECE_BYTES = 2**22
 # Absolute ones only: google-bert/bert-base and https://host/bert are names.

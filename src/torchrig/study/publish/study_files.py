@@ -8,10 +8,10 @@ import yaml
 
 from torchrig.core import locations
 from torchrig.core.record import Record
+from torchrig.features.profiler.traces.readers.trace_files import files_in
 from torchrig.study.config.jobs import Study
 from torchrig.study.publish.chosen_files import ChosenFiles
 from torchrig.study.publish.scrub import Scrubber
-from torchrig.traces.readers.trace_files import files_in
 
 _LOCAL = ("results", "only", "hosts", "launcher", "secrets")  # keys for this machine alone
 SCRIPT_PATH = re.compile(r"(?<=[\s:'\"])~?/[^\s:'\"]+\.(py|sh)\b")  # absolute, within a command

@@ -16,8 +16,8 @@ from torchrig.core.errors import RigError
 from torchrig.core.secret_values import Secrets
 from torchrig.params import HUB_PINS
 from torchrig.report import claims, diff
-from torchrig.results import archive_zip
-from torchrig.results.records import Results
+from torchrig.report.results import archive_zip
+from torchrig.report.results.records import Results
 from torchrig.study.config.reading import load_settings
 from torchrig.study.publish import not_held, verify_inputs, verify_outputs, verify_statistics
 from torchrig.study.publish.metadata import Citation

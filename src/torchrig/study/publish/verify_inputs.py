@@ -8,7 +8,7 @@ from torchrig.core.errors import RigError
 from torchrig.core.files import plain
 from torchrig.core.record import Record
 from torchrig.core.signature import measuring_digest
-from torchrig.results.records import Results, by_entry
+from torchrig.report.results.records import Results, by_entry
 from torchrig.study.config.jobs import Study, make_study
 from torchrig.study.config.schema import Settings
 from torchrig.study.config.secrets import anonymous

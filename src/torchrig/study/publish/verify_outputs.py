@@ -19,9 +19,9 @@ from torchrig.core.errors import RigError
 from torchrig.report import paper
 from torchrig.report.build import write_report
 from torchrig.report.file_sets import LISTING
+from torchrig.report.results import archive_zip
+from torchrig.report.results.records import Results
 from torchrig.report.tables import row_tables
-from torchrig.results import archive_zip
-from torchrig.results.records import Results
 from torchrig.study.publish import metadata
 
 _PICTURE = re.compile(rb'src="data:image/png;base64,([^"]*)"')
@@ -42,15 +42,12 @@ def libraries() -> dict[str, str]:
 
 
 def is_of_this_release(folder: Path) -> bool:
-    """Say whether an archive has our drawing code.
+    """Say whether an archive has our code. Version numbers would not tell two commits apart."""
 
-    Version numbers would not tell two commits apart.
-    """
+    def code(package: Path) -> dict[str, bytes]:
+        return {name: file.read_bytes() for name, file in locations.code_files(package).items()}
 
-    def drawing_code(package: Path) -> dict[str, bytes]:
-        return {name: file.read_bytes() for name, file in locations.report_files(package).items()}
-
-    return drawing_code(folder / "code/src/torchrig") == drawing_code(locations.PACKAGE)
+    return code(folder / "code/src/torchrig") == code(locations.PACKAGE)
 
 
 def check(

@@ -6,7 +6,7 @@ from typing import Any
 
 from torchrig.core import formatting, metrics
 from torchrig.core.record import FORECAST, Row
-from torchrig.results.records import Results
+from torchrig.report.results.records import Results
 
 
 def disagreements(found: Results) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import Any
 from torchrig.core import metrics
 from torchrig.core.files import digest, write_json
 from torchrig.core.record import UNDERCOUNTED, Record, Row, doubt, set_warning, warn
-from torchrig.results.records import device_label, matches
+from torchrig.report.results.records import device_label, matches
 
 FOLDER = ".peaks"
 
@@ -41,7 +41,7 @@ def _file_name(found: Record, part: Record) -> str:
     environment = found["environment"]
     threads = part["ranks"][0]["threads"]
     facts = [part["hardware"], threads, environment["torch"], environment["variables"]]
-    facts.append(found["code"].get("roofline/peak.py"))  # how the peak is measured
+    facts.append(found["code"].get("features/precision/peak.py"))  # how the peak is measured
     return f"{digest(facts)[:16]}.json"
 
 

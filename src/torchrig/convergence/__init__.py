@@ -1,1 +1,0 @@
-"""Trains one arm with one seed, and records its loss curve."""

@@ -1,0 +1,134 @@
+"""Copies and records the tensors that pass from one module to the next in a real run."""
+
+from collections import Counter
+from collections.abc import Collection
+from functools import partial
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchrig.features.accuracy.record.run import Key
+from torchrig.features.accuracy.record.store import Store, StoredTensor
+from torchrig.features.accuracy.replay.real_run import checksum
+from torchrig.models.functional_module import FunctionalModule
+from torchrig.models.tensor_values import is_strided
+from torchrig.torch_internals import autograd
+
+
+class Crossing(NamedTuple):
+    """A tensor on its way into or out of a module call."""
+
+    direction: str  # forward or backward
+    call: Key
+    path: str
+    maker: Key  # the call whose own code computed it, or passed it on: this call or its parent
+
+
+class _Watched(NamedTuple):
+    tensor: Tensor
+    checksum: str
+    version: int | None  # if set, a change that autograd has counted is an ordinary in-place one
+    holder: str  # the only module whose own code can reach the tensor
+    what: str
+
+
+class ModuleBoundaries:
+    """Gives modules their own copies of the tensors and gradients that they are handed.
+
+    A module that overwrites a copy harms no other, and the change to the copy gives it away. Only
+    the modules in `isolated` get copies, by default all. With a `store`, the values are kept too.
+    """
+
+    def __init__(
+        self,
+        model: FunctionalModule,
+        isolated: Collection[str] | None = None,
+        store: Store | None = None,
+    ) -> None:
+        self.arounds = {name: partial(self._around, name) for name in model.modules}
+        self.crossings: dict[Crossing, StoredTensor] = {}  # in the order of execution
+        self._isolated = model.modules if isolated is None else isolated
+        self._store, self._counts = store, Counter[str]()
+        self._open: list[Key] = []
+        self._watched: list[_Watched] = []
+
+    def overwriters(self) -> dict[str, str]:
+        """The modules that changed a tensor which they share in a real run, and which tensor."""
+        found: dict[str, str] = {}
+        for each in self._watched:
+            is_counted = each.version is not None and each.version != autograd.version(each.tensor)
+            if not is_counted and checksum(each.tensor) != each.checksum:
+                found.setdefault(each.holder, each.what)
+        return found
+
+    def _around(self, name: str, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if autograd.is_in_func_transform():  # its tensors are not valid outside the transform
+            return inner(*args, **kwargs)
+        key = (name, self._counts[name])
+        self._counts[name] += 1
+        parent = self._open[-1] if self._open else key
+        copies: dict[int, tuple[Tensor, Tensor, int]] = {}
+
+        def enter(path: str, tensor: Tensor) -> Tensor:
+            if id(tensor) not in copies:  # attention takes another path if its query *is* its key
+                copy = self._cross(tensor, key, path, parent, key)
+                copies[id(tensor)] = tensor, copy, autograd.version(copy)
+            return copies[id(tensor)][1]
+
+        def leave(path: str, tensor: Tensor) -> Tensor:
+            if name in self._isolated:
+                self._watch(tensor, name, f"its own {path}, after it has returned it")
+                tensor = tensor.clone()
+            return self._cross(tensor, key, path, key, parent)
+
+        args = _map_bare_tensors(enter, args, "input")
+        kwargs = {at: _map_bare_tensors(enter, v, f"input.{at}") for at, v in kwargs.items()}
+        self._open.append(key)
+        try:
+            result = inner(*args, **kwargs)
+        finally:
+            self._open.pop()
+        for tensor, copy, version in copies.values():
+            if name in self._isolated and autograd.version(copy) != version:
+                tensor.copy_(copy)  # the caller may rely on an ordinary in-place change
+        return _map_bare_tensors(leave, result, "output")
+
+    def _cross(self, tensor: Tensor, call: Key, path: str, giver: Key, taker: Key) -> Tensor:
+        """Hand `tensor` from one call's code to another's. Its gradient goes the other way."""
+
+        def described(holder: Key) -> str:
+            return f"its {path}" if holder == call else f"{call[0]}'s {path}"
+
+        def on_gradient(gradient: Tensor | None) -> Tensor | None:
+            if gradient is None:
+                return None
+            self._keep(Crossing("backward", call, path, taker), gradient)
+            if giver[0] in self._isolated:
+                gradient = gradient.clone()
+                self._watch(gradient, giver[0], f"the gradient of {described(giver)}")
+            return gradient
+
+        if not autograd.is_in_backward():  # a recomputation has no counterpart in the reference
+            self._keep(Crossing("forward", call, path, giver), tensor)
+        if taker[0] in self._isolated:
+            tensor = tensor.clone()
+            self._watch(tensor, taker[0], described(taker), autograd.version(tensor))
+        if tensor.requires_grad:
+            tensor.register_hook(on_gradient)
+        return tensor
+
+    def _watch(self, tensor: Tensor, holder: str, what: str, version: int | None = None) -> None:
+        self._watched.append(_Watched(tensor, checksum(tensor), version, holder, what))
+
+    def _keep(self, crossing: Crossing, tensor: Tensor) -> None:
+        if self._store:
+            self.crossings[crossing] = self._store.keep(tensor)
+
+
+def _map_bare_tensors(function: Any, value: Any, path: str) -> Any:
+    """Map tensors and tuples of them. A list or a cache must stay the object that it is."""
+    if isinstance(value, Tensor):
+        return function(path, value) if is_strided(value) else value
+    if type(value) is tuple:
+        return tuple(_map_bare_tensors(function, v, f"{path}[{i}]") for i, v in enumerate(value))
+    return value

@@ -1,0 +1,51 @@
+"""Runs the reference's module in place of a faulty one, so that its parent can still be judged."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchrig.features.accuracy.peers import CannotCheck
+from torchrig.features.accuracy.record.run import RecordedCall, map_inputs
+from torchrig.models.pytree import map_tensors
+
+
+class ReferenceFallback:
+    """Runs the reference's module in the culprit's place, on the CPU and in at least float32.
+
+    It is used where a recorded output cannot be: in a call that is recomputed or differentiated
+    twice.
+    """
+
+    def __init__(self, module: nn.Module, call: RecordedCall, device: torch.device) -> None:
+        self._module, self._call, self._device = module, call, device
+        self._running = False
+
+    def __call__(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if self._running:  # the reference and the candidate are the same module object
+            return own_call(*args, **kwargs)
+        tensors = [*self._module.named_parameters(), *self._module.named_buffers()]
+        state = {name: _on_cpu(name, tensor.detach()) for name, tensor in tensors}
+        self._running = True
+        try:
+            with torch.autocast("cpu", enabled=False):
+                result = torch.func.functional_call(
+                    self._module, state, *map_inputs(_on_cpu, args, kwargs)
+                )
+        finally:
+            self._running = False
+        return map_tensors(self._as_the_candidates, result, "output")
+
+    def _as_the_candidates(self, path: str, tensor: Tensor) -> Tensor:
+        layout = self._call.outputs[path]
+        cast = tensor.to("cpu" if layout.on_cpu else self._device, layout.dtype)
+        if (tensor.isfinite() & ~cast.isfinite()).any():
+            raise CannotCheck(f"its input has already overflowed in {self._call.key[0]}")
+        return cast
+
+
+def _on_cpu(_: str, tensor: Tensor) -> Tensor:
+    dtype = tensor.dtype
+    if tensor.is_floating_point():
+        dtype = torch.promote_types(dtype, torch.float32)
+    return tensor.to("cpu", dtype, copy=True)

@@ -1,0 +1,147 @@
+"""The result of a forecast, and how it is printed."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torchrig.core.formatting import amount, text_table
+from torchrig.features.forecast.fitted import EAGER, TIME_RANGES
+from torchrig.features.forecast.layouts import ParallelLayout
+from torchrig.features.forecast.memory import Memory
+from torchrig.features.forecast.step_time import Time
+
+RESERVE = 1.2  # the allocator's reserve was 15 to 20% above the tensors in published Llama runs
+FITS = ("yes", "tight", "no")
+MOST_SHOWN = 10
+_LIMITS = {
+    "communication": "communication that does not overlap with compute",
+    "bubble": "the pipeline bubble",
+    "host": "the host, which cannot launch operators fast enough",
+}
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The forecast for one layout. Its ranges come from the errors on published runs."""
+
+    chosen: ParallelLayout
+    time: Time
+    memory: Memory
+    fits: str
+    samples: int  # in a step
+    tokens: int | None
+    ideal_s: float  # the step's FLOPs at the peak rate of all the GPUs
+    peak: str = ""  # the source and dtype of that rate
+    time_range: tuple[float, float] = TIME_RANGES[EAGER]  # as multiples of its step
+    offloaded_bytes: float = 0  # activations that fit only in the host's memory
+
+    @property
+    def layout(self) -> dict[str, Any]:
+        return self.chosen.as_dict()
+
+    @property
+    def step_s(self) -> float:
+        return float(self.time.total)
+
+    @property
+    def step_range_s(self) -> tuple[float, float]:
+        return self.time_range[0] * self.step_s, self.time_range[1] * self.step_s
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        return self.tokens and self.tokens / self.step_s
+
+    @property
+    def mfu(self) -> float:
+        """The model FLOPs utilization, in percent."""
+        return 100 * self.ideal_s / self.step_s
+
+    def rate_range(self, rate: float) -> tuple[float, float]:
+        """Returns the range around `rate`, which is `tokens_per_s` or `mfu`."""
+        return rate / self.time_range[1], rate / self.time_range[0]
+
+    @property
+    def peak_bytes(self) -> int:
+        return round(self.memory.total)
+
+    @property
+    def peak_range_bytes(self) -> tuple[int, int]:
+        return self.peak_bytes, round(RESERVE * self.peak_bytes)
+
+    @property
+    def limit(self) -> str:
+        """A sentence that names the step's largest overhead beside compute."""
+        shares = {name: seconds / self.step_s for name, seconds in vars(self.time).items()}
+        worst = max(_LIMITS, key=shares.__getitem__)
+        text = f"compute takes {shares['compute']:.0%} of the step"
+        if self.chosen.checkpointing != "none":
+            text += " with its recomputation"
+        if shares[worst] < 0.05:
+            return f"It is bound by its arithmetic and memory traffic: {text}."
+        return f"It loses {shares[worst]:.0%} of the step to {_LIMITS[worst]}, and {text}."
+
+
+def verdict(peak_bytes: float, memory_bytes: float) -> str:
+    if RESERVE * peak_bytes <= memory_bytes:
+        return "yes"
+    return "tight" if peak_bytes <= memory_bytes else "no"
+
+
+class Forecasts(list[Forecast]):
+    """The forecasts of several layouts, best first.
+
+    `advice` says what limits the best one, or what would make it fit. `notes` list the caveats.
+    """
+
+    def __init__(
+        self, found: Iterable[Forecast], title: str, advice: str, notes: list[str]
+    ) -> None:
+        super().__init__(found)
+        self.title, self.advice, self.notes = title, advice, notes
+
+    def __str__(self) -> str:
+        lines = [f"A forecast, not a measurement: {self.title}."]
+        for each in self[:MOST_SHOWN]:
+            lines += ["", *_describe(each)]
+        if len(self) > MOST_SHOWN:
+            lines += ["", f"... and {len(self) - MOST_SHOWN:,} more layouts."]
+        return "\n".join([*lines, "", self.advice, *self.notes])
+
+
+def side_by_side(by_model: Mapping[str, Forecasts]) -> Iterator[str]:
+    """One table of each model's first layout."""
+    rows = [
+        [
+            name,
+            str(first.chosen),
+            amount(first.step_s, "s", *first.step_range_s),
+            amount(first.tokens_per_s, "tokens/s") if first.tokens_per_s else "",
+            amount(first.mfu, "%"),
+            amount(first.peak_bytes, "B"),
+            first.fits,
+        ]
+        for name, (first, *_) in by_model.items()
+    ]
+    return text_table(["Model", "Layout", "Step", "Tokens", "MFU", "Memory", "Fits"], rows, 2)
+
+
+def _describe(each: Forecast) -> list[str]:
+    speeds = [f"{amount(each.step_s, 's', *each.step_range_s)} per step"]
+    if rate := each.tokens_per_s:
+        speeds.append(amount(rate, "tokens/s", *each.rate_range(rate)))
+    speeds.append(
+        f"MFU {amount(each.mfu, '%', *each.rate_range(each.mfu))} of the {each.peak} peak"
+    )
+    low, high = (amount(size, "B") for size in each.peak_range_bytes)
+    times = (f"{name} {s / each.step_s:.0%}" for name, s in vars(each.time).items())
+    sizes = (f"{name} {amount(size, 'B')}" for name, size in vars(each.memory).items())
+    if each.offloaded_bytes:
+        fits = f"tight, with {amount(each.offloaded_bytes, 'B')} of activations offloaded"
+    else:
+        fits = each.fits
+    return [
+        f"{each.chosen}",
+        f"  {'; '.join(speeds)}",
+        f"  time: {', '.join(times)}",
+        f"  memory: {low} to {high}, fits: {fits} ({', '.join(sizes)})",
+    ]

@@ -1,0 +1,85 @@
+"""The single-device steps that parallel strategies are timed against."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from torchrig.features.parallel import ranks
+from torchrig.features.parallel.rank_group import RankGroup
+from torchrig.models.tensor_values import dtype_name
+from torchrig.models.training import Trainer
+from torchrig.params import ONE_DEVICE
+from torchrig.worker.context import Context
+from torchrig.worker.timing.engine import Timings, Variant
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The unsplit step on one rank. Two that do the same work are equal, and are timed once."""
+
+    chunks: int = 1
+    autocast: torch.dtype | None = None
+    all_cores: bool = False
+    labels: dict[str, Any] = field(default_factory=dict, compare=False)
+
+    @property
+    def name(self) -> str:
+        if self.all_cores:
+            return ranks.ALL_CORES
+        name = ONE_DEVICE
+        if self.chunks > 1:
+            name += ", micro-batched"
+        if self.autocast:
+            name += f", {dtype_name(self.autocast)} autocast"
+        return name
+
+
+PLAIN = Baseline()
+
+
+class Baselines:
+    """A model's baselines, which share one copy of the weights and of the optimizer's state."""
+
+    def __init__(
+        self, ctx: Context, model: str, listed: Iterable[Baseline], build: Callable[[], Trainer]
+    ) -> None:
+        self.ctx, self.model = ctx, model
+        self.listed = list(dict.fromkeys([*listed, PLAIN]))  # those with rows of their own
+        self.listed.sort(key=lambda baseline: baseline != PLAIN)
+        if ranks.has_spare_cores(ctx):
+            self.listed.insert(1, replace(self.listed[0], all_cores=True))
+        self._group = RankGroup(ctx, 1, lambda _: build())
+
+    def record_peaks(self) -> int:
+        """Record the float32 baselines' peak memory. Gives the largest, or 0 if unknown."""
+        largest = 0
+        for baseline in self.listed:
+            if baseline.autocast is None and not baseline.all_cores:
+                peak = self._peak_bytes(baseline)
+                ranks.record_peak(self.ctx, peak, **self._labels(baseline))
+                largest = max(largest, peak or 0)
+        return largest
+
+    def variant(self, baseline: Baseline) -> Variant:
+        variant = self._group.variant(lambda plain: _varied(plain, baseline).step)
+        return ranks.on_all_cores(self.ctx, variant.call) if baseline.all_cores else variant
+
+    def record_steps(self, timings: Timings, batch: int | None) -> None:
+        for baseline in self.listed:
+            labels = self._labels(baseline)
+            ranks.record_step(self.ctx, timings, baseline, batch, baseline=PLAIN, **labels)
+
+    def _peak_bytes(self, baseline: Baseline) -> int | None:
+        return self._group.gather(lambda plain: _varied(plain, baseline).peak_bytes())[0]
+
+    def _labels(self, baseline: Baseline) -> dict[str, Any]:
+        return {"model": self.model, "strategy": baseline.name, **baseline.labels, "ranks": 1}
+
+
+def _varied(plain: Trainer, baseline: Baseline) -> Trainer:
+    if baseline.chunks == 1 and baseline.autocast is None:
+        return plain
+    chunks = plain.chunks[0].chunks(baseline.chunks)
+    return Trainer(chunks, plain.device, baseline.autocast, lambda _: plain.optimizer)

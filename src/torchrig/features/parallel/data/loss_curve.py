@@ -1,0 +1,140 @@
+"""Trains an MLP from a DataLoader, on one rank and on all, to show that its loss falls."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from torchrig.core.metrics import Metric
+from torchrig.features.parallel import ranks
+from torchrig.features.parallel.rank_group import RankGroup
+from torchrig.features.training.emulation import would_overrun
+from torchrig.models import catalog
+from torchrig.models.tasks import clusters
+from torchrig.models.tensor_values import dtype_name
+from torchrig.models.training import Trainer, adam, autocast_to
+from torchrig.models.training_loop import train
+from torchrig.models.workload import Sizes, Workload
+from torchrig.worker.context import Context
+
+
+class Clusters(TensorDataset):
+    def __init__(self, size: int, features: int, classes: int, seed: int) -> None:
+        super().__init__(*clusters([features], classes, torch.Generator().manual_seed(seed))(size))
+        self.points, self.labels = self.tensors
+
+
+class LoaderRun:
+    """This rank's part. Any number of ranks sees the same global batches in the same order."""
+
+    def __init__(
+        self,
+        work: Workload,
+        data: Clusters,
+        device: torch.device,
+        group: Any,
+        autocast: torch.dtype | None,
+        workers: int,
+    ) -> None:
+        ranks, self.device = group.size(), device
+        self.work = work.copy(device)
+        if ranks > 1:
+            self.work = self.work.using(
+                DistributedDataParallel(self.work.module, process_group=group)
+            )
+        self.trainer = Trainer([self.work], device, autocast, partial(adam, lr=1e-3))
+        self.sampler = DistributedSampler[Any](data, ranks, group.rank())
+        self.loader = DataLoader(
+            data,
+            batch_size=work.chunks(ranks)[0].batch,
+            sampler=self.sampler,
+            num_workers=workers,
+            persistent_workers=workers > 0,
+            pin_memory=device.type == "cuda",
+            drop_last=True,
+        )
+
+    def epoch(self) -> list[Tensor]:
+        """Each step's loss. They stay on the device, since reading one would wait for it."""
+        losses = list(train(self.trainer, ([batch] for batch in self._batches())))
+        self.sampler.set_epoch(self.sampler.epoch + 1)
+        return losses
+
+    def describe(self) -> dict[str, Any]:
+        batch = self.trainer.chunks[0]
+        module: nn.Module = getattr(batch.module, "module", batch.module)
+        with torch.no_grad(), autocast_to(self.device, self.trainer.autocast):
+            output = batch.using(module).forward()
+            loss = batch.loss(output)
+        assert batch.targets is not None
+        return {
+            "on": str(output.device),
+            "shard": " x ".join(map(str, batch.args[0].shape)),
+            "inputs": batch.args[0].dtype,
+            "labels": batch.targets.dtype,
+            "weights": next(module.parameters()).dtype,
+            "outputs": output.dtype,
+            "loss": loss.dtype,
+        }
+
+    def _batches(self) -> Iterator[Workload]:
+        for batch in self.loader:
+            points, labels = (tensor.to(self.device, non_blocking=True) for tensor in batch)
+            yield replace(self.work, args=(points,), targets=labels)
+
+
+EPOCHS = 4
+SUBJECT = "built-in MLP"
+NOT_YOUR_MODEL = (
+    f"The loss curve and the loader throughput are those of a {SUBJECT} on synthetic data,"
+    " whatever `model` is. They say nothing of your own model or loader."
+)
+LOADER_THROUGHPUT = Metric("loader_throughput", "samples/s", "higher")
+
+
+def train_from_loader(ctx: Context, autocast: torch.dtype | None, workers: int, steps: int) -> None:
+    ctx.progress("mlp: training from a DataLoader")
+    work = catalog.load("mlp", Sizes(batch=64).in_parts(ctx.world_size), seed=ctx.seed)
+    dataset = Clusters(work.batch * math.ceil(max(steps, 16) / EPOCHS), 784, 10, ctx.seed)
+    build = partial(LoaderRun, work, dataset, ctx.device, autocast=autocast, workers=workers)
+    precision = f"{dtype_name(autocast)} autocast" if autocast else "float32"
+    if autocast and "autocast" not in ctx.configured:
+        # It learns once and is then timed for as long again, on one rank and on all.
+        reason = would_overrun(ctx, work, autocast, 4 * steps)
+        if reason:
+            ctx.omit(f"the training run in {precision}", reason)
+            return
+    if all(finding["text"] != NOT_YOUR_MODEL for finding in ctx.found["findings"]):
+        ctx.finding(NOT_YOUR_MODEL)
+    epochs = {}
+    for count in sorted({1, ctx.world_size}):
+        group = RankGroup(ctx, count, build)
+        learned = _learns(group, {"precision": precision, "ranks": count})
+        if learned and not ranks.too_few_cores(ctx, count):
+            epochs[count] = group.variant(lambda run: run.epoch)
+    if not epochs:
+        return
+    timings = ctx.time(epochs)
+    for count in epochs:
+        labels = {"precision": precision, "ranks": count, "workers": workers}
+        row = ctx.record_rate(LOADER_THROUGHPUT, len(dataset), "", timings, count, **labels)
+        row["resources"], row["subject"] = ranks.resources(ctx, count), SUBJECT
+
+
+def _learns(group: RankGroup[LoaderRun], labels: dict[str, Any]) -> bool:
+    ctx = group.ctx
+    losses = group.gather(lambda run: [float(loss) for _ in range(EPOCHS) for loss in run.epoch()])
+    curve = [fmean(step) for step in zip(*losses, strict=True)]
+    run = {"subject": SUBJECT} | labels
+    for step, loss in enumerate(curve, start=1):
+        ctx.table("Loss curve", [run | {"step": step, "loss": loss}])
+    for rank, facts in enumerate(group.gather(LoaderRun.describe)):
+        ctx.table("Ranks in the training run", [run | {"rank": rank} | facts])
+    return ranks.check(ctx, "loss falls to under half", curve[-1] / curve[0], 0.5, **labels)

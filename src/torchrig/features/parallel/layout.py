@@ -1,0 +1,88 @@
+"""A strategy on some ranks, as an experiment gives it to the runner and gets it back timed."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.distributed import ProcessGroup
+
+from torchrig.core.metrics import SPEEDUP
+from torchrig.core.record import Row, warn
+from torchrig.features.parallel import ranks
+from torchrig.features.parallel.baselines import PLAIN, Baseline
+from torchrig.features.parallel.protocol import STEP, ParallelStrategy
+from torchrig.features.parallel.rank_group import RankGroup
+from torchrig.worker.timing.engine import Timings
+
+Build = Callable[[ProcessGroup], ParallelStrategy]
+
+
+@dataclass(frozen=True)
+class Timed:
+    """A layout just after its measurement, while its strategy is still in memory."""
+
+    group: RankGroup[Any]
+    layout: "Layout"
+    labels: dict[str, Any]
+    timings: Timings
+    batch: int | None  # the samples, where they are known
+    # A large model has no step on one device. Its speed-ups are against the first layout that fits.
+    is_large: bool = False
+    first: tuple[dict[str, Any], list[float]] | None = None  # that one's labels and times
+
+    def seconds(self, step: str | Baseline = STEP) -> list[float]:
+        """The time in each round, of one of its own steps or of a baseline."""
+        return self.timings.samples[step if isinstance(step, Baseline) else (self.layout, step)]
+
+    def record_step(self, step: str = STEP, samples: int | None = None, **labels: Any) -> Row:
+        """Record its time, throughput and speed-up, and give the speed-up's row.
+
+        A large model's first layout has no speed-up, and gives the row of its time.
+        """
+        if self.is_large:
+            return self._record_against_first(step, self.labels | labels)
+        speedup = ranks.record_step(
+            self.group.ctx,
+            self.timings,
+            (self.layout, step),
+            samples or self.batch,
+            baseline=self.layout.baseline,
+            baseline_samples=self.batch,
+            **self.labels | labels,
+        )
+        assert speedup is not None
+        return speedup
+
+    def _record_against_first(self, step: str, labels: dict[str, Any]) -> Row:
+        ctx, key = self.group.ctx, (self.layout, step)
+        row = ranks.record_speed(ctx, self.timings, key, self.batch, **labels)
+        if self.first is None:
+            return row
+        theirs, seconds = self.first
+        name = str(theirs["strategy"])
+        if theirs.get("micro_batches", 1) > 1:
+            name += f" with {theirs['micro_batches']} micro-batches"
+        ratios = [a / b for a, b in zip(seconds, self.seconds(step), strict=False)]
+        speedup = ctx.record(SPEEDUP, samples=ratios, **labels, baseline=name)
+        speedup["resources"] = row["resources"]
+        warn(speedup, "its two sides were not timed in turns, since each takes the memory alone")
+        return speedup
+
+
+@dataclass(frozen=True, eq=False)
+class Layout:
+    """One strategy on some ranks. `build` is called on each of them, more than once."""
+
+    name: str
+    build: Build
+    ranks: int | None = None  # by default, all
+    labels: dict[str, Any] = field(default_factory=dict)
+    baseline: Baseline = PLAIN  # what its speed-up is against
+    record: Callable[[Timed], object] = Timed.record_step
+    one_process: bool = False  # rank 0 drives all the devices itself
+    only_checked: bool = False
+    account: Callable[[RankGroup[Any], dict[str, Any]], None] | None = (
+        None  # rows that need no time
+    )
+    build_checked: Build | None = None  # the same strategy for `work.checked`
+    state_bytes: int = 0  # the least that its fullest rank holds

@@ -1,0 +1,66 @@
+"""Builds an object on the first few ranks of a job, and lets the idle ranks keep in step."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Generic, TypeVar
+
+from torch.distributed import ProcessGroup
+
+from torchrig.features.parallel import ranks
+from torchrig.features.parallel.protocol import Comparison
+from torchrig.worker import verdicts
+from torchrig.worker.context import Context
+from torchrig.worker.timing.engine import Variant
+
+Member = TypeVar("Member")
+Value = TypeVar("Value")
+
+
+class RankGroup(Generic[Member]):
+    """Holds a member on each of the first `size` ranks. Idle ranks too must make every call."""
+
+    def __init__(self, ctx: Context, size: int, build: Callable[[ProcessGroup], Member]) -> None:
+        self.ctx, self.size = ctx, size
+        group = ranks.subgroup(size)
+        self._member = build(group) if ctx.rank < size else None
+
+    def own(self, ask: Callable[[Member], Value], if_idle: Any = None) -> Value:
+        """This rank's answer alone."""
+        return if_idle if self._member is None else ask(self._member)
+
+    def gather(self, ask: Callable[[Member], Value]) -> list[Value]:
+        """Each member's answer, on every rank."""
+        answers: list[Any] = self.ctx.gather(self.own(ask))
+        return answers[: self.size]
+
+    def check(
+        self,
+        compare: Callable[[Member], Iterable[Comparison]],
+        labels: Mapping[str, Any],
+        *,
+        control: bool = False,
+    ) -> bool:
+        """Whether all the comparisons came out as promised on all the members."""
+        made = [
+            verdicts.make(
+                each.name,
+                each.error,
+                each.tolerance,
+                control,
+                {**labels, **each.labels},
+                self.ctx.rank_if_several,
+            )
+            for each in self.own(compare, ())
+        ]
+        return ranks.settle(self.ctx, made)
+
+    def variants(self, pick: Callable[[Member], Mapping[str, Variant]]) -> dict[str, Variant]:
+        """The members' steps, and on an idle rank a stand-in for each."""
+        steps = dict(self.own(pick, {}))
+        # The engine sizes a block by whether it has a set-up, and all ranks must agree on the size.
+        has_setup = {name: step.setup is not None for name, step in steps.items()}
+        for name, wanted in self.ctx.gather(has_setup)[0].items():
+            steps.setdefault(name, Variant(ranks.idle, setup=ranks.idle if wanted else None))
+        return steps
+
+    def variant(self, pick: Callable[[Member], Callable[[], object]]) -> Variant:
+        return Variant(self.own(pick, ranks.idle))

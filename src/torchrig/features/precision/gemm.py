@@ -1,0 +1,190 @@
+"""One GEMM in one dtype: its operands, its error, and whether a device and a budget allow it."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from torchrig.checks.tensor_error import exact, relative_error, tolerance
+from torchrig.core.flop_rules import Gemm
+from torchrig.core.formatting import amount
+from torchrig.core.metrics import Metric
+from torchrig.core.record import Labels
+from torchrig.hardware import devices, machine
+from torchrig.torch_internals.lookup import MissingInTorch, private
+from torchrig.worker.context import Context
+from torchrig.worker.timing.device_clocks import device_clock
+from torchrig.worker.timing.engine import Variant
+
+INTENSITY = Metric("arithmetic_intensity", "FLOP/B")
+Shape = tuple[int, int, int]  # M, N, K: an M x K matrix times a K x N one
+_STORED = {"tf32": torch.float32, "int8": torch.int8, "float8": torch.float8_e4m3fn}
+_ROUNDED_LIKE = {"tf32": torch.float16, "int8": torch.float64, "float8": torch.bfloat16}
+# Rows and columns of the result that are checked. All of it in float64 would outlast the timing.
+_CHECKED = 128
+
+
+def flops(shape: Shape) -> int:
+    return Gemm(1, *shape).flops
+
+
+def shape_text(shape: Shape) -> str:
+    return "x".join(map(str, shape))
+
+
+def stored_as(dtype: str) -> torch.dtype:
+    return _STORED.get(dtype) or getattr(torch, dtype)
+
+
+def rate_unit(dtype: str) -> str:
+    return "GOP/s" if dtype == "int8" else "GFLOP/s"
+
+
+def unsupported(dtype: str, device: torch.device) -> str | None:
+    """Why `dtype` cannot run on `device`. A switch that torch would ignore counts as that."""
+    if dtype == "tf32" and dtype not in devices.native_dtypes(device):
+        return "TF32 needs an NVIDIA GPU of compute capability 8.0 or later"
+    if dtype in ("int8", "float8") and device.type == "xla":
+        return "torch would run this matmul outside XLA"
+    return None
+
+
+class Matmul:
+    """Raises RuntimeError or TypeError where torch has no kernel for the dtype and shape."""
+
+    def __init__(self, dtype: str, shape: Shape, device: torch.device) -> None:
+        m, n, k = shape
+        self.dtype = dtype
+        stored = stored_as(dtype)
+        # Random data: zeros draw less power, and run faster than any real workload.
+        generator = torch.Generator().manual_seed(m + n + k)
+        wide = torch.float64 if dtype == "float64" else torch.float32
+        a = torch.randn(m, k, generator=generator, dtype=wide)
+        b = torch.randn(k, n, generator=generator, dtype=wide)
+        self._wanted = exact(a[-_CHECKED:]) @ exact(b[:, -_CHECKED:])
+        (a, a_scale), (b, b_scale) = _quantized(a, stored), _quantized(b, stored)
+        self._rounded = exact(a[-_CHECKED:]), exact(b[:, -_CHECKED:])
+        self._scale = a_scale * b_scale
+        if stored.itemsize == 1:
+            b = b.t().contiguous().t()  # the layout that the 8-bit kernels are written for
+        self.call = _kernel(a.to(device), b.to(device))
+        results: list[Tensor] = []
+        clock = device_clock(device)
+        with self.switches():
+            seconds = clock.time(lambda: results.append(self.call()), 1)
+        self.first_call_s = seconds - clock.observed().compile_s
+        result = results[0]
+        self._result = exact(result[max(0, m - _CHECKED) :, max(0, n - _CHECKED) :])
+        self.bytes = a.nbytes + b.nbytes + result.nbytes
+        self.tolerance = tolerance(_ROUNDED_LIKE.get(dtype, stored))
+
+    def switches(self) -> AbstractContextManager[None]:
+        return devices.switches(tf32_matmul=self.dtype == "tf32")
+
+    def variant(self) -> Variant:
+        return Variant(self.call, context=self.switches)
+
+    def error(self) -> float:
+        """Against float64, with the rounding of the operands: what a user of this dtype gets."""
+        return relative_error(self._result * self._scale, self._wanted)
+
+    def kernel_error(self, *, half_summed: bool = False) -> float:
+        """Against float64 from the rounded operands: whether the timed call is this GEMM."""
+        a, b = self._rounded
+        result = self._result - a[:, ::2] @ b[::2] if half_summed else self._result
+        return relative_error(result, a @ b)
+
+
+def predict_s(
+    dtype: str, shape: Shape, device: torch.device, limit_s: float
+) -> tuple[float, Shape]:
+    """Predict one GEMM's seconds from a smaller one. Also gives the shape that was timed."""
+    clock, side = device_clock(device), 64
+    while True:
+        m, n, k = (min(length, side) for length in shape)
+        probe = Matmul(dtype, (m, n, k), device)
+        with probe.switches():
+            took_s = min(clock.time(probe.call, 1) for _ in range(2))
+        predicted_s = took_s * flops(shape) / flops((m, n, k))
+        # A short probe is mostly overhead and overestimates, which can only be trusted to pass.
+        if (m, n, k) == shape or took_s > 0.005 or predicted_s < limit_s / 100:
+            return predicted_s, (m, n, k)
+        side *= 2
+
+
+def _quantized(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
+    if dtype.itemsize > 1:
+        return tensor.to(dtype), 1.0
+    scale = float(tensor.abs().max()) / (127 if dtype == torch.int8 else torch.finfo(dtype).max)
+    scaled = tensor / scale
+    return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scale
+
+
+def _kernel(a: Tensor, b: Tensor) -> Callable[[], Tensor]:
+    if a.dtype == torch.int8:
+        return partial(private("torch._int_mm", "An int8 matmul"), a, b)
+    if a.dtype == torch.float8_e4m3fn:
+        one = torch.ones((), device=a.device)
+        scaled_mm = private("torch._scaled_mm", "A float8 matmul")
+        return partial(scaled_mm, a, b, one, one, out_dtype=torch.bfloat16)
+    return partial(torch.mm, a, b, out=a.new_empty(len(a), b.shape[1]))
+
+
+def is_supported(ctx: Context, dtype: str) -> bool:
+    reason = unsupported(dtype, ctx.device)
+    try:
+        if reason is None:
+            Matmul(dtype, (64, 64, 64), ctx.device)
+            return True
+    except (RuntimeError, TypeError, MissingInTorch) as error:
+        reason = f"torch cannot multiply it here: {str(error).splitlines()[0]}"
+    ctx.omit(dtype, str(reason))
+    return False
+
+
+def missing_memory(dtype: str, shape: Shape, free_on_device: int | None) -> int | None:
+    """The bytes that the GEMM needs, if that is more than is free."""
+    m, n, k = shape
+    elements = m * k + k * n + m * n
+    on_host = 32 * elements  # its operands are drawn there, and on a CPU all dtypes stay there
+    if on_host > machine.memory_bytes():
+        return on_host
+    # What is free already leaves out the earlier dtypes. Twice the size allows for workspaces.
+    on_device = 2 * max(2, stored_as(dtype).itemsize) * elements
+    return on_device if free_on_device is not None and on_device > free_on_device else None
+
+
+def affordable(
+    ctx: Context, dtype: str, shape: Shape, limit_s: float
+) -> tuple[Matmul | None, float]:
+    """The GEMM and its predicted seconds, unless it would take too long or too much memory."""
+    what = f"{dtype} at {shape_text(shape)}"
+    if needed := missing_memory(dtype, shape, devices.free_bytes(ctx.device)):
+        ctx.omit(what, f"it would take about {amount(needed, 'B')} of memory")
+        return None, 0
+    try:
+        predicted_s, probe = predict_s(dtype, shape, ctx.device, limit_s)
+        if predicted_s <= limit_s:
+            matmul = Matmul(dtype, shape, ctx.device)
+            if matmul.first_call_s <= 2 * limit_s or predicted_s < limit_s / 100:
+                return matmul, predicted_s
+            predicted_s, probe = matmul.first_call_s, shape  # it fell out of the cache
+        reason = (
+            f"one GEMM would take about {predicted_s:.2g} s, going by {shape_text(probe)}, "
+            f"and budget_s allows {limit_s:.2g} s"
+        )
+    except RuntimeError as error:  # the 8-bit kernels refuse some shapes
+        reason = str(error).splitlines()[0]
+    ctx.omit(what, reason)
+    return None, 0
+
+
+def matches_float64(ctx: Context, matmul: Matmul, labels: Labels) -> bool:
+    """Whether it passes its check, and that check catches its control."""
+    tolerance = matmul.tolerance
+    if not ctx.check("product matches float64", matmul.kernel_error(), tolerance, **labels):
+        return False
+    broken = matmul.kernel_error(half_summed=True)
+    return ctx.check("half the sum left out", broken, tolerance, control=True, **labels)

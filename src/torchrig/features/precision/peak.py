@@ -1,0 +1,95 @@
+"""The one rule for a device's peak rate, which MFU and every percent of peak are a share of."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from torchrig.core.metrics import DATASHEET, GFLOPS, MEASURED, PEAK, PERCENT_OF_PEAK, STATED
+from torchrig.core.record import Row, doubt, set_warning
+from torchrig.features.precision import gemm
+from torchrig.hardware import datasheets, devices
+from torchrig.models.tensor_values import dtype_name
+from torchrig.models.workload import Workload
+from torchrig.worker.context import Context
+
+# No preset changes these: a small GEMM is far from the peak, and would inflate every share of it.
+_CPU_SIDE, _ACCELERATOR_SIDE, _SMALLEST_SIDE = 1024, 4096, 128
+LONGEST_GEMM_S = 0.1  # an emulated dtype gets a smaller GEMM
+_BUDGET_S, _MIN_ROUNDS = 0.3, 5
+
+
+@dataclass(frozen=True)
+class PeakRate:
+    gflops: float
+    source: str  # DATASHEET, STATED or MEASURED
+    dtype: str
+    side: int | None = None  # of the square GEMM that was timed
+    busy: str | None = None  # the warning, if other programs disturbed that timing
+
+    def record(self, ctx: Context, measured_source: str, unit: str = "", **labels: Any) -> Row:
+        source = measured_source if self.source == MEASURED else self.source
+        row = ctx.record(PEAK, self.gflops, unit=unit, **labels, source=source)
+        row["peak"] = f"{self.source} {self.dtype}"
+        set_warning(row, self.busy)
+        return row
+
+
+def peak_rate(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRate:
+    """Return the config's rate, or else the datasheet's, or else a measured one.
+
+    `reached_gflops` is a rate that the caller has measured itself. A measured peak is at least
+    that, and it shows an RTX card that boosts past its datasheet. Every rank must call this.
+    """
+    return known_peak(ctx, dtype, reached_gflops) or measured_peak(ctx, dtype, reached_gflops)
+
+
+def known_peak(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRate | None:
+    """Return the rate that the config states, or else the datasheet's, if there is one."""
+    if dtype in ctx.peak_tflops:
+        return PeakRate(1e3 * ctx.peak_tflops[dtype], STATED, dtype)
+    name = devices.describe(ctx.device)["name"]
+    published = datasheets.peak_gflops(name, dtype)
+    if published and not 1 < reached_gflops / published <= datasheets.headroom(name):
+        return PeakRate(published, DATASHEET, dtype)
+    return None
+
+
+def measured_peak(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRate:
+    """Return the rate of the fastest sample of a large square GEMM on this rank."""
+    side = _CPU_SIDE if devices.runs_on_cpu(ctx.device) else _ACCELERATOR_SIDE
+    while side > _SMALLEST_SIDE:
+        predicted_s, _ = gemm.predict_s(dtype, (side, side, side), ctx.device, LONGEST_GEMM_S)
+        if max(ctx.gather(predicted_s)) <= LONGEST_GEMM_S:
+            break
+        side //= 2
+    shape = (side, side, side)
+    variant = gemm.Matmul(dtype, shape, ctx.device).variant()
+    timings = ctx.time({dtype: variant}, _BUDGET_S, min_rounds=_MIN_ROUNDS)
+    gflops = gemm.flops(shape) / 1e9 / min(timings.samples[dtype])
+    return PeakRate(max(gflops, reached_gflops), MEASURED, dtype, side, timings.busy)
+
+
+def convolution_dtype(work: Workload, autocast: torch.dtype | None, device: torch.device) -> str:
+    """The dtype of the model's convolutions, or of its matmuls if it has none."""
+    dtype = dtype_name(autocast or work.dtype)
+    if dtype == "float32" and work.convolves and "tf32" in devices.native_dtypes(device):
+        return "tf32"  # which cuDNN uses by default
+    return dtype
+
+
+def record_percent_of_peak(ctx: Context, device_name: str) -> None:
+    """Set each GEMM rate that the job has recorded against the peak for its dtype."""
+    rates = [row for row in ctx.found["rows"] if row["metric"] == GFLOPS.name]
+    for dtype in dict.fromkeys(row["labels"]["dtype"] for row in rates):
+        own = [row for row in rates if row["labels"]["dtype"] == dtype]
+        best = max(row["value"] for row in own)
+        peak = peak_rate(ctx, dtype, best).record(ctx, "best measured", own[0]["unit"], dtype=dtype)
+        for row in own:
+            shares = [100 * rate / peak["value"] for rate in row["samples"]]
+            labels = row["labels"] | {"source": peak["labels"]["source"]}
+            share = ctx.record(PERCENT_OF_PEAK, samples=shares, **labels)
+            set_warning(share, doubt(row) or doubt(peak))
+        if published := datasheets.peak_gflops(device_name, dtype):
+            headroom = datasheets.headroom(device_name)
+            ctx.check("rate is at most the datasheet's", best / published, headroom, dtype=dtype)

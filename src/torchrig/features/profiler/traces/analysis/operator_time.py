@@ -1,0 +1,82 @@
+"""Attributes time to operators: their kernels' time on a device, or their self time on a CPU."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cache
+from typing import NamedTuple
+
+from torchrig.core import flop_rules
+from torchrig.features.profiler.traces.analysis import cpu, gpu
+from torchrig.features.profiler.traces.event_model import Spans, Trace, is_step
+from torchrig.features.profiler.traces.operator_inputs import Inputs
+
+
+class Owner(NamedTuple):
+    """The operator, with its inputs, to which a slice of time is attributed."""
+
+    name: str
+    inputs: Inputs | None = None
+
+
+NO_OWNER = Owner("(no operator)")
+
+
+class OperatorSlice(NamedTuple):
+    """One kernel, or one interval of a CPU thread's self time."""
+
+    start_us: float  # from the origin
+    length_us: float
+    owner: Owner
+    call: tuple[int, int] | None  # the owner's thread, and its place there
+    kernel: str | None = None
+
+
+@dataclass
+class OperatorCost:
+    time_us: float = 0.0
+    calls: set[tuple[int, int] | None] = field(default_factory=set)
+    kernels: set[str | None] = field(default_factory=set)
+
+
+def by_owner(slices: Iterable[OperatorSlice]) -> dict[Owner, OperatorCost]:
+    costs: dict[Owner, OperatorCost] = defaultdict(OperatorCost)
+    for each in slices:
+        cost = costs[each.owner]
+        cost.time_us += each.length_us
+        cost.calls.add(each.call)
+        cost.kernels.add(each.kernel)
+    return costs
+
+
+def of_device(trace: Trace, device: gpu.DeviceActivity) -> Iterator[OperatorSlice]:
+    """Yields a slice for each compute kernel of a device."""
+    computing = [work for work in device.work if device.kinds[work[2]] == "compute"]
+    for spans, stack, work in gpu.launched_within(trace, computing, device.launches):
+        start, length, kernel, _ = work
+        yield OperatorSlice(start - device.origin_us, length, *_owner(spans, stack), kernel)
+
+
+def of_threads(trace: Trace, origin_us: float) -> Iterator[OperatorSlice]:
+    """Yields the CPU threads' slices, without collectives and without time outside any operator."""
+    for spans in trace.threads.values():
+        for start, end, stack in cpu.self_intervals(spans, origin_us):
+            owner, call = _owner(spans, stack)
+            if call and end > start and not any(cpu.is_collective(spans.name[at]) for at in stack):
+                yield OperatorSlice(start, end - start, owner, call)
+
+
+def _owner(spans: Spans, stack: list[int]) -> tuple[Owner, tuple[int, int] | None]:
+    """Picks the outermost matmul, convolution or attention in a stack, or else the innermost span.
+
+    Thus such an operator's time is the same whichever library implements it.
+    """
+    if not stack or is_step(spans.name[stack[-1]]):
+        return NO_OWNER, None
+    place = next((at for at in stack if _has_flops(spans.name[at])), stack[-1])
+    return Owner(spans.name[place], spans.inputs.get(place)), (id(spans), place)
+
+
+@cache
+def _has_flops(name: str) -> bool:
+    return flop_rules.kind_of(name) is not None

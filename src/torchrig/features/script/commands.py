@@ -1,0 +1,86 @@
+"""`torchrig script` measures one training command, with no study."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from contextlib import redirect_stdout
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from torchrig.cli.shared import Html, print_lines, require_torch, section_lines
+from torchrig.core.errors import RigError
+from torchrig.core.spec import THREAD_VARIABLES
+from torchrig.core.temporary_folders import temporary_folder
+from torchrig.params import script_files, split_command
+
+
+def script(
+    command: Annotated[
+        list[str], Argument(metavar="-- COMMAND...", help="Such as `python train.py --lr 3e-4`.")
+    ],
+    steps: Annotated[int, Option(min=1, help="Optimizer steps that are timed.")] = 50,
+    processes: Annotated[int, Option(min=1, help="Fresh processes to time.")] = 1,
+    device: Annotated[str, Option(help="The type of device that the script trains on.")] = "auto",
+    samples: Annotated[
+        int | None, Option(min=1, help="In one step over all ranks, if its inputs do not tell.")
+    ] = None,
+    stall_s: Annotated[
+        float, Option(min=1, help="Seconds without a step, after which it counts as hung.")
+    ] = 300,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the record, output and traces here.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Print the record.")] = False,
+    html: Html = None,
+) -> None:
+    """Measure a training script as it is: step time, throughput, MFU, memory and what to fix.
+
+    Whatever it writes or deletes is set aside, so none of your files changes.
+    """
+    from torchrig.report import sections
+    from torchrig.report.render import pages
+    from torchrig.report.results.records import Results
+    from torchrig.study.config.jobs import make_study
+    from torchrig.study.config.schema import Settings
+    from torchrig.study.run import attempt
+
+    require_torch("script")
+    text = _as_the_shell_would_run(command)
+    name = Path(next(iter(script_files(text)), "script")).name
+    entry = {"commands": {name: text}, "steps": steps, "processes": processes}
+    entry |= {"samples": samples, "stall_s": stall_s}
+    with temporary_folder() as scratch:
+        settings = {"runtime": "host", "device": device, "results": str(out or scratch)}
+        study = make_study(Settings(**settings, experiments={"script": entry}), Path.cwd())  # type: ignore[arg-type]
+        with redirect_stdout(sys.stderr):  # its progress
+            found = attempt.run_job(study, study.jobs[0], scheduled=False)
+        if found["status"] != "ok":
+            raise RigError(found["reason"])
+        document = sections.document(Results(study.results, {"script": found}))
+        (section,) = document.sections
+        if html:
+            section.files.clear()  # the page lies elsewhere
+            pages.write_html(document, html)
+    if as_json:
+        print(json.dumps(found, indent=1))
+    else:
+        print_lines([f"On {section.where}.", *section_lines(section, hidden_columns=1)])
+
+
+def _as_the_shell_would_run(words: list[str]) -> str:
+    """A job has its own threads and its own Python. Here the caller's are meant."""
+    try:
+        variables, words = split_command(words[0] if len(words) == 1 else shlex.join(words))
+    except ValueError as error:
+        raise RigError(f"The command {error}.") from None
+    variables = {k: os.environ[k] for k in THREAD_VARIABLES if k in os.environ} | variables
+    if (found := shutil.which(words[0])) and Path(found).parent != Path(sys.executable).parent:
+        words[0] = found
+    return " ".join([*(f"{k}={shlex.quote(v)}" for k, v in variables.items()), shlex.join(words)])
+
+
+COMMANDS = [script]

@@ -1,0 +1,168 @@
+"""Searches for the largest batch that fits in memory, and the smallest that is as fast."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from torchrig.core.errors import RigError
+from torchrig.core.formatting import amount
+from torchrig.core.metrics import PEAK_MEMORY, THROUGHPUT, Metric
+from torchrig.core.record import Row, doubt, warn
+from torchrig.hardware import devices, machine
+from torchrig.models.training import Trainer
+from torchrig.models.workload import Workload
+from torchrig.worker.context import Context
+from torchrig.worker.timing.engine import Variant
+
+
+@dataclass(frozen=True)
+class Trial:
+    batch: int
+    step_bytes: int
+    forward_bytes: int
+    predicted_bytes: float | None  # from smaller batches, before this one ran
+
+
+class BatchSearch:
+    def __init__(self, work: Workload, device: torch.device, budget_bytes: float) -> None:
+        self.work, self.device, self.budget_bytes = work.copy(device), device, budget_bytes
+        self.trainer = Trainer([self.work], device)
+        self.fits: list[Trial] = []
+
+    def run(self, max_batch: int) -> list[Trial]:
+        """Double the batch while the prediction fits, then close in on the budget.
+
+        A trial at most doubles a batch that fitted, so a CPU never goes far past its budget.
+        """
+        too_big, batch = max_batch + 1, min(2, max_batch)  # BatchNorm needs two samples
+        while batch < too_big and (not self.fits or batch > 1.03 * self.fits[-1].batch):
+            predicted = self.predict(batch)
+            if predicted is not None and predicted > self.budget_bytes:
+                batch -= max(1, batch // 100)
+                continue
+            trial = self._try(batch, predicted)
+            if trial and trial.step_bytes <= self.budget_bytes:
+                self.fits.append(trial)
+            elif not self.fits:
+                break
+            else:
+                too_big = batch
+            last = self.fits[-1].batch
+            batch = min(2 * last, max_batch if too_big > max_batch else (last + too_big) // 2)
+        return self.fits
+
+    def predict(self, batch: int) -> float | None:
+        """Small batches peak in the optimizer and large ones after forward: two straight lines."""
+        if len(self.fits) < 2:
+            return None
+        b = self.fits[-1]
+        a = next((t for t in reversed(self.fits) if t.batch <= 0.75 * b.batch), self.fits[0])
+        beyond = (batch - b.batch) / (b.batch - a.batch)
+        return max(
+            b.step_bytes + beyond * (b.step_bytes - a.step_bytes),
+            b.forward_bytes + beyond * (b.forward_bytes - a.forward_bytes),
+        )
+
+    def variant(self, batch: int) -> Variant:
+        return Variant(self.trainer.step, context=lambda: self._holding(batch))
+
+    @contextmanager
+    def _holding(self, batch: int) -> Iterator[None]:
+        """Only one batch is in memory at a time, as in the trial that showed it to fit."""
+        self.trainer.chunks = [self.work.resized(batch)]
+        try:
+            yield
+        finally:
+            self.trainer.chunks = [self.work]
+
+    def _try(self, batch: int, predicted: float | None) -> Trial | None:
+        try:
+            with self._holding(batch):
+                step = self.trainer.peak_bytes(warm=bool(self.fits))
+                forward = devices.extra_peak_bytes(self.device, self._forward)
+                return Trial(
+                    batch, step or 0, self.trainer.held_bytes() + (forward or 0), predicted
+                )
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+        # This is outside the handler, whose traceback holds the activations.
+        self.trainer.optimizer.zero_grad()
+        gc.collect()
+        devices.release_cache(self.device)
+        return None
+
+    def _forward(self) -> None:
+        self.trainer.chunks[0].forward()
+
+
+CPU_MEMORY_MIB = {"smoke": 512, "quick": 384, "full": 4096}
+AS_GOOD = 0.97  # of the best throughput
+PREDICTED_PEAK = Metric("predicted_peak_memory", "B", discrete=True)
+MEMORY_BUDGET = Metric("memory_budget", "B", discrete=True)
+LARGEST_BATCH = Metric("largest_batch", "samples", discrete=True)
+BEST_BATCH = Metric("best_batch", "samples", discrete=True)
+
+
+def memory_budget(ctx: Context, memory_mib: float | None) -> float | None:
+    """The search's budget in bytes, or None if the device does not report its free memory."""
+    if ctx.device.type != "cpu":
+        if memory_mib:
+            return memory_mib * 2**20
+        free = devices.free_bytes(ctx.device)
+        return None if free is None else 0.9 * free
+    # A trial can overshoot to twice the budget, and on a CPU that ends in the OOM killer.
+    safe_mib = 0.4 * machine.memory_bytes() / 2**20
+    if memory_mib and memory_mib > safe_mib:
+        raise RigError(f"memory_mib: {memory_mib:g} is not safe here. Use at most {safe_mib:.0f}.")
+    return (memory_mib or min(CPU_MEMORY_MIB[ctx.preset], safe_mib)) * 2**20
+
+
+def search_batch_sizes(
+    ctx: Context, work: Workload, budget_bytes: float | None, max_batch: int
+) -> None:
+    what, model = f"batch size for {work.name}", work.name
+    if work.why_fixed:
+        ctx.omit(what, work.why_fixed)
+        return
+    if not budget_bytes or devices.extra_peak_bytes(ctx.device, lambda: None) is None:
+        ctx.omit(what, f"torch does not report the peak memory of {ctx.device.type}")
+        return
+    search = BatchSearch(work, ctx.device, budget_bytes)
+    if not (trials := search.run(max_batch)):
+        ctx.omit(what, f"a batch of 2 needs more than {amount(budget_bytes, 'B')} (memory_mib)")
+        return
+    for trial in trials:
+        ctx.record(PEAK_MEMORY, trial.step_bytes, model=model, batch=trial.batch)
+        if trial.predicted_bytes:
+            predicted = round(trial.predicted_bytes)
+            ctx.record(PREDICTED_PEAK, predicted, model=model, batch=trial.batch)
+    largest = trials[-1].batch
+    limit = "max_batch" if largest == max_batch else "memory"
+    ctx.record(MEMORY_BUDGET, round(budget_bytes), model=model)
+    ctx.record(LARGEST_BATCH, largest, model=model, limit=limit)
+    batches = [t.batch for t in trials if t.batch.bit_count() == 1 or t.batch == largest]
+    if rates := _throughputs(ctx, search, batches):
+        enough = AS_GOOD * max(rate["value"] for rate in rates.values())
+        best = min(batch for batch, rate in rates.items() if rate["value"] >= enough)
+        warn(ctx.record(BEST_BATCH, best, model=model), doubt(rates[best]))
+
+
+def _throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[int, Row]:
+    model, timings = search.work.name, None
+    while batches and timings is None:
+        try:
+            timings = ctx.time({batch: search.variant(batch) for batch in batches})
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            what = f"throughput of {model} at {batches.pop()}"
+            ctx.omit(what, "it fits only in unfragmented memory")
+        devices.release_cache(ctx.device)
+    if timings is None:
+        return {}
+    rows = [ctx.record_rate(THROUGHPUT, b, "", timings, b, model=model, batch=b) for b in batches]
+    return dict(zip(batches, rows, strict=True))

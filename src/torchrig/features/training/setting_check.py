@@ -1,0 +1,51 @@
+"""Checks that a setting keeps a step's results, and that this check catches a planted fault."""
+
+from functools import cache, cached_property
+
+import torch
+
+from torchrig.checks.step import GRADIENTS, Comparison, StepReference, StepResults
+from torchrig.core.record import Labels
+from torchrig.features.training.settings import DEFAULTS, Tuned
+from torchrig.models.tensor_values import dtype_name
+from torchrig.models.workload import Workload
+from torchrig.models.zero_weights import NEGLIGIBLE, perturbed_note, perturbed_zeros, set_weights
+from torchrig.worker.context import Context
+
+
+class SettingCheck:
+    def __init__(self, ctx: Context, work: Workload) -> None:
+        self.ctx, self.work = ctx, work
+        checked = work.copy()
+        if values := perturbed_zeros(checked.module, NEGLIGIBLE):
+            set_weights(checked.module, values)
+            ctx.finding(perturbed_note(work.name, list(values)))
+        self.reference = StepReference(checked, ctx.device)
+        self.catches_control = cache(self._run_control)
+
+    def compare(self, results: StepResults, rounding: torch.dtype) -> list[Comparison]:
+        """The worst output, the worst gradient and the worst update, each named by its kind."""
+        reference = self.reference
+        return [
+            reference.compare(kind, kind, results, rounding=rounding) for kind in reference.results
+        ]
+
+    def _run_control(self, rounding: torch.dtype) -> bool:
+        """Whether doubled gradients are caught, under the allowance for this precision."""
+        ctx, model = self.ctx, self.work.name
+        labels: Labels = {} if rounding == self.work.dtype else {"precision": dtype_name(rounding)}
+        if noisy := self.reference.too_noisy(rounding):
+            total = len(self.reference.results[GRADIENTS])
+            ctx.finding(
+                f"{model}: {len(noisy)} of its {total} gradients, such as that of {noisy[0]}, are "
+                f"so noisy in {dtype_name(rounding)} that the step check could miss an error of "
+                "100% in them. The `accuracy` experiment checks each layer alone."
+            )
+        found = self.reference.compare("", GRADIENTS, self._doubled, rounding=rounding)
+        return ctx.check(
+            "gradients doubled", found.error, found.tolerance, control=True, model=model, **labels
+        )
+
+    @cached_property
+    def _doubled(self) -> StepResults:
+        return Tuned(self.work, DEFAULTS, self.ctx.device).results(self.reference, loss_factor=2)

@@ -1,0 +1,155 @@
+"""Speed, MFU and memory of each model and variant, and their paired ratios."""
+
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+from torchrig.core import stats
+from torchrig.core.formatting import percent, quantity
+from torchrig.core.record import UNDERCOUNTED, Row, doubt
+from torchrig.report import ranking
+from torchrig.report.document import Item
+from torchrig.report.figures import plots
+from torchrig.report.results import frames
+from torchrig.report.results.parts import RecordPart
+from torchrig.report.tables import row_tables
+
+IDENTIFIED_BY = ("the loss is finite", "gradients as in the plain step")
+
+
+def view(part: RecordPart) -> Iterator[Item]:
+    if not (times := part.rows("time")):
+        return
+    # Steps are compared by a rate that all of them have, and else by their times.
+    shared = (m for m in ("tokens_per_s", "throughput") if len(part.rows(m)) == len(times))
+    metric = next(shared, "time")
+    yield (headline := _headline(part, metric))
+    yield from _highest_mfu(part, metric)
+    yield from _flops(part)
+    ratios = part.rows("time_ratio")
+    yield from (_ratio_sentence(part, ratio) for ratio in ratios)
+    for compiling in part.rows("compile_time"):
+        error = part.one("relative_error", **compiling["labels"], tensors="gradients")
+        effect = f", and changes the gradients by {quantity(error)}" if error else ""
+        yield f"Compiling {_name(compiling['labels'])} took {quantity(compiling)}{effect}."
+    for peak in part.rows("peak"):
+        dtype = f" for {peak['labels']['dtype']}" if "dtype" in peak["labels"] else ""
+        yield f"MFU is a share of {quantity(peak)}{dtype} ({peak['labels']['source']})."
+    axis = "Time of a step" if metric == "time" else "Training throughput"
+    yield _bars("speed", headline, part.rows(metric), axis)
+    if memory := part.rows("peak_memory"):
+        yield _bars("memory", _least_memory(memory), memory, "Peak memory of a step")
+    rates = part.rows(metric)
+    if metric == "time":
+        rates = part.rows("tokens_per_s") + part.rows("throughput")
+    shown = [*times, *rates, *part.rows("mfu"), *memory]
+    yield row_tables.pivot("One training step", shown, shown=True)
+    if executed := part.rows("executed_flops_per_step"):
+        title = "FLOPs of a step: the model's own, which MFU counts, and with recomputation"
+        yield row_tables.pivot(title, part.rows("flops_per_step") + executed, shown=True)
+
+
+def _fastest(part: RecordPart, metric: str) -> Row:
+    return (frames.smallest if metric == "time" else frames.largest)(part.select(metric))
+
+
+def _headline(part: RecordPart, metric: str) -> str:
+    rows, best = part.rows(metric), _fastest(part, metric)
+    name, speed = _name(best["labels"]), quantity(best)
+    if metric == "time":
+        speed = f"a step in {speed}"
+    if mfu := part.one("mfu", **best["labels"]):
+        speed += f", at an MFU of {quantity(mfu)}"
+    text = f"{name} trains {speed}."
+    if tied := ranking.ties(best, rows, partial(_are_apart, part)):
+        text += " " + ranking.not_apart_from([_name(row["labels"]) for row in tied])
+    elif len(rows) > 1:
+        lead = "has the shortest step" if metric == "time" else "trains fastest"
+        text = f"{name} {lead}: {speed.removeprefix('a step in ')}."
+    return text + _undercount_note(mfu)
+
+
+def _undercount_note(mfu: Row | None) -> str:
+    warning = mfu and doubt(mfu, (UNDERCOUNTED,))
+    return f" That MFU is {warning}." if warning else ""
+
+
+def _are_apart(part: RecordPart, best: Row, other: Row) -> bool:
+    """Two steps of equal work are judged by their paired ratio, if the record has it."""
+    work = [_work(part, row) for row in (best, other)]
+    if math.isclose(*work, rel_tol=stats.SAME_WITHIN):
+        for row, baseline, verdict in ((best, other, "faster"), (other, best, "slower")):
+            ratio = part.one("time_ratio", **row["labels"])
+            if ratio and _baseline_of(ratio) == _step_of(baseline):
+                return ratio["verdict"] == verdict
+    return ranking.are_apart(best, other)
+
+
+def _work(part: RecordPart, row: Row) -> float:
+    """Returns what one step does, in the unit of the rate `row`. For a time, that is one step."""
+    time = part.one("time", **row["labels"])
+    return 1.0 if time is None or row["metric"] == "time" else float(row["value"] * time["value"])
+
+
+def _step_of(row: Row) -> tuple[str, str]:
+    return row["labels"]["model"], row["labels"]["variant"]
+
+
+def _baseline_of(ratio: Row) -> tuple[str, str]:
+    model, variant = _step_of(ratio)
+    return ratio["labels"]["baseline"] if variant == "plain" else model, "plain"
+
+
+def _highest_mfu(part: RecordPart, metric: str) -> Iterator[str]:
+    rows = part.rows("mfu")
+    if not rows or any(doubt(row, (UNDERCOUNTED,)) for row in rows):
+        return
+    best = frames.largest(part.select("mfu"))
+    if best["labels"] == _fastest(part, metric)["labels"]:
+        return
+    if not ranking.ties(best, rows, partial(_are_apart, part)):
+        yield f"{_name(best['labels'])} has the highest MFU: {quantity(best)}."
+
+
+def _flops(part: RecordPart) -> Iterator[str]:
+    for mfu in part.rows("mfu", variant="plain"):
+        if warning := doubt(mfu, (UNDERCOUNTED,)):
+            value = quantity(mfu).removesuffix(f" ({UNDERCOUNTED})")
+            yield f"The MFU of {_name(mfu['labels'])}, {value}, is {warning}."
+    for executed in part.rows("executed_flops_per_step"):
+        own = part.one("flops_per_step", **executed["labels"])
+        if own and executed["value"] > own["value"] > 0:
+            more = percent(executed["value"] / own["value"] - 1)
+            name = _name(executed["labels"])
+            yield f"Recomputation adds {more} to the FLOPs of {name}, which its MFU leaves out."
+
+
+def _least_memory(rows: list[Row]) -> str:
+    least = min(rows, key=lambda row: row["value"])
+    name, size = _name(least["labels"]), quantity(least)
+    if tied := ranking.ties(least, rows):
+        return f"{name} needs {size}. {ranking.not_apart_from([_name(r['labels']) for r in tied])}"
+    return f"{name} needs the least, {size}." if len(rows) > 1 else f"{name} needs {size}."
+
+
+def _name(labels: dict[str, Any]) -> str:
+    if labels["variant"] == "plain":
+        return str(labels["model"])
+    return f"{labels['model']} with {labels['variant']}"
+
+
+def _ratio_sentence(part: RecordPart, ratio: Row) -> str:
+    labels = ratio["labels"]
+    baseline = (
+        "its plain step" if labels["variant"] != "plain" else f"a step of {labels['baseline']}"
+    )
+    text = f"{_name(labels)} takes {quantity(ratio)} the time of {baseline} ({ratio['verdict']})"
+    inputs = {line["model"]: line["inputs"] for line in part.table("Models")}
+    if labels["variant"] == "plain" and inputs[labels["model"]] != inputs[labels["baseline"]]:
+        text += ", on inputs of other shapes"
+    return text + "."
+
+
+def _bars(name: str, caption: str, rows: list[Row], axis: str) -> Item:
+    return plots.bars(name, caption, rows, _name, axis, colour=lambda labels: labels["model"])

@@ -1,1 +1,0 @@
-"""Inference: forward passes without labels, and decoding with a KV cache."""

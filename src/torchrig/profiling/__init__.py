@@ -1,1 +1,0 @@
-"""Profiling a step with torch.profiler: time by phase, module and operator."""

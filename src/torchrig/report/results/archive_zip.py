@@ -1,0 +1,184 @@
+"""Writes an archive's zip file reproducibly, and unpacks one as untrusted input."""
+
+import json
+import os
+import shutil
+import stat
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from torchrig.core import record
+from torchrig.core.errors import RigError
+from torchrig.core.files import file_digest
+from torchrig.core.formatting import amount
+from torchrig.report.results.records import Results
+
+FORMAT = 1
+SUMS, MANIFEST = "SHA256SUMS", "manifest.json"
+MAX_BYTES = 32 * 2**30  # unpacked
+MAX_FILES = 200_000
+MAX_PARSED_BYTES = 2**28  # of a record, the manifest or the checksums, which are read whole
+
+
+def files_of(folder: Path) -> dict[str, Path]:
+    found = {
+        path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()
+    }
+    return dict(sorted(found.items()))
+
+
+def pack(folder: Path, target: Path) -> None:
+    files = files_of(folder)
+    _require_limits(len(files), sum(path.stat().st_size for path in files.values()), "The archive")
+    with zipfile.ZipFile(target, "w") as zipped:
+        for name, path in files.items():
+            info = zipfile.ZipInfo(name)  # dated 1980
+            info.compress_type, info.file_size = zipfile.ZIP_DEFLATED, path.stat().st_size
+            with path.open("rb") as source:
+                is_a_script = name.startswith("study/") and source.read(2) == b"#!"
+            info.external_attr = (stat.S_IFREG | (0o755 if is_a_script else 0o644)) << 16
+            with path.open("rb") as source, zipped.open(info, "w") as member:
+                shutil.copyfileobj(source, member)
+    with target.open("rb") as file:
+        os.fsync(file.fileno())
+
+
+def unpack(archive: Path, folder: Path) -> dict[str, Any]:
+    """Unpacks an archive and returns its manifest.
+
+    All names and sizes are checked before any write.
+    """
+    try:
+        with zipfile.ZipFile(archive) as zipped:
+            members = [info for info in zipped.infolist() if not info.is_dir()]
+            _require_safe(members, archive, folder)
+            for info in members:
+                (target := folder / info.filename).parent.mkdir(parents=True, exist_ok=True)
+                with zipped.open(info) as source, target.open("xb") as file:
+                    shutil.copyfileobj(source, file)  # zipfile stops at the declared size
+                if info.external_attr >> 16 & stat.S_IXUSR:
+                    target.chmod(0o755)
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
+        raise RigError(f"{archive} is truncated, damaged or not a zip: {error}.") from None
+    except OSError as error:
+        raise RigError(f"Cannot unpack {archive}: {error.strerror} ({error.filename}).") from None
+    return _manifest(folder, archive)
+
+
+def tampering(folder: Path) -> list[str]:
+    """Lists each file that is changed, missing or extra, going by the checksums."""
+    files = files_of(folder)
+    if files.pop(SUMS, None) is None:
+        return [f"Missing: {SUMS}"]
+    lines = (folder / SUMS).read_text(encoding="utf-8", errors="replace").split("\n")
+    listed = {name: digest for digest, _, name in (line.partition("  ") for line in lines if line)}
+    return [
+        *(
+            f"Changed: {n}"
+            for n, path in files.items()
+            if n in listed and file_digest(path) != listed[n]
+        ),
+        *(f"Missing: {name}" for name in listed if name not in files),
+        *(f"Extra: {name}" for name in files if name not in listed),
+    ]
+
+
+def open_intact(archive: Path, folder: Path) -> Results:
+    manifest = unpack(archive, folder)
+    if changes := tampering(folder):
+        raise RigError(f"{archive} does not match its checksums. {'; '.join(changes[:10])}.")
+    return results_in(folder, manifest)
+
+
+def results_in(folder: Path, manifest: dict[str, Any]) -> Results:
+    """Reads an unpacked archive's results, and refuses any path that points outside it."""
+    try:
+        records = {
+            key: record.read(folder / "results" / key / "record.json")
+            for key in map(_inside, manifest["jobs"])
+        }
+        for found in records.values():
+            found["artifacts"] = [*map(_inside, found["artifacts"])]
+        traces = [folder / _inside(name) for name in manifest["traces"]]
+        presentation = dict(manifest.get("presentation", {}))
+        for name in [*presentation.get("figures", {}), *presentation.get("tables", {})]:
+            _inside(name)
+        return Results(
+            folder / "results",
+            records,
+            list(manifest["claims"]),
+            traces,
+            presentation=presentation,
+            traces_against=[folder / _inside(name) for name in manifest.get("traces_against", [])],
+            communication_kernels=[str(text) for text in manifest.get("communication_kernels", [])],
+        )
+    except (KeyError, TypeError, OSError) as error:
+        raise RigError(f"The archive's {MANIFEST} does not fit its files: {error}") from None
+
+
+def python_path(folder: Path) -> list[Path]:
+    """Returns the folders of an unpacked archive that hold code from outside the study's own
+    folder.
+    """
+    return [folder / _inside(name) for name in _manifest(folder, folder).get("python_path", [])]
+
+
+def _inside(name: str) -> str:
+    path = PurePosixPath(name)
+    if (
+        path.is_absolute()
+        or ".." in path.parts
+        or "\\" in name
+        or name[1:2] == ":"
+        or not name.isprintable()
+    ):
+        raise RigError(
+            f"Refused: {name!r} points outside the archive's folder, or is no plain name."
+        )
+    return name
+
+
+def _require_safe(members: list[zipfile.ZipInfo], archive: Path, folder: Path) -> None:
+    size, seen = sum(info.file_size for info in members), set()
+    _require_limits(len(members), size, str(archive))
+    for info in members:
+        name = PurePosixPath(_inside(info.orig_filename))
+        if stat.S_ISLNK(info.external_attr >> 16):
+            raise RigError(
+                f"Refused: {name} is a link, which may point outside the archive's folder."
+            )
+        if name in seen:
+            raise RigError(f"Refused: {name} is in the archive twice.")
+        if name.name in ("record.json", MANIFEST, SUMS) and info.file_size > MAX_PARSED_BYTES:
+            raise RigError(f"Refused: {name} is over the limit of {MAX_PARSED_BYTES >> 20} MiB.")
+        seen.add(name)
+    if size > shutil.disk_usage(folder).free:
+        raise RigError(
+            f"{archive} unpacks to {amount(size, 'B')}, and {folder} has no room for that."
+        )
+
+
+def _require_limits(count: int, size: int, what: str) -> None:
+    if count > MAX_FILES or size > MAX_BYTES:
+        raise RigError(
+            f"{what} holds {count:,} files of {amount(size, 'B')} in all. "
+            f"The limit is {MAX_FILES:,} files and {MAX_BYTES >> 30} GiB."
+        )
+
+
+def _manifest(folder: Path, archive: Path) -> dict[str, Any]:
+    try:
+        manifest = dict(json.loads((folder / MANIFEST).read_bytes()))
+        newer = manifest["format"] > FORMAT
+    except (OSError, ValueError, TypeError, KeyError, RecursionError):
+        raise RigError(
+            f"{archive} is no torchrig archive: {MANIFEST} is missing or damaged."
+        ) from None
+    if newer:
+        raise record.NewerFormat(
+            f"{archive} has format {manifest['format']}, and this torchrig reads up to {FORMAT}."
+            " Upgrade torchrig."
+        )
+    return manifest

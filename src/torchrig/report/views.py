@@ -1,0 +1,45 @@
+"""Finds the view of each built-in experiment: the sentences, plots and tables made from its rows.
+
+The view of experiments/NAME.py is the function `view(part)` in some feature's views/NAME.py. That
+file may also have:
+
+IDENTIFIED_BY   checks, metrics or tables that only its experiment records, which identify a copy
+HIDDEN_TABLES   tables that only feed the view, and are not printed
+"""
+
+from collections.abc import Callable, Iterator
+
+from torchrig.core.locations import import_from_features
+from torchrig.core.record import OUTCOMES, Record
+from torchrig.report.document import Item
+from torchrig.report.results.parts import RecordPart
+
+View = Callable[[RecordPart], Iterator[Item]]
+
+_MODULES = {
+    module.__name__.rpartition(".")[2]: module
+    for module in import_from_features("views/*.py")
+    if hasattr(module, "view")
+}
+VIEWS: dict[str, View] = {name: module.view for name, module in sorted(_MODULES.items())}
+
+
+def name_for(record: Record) -> str | None:
+    """Name the view of a built-in experiment, of a copy of one, or of a user's strategies."""
+    if record.get("uses") in VIEWS:
+        return str(record["uses"])
+    recorded = {row["metric"] for row in record["rows"]}
+    recorded |= {check["name"] for check in record["checks"]}
+    recorded |= record["tables"].keys()
+
+    def count_signs(view: str) -> int:
+        return len(recorded.intersection(getattr(_MODULES[view], "IDENTIFIED_BY", ())))
+
+    likeliest = max(VIEWS, key=count_signs)
+    if count_signs(likeliest):
+        return likeliest
+    return "parallel" if OUTCOMES in recorded else None
+
+
+def hidden_tables(name: str | None) -> tuple[str, ...]:
+    return getattr(_MODULES.get(name or ""), "HIDDEN_TABLES", ())

@@ -1,0 +1,112 @@
+"""Clocks for work that runs on a torch device, on one rank or several."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from torchrig.core.errors import RigError
+from torchrig.hardware import devices, xla
+from torchrig.worker.timing.clocks import Clock, Observed
+
+
+class DeviceClock(Clock):
+    """Synchronises rather than reading events, which would miss other streams and devices."""
+
+    def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
+        self.device, self.group = device, group
+        self.has_state = device.type == "cuda"
+        self._wait: Callable[[], None] = partial(devices.synchronize, device)
+        if device.type != "cpu" or group is not None:
+            self.block_s = 0.005  # a synchronisation or a barrier costs tens of microseconds
+
+    def synchronize(self) -> None:
+        self._wait()
+
+    def time(self, call: Callable[[], object], calls: int) -> float:
+        self._wait = devices.waiter(self.device)  # the warm-up shows which devices a call uses
+        return super().time(call, calls)
+
+    def align(self) -> None:
+        if self.group is not None:
+            self.slowest([0.0])
+
+    def slowest(self, values: Sequence[float]) -> list[float]:
+        if self.group is None:
+            return list(values)
+        shared = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.group)
+        return shared.tolist()
+
+    def state(self) -> dict[str, Any]:
+        return devices.clocks(self.device)
+
+    def observed(self) -> Observed:
+        return Observed(tf32=devices.tf32_in_use(self.device))
+
+
+class ColdClock(DeviceClock):
+    """Overwrites the device's cache before each call, outside the timed region."""
+
+    def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
+        super().__init__(device, group)
+        self.block_s = 0.0002  # each call drags an overwrite along, so blocks stay short
+        size = 2 * devices.cache_bytes(device)
+        self.filler = torch.zeros(size // 4, dtype=torch.int32, device=device)
+
+    def time(self, call: Callable[[], object], calls: int) -> float:
+        if not devices.has_events(self.device):
+            total = 0.0
+            for _ in range(calls):
+                self.filler.add_(1)
+                total += super().time(call, 1)
+            return total
+        # The host runs ahead during the overwrite, so these events leave out the launch too.
+        events = [(devices.event(self.device), devices.event(self.device)) for _ in range(calls)]
+        self.align()
+        for start, end in events:
+            self.filler.add_(1)
+            start.record()
+            call()
+            end.record()
+        self.synchronize()
+        return sum(start.elapsed_time(end) for start, end in events) / 1e3
+
+
+class XlaClock(DeviceClock):
+    """Runs each call as a graph of its own, and notes what XLA did meanwhile."""
+
+    def time(self, call: Callable[[], object], calls: int) -> float:
+        self.synchronize()  # what a set-up left pending is not this block's
+        before = xla.counters()
+        seconds = super().time(xla.as_one_graph(call), calls)
+        self._during = xla.counters() - before
+        return seconds
+
+    def observed(self) -> Observed:
+        during, warnings = self._during, []
+        if during.fallbacks:
+            lacking = ", ".join(sorted(during.fallbacks))
+            warnings.append(f"torch ran these outside XLA, on the CPU: {lacking}")
+        elif not during.executions:
+            warnings.append(
+                "XLA ran nothing: it computes only results that a call returns or keeps"
+            )
+        return Observed(None, during.compilations, during.compile_s, tuple(warnings))
+
+
+def device_clock(
+    device: Any, *, cold: bool = False, group: dist.ProcessGroup | None = None
+) -> Clock:
+    """`group` must be able to reduce CPU tensors."""
+    chosen = torch.device(devices.default_type() if device is None else device)
+    devices.refuse_lazy(chosen.type)
+    if chosen.type == "xla":
+        if cold:
+            raise RigError("cold=True is not supported on XLA, which has no events to time by.")
+        return XlaClock(chosen, group)
+    if chosen.type == "cuda" and chosen.index is None:  # clocks are read on another thread
+        chosen = torch.device("cuda", torch.cuda.current_device())
+    return (ColdClock if cold else DeviceClock)(chosen, group)
