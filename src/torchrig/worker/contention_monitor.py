@@ -19,7 +19,6 @@ class ContentionMonitor:
         self._root_pid, self._cores, self._gpu = root_pid, cores, gpu
         self._since = contention.read_counters(root_pid)
         self._between: str | None = None
-        self._idle_since, self._is_idle = self._since, False
         self._waits_left = MOST_WAITS
 
     def undisturbed(
@@ -64,14 +63,6 @@ class ContentionMonitor:
         """Return a sentence that says why other programs on the GPU may have gone unnoticed."""
         why = self._gpu and self._gpu.unknown
         return f"It is not known whether other programs used the GPU: {why}." if why else None
-
-    def job_is_idle(self) -> bool:
-        """Whether this host's ranks together use under half a core, by the latest whole window."""
-        if time.monotonic() - self._idle_since.wall_s >= contention.SHORTEST_S:
-            now = contention.read_counters(self._root_pid)
-            window, self._idle_since = now - self._idle_since, now
-            self._is_idle = window.ours_s < window.wall_s / 2
-        return self._is_idle
 
     def _watching(
         self, measure: Callable[[], Result], gather: Callable[[Any], list[Any]]

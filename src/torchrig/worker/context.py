@@ -5,6 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -15,7 +16,7 @@ from torchrig.core import metrics, stats
 from torchrig.core.errors import RigError
 from torchrig.core.files import plain
 from torchrig.core.metrics import COMPILE_TIME, RECOMPILATIONS, TIME, TIME_RATIO, Metric
-from torchrig.core.record import Check, Record, Row, blank, free_name, row_key, warn
+from torchrig.core.record import Check, Record, Row, blank, free_name, warn
 from torchrig.core.spec import PROGRESS
 from torchrig.hardware import devices
 from torchrig.models import catalog
@@ -102,27 +103,23 @@ class Context:
     ) -> bool:
         """Promise that `error` is at most `tolerance`. A control promises that it is not.
 
-        The ranks that make this check, by its name and labels, all get the worst one's verdict.
-        A check that only some ranks make lists them in `on_ranks`.
+        Every rank makes the check, with the same name and labels, and gets the worst rank's
+        verdict. A check that only some ranks make lists them in `on_ranks`.
         """
         check = verdicts.make(name, error, tolerance, control, labels, self.rank_if_several)
-        return self.settle([check], point=row_key(check), on_ranks=on_ranks)
+        return self.settle([check], point=verdicts.describe(check), on_ranks=on_ranks)
 
-    def settle(self, own: list[Check], *, point: str, on_ranks: Iterable[int] | None) -> bool:
-        """Record the worst rank's version of each check, and say whether all of them passed."""
-        by_rank = self._exchange(point, own, on_ranks, f"the check {point}")
-        settled = verdicts.worst_of_each(check for checks in by_rank.values() for check in checks)
-        passed = all(check["passed"] for check in settled)
-        if self.rank not in by_rank:  # it came after the others had gone on
-            settled = verdicts.worst_of_each([*settled, *own])
-            if passed != all(check["passed"] for check in settled):
-                self.finding(
-                    f"Rank {self.rank} made the check {point} after the other ranks had stopped "
-                    "waiting, and would have changed its verdict. List its ranks in `on_ranks`.",
-                    alarm=True,
-                )
+    def settle(
+        self, checks: list[Check], *, point: str, on_ranks: Iterable[int] | None = None
+    ) -> bool:
+        """Record the worst rank's version of each check, and say whether all of them passed.
+
+        The ranks meet at `point`, and each may bring other checks, or none.
+        """
+        checks_by_rank = self._exchange(f"the check {point}", checks, on_ranks)
+        settled = verdicts.worst_of_each(chain.from_iterable(checks_by_rank))
         self.found["checks"] += settled
-        return passed
+        return all(check["passed"] for check in settled)
 
     def measure(
         self,
@@ -327,32 +324,33 @@ class Context:
         row.update(metrics.summarize(kept, None, discrete=discrete))
         return row
 
-    def _exchange(
-        self, point: str, value: Any, on_ranks: Iterable[int] | None, what: str
-    ) -> dict[int, Any]:
-        ranks = None if on_ranks is None else set(on_ranks)
-        if ranks is not None and not {self.rank} <= ranks <= {*range(self.world_size)}:
+    def _exchange(self, point: str, value: Any, on_ranks: Iterable[int] | None) -> list[Any]:
+        """Return the value that each of `on_ranks`, or else every rank, brings to `point`."""
+        all_ranks = set(range(self.world_size))
+        ranks = all_ranks if on_ranks is None else set(on_ranks)
+        if self.rank not in ranks or not ranks <= all_ranks:
             raise RigError(
-                f"Rank {self.rank} of {self.world_size} made {what}, whose `on_ranks` is "
+                f"Rank {self.rank} of {self.world_size} made {point}, whose `on_ranks` is "
                 f"{sorted(ranks)}. It must list exactly the ranks that make it."
             )
         if self.rendezvous is None:
-            return {self.rank: value}
-        by_rank = self.rendezvous.exchange(point, value, ranks)
-        if missing := sorted((ranks or set()) - by_rank.keys()):
-            raise RigError(
-                f"Rank {missing[0]} ended without {what}, or waits elsewhere. To share a verdict, "
-                "give a check the same name and labels on every rank."
-            )
-        return by_rank
+            return [value]
+        return self.rendezvous.exchange(point, value, ranks)
 
     @contextmanager
     def _all_ranks_timing(self) -> Iterator[None]:
-        """Meanwhile a check is this rank's own, since an exchange would be timed too."""
-        what = "this ctx.measure, which every rank must call"
-        self._exchange("timing", None, range(self.world_size), what)
-        rendezvous, self.rendezvous = self.rendezvous, None
-        try:
+        """Wait until every rank is ready to time.
+
+        Inside, a check is this rank's alone, since an exchange would be timed too.
+        """
+        rendezvous = self.rendezvous
+        if rendezvous is None:
             yield
+            return
+        self._exchange("ctx.measure", None, on_ranks=None)
+        self.rendezvous = None
+        try:
+            with rendezvous.paused():
+                yield
         finally:
             self.rendezvous = rendezvous

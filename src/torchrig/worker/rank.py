@@ -155,11 +155,9 @@ def _join(spec: Spec, group: Group, rank: int, found: Record) -> Context:
     gpu = gpu_watch.GpuWatchClient(watch, uuid) if uuid and watch.exists() else None
     # A rank that drives an accelerator needs a core for itself and one for its helpers.
     cores = spec.threads if devices.runs_on_cpu(device) else min(spec.threads, 2 * per_node)
-    ctx.contention = monitor = ContentionMonitor(os.getppid(), cores, gpu)
+    ctx.contention = ContentionMonitor(os.getppid(), cores, gpu)
     if group.ranks > 1:
-        # The load of ranks on other hosts cannot be seen, so those are taken to be at work.
-        is_idle = monitor.job_is_idle if group.nodes == 1 else lambda: False
-        ctx.rendezvous = Rendezvous(on_cpu.get_group_store(), rank, group.ranks, is_idle)
+        ctx.rendezvous = Rendezvous(on_cpu.get_group_store(), rank, group.ranks)
     return ctx
 
 

@@ -1,107 +1,129 @@
-"""Exchanges values between the ranks that reach one point, which is a call of `exchange`.
+"""Exchanges values between the ranks that make a check, and notices a rank that never will.
 
-A collective cannot do that, since it would hang under `if ctx.rank == 0`. Each rank posts its value
-in the store and waits. The first to stop waiting writes down which ranks count, and every rank
-reads that list, also one that comes later. So all ranks always get the same values.
+A collective would hang, or pair up with some other collective, under `if ctx.rank == 0`. So each
+rank posts its value in torch's store instead, and waits for the others' values. A slow rank is
+waited for however long it takes. The wait ends with an error only if a rank cannot come:
+
+- it has ended,
+- it waits at another exchange for this rank, directly or through other ranks, or
+- it has begun a collective that this rank has not joined.
 """
 
 import json
+import threading
 import time
-import traceback
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, TypedDict
 
 import torch.distributed as dist
 
-# With ranks=None, wait at most this long for ranks that are still busy,
-LONGEST_WAIT_S = 60.0
-IDLE_WAIT_S = 5.0  # and this long once they are idle, as they are when blocked in a collective
-REPEATED_WAIT_S = 0.2  # or this long at a call site that some rank has skipped before
-_ENDED = "ended"
+from torchrig.core.errors import RigError
+from torchrig.torch_internals.collective_counts import CollectiveCounts
+
+_REPORT_EVERY_S = 0.5
+_LONGEST_PAUSE_S = 0.01
+_REMEDY = (
+    "Every rank must call ctx.measure alike, and make each check with the same name and labels and"
+    " in the same order. A check that only some ranks make must list them, as in on_ranks=[0]."
+)
 
 
-class _Position(TypedDict):
+class _Exchange(TypedDict):
     key: str
-    ranks: list[int]  # that it waits for
-    has_explicit_ranks: bool
-    lines: list[int]  # of its call stack, outermost first, which put points in program order
+    ranks: list[int]
+    point: str  # in words that suit an error's message, such as "the check 'loss'"
 
 
 class Rendezvous:
-    def __init__(
-        self, store: dist.Store, rank: int, world_size: int, job_is_idle: Callable[[], bool]
-    ) -> None:
-        self._store, self._rank = dist.PrefixStore("torchrig", store), rank
-        self._all, self._job_is_idle = list(range(world_size)), job_is_idle
-        self._visits = Counter[str]()
-        self._last_all_reached: list[int] = []  # the lines of the last point that all ranks reached
-        self._partial: set[tuple[int, ...]] = set()  # the lines of those that some did not
+    def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
+        self._store = dist.PrefixStore("torchrig", store)
+        self._rank = rank
+        self._world_size = world_size
+        self._visits: Counter[str] = Counter()
+        self._collectives = CollectiveCounts()
+        self._may_report = threading.Event()
+        self._may_report.set()
+        threading.Thread(target=self._report_collectives, daemon=True).start()
 
-    def exchange(self, point: str, value: Any, ranks: Collection[int] | None) -> dict[int, Any]:
-        """The value of each rank at `point`, by rank.
+    def exchange(self, point: str, value: Any, ranks: Collection[int]) -> list[Any]:
+        """Return the value that each of `ranks` brings to its next visit of `point`."""
+        members = sorted(ranks)
+        place = f"{point}/{members}"
+        self._visits[place] += 1
+        exchange = _Exchange(key=f"{place}/{self._visits[place]}", ranks=members, point=point)
+        self._write(f"value/{exchange['key']}/{self._rank}", value)
+        self._write(f"latest/{self._rank}", exchange)
 
-        With `ranks` there is no timeout: one is missing only if it has ended, or in a deadlock.
-        """
-        self._visits[point] += 1
-        key = f"{point}/{self._visits[point]}"
-        own: _Position = {
-            "key": key,
-            "ranks": self._all if ranks is None else sorted(ranks),
-            "has_explicit_ranks": ranks is not None,
-            "lines": [line for _, line in traceback.walk_stack(None)][::-1],
-        }
-        self._store.set(f"value/{key}/{self._rank}", json.dumps(value))
-        self._store.set(f"at/{self._rank}", json.dumps(own))
-        self._wait(own)
-        present = self._read(f"present/{key}")
-        if present == self._all:
-            self._last_all_reached = own["lines"]
-        else:
-            self._partial.add(tuple(own["lines"]))
-        return {rank: self._read(f"value/{key}/{rank}") for rank in present}
+        pause_s = 0.0
+        while self._absent_ranks(exchange):
+            self._require_that_all_can_come(exchange)
+            time.sleep(pause_s)
+            pause_s = min(_LONGEST_PAUSE_S, pause_s + 0.0002)
+        return [self._read(f"value/{exchange['key']}/{rank}") for rank in members]
 
     def leave(self) -> None:
-        self._store.set(f"at/{self._rank}", json.dumps(_ENDED))
+        self._write(f"ended/{self._rank}", True)
 
-    def _wait(self, own: _Position) -> None:
-        idle_wait_s = REPEATED_WAIT_S if tuple(own["lines"]) in self._partial else IDLE_WAIT_S
-        arrived_s = active_s = time.monotonic()
-        before, pause_s = None, 0.0
-        while not self._is_closed(own):
-            positions = [self._read(f"at/{rank}") for rank in self._all]
-            if positions != before or not self._job_is_idle():
-                before, active_s = positions, time.monotonic()
-            now_s = time.monotonic()
-            timed_out = now_s - active_s > idle_wait_s or now_s - arrived_s > LONGEST_WAIT_S
-            if not self._absent(own) or self._goes_on_without_them(own, positions, timed_out):
-                present = sorted({*own["ranks"]} - {*self._absent(own)})
-                self._store.compare_set(f"present/{own['key']}", "", json.dumps(present))
-            else:
-                time.sleep(pause_s)
-                pause_s = min(0.01, pause_s + 0.0002)
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Keep the reporting thread asleep, so that it takes nothing from a timed step."""
+        self._may_report.clear()
+        try:
+            yield
+        finally:
+            self._may_report.set()
 
-    def _goes_on_without_them(self, own: _Position, positions: list[Any], timed_out: bool) -> bool:
-        """In a deadlock or a timeout, the earliest point without explicit ranks goes on first."""
-        if all(positions[rank] == _ENDED for rank in self._absent(own)):
-            return True
-        waiting = [at for at in positions if at not in (None, _ENDED)]
-        waiting = [at for at in waiting if self._absent(at) and not self._is_closed(at)]
-        is_deadlock = len(waiting) + positions.count(_ENDED) == len(positions)
-        implicit = [at for at in waiting if not at["has_explicit_ranks"]]
-        if not implicit:
-            return is_deadlock
-        # A point at or before the last one that all reached is in a loop's next iteration.
-        first = min(implicit, key=lambda at: (at["lines"] <= self._last_all_reached, at["lines"]))
-        return first["key"] == own["key"] and (is_deadlock or timed_out)
+    def _require_that_all_can_come(self, exchange: _Exchange) -> None:
+        obstacles = self._find_obstacles()
+        # Ask who is absent only now. A rank may have come, and gone on, while we looked.
+        for rank in self._absent_ranks(exchange):
+            if rank in obstacles:
+                raise RigError(
+                    f"Rank {self._rank} waits at {exchange['point']}, but rank {rank} "
+                    f"{obstacles[rank]}. {_REMEDY}"
+                )
 
-    def _absent(self, at: _Position) -> list[int]:
-        return [
-            rank for rank in at["ranks"] if not self._store.check([f"value/{at['key']}/{rank}"])
-        ]
+    def _find_obstacles(self) -> dict[int, str]:
+        """Say what holds up each rank that cannot go on for as long as this rank waits."""
+        other_ranks = [rank for rank in range(self._world_size) if rank != self._rank]
+        our_counts = self._collectives.read()
+        obstacles = {}
+        for rank in other_ranks:
+            their_counts = self._read(f"collectives/{rank}") or {}
+            if self._read(f"ended/{rank}"):
+                obstacles[rank] = "has ended without it"
+            elif any(their_counts.get(group, 0) > count for group, count in our_counts.items()):
+                obstacles[rank] = "has gone on to a collective without it"
 
-    def _is_closed(self, at: _Position) -> bool:
-        return self._store.check([f"present/{at['key']}"])
+        # A rank that waits for a held-up rank is held up too.
+        latest = {rank: self._read(f"latest/{rank}") for rank in other_ranks}
+        held_up: set[int] = set()
+        while held_up != {self._rank, *obstacles}:
+            held_up = {self._rank, *obstacles}
+            for rank, exchange in latest.items():
+                if exchange and held_up.intersection(self._absent_ranks(exchange)):
+                    obstacles.setdefault(rank, f"waits at {exchange['point']}")
+        return obstacles
+
+    def _report_collectives(self) -> None:
+        """Post this rank's counts from a thread, since a rank inside a collective cannot."""
+        reported = None
+        while True:
+            time.sleep(_REPORT_EVERY_S)
+            self._may_report.wait()
+            counts = self._collectives.read()
+            if counts != reported:
+                self._write(f"collectives/{self._rank}", counts)
+                reported = counts
+
+    def _absent_ranks(self, exchange: _Exchange) -> list[int]:
+        prefix = f"value/{exchange['key']}"
+        return [rank for rank in exchange["ranks"] if not self._store.check([f"{prefix}/{rank}"])]
+
+    def _write(self, key: str, value: Any) -> None:
+        self._store.set(key, json.dumps(value))
 
     def _read(self, key: str) -> Any:
         return json.loads(self._store.get(key)) if self._store.check([key]) else None

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torchrig.core.files import plain
+from torchrig.core.formatting import label_text
 from torchrig.core.record import Check, Labels, row_key
 
 
@@ -17,57 +18,66 @@ def make(
     labels: Mapping[str, Any],
     rank: int | None,
 ) -> Check:
+    """Build one rank's check. A NaN or infinite error is stored as None, and is never within."""
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"ctx.check({name!r}) needs a finite tolerance of 0 or more")
     number = plain(error)
     size = None if number is None else abs(float(number))
-    within = size is not None and bool(size <= tolerance)  # NaN is never within a tolerance
+    is_within = size is not None and bool(size <= tolerance)
     check: Check = {
         "name": str(name),
         "labels": scalar_labels(labels),
         "error": size,
         "tolerance": float(tolerance),
         "control": bool(control),
-        "passed": within != bool(control),
+        "passed": not is_within if control else is_within,
     }
     if rank is not None:
         check["rank"] = rank
-    if tensor := getattr(error, "tensor", None):
-        check["tensor"] = str(tensor)
+    worst_tensor = getattr(error, "tensor", None)  # the result of `worst_error` names it
+    if worst_tensor:
+        check["tensor"] = str(worst_tensor)
     return check
 
 
 def severity(check: Check) -> tuple[bool, float]:
+    """Sort checks by whether their error exceeds the tolerance, and then by that error."""
     error = math.inf if check["error"] is None else check["error"]
     return error > check["tolerance"], error
 
 
 def worst(versions: Iterable[Check]) -> Check:
-    """One rank that sees an error is enough: to fail a check, or to catch a control."""
+    """Pick the largest error. One rank that sees it fails a check, or catches a control."""
     return max(versions, key=severity)
 
 
-def worst_of_each(versions: Iterable[Check]) -> list[Check]:
-    by_key = defaultdict(list)
-    for version in versions:
-        by_key[row_key(version)].append(version)
-    return [worst(same) for same in by_key.values()]
+def worst_of_each(checks: Iterable[Check]) -> list[Check]:
+    """Keep the worst version of each check, which is identified by its name and labels."""
+    versions_by_key = defaultdict(list)
+    for check in checks:
+        versions_by_key[row_key(check)].append(check)
+    return [worst(versions) for versions in versions_by_key.values()]
+
+
+def describe(check: Check) -> str:
+    """Name a check with its labels, whatever order they were given in."""
+    labels = dict(sorted(check["labels"].items()))
+    return f"'{check['name']}'{_in_brackets(labels)}"
 
 
 def failure(checks: Iterable[Check]) -> str | None:
-    """A job's reason for failing, if any of `checks` did not pass."""
+    """Return a job's reason for failing, if any of `checks` did not pass."""
     failed = [check for check in checks if not check["passed"]]
     if not failed:
         return None
+
     check = failed[0]
     if check["control"]:
         text = f"Control '{check['name']}' was not caught"
     else:
         text = f"Check '{check['name']}' failed"
-    if labels := ", ".join(f"{name}={value}" for name, value in check["labels"].items()):
-        text += f" ({labels})"
     error = "NaN" if check["error"] is None else f"{check['error']:.3g}"
-    text += f": error {error}"
+    text += f"{_in_brackets(check['labels'])}: error {error}"
     if "tensor" in check:
         text += f" in {check['tensor']}"
     if "rank" in check:
@@ -78,10 +88,14 @@ def failure(checks: Iterable[Check]) -> str | None:
     return text
 
 
+def _in_brackets(labels: Labels) -> str:
+    return f" ({label_text(labels)})" if labels else ""
+
+
 def scalar_labels(labels: Mapping[str, Any]) -> Labels:
-    """Labels are scalars, so that they can be table cells, axis ticks and config keys."""
+    """Make each label a scalar, so that it can be a table cell, an axis tick or a config key."""
     scalars = {}
     for name, value in labels.items():
-        kept = plain(value)
-        scalars[name] = kept if isinstance(kept, bool | int | float | str) else str(value)
+        as_json = plain(value)
+        scalars[name] = as_json if isinstance(as_json, bool | int | float | str) else str(value)
     return scalars
