@@ -25,40 +25,56 @@ from torchrig.sandbox import watch
 
 
 def main() -> None:
+    parser = _make_parser()
+    args = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the ranks are stopped
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler's library logs nothing
+
+    if args.command == "job":
+        spec = Spec(**json.loads(args.spec.read_bytes()))
+        if args.node == 0:
+            write_json(spec.scratch / "record.json", _run(spec))
+        else:
+            _follow_node_zero(spec, args.node)
+    elif args.command == "describe":
+        print(json.dumps(_describe(args.device)))
+    else:
+        unknown = set(args.names) - set(locations.builtin_experiments())
+        if unknown:
+            parser.error(f"no built-in experiment is called {', '.join(sorted(unknown))}")
+        sys.exit(_run_builtins(args))
+
+
+def _make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m torchrig.worker")
     commands = parser.add_subparsers(dest="command", required=True)
+
     job = commands.add_parser("job")
     job.add_argument("spec", type=Path)
     job.add_argument("--node", type=int, default=0)
-    commands.add_parser("describe").add_argument("--device", default="auto")
+
+    describe = commands.add_parser("describe")
+    describe.add_argument("--device", default="auto")
+
     run = commands.add_parser("run")
     run.add_argument("names", nargs="*", metavar="NAME", help="default: all built-in experiments")
     run.add_argument("--preset", choices=("auto", *PRESETS), default="auto")
     run.add_argument("--device", default="auto")
     run.add_argument("--ranks", type=int, help="default: each experiment's own")
     run.add_argument("--results", type=Path, default=Path("results"))
-    args = parser.parse_args()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))  # so that the ranks are stopped
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    if args.command == "job":
-        spec = Spec(**json.loads(args.spec.read_bytes()))
-        if args.node:
-            from torchrig.worker import multi_node
+    return parser
 
-            watch.serve_ranks(spec.root)
-            with gpu_watch.running(spec.scratch, args.node, spec.device):
-                multi_node.follow(spec, args.node)
-        else:
-            write_json(spec.scratch / "record.json", _run(spec))
-    elif args.command == "describe":
-        print(json.dumps(_describe(args.device)))
-    else:
-        if unknown := set(args.names) - set(locations.builtin_experiments()):
-            parser.error(f"no built-in experiment is called {', '.join(sorted(unknown))}")
-        sys.exit(_run_builtins(args))
+
+def _follow_node_zero(spec: Spec, node: int) -> None:
+    from torchrig.worker import multi_node
+
+    watch.serve_ranks(spec.root)
+    with gpu_watch.running(spec.scratch, node, spec.device):
+        multi_node.follow(spec, node)
 
 
 def _run(spec: Spec) -> record.Record:
+    """Set the environment that torch reads as it loads, and only then import it and run the job."""
     spec = replace(spec, threads=spec.threads or machine.allowed_cores())
     # `--cores 1` sets these to 1, and the libraries read them as they load.
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(spec.threads)))
@@ -82,25 +98,30 @@ def _describe(wanted: str) -> dict[str, object]:
     from torchrig.hardware import devices
 
     try:
-        kind = devices.choose_type(wanted)
-        devices.require_kernels(kind)
+        device_type = devices.choose_type(wanted)
+        devices.require_kernels(device_type)
     except RigError as error:
         return {"error": str(error)}
     # Selecting a GPU opens a context, which fails in exclusive-process mode if another has one.
-    first = torch.device(kind, 0) if kind == "cuda" else devices.select(kind, 0)
+    first = (
+        torch.device(device_type, 0) if device_type == "cuda" else devices.select(device_type, 0)
+    )
     return {
         "torch": torch.__version__,
         "is_rocm_build": bool(torch.version.hip),
-        "device": kind,
-        "count": devices.count(kind),
+        "device": device_type,
+        "count": devices.count(device_type),
         "hardware": devices.describe(first),
     }
 
 
 def _run_builtins(args: argparse.Namespace) -> int:
-    files, statuses = locations.builtin_experiments(), set()
+    """Run each named experiment with its defaults and store its record. Returns the exit status."""
+    files = locations.builtin_experiments()
+    statuses = set()
     for name in args.names or files:
-        attempt, folder = record.new_attempt(), args.results.resolve() / name
+        attempt = record.new_attempt()
+        folder = args.results.resolve() / name
         signature = read_signature(files[name])
         spec = Spec(
             name=name,
@@ -114,15 +135,15 @@ def _run_builtins(args: argparse.Namespace) -> int:
             threads=0,
             expected_gpu=machine.first_gpu() if args.device == "auto" else [],
         )
-        found: record.Record = _run(spec) | {"uses": name}
-        found["environment"] |= {"runtime": "host", "image_id": None}
+        result: record.Record = _run(spec) | {"uses": name}
+        result["environment"] |= {"runtime": "host", "image_id": None}
         shutil.rmtree(spec.scratch, ignore_errors=True)
         # These are for a fingerprint, which this record lacks.
         for key in ("code", "globbed", "opened", "roots", "searched"):
-            found.pop(key, None)
-        record.publish(folder, found, attempt)
-        print(f"{name}: {found['status']} {found['reason'] or ''}", flush=True)
-        statuses.add(found["status"])
+            result.pop(key, None)
+        record.publish(folder, result, attempt)
+        print(f"{name}: {result['status']} {result['reason'] or ''}", flush=True)
+        statuses.add(result["status"])
     return 1 if statuses & {"failed", "crashed"} else 0
 
 

@@ -1,4 +1,4 @@
-"""Notices other programs' load on the machine while one rank measures."""
+"""Notices other programs' load on the machine while a rank measures, and measures again."""
 
 import time
 from collections.abc import Callable
@@ -9,91 +9,115 @@ from torchrig.hardware import contention
 from torchrig.hardware.gpu_watch import GpuWatchClient
 
 Result = TypeVar("Result")
-WAIT_S = {"smoke": 1.0, "quick": 5.0, "full": 15.0}  # for quiet
+Gather = Callable[[Any], list[Any]]  # as `ctx.gather`, so that all ranks decide alike
+
+WAIT_S = {"smoke": 1.0, "quick": 5.0, "full": 15.0}  # how long to wait for quiet, by preset
 MOST_WAITS = 5  # in one job
 
 
 class ContentionMonitor:
     def __init__(self, root_pid: int, cores: int, gpu: GpuWatchClient | None = None) -> None:
-        """`root_pid` started this host's ranks, which need `cores`. `gpu` is this rank's own."""
-        self._root_pid, self._cores, self._gpu = root_pid, cores, gpu
-        self._since = contention.read_counters(root_pid)
-        self._between: str | None = None
+        """`root_pid` started this host's ranks, which together need `cores`.
+
+        `gpu` watches this rank's own GPU.
+        """
+        self._root_pid = root_pid
+        self._cores = cores
+        self._gpu = gpu
         self._waits_left = MOST_WAITS
+        self._counters_when_asked = contention.read_counters(root_pid)
+        self._last_answer: str | None = None
 
     def undisturbed(
-        self, measure: Callable[[], Result], gather: Callable[[Any], list[Any]], wait_s: float
+        self, measure: Callable[[], Result], gather: Gather, wait_s: float
     ) -> tuple[Result, str | None]:
-        """Measure. If others were busy, wait for quiet and measure once more.
+        """Measure. If other programs were busy, wait for quiet and measure once more.
 
-        Gives the result, and a warning if they still were. All ranks decide alike.
+        Returns the result, and a warning if they were still busy.
         """
-        return self.retried(lambda: self._watching(measure, gather), gather, wait_s)
+        return self.retried(lambda: self._measure_and_watch(measure, gather), gather, wait_s)
 
     def retried(
-        self,
-        watched: Callable[[], tuple[Result, str | None]],
-        gather: Callable[[Any], list[Any]],
-        wait_s: float,
+        self, measure: Callable[[], tuple[Result, str | None]], gather: Gather, wait_s: float
     ) -> tuple[Result, str | None]:
-        """`undisturbed` for a measurement that gives its own warning, the same on all ranks."""
-        result, warning = watched()
+        """Do as `undisturbed` does, for a `measure` that returns its own warning.
+
+        That warning must be the same on all ranks.
+        """
+        result, warning = measure()
         if warning and self._waits_left:
             self._waits_left -= 1
             self._wait_for_quiet(gather, wait_s)
-            result, warning = watched()
+            result, warning = measure()
             if warning:  # the load is steady, and every measurement would be taken twice
                 self._waits_left = 0
-        self._since, self._between = contention.read_counters(self._root_pid), None
+        self._counters_when_asked = contention.read_counters(self._root_pid)
+        self._last_answer = None
         return result, warning
 
     def since_last_asked(self) -> str | None:
-        """The warning for times that an experiment takes by itself, outside `ctx.measure`."""
-        if time.monotonic() - self._since.wall_s >= contention.SHORTEST_S:
-            now = contention.read_counters(self._root_pid)
-            window = now - self._since
-            causes = self._on_gpu(time.time() - window.wall_s, is_idle=False)
-            if window.we_worked:
-                causes += contention.disturbances(window, self._cores)
-            # Asking about the GPU may take so long that the next row would ask again.
-            self._since, self._between = contention.read_counters(self._root_pid), _warning(causes)
-        return self._between
+        """Return the warning for times that an experiment takes itself, outside `ctx.measure`.
+
+        If too little time has passed to judge, the last answer stands.
+        """
+        if time.monotonic() - self._counters_when_asked.wall_s < contention.SHORTEST_S:
+            return self._last_answer
+
+        window = contention.read_counters(self._root_pid) - self._counters_when_asked
+        causes = self._gpu_causes(time.time() - window.wall_s, is_idle=False)
+        if window.we_worked:
+            causes += contention.disturbances(window, self._cores)
+        # Read the counters anew: asking about the GPU may take so long that the next row asks too.
+        self._counters_when_asked = contention.read_counters(self._root_pid)
+        self._last_answer = _word_warning(causes)
+        return self._last_answer
 
     def blind_spot(self) -> str | None:
         """Return a sentence that says why other programs on the GPU may have gone unnoticed."""
-        why = self._gpu and self._gpu.unknown
-        return f"It is not known whether other programs used the GPU: {why}." if why else None
+        if self._gpu is None or not self._gpu.unknown:
+            return None
+        return f"It is not known whether other programs used the GPU: {self._gpu.unknown}."
 
-    def _watching(
-        self, measure: Callable[[], Result], gather: Callable[[Any], list[Any]]
+    def _measure_and_watch(
+        self, measure: Callable[[], Result], gather: Gather
     ) -> tuple[Result, str | None]:
-        start_s, start = time.time(), contention.read_counters(self._root_pid)
+        """Return the result, and the warning of the first rank that was disturbed."""
+        start_s = time.time()
+        start_counters = contention.read_counters(self._root_pid)
         result = measure()
-        window = contention.read_counters(self._root_pid) - start
-        working, suspect = window.we_worked, window.others_s > contention.OTHERS * window.wall_s
-        if working and suspect and window.wall_s < contention.SHORTEST_S:
-            # The window is too short to judge. A steady load will still be there in a longer one.
-            time.sleep(contention.SHORTEST_S - window.wall_s)
-            window = contention.read_counters(self._root_pid) - start
-        causes = contention.disturbances(window, self._cores) if working else []
-        causes += self._on_gpu(start_s, is_idle=True)
-        return result, next(filter(None, gather(_warning(causes))), None)
+        window = contention.read_counters(self._root_pid) - start_counters
 
-    def _wait_for_quiet(self, gather: Callable[[Any], list[Any]], wait_s: float) -> None:
+        causes = []
+        if window.we_worked:
+            others_were_busy = window.others_s > contention.OTHERS * window.wall_s
+            if others_were_busy and window.wall_s < contention.SHORTEST_S:
+                # The window is too short to judge. A steady load will show in a longer one too.
+                time.sleep(contention.SHORTEST_S - window.wall_s)
+                window = contention.read_counters(self._root_pid) - start_counters
+            causes += contention.disturbances(window, self._cores)
+        causes += self._gpu_causes(start_s, is_idle=True)
+
+        warnings = [warning for warning in gather(_word_warning(causes)) if warning]
+        return result, warnings[0] if warnings else None
+
+    def _wait_for_quiet(self, gather: Gather, wait_s: float) -> None:
         deadline = time.monotonic() + wait_s
         while True:
-            start_s, start = time.time(), contention.read_counters(self._root_pid)
+            start_s = time.time()
+            start_counters = contention.read_counters(self._root_pid)
             time.sleep(contention.SHORTEST_S)
-            window = contention.read_counters(self._root_pid) - start
+            window = contention.read_counters(self._root_pid) - start_counters
             causes = contention.disturbances(window, self._cores)
-            causes += self._on_gpu(start_s, is_idle=True)
-            busy, late = zip(*gather((bool(causes), time.monotonic() >= deadline)), strict=True)
-            if any(late) or not any(busy):
+            causes += self._gpu_causes(start_s, is_idle=True)
+
+            answers = gather((bool(causes), time.monotonic() >= deadline))
+            is_busy, is_out_of_time = zip(*answers, strict=True)
+            if any(is_out_of_time) or not any(is_busy):
                 return
 
-    def _on_gpu(self, start_s: float, *, is_idle: bool) -> list[str]:
+    def _gpu_causes(self, start_s: float, *, is_idle: bool) -> list[str]:
         return self._gpu.causes_since(start_s, is_idle=is_idle) if self._gpu else []
 
 
-def _warning(causes: list[str]) -> str | None:
+def _word_warning(causes: list[str]) -> str | None:
     return f"{BUSY}: {'; '.join(causes)}" if causes else None

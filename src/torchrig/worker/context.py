@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torchrig.core import metrics, stats
 from torchrig.core.errors import RigError
 from torchrig.core.files import plain
+from torchrig.core.formatting import label_text
 from torchrig.core.metrics import COMPILE_TIME, RECOMPILATIONS, TIME, TIME_RATIO, Metric
 from torchrig.core.record import Check, Record, Row, blank, free_name, warn
 from torchrig.core.spec import PROGRESS
@@ -33,32 +34,40 @@ MIN_ROUNDS = {"smoke": 3, "quick": stats.ENOUGH_SAMPLES, "full": 10}
 
 
 class Skipped(BaseException):
-    """Not an Exception, so that an experiment's own handlers let it through."""
+    """Raised by `ctx.skip`. It is no Exception, so an experiment's handlers let it through."""
 
 
 @dataclass
 class Context:
+    """One rank's view of its job. The worker passes it to an experiment's `run`."""
+
     device: torch.device
     out: Path  # a folder for artifacts
     preset: str = "quick"
     seed: int = 0
+
+    # Where this rank stands among the others.
     rank: int = 0
     world_size: int = 1
-    cores: int = 1  # that this host's ranks share
+    hosts: Sequence[str] = ("localhost",)  # the ranks are spread evenly over these
+    cores: int = 1  # shared by all the ranks on this host
     oversubscribed: bool = False  # more CPU ranks than cores, so times say nothing of scaling
     cpu_group: dist.ProcessGroup | None = None  # all ranks, for CPU tensors and Python objects
-    found: Record = field(default_factory=lambda: blank(""))
-    _timed: int = 0  # gives each measurement an order of its own
+    extends_curve: bool = False  # an earlier launch of this job has measured fewer ranks
+
+    # What the config says beyond the experiment's parameters.
+    configured: frozenset[str] = frozenset()  # the parameters that do not have their defaults
+    model_options: dict[str, Any] = field(default_factory=dict)  # keywords of catalog.load
+    peak_tflops: Mapping[str, float] = field(default_factory=dict)  # by dtype
+    checkouts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by commit's name
+    ends_at: float = math.inf  # the time.time() at which timeout_s ends the job
+
+    # The worker's own state.
+    found: Record = field(default_factory=lambda: blank(""))  # this rank's part of the record
     rendezvous: Rendezvous | None = None  # None on a single rank
     contention: ContentionMonitor | None = None
-    _busy: str | None = None  # the last measurement's warning, for rows that are derived from it
-    configured: frozenset[str] = frozenset()  # the parameters that the config itself gives
-    extends_curve: bool = False  # an earlier launch of this job has measured fewer ranks
-    peak_tflops: Mapping[str, float] = field(default_factory=dict)  # the config's, by dtype
-    hosts: Sequence[str] = ("localhost",)  # that the ranks run on, in equal shares
-    ends_at: float = math.inf  # the time.time() at which timeout_s ends the job
-    checkouts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by commit's name
-    model_options: dict[str, Any] = field(default_factory=dict)  # the entry's, for catalog.load
+    _measurements: int = 0  # seeds each measurement with an order of variants of its own
+    _busy_warning: str | None = None  # of the last measurement, for rows that are derived from it
 
     def record(
         self,
@@ -85,10 +94,7 @@ class Context:
             row["value"] = number
             if number is None and math.isinf(value):
                 row["non_finite"] = str(float(value))
-        if metrics.is_time_or_rate(row["unit"]) or (row["samples"] and row["unit"] in ("x", "%")):
-            warn(row, self._busy)
-            if self.contention and not self._busy:
-                warn(row, self.contention.since_last_asked())
+        self._warn_if_busy(row)
         return row
 
     def check(
@@ -135,12 +141,14 @@ class Context:
         """
         timings = self.time(variants, budget_s, cold=cold)
         first = next(iter(variants))
-        variant, baseline = (free_name(name, labels, "timed") for name in ("variant", "baseline"))
+        variant_label = free_name("variant", labels, "timed")
+        baseline_label = free_name("baseline", labels, "timed")
         for name in variants:
-            own = labels | {variant: name}
-            self.record_time(timings, name, **own)
+            time_labels = labels | {variant_label: name}
+            self.record_time(timings, name, **time_labels)
             if name != first:
-                self.record_ratio(timings, name, first, **own, **{baseline: first})
+                ratio_labels = time_labels | {baseline_label: first}
+                self.record_ratio(timings, name, first, **ratio_labels)
         return timings
 
     def time(
@@ -151,26 +159,27 @@ class Context:
         cold: bool = False,
         min_rounds: int | None = None,
     ) -> Timings:
-        """`measure` without the rows, for experiments that label their own."""
+        """Time the variants as `measure` does, and leave it to the caller to record rows."""
         group = self.cpu_group if self.world_size > 1 else None
-        self._timed += 1
-        once = partial(
+        self._measurements += 1
+        measure_once = partial(
             measure,
             variants,
             BUDGET_S[self.preset] if budget_s is None else budget_s,
-            seed=self.seed + self._timed,
+            seed=self.seed + self._measurements,
             min_rounds=min_rounds or MIN_ROUNDS[self.preset],
             clock=device_clock(self.device, cold=cold, group=group),
         )
         with self._all_ranks_timing():
             if self.contention is None:
-                return once()
-            timings, self._busy = self.contention.undisturbed(
-                once, self.gather, WAIT_S[self.preset]
+                return measure_once()
+            timings, self._busy_warning = self.contention.undisturbed(
+                measure_once, self.gather, WAIT_S[self.preset]
             )
-        return replace(timings, busy=self._busy)
+        return replace(timings, busy=self._busy_warning)
 
     def record_time(self, timings: Timings, key: Hashable, /, **labels: Any) -> Row:
+        """Record the time of one call of the variant `key`."""
         row = self._add_timed(TIME, "", timings.samples[key], timings, key, labels)
         row["calls_per_sample"] = timings.calls_per_block[key]
         for warning in timings.warnings[key]:
@@ -191,28 +200,29 @@ class Context:
         /,
         **labels: Any,
     ) -> Row:
-        """`work` is what one call does, in `unit` times seconds."""
+        """Record `work` per second for the variant `key`, where one call does that much work."""
         rates = [work / time for time in timings.samples[key]]
         return self._add_timed(metric, unit, rates, timings, key, labels)
 
     def record_ratio(
         self, timings: Timings, key: Hashable, over: Hashable, /, **labels: Any
     ) -> Row:
-        """The paired ratio of two times, with its verdict."""
+        """Record the time of `key` divided by that of `over`, round by round, with a verdict."""
         pairs = zip(timings.samples[key], timings.samples[over], strict=True)
-        row = self._add_timed(TIME_RATIO, "", [a / b for a, b in pairs], timings, key, labels)
+        ratios = [time / baseline_time for time, baseline_time in pairs]
+        row = self._add_timed(TIME_RATIO, "", ratios, timings, key, labels)
         row["verdict"] = metrics.verdict(row)
         return row
 
     def peak_memory(self, call: Callable[[], object]) -> int | None:
-        """The most bytes of tensors that `call` holds at once, above what was held before it.
+        """Return the most bytes of tensors that `call` holds at once, above what was held before.
 
-        None where the device does not tell.
+        The result is None on a device that does not report its memory.
         """
         return devices.extra_peak_bytes(self.device, call)
 
     def flops(self, call: Callable[[], object]) -> int:
-        """The FLOPs of the matmuls, convolutions and attention in `call`, without recomputation."""
+        """Count the FLOPs of `call`'s matmuls, convolutions and attention, less recomputation."""
         return count_flops(call)
 
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
@@ -234,10 +244,12 @@ class Context:
 
     def model(self, work: Workload) -> None:
         """List a model in the table of models, and say what is unknown or unusual in its batch."""
-        if work.name not in [line.get("model") for line in self.found["tables"].get("Models", [])]:
-            self.table("Models", [work.describe()])
-            for note in work.batch_notes():
-                self.finding(note)
+        listed = [line.get("model") for line in self.found["tables"].get("Models", [])]
+        if work.name in listed:
+            return
+        self.table("Models", [work.describe()])
+        for note in work.batch_notes():
+            self.finding(note)
 
     def finding(self, text: str, *, alarm: bool = False) -> None:
         """Say something learned about the platform or the model. It does not fail the run."""
@@ -256,7 +268,7 @@ class Context:
             print(f"{PROGRESS}{text}", flush=True)
 
     def gather(self, value: Any) -> list[Any]:
-        """Every rank's `value`, on every rank."""
+        """Return every rank's `value`, in the order of the ranks. Every rank must call this."""
         if self.world_size == 1:
             return [value]
         values = [None] * self.world_size
@@ -267,15 +279,24 @@ class Context:
     def rank_if_several(self) -> int | None:
         return self.rank if self.world_size > 1 else None
 
+    def _warn_if_busy(self, row: Row) -> None:
+        """Mark a time, a rate or a ratio of times if other programs were using the machine."""
+        is_timed_ratio = bool(row["samples"]) and row["unit"] in ("x", "%")
+        if not metrics.is_time_or_rate(row["unit"]) and not is_timed_ratio:
+            return
+        if self._busy_warning:
+            warn(row, self._busy_warning)
+        elif self.contention:
+            warn(row, self.contention.since_last_asked())
+
     def _record_compiling(self, timings: Timings, key: Hashable, labels: dict[str, Any]) -> None:
         """Record XLA's compile time, unless the graph was compiled before this measurement."""
-        if seconds := timings.compile_s[key]:
-            self.record(COMPILE_TIME, seconds, **labels)
+        if timings.compile_s[key]:
+            self.record(COMPILE_TIME, timings.compile_s[key], **labels)
         self.record(RECOMPILATIONS, timings.recompilations[key], **labels)
         for warning in timings.warnings[key]:
             if "XLA" in warning:
-                named = ", ".join(f"{name}={value}" for name, value in labels.items())
-                self.finding(f"{named}: {warning}.", alarm=True)
+                self.finding(f"{label_text(labels)}: {warning}.", alarm=True)
 
     def _add_row(self, metric: str | Metric, unit: str, labels: Mapping[str, Any]) -> Row:
         if isinstance(metric, Metric):
@@ -305,8 +326,9 @@ class Context:
         key: Hashable,
         labels: Mapping[str, Any],
     ) -> Row:
-        """Samples keep seven digits: no clock is better, and it halves a record's size."""
-        row = self._add_samples(metric, unit, (float(f"{x:.7g}") for x in samples), labels)
+        # No clock is good to more than seven digits, and rounding halves a record's size.
+        rounded = [float(f"{sample:.7g}") for sample in samples]
+        row = self._add_samples(metric, unit, rounded, labels)
         warn(row, timings.busy)
         if tf32 := timings.tf32.get(key):
             row["tf32"] = tf32
@@ -315,13 +337,13 @@ class Context:
     def _add_samples(
         self, metric: str | Metric, unit: str, samples: Iterable[float], labels: Mapping[str, Any]
     ) -> Row:
-        kept = [float(sample) for sample in samples]
-        if not kept or not all(map(math.isfinite, kept)):
+        values = [float(sample) for sample in samples]
+        if not values or not all(map(math.isfinite, values)):
             raise ValueError(f"ctx.record({metric!r}) needs finite samples, at least one")
         row = self._add_row(metric, unit, labels)
-        row["samples"] = kept
+        row["samples"] = values
         discrete = isinstance(metric, Metric) and metric.discrete
-        row.update(metrics.summarize(kept, None, discrete=discrete))
+        row.update(metrics.summarize(values, None, discrete=discrete))
         return row
 
     def _exchange(self, point: str, value: Any, on_ranks: Iterable[int] | None) -> list[Any]:

@@ -11,6 +11,9 @@ import torch
 from torchrig.hardware import machine
 
 _PIECE_BYTES = 2**24  # small enough to come from the heap
+# Options of glibc's mallopt.
+_M_TRIM_THRESHOLD = -1  # free memory beyond this, at the top of the heap, goes back to the system
+_M_MMAP_THRESHOLD = -3  # a block of this size or more is mapped by itself, outside the heap
 
 
 def keep_freed_memory() -> bool:
@@ -19,13 +22,16 @@ def keep_freed_memory() -> bool:
     By default it returns the top of the heap to the system. A step then takes none or tens of
     thousands of page faults, depending on which other variants share the heap with it.
     """
-    # Setting one stops glibc from raising the other by itself, which it does as far as 32 MiB.
+    # Left alone, glibc raises its mmap threshold up to 32 MiB. Setting any option stops that.
     return _set_thresholds(mmap_bytes=32 * 2**20, trim_bytes=-1)
 
 
 @contextmanager
 def returning_large_blocks() -> Iterator[None]:
-    """For a model that fills the memory. The gaps in a heap that is kept can double its size."""
+    """Give freed blocks back to the system, for a model that nearly fills the memory.
+
+    The gaps in a heap that keeps its memory can double its size.
+    """
     _set_thresholds(mmap_bytes=2**20, trim_bytes=2**20)
     try:
         yield
@@ -36,12 +42,15 @@ def returning_large_blocks() -> Iterator[None]:
 def _set_thresholds(*, mmap_bytes: int, trim_bytes: int) -> bool:
     if "MALLOC_TRIM_THRESHOLD_" in os.environ or platform.libc_ver()[0] != "glibc":
         return False
-    mallopt, trim_threshold, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -3
-    return bool(mallopt(mmap_threshold, mmap_bytes) and mallopt(trim_threshold, trim_bytes))
+    mallopt = ctypes.CDLL(None).mallopt
+    return bool(mallopt(_M_MMAP_THRESHOLD, mmap_bytes) and mallopt(_M_TRIM_THRESHOLD, trim_bytes))
 
 
 def warm(size_bytes: int) -> None:
-    """Let the heap grow by this much later, up to 5% of the memory, into pages that exist."""
+    """Touch and free this many bytes, so that the heap can later grow without page faults.
+
+    At most 5% of the machine's memory is touched.
+    """
     pieces = min(size_bytes, machine.memory_bytes() // 20) // _PIECE_BYTES
     touched = [torch.ones(_PIECE_BYTES, dtype=torch.uint8, device="cpu") for _ in range(pieces)]
     del touched

@@ -21,73 +21,109 @@ from torchrig.worker.rank import Group
 
 
 def run_job(spec: Spec) -> Record:
-    started, start = datetime.now(timezone.utc), time.monotonic()
+    """Run the experiment and return its record.
+
+    A job usually has one part. With too few accelerators for its ranks it has two: one on the
+    accelerators that there are, and one on CPU ranks that stand in for the full number.
+    """
+    started = datetime.now(timezone.utc)
+    start_s = time.monotonic()
     try:
-        kind = devices.choose_type(spec.device)
-        devices.require_kernels(kind)
+        device_type = devices.choose_type(spec.device)
+        devices.require_kernels(device_type)
     except RigError as error:
         return blank(spec.name, "crashed", str(error))
-    if kind == "cpu" and spec.expected_gpu:
+    if device_type == "cpu" and spec.expected_gpu:
         return blank(spec.name, "crashed", devices.unused_gpu(*spec.expected_gpu))
-    if kind == "xla" and spec.ranks > 1:
+    if device_type == "xla" and spec.ranks > 1:
         return blank(spec.name, "skipped", "Several ranks are not supported on XLA.")
+
+    available = devices.count(device_type) * len(spec.hosts)
     parts: dict[str, Record] = {}
-    available, deadline = devices.count(kind) * len(spec.hosts), start + spec.timeout_s
-    for device, ranks in placements(kind, available, spec.ranks):
-        preset = preset_for(device, spec.preset, stands_in=device != kind)
-        out = Path(spec.out) / (device if parts else "")
-        nodes = min(ranks, len(spec.hosts))
-        group = Group(device, ranks, preset, str(out), "", nodes, stands_in=device != kind)
-        group = replace(group, ends_at=started.timestamp() + spec.timeout_s)
-        parts[device] = part = _run_repeats(spec, group, deadline)
-        if spec.every_gpu and part["status"] == "ok":
-            for count in further_counts(device, preset, available, ranks):
-                wider = replace(
-                    group, ranks=count, out=str(out / f"{count}-ranks"), extends_curve=True
-                )
-                more_ranks.extend(part, _run_repeats(spec, wider, deadline), count)
-        part["environment"] |= {"device": device, "preset": preset, "params": part["params"]}
-        if part["status"] == "crashed":
-            break
-    described = [part["environment"] for part in parts.values()]
-    record = merge.merge_devices(parts)
-    for key in ("at", "refused"):
-        record.pop(key, None)
-    if spec.ranks > 1 and (unlike := devices.unlike(kind)):
-        reason = (
-            f"ranks need like devices, and the first is the {devices.names(kind)[0]}. "
-            "Choose others with CUDA_VISIBLE_DEVICES"
+    for device, ranks in placements(device_type, available, spec.ranks):
+        stands_in = device != device_type
+        group = Group(
+            device=device,
+            ranks=ranks,
+            preset=preset_for(device, spec.preset, stands_in=stands_in),
+            out=str(Path(spec.out) / device) if parts else spec.out,
+            nodes=min(ranks, len(spec.hosts)),
+            stands_in=stands_in,
+            ends_at=started.timestamp() + spec.timeout_s,
         )
-        record["omitted"].append({"what": ", ".join(unlike), "reason": reason})
-    if record["status"] != "crashed" and (failed := verdicts.failure(record["checks"])):
-        record |= {"status": "failed", "reason": failed}
+        parts[device] = _run_part(spec, group, available, deadline=start_s + spec.timeout_s)
+        if parts[device]["status"] == "crashed":
+            break
+
+    part_environments = [part["environment"] for part in parts.values()]
+    record = merge.merge_devices(parts)
+    for internal_field in ("at", "refused"):
+        record.pop(internal_field, None)
+    if spec.ranks > 1:
+        _note_unlike_devices(record, device_type)
+    failure = verdicts.failure(record["checks"])
+    if failure and record["status"] != "crashed":
+        record |= {"status": "failed", "reason": failure}
+
     return record | {
         "started": started.isoformat(timespec="seconds"),
-        "duration_s": round(time.monotonic() - start, 2),
-        "environment": _environment(spec, described, record.pop("modules")),
-        "sources": {
-            path: digest
-            for path, digest in sorted(record["sources"].items())
-            if not (path == spec.file and Path(path).is_relative_to(locations.EXPERIMENTS))
-        },
+        "duration_s": round(time.monotonic() - start_s, 2),
+        "environment": _environment(spec, part_environments, record.pop("modules")),
+        "sources": _users_sources(spec, record["sources"]),
         "code": sorted({*record["code"], *sources.own_code()}),
     }
 
 
+def _run_part(spec: Spec, group: Group, available: int, deadline: float) -> Record:
+    """Run on one type of device, and on more of the `available` devices if the job asks for all."""
+    part = _run_repeats(spec, group, deadline)
+    if spec.every_gpu and part["status"] == "ok":
+        for ranks in further_counts(group.device, group.preset, available, group.ranks):
+            out = Path(group.out) / f"{ranks}-ranks"
+            wider = replace(group, ranks=ranks, out=str(out), extends_curve=True)
+            more_ranks.extend(part, _run_repeats(spec, wider, deadline), ranks)
+    part["environment"] |= {
+        "device": group.device,
+        "preset": group.preset,
+        "params": part["params"],
+    }
+    return part
+
+
 def _run_repeats(spec: Spec, group: Group, deadline: float) -> Record:
-    repeats = []
+    """Launch the group once for each of the job's `repeats`, until a launch does not end well."""
+    results = []
     for repeat in range(spec.repeats):
-        out = Path(group.out) / (f"repeat-{repeat + 1}" if repeat else "")
+        out = Path(group.out) / f"repeat-{repeat + 1}" if repeat else Path(group.out)
         scratch = spec.scratch / f"{group.device}-{group.ranks}-{repeat}"
-        own = replace(group, out=str(out), scratch=str(scratch))
-        repeats.append(merge.merge_ranks(run_group(spec, own, deadline)))
-        if repeats[-1]["status"] != "ok":
+        launch = replace(group, out=str(out), scratch=str(scratch))
+        results.append(merge.merge_ranks(run_group(spec, launch, deadline)))
+        if results[-1]["status"] != "ok":
             break
-    return merge.merge_repeats(repeats)
+    return merge.merge_repeats(results)
+
+
+def _note_unlike_devices(record: Record, device_type: str) -> None:
+    unused = devices.unlike(device_type)
+    if unused:
+        reason = (
+            f"ranks need like devices, and the first is the {devices.names(device_type)[0]}. "
+            "Choose others with CUDA_VISIBLE_DEVICES"
+        )
+        record["omitted"].append({"what": ", ".join(unused), "reason": reason})
+
+
+def _users_sources(spec: Spec, digests: dict[str, str]) -> dict[str, str]:
+    """Leave out a built-in experiment's own file, which the host fingerprints by itself."""
+    by_path = dict(sorted(digests.items()))
+    if Path(spec.file).is_relative_to(locations.EXPERIMENTS):
+        by_path.pop(spec.file, None)
+    return by_path
 
 
 def _environment(spec: Spec, parts: list[dict[str, Any]], modules: list[str]) -> dict[str, Any]:
-    gpus, packages = machine.gpus_present(), sources.package_versions(modules)
+    gpus = machine.gpus_present()
+    packages = sources.package_versions(modules)
     return {
         "device": parts[0]["device"],
         "preset": parts[0]["preset"],

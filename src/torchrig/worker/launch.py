@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from multiprocessing.process import BaseProcess
 from pathlib import Path
+from typing import Any
 
 from torchrig.core import parent_watchdog
 from torchrig.core.record import Record, blank
@@ -25,88 +26,92 @@ from torchrig.worker import multi_node
 from torchrig.worker.rank import Group, run_rank
 
 GRACE_S = 1.0  # for the other ranks to write down their side of a failure
+# What a rank reports when it has only lost its peer, and has no error of its own.
+_BROKEN_LINK = re.compile("Connection (closed|reset)|DistNetworkError")
 
 
 def run_group(spec: Spec, group: Group, deadline: float) -> list[Record]:
-    """Each rank's result. After a failure, the first one is its real cause."""
+    """Run the ranks and return their results. After a failure, the first holds its real cause."""
     Path(group.scratch).mkdir(parents=True)
     Path(group.out).mkdir(parents=True, exist_ok=True)
     if group.nodes > 1:
-        return collect(spec, group, _across_nodes(spec, group, deadline))
-    # torch's store needs flock, which the results' file system may lack.
-    with tempfile.TemporaryDirectory(prefix="torchrig-store-") as store:
-        return collect(spec, group, _on_this_host(spec, replace(group, store=store), deadline))
+        cause = _run_across_hosts(spec, group, deadline)
+    else:
+        # torch's store needs flock, which the results' file system may lack.
+        with tempfile.TemporaryDirectory(prefix="torchrig-store-") as store:
+            cause = _run_on_this_host(spec, replace(group, store=store), deadline)
 
-
-def _on_this_host(spec: Spec, group: Group, deadline: float) -> str | None:
-    # A fork skips the seconds that importing torch takes. It is unsafe once an accelerator's
-    # driver is loaded, and too alike for `repeats`: it shares its parent's memory layout.
-    fork = sys.platform == "linux" and spec.repeats == 1 and devices.default_type() == "cpu"
-    fork = fork and group.device != "xla"
-    if fork and group.ranks > 1:
-        with contextlib.suppress(MissingInTorch):  # every optimizer imports it, so do that once
-            private("torch._dynamo", "Starting ranks")
-    start = multiprocessing.get_context("fork" if fork else "spawn").Process  # type: ignore[attr-defined]
-    ranks = [start(target=run_rank, args=(spec, group, rank)) for rank in range(group.ranks)]
-    try:
-        for process in ranks:
-            process.start()
-        return _watch(spec, group, ranks, deadline)
-    finally:
-        for process in ranks:
-            if process.is_alive():
-                process.kill()
-                process.join()
-
-
-def _across_nodes(spec: Spec, group: Group, deadline: float) -> str | None:
-    """Like `_watch`, for ranks on several hosts, which are known only by their files."""
-    torchrun, lost = multi_node.lead(spec, group), multi_node.lost_file(group)
-    files = [group.result_file(rank) for rank in range(group.ranks)]
-    gone = parent_watchdog.watcher(spec.lock)
-    try:
-        while not all(file.exists() for file in files):
-            if torchrun.poll() is not None or lost.exists():
-                time.sleep(GRACE_S)
-                return _lost_rank(spec, group)
-            if time.monotonic() > deadline:
-                return f"Timed out after {spec.timeout_s:g} s (timeout_s)."
-            if gone():
-                raise SystemExit("The run that started this job is gone.")
-            time.sleep(0.1)
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            torchrun.wait(10)  # it hosts the store, which the other nodes need in order to exit
-        return None
-    finally:
-        torchrun.kill()
-
-
-def _lost_rank(spec: Spec, group: Group) -> str | None:
-    """A rank that was killed leaves no file, and its peers can only report the broken link."""
-    files = [group.result_file(rank) for rank in range(group.ranks)]
-    results = [json.loads(file.read_bytes()) for file in files if file.exists()]
-    reasons = [result["reason"] for result in results if result["status"] != "ok"]
-    if any(not re.search("Connection (closed|reset)|DistNetworkError", why) for why in reasons):
-        return None
-    absent = [rank for rank, file in enumerate(files) if not file.exists()]
-    hosts = sorted({spec.hosts[rank * group.nodes // group.ranks] for rank in absent})
-    return (
-        f"Ranks {absent} on {', '.join(hosts)} ended with no result. The log has torchrun's report."
-        if absent
-        else None
-    )
-
-
-def collect(spec: Spec, group: Group, cause: str | None) -> list[Record]:
-    files = [group.result_file(rank) for rank in range(group.ranks)]
-    results = [json.loads(file.read_bytes()) for file in files if file.exists()]
+    results = _read_results(group)
     if group.ranks > 1:
         for result in results:
             if result["status"] == "crashed" and "place" in result["environment"]:
                 result["reason"] += f" [rank {result['environment']['place']['rank']}]"
     # A peer's broken connection always comes after the error or the skip that broke it.
-    results.sort(key=lambda r: (r["status"] == "ok", r.get("at", 0)))
-    return [blank(spec.name, "crashed", cause), *results] if cause else results
+    results.sort(key=lambda result: (result["status"] == "ok", result.get("at", 0)))
+    if cause:
+        results.insert(0, blank(spec.name, "crashed", cause))
+    return results
+
+
+def _read_results(group: Group) -> list[Record]:
+    files = [group.result_file(rank) for rank in range(group.ranks)]
+    return [json.loads(file.read_bytes()) for file in files if file.exists()]
+
+
+def _run_on_this_host(spec: Spec, group: Group, deadline: float) -> str | None:
+    """Start a process for each rank. Returns the cause of a failure that no rank wrote down."""
+    method = _start_method(spec, group)
+    if method == "fork" and group.ranks > 1:
+        with contextlib.suppress(MissingInTorch):  # every optimizer imports it, so do that once
+            private("torch._dynamo", "Starting ranks")
+    context: Any = multiprocessing.get_context(method)
+    processes = [
+        context.Process(target=run_rank, args=(spec, group, rank)) for rank in range(group.ranks)
+    ]
+    try:
+        for process in processes:
+            process.start()
+        return _supervise(spec, group, processes, deadline)
+    finally:
+        for process in processes:
+            if process.is_alive():
+                process.kill()
+                process.join()
+
+
+def _start_method(spec: Spec, group: Group) -> str:
+    """Fork where possible, which saves each rank the seconds that importing torch takes."""
+    # A fork is unsafe once an accelerator's driver is loaded.
+    has_accelerator = devices.default_type() != "cpu" or group.device == "xla"
+    # Forks share their parent's memory layout, so they would be too alike for `repeats`.
+    if sys.platform != "linux" or has_accelerator or spec.repeats > 1:
+        return "spawn"
+    return "fork"
+
+
+def _supervise(
+    spec: Spec, group: Group, processes: Sequence[BaseProcess], deadline: float
+) -> str | None:
+    """Wait until all ranks have ended, one has failed, or the time is up."""
+    is_run_gone = parent_watchdog.watcher(spec.lock)
+    while True:
+        exit_codes = [process.exitcode for process in processes]
+        for rank, code in enumerate(exit_codes):
+            if code is not None and not group.result_file(rank).exists():
+                return describe_exit(rank, code)
+        if any(exit_codes):
+            _wait_for_an_exit(processes, GRACE_S)
+            return None
+        if None not in exit_codes:
+            return None
+        if time.monotonic() > deadline:
+            _log_stacks(processes)
+            return (
+                f"Timed out after {spec.timeout_s:g} s (timeout_s). The log has each rank's stack."
+            )
+        if is_run_gone():
+            raise SystemExit("The run that started this job is gone.")
+        _wait_for_an_exit(processes, 0.25)
 
 
 def describe_exit(rank: int, code: int) -> str:
@@ -116,32 +121,53 @@ def describe_exit(rank: int, code: int) -> str:
     return f"Rank {rank} was killed by {signal.Signals(-code).name}.{hint}"
 
 
-def _watch(spec: Spec, group: Group, ranks: Sequence[BaseProcess], deadline: float) -> str | None:
-    """Wait for the ranks. Gives the cause of a failure that no rank could write down."""
-    gone = parent_watchdog.watcher(spec.lock)
-    while True:
-        codes = [process.exitcode for process in ranks]
-        for rank, code in enumerate(codes):
-            if code is not None and not group.result_file(rank).exists():
-                return describe_exit(rank, code)
-        if any(codes):
-            _wait(ranks, GRACE_S)
-            return None
-        if None not in codes:
-            return None
-        if time.monotonic() > deadline:
-            for process in ranks:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(process.pid or 0, signal.SIGUSR1)
-                time.sleep(0.3)  # in turn, or their stacks would be mixed up in the log
-            return (
-                f"Timed out after {spec.timeout_s:g} s (timeout_s). The log has each rank's stack."
-            )
-        if gone():
-            raise SystemExit("The run that started this job is gone.")
-        _wait(ranks, 0.25)
+def _log_stacks(processes: Sequence[BaseProcess]) -> None:
+    """Ask each rank to print its stack. They take turns, or the log would mix their lines."""
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid or 0, signal.SIGUSR1)
+        time.sleep(0.3)
 
 
-def _wait(ranks: Sequence[BaseProcess], timeout_s: float) -> None:
-    if alive := [process.sentinel for process in ranks if process.exitcode is None]:
-        multiprocessing.connection.wait(alive, timeout_s)
+def _wait_for_an_exit(processes: Sequence[BaseProcess], timeout_s: float) -> None:
+    running = [process.sentinel for process in processes if process.exitcode is None]
+    if running:
+        multiprocessing.connection.wait(running, timeout_s)
+
+
+def _run_across_hosts(spec: Spec, group: Group, deadline: float) -> str | None:
+    """Start the ranks with torchrun. Returns the cause of a failure that no rank wrote down.
+
+    The processes on other hosts cannot be watched, so a rank has ended once its file is there.
+    """
+    torchrun = multi_node.lead(spec, group)
+    is_run_gone = parent_watchdog.watcher(spec.lock)
+    try:
+        while group.ranks_without_result():
+            if torchrun.poll() is not None or multi_node.lost_file(group).exists():
+                time.sleep(GRACE_S)
+                return _describe_lost_ranks(spec, group)
+            if time.monotonic() > deadline:
+                return f"Timed out after {spec.timeout_s:g} s (timeout_s)."
+            if is_run_gone():
+                raise SystemExit("The run that started this job is gone.")
+            time.sleep(0.1)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            torchrun.wait(10)  # it hosts the store, which the other nodes need in order to exit
+        return None
+    finally:
+        torchrun.kill()
+
+
+def _describe_lost_ranks(spec: Spec, group: Group) -> str | None:
+    """Name the ranks that left no file, unless another rank reports an error of its own."""
+    for result in _read_results(group):
+        if result["status"] != "ok" and not _BROKEN_LINK.search(result["reason"]):
+            return None
+    lost = group.ranks_without_result()
+    if not lost:
+        return None
+    hosts = sorted({spec.hosts[rank * group.nodes // group.ranks] for rank in lost})
+    return (
+        f"Ranks {lost} on {', '.join(hosts)} ended with no result. The log has torchrun's report."
+    )

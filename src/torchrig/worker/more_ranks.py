@@ -24,9 +24,9 @@ def extend(part: Record, wider: Record, ranks: int) -> None:
     for finding in wider["findings"]:
         if finding not in part["findings"]:
             part["findings"].append(finding | {"text": f"On {ranks} ranks: {finding['text']}"})
-    for each in wider["omitted"]:
-        if each not in part["omitted"]:
-            part["omitted"].append(each | {"what": f"{each['what']} on {ranks} ranks"})
+    for omission in wider["omitted"]:
+        if omission not in part["omitted"]:
+            part["omitted"].append(omission | {"what": f"{omission['what']} on {ranks} ranks"})
 
 
 def _add_checks(part: Record, wider: Record, ranks: int) -> None:
@@ -38,12 +38,15 @@ def _add_checks(part: Record, wider: Record, ranks: int) -> None:
 
 
 def _add_tables(part: Record, wider: Record, ranks: int) -> None:
-    """A table whose lines do not name their ranks is kept apart."""
+    """Append the new lines. A table whose lines do not name their ranks is added as a new one."""
     tables: dict[str, list[dict[str, Any]]] = part["tables"]
+
+    # Strategies that were timed together share a group's number, which must stay unique.
     groups_before = max((line["group"] or 0 for line in tables.get(OUTCOMES, [])), default=0)
     for line in wider["tables"].get(OUTCOMES, []):
         if line["group"]:
             line["group"] += groups_before
+
     for name, lines in wider["tables"].items():
         if all("ranks" in line for line in lines):
             tables.setdefault(name, []).extend(line for line in lines if line["ranks"] == ranks)

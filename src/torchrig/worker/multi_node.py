@@ -13,7 +13,9 @@ import struct
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 from torchrig.core import parent_watchdog
@@ -21,7 +23,7 @@ from torchrig.core.files import write_atomic, write_json
 from torchrig.core.spec import THREAD_VARIABLES, Spec
 from torchrig.worker.rank import Group, run_rank
 
-_SIOCGIFADDR = 0x8915
+_SIOCGIFADDR = 0x8915  # Linux's ioctl that gives an interface's IPv4 address
 
 
 def free_port() -> int:
@@ -31,42 +33,48 @@ def free_port() -> int:
 
 
 def lead(spec: Spec, group: Group) -> "subprocess.Popen[bytes]":
-    order = _order(spec, len(list(spec.scratch.glob("order-*.json"))))
-    write_json(order, {"spec": asdict(spec), "group": asdict(group), "port": free_port()})
-    return _torchrun(order, 0)
+    """On node 0, write the next order file, and start this node's ranks."""
+    orders_so_far = len(list(spec.scratch.glob("order-*.json")))
+    order_file = _order_file(spec, orders_so_far)
+    write_json(order_file, {"spec": asdict(spec), "group": asdict(group), "port": free_port()})
+    return _start_torchrun(order_file, node=0)
 
 
 def follow(spec: Spec, node: int) -> None:
-    gone = parent_watchdog.watcher(spec.lock)
+    """On every other node, start the ranks of each order in turn, until the job is over."""
+    is_run_gone = parent_watchdog.watcher(spec.lock)
 
-    def over() -> bool:
-        time.sleep(0.1)
-        ended = (spec.scratch / "record.json").exists() or not spec.scratch.exists()
-        return ended or gone()
+    def wait_until(condition: Callable[[], bool]) -> bool:
+        """Returns False if the job ended first."""
+        while not condition():
+            time.sleep(0.1)
+            has_ended = (spec.scratch / "record.json").exists() or not spec.scratch.exists()
+            if has_ended or is_run_gone():
+                return False
+        return True
 
-    for order in (_order(spec, index) for index in itertools.count()):
-        while not order.exists():
-            if over():
-                return
-        process = _torchrun(order, node)
+    for index in itertools.count():
+        order_file = _order_file(spec, index)
+        if not wait_until(order_file.exists):
+            return
+        torchrun = _start_torchrun(order_file, node)
         try:
-            while process.poll() is None:
-                if over():
-                    return
+            if not wait_until(partial(_has_exited, torchrun)):
+                return
         finally:
-            process.kill()
-        if process.returncode:
-            group = Group(**json.loads(order.read_bytes())["group"])
+            torchrun.kill()
+        if torchrun.returncode:
+            _, group, _ = _read_order(order_file)
             write_atomic(lost_file(group), spec.hosts[node])
 
 
 def lost_file(group: Group) -> Path:
-    """Names a host whose torchrun failed."""
+    """Return the file in which a node writes its name if its torchrun fails."""
     return Path(group.scratch) / "lost"
 
 
 def interface_towards(peer: str) -> str | None:
-    """The interface that routes to `peer`. gloo's own choice is often the loopback one."""
+    """Name the interface that routes to `peer`. gloo's own choice is often the loopback one."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         try:
             probe.connect((peer, 9))  # picks a route, and sends nothing
@@ -82,26 +90,44 @@ def interface_towards(peer: str) -> str | None:
     return None
 
 
-def _order(spec: Spec, index: int) -> Path:
+def _order_file(spec: Spec, index: int) -> Path:
     return spec.scratch / f"order-{index}.json"
 
 
-def _torchrun(order: Path, node: int) -> "subprocess.Popen[bytes]":
-    given = json.loads(order.read_bytes())
-    hosts = given["spec"]["hosts"]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nnodes={len(hosts)}"]
-    command += [f"--nproc-per-node={given['group']['ranks'] // len(hosts)}", f"--node-rank={node}"]
-    command += [f"--master-addr={hosts[0]}", f"--master-port={given['port']}"]
-    interface = interface_towards(hosts[0] if node else hosts[1])
-    threads = dict.fromkeys(THREAD_VARIABLES, str(given["spec"]["threads"]))
+def _read_order(file: Path) -> tuple[Spec, Group, int]:
+    """Return the job, the group of ranks to start, and the port at which they meet."""
+    order = json.loads(file.read_bytes())
+    return Spec(**order["spec"]), Group(**order["group"]), order["port"]
+
+
+def _has_exited(process: "subprocess.Popen[bytes]") -> bool:
+    return process.poll() is not None
+
+
+def _start_torchrun(order_file: Path, node: int) -> "subprocess.Popen[bytes]":
+    """Start this node's ranks, each of which runs this module on the order file."""
+    spec, group, port = _read_order(order_file)
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run"),
+        f"--nnodes={len(spec.hosts)}",
+        f"--nproc-per-node={group.ranks // len(spec.hosts)}",
+        f"--node-rank={node}",
+        f"--master-addr={spec.hosts[0]}",
+        f"--master-port={port}",
+        *("--module", __name__, str(order_file)),
+    ]
+    variables = dict(os.environ) | dict.fromkeys(THREAD_VARIABLES, str(spec.threads))
+    peer = spec.hosts[1] if node == 0 else spec.hosts[0]
+    if interface := interface_towards(peer):
+        variables.setdefault("GLOO_SOCKET_IFNAME", interface)
     return subprocess.Popen(
-        [*command, "--module", __name__, str(order)],
-        cwd=order.parent,  # where no file of the user's can shadow an import
-        env=({"GLOO_SOCKET_IFNAME": interface} if interface else {}) | dict(os.environ) | threads,
+        command,
+        cwd=order_file.parent,  # where no file of the user's can shadow an import
+        env=variables,
         preexec_fn=parent_watchdog.die_with_parent,
     )
 
 
 if __name__ == "__main__":
-    _given = json.loads(Path(sys.argv[1]).read_bytes())
-    run_rank(Spec(**_given["spec"]), Group(**_given["group"]), int(os.environ["RANK"]))
+    _spec, _group, _ = _read_order(Path(sys.argv[1]))
+    run_rank(_spec, _group, int(os.environ["RANK"]))

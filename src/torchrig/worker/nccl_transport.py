@@ -24,7 +24,7 @@ def keep_log(folder: Path, rank: int) -> Path | None:
 
 
 def read(log: Path) -> str:
-    """The transports in `log`, such as "NET/IB/GDRDMA, P2P"."""
+    """Name the transports in `log`, such as "NET/IB/GDRDMA, P2P"."""
     links = {"".join(parts) for parts in _LINK.findall(read_text(log))}
     return ", ".join(sorted(links)) or "unknown"
 
