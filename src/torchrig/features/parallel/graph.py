@@ -1,6 +1,7 @@
 """Records one real forward pass: its operators, its module calls, and the tensors between them.
 
-The model's own Python runs, so nothing about it needs to be traceable.
+Pipelines use the graph to find what crosses a cut, and tensor parallelism to check a plan. The
+model's own Python runs, so nothing about the model needs to be traceable.
 """
 
 from collections import defaultdict
@@ -31,7 +32,11 @@ class GraphOperator:
 
 @dataclass(eq=False)
 class ModuleCall:
-    """One call of a module, which ran the operators from `start` up to `end`."""
+    """One call of a module, which ran the operators from `start` up to `end`.
+
+    A call's position counts from 1, in the order in which the calls returned. Its inputs and
+    outputs are keyed by their paths within the arguments and the result.
+    """
 
     name: str
     parent: "ModuleCall | None"
@@ -39,7 +44,7 @@ class ModuleCall:
     inputs: dict[str, TensorId]
     first_position: int  # the position of the first call that returned after this one began
     end: int = -1
-    position: int = -1  # its number among all calls, in the order in which they returned
+    position: int = -1
     outputs: dict[str, TensorId] = field(default_factory=dict)
     template: Any = None  # its output, with tensors on the meta device
 
@@ -49,91 +54,121 @@ class Graph:
 
     def __init__(self, work: Workload) -> None:
         builder = _GraphBuilder()
-        self.parameters = {builder.id_of(p): name for name, p in work.module.named_parameters()}
-        self.inputs = {builder.id_of(tensor) for tensor in work.tensors.values()}
+        self.parameters = {
+            builder.tensor_id(weight): name for name, weight in work.module.named_parameters()
+        }
+        self.inputs = {builder.tensor_id(tensor) for tensor in work.tensors.values()}
+
         model = FunctionalModule(work.module)
-        arounds = {name: partial(builder.around, name) for name in model.modules}
+        wrappers = {name: partial(builder.record_call, name) for name in model.modules}
         recorder = OperatorRecorder(builder.add_operator, eager=True)
-        with torch.enable_grad(), model.intercepted(arounds), recorder:
-            self.loss = builder.id_of(work.loss(work.forward()))
-        self.operators, self.calls = builder.operators, builder.calls  # in the order of entry
+        with torch.enable_grad(), model.intercepted(wrappers), recorder:
+            self.loss = builder.tensor_id(work.loss(work.forward()))
+
+        self.operators = builder.operators
+        self.calls = builder.calls  # in the order in which they began
         self.root = self.calls[0]
         self.wants_gradient = [tensor.requires_grad for tensor in builder.tensors]
-        self._creator = builder.creator
-        self._mutations = [builder.mutations[_memory_of(tensor)] for tensor in builder.tensors]
+        self._creators = builder.creators
+        self._mutations = [builder.mutations[_memory_key(tensor)] for tensor in builder.tensors]
 
     def creator(self, tensor: TensorId) -> int | None:
         """The operator that made `tensor`, or None for a weight, a buffer or an input."""
-        return self._creator.get(tensor)
+        return self._creators.get(tensor)
 
     def mutations(self, tensor: TensorId, start: int = 0, end: int | None = None) -> list[int]:
         """The operators from `start` to `end` that wrote to `tensor`'s memory, through any view."""
-        end = len(self.operators) if end is None else end
+        if end is None:
+            end = len(self.operators)
         return [index for index in self._mutations[tensor] if start <= index < end]
 
     def sources(self, tensor: TensorId, before: int) -> list[int]:
         """The operators that created `tensor`, or changed it before operator `before` began."""
-        creator, mutations = self.creator(tensor), self.mutations(tensor, end=before)
+        creator = self.creator(tensor)
+        mutations = self.mutations(tensor, end=before)
         return mutations if creator is None else [creator, *mutations]
 
     def downstream_of(self, tensors: set[TensorId]) -> list[bool]:
         """For each operator, whether its result depends on any of `tensors`."""
-        depends: list[bool] = []
+        is_downstream: list[bool] = []
+
+        def depends(tensor: TensorId, reader: int) -> bool:
+            if tensor in tensors:
+                return True
+            return any(is_downstream[source] for source in self.sources(tensor, before=reader))
+
         for index, operator in enumerate(self.operators):
-            sources = (s for tensor in operator.reads for s in self.sources(tensor, index))
-            depends.append(bool(tensors & set(operator.reads)) or any(depends[s] for s in sources))
-        return depends
+            is_downstream.append(any(depends(tensor, index) for tensor in operator.reads))
+        return is_downstream
 
 
 class _GraphBuilder:
+    """Collects the operators and module calls while the model runs."""
+
     def __init__(self) -> None:
         self.tensors: list[Tensor] = []  # kept alive, so that no two share an id()
         self.operators: list[GraphOperator] = []
         self.calls: list[ModuleCall] = []
-        self.creator: dict[TensorId, int] = {}
-        self.mutations: dict[Any, list[int]] = defaultdict(list)
-        self._ids: dict[int, TensorId] = {}
-        self._open: ModuleCall | None = None
-        self._returned = 0
+        self.creators: dict[TensorId, int] = {}
+        self.mutations: dict[Any, list[int]] = defaultdict(list)  # by `_memory_key`
+        self._tensor_ids: dict[int, TensorId] = {}  # by Python's id()
+        self._current_call: ModuleCall | None = None
+        self._returned_calls = 0
 
-    def id_of(self, tensor: Tensor) -> TensorId:
-        if id(tensor) not in self._ids:
-            self._ids[id(tensor)] = len(self.tensors)
+    def tensor_id(self, tensor: Tensor) -> TensorId:
+        if id(tensor) not in self._tensor_ids:
+            self._tensor_ids[id(tensor)] = len(self.tensors)
             self.tensors.append(tensor)
-        return self._ids[id(tensor)]
+        return self._tensor_ids[id(tensor)]
 
-    def around(self, name: str, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        inputs = self._ids_in((args, kwargs))
-        call = ModuleCall(name, self._open, len(self.operators), inputs, self._returned + 1)
+    def record_call(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the `forward` of module `name`, and record the call."""
+        call = ModuleCall(
+            name=name,
+            parent=self._current_call,
+            start=len(self.operators),
+            inputs=self._tensor_ids_in((args, kwargs)),
+            first_position=self._returned_calls + 1,
+        )
         self.calls.append(call)
-        self._open = call
-        output = inner(*args, **kwargs)
-        self._open, self._returned = call.parent, self._returned + 1
-        call.end, call.position = len(self.operators), self._returned
-        call.outputs, call.template = self._ids_in(output), map_tensors(_on_meta, output)
+
+        self._current_call = call
+        output = forward(*args, **kwargs)
+        self._current_call = call.parent
+        self._returned_calls += 1
+
+        call.end = len(self.operators)
+        call.position = self._returned_calls
+        call.outputs = self._tensor_ids_in(output)
+        call.template = map_tensors(_to_meta, output)
         return output
 
     def add_operator(self, call: OperatorCall) -> None:
-        reads, outputs = [self.id_of(tensor) for tensor in call.inputs], call.outputs
+        reads = [self.tensor_id(tensor) for tensor in call.inputs]
+        outputs = call.outputs
         if not reads and any(tensor.is_meta for tensor in outputs):
-            return  # `around` is making a call's template
+            return  # `record_call` is making a template
+
         index = len(self.operators)
         for tensor in call.written:
-            self.mutations[_memory_of(tensor)].append(index)
+            self.mutations[_memory_key(tensor)].append(index)
         for tensor in outputs:
-            if id(tensor) not in self._ids:
-                self.creator[self.id_of(tensor)] = index
-        is_number = isinstance(call.result, int | float)
+            if id(tensor) not in self._tensor_ids:
+                self.creators[self.tensor_id(tensor)] = index
+
+        returns_number = isinstance(call.result, int | float)
         has_dynamic_shape = torch.Tag.dynamic_output_shape in call.func.tags
-        self.operators.append(GraphOperator(reads, is_number or has_dynamic_shape))
+        is_data_dependent = returns_number or has_dynamic_shape
+        self.operators.append(GraphOperator(reads, is_data_dependent))
 
-    def _ids_in(self, value: Any) -> dict[str, TensorId]:
-        return {path: self.id_of(tensor) for path, tensor in named_tensors(value).items()}
+    def _tensor_ids_in(self, value: Any) -> dict[str, TensorId]:
+        return {path: self.tensor_id(tensor) for path, tensor in named_tensors(value).items()}
 
 
-def _memory_of(tensor: Tensor) -> Any:
+def _memory_key(tensor: Tensor) -> Any:
+    """Return a key that all views of one tensor share. A sparse tensor has no single storage."""
     return tensor.untyped_storage() if tensor.layout == torch.strided else id(tensor)
 
 
-def _on_meta(_: str, tensor: Tensor) -> Tensor:
+def _to_meta(_: str, tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")

@@ -16,31 +16,34 @@ ACTIVATION_MEMORY = Metric("activation_memory", "B", "lower", discrete=True)
 
 
 def record_unsplit(ctx: Context, work: Workload, labels: dict[str, Any]) -> None:
-    if ctx.rank == 0 and not work.smaller:
-        own = work.copy(ctx.device)
-        size = saved_bytes(own.module, lambda: own.loss(own.forward()))
-        named: dict[str, Any] = {"model": work.name, "strategy": ONE_DEVICE, **labels, "ranks": 1}
-        ctx.record(ACTIVATION_MEMORY, size, **named)
+    """Record the activation memory on one device, unless the model is built only in shards."""
+    if ctx.rank != 0 or work.smaller:
+        return
+    unsplit = work.copy(ctx.device)
+    size = saved_bytes(unsplit.module, lambda: unsplit.loss(unsplit.forward()))
+    ctx.record(ACTIVATION_MEMORY, size, model=work.name, strategy=ONE_DEVICE, **labels, ranks=1)
 
 
 def saved_bytes(module: nn.Module, step: Callable[[], object]) -> int:
-    """The storages that autograd keeps during `step`, without the weights."""
-    saved, weights = set[Any](), set[Any]()
+    """Return the bytes of the storages that autograd saves during `step`, without the weights."""
+    saved_storages: set[torch.UntypedStorage] = set()
+    weight_storages: set[torch.UntypedStorage] = set()
 
-    def note_weights(part: nn.Module, _: Any) -> None:  # FSDP2 gathers them just before
-        weights.update(_storage(weight) for weight in part.parameters(recurse=False))
+    # FSDP2 gathers a module's weights just before its forward, so they are looked up in a hook.
+    def note_weights(submodule: nn.Module, _: Any) -> None:
+        weight_storages.update(_storage(weight) for weight in submodule.parameters(recurse=False))
 
     def pack(tensor: Tensor) -> Tensor:
-        saved.add(_storage(tensor))
+        saved_storages.add(_storage(tensor))
         return tensor.detach()
 
-    with ExitStack() as stack:
-        for part in module.modules():
-            stack.enter_context(part.register_forward_pre_hook(note_weights))
-        stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda kept: kept))
+    with ExitStack() as hooks:
+        for submodule in module.modules():
+            hooks.enter_context(submodule.register_forward_pre_hook(note_weights))
+        hooks.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor))
         step()
-    return sum(storage.nbytes() for storage in saved - weights)
+    return sum(storage.nbytes() for storage in saved_storages - weight_storages)
 
 
-def _storage(tensor: Tensor) -> Any:
+def _storage(tensor: Tensor) -> torch.UntypedStorage:
     return local_part(tensor.detach()).untyped_storage()

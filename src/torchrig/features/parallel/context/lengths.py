@@ -12,15 +12,19 @@ from torchrig.models.batch import map_inputs
 from torchrig.models.workload import Workload
 from torchrig.worker.context import Context
 
-_SHORTEST = 8  # of the lengths that are chosen by default
+_SHORTEST_DEFAULT_LENGTH = 8
 
 
 def at_each_length(
     ctx: Context, work: Workload, lengths: Sequence[int] | None, runs: int
 ) -> Iterator[tuple[int, Workload]]:
-    """By default a quarter, a half and all of its own, if they divide into `runs` equal runs."""
+    """Yield each sequence length, with the workload resized to that length.
+
+    By default the lengths are the model's own, and a half and a quarter of it where those divide
+    into `runs` equal runs of tokens. A length at which the model fails is reported and left out.
+    """
     tokens = attention_length(work.checked.few_samples().copy(ctx.device))
-    if input_length(work.checked) != tokens:
+    if input_length(work.checked) != tokens:  # as with an image, whose patches are the tokens
         if lengths:
             raise RigError(
                 f"lengths: {work.name} does not have its {tokens} tokens along dimension 1 of its "
@@ -28,37 +32,52 @@ def at_each_length(
             )
         yield tokens, work
         return
-    own = input_length(work)
-    shorter = [own // part for part in (4, 2) if own % (part * runs) == 0]
-    for length in sorted({*lengths} if lengths else {own, *(n for n in shorter if n >= _SHORTEST)}):
-        changed = _with_length(work, length)
+
+    original_length = input_length(work)
+    for length in sorted(set(lengths or _default_lengths(original_length, runs))):
+        resized = _resize_sequences(work, length)
         try:
             with torch.no_grad():
-                probe = changed.checked.copy(ctx.device)
-                if length != own and not probe.loss(probe.forward()).isfinite():
+                probe = resized.checked.copy(ctx.device)
+                if length != original_length and not probe.loss(probe.forward()).isfinite():
                     raise ValueError("its loss is not finite, as when no token has a label")
         except (RuntimeError, ValueError, IndexError, AssertionError) as error:
             reason = f"it does not run at that length: {str(error).strip():.200}"
             ctx.omit(f"{work.name} at {length} tokens", reason)
         else:
-            yield length, changed
+            yield length, resized
 
 
 def input_length(work: Workload) -> int:
-    ids = work.token_ids if work.token_ids is not None else next(iter(work.tensors.values()))
-    return ids.shape[1] if ids.ndim > 1 else 0
+    """Return the size of dimension 1 of the token ids, or else of the first input."""
+    sequences = work.token_ids
+    if sequences is None:
+        sequences = next(iter(work.tensors.values()))
+    return sequences.shape[1] if sequences.ndim > 1 else 0
 
 
-def _with_length(work: Workload, length: int) -> Workload:
-    """Its sequences are cut short, or repeated. A smaller model is never made longer."""
-    own = input_length(work)
+def _default_lengths(original_length: int, runs: int) -> list[int]:
+    lengths = [original_length]
+    for divisor in (2, 4):
+        length = original_length // divisor
+        if original_length % (divisor * runs) == 0 and length >= _SHORTEST_DEFAULT_LENGTH:
+            lengths.append(length)
+    return lengths
 
-    def resized(_: str, tensor: Tensor) -> Tensor:
-        if tensor.shape[1:2] != (own,):
+
+def _resize_sequences(work: Workload, length: int) -> Workload:
+    """Cut the sequences short, or repeat them, to `length` tokens.
+
+    The smaller model that is checked in place of a large one is never made longer.
+    """
+    original_length = input_length(work)
+
+    def resize(_: str, tensor: Tensor) -> Tensor:
+        if tensor.ndim < 2 or tensor.shape[1] != original_length:
             return tensor
-        return tensor.index_select(1, torch.arange(length) % own)
+        return tensor.index_select(1, torch.arange(length) % original_length)
 
-    changed = work.with_inputs(map_inputs(resized, work.all_inputs))
+    resized = work.with_inputs(map_inputs(resize, work.all_inputs))
     if work.smaller and length < input_length(work.smaller):
-        return replace(changed, smaller=_with_length(work.smaller, length))
-    return changed
+        return replace(resized, smaller=_resize_sequences(work.smaller, length))
+    return resized

@@ -1,4 +1,8 @@
-"""Sends rows to the ranks that hold their experts, and brings the results back."""
+"""Sends rows to the ranks that hold their experts, and brings the results back.
+
+A row is one token for one of its chosen experts. A layer takes three all-to-alls: the number of
+rows for each expert, the rows themselves, and their results.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,8 +16,9 @@ from torchrig.features.parallel.exchange import all_to_all
 from torchrig.features.parallel.traffic import ExpectedTraffic
 from torchrig.torch_internals.autograd import is_in_backward
 
-# Takes the rows that arrived, each one's expert among this rank's, and which of those any rank
-# called, even with no rows. It gives a result for each row.
+# Runs this rank's experts, and returns a result for each row. It takes the rows that arrived, each
+# row's expert as an index among this rank's, and the indices of those experts that any rank called,
+# even with no rows.
 RunExperts = Callable[[Tensor, Tensor, list[int]], Tensor]
 
 
@@ -30,43 +35,65 @@ class Dispatch(Protocol):
 
 @dataclass
 class Dispatcher:
-    """All layers of one model share it. Rank r holds the r-th run of each layer's experts."""
+    """Routes rows for all the layers of one model. Rank r holds the r-th run of their experts."""
 
     group: ProcessGroup
     expected: ExpectedTraffic
     is_balanced: bool = False  # the router is ignored, and all experts get equal loads
     reverses_results: bool = False  # a control
-    loads: dict[str, list[int]] = field(default_factory=dict)  # by layer, of this rank's experts
+    # For each layer, the rows that each of this rank's experts got in the latest forward pass.
+    loads: dict[str, list[int]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.rank, self.ranks = self.group.rank(), self.group.size()
+        self.rank = self.group.rank()
+        self.ranks = self.group.size()
 
     def __call__(
         self, layer: str, rows: Tensor, choices: Tensor, called: Tensor, run: RunExperts
     ) -> Tensor:
-        """`choices` has each row's expert, and `called` a 0 or 1 for each expert of the layer."""
-        ranks, experts = self.ranks, len(called)
+        """Return each row's result from its expert, in the order of `rows`.
+
+        `rows` is (rows, width), and `choices` has each row's expert. `called` has a 1 for each of
+        the layer's experts that the model called on this rank, and a 0 for the others.
+        """
+        experts = len(called)
+        local_experts = experts // self.ranks
         if self.is_balanced:
             choices = torch.arange(len(rows), device=rows.device) % experts
-        own_counts = torch.stack([torch.bincount(choices, minlength=experts), called], 1)
-        counts = all_to_all(own_counts, self.group).view(ranks, -1, 2)
-        sent = own_counts[:, 0].view(ranks, -1).sum(1).tolist()
-        received, (loads, calls) = counts[..., 0].sum(1).tolist(), counts.sum(0).T.tolist()
-        own_choices = torch.arange(experts // ranks, device=rows.device).repeat(ranks)
-        own_choices = own_choices.repeat_interleave(
-            counts[..., 0].flatten(), output_size=sum(received)
+
+        # Tell each rank how many rows each of its experts will get, and which experts were called.
+        rows_by_expert = torch.bincount(choices, minlength=experts)
+        sent_counts = torch.stack([rows_by_expert, called], dim=1)
+        counts = all_to_all(sent_counts, self.group).view(self.ranks, local_experts, 2)
+        arriving_rows = counts[..., 0]  # (sending rank, local expert)
+        send_sizes = rows_by_expert.view(self.ranks, local_experts).sum(1).tolist()
+        receive_sizes = arriving_rows.sum(1).tolist()
+        loads, calls = counts.sum(0).T.tolist()
+        used_experts = [expert for expert in range(local_experts) if loads[expert] or calls[expert]]
+
+        # Every rank sorts its rows by expert, so the counts tell which expert a row arrives for.
+        local_choices = torch.arange(local_experts, device=rows.device).repeat(self.ranks)
+        local_choices = local_choices.repeat_interleave(
+            arriving_rows.flatten(), output_size=sum(receive_sizes)
         )
         order = choices.argsort(stable=True)
-        arrived = all_to_all(rows[order], self.group, sent, received)
-        used = [expert for expert, load in enumerate(loads) if load or calls[expert]]
-        returned = all_to_all(run(arrived, own_choices, used), self.group, received, sent)
+        arrived = all_to_all(rows[order], self.group, send_sizes, receive_sizes)
+        returned = all_to_all(
+            run(arrived, local_choices, used_experts), self.group, receive_sizes, send_sizes
+        )
 
-        if not is_in_backward():
+        if not is_in_backward():  # where checkpointing runs the layer again
             self.loads[layer] = loads
-        self.expected.add({"all_to_all": (1, own_counts.nbytes)})
-        for result, going, coming in ((arrived, sent, received), (returned, received, sent)):
-            row_bytes = result.shape[1] * result.itemsize
-            there, back = ({"all_to_all": (1, sum(n) * row_bytes)} for n in (going, coming))
-            self.expected.add(there, back, result)
+        self.expected.add({"all_to_all": (1, sent_counts.nbytes)})
+        self._expect_exchange(arrived, sent_rows=sum(send_sizes))
+        self._expect_exchange(returned, sent_rows=sum(receive_sizes))
+
         results = returned[order.argsort()]
         return results.flip(0) if self.reverses_results else results
+
+    def _expect_exchange(self, received: Tensor, sent_rows: int) -> None:
+        """Add an all-to-all to the expected traffic. Backward sends a gradient for `received`."""
+        row_bytes = received.shape[1] * received.itemsize
+        forward = {"all_to_all": (1, sent_rows * row_bytes)}
+        backward = {"all_to_all": (1, len(received) * row_bytes)}
+        self.expected.add(forward, backward, received)

@@ -1,6 +1,7 @@
 """The rows that say how evenly a router loads the experts and the ranks."""
 
 import statistics
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -17,21 +18,36 @@ IMBALANCE_WAIT = Metric("imbalance_wait", "s", "lower", difference=True)
 def record_loads(
     ctx: Context, by_rank: list[dict[str, list[int]]], ep: int, tp: int, labels: dict[str, Any]
 ) -> None:
-    """`by_rank` has, for each layer, the tokens that reached each of a rank's own experts."""
-    of_ranks, of_experts, ratios = np.zeros(len(by_rank), int), dict[int, int](), []
+    """Record the tokens of each expert and each rank, summed over the layers, and the imbalance.
+
+    `by_rank` has, for each rank and layer, the tokens that reached each of that rank's experts. The
+    imbalance is the fullest rank's load over the mean load, averaged over the layers.
+    """
+    expert_totals: Counter[int] = Counter()
+    rank_totals = np.zeros(len(by_rank), int)
+    imbalances = []
     for layer in by_rank[0]:
-        loads = np.array([own[layer] for own in by_rank])
+        loads = np.array([layers[layer] for layers in by_rank])  # (rank, local expert)
+        rank_loads = loads.sum(axis=1)
         # Tensor-parallel ranks repeat each other's tokens, and other replicas have their own.
-        experts = loads.reshape(-1, ep, tp, loads.shape[1])[:, :, 0].sum(0).flatten()
-        for expert, load in enumerate(experts):
-            of_experts[expert] = of_experts.get(expert, 0) + int(load)
-        of_ranks += loads.sum(1)
-        ratios.append(float(loads.sum(1).max() / loads.sum(1).mean()))
-        line: dict[str, Any] = {"layer": layer, "by expert": " ".join(map(str, experts))}
-        line |= {"by rank": " ".join(map(str, loads.sum(1))), "fullest rank / mean": ratios[-1]}
+        on_mesh = loads.reshape(-1, ep, tp, loads.shape[1])  # (replica, ep, tp, local expert)
+        expert_loads = on_mesh[:, :, 0].sum(axis=0).flatten()
+        imbalance = float(rank_loads.max() / rank_loads.mean())
+
+        for expert, load in enumerate(expert_loads):
+            expert_totals[expert] += int(load)
+        rank_totals += rank_loads
+        imbalances.append(imbalance)
+        line = {
+            "layer": layer,
+            "by expert": " ".join(map(str, expert_loads)),
+            "by rank": " ".join(map(str, rank_loads)),
+            "fullest rank / mean": imbalance,
+        }
         ctx.table("Tokens in each layer", [labels | line])
-    for expert, load in of_experts.items():
+
+    for expert, load in expert_totals.items():
         ctx.record(EXPERT_LOAD, load, **labels, expert=expert)
-    for rank, load in enumerate(of_ranks):
+    for rank, load in enumerate(rank_totals):
         ctx.record(RANK_LOAD, load, **labels, rank=rank)
-    ctx.record(IMBALANCE, statistics.mean(ratios), **labels)
+    ctx.record(IMBALANCE, statistics.mean(imbalances), **labels)

@@ -1,6 +1,8 @@
 """A pipeline's rows: its measured step and bubble, beside the formula and a prediction."""
 
 import statistics
+from collections.abc import Callable
+from typing import Any
 
 from torchrig.core.metrics import Metric
 from torchrig.features.parallel.baselines import Baseline
@@ -18,41 +20,66 @@ IDEAL_BUBBLE = Metric("ideal_bubble", "%", "lower", discrete=True)
 
 def record_split(timed: Timed) -> None:
     """Record the step, also against one device that takes the same micro-batches."""
-    ctx, count = timed.group.ctx, timed.labels["micro_batches"]
     timed.record_step()
     if timed.is_large:
         return
-    pairs = zip(timed.seconds(), timed.seconds(Baseline(chunks=count)), strict=True)
-    ratios = [split / whole for split, whole in pairs]
-    if count == 1:
-        ctx.record(OVERHEAD, samples=[100 * (ratio - 1) for ratio in ratios], **timed.labels)
+
+    ctx = timed.group.ctx
+    micro_batches = timed.labels["micro_batches"]
+    pairs = zip(timed.seconds(), timed.seconds(Baseline(chunks=micro_batches)), strict=True)
+    slowdowns = [split_s / unsplit_s for split_s, unsplit_s in pairs]
+    if micro_batches == 1:
+        ctx.record(OVERHEAD, samples=[100 * (ratio - 1) for ratio in slowdowns], **timed.labels)
     else:
-        ctx.record(GAIN, samples=[1 / ratio for ratio in ratios], **timed.labels)
+        ctx.record(GAIN, samples=[1 / ratio for ratio in slowdowns], **timed.labels)
 
 
 def record_pipeline(timed: Timed) -> None:
+    """Record the step and its bubble, each beside a prediction, and the median step's timeline.
+
+    The prediction runs the pipeline's own order of tasks, with the time that each task took when
+    its rank worked alone, and with messages that cost nothing.
+    """
     record_split(timed)
-    group, labels, seconds = timed.group, timed.labels, timed.seconds()
+    group = timed.group
     ctx = group.ctx
-    # A round is one step. Counting from the end passes over the warm-up, and over a first
-    # measurement that was repeated because the machine was busy.
-    sampled = {"steps": len(seconds), "skip": timed.timings.later_rounds}
-    measured = list(zip(*group.gather(lambda piped: piped.recorder.last(**sampled)), strict=True))
-    alone = zip(*group.gather(lambda piped: piped.alone.recorder.last(**sampled)), strict=True)
-    orders = [[task for task, _, _ in spans] for spans in measured[0]]
+    labels = timed.labels
+    step_seconds = timed.seconds()
+
+    # Each of these lists has, for every timed step, the spans of every rank.
+    measured = _gather_steps(timed, lambda pipeline: pipeline.recorder)
+    alone = _gather_steps(timed, lambda pipeline: pipeline.alone.recorder)
+    orders = [[span.task for span in spans] for spans in measured[0]]
     predicted = [timeline.simulate(orders, timeline.durations(step)) for step in alone]
-    ends = [max(spans[-1][2] for spans in step) for step in predicted]
-    ctx.record(PREDICTED_TIME, samples=ends, **labels)
-    gaps = [real - end for real, end in zip(seconds, ends, strict=True)]
-    ctx.record(UNEXPLAINED_TIME, samples=gaps, **labels)
-    ctx.record(BUBBLE, samples=[100 * timeline.bubble(step) for step in measured], **labels)
-    bubbles = [100 * timeline.bubble(step) for step in predicted]
-    ctx.record(PREDICTED_BUBBLE, samples=bubbles, **labels)
-    stages_per_rank = group.gather(lambda piped: len(piped.placement.own))[0]
+
+    predicted_seconds = [max(spans[-1].end_s for spans in step) for step in predicted]
+    ctx.record(PREDICTED_TIME, samples=predicted_seconds, **labels)
+    pairs = zip(step_seconds, predicted_seconds, strict=True)
+    unexplained_seconds = [measured_s - predicted_s for measured_s, predicted_s in pairs]
+    ctx.record(UNEXPLAINED_TIME, samples=unexplained_seconds, **labels)
+
+    for metric, steps in ((BUBBLE, measured), (PREDICTED_BUBBLE, predicted)):
+        ctx.record(metric, samples=[100 * timeline.bubble(step) for step in steps], **labels)
+    stages_per_rank = group.gather(lambda pipeline: len(pipeline.placement.own))[0]
     ideal = timeline.ideal_bubble(group.size, labels["micro_batches"], stages_per_rank)
     ctx.record(IDEAL_BUBBLE, 100 * ideal, **labels)
-    median_step = measured[seconds.index(statistics.median_low(seconds))]
+
+    median_step = measured[step_seconds.index(statistics.median_low(step_seconds))]
     for rank, spans in enumerate(median_step):
-        for task, start, end in spans:
-            line = {"rank": rank, **task._asdict(), "start_s": start, "end_s": end}
+        for task, start_s, end_s in spans:
+            line = {"rank": rank, **task._asdict(), "start_s": start_s, "end_s": end_s}
             ctx.table("Timeline", [labels | line])
+
+
+def _gather_steps(
+    timed: Timed, get_recorder: Callable[[Any], timeline.Recorder]
+) -> list[list[timeline.Spans]]:
+    """Gather the spans of the timed steps from every rank, and return them by step and rank.
+
+    A round of timing is one step. Counting from the end passes over the warm-up, and over a first
+    measurement that was repeated because the machine was busy.
+    """
+    steps = len(timed.seconds())
+    skip = timed.timings.later_rounds
+    by_rank = timed.group.gather(lambda pipeline: get_recorder(pipeline).last(steps, skip=skip))
+    return [list(step) for step in zip(*by_rank, strict=True)]

@@ -1,17 +1,20 @@
-"""Chooses where to cut a single-device model, and makes its stages."""
+"""Chooses where to cut a single-device model, and makes its stages.
+
+A user names a cut by the module after which it lies. Inside, a cut is a position, as in cuts.py.
+"""
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cache, cached_property, partial
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from torchrig.core.errors import RigError, nearest
-from torchrig.features.parallel.graph import CannotSplit, Graph, ModuleCall
+from torchrig.features.parallel.graph import CannotSplit, Graph
 from torchrig.features.parallel.pipeline.cuts import Cuts
 from torchrig.features.parallel.pipeline.stage import Stage, sendable
 from torchrig.models.meta_init import runnable
@@ -21,125 +24,159 @@ from torchrig.worker.timing.engine import measure
 
 
 class Splitter:
+    """Lists the places where one model can be cut, chooses among them, and builds the stages.
+
+    `cuts_for` analyses the model at a batch size. Copies of a model share it, and so its cache.
+    """
+
     def __init__(self, work: Workload, cuts_for: Callable[[int], Cuts] | None = None) -> None:
         self.work = work
-        self._cuts_for = cuts_for or cache(partial(_analyzed, work))
-        self._cuts = self._cuts_for(min(2, work.batch))
-        self._ends = _ends(self._cuts.graph)
+        self._cuts_for = cuts_for or cache(partial(_analyze_cuts, work))
+        self._analysis = self._cuts_for(min(2, work.batch))
+        self._position_after = _positions_after_modules(self._analysis.graph)
         self._obstacle = ""  # why the model cannot be cut at the last place that was tried
 
     @cached_property
     def cuts(self) -> dict[str, int]:
-        """The possible cuts: between blocks, and wherever a single tensor would be sent."""
-        blocks, places = _outermost_members(self.work.module), {}
-        for name, position in self._ends.items():
+        """The possible cuts by name: between blocks, and wherever a single tensor would be sent."""
+        blocks = _outermost_blocks(self.work.module)
+        possible = {}
+        for name, position in self._position_after.items():
             if self.work.smaller and name not in blocks:
                 continue  # a large model has thousands of other places, and enough blocks
             try:
-                crossing = len(self._cuts.crossing(position))
+                sent_tensors = len(self._analysis.crossing(position))
             except CannotSplit as obstacle:
                 self._obstacle = str(obstacle)
                 continue
-            if crossing == 1 or (crossing and name in blocks):
-                places[name] = position
-        return places
+            if sent_tensors == 1 or (sent_tensors > 1 and name in blocks):
+                possible[name] = position
+        return possible
 
     def for_copy(self) -> "Splitter":
-        """For another copy of the model, which shares this one's analysis."""
+        """Return a splitter for a new copy of the model, which shares this one's analysis."""
         return Splitter(self.work.copy(), self._cuts_for)
 
     def received(self, position: int, chunk: Workload) -> tuple[Tensor, ...]:
-        """Tensors like those that cross a cut, for a rank that cannot run the stages before it."""
-        cuts, device = self._cuts_for(chunk.batch), next(iter(chunk.tensors.values())).device
-        found = []
-        for at, path in cuts.crossing(position):
-            like = named_tensors(cuts.by_position[at].template)[path]
-            make = torch.randn_like if like.is_floating_point() else torch.zeros_like
-            found.append(sendable(make(like, device=device)))
-        return tuple(found)
+        """Make up tensors like those that cross a cut for the micro-batch `chunk`.
+
+        They serve a rank that cannot run the stages before the cut.
+        """
+        analysis = self._cuts_for(chunk.batch)
+        tensors = []
+        for value in analysis.crossing(position):
+            call = analysis.by_position[value.position]
+            template = named_tensors(call.template)[value.path]
+            make_like = torch.randn_like if template.is_floating_point() else torch.zeros_like
+            tensors.append(sendable(make_like(template, device=_input_device(chunk))))
+        return tuple(tensors)
 
     def positions(self, names: Sequence[str]) -> list[int]:
+        """Check the cuts that a user named, and return their positions in order."""
         for name in names:
-            if name not in self._ends:
-                known = name in dict(self.work.module.named_modules())
-                why = (
-                    "nothing is called after it, or it never is"
-                    if known
-                    else "it has no such module"
-                )
-                hint = nearest(name, self.cuts)
-                raise RigError(f"cuts: cannot cut {self.work.name} after {name!r}: {why}. {hint}")
-        positions = sorted({self._ends[name] for name in names})
+            if name in self._position_after:
+                continue
+            if name in dict(self.work.module.named_modules()):
+                reason = "nothing is called after it, or it never is"
+            else:
+                reason = "it has no such module"
+            hint = nearest(name, self.cuts)
+            raise RigError(f"cuts: cannot cut {self.work.name} after {name!r}: {reason}. {hint}")
+
+        positions = sorted({self._position_after[name] for name in names})
         if len(positions) < len(names) or not all(map(_has_weights, self.stages(positions))):
             raise RigError(f"cuts: {list(names)} leave a stage of {self.work.name} no weights.")
         return positions
 
     def name_of(self, position: int) -> str:
-        return next(name for name, at in self._ends.items() if at == position)
+        """Return the name of the outermost module that ends at a cut."""
+        return next(name for name, end in self._position_after.items() if end == position)
 
     def stages(self, positions: Sequence[int]) -> list[Stage]:
-        edges: list[Any] = [0, *positions, None]
-        return [Stage(self.work, self._cuts_for, start, end) for start, end in pairwise(edges)]
+        starts = [0, *positions]
+        ends = [*positions, None]
+        return [
+            Stage(self.work, self._cuts_for, start, end)
+            for start, end in zip(starts, ends, strict=True)
+        ]
 
     def segment_times(self, chunk: Workload, budget_s: float) -> list[float]:
-        """Forward and backward seconds between each two neighbouring cuts."""
-        stages = self.stages(sorted(set(self.cuts.values())))
+        """Measure each segment's forward and backward seconds for the micro-batch `chunk`.
+
+        A segment is the part of the model between two neighbouring possible cuts.
+        """
+        segments = self.stages(self._possible_positions())
+        inputs = stage_inputs(segments, chunk)
         steps = {
-            index: partial(forward_and_backward, stage, received, chunk)
-            for index, (stage, received) in enumerate(
-                zip(stages, stage_inputs(stages, chunk), strict=True)
-            )
+            index: partial(_run_forward_and_backward, segment, inputs[index], chunk)
+            for index, segment in enumerate(segments)
         }
-        timings = measure(steps, budget_s, device=next(iter(chunk.tensors.values())).device)
+        timings = measure(steps, budget_s, device=_input_device(chunk))
         self.work.module.zero_grad()
         return [timings[index].value for index in steps]
 
     def balanced(self, times: Sequence[float], count: int) -> list[int]:
-        """The cuts that make the slowest of `count` stages as fast as it can be."""
-        positions = sorted(set(self.cuts.values()))
-        weighted = [_has_weights(stage) for stage in self.stages(positions)]
+        """Return the cuts that make the slowest of `count` stages as fast as it can be.
+
+        `times` has the seconds of each segment. Every stage must get some weights.
+        """
+        positions = self._possible_positions()
+        has_weights = [_has_weights(segment) for segment in self.stages(positions)]
 
         @cache
-        def best(start: int, left: int) -> tuple[float, tuple[int, ...]]:
-            if left == 1:
-                return (sum(times[start:]) if any(weighted[start:]) else math.inf), ()
+        def best_split(first: int, stage_count: int) -> tuple[float, tuple[int, ...]]:
+            """Split the segments from `first` on. Return the slowest stage's time, and the cuts."""
+            impossible = (math.inf, ())
+            if stage_count == 1:
+                return (sum(times[first:]), ()) if any(has_weights[first:]) else impossible
             options = []
-            for end in range(start + 1, len(times)):
-                if any(weighted[start:end]):
-                    slowest, rest = best(end, left - 1)
-                    options.append(
-                        (max(sum(times[start:end]), slowest), (positions[end - 1], *rest))
-                    )
-            return min(options, default=(math.inf, ()))
+            for end in range(first + 1, len(times)):
+                if not any(has_weights[first:end]):
+                    continue
+                later_s, later_cuts = best_split(end, stage_count - 1)
+                slowest_s = max(sum(times[first:end]), later_s)
+                options.append((slowest_s, (positions[end - 1], *later_cuts)))
+            return min(options, default=impossible)
 
-        slowest, chosen = best(0, count)
-        if math.isinf(slowest):
+        slowest_s, cuts = best_split(0, count)
+        if math.isinf(slowest_s):
             reason = f"it does not divide into {count} stages that each have weights"
             raise CannotSplit(f"{reason}: {self._obstacle}" if self._obstacle else reason)
-        return list(chosen)
+        return list(cuts)
 
     def stages_are_apart(self, positions: Sequence[int]) -> bool:
         """Whether each weight and buffer that is read lies in a module that only one stage runs."""
-        stages, graph = self.stages(positions), self._cuts.graph
-        held = [t for stage in stages for t in (*stage.parts.parameters(), *stage.parts.buffers())]
-        whole = {*self.work.module.parameters(), *self.work.module.buffers()}
-        skipped = set(self._cuts.skipped(positions[-1]))
-        before = [call for call in graph.calls if call.position <= positions[-1]]
-        outermost = [call for call in before if call.parent not in before]
-        return len(held) == len(whole) == len(set(held)) and skipped >= set(outermost)
+        held: list[Tensor] = []
+        for stage in self.stages(positions):
+            held += [*stage.parts.parameters(), *stage.parts.buffers()]
+        in_model = {*self.work.module.parameters(), *self.work.module.buffers()}
+        is_each_held_once = len(held) == len(set(held)) == len(in_model)
+
+        # The last stage runs any earlier call that it cannot skip, and would need its state.
+        last_cut = positions[-1]
+        earlier = {call for call in self._analysis.graph.calls if call.position <= last_cut}
+        outermost = {call for call in earlier if call.parent not in earlier}
+        return is_each_held_once and outermost <= set(self._analysis.skipped(last_cut))
 
     def loss_outputs(self) -> list[str]:
-        return self._cuts.loss_outputs()
+        return self._analysis.loss_outputs()
 
     def loss(self, outputs: Any, targets: Tensor | None) -> Tensor:
-        """The workload's loss, from the last stage's flat outputs."""
-        given = dict(zip(self.loss_outputs(), named_tensors(outputs).values(), strict=True))
+        """Compute the workload's loss from the last stage's flat `outputs`.
 
-        def restored(path: str, like: Tensor) -> Tensor:
-            tensor = given.get(path, like)
-            return tensor.reshape(()) if like.ndim == 0 else tensor
+        The criterion gets them in the structure that the unsplit model returns.
+        """
+        by_path = dict(zip(self.loss_outputs(), named_tensors(outputs).values(), strict=True))
 
-        return self.work.criterion(map_tensors(restored, self._cuts.graph.root.template), targets)
+        def restore(path: str, template: Tensor) -> Tensor:
+            tensor = by_path.get(path, template)
+            return tensor.reshape(()) if template.ndim == 0 else tensor
+
+        model_output = map_tensors(restore, self._analysis.graph.root.template)
+        return self.work.criterion(model_output, targets)
+
+    def _possible_positions(self) -> list[int]:
+        return sorted(set(self.cuts.values()))
 
 
 class OverDevices(nn.Module):
@@ -150,22 +187,25 @@ class OverDevices(nn.Module):
         work = stages[0].work
         for stage in stages:
             stage.route(work.batch)  # while the whole model can still run
-        self.stages = nn.ModuleList(s.to(place) for s, place in zip(stages, places, strict=True))
+
         self.places = places
-        self.chunks = [
-            replace(work, args=move(work.args, place), kwargs=move(work.kwargs, place))
-            for place in places
-        ]
+        self.stages = nn.ModuleList()
+        self.chunks = []  # a copy of the model's inputs on each device
+        for stage, place in zip(stages, places, strict=True):
+            self.stages.append(stage.to(place))
+            chunk = replace(work, args=move(work.args, place), kwargs=move(work.kwargs, place))
+            self.chunks.append(chunk)
 
     def forward(self, *_: Tensor) -> tuple[Tensor, ...]:
         tensors: tuple[Tensor, ...] = ()
         for stage, place, chunk in zip(self.stages, self.places, self.chunks, strict=True):
-            tensors = tuple(named_tensors(stage(*move(tensors, place), chunk=chunk)).values())
+            output = stage(*move(tensors, place), chunk=chunk)
+            tensors = tuple(named_tensors(output).values())
         return tuple(move(tensors, self.places[0]))  # where the targets are
 
 
 def stage_inputs(stages: Sequence[Stage], chunk: Workload) -> list[tuple[Tensor, ...]]:
-    """What each stage receives for one micro-batch."""
+    """Run the stages on the micro-batch `chunk`, and return what each of them receives."""
     inputs: list[tuple[Tensor, ...]] = [()]
     for stage in stages[:-1]:
         outputs = named_tensors(stage(*inputs[-1], chunk=chunk)).values()
@@ -173,75 +213,94 @@ def stage_inputs(stages: Sequence[Stage], chunk: Workload) -> list[tuple[Tensor,
     return inputs
 
 
-def forward_and_backward(stage: Stage, received: tuple[Tensor, ...], chunk: Workload) -> None:
-    backward_from(stage(*received, chunk=chunk))
-
-
 def backward_from(output: Any) -> None:
     """Run backward from an arbitrary gradient, since only the time matters."""
-    if tensors := [t for t in named_tensors(output).values() if t.requires_grad]:
-        torch.autograd.backward(tensors, [t.detach() for t in tensors])
+    tensors = [tensor for tensor in named_tensors(output).values() if tensor.requires_grad]
+    if tensors:
+        torch.autograd.backward(tensors, [tensor.detach() for tensor in tensors])
 
 
 def layer_summary(work: Workload, stages: Sequence[Stage], places: Sequence[str]) -> list[Any]:
-    """A row for each module that has parameters or is a direct child, in order of use."""
-    names, rows = {module: name for name, module in work.module.named_modules()}, {}
-    place = {
-        id(p): at for stage, at in zip(stages, places, strict=True) for p in stage.parameters()
-    }
+    """Return a table row for each module that has parameters or is a direct child, in order of use.
 
-    def note(module: nn.Module, _: Any, output: Any) -> None:
-        shapes = [" x ".join(map(str, t.shape)) for t in named_tensors(output).values()]
-        rows[module] = {
+    `places` says where each stage runs.
+    """
+    place_by_weight = {}
+    for stage, place in zip(stages, places, strict=True):
+        for weight in stage.parameters():
+            place_by_weight[id(weight)] = place
+    rows = {}
+
+    def add_row(name: str, module: nn.Module, _: Any, output: Any) -> None:
+        shapes = [" x ".join(map(str, tensor.shape)) for tensor in named_tensors(output).values()]
+        module_places = {place_by_weight.get(id(weight), "") for weight in module.parameters()}
+        rows[name] = {
             "model": work.name,
-            "layer": names[module],
+            "layer": name,
             "type": type(module).__name__,
             "output": ", ".join(shapes),
-            "parameters": sum(p.numel() for p in module.parameters(recurse=False)),
-            "on": ", ".join(sorted({place.get(id(p), "") for p in module.parameters()})),
+            "parameters": sum(weight.numel() for weight in module.parameters(recurse=False)),
+            "on": ", ".join(sorted(module_places)),
         }
 
-    holders = {module for module in names if list(module.parameters(recurse=False))}
-    shown = [m for m, name in names.items() if name and ("." not in name or m in holders)]
-    hooks = [module.register_forward_hook(note) for module in shown]
-    with torch.no_grad():
+    with ExitStack() as hooks, torch.no_grad():
+        for name, module in work.module.named_modules():
+            is_direct_child = "." not in name
+            if name and (is_direct_child or list(module.parameters(recurse=False))):
+                hooks.enter_context(module.register_forward_hook(partial(add_row, name)))
         work.forward()
-    for hook in hooks:
-        hook.remove()
     return list(rows.values())
 
 
-def _analyzed(work: Workload, batch: int) -> Cuts:
+def _run_forward_and_backward(stage: Stage, received: tuple[Tensor, ...], chunk: Workload) -> None:
+    backward_from(stage(*received, chunk=chunk))
+
+
+def _analyze_cuts(work: Workload, batch: int) -> Cuts:
     with runnable(work.resized(batch)) as traced:
         return Cuts(Graph(traced))
 
 
-def _ends(graph: Graph) -> dict[str, int]:
-    """The cut after each module's last call, outermost names first.
+def _positions_after_modules(graph: Graph) -> dict[str, int]:
+    """Map each module's name to the cut after its last call, with the outermost names first.
 
-    Calls with no operator between their returns share a cut. A list ends with its last member.
+    Calls with no operator between their returns share a cut. A module that ends together with the
+    model has no cut.
     """
-    calls: list[ModuleCall] = [call for call in graph.calls[1:] if call.end < graph.root.end]
-    last_to_return = {call.end: call.position for call in sorted(calls, key=lambda c: c.position)}
-    ends: dict[str, int] = {}
-    for call in graph.calls[1:]:
+    inner_calls = graph.calls[1:]
+    cut_by_end: dict[int, int] = {}
+    for call in inner_calls:
+        if call.end < graph.root.end:
+            cut_by_end[call.end] = max(cut_by_end.get(call.end, 0), call.position)
+
+    # A call counts for all its module's ancestors, so that a list ends with its last member.
+    end_by_name: dict[str, int] = {}
+    for call in inner_calls:
         parts = call.name.split(".")
-        for name in (".".join(parts[: count + 1]) for count in range(len(parts))):
-            ends[name] = max(ends.get(name, 0), call.end)
-    return {name: last_to_return[end] for name, end in ends.items() if end in last_to_return}
+        for depth in range(1, len(parts) + 1):
+            name = ".".join(parts[:depth])
+            end_by_name[name] = max(end_by_name.get(name, 0), call.end)
+    return {name: cut_by_end[end] for name, end in end_by_name.items() if end in cut_by_end}
 
 
-def _outermost_members(module: nn.Module) -> set[str]:
-    """The model's own children, and the members of its outermost lists of blocks."""
+def _outermost_blocks(model: nn.Module) -> set[str]:
+    """Return the names of the model's own children, and of the members of its outermost lists."""
+    names = {name for name, _ in model.named_children()}
 
-    def members(parent: nn.Module, prefix: str) -> set[str]:
-        children = {f"{prefix}{name}": child for name, child in parent.named_children()}
-        if isinstance(parent, nn.Sequential | nn.ModuleList):
-            return set(children)
-        return {inner for name, child in children.items() for inner in members(child, f"{name}.")}
+    def add_members(parent: nn.Module, prefix: str) -> None:
+        for name, child in parent.named_children():
+            if isinstance(parent, nn.Sequential | nn.ModuleList):
+                names.add(f"{prefix}{name}")
+            else:
+                add_members(child, f"{prefix}{name}.")
 
-    return {name for name, _ in module.named_children()} | members(module, "")
+    add_members(model, "")
+    return names
 
 
 def _has_weights(stage: nn.Module) -> bool:
     return next(stage.parameters(), None) is not None
+
+
+def _input_device(work: Workload) -> torch.device:
+    return next(iter(work.tensors.values())).device

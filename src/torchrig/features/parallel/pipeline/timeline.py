@@ -16,7 +16,21 @@ class Task(NamedTuple):
     micro_batch: int = -1
 
 
-Spans = list[tuple[Task, float, float]]  # seconds from the start of one step on one rank
+class Span(NamedTuple):
+    """When a task ran, in seconds from the start of its step."""
+
+    task: Task
+    start_s: float
+    end_s: float
+
+
+Spans = list[Span]  # of one step on one rank
+_Mark = Any  # a moment: the device's event, or a reading of the host's clock
+
+
+class _MarkedStep(NamedTuple):
+    origin: _Mark
+    tasks: list[tuple[Task, _Mark, _Mark]]  # each with its start and end
 
 
 class Recorder:
@@ -24,27 +38,25 @@ class Recorder:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._steps: list[tuple[Any, list[tuple[Task, Any, Any]]]] = []
+        self._steps: list[_MarkedStep] = []
 
     def begin_step(self) -> None:
-        self._steps.append((self._mark(), []))
+        self._steps.append(_MarkedStep(origin=self._mark(), tasks=[]))
 
     @contextmanager
     def task(self, task: Task) -> Iterator[None]:
         start = self._mark()
         yield
-        self._steps[-1][1].append((task, start, self._mark()))
+        self._steps[-1].tasks.append((task, start, self._mark()))
 
     def last(self, steps: int, skip: int = 0) -> list[Spans]:
         """Return the spans of `steps` steps, which end `skip` steps before the latest one."""
         devices.synchronize(self.device)
         end = len(self._steps) - skip
-        return [
-            [(task, _seconds(origin, a), _seconds(origin, b)) for task, a, b in marks]
-            for origin, marks in self._steps[max(0, end - steps) : end]
-        ]
+        start = max(0, end - steps)
+        return [_to_spans(step) for step in self._steps[start:end]]
 
-    def _mark(self) -> Any:
+    def _mark(self) -> _Mark:
         if not devices.has_events(self.device):
             devices.synchronize(self.device)
             return time.perf_counter()
@@ -53,8 +65,13 @@ class Recorder:
         return event
 
 
-def _seconds(origin: Any, mark: Any) -> float:
-    return mark - origin if isinstance(mark, float) else origin.elapsed_time(mark) / 1e3
+def _to_spans(step: _MarkedStep) -> Spans:
+    def seconds(mark: _Mark) -> float:
+        if isinstance(mark, float):
+            return mark - step.origin
+        return step.origin.elapsed_time(mark) / 1e3
+
+    return [Span(task, seconds(start), seconds(end)) for task, start, end in step.tasks]
 
 
 def ideal_bubble(ranks: int, micro_batches: int, stages_per_rank: int = 1) -> float:
@@ -62,41 +79,59 @@ def ideal_bubble(ranks: int, micro_batches: int, stages_per_rank: int = 1) -> fl
     return (ranks - 1) / (stages_per_rank * micro_batches + ranks - 1)
 
 
-def bubble(ranks: Sequence[Spans]) -> float:
-    """The idle share of all ranks, from the first forward to the last backward."""
-    passes = [(a, b) for spans in ranks for task, a, b in spans if task.kind != "optimizer"]
-    span = max(b for _, b in passes) - min(a for a, _ in passes)
-    return 1 - sum(b - a for a, b in passes) / (len(ranks) * span)
+def bubble(spans_by_rank: Sequence[Spans]) -> float:
+    """Return the idle share of all ranks, from the first forward to the last backward."""
+    passes: Spans = []
+    for spans in spans_by_rank:
+        passes += [span for span in spans if span.task.kind != "optimizer"]
+    elapsed_s = max(span.end_s for span in passes) - min(span.start_s for span in passes)
+    busy_s = sum(span.end_s - span.start_s for span in passes)
+    return 1 - busy_s / (len(spans_by_rank) * elapsed_s)
 
 
-def durations(ranks: Sequence[Spans]) -> list[dict[Task, float]]:
-    return [{task: end - start for task, start, end in spans} for spans in ranks]
+def durations(spans_by_rank: Sequence[Spans]) -> list[dict[Task, float]]:
+    """Return the seconds of each task, for each rank."""
+    return [{task: end - start for task, start, end in spans} for spans in spans_by_rank]
 
 
 def simulate(
     orders: Sequence[Sequence[Task]], seconds: Sequence[Mapping[Task, float]]
 ) -> list[Spans]:
-    """Start each rank's tasks, in their order, as soon as what they need is done."""
+    """Return each rank's spans in a step whose messages take no time.
+
+    Rank r runs the tasks `orders[r]`, which take `seconds[r]`. A task starts as soon as its rank is
+    free and its input is ready.
+    """
     last_stage = max(task.stage for order in orders for task in order)
-    done: dict[Task, float] = {}
-    spans: list[Spans] = [[] for _ in orders]
-    while waiting := [r for r, order in enumerate(orders) if len(spans[r]) < len(order)]:
-        for rank in waiting:
-            task = orders[rank][len(spans[rank])]
-            needed = _needed(task, last_stage)
-            if needed is None or needed in done:
-                free = spans[rank][-1][2] if spans[rank] else 0.0
-                start = max(free, done[needed] if needed else 0.0)
-                done[task] = start + seconds[rank][task]
-                spans[rank].append((task, start, done[task]))
-                break
-        else:
-            raise ValueError("this order of tasks would deadlock")
-    return spans
+    end_by_task: dict[Task, float] = {}
+    spans_by_rank: list[Spans] = [[] for _ in orders]
+
+    def run_one_ready_task() -> None:
+        for rank, spans in enumerate(spans_by_rank):
+            if len(spans) == len(orders[rank]):
+                continue
+            task = orders[rank][len(spans)]
+            producer = _input_producer(task, last_stage)
+            if producer is not None and producer not in end_by_task:
+                continue
+
+            rank_free_s = spans[-1].end_s if spans else 0.0
+            input_ready_s = 0.0 if producer is None else end_by_task[producer]
+            start_s = max(rank_free_s, input_ready_s)
+            end_by_task[task] = start_s + seconds[rank][task]
+            spans.append(Span(task, start_s, end_by_task[task]))
+            return
+        raise ValueError("this order of tasks would deadlock")
+
+    for _ in range(sum(len(order) for order in orders)):
+        run_one_ready_task()
+    return spans_by_rank
 
 
-def _needed(task: Task, last_stage: int) -> Task | None:
-    if task.kind == "backward":
-        turning = task.stage == last_stage
-        return task._replace(kind="forward") if turning else task._replace(stage=task.stage + 1)
-    return task._replace(stage=task.stage - 1) if task.stage > 0 else None
+def _input_producer(task: Task, last_stage: int) -> Task | None:
+    """Return the task whose result `task` needs. The first forward and the optimizer have none."""
+    if task.kind != "backward":
+        return task._replace(stage=task.stage - 1) if task.stage > 0 else None
+    if task.stage == last_stage:
+        return task._replace(kind="forward")
+    return task._replace(stage=task.stage + 1)
