@@ -17,11 +17,11 @@ from torchrig.report.tables import row_tables
 def write_report(results: Results, out: Path) -> Document:
     own_outputs.require_no_other_report(out)
     document = sections.document(results)
-    drawn = pages.pictures(document)
-    write_set(out / "figures", {f"{name}.png": data for name, data in drawn.items()})
+    pictures = pages.pictures(document)
+    write_set(out / "figures", {f"{name}.png": data for name, data in pictures.items()})
     write_atomic(out / "summary.csv", row_tables.summary_csv(results))
     write_atomic(out / "report.md", pages.markdown(document))
-    write_atomic(out / "report.html", pages.html(document, drawn))
+    write_atomic(out / "report.html", pages.html(document, pictures))
     return document
 
 

@@ -1,4 +1,9 @@
-"""Judges a paper's claims from their rows' intervals."""
+"""Judges a paper's claims from their rows' intervals.
+
+A claim selects exactly one row. The claim holds if the row's whole interval lies within the claimed
+bounds, fails if the whole interval lies outside them, and is otherwise inconclusive. A claim that
+selects no row, or several, is an error in the config.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -8,11 +13,14 @@ from typing import Any
 from torchrig.core import formatting
 from torchrig.core.errors import nearest
 from torchrig.core.metrics import RANGE, SEEDS
-from torchrig.core.record import FORECAST, Row, doubt, number
+from torchrig.core.record import FORECAST, Record, Row, doubt, number
 from torchrig.report.document import Table
-from torchrig.report.results.records import Results, distinct, is_exactly, is_typed_as
+from torchrig.report.results.records import Results, is_exactly, is_typed_as, label_names
 
-HOLDS, FAILS, INCONCLUSIVE, ERROR = "holds", "fails", "inconclusive", "error"
+HOLDS = "holds"
+FAILS = "fails"
+INCONCLUSIVE = "inconclusive"
+ERROR = "error"
 
 
 @dataclass(frozen=True)
@@ -26,14 +34,15 @@ class Judgement:
 
     @property
     def test(self) -> str:
+        """What the claim asks of its row, as in `at least 1.5 x`."""
         claim = self.claim
         if claim.get("verdict"):
             return " or ".join(claim["verdict"])
         if claim.get("value") is not None:
             return f"within {100 * claim['tolerance']:g}% of {self._bound(claim['value'])}"
         ends = {"at least": claim.get("min"), "at most": claim.get("max")}
-        given = [f"{word} {self._bound(end)}" for word, end in ends.items() if end is not None]
-        return " and ".join(given)
+        bounds = [f"{word} {self._bound(end)}" for word, end in ends.items() if end is not None]
+        return " and ".join(bounds)
 
     def _bound(self, value: float) -> str:
         value /= self.divisor
@@ -43,7 +52,8 @@ class Judgement:
     @property
     def warning(self) -> str:
         """A warning of a tolerance that was probably meant as a percentage."""
-        if (tolerance := self.claim.get("tolerance") or 0) < 1:
+        tolerance = self.claim.get("tolerance") or 0
+        if tolerance < 1:
             return ""
         return (
             f"Claim {self.claim['name']!r} has `tolerance: {tolerance:g}`, which allows"
@@ -65,7 +75,7 @@ class Judgement:
             measured += formatting.of_peak(self.row)
             if self.claim.get("verdict") and "verdict" in self.row:
                 measured += f", which is {self.row['verdict']}"
-        return "; ".join(filter(None, [measured, self.reason]))
+        return "; ".join(text for text in (measured, self.reason) if text)
 
     @property
     def outcome(self) -> str:
@@ -83,58 +93,80 @@ def judge_all(results: Results) -> list[Judgement]:
     return [judge(claim, results) for claim in results.claims]
 
 
+def errors(judgements: Sequence[Judgement]) -> list[str]:
+    """Describes the claims that are mistakes in the config."""
+    return [str(judgement) for judgement in judgements if judgement.verdict == ERROR]
+
+
 def judge(claim: Mapping[str, Any], results: Results) -> Judgement:
-    jobs = results.entries().get(claim["experiment"], {}).values()
-    own = [(found, row) for _, found, row in results.rows(claim["experiment"])]
-    named = [(found, row) for found, row in own if row["metric"] == claim["metric"]]
-    wanted = claim.get("labels", {})
-    picked = [
-        (f, r)
-        for f, r in named
-        if all(is_typed_as(r["labels"].get(k), v) for k, v in wanted.items())
-    ]
-    if len(picked) > 1:  # `layer: 1` and `layer: "1"` may both be there
-        exact = [pair for pair in picked if is_exactly(pair[1]["labels"], wanted)]
-        picked = exact or picked
-    if not picked and (absent := [job for job in jobs if job["status"] != "ok"]):
-        return Judgement(
-            claim, INCONCLUSIVE, reason=f"no row, as the experiment {_status_text(absent[0])}"
-        )
-    if len(picked) != 1:
-        reason = _why_not_one(
-            claim, [r for _, r in own], [r for _, r in named], [r for _, r in picked]
-        )
+    entry_rows = [(record, row) for _, record, row in results.rows(claim["experiment"])]
+    selected = _select(claim, entry_rows)
+    if not selected:
+        for record in results.entries().get(claim["experiment"], {}).values():
+            if record["status"] != "ok":
+                reason = f"no row, as the experiment {_status_text(record)}"
+                return Judgement(claim, INCONCLUSIVE, reason=reason)
+
+    rows = [row for _, row in entry_rows]
+    if len(selected) != 1:
+        reason = _why_not_one(claim, rows, selected=[row for _, row in selected])
         return Judgement(claim, ERROR, reason=reason)
-    found, row = picked[0]
-    column = [
-        other
-        for _, other in named
-        if other["unit"] == row["unit"] and other["labels"].keys() == row["labels"].keys()
-    ]
-    divisor, unit = formatting.scale_of(column)
-    return replace(_judge_row(claim, found, row), divisor=divisor, unit=unit)
+
+    record, row = selected[0]
+    divisor, unit = formatting.scale_of([other for other in rows if _share_column(row, other)])
+    return replace(_judge_row(claim, record, row), divisor=divisor, unit=unit)
 
 
-def _judge_row(claim: Mapping[str, Any], found: Mapping[str, Any], row: Row) -> Judgement:
-    if found["status"] != "ok":
-        return Judgement(claim, INCONCLUSIVE, row, f"the experiment {_status_text(found)}")
-    if warning := doubt(row):
+def _select(claim: Mapping[str, Any], rows: list[tuple[Record, Row]]) -> list[tuple[Record, Row]]:
+    """Keeps the rows with the claim's metric and labels. Each is paired with its job's record."""
+    wanted = claim.get("labels", {})
+
+    def matches(row: Row) -> bool:
+        return row["metric"] == claim["metric"] and all(
+            is_typed_as(row["labels"].get(name), value) for name, value in wanted.items()
+        )
+
+    alike = [(record, row) for record, row in rows if matches(row)]
+    # `layer: 1` and `layer: "1"` may both be there.
+    exact = [(record, row) for record, row in alike if is_exactly(row["labels"], wanted)]
+    return exact or alike
+
+
+def _share_column(row: Row, other: Row) -> bool:
+    """Whether the experiment's tables print two rows in one column, and so in one unit."""
+    same_quantity = row["metric"] == other["metric"] and row["unit"] == other["unit"]
+    return same_quantity and row["labels"].keys() == other["labels"].keys()
+
+
+def _judge_row(claim: Mapping[str, Any], record: Record, row: Row) -> Judgement:
+    if record["status"] != "ok":
+        return Judgement(claim, INCONCLUSIVE, row, f"the experiment {_status_text(record)}")
+    warning = doubt(row)
+    if warning:
         return Judgement(claim, INCONCLUSIVE, row, warning)
     if claim.get("verdict"):
         return _judge_verdict(claim, row)
-    if math.isnan(value := number(row)):
+
+    value = number(row)
+    if math.isnan(value):
         return Judgement(claim, FAILS, row)
-    if (row.get("samples") or row.get("interval") == SEEDS) and row["low"] is None:
+    needs_interval = row.get("samples") or row.get("interval") == SEEDS
+    if needs_interval and row["low"] is None:
         reason = "one sample gives no interval"
         if row.get("interval") == RANGE:
             reason = row["warnings"][0]
         return Judgement(claim, INCONCLUSIVE, row, reason)
+
     low, high = (value if end is None else end for end in (row.get("low"), row.get("high")))
-    least, most = _bounds(claim)
-    basis = "this is a forecast, not a measurement" if row.get("interval") == FORECAST else ""
+    least, most = _claimed_bounds(claim)
     if least <= low and high <= most:
-        return Judgement(claim, HOLDS, row, basis)
-    return Judgement(claim, FAILS if high < least or low > most else INCONCLUSIVE, row, basis)
+        verdict = HOLDS
+    elif high < least or low > most:
+        verdict = FAILS
+    else:
+        verdict = INCONCLUSIVE
+    caveat = "this is a forecast, not a measurement" if row.get("interval") == FORECAST else ""
+    return Judgement(claim, verdict, row, caveat)
 
 
 def _judge_verdict(claim: Mapping[str, Any], row: Row) -> Judgement:
@@ -147,33 +179,42 @@ def _judge_verdict(claim: Mapping[str, Any], row: Row) -> Judgement:
 
 
 def table(judgements: Sequence[Judgement]) -> Table:
-    body = [[j.claim["name"], j.outcome, j.subject, j.test, j.found] for j in judgements]
-    return Table("Claims", ["Claim", "Verdict", "Row", "Wanted", "Found"], body, 5, shown=True)
+    body = []
+    for judgement in judgements:
+        name = judgement.claim["name"]
+        body.append([name, judgement.outcome, judgement.subject, judgement.test, judgement.found])
+    columns = ["Claim", "Verdict", "Row", "Wanted", "Found"]
+    return Table("Claims", columns, body, labels=len(columns), shown=True)
 
 
-def _bounds(claim: Mapping[str, Any]) -> tuple[float, float]:
-    if (value := claim.get("value")) is not None:
-        return value - abs(value) * claim["tolerance"], value + abs(value) * claim["tolerance"]
-    least, most = claim.get("min"), claim.get("max")
-    return -math.inf if least is None else least, math.inf if most is None else most
+def _claimed_bounds(claim: Mapping[str, Any]) -> tuple[float, float]:
+    if claim.get("value") is not None:
+        margin = abs(claim["value"]) * claim["tolerance"]
+        return claim["value"] - margin, claim["value"] + margin
+    least = -math.inf if claim.get("min") is None else claim["min"]
+    most = math.inf if claim.get("max") is None else claim["max"]
+    return least, most
 
 
-def _status_text(found: Mapping[str, Any]) -> str:
-    return {"failed": "failed a check", "skipped": "was skipped"}.get(found["status"], "crashed")
+def _status_text(record: Record) -> str:
+    return {"failed": "failed a check", "skipped": "was skipped"}.get(record["status"], "crashed")
 
 
-def _why_not_one(
-    claim: Mapping[str, Any], own: list[Row], named: list[Row], picked: list[Row]
-) -> str:
-    if not named:
-        hint = nearest(claim["metric"], {row["metric"] for row in own})
+def _why_not_one(claim: Mapping[str, Any], rows: list[Row], selected: list[Row]) -> str:
+    """Explains why a claim selected none of its experiment's `rows`, or several."""
+    metric_rows = [row for row in rows if row["metric"] == claim["metric"]]
+    if not metric_rows:
+        hint = nearest(claim["metric"], {row["metric"] for row in rows})
         return f"no row with that metric. {hint}".rstrip(". ")
-    if not picked:
-        examples = "; ".join(formatting.label_text(row["labels"]) or "none" for row in named[:4])
-        return f"no row with those labels. Rows have labels such as {examples}"
-    names = distinct(name for row in picked for name in row["labels"])
-    varied = [name for name in names if len({row["labels"].get(name) for row in picked}) > 1]
+    if not selected:
+        examples = [formatting.label_text(row["labels"]) or "none" for row in metric_rows[:4]]
+        return f"no row with those labels. Rows have labels such as {'; '.join(examples)}"
+
+    varied = []
+    for name in label_names(selected):
+        if len({row["labels"].get(name) for row in selected}) > 1:
+            varied.append(name)
     return (
-        f"{len(picked)} rows, where a claim needs one. Add labels: they differ in"
+        f"{len(selected)} rows, where a claim needs one. Add labels: they differ in"
         f" {', '.join(varied)}"
     )

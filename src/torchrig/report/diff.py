@@ -15,189 +15,229 @@ from torchrig.core import formatting, stats
 from torchrig.core.record import Record, Row, doubt, row_key
 from torchrig.report import headers
 from torchrig.report.document import Document, Table
-from torchrig.report.results.records import Results, distinct, labelled
+from torchrig.report.results.records import Results, labelled
 from torchrig.report.tables import setup
 
-SPREAD = 0.4
+SPREAD = 0.4  # the share by which two runs of the same work may differ by chance
 REPEATED_SPREAD = 0.1  # where both intervals already include the spread between processes
 _EXACT_SPREAD = 0.01  # for counts and bytes, which allocators and buckets move a little
+
+WORSE = "regression"
+BETTER = "improvement"
+CHANGED = "changed"
 INCONCLUSIVE = "inconclusive"
-WORSE, BETTER, CHANGED, SAME, UNJUDGED = (
-    "regression",
-    "improvement",
-    "changed",
-    "same",
-    "not judged",
-)
+SAME = "same"
+UNJUDGED = "not judged"
 
 
 @dataclass(frozen=True)
 class Change:
+    """The verdict on a row that both sides have."""
+
     job: str
     a: Row
     b: Row
-    ratio: float | None
+    ratio: float | None  # B / A, where that means something
     verdict: str
 
 
 @dataclass(frozen=True)
 class Diff:
+    """How the results B differ from the results A. The lists of text are the lines of tables."""
+
     changes: list[Change]
-    outcomes: list[list[str]]  # job, what, A, B, verdict
-    alone: list[list[str]]  # side, job, metric, labels, value
-    environment: list[list[str]]  # fact, A, B
+    outcomes: list[list[str]]  # checks and statuses that changed: job, what, A, B, verdict
+    alone: list[list[str]]  # rows on one side only: side, job, metric, labels, value
+    environment: list[list[str]]  # facts that differ: fact, A, B
 
     @property
     def regressions(self) -> int:
-        return [*(c.verdict for c in self.changes), *(line[-1] for line in self.outcomes)].count(
-            WORSE
-        )
+        verdicts = [change.verdict for change in self.changes]
+        verdicts += [line[-1] for line in self.outcomes]
+        return verdicts.count(WORSE)
 
 
 def compare(a: Results, b: Results, spread: float | None = None) -> Diff:
-    rows = [_keyed(side, "rows") for side in (a, b)]
-    changes = [
-        _judge(key[0], row, rows[1][key], spread) for key, row in rows[0].items() if key in rows[1]
-    ]
-    alone = [
+    """Compares B with A. `spread` replaces the allowance for run-to-run variation."""
+    rows_a = _by_job_and_key(a, "rows")
+    rows_b = _by_job_and_key(b, "rows")
+    changes = []
+    for (job, key), row_a in rows_a.items():
+        if (job, key) in rows_b:
+            changes.append(_judge(job, row_a, rows_b[job, key], spread))
+
+    return Diff(
+        changes=changes,
+        outcomes=_changed_outcomes(a, b),
+        alone=_unmatched_lines("A", rows_a, rows_b) + _unmatched_lines("B", rows_b, rows_a),
+        environment=environments(a, b),
+    )
+
+
+def _unmatched_lines(
+    side: str, rows: dict[tuple[str, str], Row], other_rows: dict[tuple[str, str], Row]
+) -> list[list[str]]:
+    return [
         [side, job, row["metric"], formatting.label_text(row["labels"]), formatting.quantity(row)]
-        for side, own, other in zip("AB", rows, rows[::-1], strict=True)
-        for (job, key), row in own.items()
-        if (job, key) not in other
+        for (job, key), row in rows.items()
+        if (job, key) not in other_rows
     ]
-    return Diff(changes, _outcomes(a, b), alone, environments(a, b))
 
 
 def environments(a: Results, b: Results) -> list[list[str]]:
     """Lists how hardware, software and parameters differ, for the jobs that both sides ran."""
-    found = []
-    for key in (key for key in a.records if key in b.records):
-        ours, theirs = (_facts(key, side.records[key]) for side in (a, b))
-        if ours and theirs:
-            found += [
-                (f, ours.get(f, "none"), theirs.get(f, "none"))
-                for f in ours | theirs
-                if ours.get(f) != theirs.get(f)
-            ]
-    return [*map(list, distinct(found))]
+    lines = []
+    for key in a.records:
+        if key not in b.records:
+            continue
+        facts_a = _facts(key, a.records[key])
+        facts_b = _facts(key, b.records[key])
+        if not (facts_a and facts_b):  # a job that never started
+            continue
+        for fact in facts_a | facts_b:
+            line = [fact, facts_a.get(fact, "none"), facts_b.get(fact, "none")]
+            if facts_a.get(fact) != facts_b.get(fact) and line not in lines:
+                lines.append(line)
+    return lines
 
 
-def document(found: Diff, a: str, b: str, stale: Sequence[str] = ()) -> Document:
-    """`stale` has a warning for each result that its study would now measure again."""
-    counts = Counter(change.verdict for change in found.changes)
-    tally = ", ".join(
-        f"{counts[v]} {v}"
-        for v in (WORSE, BETTER, CHANGED, INCONCLUSIVE, SAME, UNJUDGED)
-        if counts[v]
-    )
-    lead = [
-        f"A is {a}, and B is {b}.",
-        f"{len(found.changes)} rows match: {tally}." if tally else "0 rows match.",
+def document(diff: Diff, a: str, b: str, stale: Sequence[str] = ()) -> Document:
+    """Lays out a comparison. `a` and `b` name its sides.
+
+    `stale` has a warning for each result that its study would measure again.
+    """
+
+    def text_table(title: str, columns: list[str], lines: list[list[str]]) -> Table:
+        return Table(title, columns, lines, labels=len(columns), shown=True)
+
+    outcome_columns = ["Job", "What", "A", "B", "Verdict"]
+    alone_columns = ["Side", "Job", "Metric", "Labels", "Value"]
+    tables = [
+        text_table("Environment", ["Property", "A", "B"], diff.environment),
+        text_table("Checks and statuses that changed", outcome_columns, diff.outcomes),
+        _change_table(diff, "Rows that changed", [WORSE, BETTER, CHANGED]),
+        _change_table(diff, "Rows that may have changed", [INCONCLUSIVE]),
+        Table("Rows on one side only", alone_columns, diff.alone, labels=4, shown=True),
+        _change_table(
+            diff, "Rows that did not change, or were not judged", [SAME, UNJUDGED], shown=False
+        ),
     ]
-    lead.append(
-        f"{len(found.alone)} are on one side only, and {len(found.outcomes)} checks or statuses"
-        " changed."
+
+    warnings = list(stale)
+    if stale:
+        warnings.append("The verdicts are about the stored results. Run the study to renew them.")
+    return Document(
+        title="torchrig diff",
+        lead=[f"A is {a}, and B is {b}.", *_summarize(diff)],
+        sections=[],
+        tables=[table for table in tables if table.rows],
+        warnings=warnings,
     )
+
+
+def _summarize(diff: Diff) -> list[str]:
+    counts = Counter(change.verdict for change in diff.changes)
+    verdicts = (WORSE, BETTER, CHANGED, INCONCLUSIVE, SAME, UNJUDGED)
+    tally = ", ".join(f"{counts[verdict]} {verdict}" for verdict in verdicts if counts[verdict])
+    sentences = [
+        f"{len(diff.changes)} rows match: {tally}." if tally else "0 rows match.",
+        f"{len(diff.alone)} are on one side only, and {len(diff.outcomes)} checks or statuses"
+        " changed.",
+    ]
     if counts[INCONCLUSIVE]:
-        lead.append(
+        sentences.append(
             "An inconclusive row differs by more than its intervals, but no more than two runs can "
             "by chance, or was measured on a busy machine. To settle it, run both sides with "
             "`repeats: 5` when it is quiet, or give --spread if you know how far your runs differ."
         )
-    if any("parameter" in fact or fact == "preset" for fact, _, _ in found.environment):
-        lead.append(
+    if any("parameter" in fact or fact == "preset" for fact, _, _ in diff.environment):
+        sentences.append(
             "The parameters differ, so rows with the same labels may not measure the same work."
         )
+    return sentences
 
-    def lines(verdicts: tuple[str, ...]) -> list[list[str]]:
-        return [
-            [
-                c.job,
-                headers.words(c.a["metric"]),
-                formatting.label_text(c.a["labels"]),
-                c.verdict,
-            ]
-            + [
-                formatting.quantity(c.a),
-                formatting.quantity(c.b),
-                "" if c.ratio is None else formatting.plain(c.ratio),
-            ]
-            for verdict in verdicts
-            for c in found.changes
-            if c.verdict == verdict
-        ]
 
+def _change_table(diff: Diff, title: str, verdicts: list[str], *, shown: bool = True) -> Table:
+    """Builds a table of the changes that have one of `verdicts`, in that order."""
+    lines = []
+    for verdict in verdicts:
+        lines += [_change_line(change) for change in diff.changes if change.verdict == verdict]
     columns = ["Job", "Metric", "Labels", "Verdict", "A", "B", "B / A"]
-    shown = [
-        Table("Environment", ["Property", "A", "B"], found.environment, 3, True),
-        Table(
-            "Checks and statuses that changed",
-            ["Job", "What", "A", "B", "Verdict"],
-            found.outcomes,
-            5,
-            True,
-        ),
-        Table("Rows that changed", columns, lines((WORSE, BETTER, CHANGED)), 4, True),
-        Table("Rows that may have changed", columns, lines((INCONCLUSIVE,)), 4, True),
-        Table(
-            "Rows on one side only",
-            ["Side", "Job", "Metric", "Labels", "Value"],
-            found.alone,
-            4,
-            True,
-        ),
-        Table("Rows that did not change, or were not judged", columns, lines((SAME, UNJUDGED)), 4),
+    return Table(title, columns, lines, labels=4, shown=shown)
+
+
+def _change_line(change: Change) -> list[str]:
+    return [
+        change.job,
+        headers.words(change.a["metric"]),
+        formatting.label_text(change.a["labels"]),
+        change.verdict,
+        formatting.quantity(change.a),
+        formatting.quantity(change.b),
+        "" if change.ratio is None else formatting.plain(change.ratio),
     ]
-    warnings = list(stale)
-    if stale:
-        warnings.append("The verdicts are about the stored results. Run the study to renew them.")
-    tables = [table for table in shown if table.rows]
-    return Document("torchrig diff", lead, [], tables, warnings=warnings)
 
 
-def _keyed(results: Results, kind: str) -> dict[tuple[str, str], Any]:
-    return {
-        (job, row_key(item)): item
-        for job, found in results.reported.items()
-        for item in labelled(found, kind)
-    }
+def _by_job_and_key(results: Results, kind: str) -> dict[tuple[str, str], Any]:
+    """Returns the "rows" or the "checks", under keys by which the two sides can be matched."""
+    items = {}
+    for job, record in results.reported.items():
+        for item in labelled(record, kind):
+            items[job, row_key(item)] = item
+    return items
 
 
 def _judge(job: str, a: Row, b: Row, spread: float | None) -> Change:
-    x, y = a["value"], b["value"]
-    if a["unit"] != b["unit"] or None in (x, y):
-        return Change(job, a, b, None, SAME if _stated(a) == _stated(b) else CHANGED)
+    verdict = _verdict_without_ratio(a, b)
+    if verdict:
+        return Change(job, a, b, ratio=None, verdict=verdict)
+    ratio = b["value"] / a["value"]
+    return Change(job, a, b, ratio=ratio, verdict=_verdict_on_ratio(a, b, ratio, spread))
+
+
+def _verdict_without_ratio(a: Row, b: Row) -> str | None:
+    """Judges two rows whose ratio would mean nothing. Returns None for any others."""
+    if a["unit"] != b["unit"] or a["value"] is None or b["value"] is None:
+        is_same = all(a.get(key) == b.get(key) for key in ("value", "non_finite", "unit"))
+        return SAME if is_same else CHANGED
     if formatting.of_peak(a) and formatting.of_peak(b) and a["peak"] != b["peak"]:
-        return Change(job, a, b, None, UNJUDGED)  # shares of different peaks
-    discrete = a["discrete"] and b["discrete"]
-    if a["difference"] or b["difference"]:  # the two times are judged themselves
-        return Change(job, a, b, None, UNJUDGED)
-    if x * y <= 0 and a.get("samples") and not discrete:
-        return Change(job, a, b, None, UNJUDGED)
-    if x * y <= 0:
-        return Change(job, a, b, None, SAME if x == y else _direction(a, b))
-    arms = (_arm(a, up=y / x > 1), _arm(b, up=y / x < 1))
-    if discrete:
-        allowed = math.log1p(_EXACT_SPREAD) + sum(arms)
-    else:
-        usual = REPEATED_SPREAD if "runs" in a and "runs" in b else SPREAD
-        allowed = math.hypot(math.log1p(usual if spread is None else spread), *arms)
-    distance, too_small = abs(math.log(y / x)), math.log1p(stats.SAME_WITHIN)
-    if distance > too_small and (doubt(a) or doubt(b)):
-        return Change(job, a, b, y / x, INCONCLUSIVE)
-    if distance > max(allowed, too_small):
-        return Change(job, a, b, y / x, _direction(a, b))
-    intervals_apart = not discrete and distance > max(sum(arms), too_small)
-    return Change(job, a, b, y / x, INCONCLUSIVE if intervals_apart else SAME)
+        return UNJUDGED  # they are shares of different peaks
+    if a["difference"] or b["difference"]:
+        return UNJUDGED  # the two times that were subtracted are judged themselves
+    if a["value"] * b["value"] <= 0:  # one is 0, or their signs differ
+        if a.get("samples") and not (a["discrete"] and b["discrete"]):
+            return UNJUDGED
+        return SAME if a["value"] == b["value"] else _direction(a, b)
+    return None
 
 
-def _stated(row: Row) -> tuple[Any, ...]:
-    return row["value"], row.get("non_finite"), row["unit"]
+def _verdict_on_ratio(a: Row, b: Row, ratio: float, spread: float | None) -> str:
+    """Judges B / A. All distances are on a log scale, so that halving and doubling count alike."""
+    distance = abs(math.log(ratio))
+    if distance <= math.log1p(stats.SAME_WITHIN):
+        return SAME
+    if doubt(a) or doubt(b):
+        return INCONCLUSIVE
+
+    # Each interval counts on the side that faces the other value.
+    reach_a = _interval_reach(a, away_from_zero=ratio > 1)
+    reach_b = _interval_reach(b, away_from_zero=ratio < 1)
+    if a["discrete"] and b["discrete"]:
+        allowed = math.log1p(_EXACT_SPREAD) + (reach_a + reach_b)
+        return _direction(a, b) if distance > allowed else SAME
+
+    if spread is None:
+        spread = REPEATED_SPREAD if "runs" in a and "runs" in b else SPREAD
+    if distance > math.hypot(math.log1p(spread), reach_a, reach_b):
+        return _direction(a, b)
+    intervals_are_apart = distance > reach_a + reach_b
+    return INCONCLUSIVE if intervals_are_apart else SAME
 
 
-def _arm(row: Row, *, up: bool) -> float:
-    """Returns the log-scale distance from the value to the bound that faces the other value."""
-    end = row.get("high") if up == (row["value"] > 0) else row.get("low")
+def _interval_reach(row: Row, *, away_from_zero: bool) -> float:
+    """Returns the log-scale distance from a row's value to one end of its interval."""
+    is_positive = row["value"] > 0
+    end = row.get("high") if away_from_zero == is_positive else row.get("low")
     if end is None:
         return 0.0
     return abs(math.log(end / row["value"])) if end * row["value"] > 0 else math.inf
@@ -211,38 +251,46 @@ def _direction(a: Row, b: Row) -> str:
     return BETTER if went == better else WORSE
 
 
-def _outcomes(a: Results, b: Results) -> list[list[str]]:
+def _changed_outcomes(a: Results, b: Results) -> list[list[str]]:
+    """Returns a table's line for each job whose status changed, and for each such check."""
     lines = []
     for job in a.records | b.records:
-        was, now = (side.records.get(job, {}).get("status", "absent") for side in (a, b))
-        if was != now:
-            lines.append([job, "status", was, now, _status_change(was, now)])
-    before, after = _keyed(a, "checks"), _keyed(b, "checks")
-    for key, check in after.items():
-        if key in before and before[key]["passed"] != check["passed"]:
-            what = f"{check['name']} ({formatting.label_text(check['labels'])})"
-            sides = ["failed", "passed", BETTER] if check["passed"] else ["passed", "failed", WORSE]
-            lines.append([key[0], what, *sides])
+        status_a = a.records.get(job, {}).get("status", "absent")
+        status_b = b.records.get(job, {}).get("status", "absent")
+        if status_a != status_b:
+            lines.append([job, "status", status_a, status_b, _status_change(status_a, status_b)])
+
+    checks_a = _by_job_and_key(a, "checks")
+    for (job, key), check in _by_job_and_key(b, "checks").items():
+        if (job, key) not in checks_a or checks_a[job, key]["passed"] == check["passed"]:
+            continue
+        what = f"{check['name']} ({formatting.label_text(check['labels'])})"
+        if check["passed"]:
+            lines.append([job, what, "failed", "passed", BETTER])
+        else:
+            lines.append([job, what, "passed", "failed", WORSE])
     return lines
 
 
-def _status_change(was: str, now: str) -> str:
-    if now in ("failed", "crashed"):
+def _status_change(before: str, after: str) -> str:
+    if after in ("failed", "crashed"):
         return WORSE
-    if was in ("failed", "crashed") and now == "ok":
+    if before in ("failed", "crashed") and after == "ok":
         return BETTER
     return CHANGED
 
 
-def _facts(key: str, found: Record) -> dict[str, str]:
-    if not (facts := setup.facts(found)):
+def _facts(key: str, record: Record) -> dict[str, str]:
+    """Returns a job's set-up, packages and parameters by name, or nothing if it never started."""
+    facts = setup.facts(record)
+    if not facts:
         return {}
-    packages = found["environment"].get("packages", {})
-    facts |= {f"package {name}": version for name, version in packages.items() if name != "torch"}
-    for name, model in found.get("models", {}).items():
-        facts[f"{key}: parameters of {name}"] = formatting.label_text(
-            {"uses": model["uses"]} | model["args"]
-        )
-    return facts | {
-        f"{key}: parameter {name}": str(value) for name, value in found["params"].items()
-    }
+    for name, version in record["environment"].get("packages", {}).items():
+        if name != "torch":  # the set-up has it
+            facts[f"package {name}"] = version
+    for name, model in record.get("models", {}).items():
+        arguments = {"uses": model["uses"]} | model["args"]
+        facts[f"{key}: parameters of {name}"] = formatting.label_text(arguments)
+    for name, value in record["params"].items():
+        facts[f"{key}: parameter {name}"] = str(value)
+    return facts

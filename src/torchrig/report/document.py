@@ -92,6 +92,8 @@ def of_model(model: str, items: Iterable[Item]) -> Iterator[Item]:
 
 @dataclass
 class Section:
+    """One entry's part of the report: its messages, and its sentences, plots and tables."""
+
     name: str
     status: str = ""
     where: str = ""
@@ -106,21 +108,16 @@ class Section:
 
     @contextmanager
     def surviving(self, what: str) -> Iterator[None]:
-        """Catches an error while drawing `what` and notes it, so that the rest of the report is
-        written.
-        """
+        """Notes any error in drawing `what`, so that the rest of the report is still written."""
         try:
             yield
         except Exception as error:
             stack = traceback.extract_tb(error.__traceback__)
-            place = [frame for frame in stack if Path(frame.filename).is_relative_to(PACKAGE)][-1]
+            our_frames = [frame for frame in stack if Path(frame.filename).is_relative_to(PACKAGE)]
+            frame = our_frames[-1]
             cause = f"{type(error).__name__}: {error}"
-            cause += f" ({Path(place.filename).name}, line {place.lineno})"
+            cause += f" ({Path(frame.filename).name}, line {frame.lineno})"
             self.not_drawn.append(f"Could not draw {what}: {cause}. The numbers are unaffected.")
-
-    @property
-    def sentences(self) -> list[str]:
-        return [item for item in self.items if isinstance(item, str)]
 
     @property
     def bullets(self) -> list[str]:
@@ -128,11 +125,17 @@ class Section:
         captions = " ".join(plot.caption for plot in self.plots)
         bullets = []
         for text in self.sentences:
+            # An opening such as "With batch=8: " is worded otherwise in a caption.
             scope = re.match(r"(?:(?:With|On|In) [^:]*: )*", text)[0]  # type: ignore[index]
-            parts = re.split(r"(?<=\.) ", text.removeprefix(scope))
-            if rest := [part for part in parts if part not in captions]:
-                bullets.append(scope + " ".join(rest))
+            sentences = re.split(r"(?<=\.) ", text.removeprefix(scope))
+            unsaid = [sentence for sentence in sentences if sentence not in captions]
+            if unsaid:
+                bullets.append(scope + " ".join(unsaid))
         return bullets
+
+    @property
+    def sentences(self) -> list[str]:
+        return [item for item in self.items if isinstance(item, str)]
 
     @property
     def plots(self) -> list[Plot]:

@@ -11,28 +11,34 @@ LISTING = ".generated"
 
 
 def write_set(folder: Path, files: Mapping[str, str | bytes]) -> None:
-    """Write generated files, and remove those of the last call that are no longer among them.
+    """Writes generated files, and removes those of the last call that are not among them.
 
     Anything else in the folder is the user's, and stays. If one of `files` would replace such a
     file, nothing is written.
     """
-    before = _generated(folder)
-    for name in sorted(files.keys() - before):
+    previous = _generated_names(folder)
+    for name in sorted(files.keys() - previous):
         if (folder / name).exists() or (folder / name).is_symlink():
             raise own_outputs.refusal(folder / name, own_outputs.OTHER_RESULTS)
-    write_atomic(folder / LISTING, "\n".join(sorted(before | files.keys())))
+
+    # Both sets are listed meanwhile, so that an interrupted call leaves no file unlisted.
+    write_atomic(folder / LISTING, "\n".join(sorted(previous | files.keys())))
     for name, data in files.items():
         write_atomic(folder / name, data)
+
+    obsolete = previous - files.keys()
     for path in list(folder.rglob("*")):
-        if path.relative_to(folder).as_posix() in before - files.keys():
+        if path.relative_to(folder).as_posix() in obsolete:
             path.unlink()
     write_atomic(folder / LISTING, "\n".join(sorted(files)))
 
 
-def _generated(folder: Path) -> set[str]:
-    """An unpacked archive has no listings, but its checksums name the same files."""
+def _generated_names(folder: Path) -> set[str]:
+    """Returns the names of the files in `folder` that torchrig wrote."""
     if (folder / LISTING).is_file():
         return set((folder / LISTING).read_text().splitlines())
+
+    # An unpacked archive has no listings, but its checksums name the same files.
     checksums = folder.absolute().parent.parent / SUMS
     if not (checksums.is_file() and checksums.with_name(MANIFEST).is_file()):
         return set()

@@ -52,7 +52,9 @@ def capitalized(text: str) -> str:
 
 def in_a_sentence(name: str) -> str:
     """Undoes a header's capital: `Sequence length` loses it, and `MFU` keeps it."""
-    return name[:1].lower() + name[1:] if name[:1].isascii() and name[1:].islower() else name
+    if name[:1].isascii() and name[1:].islower():
+        return name[:1].lower() + name[1:]
+    return name
 
 
 def with_unit(header: str, unit: str) -> str:
@@ -63,6 +65,7 @@ def with_unit(header: str, unit: str) -> str:
     # A short unit such as `m` could be a word of the header by chance.
     if len(unit) > 3 and re.search(rf"(^| ){re.escape(unit)}s?( |$)", header, re.IGNORECASE):
         return header
+    # A last word that only names the unit is dropped: `Step s` becomes `Step (ms)`.
     stem, _, last = header.rpartition(" ")
     if stem and (last == unit.lower() or unit in _UNIT_SUFFIXES.get(last, ())):
         header = stem
@@ -71,7 +74,7 @@ def with_unit(header: str, unit: str) -> str:
 
 @dataclass(frozen=True)
 class Headers:
-    """How a table spells its headers. The default is today's spelling."""
+    """How a table spells its headers. The defaults are the current spelling."""
 
     label: Callable[[str], str] = title
     metric: Callable[[str], str] = title
@@ -82,6 +85,10 @@ def _old_with_unit(header: str, unit: str) -> str:
     return f"{header} ({unit})" if unit else header
 
 
+def _old_authored_with_unit(header: str, unit: str) -> str:
+    return _old_with_unit(header, "×" if unit == "x" else unit)
+
+
 def _old_authored_metric(name: str) -> str:
     special = {"mfu": "MFU", "gflops": "Speed", "tokens_per_s": "Token throughput"}
     return special.get(name, words(name[:1].upper() + name[1:]))
@@ -89,7 +96,5 @@ def _old_authored_metric(name: str) -> str:
 
 CURRENT = Headers()
 # Table layouts 1 to 3 had these headers, and `torchrig verify` redraws old archives with them.
-OLD = Headers(words, words, _old_with_unit)
-OLD_AUTHORED = Headers(
-    str, _old_authored_metric, lambda name, unit: _old_with_unit(name, "×" if unit == "x" else unit)
-)
+OLD = Headers(label=words, metric=words, with_unit=_old_with_unit)
+OLD_AUTHORED = Headers(label=str, metric=_old_authored_metric, with_unit=_old_authored_with_unit)

@@ -11,7 +11,7 @@ from torchrig.core.errors import RigError
 from torchrig.core.record import Row, doubt
 from torchrig.report import claims, headers, sections
 from torchrig.report.authored import own_items
-from torchrig.report.document import Table
+from torchrig.report.document import Document, Plot, Table
 from torchrig.report.file_sets import write_set
 from torchrig.report.render import latex, pages
 from torchrig.report.results.records import Results, all_hardware, with_distinct_labels
@@ -28,67 +28,85 @@ def write_paper(results: Results, out: Path) -> list[str]:
 
     The numbers of an experiment that failed a check are left out, so that none can be cited.
     """
-    judged, passed = claims.judge_all(results), _passed(results)
+    judgements = claims.judge_all(results)
+    passed = _passed(results)
     document = sections.document(results, only=passed)
-    errors = [str(each) for each in judged if each.verdict == claims.ERROR]
-    if errors := errors + document.authored.problems:
+    errors = claims.errors(judgements) + document.authored.problems
+    if errors:
         raise RigError(" ".join(errors))
-    drawn = pages.pictures(document, "pdf")
-    # A paper's figure has no title, so a built-in plot's title goes in front of its caption.
-    figures = document.authored.plots + [
-        replace(plot, caption=f"{plot.title}. {plot.caption}")
-        for section in document.sections
-        for plot in section.plots
-    ]
-    files: dict[str, str | bytes] = {f"figures/{name}.pdf": data for name, data in drawn.items()}
+
+    files: dict[str, str | bytes] = {}
+    for name, data in pages.pictures(document, "pdf").items():
+        files[f"figures/{name}.pdf"] = data
     tables = list(_tables(passed, document.authored.tables, headers.CURRENT))
-    files |= _number_files(passed, judged, tables, TABLE_LAYOUT)
-    records = list(passed.records.values())
-    shared = {
-        "figures": figures,
+    files |= _number_files(passed, judgements, tables, TABLE_LAYOUT)
+
+    variables = _describe_setup(passed) | {
+        "figures": _figures(document),
         "tables": [(name, table, len(table.rows) <= ROWS_PER_FLOAT) for name, table in tables],
-        "sentences": setup.sentences(passed),
-        "was_timed": any("calls_per_sample" in row for _, _, row in passed.rows()),
-        "keeps_freed_memory": setup.keeps_freed_memory(records),
-        "facts": [list(map(_short_digests, fact)) for fact in setup.table(passed).rows],
-        "hardware": "; ".join(all_hardware(records)),
-        "judged": judged,
+        "judged": judgements,
         "left_out": sorted(results.records.keys() - passed.records.keys()),
-        "checks": row_tables.tally([check for found in records for check in found["checks"]]),
-        "minutes": max(1, round(sum(found.get("duration_s", 0) for found in records) / 60)),
-        "disk": formatting.amount(max(_disk_bytes(passed), 1), "B"),
-        "in_container": any(found["environment"].get("image_id") for found in records),
     }
     for name in ("setup", "appendix", "floats", "example"):
         template = pages.environment(latex.text).get_template(f"{name}.tex.j2")
-        files[f"{name}.tex"] = template.render(shared)
+        files[f"{name}.tex"] = template.render(variables)
+
     write_set(out, files)
     return document.not_drawn + document.name_warnings
 
 
+def _figures(document: Document) -> list[Plot]:
+    # A paper's figure has no title, so a built-in plot's title goes in front of its caption.
+    figures = document.authored.plots
+    for section in document.sections:
+        for plot in section.plots:
+            figures.append(replace(plot, caption=f"{plot.title}. {plot.caption}"))
+    return figures
+
+
+def _describe_setup(results: Results) -> dict[str, Any]:
+    """Returns the templates' variables that say where and how the results were measured."""
+    records = list(results.records.values())
+    duration_s = sum(record.get("duration_s", 0) for record in records)
+    return {
+        "sentences": setup.sentences(results),
+        "was_timed": any("calls_per_sample" in row for _, _, row in results.rows()),
+        "keeps_freed_memory": setup.keeps_freed_memory(records),
+        "facts": [list(map(_shorten_digests, line)) for line in setup.table(results).rows],
+        "hardware": "; ".join(all_hardware(records)),
+        "checks": row_tables.tally([check for record in records for check in record["checks"]]),
+        "minutes": max(1, round(duration_s / 60)),
+        "disk": formatting.amount(max(_disk_bytes(results), 1), "B"),
+        "in_container": any(record["environment"].get("image_id") for record in records),
+    }
+
+
 def number_files(results: Results, layout: Any = TABLE_LAYOUT) -> dict[str, str]:
     """Returns numbers.tex and the files of tables/, as a release with `layout` wrote them."""
-    built_in, authored = headers.CURRENT, headers.CURRENT
-    if layout in (1, 2, 3):
-        built_in, authored = headers.OLD, headers.OLD_AUTHORED
-    passed, own = _passed(results), own_items.section(results, ("tables",), authored)
-    tables = _tables(passed, own.tables, built_in)
+    has_old_headers = layout in (1, 2, 3)
+    spelling = headers.OLD if has_old_headers else headers.CURRENT
+    authored_spelling = headers.OLD_AUTHORED if has_old_headers else headers.CURRENT
+
+    passed = _passed(results)
+    authored = own_items.section(results, kinds=("tables",), spelling=authored_spelling)
+    tables = _tables(passed, authored.tables, spelling)
     return _number_files(passed, claims.judge_all(results), tables, layout)
 
 
 def _number_files(
     results: Results,
-    judged: list[claims.Judgement],
+    judgements: list[claims.Judgement],
     tables: Iterable[tuple[str, Table]],
     layout: int,
 ) -> dict[str, str]:
-    files = {"numbers.tex": latex.macros(latex.keys(_named_rows(results, judged)))}
+    files = {"numbers.tex": latex.macros(latex.keys(_named_rows(results, judgements)))}
     for name, table in tables:
         if layout in (1, 2):  # which had no width fitting, and no plain numbers in the CSV
-            tex, csv = latex.tabular(table), row_tables.table_csv(replace(table, numbers={}))
+            files[f"tables/{name}.tex"] = latex.tabular(table)
+            files[f"tables/{name}.csv"] = row_tables.table_csv(replace(table, numbers={}))
         else:
-            tex, csv = latex.fitted(table), row_tables.table_csv(table)
-        files |= {f"tables/{name}.tex": tex, f"tables/{name}.csv": csv}
+            files[f"tables/{name}.tex"] = latex.fitted(table)
+            files[f"tables/{name}.csv"] = row_tables.table_csv(table)
     return files
 
 
@@ -102,67 +120,80 @@ def can_redraw(results: Results, layout: object) -> bool:
         return layout in (2, 3, TABLE_LAYOUT)
     if any(doubt(row) for _, _, row in results.rows()):
         return False
-    names = [_key(name, row) for name, _, row in results.rows()]
-    labels_alike = any(
-        with_distinct_labels(rows := [row for _, _, row in results.rows(name)]) != rows
-        for name in results.entries()
-    )
-    return len(set(names)) == len(names) and not labels_alike
+    for entry in results.entries():
+        rows = [row for _, _, row in results.rows(entry)]
+        if with_distinct_labels(rows) != rows:
+            return False
+    keys = [_number_key(entry, row) for entry, _, row in results.rows()]
+    return len(set(keys)) == len(keys)
 
 
 def _passed(results: Results) -> Results:
-    """A verdict needs all of its runs, so one that is lost takes the others with it."""
-    lost = {key for key, each in results.records.items() if each["status"] not in ("ok", "skipped")}
-    incomplete = {results.records[key]["name"] for key in lost if "arm" in results.records[key]}
-    kept = {
-        k: v for k, v in results.records.items() if k not in lost and v["name"] not in incomplete
+    """Returns the results without the jobs that failed or crashed.
+
+    A verdict over arms and seeds needs all of its runs, so one lost run takes the others with it.
+    """
+    lost_jobs = set()
+    incomplete_entries = set()
+    for key, record in results.records.items():
+        if record["status"] not in ("ok", "skipped"):
+            lost_jobs.add(key)
+            if "arm" in record:
+                incomplete_entries.add(record["name"])
+
+    records = {
+        key: record
+        for key, record in results.records.items()
+        if key not in lost_jobs and record["name"] not in incomplete_entries
     }
-    return replace(results, records=kept, claims=[])
+    return replace(results, records=records, claims=[])
 
 
 def _tables(
-    results: Results, own: list[Table], spelling: headers.Headers
+    results: Results, authored: list[Table], spelling: headers.Headers
 ) -> Iterator[tuple[str, Table]]:
     """Yields the author's tables and then the built-in ones, each with its file's name."""
-    yield from ((table.name, table) for table in own)
-    taken = {table.name.lower() for table in own}
-    if overall := strategies.table(results, spelling):
-        where = "; ".join(all_hardware(results.records.values()))
-        yield (
-            sections.file_name("strategies", taken),
-            replace(overall, title=f"{overall.title}. On {where}."),
-        )
-    for name, jobs in results.entries().items():
-        where = "; ".join(all_hardware(jobs.values()))
+    for table in authored:
+        yield table.name, table
+    taken = {table.name.lower() for table in authored}
+
+    strategy_table = strategies.table(results, spelling)
+    if strategy_table:
+        hardware = "; ".join(all_hardware(results.records.values()))
+        title = f"{strategy_table.title}. On {hardware}."
+        yield sections.file_name("strategies", taken), replace(strategy_table, title=title)
+
+    for entry, jobs in results.entries().items():
+        hardware = "; ".join(all_hardware(jobs.values()))
         for table in sections.number_tables(jobs, spelling):
-            title = f"{name}: {table.title}. On {where}."
-            yield sections.file_name(f"{name}-{table.name}", taken), replace(table, title=title)
+            title = f"{entry}: {table.title}. On {hardware}."
+            yield sections.file_name(f"{entry}-{table.name}", taken), replace(table, title=title)
 
 
-def _named_rows(results: Results, judged: list[claims.Judgement]) -> Iterator[tuple[str, Row]]:
-    rows = list(results.rows())
-    for each in judged:
-        if each.row and any(row == each.row for _, _, row in rows):
-            yield f"claim/{each.claim['name']}", each.row
-    for name in results.entries():
-        for row in with_distinct_labels([row for _, _, row in results.rows(name)]):
-            yield _key(name, row), row
+def _named_rows(results: Results, judgements: list[claims.Judgement]) -> Iterator[tuple[str, Row]]:
+    """Yields each row that a paper can cite, with its key. A claim's row has a second key."""
+    citable = [row for _, _, row in results.rows()]
+    for judgement in judgements:
+        if judgement.row and judgement.row in citable:
+            yield f"claim/{judgement.claim['name']}", judgement.row
+    for entry in results.entries():
+        for row in with_distinct_labels([row for _, _, row in results.rows(entry)]):
+            yield _number_key(entry, row), row
 
 
-def _key(entry: str, row: Row) -> str:
+def _number_key(entry: str, row: Row) -> str:
+    """Returns the key by which a paper cites a row: ENTRY/METRIC/LABEL=VALUE,LABEL=VALUE."""
     labels = ",".join(f"{label}={value}" for label, value in sorted(row["labels"].items()))
-    return "/".join(filter(None, [entry, row["metric"], labels]))
+    return "/".join(part for part in (entry, row["metric"], labels) if part)
 
 
-def _short_digests(text: str) -> str:
-    """A whole digest is wider than a column, so it gets the 12 digits that Docker lists."""
+def _shorten_digests(text: str) -> str:
+    """Cuts each digest to the 12 digits that Docker lists. A whole one is wider than a column."""
     return re.sub(r"(sha256:[0-9a-f]{12})[0-9a-f]+", r"\1", text)
 
 
 def _disk_bytes(results: Results) -> int:
-    files = (
-        results.folder / key / name
-        for key, found in results.records.items()
-        for name in ("record.json", *found["artifacts"])
-    )
+    files = []
+    for key, record in results.records.items():
+        files += [results.folder / key / name for name in ("record.json", *record["artifacts"])]
     return sum(file.stat().st_size for file in files if file.is_file())

@@ -24,6 +24,7 @@ def are_apart(a: Row, b: Row) -> bool:
 
 
 def interval_ends(row: Row) -> list[float]:
+    """Returns a row's low and high bound. The value stands in for a bound that is missing."""
     return [row["value"] if end is None else end for end in (row.get("low"), row.get("high"))]
 
 
@@ -43,8 +44,8 @@ def ties(
 def not_apart_from(names: Sequence[str]) -> str:
     """Returns the sentence that follows a row's value, if that row has ties."""
     listed = list(names[:MOST_NAMED])
-    if others := names[MOST_NAMED:]:
-        listed.append(f"{len(others)} more")
+    if len(names) > MOST_NAMED:
+        listed.append(f"{len(names) - MOST_NAMED} more")
     return f"The measurements do not set it apart from {' or '.join(listed)}."
 
 

@@ -1,4 +1,8 @@
-"""One colour, marker and printed name for each series, throughout a study."""
+"""One colour, marker and printed name for each series, throughout a study.
+
+A series has a slot, which is an index into the palette and the markers. Built-in variants have
+fixed slots. Any other series gets the least used slot that is free in all the plots that show it.
+"""
 
 import re
 from collections import Counter
@@ -9,10 +13,18 @@ from typing import Any
 from torchrig.report.headers import in_a_sentence
 
 # Okabe and Ito's colour-blind-safe palette, with two of Paul Tol's.
-BLUE, ORANGE, GREEN, RED = "#0072B2", "#E69F00", "#009E73", "#D55E00"
-SKY, PINK, INDIGO, OLIVE, GREY = "#56B4E9", "#CC79A7", "#332288", "#999933", "#777777"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+RED = "#D55E00"
+SKY = "#56B4E9"
+PINK = "#CC79A7"
+INDIGO = "#332288"
+OLIVE = "#999933"
+GREY = "#777777"
 _PALETTE = (BLUE, ORANGE, GREEN, RED, SKY, PINK, INDIGO, OLIVE)
 MARKERS = "os^Dv<>P"
+# Built-in variants that appear in one plot. A name's position in its family is its slot.
 _FAMILIES = (
     ("float32", "bfloat16", "float16", "int8", "tf32", "float8", "float64"),
     (
@@ -31,7 +43,7 @@ _FAMILIES = (
     ("forward", "backward", "optimizer", "data"),
 )
 _TITLE_PARTS = re.compile(r"( by |: |, | \(|=|\)$)")
-_FIXED = {name: slot for family in _FAMILIES for slot, name in enumerate(family)} | {"": 0}
+_FIXED_SLOTS = {name: slot for family in _FAMILIES for slot, name in enumerate(family)} | {"": 0}
 
 
 @dataclass
@@ -63,8 +75,8 @@ class SeriesStyle:
 
         When the palette is used up, a colour repeats with another marker.
         """
-        lap, place = divmod(self.slots[str(name)], len(_PALETTE))
-        return MARKERS[(place + lap) % len(MARKERS)]
+        lap, colour_index = divmod(self.slots[str(name)], len(_PALETTE))
+        return MARKERS[(colour_index + lap) % len(MARKERS)]
 
     def printed(self, text: Any) -> str:
         return printed(text, self.names)
@@ -80,18 +92,21 @@ def series_name(names: Sequence[str], labels: dict[str, Any]) -> str:
 
 def printed_title(title: str, names: Mapping[str, str]) -> str:
     """Puts the author's names into a title of the form `WHAT by LABEL: MODEL (LABEL=VALUE)`."""
-    named = [names.get(part, part) for part in _TITLE_PARTS.split(title)]
-    if named[1:2] == [" by "]:
-        named[2] = in_a_sentence(named[2])
-    return "".join(named)
+    parts = [names.get(part, part) for part in _TITLE_PARTS.split(title)]  # separators included
+    if len(parts) > 1 and parts[1] == " by ":
+        parts[2] = in_a_sentence(parts[2])
+    return "".join(parts)
 
 
 def printed(text: Any, names: Mapping[str, str]) -> str:
-    """Returns the author's name for `text`, or else renames each of its comma-separated parts."""
+    """Returns the author's name for `text`, or else renames the words in `a, label=value`."""
     if str(text) in names:
         return names[str(text)]
-    parts = (part.split("=", 1) for part in str(text).split(", "))
-    return ", ".join("=".join(names.get(word, word) for word in words) for words in parts)
+    parts = []
+    for part in str(text).split(", "):
+        words = [names.get(word, word) for word in part.split("=", 1)]
+        parts.append("=".join(words))
+    return ", ".join(parts)
 
 
 def renamable(text: Any) -> set[str]:
@@ -100,18 +115,27 @@ def renamable(text: Any) -> set[str]:
 
 
 def assign_styles(plots: Sequence[SeriesStyle], names: Mapping[str, str]) -> None:
-    """Gives each series one style for all plots.
+    """Gives each series one style for all plots. Those that the author named choose first.
 
     Series that share a plot get different colours, unless there are more than the palette has.
     """
-    slots, uses = dict(_FIXED), Counter[int]()
-    series = dict.fromkeys(name for styles in plots for name in styles.series)
-    for name in [*(name for name in names if name in series), *series]:
-        if name not in slots:
-            beside = [other for styles in plots if name in styles.series for other in styles.series]
-            taken = {slots[other] for other in beside if other in slots}
-            free = [slot for slot in range(len(taken) + len(_PALETTE)) if slot not in taken]
-            slots[name] = min(free, key=lambda slot: (slot // len(_PALETTE), uses[slot], slot))
-            uses[slots[name]] += 1
+    slots = dict(_FIXED_SLOTS)
+    uses = Counter[int]()
+    all_series = dict.fromkeys(name for styles in plots for name in styles.series)
+    named_series = [name for name in names if name in all_series]
+
+    for name in [*named_series, *all_series]:
+        if name in slots:
+            continue
+        taken: set[int] = set()
+        for styles in plots:
+            if name in styles.series:
+                taken |= {slots[other] for other in styles.series if other in slots}
+        free = [slot for slot in range(len(taken) + len(_PALETTE)) if slot not in taken]
+        # A slot beyond the palette repeats a colour, so it is the last choice.
+        slots[name] = min(free, key=lambda slot: (slot // len(_PALETTE), uses[slot], slot))
+        uses[slots[name]] += 1
+
     for styles in plots:
-        styles.slots, styles.names = slots, {**names, **styles.names}
+        styles.slots = slots
+        styles.names = {**names, **styles.names}

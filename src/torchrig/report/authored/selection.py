@@ -1,4 +1,9 @@
-"""Selects the rows for an author's figure or table. Each of its points needs exactly one row."""
+"""Selects the rows for an author's figure or table.
+
+The labels that a figure or table lays out, such as its `series` and its `x`, are its axes. A point
+has one value for each axis, and needs exactly one row. A selection that is ambiguous, or that
+silently leaves something out, is refused.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -7,16 +12,19 @@ from typing import Any
 
 from torchrig.core import formatting
 from torchrig.core.errors import RigError, nearest
-from torchrig.core.record import IMPOSSIBLE, Row, doubt
+from torchrig.core.record import IMPOSSIBLE, Record, Row, doubt
 from torchrig.report import headers, style
 from torchrig.report.ranking import interval_ends
 from torchrig.report.results.records import (
     Results,
-    all_hardware,
     device_label,
     distinct,
+    entry_name,
+    hardware,
     is_exactly,
     is_typed_as,
+    label_names,
+    labelled,
     lost_points,
     with_distinct_labels,
 )
@@ -24,7 +32,8 @@ from torchrig.report.tables import setup
 
 Spec = Mapping[str, Any]
 Point = tuple[Any, ...]  # a value for each axis
-_MOST_LISTED = 12
+_MOST_LISTED = 12  # values of a label, in an error message
+_MOST_ABSENT = 4  # jobs without a result that a caption or a message names
 
 
 class SpecError(RigError):
@@ -45,6 +54,7 @@ class RowSelector:
 
     @property
     def names(self) -> dict[str, str]:
+        """The study's printed names, overridden by those of this figure or table."""
         return {**self.results.presentation.get("names", {}), **self.spec["names"]}
 
     def printed(self, value: Any) -> str:
@@ -61,21 +71,48 @@ class RowSelector:
 
     def points(self, metric: str, axes: Sequence[str]) -> dict[Point, Row]:
         """Returns each point's row in the author's order, divided by any baseline."""
-        points = self._one_each(metric, axes, self.spec["where"])
-        self._require_all_that_is_listed(metric)
+        points = self._row_per_point(metric, axes, self.spec["where"])
+        self._require_listed_values(metric)
         self._require_devices_apart(list(points.values()), axes)
-        if len(units := distinct(row["unit"] for row in points.values())) > 1:
+        units = distinct(row["unit"] for row in points.values())
+        if len(units) > 1:
             raise SpecError(
                 f"{metric} has the units {' and '.join(units)}. Choose one with `where`."
             )
+
         if self.spec["baseline"]:
-            points = self._over_baseline(points, metric, axes)
+            points = self._divide_by_baseline(points, metric, axes)
         return {point: points[point] for point in self.in_order(points, axes)}
 
-    def in_order(self, keys: Iterable[Point], axes: Sequence[str]) -> list[Point]:
-        keys = distinct(keys)
-        places = [self._places(axis, [key[at] for key in keys]) for at, axis in enumerate(axes)]
-        return sorted(keys, key=lambda key: [*map(list.index, places, key)])
+    def in_order(self, points: Iterable[Point], axes: Sequence[str]) -> list[Point]:
+        """Returns the distinct points, sorted by the first axis, then by the second, and so on."""
+        points = distinct(points)
+        orders = []
+        for index, axis in enumerate(axes):
+            orders.append(self.ordered_values(axis, [point[index] for point in points]))
+
+        def positions(point: Point) -> list[int]:
+            return [order.index(value) for order, value in zip(orders, point, strict=True)]
+
+        return sorted(points, key=positions)
+
+    def ordered_values(self, axis: str, values: list[Any]) -> list[Any]:
+        """Returns an axis's distinct values in the author's order.
+
+        The values that `where` lists, or else `names`, come first and in that order. Of the rest,
+        numbers ascend, and text keeps the order in which it ran.
+        """
+        values = distinct(values)
+        if all(isinstance(value, int | float) for value in values):
+            values.sort()
+
+        authors_order = self.spec["where"].get(axis)
+        if not isinstance(authors_order, list):
+            authors_order = [*self.spec["names"], *self.names]
+        leading = []
+        for word in authors_order:
+            leading += [value for value in values if is_typed_as(value, word)]
+        return distinct([*leading, *values])
 
     def captions(
         self, finding: str, rows: Sequence[Row], notes: Sequence[str] = ()
@@ -84,27 +121,26 @@ class RowSelector:
 
         Each is the author's text or else `finding`, followed by the caveats that always apply.
         """
-        said = [self.spec["caption"] or finding, *notes, *setup.peak_sentences(rows)]
+        sentences = [self.spec["caption"] or finding, *notes, *setup.peak_sentences(rows)]
         if self.spec["baseline"]:
             values = ", ".join(map(self.printed, self.spec["baseline"].values()))
-            said.append(f"Relative to {values}, with both sides' intervals combined.")
-        if absent := self._absent():
-            said.append(f"Left out: {', '.join(absent[:4])}{' and more' if absent[4:] else ''}.")
+            sentences.append(f"Relative to {values}, with both sides' intervals combined.")
+        absent = self._absent_jobs()
+        if absent:
+            more = " and more" if len(absent) > _MOST_ABSENT else ""
+            sentences.append(f"Left out: {', '.join(absent[:_MOST_ABSENT])}{more}.")
         if any(doubt(row, (IMPOSSIBLE,)) for row in rows):
-            said.append("A value here is impossible, and the report says why.")
+            sentences.append("A value here is impossible, and the report says why.")
+        text = " ".join(map(_end_sentence, sentences))
+
         records = [self.results.reported[key] for key in distinct(row["job"] for row in rows)]
-        text = " ".join(text if text.endswith((".", "?", "!")) else f"{text}." for text in said)
-        hardware = "; ".join(_hardware(records, rows))
-        return setup.captions(text, rows, hardware, setup.main_hardware(self.results))
+        hardware_names = "; ".join(_hardware(records, rows))
+        return setup.captions(text, rows, hardware_names, setup.main_hardware(self.results))
 
     def lost_points(self) -> list[dict[str, Any]]:
         """Returns the sweep points that `where` selects, but whose jobs gave no result."""
-        entries = self.results.entries()
-        jobs = [
-            found for name in self.spec["experiment"] for found in entries.get(name, {}).values()
-        ]
         points = []
-        for point in lost_points(jobs):
+        for point in lost_points(record for _, record in self._jobs()):
             where = {name: wanted for name, wanted in self.spec["where"].items() if name in point}
             if _where([{"labels": point}], where):  # type: ignore[typeddict-item]
                 points.append(point)
@@ -116,169 +152,194 @@ class RowSelector:
     def shared_labels(self, *metrics: str) -> list[str]:
         """Returns the labels that every selected row of these metrics has."""
         rows = _where([row for row in self._rows() if row["metric"] in metrics], self.spec["where"])
-        names = distinct(name for row in rows for name in row["labels"])
-        return [name for name in names if all(name in row["labels"] for row in rows)]
+        return [name for name in label_names(rows) if all(name in row["labels"] for row in rows)]
+
+    def _jobs(self) -> list[tuple[str, Record]]:
+        """Returns the key and the record of each job of the specification's experiments."""
+        entries = self.results.entries()
+        jobs: list[tuple[str, Record]] = []
+        for name in self.spec["experiment"]:
+            jobs += entries.get(name, {}).items()
+        return jobs
 
     def _rows(self) -> list[Row]:
-        """Returns the rows of jobs that passed their checks, with the added label `experiment`."""
-        rows: list[Any] = []
-        for name in self.spec["experiment"]:
-            keys = {id(found): key for key, found in self.results.entries().get(name, {}).items()}
-            rows += [
-                row | {"labels": {"experiment": name} | row["labels"], "job": keys[id(found)]}
-                for _, found, row in self.results.rows(name)
-                if found["status"] == "ok"
-            ]
+        """Returns the rows of the jobs that passed their checks.
+
+        Each row gains the label `experiment`, and the field `job` with its job's key.
+        """
+        rows = []
+        for key, record in self._jobs():
+            if record["status"] == "ok":
+                for row in labelled(record, "rows"):
+                    labels = {"experiment": entry_name(key)} | row["labels"]
+                    rows.append(row | {"labels": labels, "job": key})
         return rows
 
-    def _absent(self) -> list[str]:
-        statuses = {"failed": "failed a check", "skipped": "skipped", "crashed": "crashed"}
+    def _absent_jobs(self) -> list[str]:
+        """Names the jobs that gave no result, each with its reason."""
+        reasons = {"failed": "failed a check", "skipped": "skipped", "crashed": "crashed"}
         return [
-            f"{key} ({statuses[found['status']]})"
-            for name in self.spec["experiment"]
-            for key, found in self.results.entries().get(name, {}).items()
-            if found["status"] != "ok"
+            f"{key} ({reasons[record['status']]})"
+            for key, record in self._jobs()
+            if record["status"] != "ok"
         ]
 
-    def _one_each(self, metric: str, axes: Sequence[str], where: Spec) -> dict[Point, Row]:
-        named = [row for row in self._rows() if row["metric"] == metric]
-        picked = [row for row in _where(named, where) if all(a in row["labels"] for a in axes)]
-        if not picked and (absent := self._absent()):
-            raise NoResultError(f"it has no rows from {', '.join(absent[:4])}")
-        if not named:
+    def _row_per_point(self, metric: str, axes: Sequence[str], where: Spec) -> dict[Point, Row]:
+        """Maps each point to its row, and raises if a point has several."""
+        rows_by_point = defaultdict(list)
+        for row in with_distinct_labels(self._select(metric, axes, where)):
+            point = tuple(row["labels"][axis] for axis in axes)
+            rows_by_point[point].append(row)
+
+        for point, rows in rows_by_point.items():
+            if len(rows) > 1:
+                labels = dict(zip(axes, point, strict=True))
+                place = formatting.label_text(labels) or "the only point"
+                raise SpecError(
+                    f"{len(rows)} {metric} rows fall on {place}. Choose with `where`, or put a"
+                    f" label on an axis. They differ in {_describe_labels(rows, only_varied=True)}."
+                )
+        return {point: rows[0] for point, rows in rows_by_point.items()}
+
+    def _select(self, metric: str, axes: Sequence[str], where: Spec) -> list[Row]:
+        """Returns the metric's rows that match `where` and have all axes, or raises if none do."""
+        metric_rows = [row for row in self._rows() if row["metric"] == metric]
+        selected = [row for row in _where(metric_rows, where) if row["labels"].keys() >= set(axes)]
+        if selected:
+            return selected
+
+        absent = self._absent_jobs()
+        if absent:
+            raise NoResultError(f"it has no rows from {', '.join(absent[:_MOST_ABSENT])}")
+        if not metric_rows:
             metrics = distinct(row["metric"] for row in self._rows())
             hint = (
                 nearest(metric, metrics) if len(metrics) <= 24 else f"Valid: {', '.join(metrics)}."
             )
             raise SpecError(f"no row has the metric {metric!r}. {hint}")
-        if not picked:
-            wanted = [*(f"{name}={value}" for name, value in where.items()), *axes]
-            raise SpecError(
-                f"no {metric} row has {', '.join(wanted)}. The labels are {_listed(named)}."
-            )
-        by_point = defaultdict(list)
-        for row in with_distinct_labels(picked):
-            by_point[tuple(row["labels"][axis] for axis in axes)].append(row)
-        for point, rows in by_point.items():
-            if len(rows) > 1:
-                place = (
-                    formatting.label_text(dict(zip(axes, point, strict=True))) or "the only point"
-                )
-                raise SpecError(
-                    f"{len(rows)} {metric} rows fall on {place}. Choose with `where`, or put a"
-                    f" label on an axis. They differ in {_listed(rows, only_varied=True)}."
-                )
-        return {point: rows[0] for point, rows in by_point.items()}
+        conditions = [f"{name}={value}" for name, value in where.items()]
+        raise SpecError(
+            f"no {metric} row has {', '.join([*conditions, *axes])}."
+            f" The labels are {_describe_labels(metric_rows)}."
+        )
 
-    def _require_all_that_is_listed(self, metric: str) -> None:
+    def _require_listed_values(self, metric: str) -> None:
         """Raises if a listed value selects no row, so that a typo cannot silently drop a series."""
+        if self._absent_jobs():  # the value may be that of a job that gave no result
+            return
         metrics = self.spec.get("metrics") or [metric]
-        named = [row for row in self._rows() if row["metric"] in metrics]
-        picked = _where(named, self.spec["where"])
-        lists = {"experiment": self.spec["experiment"], **self.spec["where"]}
-        for name, values in lists.items():
-            if not isinstance(values, list) or len(values) < 2 or self._absent():
+        metric_rows = [row for row in self._rows() if row["metric"] in metrics]
+        selected = _where(metric_rows, self.spec["where"])
+        conditions = {"experiment": self.spec["experiment"], **self.spec["where"]}
+        for name, values in conditions.items():
+            if not isinstance(values, list) or len(values) < 2:
                 continue
             for value in values:
-                if value is not None and not _where(picked, {name: value}):
+                if value is not None and not _where(selected, {name: value}):
                     raise SpecError(
                         f"it picks no {' or '.join(metrics)} row with {name}={value}."
-                        f" The labels are {_listed(named)}."
+                        f" The labels are {_describe_labels(metric_rows)}."
                     )
 
     def _require_devices_apart(self, rows: list[Row], axes: Sequence[str]) -> None:
         """Raises if rows from CPU ranks and from GPUs would be drawn as one series."""
         for label in distinct(device_label(self.results.reported[row["job"]]) for row in rows):
-            kinds = distinct(row["labels"][label] for row in rows if label in row["labels"])
-            if len(kinds) > 1 and label not in axes:
+            devices = distinct(row["labels"][label] for row in rows if label in row["labels"])
+            if len(devices) > 1 and label not in axes:
                 raise SpecError(
-                    f"its rows ran on {' and '.join(kinds)}. Choose one with `where`, or put the"
+                    f"its rows ran on {' and '.join(devices)}. Choose one with `where`, or put the"
                     f" label `{label}` on an axis."
                 )
 
-    def _over_baseline(
+    def _divide_by_baseline(
         self, points: dict[Point, Row], metric: str, axes: Sequence[str]
     ) -> dict[Point, Row]:
+        """Divides each row by the baseline's row that agrees with it on the remaining axes."""
         baseline = self.spec["baseline"]
-        shared = [axis for axis in axes if axis not in baseline]
-        bases = self._one_each(metric, shared, {**self.spec["where"], **baseline})
-        divided = {}
+        shared_axes = [axis for axis in axes if axis not in baseline]
+        baseline_rows = self._row_per_point(metric, shared_axes, {**self.spec["where"], **baseline})
+
+        ratios = {}
         for point, row in points.items():
-            place = {axis: row["labels"][axis] for axis in shared}
-            if (base := bases.get(tuple(place.values()))) is None:
-                where = formatting.label_text(place)
-                missing = f"{formatting.label_text(baseline)} has no {metric} at {where}"
-                if self._absent():
-                    raise NoResultError(f"its baseline {missing}")
-                raise SpecError(f"the baseline {missing}. Leave that point out, with `where`.")
-            divided[point] = _ratio(row, base)
-        return divided
-
-    def _places(self, axis: str, values: list[Any]) -> list[Any]:
-        """Orders an axis's values.
-
-        Numbers ascend. Text follows `where`, then `names`, then run order.
-        """
-        values = distinct(values)
-        if all(isinstance(value, int | float) for value in values):
-            values.sort()
-        listed = self.spec["where"].get(axis)
-        typed = listed if isinstance(listed, list) else [*self.spec["names"], *self.names]
-        first = [value for word in typed for value in values if is_typed_as(value, word)]
-        return distinct([*first, *values])
+            shared_labels = {axis: row["labels"][axis] for axis in shared_axes}
+            baseline_row = baseline_rows.get(tuple(shared_labels.values()))
+            if baseline_row is None:
+                place = formatting.label_text(shared_labels)
+                problem = f"{formatting.label_text(baseline)} has no {metric} at {place}"
+                if self._absent_jobs():
+                    raise NoResultError(f"its baseline {problem}")
+                raise SpecError(f"the baseline {problem}. Leave that point out, with `where`.")
+            ratios[point] = _ratio(row, baseline_row)
+        return ratios
 
 
 def _where(rows: list[Row], where: Spec) -> list[Row]:
+    """Keeps the rows that match `where`, which gives each label a value or a list of values."""
     for name, wanted in where.items():
-        kept: list[Row] = []
-        for value in wanted if isinstance(wanted, list) else [wanted]:
-            if value is None:
-                kept += [row for row in rows if name not in row["labels"]]
-                continue
-            alike = [row for row in rows if is_typed_as(row["labels"].get(name), value)]
-            # `layer: 1` and `layer: "1"` may both be there.
-            kept += [row for row in alike if is_exactly(row["labels"], {name: value})] or alike
-        rows = list({id(row): row for row in kept}.values())
+        values = wanted if isinstance(wanted, list) else [wanted]
+        matching: dict[int, Row] = {}  # by id, because two spellings of a value select the same row
+        for value in values:
+            matching |= {id(row): row for row in _rows_labelled(rows, name, value)}
+        rows = list(matching.values())
     return rows
 
 
-def _listed(rows: Sequence[Row], *, only_varied: bool = False) -> str:
-    said = []
-    for name in distinct(name for row in rows for name in row["labels"]):
+def _rows_labelled(rows: list[Row], name: str, value: Any) -> list[Row]:
+    """Returns the rows whose label has this value. None selects the rows without the label."""
+    if value is None:
+        return [row for row in rows if name not in row["labels"]]
+    alike = [row for row in rows if is_typed_as(row["labels"].get(name), value)]
+    # `layer: 1` and `layer: "1"` may both be there.
+    exact = [row for row in alike if is_exactly(row["labels"], {name: value})]
+    return exact or alike
+
+
+def _describe_labels(rows: Sequence[Row], *, only_varied: bool = False) -> str:
+    """Lists the rows' labels and values for an error message: `model (a, b); batch (8)`."""
+    descriptions = []
+    for name in label_names(rows):
         values = distinct(str(row["labels"].get(name, "null")) for row in rows)
-        if len(values) > 1 or not (only_varied or name == "experiment"):
-            more = ", ..." if values[_MOST_LISTED:] else ""
-            said.append(f"{name} ({', '.join(values[:_MOST_LISTED])}{more})")
-    return "; ".join(said) or "none"
+        if len(values) == 1 and (only_varied or name == "experiment"):
+            continue
+        more = ", ..." if len(values) > _MOST_LISTED else ""
+        descriptions.append(f"{name} ({', '.join(values[:_MOST_LISTED])}{more})")
+    return "; ".join(descriptions) or "none"
 
 
-def _hardware(records: list[Any], rows: Sequence[Row]) -> list[str]:
-    """Names the hardware of `rows`.
-
-    Of a job on two types of device, only the one they ran on counts.
-    """
-    narrowed = []
-    for found in records:
-        parts = found["environment"].get("parts", [])
-        used = {row["labels"].get(device_label(found) or "") for row in rows}
-        parts = [part for part in parts if part.get("device") in used] or parts
-        narrowed.append(found | {"environment": found["environment"] | {"parts": parts}})
-    return all_hardware(narrowed)
+def _end_sentence(text: str) -> str:
+    return text if text.endswith((".", "?", "!")) else f"{text}."
 
 
-def _ratio(row: Row, base: Row) -> Row:
+def _hardware(records: list[Record], rows: Sequence[Row]) -> list[str]:
+    """Names the hardware of `rows`. If a job used two types of device, only theirs is named."""
+    names = []
+    for record in records:
+        environment = record["environment"]
+        parts = environment.get("parts", [])
+        label = device_label(record) or ""
+        devices = {row["labels"].get(label) for row in rows}
+        used_parts = [part for part in parts if part.get("device") in devices]
+        names += [hardware(environment, part) for part in used_parts or parts]
+    return distinct(names)
+
+
+def _ratio(row: Row, baseline: Row) -> Row:
     """Divides a row by its baseline.
 
     The interval spans the ratios of all bounds, so it is conservative.
     """
     ratio: Any = {"unit": "x", "value": None, "low": None, "high": None, "discrete": False}
-    ratio["warnings"] = [*row.get("warnings", []), *base.get("warnings", [])]
-    if row["labels"] == base["labels"] and row["value"]:
+    ratio["warnings"] = [*row.get("warnings", []), *baseline.get("warnings", [])]
+    if row["labels"] == baseline["labels"] and row["value"]:
         ratio["value"] = 1.0
-    elif row["value"] is not None and base["value"]:
-        ratio["value"] = row["value"] / base["value"]
-        tops, bottoms = interval_ends(row), interval_ends(base)
-        if bottoms[0] * bottoms[1] > 0 and len({*tops}) + len({*bottoms}) > 2:
-            ratios = [top / bottom for top in tops for bottom in bottoms]
-            ratio |= {"low": min(ratios), "high": max(ratios)}
+    elif row["value"] is not None and baseline["value"]:
+        ratio["value"] = row["value"] / baseline["value"]
+        low, high = interval_ends(row)
+        baseline_low, baseline_high = interval_ends(baseline)
+        has_interval = low != high or baseline_low != baseline_high
+        baseline_excludes_zero = baseline_low * baseline_high > 0
+        if has_interval and baseline_excludes_zero:
+            bounds = [low / baseline_low, low / baseline_high]
+            bounds += [high / baseline_low, high / baseline_high]
+            ratio |= {"low": min(bounds), "high": max(bounds)}
     return row | ratio

@@ -1,4 +1,9 @@
-"""Plots for any experiment or sweep, chosen from its rows' labels."""
+"""Plots for any experiment or sweep, chosen from its rows' labels.
+
+Rows with the same metric, unit and label names share a plot. If a numeric label varies among them,
+it becomes the x axis of a line plot, and the other labels that vary name the lines. Otherwise each
+row gets a bar.
+"""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,17 +19,24 @@ from torchrig.report.results import frames
 from torchrig.report.results.records import distinct, with_distinct_labels
 from torchrig.report.style import series_name
 
-MOST_PLOTS, MOST_SERIES, MOST_BARS = 16, 8, 24
+MOST_SENTENCES = 6
+MOST_PLOTS = 16
+MOST_SERIES = 8
+MOST_BARS = 24
 
 
 def view(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels] = ()) -> Iterator[Item]:
+    """Yields sentences and plots about the rows.
+
+    `swept` names the labels of a sweep, and `lost` are the sweep's points that gave no result.
+    """
     frame = frames.of_rows(with_distinct_labels(rows))
     label_sets = frame[frames.ROW].map(lambda row: tuple(sorted(row["labels"])))
     grouped = frame.groupby([frame["metric"], frame["unit"], label_sets], sort=False)
     groups = [frames.rows_of(group) for _, group in grouped]
     groups.sort(key=_plot_order)
-    yield from distinct(_sentence(own) for own in groups[:6])
-    yield from (_plot(own, swept, lost) for own in groups[:MOST_PLOTS])
+    yield from distinct(_sentence(group) for group in groups[:MOST_SENTENCES])
+    yield from (_plot(group, swept, lost) for group in groups[:MOST_PLOTS])
     if len(groups) > MOST_PLOTS:
         yield (
             f"The first {MOST_PLOTS} of {len(groups)} metrics are plotted. The tables hold them"
@@ -39,22 +51,26 @@ def _plot_order(rows: Sequence[Row]) -> tuple[bool, bool]:
 
 
 def _sentence(rows: Sequence[Row]) -> str:
-    metric = headers.phrase(rows[0]["metric"])
-    known = [row for row in rows if row["value"] is not None]
+    """States the value, or the range of values, of rows that share a metric."""
+    subject = headers.phrase(rows[0]["metric"])
     if len(rows) == 1:
-        return f"{metric} is {_with_labels(rows[0])}."
-    if not known:
-        return f"{metric} is NaN or infinite in all {len(rows)} rows."
-    least, most = (pick(known, key=lambda row: row["value"]) for pick in (min, max))
-    if len(known) < len(rows):
-        lost = next(row for row in rows if row["value"] is None)
-        metric = f"{metric} is {_with_labels(lost)}. Where it is finite, it"
+        return f"{subject} is {_describe_row(rows[0])}."
+
+    finite = [row for row in rows if row["value"] is not None]
+    not_finite = [row for row in rows if row["value"] is None]
+    if not finite:
+        return f"{subject} is NaN or infinite in all {len(rows)} rows."
+    if not_finite:
+        subject = f"{subject} is {_describe_row(not_finite[0])}. Where it is finite, it"
+
+    least = min(finite, key=lambda row: row["value"])
+    most = max(finite, key=lambda row: row["value"])
     if least["value"] == most["value"]:
-        return f"{metric} is {formatting.quantity(least)} in all {len(known)} rows."
-    return f"{metric} runs from {_with_labels(least)} to {_with_labels(most)}."
+        return f"{subject} is {formatting.quantity(least)} in all {len(finite)} rows."
+    return f"{subject} runs from {_describe_row(least)} to {_describe_row(most)}."
 
 
-def _with_labels(row: Row) -> str:
+def _describe_row(row: Row) -> str:
     text = formatting.quantity(row)
     if "verdict" in row:
         text += f", {row['verdict']}"
@@ -64,29 +80,32 @@ def _with_labels(row: Row) -> str:
 
 
 def _plot(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels]) -> Plot:
+    """Chooses between lines and bars for rows that share a metric."""
     labels = frames.label_texts(rows)
-    counts = labels.nunique()
-    varied = _without_redundant(labels, [name for name in labels.columns if counts[name] > 1])
-    axes = [
-        name for name in varied if _is_quantity(name, rows) and (name in swept or counts[name] > 2)
-    ]
-    if not axes:
+    value_counts = labels.nunique()
+    varied = _drop_redundant(labels, [name for name in labels.columns if value_counts[name] > 1])
+
+    numeric = [name for name in varied if _is_quantity(name, rows)]
+    x_candidates = [name for name in numeric if name in swept or value_counts[name] > 2]
+    if not x_candidates:
         return _bars(rows, varied or list(labels.columns))
-    x = max(axes, key=lambda name: (name in swept, counts[name]))
+
+    x = max(x_candidates, key=lambda name: (name in swept, value_counts[name]))
     series = [name for name in varied if name != x and not _follows(labels, name, x, rows)]
     if series and len(labels.drop_duplicates(series)) == len(rows):  # no line would have two points
         return _bars(rows, varied)
     return _lines(rows, x, series, lost)
 
 
-def _without_redundant(labels: pd.DataFrame, names: list[str]) -> list[str]:
-    """Drops a label such as `sweep_model` if it only repeats `model`."""
-    kept: list[str] = []
-    for name in sorted(names, key=lambda name: name.startswith("sweep_")):
-        repeats = name.startswith("sweep_") and name.removeprefix("sweep_") in kept
-        if not (repeats and _determines(labels, name.removeprefix("sweep_"), name)):
-            kept.append(name)
-    return [name for name in names if name in kept]
+def _drop_redundant(labels: pd.DataFrame, names: list[str]) -> list[str]:
+    """Drops a label such as `sweep_model` from `names` if it only repeats `model`."""
+    needed = [name for name in names if not name.startswith("sweep_")]
+    for name in names:
+        if name.startswith("sweep_"):
+            original = name.removeprefix("sweep_")
+            if not (original in needed and _determines(labels, original, name)):
+                needed.append(name)
+    return [name for name in names if name in needed]
 
 
 def _determines(labels: pd.DataFrame, one: str, other: str) -> bool:
@@ -103,43 +122,52 @@ def _follows(labels: pd.DataFrame, name: str, x: str, rows: Sequence[Row]) -> bo
 
 def _is_quantity(name: str, rows: Sequence[Row]) -> bool:
     """Whether a label can be an x axis: it must be numeric, and not the index of a rank."""
-    ours = "process_rank" if "process_rank" in rows[0]["labels"] else "rank"
     values = [row["labels"][name] for row in rows]
     if not all(type(value) in (int, float) for value in values):
         return False
-    return name != ours or set(values) != set(range(len(set(values))))
+    # Where the user has a `rank` of their own, such as LoRA's, the process's is `process_rank`.
+    rank_label = "process_rank" if "process_rank" in rows[0]["labels"] else "rank"
+    counts_from_zero = set(values) == set(range(len(set(values))))
+    return not (name == rank_label and counts_from_zero)
 
 
 def _bars(rows: Sequence[Row], names: list[str]) -> Plot:
-    metric, caption = rows[0]["metric"], _sentence(rows)
-    texts = [name for name in names if isinstance(rows[0]["labels"][name], str)]
-    coloured = next((name for name in ("model", "variant", "dtype", *texts) if name in texts), None)
+    """Plots a bar for each row, named by the labels `names`."""
+    metric = rows[0]["metric"]
+    caption = _sentence(rows)
     if len(rows) > MOST_BARS:
         caption += f" The first {MOST_BARS} of {len(rows)} rows are shown."
+
+    text_labels = [name for name in names if isinstance(rows[0]["labels"][name], str)]
+    preferred = [name for name in ("model", "variant", "dtype") if name in text_labels]
+    colour_labels = preferred or text_labels
     return plots.bars(
-        metric,
-        caption,
-        rows[:MOST_BARS],
-        lambda labels: series_name(names, labels) or headers.title(metric),
-        headers.title(metric),
-        colour=lambda labels: labels[coloured] if coloured else "",
+        name=metric,
+        caption=caption,
+        rows=rows[:MOST_BARS],
+        label=lambda labels: series_name(names, labels) or headers.title(metric),
+        axis=headers.title(metric),
+        colour=lambda labels: labels[colour_labels[0]] if colour_labels else "",
         baseline=_baseline(rows),
     )
 
 
 def _lines(rows: Sequence[Row], x: str, names: list[str], lost: Sequence[Labels]) -> Plot:
-    metric, caption, name_of = rows[0]["metric"], _sentence(rows), partial(series_name, names)
-    series = distinct(name_of(row["labels"]) for row in rows)
+    """Plots a line over the label `x` for each combination of the labels `names`."""
+    metric = rows[0]["metric"]
+    caption = _sentence(rows)
+    name_series = partial(series_name, names)
+    series = distinct(name_series(row["labels"]) for row in rows)
     if len(series) > MOST_SERIES:
         caption += f" The first {MOST_SERIES} of {len(series)} series are shown."
-    shown = [row for row in rows if name_of(row["labels"]) in series[:MOST_SERIES]]
+
     return plots.lines(
-        metric,
-        caption,
-        shown,
-        x,
-        name_of,
-        headers.title(metric),
+        name=metric,
+        caption=caption,
+        rows=[row for row in rows if name_series(row["labels"]) in series[:MOST_SERIES]],
+        x=x,
+        series=name_series,
+        axis=headers.title(metric),
         baseline=_baseline(rows),
         title=f"{headers.title(metric)} by {x}",
         lost=lost,
@@ -147,4 +175,5 @@ def _lines(rows: Sequence[Row], x: str, names: list[str], lost: Sequence[Labels]
 
 
 def _baseline(rows: Sequence[Row]) -> float | None:
+    """Returns where to draw the baseline: at 1 for ratios, and nowhere for other rows."""
     return 1.0 if rows[0]["unit"] == "x" else None

@@ -5,7 +5,7 @@ import itertools
 import math
 import textwrap
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +17,9 @@ from torchrig.report.document import Plot
 from torchrig.report.figures.figure_labels import printable, short, shortened, wrapped
 from torchrig.report.style import SeriesStyle
 
-WIDTH_IN, WIDE_IN = 3.35, 6.9  # one column of a paper, and both
+WIDTH_IN = 3.35  # one column of a paper
+WIDE_IN = 6.9  # both columns
+LETTERS_PER_INCH = 15
 DPI = 240
 _STYLE = {
     "font.size": 7,
@@ -37,8 +39,9 @@ _ARROWS: dict[str | None, str] = {"higher": " ↑", "lower": " ↓"}
 _NOT_FINITE = {"nan": "NaN", "inf": "∞", "-inf": "−∞"}
 _DODGE = 0.014  # the share of the x axis by which overlapping series are shifted apart
 WHISKERS = {"linewidth": 0.7, "capsize": 1.5, "capthick": 0.7}
+BASELINE_STYLE = {"color": "black", "linewidth": 0.7, "linestyle": "--"}
 
-Named = Callable[[dict[str, Any]], Any]  # from a row's labels
+Named = Callable[[dict[str, Any]], Any]  # makes a name from a row's labels
 
 
 def render(plot: Plot, kind: str) -> bytes:
@@ -50,14 +53,18 @@ def render(plot: Plot, kind: str) -> bytes:
     import matplotlib.style
 
     width_in = WIDE_IN if plot.wide else WIDTH_IN
-    title = textwrap.wrap(short(plot.title, 150), int(15 * width_in)) if kind == "png" else []
+    title_lines = []
+    if kind == "png":
+        title_lines = textwrap.wrap(short(plot.title, 150), int(LETTERS_PER_INCH * width_in))
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "constrained_layout")
-        size = (width_in, plot.height_in + 0.15 * len(title))
+        size = (width_in, plot.height_in + 0.15 * len(title_lines))
         figure = matplotlib.figure.Figure(size, layout="constrained")
         plot.draw(figure.add_subplot())
-        if title:
-            figure.suptitle("\n".join(title), x=0.01, ha="left", fontsize=7.5, fontweight="bold")
+        if title_lines:
+            figure.suptitle(
+                "\n".join(title_lines), x=0.01, ha="left", fontsize=7.5, fontweight="bold"
+            )
         data = io.BytesIO()
         undated = {"CreationDate": None} if kind == "pdf" else {}
         figure.savefig(data, format=kind, dpi=DPI, metadata=undated)
@@ -80,28 +87,36 @@ def marked(name: str) -> dict[str, str]:
 def legend(
     axes: Any, handles: Sequence[Any] | None = None, names: Sequence[str] | None = None
 ) -> None:
+    """Puts a legend below the plot, in as many columns as fit."""
     if handles is None or names is None:
         handles, names = axes.get_legend_handles_labels()
     # matplotlib hides an entry whose name starts with an underscore.
-    shown = shortened([f" {name}" if name.startswith("_") else name for name in names], 58)
-    room = int(18.5 * axes.figure.get_figwidth())
-    columns = max(1, min(room // 15, room // (7 + max(map(len, shown), default=1))))
-    axes.figure.legend(handles, shown, loc="outside lower center", ncols=columns, columnspacing=1.2)
+    texts = shortened([f" {name}" if name.startswith("_") else name for name in names], 58)
+
+    letters_per_line = int(18.5 * axes.figure.get_figwidth())
+    longest_text = max(map(len, texts), default=1)
+    letters_per_entry = max(15, 7 + longest_text)  # the handle and the gap take 7
+    columns = max(1, letters_per_line // letters_per_entry)
+    axes.figure.legend(handles, texts, loc="outside lower center", ncols=columns, columnspacing=1.2)
 
 
 def log_axis(axis: Any, base: int = 10) -> None:
+    """Gives an axis a log scale, with ticks that are written as plain numbers."""
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    getattr(axis.axes, f"set_{axis.axis_name}scale")("log", base=base)
+    set_scale = getattr(axis.axes, f"set_{axis.axis_name}scale")
+    set_scale("log", base=base)
     low, high = sorted(axis.get_view_interval())
     if base == 2:
         axis.set_major_locator(LogLocator(2, numticks=6))
-    if base == 10 and high < 40 * low:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if high > 5 * low else range(1, 10)))
-    in_full = 1e3 if base == 10 and high > 1e8 * low else math.inf  # many long labels would overlap
+    if base == 10 and high < 40 * low:  # powers of ten alone would give too few ticks
+        multiples = (1, 2, 5) if high > 5 * low else range(1, 10)
+        axis.set_major_locator(LogLocator(subs=multiples))
+
+    use_exponents = base == 10 and high > 1e8 * low  # many long labels would overlap
 
     def label(value: float, _: Any) -> str:
-        if value > in_full:
+        if use_exponents and value > 1e3:
             return f"1e{math.log10(value):.0f}"
         return formatting.plain(value, 1) if value < 1e-3 else f"{value:,.7g}"
 
@@ -119,11 +134,14 @@ def value_axis(axis: Any, rows: Sequence[Measurement], divisor: float, scale: st
     values = [row["value"] for row in finite(rows)]
     if not values:
         return
-    if scale == "log" or (scale is None and min(values) > 0 and max(values) > 30 * min(values)):
+    is_wide = min(values) > 0 and max(values) > 30 * min(values)
+    if scale == "log" or (scale is None and is_wide):
         log_axis(axis)
         return
+
     if min(values) >= 0:
-        getattr(axis.axes, f"set_{axis.axis_name}lim")(0, 1.06 * axis.get_view_interval()[1])
+        set_limits = getattr(axis.axes, f"set_{axis.axis_name}lim")
+        set_limits(0, 1.06 * axis.get_view_interval()[1])
     if rows[0].get("discrete") and divisor == 1:
         axis.set_major_locator(MaxNLocator(5, integer=True))
     if 1e3 <= max(values) / divisor < 1e7:
@@ -136,7 +154,12 @@ def titled(name: str, unit: str, better: str | None = None) -> str:
 
 
 def title_of(what: str, rows: Sequence[Measurement]) -> str:
+    """Returns the title `what`, followed by the models that the rows are about."""
     models = [str(row["labels"]["model"]) for row in rows if "model" in row["labels"]]
+    return title_naming_models(what, models)
+
+
+def title_naming_models(what: str, models: Iterable[str]) -> str:
     models = list(dict.fromkeys(models))
     if len(models) > 3:
         return f"{what}: {', '.join(models[:2])} and {len(models) - 2} more models"
@@ -148,16 +171,16 @@ def finite(rows: Iterable[Measurement]) -> list[Measurement]:
 
 
 def not_finite(row: Measurement) -> str:
+    """Returns the text that stands in a plot for a value that cannot be drawn."""
     return "no result" if row.get("is_lost") else _NOT_FINITE[str(number(row))]
 
 
 def gaps_note(rows: Sequence[Measurement]) -> str:
-    """Returns a sentence on the NaN and infinite values, with a leading space, to append to a
-    caption.
-    """
-    if count := len(rows) - len(finite(rows)):
-        return f" {count} of {len(rows)} values are NaN or infinite, and are marked so."
-    return ""
+    """Returns a sentence about any NaN and infinite values. It starts with a space, to append."""
+    count = len(rows) - len(finite(rows))
+    if not count:
+        return ""
+    return f" {count} of {len(rows)} values are NaN or infinite, and are marked so."
 
 
 def heights(rows: Sequence[Measurement], divisor: float) -> list[float]:
@@ -173,14 +196,25 @@ def arms(rows: Sequence[Measurement], divisor: float = 1.0) -> list[list[float]]
             return 0
         return float(abs(row[end] - row["value"]) / divisor)
 
-    return [[arm(row, end) for row in rows] for end in ("low", "high")]
+    below = [arm(row, "low") for row in rows]
+    above = [arm(row, "high") for row in rows]
+    return [below, above]
 
 
 def mark_gap(axes: Any, x: float, text: str, colour: str, line: int = 0) -> None:
     """Marks a missing value above the plot. `line` stacks the marks of several series."""
-    place = {"xycoords": axes.get_xaxis_transform(), "textcoords": "offset points"}
-    style = {"color": colour, "ha": "center", "va": "bottom", "fontsize": 6, "fontweight": "bold"}
-    axes.annotate(text, (x, 1), (0, 1 + 7 * line), **place, **style)
+    axes.annotate(
+        text,
+        xy=(x, 1),
+        xycoords=axes.get_xaxis_transform(),
+        xytext=(0, 1 + 7 * line),
+        textcoords="offset points",
+        color=colour,
+        ha="center",
+        va="bottom",
+        fontsize=6,
+        fontweight="bold",
+    )
     axes.axvline(x, color=colour, linewidth=0.5, linestyle=":")
 
 
@@ -196,32 +230,41 @@ def bars(
     marks: tuple[str, Sequence[float | None]] | None = None,
     title: str | None = None,
 ) -> Plot:
-    """Plots a bar with its interval for each row. `marks` are the values that theory predicts."""
+    """Plots a horizontal bar with its interval for each row.
+
+    `label` names a bar, and bars for which `colour` gives the same name share a colour. `axis` is
+    the title of the value axis. `marks` is a legend's text, and each bar's predicted value.
+    """
     divisor, unit = formatting.scale_of(rows)
-    keys = [colour(row["labels"]) if colour else "" for row in rows]
-    styles, texts = SeriesStyle.of(keys), [label(row["labels"]) for row in rows]
-    styles.texts = [*texts, axis]
+    colour_names = [colour(row["labels"]) if colour else "" for row in rows]
+    bar_names = [label(row["labels"]) for row in rows]
+    styles = SeriesStyle.of(colour_names)
+    styles.texts = [*bar_names, axis]
 
     def draw(axes: Any) -> None:
-        places = range(len(rows))
+        positions = range(len(rows))
+        has_intervals = any(row.get("low") is not None for row in rows)
         axes.barh(
-            places,
+            positions,
             heights(rows, divisor),
-            0.68,
-            xerr=arms(rows, divisor) if any(row.get("low") is not None for row in rows) else None,
-            color=[styles.colour(key) for key in keys],
+            height=0.68,
+            xerr=arms(rows, divisor) if has_intervals else None,
+            color=[styles.colour(colour_name) for colour_name in colour_names],
             error_kw=WHISKERS,
         )
-        for place, row in enumerate(rows):
+        for y, row in enumerate(rows):
             if row["value"] is None:
-                axes.text(0, place, f" {not_finite(row)}", va="center", fontweight="bold")
+                axes.text(0, y, f" {not_finite(row)}", va="center", fontweight="bold")
         if baseline is not None:
-            axes.axvline(baseline / divisor, color="black", linewidth=0.7, linestyle="--")
+            axes.axvline(baseline / divisor, **BASELINE_STYLE)
         if marks:
-            known = [(x / divisor, y) for y, x in enumerate(marks[1]) if x is not None]
-            axes.plot(*zip(*known, strict=True), "kD", markerfacecolor="white", label=marks[0])
+            legend_text, predictions = marks
+            points = [(x / divisor, y) for y, x in enumerate(predictions) if x is not None]
+            axes.plot(*zip(*points, strict=True), "kD", markerfacecolor="white", label=legend_text)
             legend(axes)
-        axes.set_yticks(places, map(wrapped, shortened([*map(styles.printed, texts)], 56)))
+
+        tick_texts = shortened([styles.printed(bar_name) for bar_name in bar_names], 56)
+        axes.set_yticks(positions, map(wrapped, tick_texts))
         xlabel = titled(styles.printed(axis), unit, rows[0].get("better"))
         axes.set(xlabel=xlabel, ylim=(len(rows) - 0.4, -0.6))
         axes.locator_params(axis="x", nbins=5)
@@ -229,10 +272,17 @@ def bars(
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
 
-    step = 0.24 if any(len(printable(text)) > 30 for text in texts) else 0.17
-    height_in = (0.75 if marks else 0.55) + step * max(len(rows), 2)
-    title = title_of(title or axis, rows)
-    return Plot(name, caption + gaps_note(rows), draw, height_in, title, styles)
+    names_wrap = any(len(printable(bar_name)) > 30 for bar_name in bar_names)
+    bar_in = 0.24 if names_wrap else 0.17
+    margin_in = 0.75 if marks else 0.55
+    return Plot(
+        name=name,
+        caption=caption + gaps_note(rows),
+        draw=draw,
+        height_in=margin_in + bar_in * max(len(rows), 2),
+        title=title_of(title or axis, rows),
+        styles=styles,
+    )
 
 
 def lines(
@@ -250,83 +300,117 @@ def lines(
     joined: bool = True,
     lost: Sequence[Mapping[str, Any]] = (),
 ) -> Plot:
-    """Plots a line for each series over the numeric label `x`. A wide range gets a log axis.
+    """Plots a line for each series over the numeric label `x`.
 
+    `series` names a row's line. `axis` and `x_axis` are the titles of the y and the x axis.
+    `scales` has "linear" or "log" for x and for y, and by default a wide range gets a log axis.
     `lost` are the points of a sweep whose jobs gave no result. Lines are broken at them.
     """
     divisor, unit = formatting.scale_of(rows)
-    groups: dict[str, list[Measurement]] = {str(series(row["labels"])): [] for row in rows}
-    for row in rows:
-        groups[str(series(row["labels"]))].append(row)
-    breaks = {point[x] for point in lost if type(point.get(x)) in (int, float)}
-    for own in groups.values():
-        missing = breaks - {row["labels"][x] for row in own}
-        own += [{"value": None, "labels": {x: place}, "is_lost": True} for place in missing]
-        own.sort(key=lambda row: row["labels"][x])
-    styles, places = (
-        SeriesStyle.of(groups),
-        sorted({row["labels"][x] for row in rows} | breaks),
-    )
+    lost_xs = {point[x] for point in lost if type(point.get(x)) in (int, float)}
+    rows_by_series = _split_into_series(rows, x, series, lost_xs)
+    styles = SeriesStyle.of(rows_by_series)
     styles.texts = [axis]
-    is_wide = places[0] > 0 and places[-1] >= 4 * places[0]
-    is_log = scales[0] == "log" or (scales[0] is None and is_wide)
-    step = _DODGE if _intervals_overlap(rows, x) else 0
 
-    def beside(place: float, index: int) -> float:
-        shift = step * (index - (len(groups) - 1) / 2)
+    x_scale, y_scale = scales
+    xs = sorted({row["labels"][x] for row in rows} | lost_xs)
+    is_wide = xs[0] > 0 and xs[-1] >= 4 * xs[0]
+    is_log = x_scale == "log" or (x_scale is None and is_wide)
+    dodge = _DODGE if _intervals_overlap(rows, x) else 0
+
+    def dodged(value: float, series_index: int) -> float:
+        """Shifts an x a little, so that the series stand side by side around it."""
+        shift = dodge * (series_index - (len(rows_by_series) - 1) / 2)
         if is_log:
-            return float(place * (places[-1] / places[0]) ** shift)
-        return float(place + (places[-1] - places[0] or 1) * shift)
+            return float(value * (xs[-1] / xs[0]) ** shift)
+        return float(value + (xs[-1] - xs[0] or 1) * shift)
 
     def draw(axes: Any) -> None:
-        handles, marked_at = [], Counter[float]()
-        for index, (key, own) in enumerate(groups.items()):
-            xs = [beside(row["labels"][x], index) for row in own]
-            style = {
-                "color": styles.colour(key),
-                "marker": styles.marker(key),
-                "elinewidth": 0.7,
-            }
-            style["linestyle"] = "-" if joined else "none"
-            handles.append(axes.errorbar(xs, heights(own, divisor), arms(own, divisor), **style)[0])
-            for row in own:
-                if row["value"] is None:
-                    place = row["labels"][x]
-                    if not (row.get("is_lost") and marked_at[place]):
-                        mark_gap(axes, place, not_finite(row), styles.colour(key), marked_at[place])
-                    marked_at[place] += 1
+        handles = []
+        gaps_at = Counter[float]()
+        for index, (series_name, series_rows) in enumerate(rows_by_series.items()):
+            drawn = axes.errorbar(
+                [dodged(row["labels"][x], index) for row in series_rows],
+                heights(series_rows, divisor),
+                yerr=arms(series_rows, divisor),
+                color=styles.colour(series_name),
+                marker=styles.marker(series_name),
+                elinewidth=0.7,
+                linestyle="-" if joined else "none",
+            )
+            handles.append(drawn[0])
+            _mark_gaps(axes, series_rows, x, styles.colour(series_name), gaps_at)
         if baseline is not None:
-            axes.axhline(baseline / divisor, color="black", linewidth=0.7, linestyle="--")
+            axes.axhline(baseline / divisor, **BASELINE_STYLE)
+
         if is_log:
-            log_axis(axes.xaxis, 2 if places[0] >= 1 else 10)
-        if len(places) <= 7:
-            axes.set_xticks(places, _ticks(places, "B" if x == "bytes" else ""))
-        value_axis(axes.yaxis, rows, divisor, scales[1])
-        ylabel = titled(styles.printed(axis), unit, rows[0].get("better"))
-        axes.set(xlabel=short(styles.names.get(x) or x_axis or headers.title(x), 60), ylabel=ylabel)
+            log_axis(axes.xaxis, base=2 if xs[0] >= 1 else 10)
+        if len(xs) <= 7:
+            axes.set_xticks(xs, _tick_labels(xs, unit="B" if x == "bytes" else ""))
+        value_axis(axes.yaxis, rows, divisor, y_scale)
+        axes.set(
+            xlabel=short(styles.names.get(x) or x_axis or headers.title(x), 60),
+            ylabel=titled(styles.printed(axis), unit, rows[0].get("better")),
+        )
         axes.grid()
-        if any(groups):
-            legend(axes, handles, [styles.printed(key) for key in groups])
+        if any(rows_by_series):  # a single series may have no name
+            legend(axes, handles, list(map(styles.printed, rows_by_series)))
 
     title = title_of(title or f"{axis} by {headers.in_a_sentence(x_axis or x)}", rows)
     return Plot(name, caption + gaps_note(rows), draw, title=title, styles=styles)
 
 
+def _split_into_series(
+    rows: Sequence[Measurement], x: str, series: Named, lost_xs: set[float]
+) -> dict[str, list[Measurement]]:
+    """Returns each series' rows in the order of `x`, with a row without a value at each lost x."""
+    rows_by_series: dict[str, list[Measurement]] = {}
+    for row in rows:
+        rows_by_series.setdefault(str(series(row["labels"])), []).append(row)
+
+    for series_rows in rows_by_series.values():
+        for missing_x in lost_xs - {row["labels"][x] for row in series_rows}:
+            series_rows.append({"value": None, "labels": {x: missing_x}, "is_lost": True})
+        series_rows.sort(key=lambda row: row["labels"][x])
+    return rows_by_series
+
+
+def _mark_gaps(
+    axes: Any, rows: Sequence[Measurement], x: str, colour: str, gaps_at: Counter[float]
+) -> None:
+    """Marks one series' missing values. `gaps_at` counts the gaps of all series at each x."""
+    for row in rows:
+        if row["value"] is not None:
+            continue
+        position = row["labels"][x]
+        # A lost job leaves a gap in every series, and one mark is enough for them all.
+        if not (row.get("is_lost") and gaps_at[position]):
+            mark_gap(axes, position, not_finite(row), colour, line=gaps_at[position])
+        gaps_at[position] += 1
+
+
 def _intervals_overlap(rows: Sequence[Measurement], x: str) -> bool:
     """Whether two series overlap at some x, or come so near that one marker would hide another."""
     rows = finite(rows)
-    near = 0.03 * max((abs(row["value"]) for row in rows), default=0)
-    below, above = arms(rows)
-    spans = sorted(
-        (row["labels"][x], row["value"] - down, row["value"] + up)
-        for row, down, up in zip(rows, below, above, strict=True)
-    )
-    return any(a[0] == b[0] and b[1] <= a[2] + near for a, b in itertools.pairwise(spans))
+    marker_height = 0.03 * max((abs(row["value"]) for row in rows), default=0)
+    intervals_by_x = defaultdict(list)
+    for row, below, above in zip(rows, *arms(rows), strict=True):
+        intervals_by_x[row["labels"][x]].append((row["value"] - below, row["value"] + above))
+
+    for intervals in intervals_by_x.values():
+        for (_, lower_top), (upper_bottom, _) in itertools.pairwise(sorted(intervals)):
+            if upper_bottom <= lower_top + marker_height:
+                return True
+    return False
 
 
-def _ticks(places: Sequence[float], unit: str) -> list[str]:
+def _tick_labels(values: Sequence[float], unit: str) -> list[str]:
     """Returns tick labels with enough digits to be distinct."""
-    choices = [[f"{at:,.{digits}g}" for at in places] for digits in (7, 17)]
     if unit:
-        choices.insert(0, [formatting.amount(at, unit) for at in places])
-    return next((ticks for ticks in choices if len(set(ticks)) == len(ticks)), choices[-1])
+        amounts = [formatting.amount(value, unit) for value in values]
+        if len(set(amounts)) == len(values):
+            return amounts
+    rounded = [f"{value:,.7g}" for value in values]
+    if len(set(rounded)) == len(values):
+        return rounded
+    return [f"{value:,.17g}" for value in values]

@@ -10,6 +10,7 @@ from torchrig.core.files import digest
 from torchrig.core.record import Row
 from torchrig.report.document import Table
 
+# The LaTeX for each character that cannot be written as it is.
 _SPECIAL = {
     **{sign: f"\\{sign}" for sign in "_%&#${}"},
     **{sign: f"{{{sign}}}" for sign in "[]*"},  # after \\ these would start its options
@@ -24,18 +25,19 @@ _SPECIAL = {
     "µ": r"\ensuremath{\mu}",
     "×": r"\ensuremath{\times}",
     "…": r"\dots{}",
-    **dict(
-        zip(
-            "ßøØæÆłŁ",
-            (r"\ss{}", r"\o{}", r"\O{}", r"\ae{}", r"\AE{}", r"\l{}", r"\L{}"),
-            strict=True,
-        )
-    ),
+    "ß": r"\ss{}",
+    "ø": r"\o{}",
+    "Ø": r"\O{}",
+    "æ": r"\ae{}",
+    "Æ": r"\AE{}",
+    "ł": r"\l{}",
+    "Ł": r"\L{}",
 }
 _GREEK = {
     sign: unicodedata.name(sign).split()[-1].replace("LAMDA", "LAMBDA").lower()
     for sign in "αβγδεζηθικλμνξπρστυφχψω"
 }
+# The names of commands that need math mode.
 _MATH = {
     **_GREEK,
     **{sign: _GREEK[sign.lower()].capitalize() for sign in "ΓΔΘΛΞΠΣΥΦΨΩ"},
@@ -51,6 +53,7 @@ _SPECIAL |= dict(zip("ΑΒΕΖΗΙΚΜΝΟΡΤΧο", "ABEZHIKMNOPTXo", strict=Tr
 _SPECIAL |= {"°": r"\ensuremath{^\circ}", "−": r"\ensuremath{-}", "⁄": "/", "′": r"\ensuremath{'}"}
 _SPECIAL |= {"–": r"\textendash{}", "—": r"\textemdash{}", "§": r"\S{}", "©": r"\copyright{}"}
 _SPECIAL |= {"‘": "{`}", "’": "{'}", "“": "{``}", "”": "{''}", "œ": r"\oe{}", "ı": r"\i{}"}
+# LaTeX's accent command for each of Unicode's combining marks.
 _ACCENTS = dict(
     zip(
         "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327",
@@ -58,7 +61,9 @@ _ACCENTS = dict(
         strict=True,
     )
 )
-_NUMBER = re.compile(r"(?<![\w.-])(-?)(\d[\d,]*(?:\.\d+)?)(?:e(-?\d+))?(?!\w)")
+_NUMBER = re.compile(
+    r"(?<![\w.-])(?P<minus>-?)(?P<digits>\d[\d,]*(?:\.\d+)?)(?:e(?P<exponent>-?\d+))?(?!\w)"
+)
 _LOOKUP = r"""% \rig{KEY}: a number with its unit. \rigci{KEY}: the same with its 95% interval.
 % \rigvalue{KEY}: the bare number, in the record's own unit. An unknown KEY stops the build.
 \makeatletter
@@ -92,11 +97,13 @@ def text(plain: str) -> str:
 
     A character that its standard fonts lack is shown as its code point.
     """
-    escaped = "".join(map(_character, unicodedata.normalize("NFC", " ".join(plain.split()))))
-    return re.sub(r"-(?=-)", "-{}", escaped)
+    one_line = unicodedata.normalize("NFC", " ".join(plain.split()))
+    escaped = "".join(map(_escape_character, one_line))
+    return re.sub(r"-(?=-)", "-{}", escaped)  # LaTeX would join two hyphens into a dash
 
 
 def can_typeset(plain: str) -> bool:
+    """Whether `text` can show every character, without falling back to a code point."""
     return text(plain).count("{[}U+") == plain.count("[U+")
 
 
@@ -104,9 +111,10 @@ def figures(plain: str) -> str:
     """Escapes text as `text` does, and typesets its minus signs and powers of ten."""
 
     def typeset(match: re.Match[str]) -> str:
-        power = rf"\ensuremath{{\times 10^{{{match[3]}}}}}" if match[3] else ""
-        sign = r"\ensuremath{-}" if match[1] else ""
-        return sign + match[2] + power
+        sign = r"\ensuremath{-}" if match["minus"] else ""
+        exponent = match["exponent"]
+        power = rf"\ensuremath{{\times 10^{{{exponent}}}}}" if exponent else ""
+        return sign + match["digits"] + power
 
     return _NUMBER.sub(typeset, text(plain))
 
@@ -115,38 +123,45 @@ def tabular(table: Table) -> str:
     """Returns a tabular at its natural width, as table layouts 1 and 2 wrote it."""
 
     def line(cells: list[str]) -> str:
-        shown = [text(cell) if i < table.labels else figures(cell) for i, cell in enumerate(cells)]
-        return " & ".join(shown) + r" \\"
+        labels = map(text, cells[: table.labels])
+        numbers = map(figures, cells[table.labels :])
+        return _join_cells([*labels, *numbers])
 
-    align = "l" * table.labels + "r" * (len(table.columns) - table.labels)
-    top = [rf"\begin{{tabular}}{{{align}}}", r"\toprule", line(table.columns), r"\midrule"]
-    return "\n".join([*top, *map(line, table.rows), r"\bottomrule", r"\end{tabular}", ""])
+    return _enclose(table, [line(table.columns)], [line(cells) for cells in table.rows]) + "\n"
 
 
 def fitted(table: Table) -> str:
     """Returns a tabular that shrinks until it fits the line's width."""
-    top = [" & ".join(map(_heading, table.headings)) + r" \\", r"\midrule"]
-    if table.spans:
-        heads, rules, column = [], "", 1
-        for group, count in table.spans:
-            heads.append(rf"\multicolumn{{{count}}}{{c}}{{{_heading(group, 'c')}}}")
-            rules += rf"\cmidrule(lr){{{column}-{column + count - 1}}}" if group else ""
-            column += count
-        top = [" & ".join(heads) + r" \\", rules, *top]
-    body = [
-        " & ".join(_cell(table, line, column) for column in range(len(cells))) + r" \\"
-        for line, cells in enumerate(table.rows)
-    ]
+    header = _group_header(table) if table.spans else []
+    header.append(_join_cells(map(_heading, table.headings)))
+    body = []
+    for line, cells in enumerate(table.rows):
+        body.append(_join_cells(_cell(table, line, column) for column in range(len(cells))))
+    return _FITTED.replace("TABULAR", _enclose(table, header, body))
+
+
+def _enclose(table: Table, header: list[str], body: list[str]) -> str:
+    """Puts the lines into a tabular environment, with labels on the left and numbers right."""
     align = "l" * table.labels + "r" * (len(table.columns) - table.labels)
-    lines = [
-        rf"\begin{{tabular}}{{{align}}}",
-        r"\toprule",
-        *top,
-        *body,
-        r"\bottomrule",
-        r"\end{tabular}",
-    ]
-    return _FITTED.replace("TABULAR", "\n".join(lines))
+    top = [rf"\begin{{tabular}}{{{align}}}", r"\toprule", *header, r"\midrule"]
+    return "\n".join([*top, *body, r"\bottomrule", r"\end{tabular}"])
+
+
+def _join_cells(cells: Iterable[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _group_header(table: Table) -> list[str]:
+    """Returns the line of the groups' names, and the line of the rules under them."""
+    cells = []
+    rules = ""
+    first_column = 1
+    for group, count in table.spans:
+        cells.append(rf"\multicolumn{{{count}}}{{c}}{{{_heading(group, 'c')}}}")
+        if group:
+            rules += rf"\cmidrule(lr){{{first_column}-{first_column + count - 1}}}"
+        first_column += count
+    return [_join_cells(cells), rules]
 
 
 def _heading(plain: str, align: str = "r") -> str:
@@ -158,50 +173,65 @@ def _heading(plain: str, align: str = "r") -> str:
 
 
 def _cell(table: Table, line: int, column: int) -> str:
+    """Typesets a cell. A number may break before its interval if the table is too wide."""
     cell = table.rows[line][column]
     if column < table.labels:
         return text(cell)
-    value, bracket, rest = cell.partition(" [")
-    shown = rf"\textbf{{{figures(value)}}}" if (line, column) in table.bold else figures(value)
-    return rf"\rigstack{{{shown}}}{{\rigsmall {figures('[' + rest)}}}" if bracket else shown
+
+    value, bracket, interval = cell.partition(" [")
+    value = figures(value)
+    if (line, column) in table.bold:
+        value = rf"\textbf{{{value}}}"
+    if not bracket:
+        return value
+    return rf"\rigstack{{{value}}}{{\rigsmall {figures('[' + interval)}}}"
 
 
 def keys(named: Iterable[tuple[str, Row]]) -> dict[str, Row]:
     """Makes a LaTeX-safe key for each row. Keys that would collide get a short hash as a suffix."""
-    safe = [(re.sub(r"[^A-Za-z0-9_./=,+-]", "-", name), name, row) for name, row in named]
-    counts = Counter(key for key, _, _ in safe)
+    named = list(named)
+    counts = Counter(_safe_key(name) for name, _ in named)
     rows: dict[str, Row] = {}
-    for key, name, row in safe:
-        unique = f"{key}-{digest(name)[:6]}" if counts[key] > 1 else key
-        while unique in rows:  # the names themselves are alike: a="1,b=2" beside a=1, b=2
-            unique += "+"
-        rows[unique] = row
+    for name, row in named:
+        key = _safe_key(name)
+        if counts[key] > 1:
+            key += f"-{digest(name)[:6]}"
+        while key in rows:  # the names themselves are alike: a="1,b=2" beside a=1, b=2
+            key += "+"
+        rows[key] = row
     return rows
 
 
+def _safe_key(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_./=,+-]", "-", name)
+
+
 def macros(rows: Mapping[str, Row]) -> str:
+    """Returns numbers.tex, which defines the three forms in which a paper can cite each row."""
     lines = []
     for key, row in rows.items():
-        short, long = (figures(formatting.quantity(row, interval=i)) for i in (False, True))
-        parts = [
-            key,
-            short.replace(" ", r"\,"),
-            long.replace(" ", "~"),
-            figures(formatting.rounded(row)[0]),
-        ]
-        lines.append(r"\rig@set" + "".join(f"{{{part}}}" for part in parts))
+        with_unit = figures(formatting.quantity(row, interval=False)).replace(" ", r"\,")
+        with_interval = figures(formatting.quantity(row, interval=True)).replace(" ", "~")
+        bare = figures(formatting.rounded(row)[0])
+        lines.append(rf"\rig@set{{{key}}}{{{with_unit}}}{{{with_interval}}}{{{bare}}}")
     return _LOOKUP + "\n".join([*lines, r"\makeatother", ""])
 
 
-def _character(sign: str) -> str:
-    if sign in _SPECIAL or (sign.isascii() and sign.isprintable()):
-        return _SPECIAL.get(sign, sign)
-    base, *marks = list(unicodedata.normalize("NFD", sign))
-    if base.isascii() and len(marks) == 1 and marks[0] in _ACCENTS:
-        return f"\\{_ACCENTS[marks[0]]}{{{base}}}"
-    kind, *codes = unicodedata.decomposition(sign).split() or [""]
-    if kind.startswith("<"):  # such as a superscript, a ligature or ℃
-        inner = "".join(_character(chr(int(code, 16))) for code in codes)
+def _escape_character(character: str) -> str:
+    if character in _SPECIAL:
+        return _SPECIAL[character]
+    if character.isascii() and character.isprintable():
+        return character
+
+    letter, *marks = list(unicodedata.normalize("NFD", character))
+    if letter.isascii() and len(marks) == 1 and marks[0] in _ACCENTS:
+        return f"\\{_ACCENTS[marks[0]]}{{{letter}}}"
+
+    # Unicode spells a superscript, a ligature or ℃ with plainer characters, as in "<super> 0032".
+    decomposition = unicodedata.decomposition(character)
+    if decomposition.startswith("<"):
+        kind, *codes = decomposition.split()
+        inner = "".join(_escape_character(chr(int(code, 16))) for code in codes)
         command = {"<super>": "textsuperscript", "<sub>": "textsubscript"}.get(kind)
         return rf"\{command}{{{inner}}}" if command else inner
-    return f"{{[}}U+{ord(sign):04X}{{]}}"
+    return f"{{[}}U+{ord(character):04X}{{]}}"

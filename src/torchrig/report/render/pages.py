@@ -39,6 +39,7 @@ def write_html(document: Document, file: Path) -> None:
 
 
 def html(document: Document, drawn: Mapping[str, bytes]) -> str:
+    """Renders the page, with the pictures in `drawn` embedded in it."""
     encoded = {name: base64.b64encode(data).decode() for name, data in drawn.items()}
     page = environment(None).get_template("page.html.j2")
     script = environment(None).get_template("page.js.j2").render()
@@ -60,31 +61,33 @@ def markdown(document: Document) -> str:
 
 
 def terminal(document: Document, *, every_table: bool) -> Iterator[str]:
+    """Yields the lines of a document's lead, warnings and tables, as plain text."""
     yield from document.lead
     yield from (f"Warning: {text}" for text in document.warnings)
-    for table in (table for table in document.tables if table.shown or every_table):
-        yield f"\n{table.title}"
-        yield from text_table(table.columns, table.rows, table.labels)
+    for table in document.tables:
+        if table.shown or every_table:
+            yield f"\n{table.title}"
+            yield from text_table(table.columns, table.rows, table.labels)
 
 
 def markdown_text(text: str) -> str:
     """Escapes text for Markdown. An underscore inside a word is harmless, and is left alone."""
-    line = re.sub(
-        r"[\\`*\[\]|#$~!]|(?<!\w)_+|_+(?!\w)",
-        lambda m: "".join(f"\\{c}" for c in m[0]),
-        " ".join(text.split()),
-    )
+
+    def add_backslashes(match: re.Match[str]) -> str:
+        return "".join(f"\\{character}" for character in match[0])
+
+    line = " ".join(text.split())
+    line = re.sub(r"[\\`*\[\]|#$~!]|(?<!\w)_+|_+(?!\w)", add_backslashes, line)
     return line.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
 
 
 @cache
 def environment(escape: Callable[[str], str] | None) -> jinja2.Environment:
-    """Returns a Jinja environment that escapes each value with `escape`, or as HTML if that is
-    None.
-    """
+    """Returns a Jinja environment that escapes each value with `escape`, or else as HTML."""
 
     def finalize(value: object) -> object:
-        return value if escape is None or hasattr(value, "__html__") else escape(str(value))
+        is_marked_safe = hasattr(value, "__html__")
+        return value if escape is None or is_marked_safe else escape(str(value))
 
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),

@@ -16,31 +16,38 @@ from torchrig.core.formatting import amount
 from torchrig.report.results.records import Results
 
 FORMAT = 1
-SUMS, MANIFEST = "SHA256SUMS", "manifest.json"
+SUMS = "SHA256SUMS"
+MANIFEST = "manifest.json"
 MAX_BYTES = 32 * 2**30  # unpacked
 MAX_FILES = 200_000
 MAX_PARSED_BYTES = 2**28  # of a record, the manifest or the checksums, which are read whole
+_MODE_SHIFT = 16  # a zip keeps a file's Unix mode in the upper bits of `external_attr`
 
 
 def files_of(folder: Path) -> dict[str, Path]:
-    found = {
-        path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()
-    }
-    return dict(sorted(found.items()))
+    """Returns every file under `folder` by its name in an archive, sorted."""
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    files = {path.relative_to(folder).as_posix(): path for path in paths}
+    return dict(sorted(files.items()))
 
 
 def pack(folder: Path, target: Path) -> None:
+    """Zips a folder. The same files always give the same bytes."""
     files = files_of(folder)
     _require_limits(len(files), sum(path.stat().st_size for path in files.values()), "The archive")
+
     with zipfile.ZipFile(target, "w") as zipped:
         for name, path in files.items():
-            info = zipfile.ZipInfo(name)  # dated 1980
-            info.compress_type, info.file_size = zipfile.ZIP_DEFLATED, path.stat().st_size
             with path.open("rb") as source:
                 is_a_script = name.startswith("study/") and source.read(2) == b"#!"
-            info.external_attr = (stat.S_IFREG | (0o755 if is_a_script else 0o644)) << 16
+            mode = stat.S_IFREG | (0o755 if is_a_script else 0o644)
+            info = zipfile.ZipInfo(name)  # dated 1980
+            info.compress_type = zipfile.ZIP_DEFLATED
+            info.file_size = path.stat().st_size
+            info.external_attr = mode << _MODE_SHIFT
             with path.open("rb") as source, zipped.open(info, "w") as member:
                 shutil.copyfileobj(source, member)
+
     with target.open("rb") as file:
         os.fsync(file.fileno())
 
@@ -55,16 +62,17 @@ def unpack(archive: Path, folder: Path) -> dict[str, Any]:
             members = [info for info in zipped.infolist() if not info.is_dir()]
             _require_safe(members, archive, folder)
             for info in members:
-                (target := folder / info.filename).parent.mkdir(parents=True, exist_ok=True)
+                target = folder / info.filename
+                target.parent.mkdir(parents=True, exist_ok=True)
                 with zipped.open(info) as source, target.open("xb") as file:
                     shutil.copyfileobj(source, file)  # zipfile stops at the declared size
-                if info.external_attr >> 16 & stat.S_IXUSR:
+                if (info.external_attr >> _MODE_SHIFT) & stat.S_IXUSR:
                     target.chmod(0o755)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
         raise RigError(f"{archive} is truncated, damaged or not a zip: {error}.") from None
     except OSError as error:
         raise RigError(f"Cannot unpack {archive}: {error.strerror} ({error.filename}).") from None
-    return _manifest(folder, archive)
+    return _read_manifest(folder, archive)
 
 
 def tampering(folder: Path) -> list[str]:
@@ -72,22 +80,25 @@ def tampering(folder: Path) -> list[str]:
     files = files_of(folder)
     if files.pop(SUMS, None) is None:
         return [f"Missing: {SUMS}"]
-    lines = (folder / SUMS).read_text(encoding="utf-8", errors="replace").split("\n")
-    listed = {name: digest for digest, _, name in (line.partition("  ") for line in lines if line)}
-    return [
-        *(
-            f"Changed: {n}"
-            for n, path in files.items()
-            if n in listed and file_digest(path) != listed[n]
-        ),
-        *(f"Missing: {name}" for name in listed if name not in files),
-        *(f"Extra: {name}" for name in files if name not in listed),
-    ]
+
+    digests = {}
+    for line in (folder / SUMS).read_text(encoding="utf-8", errors="replace").split("\n"):
+        if line:
+            digest, _, name = line.partition("  ")
+            digests[name] = digest
+
+    listed = [name for name in files if name in digests]
+    problems = [f"Changed: {name}" for name in listed if file_digest(files[name]) != digests[name]]
+    problems += [f"Missing: {name}" for name in digests if name not in files]
+    problems += [f"Extra: {name}" for name in files if name not in digests]
+    return problems
 
 
 def open_intact(archive: Path, folder: Path) -> Results:
+    """Unpacks an archive into `folder` and reads its results, if it matches its checksums."""
     manifest = unpack(archive, folder)
-    if changes := tampering(folder):
+    changes = tampering(folder)
+    if changes:
         raise RigError(f"{archive} does not match its checksums. {'; '.join(changes[:10])}.")
     return results_in(folder, manifest)
 
@@ -97,21 +108,23 @@ def results_in(folder: Path, manifest: dict[str, Any]) -> Results:
     try:
         records = {
             key: record.read(folder / "results" / key / "record.json")
-            for key in map(_inside, manifest["jobs"])
+            for key in map(_safe_name, manifest["jobs"])
         }
-        for found in records.values():
-            found["artifacts"] = [*map(_inside, found["artifacts"])]
-        traces = [folder / _inside(name) for name in manifest["traces"]]
+        for job in records.values():
+            job["artifacts"] = [*map(_safe_name, job["artifacts"])]
+        traces = [folder / _safe_name(name) for name in manifest["traces"]]
         presentation = dict(manifest.get("presentation", {}))
         for name in [*presentation.get("figures", {}), *presentation.get("tables", {})]:
-            _inside(name)
+            _safe_name(name)
         return Results(
-            folder / "results",
-            records,
-            list(manifest["claims"]),
-            traces,
+            folder=folder / "results",
+            records=records,
+            claims=list(manifest["claims"]),
+            traces=traces,
             presentation=presentation,
-            traces_against=[folder / _inside(name) for name in manifest.get("traces_against", [])],
+            traces_against=[
+                folder / _safe_name(name) for name in manifest.get("traces_against", [])
+            ],
             communication_kernels=[str(text) for text in manifest.get("communication_kernels", [])],
         )
     except (KeyError, TypeError, OSError) as error:
@@ -119,13 +132,14 @@ def results_in(folder: Path, manifest: dict[str, Any]) -> Results:
 
 
 def python_path(folder: Path) -> list[Path]:
-    """Returns the folders of an unpacked archive that hold code from outside the study's own
-    folder.
-    """
-    return [folder / _inside(name) for name in _manifest(folder, folder).get("python_path", [])]
+    """Returns the folders of an unpacked archive that hold code from outside the study."""
+    return [
+        folder / _safe_name(name) for name in _read_manifest(folder, folder).get("python_path", [])
+    ]
 
 
-def _inside(name: str) -> str:
+def _safe_name(name: str) -> str:
+    """Returns a relative path from an archive, and refuses one that could lead outside it."""
     path = PurePosixPath(name)
     if (
         path.is_absolute()
@@ -141,11 +155,14 @@ def _inside(name: str) -> str:
 
 
 def _require_safe(members: list[zipfile.ZipInfo], archive: Path, folder: Path) -> None:
-    size, seen = sum(info.file_size for info in members), set()
+    """Refuses links, repeated or unsafe names, and more data than the limits or the disk allow."""
+    size = sum(info.file_size for info in members)
     _require_limits(len(members), size, str(archive))
+
+    seen = set()
     for info in members:
-        name = PurePosixPath(_inside(info.orig_filename))
-        if stat.S_ISLNK(info.external_attr >> 16):
+        name = PurePosixPath(_safe_name(info.orig_filename))
+        if stat.S_ISLNK(info.external_attr >> _MODE_SHIFT):
             raise RigError(
                 f"Refused: {name} is a link, which may point outside the archive's folder."
             )
@@ -168,15 +185,15 @@ def _require_limits(count: int, size: int, what: str) -> None:
         )
 
 
-def _manifest(folder: Path, archive: Path) -> dict[str, Any]:
+def _read_manifest(folder: Path, archive: Path) -> dict[str, Any]:
     try:
         manifest = dict(json.loads((folder / MANIFEST).read_bytes()))
-        newer = manifest["format"] > FORMAT
+        is_newer = manifest["format"] > FORMAT
     except (OSError, ValueError, TypeError, KeyError, RecursionError):
         raise RigError(
             f"{archive} is no torchrig archive: {MANIFEST} is missing or damaged."
         ) from None
-    if newer:
+    if is_newer:
         raise record.NewerFormat(
             f"{archive} has format {manifest['format']}, and this torchrig reads up to {FORMAT}."
             " Upgrade torchrig."

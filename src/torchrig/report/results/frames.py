@@ -7,7 +7,7 @@ from typing import Any
 import pandas as pd
 
 from torchrig.core.record import Row, free_name, number
-from torchrig.report.results.records import Results, distinct
+from torchrig.report.results.records import Results, label_names
 
 FIELDS = ("experiment", "metric", "value", "low", "high", "unit")
 ROW = "_row"  # a column of the rows themselves, for what formats or draws one
@@ -18,11 +18,11 @@ def of_results(results: Results) -> pd.DataFrame:
 
     A label whose values share one type gets a pandas dtype.
     """
-    named = list(results.rows())
-    frame = of_rows([row for _, _, row in named]).drop(columns=ROW)
-    frame.insert(0, "experiment", pd.Series([name for name, _, _ in named], dtype=str))
+    entry_rows = list(results.rows())
+    frame = of_rows([row for _, _, row in entry_rows]).drop(columns=ROW)
+    frame.insert(0, "experiment", pd.Series([entry for entry, _, _ in entry_rows], dtype=str))
     for column in frame.columns.difference(list(FIELDS)):
-        frame[column] = _typed(frame[column])
+        frame[column] = _infer_dtype(frame[column])
     return frame
 
 
@@ -38,8 +38,7 @@ def of_rows(rows: Sequence[Row]) -> pd.DataFrame:
         "high": pd.Series([row.get("high") for row in rows], dtype=float),
         "unit": pd.Series([row["unit"] for row in rows], dtype=str),
     }
-    names = distinct(name for row in rows for name in row["labels"])
-    for name, column in label_columns(names).items():
+    for name, column in label_columns(label_names(rows)).items():
         columns[column] = pd.Series([row["labels"].get(name) for row in rows], dtype=object)
     return pd.DataFrame(columns | {ROW: pd.Series(list(rows), dtype=object)})
 
@@ -86,11 +85,12 @@ def smallest(frame: pd.DataFrame) -> Row:
     return rows_of(frame)[int(frame["value"].argmin())]
 
 
-def _typed(labels: pd.Series) -> pd.Series:
-    kinds = {type(value) for value in labels if value is not None}
-    if len(kinds) != 1:
+def _infer_dtype(labels: pd.Series) -> pd.Series:
+    """Gives a column of labels a pandas dtype, if its values share one type."""
+    types = {type(value) for value in labels if value is not None}
+    if len(types) != 1:
         return labels
-    if labels.isna().any() and kinds <= {int, bool}:
+    if labels.isna().any() and types <= {int, bool}:
         # NumPy's own types would turn them into floats.
-        return pd.Series(labels.tolist(), dtype="Int64" if int in kinds else "boolean")
+        return pd.Series(labels.tolist(), dtype="Int64" if int in types else "boolean")
     return pd.Series(labels.tolist())

@@ -34,16 +34,20 @@ class RecordPart:
         return frames.rows_of(self.select(metric, **labels))
 
     def one(self, metric: str, /, **labels: Any) -> Row | None:
+        """Returns the first matching row whose value is finite, or None."""
         return next(iter(self.rows(metric, **labels)), None)
 
     def values(self, label: str, metric: str, /, **labels: Any) -> list[Any]:
+        """Returns the distinct values that `label` has among the matching rows."""
         rows = self.select(metric, **labels)
         return list(rows[label].dropna().unique()) if label in rows else []
 
     def table(self, name: str, /, **cells: Any) -> list[dict[str, Any]]:
+        """Returns the lines of the recorded table `name` that have these cells."""
         return [line for line in self.tables.get(name, []) if matches(line, cells)]
 
     def facts(self, name: str, /, **cells: Any) -> pd.DataFrame:
+        """Returns the same lines as `table`, as a DataFrame."""
         return pd.DataFrame(self.table(name, **cells))
 
     def of_model(self, model: str) -> "RecordPart":
@@ -60,40 +64,37 @@ class RecordPart:
         return frames.finite(frames.of_rows(self.all_rows))
 
 
-def parts_of(found: Record, folder: Path) -> list[RecordPart]:
+def parts_of(record: Record, folder: Path) -> list[RecordPart]:
     """Returns a part for each type of device. Its rows do not have the sweep's labels."""
-    described = found["environment"].get("parts") or [{}]
-    label, rows = device_label(found), labelled(found | {"sweep": {}}, "rows")
+    descriptions = record["environment"].get("parts") or [{}]
+    label = device_label(record)
+    rows = labelled(record | {"sweep": {}}, "rows")
+
     parts = []
-    for index, part in enumerate(described):
-        own = {label: part["device"]} if label else {}
-        tables = {
-            name: [line for line in lines if matches(line, own)]
-            for name, lines in found["tables"].items()
-        }
-        parts.append(
-            RecordPart(
-                [row for row in rows if matches(row["labels"], own)],
-                [check for check in found["checks"] if matches(check["labels"], own)],
-                tables,
-                part,
-                hardware(found["environment"], part),
-                [
-                    folder / name
-                    for name in found["artifacts"]
-                    if _part_of(name, described) == index
-                ],
-            )
+    for index, description in enumerate(descriptions):
+        on_device = {label: description["device"]} if label else {}
+        tables = {}
+        for name, lines in record["tables"].items():
+            tables[name] = [line for line in lines if matches(line, on_device)]
+        files = [name for name in record["artifacts"] if _part_index(name, descriptions) == index]
+        part = RecordPart(
+            all_rows=[row for row in rows if matches(row["labels"], on_device)],
+            checks=[check for check in record["checks"] if matches(check["labels"], on_device)],
+            tables=tables,
+            environment=description,
+            where=hardware(record["environment"], description),
+            artifacts=[folder / name for name in files],
         )
+        parts.append(part)
     return parts
 
 
-def _part_of(artifact: str, described: list[dict[str, Any]]) -> int:
-    """Returns the index of a file's part.
+def _part_index(artifact: str, descriptions: list[dict[str, Any]]) -> int:
+    """Returns the index of the part that wrote a file.
 
-    All but the first keep files in a folder named after the device.
+    Every part but the first keeps its files in a folder that is named after its device.
     """
-    for index, part in enumerate(described[1:], start=1):
-        if f"/{part['device']}/" in artifact:
+    for index, description in enumerate(descriptions[1:], start=1):
+        if f"/{description['device']}/" in artifact:
             return index
     return 0

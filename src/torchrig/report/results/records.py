@@ -17,6 +17,8 @@ NOTE = ".report.json"  # the file that notes which inputs the study's report was
 
 @dataclass(frozen=True)
 class Results:
+    """A study's records, with what its config says about presenting them."""
+
     folder: Path
     records: dict[str, Record]  # by their folders under `folder`
     claims: list[dict[str, Any]] = field(default_factory=list)
@@ -29,8 +31,8 @@ class Results:
 
     @cached_property
     def reported(self) -> dict[str, Record]:
-        """The records, with one that holds the verdicts in place of the runs of arms and seeds."""
-        if not any("arm" in found for found in self.records.values()):
+        """The records to show. One with the verdicts replaces the runs of arms and seeds."""
+        if not any("arm" in job for job in self.records.values()):
             return self.records
         from torchrig.features.convergence.curves.arms import joined  # which is slow to import
 
@@ -42,28 +44,38 @@ class Results:
 
     def rows(self, name: str | None = None) -> Iterator[tuple[str, Record, Row]]:
         """Yields every row, or those of the entry `name`, with its entry's name and its record."""
-        for key, each in self.reported.items():
-            if name in (None, entry := key.partition("/")[0]):
-                yield from ((entry, each, row) for row in labelled(each, "rows"))
+        for key, job in self.reported.items():
+            entry = entry_name(key)
+            if name is None or name == entry:
+                for row in labelled(job, "rows"):
+                    yield entry, job, row
+
+
+def entry_name(key: str) -> str:
+    """Returns the entry that a job belongs to. A job's key is ENTRY, or ENTRY/POINT in a sweep."""
+    return key.partition("/")[0]
 
 
 def by_entry(records: Mapping[str, Record]) -> dict[str, dict[str, Record]]:
-    found: dict[str, dict[str, Record]] = defaultdict(dict)
-    for key, each in records.items():
-        found[key.partition("/")[0]][key] = each
-    return dict(found)
+    """Groups records by their entries' names. In each group they keep their jobs' keys."""
+    entries: dict[str, dict[str, Record]] = defaultdict(dict)
+    for key, job in records.items():
+        entries[entry_name(key)][key] = job
+    return dict(entries)
 
 
 def of_folder(folder: Path) -> Results:
     """Reads a folder of records, or the `results` folder inside `folder`."""
     if (folder / "results").is_dir() and not _is_an_entry(folder / "results"):
         return of_folder(folder / "results")
-    if not (files := record_files(folder)):
+    files = record_files(folder)
+    if not files:
         raise RigError(f"{folder} holds no results: there is no NAME/record.json in it.")
     return Results(folder, {key: record.read(file) for key, file in files.items()})
 
 
 def record_files(folder: Path) -> dict[str, Path]:
+    """Returns the record.json files in a results folder, by their jobs' keys."""
     files = sorted([*folder.glob("*/record.json"), *folder.glob("*/*/record.json")])
     return {file.parent.relative_to(folder).as_posix(): file for file in files}
 
@@ -73,31 +85,31 @@ def _is_an_entry(folder: Path) -> bool:
     return (folder / "record.json").is_file() or any(folder.glob("*=*/record.json"))
 
 
-def labelled(found: Record, kind: str) -> list[Any]:
+def labelled(job: Record, kind: str) -> list[Any]:
     """Returns a record's rows or checks, with the sweep's point added to their labels.
 
     Each row also gets its metric's properties, such as `better`. A crashed job has no rows.
     """
-    point = point_labels(found)
-    items = [item | {"labels": point | item["labels"]} for item in found[kind]]
+    point = point_labels(job)
+    items = [item | {"labels": point | item["labels"]} for item in job[kind]]
     if kind == "checks":
         return items
-    if found["status"] == "crashed":
+    if job["status"] == "crashed":
         return []
-    described = metrics.of_record(found)
+    described = metrics.of_record(job)
     for row in items:
         row |= described[row["metric"]].stored()
         record.warn(row, metrics.impossibility(row))  # which release 0.1.0 did not mark
     return items
 
 
-def point_labels(found: Record) -> dict[str, Any]:
+def point_labels(job: Record) -> dict[str, Any]:
     """Returns a sweep's point as labels, renamed where they clash with the job's own.
 
     For example, a job swept to `ranks: 4` also has rows labelled `ranks=2`.
     """
-    point = found.get("sweep") or {}
-    used = {name for item in found["rows"] + found["checks"] for name in item["labels"]}
+    point = job.get("sweep") or {}
+    used = {name for item in job["rows"] + job["checks"] for name in item["labels"]}
     labels: dict[str, Any] = {}
     for name, value in point.items():
         taken = used | (point.keys() - {name}) | labels.keys()
@@ -105,41 +117,47 @@ def point_labels(found: Record) -> dict[str, Any]:
     return labels
 
 
-def busy_note(key: str, found: Record) -> str | None:
+def busy_note(key: str, job: Record) -> str | None:
     """Says how many of a job's numbers a busy machine disturbed, and how to measure them again."""
-    warnings = [record.doubt(row, (record.BUSY,)) for row in labelled(found, "rows")]
-    if not (marked := list(filter(None, warnings))):
+    doubts = [record.doubt(row, (record.BUSY,)) for row in labelled(job, "rows")]
+    warnings = [warning for warning in doubts if warning]
+    if not warnings:
         return None
-    cause, entry = marked[0].partition(": ")[2], key.partition("/")[0]
+    cause = warnings[0].partition(": ")[2]
     return (
-        f"{len(marked)} of {counted(len(warnings), 'number')} came from a busy machine ({cause}). "
-        f"To measure again when it is quiet: snakemake --cores 1 {entry} --force"
+        f"{len(warnings)} of {counted(len(doubts), 'number')} came from a busy machine ({cause}). "
+        f"To measure again when it is quiet: snakemake --cores 1 {entry_name(key)} --force"
     )
 
 
+def label_names(rows: Iterable[Row]) -> list[str]:
+    """Returns the name of every label that any of the rows has."""
+    return distinct(name for row in rows for name in row["labels"])
+
+
 def with_distinct_labels(rows: Sequence[Row]) -> list[Row]:
-    """Returns copies for printing, in which a text label is quoted if it looks like a number: 1 and
-    "1".
+    """Returns copies of the rows whose labels print differently if they differ.
+
+    If one row has `layer=1` and another has `layer="1"`, the text gets its quotes.
     """
-    not_text = {
-        (name, str(value))
-        for row in rows
-        for name, value in row["labels"].items()
-        if not isinstance(value, str)
-    }
-    printable = []
+    printed_numbers = set()
     for row in rows:
-        printable.append(row := row.copy())
+        for name, value in row["labels"].items():
+            if not isinstance(value, str):
+                printed_numbers.add((name, str(value)))
+
+    copies = [row.copy() for row in rows]
+    for row in copies:
         row["labels"] = {
-            name: f'"{value}"' if (name, value) in not_text else value
+            name: f'"{value}"' if (name, value) in printed_numbers else value
             for name, value in row["labels"].items()
         }
-    return printable
+    return copies
 
 
-def device_label(found: Record) -> str | None:
+def device_label(job: Record) -> str | None:
     """Returns the name of the label that holds the type of device, if the job ran on two types."""
-    parts = found["environment"].get("parts", [])
+    parts = job["environment"].get("parts", [])
     return str(parts[0].get("label", "device")) if len(parts) > 1 else None
 
 
@@ -148,12 +166,14 @@ def matches(labels: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
 
 
 def distinct(values: Iterable[Any]) -> list[Any]:
+    """Returns the values without repeats, in the order in which they first appear."""
     return list(dict.fromkeys(values))
 
 
 def hardware(environment: Mapping[str, Any], part: Mapping[str, Any]) -> str:
-    if target := part.get("forecast_for"):
-        return f"{target} (a forecast, not a measurement)"
+    """Names the hardware of one part of a job, as in `2 x NVIDIA H100, on 2 hosts`."""
+    if part.get("forecast_for"):
+        return f"{part['forecast_for']} (a forecast, not a measurement)"
     ranks = part.get("ranks") or []
     name = part.get("hardware", {}).get("name") or part.get("device") or "an unknown device"
     hosts = len({rank["host"] for rank in ranks})
@@ -167,25 +187,32 @@ def hardware(environment: Mapping[str, Any], part: Mapping[str, Any]) -> str:
     return f"{name}, on {hosts} hosts" if hosts > 1 else str(name)
 
 
-def is_forecast(found: Record) -> bool:
-    return any("forecast_for" in part for part in found["environment"].get("parts", []))
+def is_forecast(job: Record) -> bool:
+    return any("forecast_for" in part for part in job["environment"].get("parts", []))
 
 
 def all_hardware(records: Iterable[Record]) -> list[str]:
-    environments = (each["environment"] for each in records)
-    return distinct(hardware(e, part) for e in environments for part in e.get("parts", []))
+    names = []
+    for job in records:
+        environment = job["environment"]
+        names += [hardware(environment, part) for part in environment.get("parts", [])]
+    return distinct(names)
 
 
 def is_exactly(labels: Mapping[str, Any], wanted: Mapping[str, Any]) -> bool:
+    """Whether the labels have the wanted values with the same types, so that 1 is not 1.0."""
     return all(repr(labels[name]) == repr(value) for name, value in wanted.items())
 
 
 def is_typed_as(label: Any, typed: Any) -> bool:
-    """Whether a label equals what a user typed, allowing for `64` or `"64"`, and `fp32` or
-    `float32`.
+    """Whether a label's value is the one that a user typed into the config.
+
+    The spelling may differ: `64` matches `"64"`, and `fp32` matches `float32`.
     """
-    if label is None or str(label) == str(typed):
-        return label is not None
+    if label is None:
+        return False
+    if str(label) == str(typed):
+        return True
     for convert in (float, dtype_name):
         try:
             return bool(convert(label) == convert(typed))
@@ -196,4 +223,4 @@ def is_typed_as(label: Any, typed: Any) -> bool:
 
 def lost_points(records: Iterable[Record]) -> list[dict[str, Any]]:
     """Returns the points of a sweep whose jobs failed, crashed or were skipped."""
-    return [point_labels(found) for found in records if found["status"] != "ok"]
+    return [point_labels(job) for job in records if job["status"] != "ok"]

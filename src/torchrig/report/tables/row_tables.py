@@ -28,7 +28,11 @@ METRICS_PER_TABLE = 3  # with intervals, more would not fit a page
 _FIELDS = ("value", "low", "high")
 # A row's fields that get a column.
 _CONDITIONS = {"resources": "resources", "tf32": "TF32", "peak": "which peak", "subject": "subject"}
-_UNITS = {"_s": "s", "_bytes": "B"}
+_SUMMARY_COLUMNS = (
+    *("experiment", "status", "device", "metric", "labels"),
+    *("value", "low", "high", "unit", "samples"),
+)
+# A printed number, with its interval and marks. It may start with a sign, and is no formula.
 _NUMBER = re.compile(
     r"[-+]?[\d,]*\.?\d+(e[-+]?\d+)?( \[[-\d.,e ]+\])?"
     r"( \((busy|impossible|undercounted|, )+\))?|-inf"
@@ -46,56 +50,79 @@ def pivot(
     title: str, rows: Sequence[Row], *, shown: bool = False, spelling: Headers = headers.CURRENT
 ) -> Table:
     """Builds a table with a line for each set of labels, and a column for each metric."""
-    frame, labels = frames.of_rows(rows), frames.label_texts(rows)
-    by_metric = [own for _, own in frame.groupby(["metric", "unit"], sort=False)]
-    heads = _headers(list(labels.columns), by_metric, spelling)
-    columns = [_metric_column(own) for own in by_metric]
-    for key, head in _CONDITIONS.items():
-        if any(key in row for row in rows):
-            columns.append(pd.Series([row.get(key, "") for row in rows]))
-            heads.append(spelling.label(head))
-    # Two rows with the same metric and labels get a line each, so that neither is lost.
+    frame = frames.of_rows(rows)
+    labels = frames.label_texts(rows)
+    metric_frames = [group for _, group in frame.groupby(["metric", "unit"], sort=False)]
+
+    # At first each row has a line to itself, which is empty in the other metrics' columns.
+    header_texts = _headers(list(labels.columns), metric_frames, spelling)
+    columns = [_metric_column(metric_frame) for metric_frame in metric_frames]
+    for field, header in _CONDITIONS.items():
+        if any(field in row for row in rows):
+            columns.append(pd.Series([row.get(field, "") for row in rows]))
+            header_texts.append(spelling.label(header))
+    cells = pd.concat(columns, axis=1).reindex(frame.index).fillna("")
+
+    # Then the rows that share a line are merged, and each column keeps the cell that is filled.
+    line_numbers = _line_numbers(frame, labels)
+    label_cells = labels.groupby(line_numbers).first()
+    value_cells = cells.groupby(line_numbers).agg(_longest)
+    body = pd.concat([label_cells, value_cells], axis=1).to_numpy().tolist()
+
+    label_count = len(labels.columns)
+    numbers = {}
+    for column, metric_frame in enumerate(metric_frames, start=label_count):
+        metric_rows = frames.rows_of(metric_frame)
+        divisor, _ = formatting.scale_of(metric_rows)
+        row_by_line = dict(zip(line_numbers[metric_frame.index], metric_rows, strict=True))
+        numbers[column] = [in_unit(row_by_line.get(line), divisor) for line in range(len(body))]
+    return Table(title, header_texts, body, labels=label_count, shown=shown, numbers=numbers)
+
+
+def _line_numbers(frame: pd.DataFrame, labels: pd.DataFrame) -> pd.Series:
+    """Returns the table's line for each row. Rows with the same labels share a line.
+
+    Two rows that also have the same metric get a line each, so that neither is lost.
+    """
     keys = [labels[name] for name in labels]
     repeat = frame.groupby([*keys, frame["metric"], frame["unit"]], sort=False).cumcount()
-    line = frame.groupby([*keys, repeat], sort=False).ngroup()
-    cells = pd.concat(columns, axis=1).reindex(frame.index).fillna("")
-    body = [labels.groupby(line).first(), cells.groupby(line).agg(_longest)]
-    plain = {}
-    for column, own in enumerate(by_metric, len(keys)):
-        divisor = formatting.scale_of(frames.rows_of(own))[0]
-        by_line = dict(zip(line[own.index], frames.rows_of(own), strict=True))
-        plain[column] = [
-            by_line.get(at) and in_unit(by_line[at], divisor) for at in range(line.max() + 1)
-        ]
-    return Table(title, heads, pd.concat(body, axis=1).to_numpy().tolist(), len(keys), shown, plain)
+    return frame.groupby([*keys, repeat], sort=False).ngroup()
 
 
-def in_unit(row: formatting.Measurement, divisor: float) -> Any:
-    """Returns a row's value and bounds in its column's unit, unrounded."""
-    ends = {end: None if row.get(end) is None else row[end] / divisor for end in ("low", "high")}
+def in_unit(row: formatting.Measurement | None, divisor: float) -> Any:
+    """Returns a row's value and bounds in its column's unit, unrounded, or None for no row."""
+    if row is None:
+        return None
     value = number(row)
-    return {"value": value if divisor == 1 else value / divisor, **ends}
+    numbers: dict[str, Any] = {"value": value if divisor == 1 else value / divisor}
+    for end in ("low", "high"):
+        numbers[end] = None if row.get(end) is None else row[end] / divisor
+    return numbers
 
 
-def _headers(labels: list[str], by_metric: list[pd.DataFrame], spelling: Headers) -> list[str]:
-    """Columns whose headers would be equal, such as `step` and `step_s`, keep their own names."""
+def _headers(labels: list[str], metric_frames: list[pd.DataFrame], spelling: Headers) -> list[str]:
+    """Returns the headers of the labels' columns and then of the metrics'.
 
-    def spelled(how: Headers) -> list[str]:
-        heads = [how.label(name) for name in labels]
-        for rows in map(frames.rows_of, by_metric):
-            heads.append(how.with_unit(how.metric(rows[0]["metric"]), formatting.scale_of(rows)[1]))
-        return heads
+    Columns whose headers would be equal, such as `step` and `step_s`, keep their literal names.
+    """
 
-    heads = spelled(spelling)
-    pairs = zip(heads, spelled(headers.OLD), strict=True)
-    return [head if heads.count(head) == 1 else literal for head, literal in pairs]
+    def spell(speller: Headers) -> list[str]:
+        texts = [speller.label(name) for name in labels]
+        for rows in map(frames.rows_of, metric_frames):
+            _, unit = formatting.scale_of(rows)
+            texts.append(speller.with_unit(speller.metric(rows[0]["metric"]), unit))
+        return texts
+
+    texts = spell(spelling)
+    pairs = zip(texts, spell(headers.OLD), strict=True)
+    return [text if texts.count(text) == 1 else literal for text, literal in pairs]
 
 
-def _metric_column(own: pd.DataFrame) -> pd.Series:
-    rows = frames.rows_of(own)
-    divisor = formatting.scale_of(rows)[0]
+def _metric_column(metric_frame: pd.DataFrame) -> pd.Series:
+    rows = frames.rows_of(metric_frame)
+    divisor, _ = formatting.scale_of(rows)
     cells = [f"{formatting.cell(row, divisor)} {row.get('verdict', '')}".rstrip() for row in rows]
-    return pd.Series(cells, index=own.index)
+    return pd.Series(cells, index=metric_frame.index)
 
 
 def _longest(texts: pd.Series) -> str:
@@ -106,26 +133,33 @@ def of_rows(
     rows: Sequence[Row], *, shown: bool = False, spelling: Headers = headers.CURRENT
 ) -> list[Table]:
     """Puts all rows into tables. Metrics share a table only if they have the same labels."""
-    frame, tables = frames.of_rows(with_distinct_labels(rows)), []
+    frame = frames.of_rows(with_distinct_labels(rows))
     label_sets = pd.Series([frozenset(row["labels"]) for row in rows], dtype=object)
+
+    tables = []
     for _, group in frame.groupby(label_sets, sort=False):
-        metrics, names = list(group["metric"].unique()), frames.rows_of(group)[0]["labels"]
-        for start in range(0, len(metrics), METRICS_PER_TABLE):
-            own = metrics[start : start + METRICS_PER_TABLE]
-            title = headers.capitalized(_subject(own, names, headers.phrase))
-            chosen = frames.rows_of(group[group["metric"].isin(own)])
-            table = pivot(title, chosen, shown=shown, spelling=spelling)
+        all_metrics = list(group["metric"].unique())
+        labels = list(frames.rows_of(group)[0]["labels"])
+        for start in range(0, len(all_metrics), METRICS_PER_TABLE):
+            metrics = all_metrics[start : start + METRICS_PER_TABLE]
+            title = headers.capitalized(_subject(metrics, labels, headers.phrase))
+            table_rows = frames.rows_of(group[group["metric"].isin(metrics)])
+            table = pivot(title, table_rows, shown=shown, spelling=spelling)
             # Papers cite a table by its file's name, so that does not follow the title's spelling.
-            tables.append(replace(table, name=_subject(own, names, words)))
+            tables.append(replace(table, name=_subject(metrics, labels, words)))
     return tables
 
 
-def _subject(metrics: list[str], labels: Iterable[str], spell: Callable[[str], str]) -> str:
-    by = ", ".join(map(spell, labels))
-    return ", ".join(map(spell, metrics)) + (f", by {by}" if labels else "")
+def _subject(metrics: list[str], labels: list[str], spell: Callable[[str], str]) -> str:
+    """Says what a table shows, as in `time, throughput, by model, batch`."""
+    subject = ", ".join(map(spell, metrics))
+    if labels:
+        subject += f", by {', '.join(map(spell, labels))}"
+    return subject
 
 
 def of_checks(checks: Sequence[Check]) -> Table:
+    """Builds the table of checks. Those that failed come first, and unfold the table."""
     body = [
         [
             check["name"],
@@ -138,7 +172,8 @@ def of_checks(checks: Sequence[Check]) -> Table:
         for check in sorted(checks, key=lambda check: check["passed"])
     ]
     columns = ["Check", "Labels", "Outcome", "Worst", "Error", "Tolerance"]
-    return Table(f"Checks: {tally(checks)}", columns, body, 4, not all(c["passed"] for c in checks))
+    any_failed = not all(check["passed"] for check in checks)
+    return Table(f"Checks: {tally(checks)}", columns, body, labels=4, shown=any_failed)
 
 
 def _outcome(check: Check) -> str:
@@ -155,31 +190,44 @@ def _worst_place(check: Check) -> str:
 
 
 def tally(checks: Sequence[Check]) -> str:
-    said = []
-    for control, verb in ((False, "passed"), (True, "controls caught")):
-        if own := [check["passed"] for check in checks if bool(check.get("control")) == control]:
-            said.append(f"{sum(own)} of {len(own)} {verb}")
-    return ", ".join(said) or "none"
+    """Counts the outcomes, as in `5 of 6 passed, 2 of 2 controls caught`."""
+    passed = [check["passed"] for check in checks if not check.get("control")]
+    caught = [check["passed"] for check in checks if check.get("control")]
+    counts = []
+    if passed:
+        counts.append(f"{sum(passed)} of {len(passed)} passed")
+    if caught:
+        counts.append(f"{sum(caught)} of {len(caught)} controls caught")
+    return ", ".join(counts) or "none"
 
 
 def of_facts(title: str, rows: Sequence[Mapping[str, Any]], *, shown: bool = False) -> Table:
     """Lays out a recorded table. A column whose name ends in _s or _bytes gets a suitable unit."""
-    names, heads, columns = distinct(name for row in rows for name in row), [], []
-    for name in names:
-        cells, head = [row.get(name, "") for row in rows], headers.title(name)
-        suffix = next((suffix for suffix in _UNITS if name.endswith(suffix)), None)
-        is_rate = name.endswith("_per_s")
-        if suffix and not is_rate and all(isinstance(cell, int | float) for cell in cells):
-            divisor, unit = formatting.scale(_UNITS[suffix], cells)
-            cells, head = [cell / divisor for cell in cells], headers.with_unit(head, unit)
-        heads.append(head)
+    header_texts = []
+    columns = []
+    label_count = 0  # the columns up to the last one with text name a line
+    for name in distinct(name for row in rows for name in row):
+        cells = [row.get(name, "") for row in rows]
+        header = headers.title(name)
+        base_unit = _unit_in_name(name)
+        if base_unit and all(isinstance(cell, int | float) for cell in cells):
+            divisor, unit = formatting.scale(base_unit, cells)
+            cells = [cell / divisor for cell in cells]
+            header = headers.with_unit(header, unit)
+
+        header_texts.append(header)
         columns.append([formatting.plain(cell) for cell in cells])
-    texts = [
-        i + 1 for i, name in enumerate(names) if any(isinstance(r.get(name), str) for r in rows)
-    ]
-    return Table(
-        title, heads, [*map(list, zip(*columns, strict=True))], max(texts, default=0), shown
-    )
+        if any(isinstance(row.get(name), str) for row in rows):
+            label_count = len(columns)
+
+    body = [list(line) for line in zip(*columns, strict=True)]
+    return Table(title, header_texts, body, labels=label_count, shown=shown)
+
+
+def _unit_in_name(name: str) -> str | None:
+    if name.endswith("_s") and not name.endswith("_per_s"):
+        return "s"
+    return "B" if name.endswith("_bytes") else None
 
 
 def as_csv(lines: Iterable[Sequence[Any]]) -> str:
@@ -190,20 +238,21 @@ def as_csv(lines: Iterable[Sequence[Any]]) -> str:
         return "'" + cell if risky and not _NUMBER.fullmatch(cell) else cell
 
     text = io.StringIO()
-    csv.writer(text).writerows([safe(cell) for cell in line] for line in lines)
+    writer = csv.writer(text)
+    for line in lines:
+        writer.writerow([safe(cell) for cell in line])
     return text.getvalue()
 
 
 def table_csv(table: Table) -> str:
-    """Writes a table's printed cells, followed by each measurement's value and bounds as plain
-    numbers.
-    """
-    lines: list[list[Any]] = [list(line) for line in (table.columns, *table.rows)]
-    for column, figures in table.numbers.items():
-        lines[0] += [f"{table.columns[column]} {field}" for field in _FIELDS]
-        for line, figure in zip(lines[1:], figures, strict=True):
-            line += [figure and figure[field] for field in _FIELDS]
-    return as_csv(lines)
+    """Writes a table's printed cells, followed by the unrounded values and bounds."""
+    header = list(table.columns)
+    lines: list[list[Any]] = [list(line) for line in table.rows]
+    for column, measurements in table.numbers.items():
+        header += [f"{table.columns[column]} {field}" for field in _FIELDS]
+        for line, measurement in zip(lines, measurements, strict=True):
+            line += [measurement[field] if measurement else None for field in _FIELDS]
+    return as_csv([header, *lines])
 
 
 def summary_csv(results: Results) -> str:
@@ -211,32 +260,14 @@ def summary_csv(results: Results) -> str:
 
     Archives are verified against this, so its columns are fixed.
     """
-    lines: list[list[Any]] = [
-        [
-            "experiment",
-            "status",
-            "device",
-            "metric",
-            "labels",
-            "value",
-            "low",
-            "high",
-            "unit",
-            "samples",
-        ]
-    ]
-    for name, found, row in results.rows():
-        label = device_label(found)
-        device = row["labels"][label] if label else found["environment"].get("device")
-        if is_forecast(found):
+    lines: list[Sequence[Any]] = [_SUMMARY_COLUMNS]
+    for entry, record, row in results.rows():
+        label = device_label(record)
+        device = row["labels"][label] if label else record["environment"].get("device")
+        if is_forecast(record):
             device = FORECAST
         labels = json.dumps(row["labels"], ensure_ascii=False)
-        figures = [
-            row.get("non_finite", row["value"]),
-            row.get("low"),
-            row.get("high"),
-            row["unit"],
-            len(row.get("samples", [])),
-        ]
-        lines.append([name, found["status"], device, row["metric"], labels, *figures])
+        subject = [entry, record["status"], device, row["metric"], labels]
+        numbers = [row.get("non_finite", row["value"]), row.get("low"), row.get("high")]
+        lines.append([*subject, *numbers, row["unit"], len(row.get("samples", []))])
     return as_csv(lines)

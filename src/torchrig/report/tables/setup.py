@@ -3,46 +3,52 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from torchrig.core import formatting
 from torchrig.core.metrics import RANGE, SEEDS
 from torchrig.core.record import BUSY, Record, Row, doubt
 from torchrig.report.document import Table
-from torchrig.report.results.records import Results, all_hardware, distinct, is_forecast
+from torchrig.report.results.records import Results, all_hardware, distinct, entry_name, is_forecast
 
 
-def facts(found: Record) -> dict[str, str]:
+def facts(record: Record) -> dict[str, str]:
     """Returns a job's hardware and software by name. It is empty for a job that never started."""
-    given = found["environment"]
-    if "device" not in given:
+    environment = record["environment"]
+    if "device" not in environment:
         return {}
+
+    memory_bytes = environment.get("memory_bytes")
+    image_id = environment.get("image_id")
+    torchrig_version = [environment.get("torchrig"), _commit(environment, "torchrig_")]
     shown = {
-        "hardware": "; ".join(all_hardware([found])),
-        "CPU": given.get("cpu"),
-        "memory": given.get("memory_bytes") and f"{given['memory_bytes'] / 2**30:.0f} GiB",
-        "GPUs present": ", ".join(given.get("gpus") or []) or "none",
-        "driver": given.get("driver"),
-        "NCCL transport": _transports(given),
-        "runtime": given.get("runtime"),
-        "image": given.get("image_id") and f"{given.get('image')} ({given['image_id']})",
-        "scheduler": "yes" if given.get("scheduled") else None,
-        "system": given.get("os"),
-        "Python": given.get("python"),
-        "PyTorch": given.get("torch"),
-        "CUDA": given.get("cuda") if given["device"] == "cuda" else None,
-        "torchrig": " at ".join(filter(None, [given.get("torchrig"), _commit(given, "torchrig_")])),
-        "study commit": _commit(given, ""),
-        "preset": ", ".join(distinct(part["preset"] for part in given.get("parts", []))),
-        "CPU allocator": "keeps freed memory" if keeps_freed_memory([found]) else None,
-        "seed": given.get("seed"),
-        "processes per interval": given.get("repeats"),
-        "variables": formatting.label_text(given.get("variables") or {}),
+        "hardware": "; ".join(all_hardware([record])),
+        "CPU": environment.get("cpu"),
+        "memory": f"{memory_bytes / 2**30:.0f} GiB" if memory_bytes else memory_bytes,
+        "GPUs present": ", ".join(environment.get("gpus") or []) or "none",
+        "driver": environment.get("driver"),
+        "NCCL transport": _transports(environment),
+        "runtime": environment.get("runtime"),
+        "image": f"{environment.get('image')} ({image_id})" if image_id else None,
+        "scheduler": "yes" if environment.get("scheduled") else None,
+        "system": environment.get("os"),
+        "Python": environment.get("python"),
+        "PyTorch": environment.get("torch"),
+        "CUDA": environment.get("cuda") if environment["device"] == "cuda" else None,
+        "torchrig": " at ".join(part for part in torchrig_version if part),
+        "study commit": _commit(environment, ""),
+        "preset": ", ".join(distinct(part["preset"] for part in environment.get("parts", []))),
+        "CPU allocator": "keeps freed memory" if keeps_freed_memory([record]) else None,
+        "seed": environment.get("seed"),
+        "processes per interval": environment.get("repeats"),
+        "variables": formatting.label_text(environment.get("variables") or {}),
     }
     return {name: str(value) for name, value in shown.items() if value not in (None, "")}
 
 
 def keeps_freed_memory(records: Iterable[Record]) -> bool:
-    parts = (part for found in records for part in found["environment"].get("parts", []))
+    """Whether any job was measured with the CPU's allocator set to keep freed memory."""
+    parts = (part for record in records for part in record["environment"].get("parts", []))
     return any(part.get("keeps_freed_memory") and "forecast_for" not in part for part in parts)
 
 
@@ -58,7 +64,7 @@ def peak_sentences(rows: Sequence[Row]) -> list[str]:
 
 def main_hardware(results: Results) -> str:
     """Returns the hardware that most jobs were measured on, which the page names at its top."""
-    counts = Counter(name for found in measured(results) for name in all_hardware([found]))
+    counts = Counter(name for record in measured(results) for name in all_hardware([record]))
     return max(counts, key=counts.__getitem__, default="")
 
 
@@ -70,7 +76,9 @@ def captions(
     A paper's caption always names the hardware. The page's does only if it is not `page_hardware`.
     `point` is the sweep's point, if there is one.
     """
-    clause, remarks = f"On {hardware}", []
+    # Each condition is worded twice: to follow the hardware's name, and to stand alone.
+    clause = f"On {hardware}"
+    remarks = []
     if any(doubt(row, (BUSY,)) for row in rows):
         clause += ", which was busy with other work"
         remarks.append("The machine was busy with other work.")
@@ -80,106 +88,137 @@ def captions(
     if point:
         clause += f" with {point}"
         remarks.append(f"With {point}.")
-    short = " ".join([text, *remarks])
-    full = f"{text} {clause}." if hardware else short
-    return full, short if hardware == page_hardware else full
+
+    without_hardware = " ".join([text, *remarks])
+    for_paper = f"{text} {clause}." if hardware else without_hardware
+    for_page = without_hardware if hardware == page_hardware else for_paper
+    return for_paper, for_page
 
 
 def measured(results: Results) -> list[Record]:
-    started = (found for found in results.records.values() if "device" in found["environment"])
-    return [found for found in started if not is_forecast(found)]
+    """Returns the records of the jobs that started, other than forecasts."""
+    started = [record for record in results.records.values() if "device" in record["environment"]]
+    return [record for record in started if not is_forecast(record)]
 
 
 def values(records: Iterable[Record], name: str) -> list[str]:
-    return distinct(value for found in records if (value := facts(found).get(name)))
+    """Returns the distinct values that the fact `name` has among the records."""
+    all_facts = map(facts, records)
+    return distinct(job_facts[name] for job_facts in all_facts if name in job_facts)
 
 
 def table(results: Results) -> Table:
     """Builds the set-up table. Where experiments differ, it lists which had each value."""
-    users: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
+    entries_with: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     started = set()
-    for name, jobs in results.entries().items():
-        for pair in distinct(pair for found in jobs.values() for pair in facts(found).items()):
-            users[pair[0]][pair[1]].append(name)
-            started.add(name)
-    body = [
-        [fact, value, "all" if len(names) == len(started) else ", ".join(names)]
-        for fact, versions in users.items()
-        for value, names in versions.items()
-    ]
-    return Table("Set-up", ["Property", "Value", "Experiments"], body, 3)
+    for entry, jobs in results.entries().items():
+        for record in jobs.values():
+            for fact, value in facts(record).items():
+                started.add(entry)
+                if entry not in entries_with[fact][value]:
+                    entries_with[fact][value].append(entry)
+
+    body = []
+    for fact, entries_by_value in entries_with.items():
+        for value, entries in entries_by_value.items():
+            body.append([fact, value, "all" if set(entries) == started else ", ".join(entries)])
+    return Table("Set-up", ["Property", "Value", "Experiments"], body, labels=3)
 
 
 def sentences(results: Results, *, mention_busy: bool = True) -> list[str]:
     """Says where and how the results were measured. The page has its own busy-machine warning."""
-    real = {key: found for key, found in results.records.items() if not is_forecast(found)}
-    said = _of_measurements(replace(results, records=real))
-    busy = distinct(name for name, _, row in results.rows() if doubt(row, (BUSY,)))
+    measurements = {key: job for key, job in results.records.items() if not is_forecast(job)}
+    texts = _describe_measurements(replace(results, records=measurements))
+
+    busy = distinct(entry for entry, _, row in results.rows() if doubt(row, (BUSY,)))
     if busy and mention_busy:
-        said.append(
+        texts.append(
             f"The machine was busy with other work during parts of {', '.join(busy)}, so the "
             "figures that are marked busy may be far off."
         )
-    if names := distinct(key.partition("/")[0] for key in results.records if key not in real):
-        said.append(
-            f"The figures of {', '.join(names)} are forecasts, not measurements. Their ranges are"
-            " from the forecast's errors on published runs."
+
+    forecasts = distinct(entry_name(key) for key in results.records if key not in measurements)
+    if forecasts:
+        texts.append(
+            f"The figures of {', '.join(forecasts)} are forecasts, not measurements. Their ranges"
+            " are from the forecast's errors on published runs."
         )
-    return said
+    return texts
 
 
-def _of_measurements(results: Results) -> list[str]:
-    if not (records := measured(results)):
+def _describe_measurements(results: Results) -> list[str]:
+    records = measured(results)
+    if not records:
         return []
-    environments = [found["environment"] for found in records]
-    places = distinct(
-        (
-            "on the host, not in a container"
-            if e.get("runtime") == "host"
-            else f"in a container ({e.get('runtime')})"
-        )
-        for e in environments
-    )
-    days = sorted({found["started"][:10] for found in records if "started" in found})
-    dates = ""
-    if len(days) == 1:
-        dates = f", on {days[0]}"
-    elif days:
-        dates = f", from {days[0]} to {days[-1]}"
-    said = [
-        f"Measured on {' and '.join(all_hardware(records))} with PyTorch "
-        f"{' and '.join(values(records, 'PyTorch'))}, {' and '.join(places)}, with the "
-        f"{' and '.join(values(records, 'preset'))} preset{dates}."
+
+    hardware = " and ".join(all_hardware(records))
+    versions = " and ".join(values(records, "PyTorch"))
+    runtimes = " and ".join(distinct(map(_describe_runtime, records)))
+    presets = " and ".join(values(records, "preset"))
+    texts = [
+        f"Measured on {hardware} with PyTorch {versions}, {runtimes}, with the {presets} "
+        f"preset{_describe_dates(records)}."
     ]
-    if all(e["device"] == "cpu" for e in environments):
-        said.append("No GPU was used: every figure is a CPU's, and ranks are CPU processes.")
-    elif any(
-        p["hardware"].get("runs_on") == "CPU" for e in environments for p in e.get("parts", [])
-    ):
-        said.append("No accelerator was used: every figure is that of XLA on a CPU.")
-    elif any(len(e.get("parts", [])) > 1 for e in environments):
-        said.append(
+    caveat = _cpu_caveat([record["environment"] for record in records])
+    if caveat:
+        texts.append(caveat)
+    texts += _describe_statistics(results)
+
+    in_tf32 = distinct(entry for entry, _, row in results.rows() if convolves_in_tf32(row))
+    if in_tf32:
+        texts.append(
+            f"In {', '.join(in_tf32)}, float32 convolutions and RNNs were timed in TF32, which is"
+            " PyTorch's default."
+        )
+    return texts
+
+
+def _describe_runtime(record: Record) -> str:
+    runtime = record["environment"].get("runtime")
+    return "on the host, not in a container" if runtime == "host" else f"in a container ({runtime})"
+
+
+def _describe_dates(records: list[Record]) -> str:
+    days = sorted({record["started"][:10] for record in records if "started" in record})
+    if not days:
+        return ""
+    return f", on {days[0]}" if len(days) == 1 else f", from {days[0]} to {days[-1]}"
+
+
+def _cpu_caveat(environments: list[dict[str, Any]]) -> str | None:
+    """Says which figures are a CPU's, so that no reader takes them for an accelerator's."""
+    if all(environment["device"] == "cpu" for environment in environments):
+        return "No GPU was used: every figure is a CPU's, and ranks are CPU processes."
+    parts_by_job = [environment.get("parts", []) for environment in environments]
+    if any(part["hardware"].get("runs_on") == "CPU" for parts in parts_by_job for part in parts):
+        return "No accelerator was used: every figure is that of XLA on a CPU."
+    if any(len(parts) > 1 for parts in parts_by_job):
+        return (
             "There were fewer GPUs than ranks, so the multi-rank parts ran on CPU ranks, and"
             " say so."
         )
-    said += _methods(results)
-    if rounded := distinct(name for name, _, row in results.rows() if convolves_in_tf32(row)):
-        said.append(
-            f"In {', '.join(rounded)}, float32 convolutions and RNNs were timed in TF32, which is"
-            " PyTorch's default."
-        )
-    return said
+    return None
 
 
-def _methods(results: Results) -> list[str]:
+def _describe_statistics(results: Results) -> list[str]:
     """Says which statistic the values and their brackets are, for each entry."""
-    by_processes = defaultdict(list)
-    for name, _, row in results.rows():
+    entries_by_processes = defaultdict(list)
+    over_seeds = []
+    ranged_metrics = []
+    for entry, _, row in results.rows():
         if row.get("samples") and "interval" not in row:
-            by_processes[len(row.get("runs", [0]))].append(name)
-    said = []
-    for processes, names in sorted(by_processes.items()):
-        start = f"In {', '.join(distinct(names))}, figures" if len(by_processes) > 1 else "Figures"
+            processes = len(row["runs"]) if "runs" in row else 1
+            entries_by_processes[processes].append(entry)
+        elif row.get("interval") == SEEDS:
+            over_seeds.append(entry)
+        elif row.get("interval") == RANGE:
+            ranged_metrics.append(row["metric"])
+
+    texts = []
+    for processes, entries in sorted(entries_by_processes.items()):
+        subject = "Figures"
+        if len(entries_by_processes) > 1:
+            subject = f"In {', '.join(distinct(entries))}, figures"
         if processes == 1:
             method = (
                 "medians, and brackets and error bars are 95% intervals over samples within a "
@@ -190,19 +229,17 @@ def _methods(results: Results) -> list[str]:
                 f"means of the medians of {processes} fresh processes (geometric, if positive), "
                 "and brackets and error bars are 95% t intervals over those"
             )
-        said.append(f"{start} are {method}.")
-    if seeded := distinct(name for name, _, row in results.rows() if row.get("interval") == SEEDS):
-        said.append(
-            f"In {', '.join(seeded)}, figures are means over seeds, with 95% t intervals. Its arms "
-            "were not timed in turns."
+        texts.append(f"{subject} are {method}.")
+
+    if over_seeds:
+        texts.append(
+            f"In {', '.join(distinct(over_seeds))}, figures are means over seeds, with 95% t "
+            "intervals. Its arms were not timed in turns."
         )
-    if ranged := distinct(
-        row["metric"] for _, _, row in results.rows() if row.get("interval") == RANGE
-    ):
-        said.append(
-            f"For {', '.join(ranged)}, brackets are the range of the values that were seen."
-        )
-    return said
+    if ranged_metrics:
+        metrics = ", ".join(distinct(ranged_metrics))
+        texts.append(f"For {metrics}, brackets are the range of the values that were seen.")
+    return texts
 
 
 def _transports(environment: Record) -> str:
@@ -212,11 +249,9 @@ def _transports(environment: Record) -> str:
 
 
 def _commit(environment: Record, prefix: str) -> str | None:
+    """Names the study's commit, or with the prefix `torchrig_`, torchrig's own."""
     commit = environment.get(f"{prefix}commit")
     if not commit:
         return None
-    return (
-        f"{commit[:12]} with uncommitted edits"
-        if environment.get(f"{prefix}dirty")
-        else commit[:12]
-    )
+    edits = " with uncommitted edits" if environment.get(f"{prefix}dirty") else ""
+    return f"{commit[:12]}{edits}"
