@@ -17,10 +17,8 @@ from torchrig.core.record import Labels, trace_name
 from torchrig.features.accuracy.diagnosis import Diagnosis
 from torchrig.features.accuracy.judge.calibration import ALARM
 from torchrig.features.accuracy.named_candidate import Candidate
-from torchrig.features.profiler import profiler
 from torchrig.hardware import devices
 from torchrig.models import catalog
-from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes
 from torchrig.params import Model, Positive
 
@@ -59,46 +57,61 @@ def run(
     compile: Run the candidate under torch.compile.
     backend: Compile it with this backend, in place of `inductor`.
     """
-    several = not isinstance(model, str) and len(model) > 1
-    backend = backend or ("inductor" if compile else None)
-    _control(ctx)
+    has_several_models = not isinstance(model, str) and len(model) > 1
+    if compile and not backend:
+        backend = "inductor"
+    _run_control(ctx)
+
     works = catalog.load_each(model, SIZES[ctx.preset], seed=ctx.seed, **ctx.model_options)
     for index, work in enumerate(works):
-        chosen = Candidate.named(work, candidate, ctx.device, autocast, dtype, backend, ctx.seed)
+        checked = Candidate.named(
+            work, candidate, ctx.device, autocast, dtype, backend=backend, seed=ctx.seed
+        )
         ctx.table("Models", [work.describe()])
         ctx.progress(f"{work.name}: replaying each call")
         folder = ctx.out / (f"reproducers-model{index + 1}" if index else "reproducers")
-        diagnosis = chosen.diagnose(
+        diagnosis = checked.diagnose(
             loss_scale=loss_scale, memory_mib=memory_mib, reproducers=folder
         )
+
         labels: Labels = {"model": work.name, "precision": diagnosis.precision}
-        ctx.table("Candidates", [{"model": work.name, "candidate": chosen.name}])
-        suffix = f" The candidate is {chosen.name}." if chosen.name != work.name else ""
-        _record(ctx, diagnosis, labels, f"{work.name}: " if several else "", suffix)
+        ctx.table("Candidates", [{"model": work.name, "candidate": checked.name}])
+        _record_diagnosis(ctx, diagnosis, labels)
+        _record_findings(
+            ctx,
+            diagnosis,
+            prefix=f"{work.name}: " if has_several_models else "",
+            suffix=f" The candidate is {checked.name}." if checked.name != work.name else "",
+        )
         if fail_on_fault:
             ctx.check("no layer is at fault", len(diagnosis.culprits), 0, **labels)
             ctx.check("every call is checked", len(diagnosis.missed), 0, **labels)
             ctx.check("no check is skipped", len(diagnosis.skipped), 0, **labels)
+
         if trace and ctx.device.type == "xla":
             ctx.omit("the trace", "torch's profiler sees only XLA's tracing")
         elif trace:
-            own = work if chosen.module is None else work.using(chosen.module)
-            step = Trainer([own.copy(ctx.device, chosen.dtype)], ctx.device, chosen.autocast).step
-            profiler.trace(step, ctx.device, ctx.out / trace_name("candidate", index, None))
+            checked.trace_step(ctx.out / trace_name("candidate", index, None))
 
 
-def _record(ctx: Context, diagnosis: Diagnosis, labels: Labels, prefix: str, suffix: str) -> None:
+def _record_diagnosis(ctx: Context, diagnosis: Diagnosis, labels: Labels) -> None:
     for verdict, count in Counter(call.verdict for call in diagnosis.calls).items():
         ctx.record(CALLS, count, **labels, verdict=verdict)
     ctx.record(CULPRITS, len(diagnosis.culprits), **labels)
     ctx.record(UNCHECKED, len(diagnosis.missed), **labels)
     ctx.record(SKIPPED, len(diagnosis.skipped), **labels)
+
     for kind in ("output", "output gradient", "parameter gradient"):
-        if errors := [row.relative for row in diagnosis.end_to_end if row.kind == kind]:
+        errors = [row.relative for row in diagnosis.end_to_end if row.kind == kind]
+        if errors:
             ctx.record(MEDIAN_ERROR, torch.tensor(errors).median(), **labels, tensors=kind)
-    named = {"model": labels["model"]}
-    ctx.table("Verdicts", [named | asdict(call) for call in diagnosis.calls])
-    ctx.table("End to end", [named | asdict(row) for row in diagnosis.end_to_end])
+
+    model_column = {"model": labels["model"]}
+    ctx.table("Verdicts", [model_column | asdict(call) for call in diagnosis.calls])
+    ctx.table("End to end", [model_column | asdict(row) for row in diagnosis.end_to_end])
+
+
+def _record_findings(ctx: Context, diagnosis: Diagnosis, prefix: str, suffix: str) -> None:
     for reason in diagnosis.skipped:
         ctx.finding(f"{prefix}Incomplete: {reason}{suffix}", alarm=True)
     for fault in [*diagnosis.missed[:5], *diagnosis.faults]:
@@ -107,9 +120,10 @@ def _record(ctx: Context, diagnosis: Diagnosis, labels: Labels, prefix: str, suf
         ctx.finding(f"{prefix}{note}")
 
 
-def _control(ctx: Context) -> None:
+def _run_control(ctx: Context) -> None:
     """The compare must name a layer whose output is 1% too large, on this device."""
-    reference, broken = (nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2))
+    reference = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
+    broken = nn.Sequential(nn.Linear(8, 8), nn.Tanh())
     broken.load_state_dict(reference.state_dict())
     broken[1].register_forward_hook(lambda _, __, output: 1.01 * output)
     faults = torchrig.compare(reference, broken, torch.randn(4, 8), ctx.device).faults

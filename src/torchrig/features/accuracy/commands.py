@@ -65,16 +65,17 @@ def compare(
     shape = parse_shape(input_shape)
     if not re.fullmatch(r"\w+(:\d+)?", device):
         raise RigError(f"--device {device}: give a device type, such as cuda or cuda:1.")
-    autocast = _choice("--autocast", autocast, ["auto", "none", "float16", "bfloat16"])
-    dtype = dtype and _choice("--dtype", dtype, ["float32", "float16", "bfloat16"])
+    autocast = _parse_choice("--autocast", autocast, ["auto", "none", "float16", "bfloat16"])
+    if dtype:
+        dtype = _parse_choice("--dtype", dtype, ["float32", "float16", "bfloat16"])
     if autocast == "auto" and (save or against):  # the other machine or version is what differs
         autocast = "none"
     if compiled and not backend:
         backend = "inductor"
-    model, candidate = (
-        resolve_model(model, model_arg),
-        candidate and resolve_model(candidate, model_arg),
-    )
+    model = resolve_model(model, model_arg)
+    if candidate:
+        candidate = resolve_model(candidate, model_arg)
+
     require_torch("compare")
     from torchrig.features.accuracy.named_candidate import from_command_line
 
@@ -93,20 +94,21 @@ def compare(
     except Exception:  # the model's own error, which must not pass for a fault that was found
         sys.excepthook(*sys.exc_info())
         raise typer.Exit(2) from None
-    truth = against or f"{chosen.work.name} in float64 on the CPU"
-    print_lines([f"{chosen.name} on {chosen.device}, against {truth}.", str(diagnosis)])
+
+    reference = against or f"{chosen.work.name} in float64 on the CPU"
+    print_lines([f"{chosen.name} on {chosen.device}, against {reference}.", str(diagnosis)])
     if not diagnosis.ok:
         raise typer.Exit(1)
     raise typer.Exit(0 if diagnosis.complete else 2)
 
 
-def _choice(option: str, given: str, choices: list[str]) -> str:
+def _parse_choice(option: str, value: str, choices: list[str]) -> str:
     from torchrig.study.config.values import one_of
 
     try:
-        return str(one_of(choices)(given))
+        return str(one_of(choices)(value))
     except ValueError as error:
-        raise RigError(f"{option} {given} {error}") from None
+        raise RigError(f"{option} {value} {error}") from None
 
 
 COMMANDS = [compare]

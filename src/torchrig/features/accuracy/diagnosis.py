@@ -46,7 +46,8 @@ class Verdict:
         """The error as a multiple of what rounding explains."""
         if self.verdict == OVERFLOW or self.explained == 0:
             return math.inf if self.is_culprit else 0.0
-        return ratio if (ratio := self.error / self.explained) >= 0 else 0.0
+        ratio = self.error / self.explained
+        return ratio if ratio >= 0 else 0.0  # it is NaN for a call that was not checked
 
     @property
     def severity(self) -> tuple[int, float]:
@@ -54,23 +55,24 @@ class Verdict:
         return _BY_SEVERITY.index(self.verdict), self.score
 
     def __str__(self) -> str:
-        again = f", call {self.call + 1}" if self.call else ""
-        who = f"{self.name or 'The model itself'} ({self.module}{again})"
+        which_call = f", call {self.call + 1}" if self.call else ""
+        subject = f"{self.name or 'The model itself'} ({self.module}{which_call})"
         if self.verdict == NOT_CHECKED:
-            return f"{who} was not checked: {self.reason}."
+            return f"{subject} was not checked: {self.reason}."
         if self.verdict == WITHIN:
-            return f"{who} was {WITHIN}: {self.reason}."
+            return f"{subject} was {WITHIN}: {self.reason}."
+
         precision = self.precision + _on_ranks(self.ranks)
         if self.verdict == OVERFLOW:
             return (
-                f"{who} is where overflow or NaN begins: {self.direction}, in {self.tensor}, in"
+                f"{subject} is where overflow or NaN begins: {self.direction}, in {self.tensor}, in"
                 f" {precision}.{self._details}"
             )
-        where = f"{who} is {self.verdict} in {precision}"
+        summary = f"{subject} is {self.verdict} in {precision}"
         if self.verdict == SOUND:
-            return f"{where}."
+            return f"{summary}."
         sizes = f"is off by {percent(self.error)}, and rounding explains {percent(self.explained)}"
-        return f"{where}: {self.direction}, {self.tensor} {self.reason or sizes}.{self._details}"
+        return f"{summary}: {self.direction}, {self.tensor} {self.reason or sizes}.{self._details}"
 
     @property
     def _details(self) -> str:
@@ -97,6 +99,8 @@ class Difference:
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """What a compare found. Printed, it is a summary that names the faults."""
+
     calls: list[Verdict]  # in the order in which they end, then the modules that were never called
     end_to_end: list[Difference]
     precision: str
@@ -129,6 +133,7 @@ class Diagnosis:
 
     @property
     def missed(self) -> list[Verdict]:
+        """The calls that ran but could not be checked."""
         return [call for call in self.not_checked if call.ran]
 
     @property
@@ -140,25 +145,29 @@ class Diagnosis:
         return [call for call in self.calls if call.verdict == NOT_CHECKED]
 
     def __str__(self) -> str:
-        ran = [call.verdict for call in self.calls if call.ran]
-        counts = [(ran.count(kind), kind) for kind in _BY_SEVERITY]
-        counts.append((len(self.calls) - len(ran), "never called"))
-        tally = ", ".join(f"{count} {kind}" for count, kind in counts if count)
         lines = [f"Incomplete: {reason}" for reason in self.skipped]
         if self.missed:
             lines.append(f"Incomplete: {counted(len(self.missed), 'call')} could not be checked.")
             lines += _first_few(self.missed)
-        lines.append(f"{counted(len(self.calls), 'call')} in {self.precision}: {tally}.")
-        lines += map(str, self.faults)
+        lines.append(f"{counted(len(self.calls), 'call')} in {self.precision}: {self._tally()}.")
+        lines += [str(fault) for fault in self.faults]
         lines += _first_few(self.ill_conditioned)
         lines += _first_few([call for call in self.not_checked if not call.ran])
-        lines += self.notes + [f"Reproducer: {path}" for path in self.reproducers.values()]
+        lines += self.notes
+        lines += [f"Reproducer: {path}" for path in self.reproducers.values()]
         return "\n".join(lines)
+
+    def _tally(self) -> str:
+        """Count the calls by their verdicts, as in "12 sound, 1 faulty"."""
+        verdicts = [call.verdict for call in self.calls if call.ran]
+        counts = {verdict: verdicts.count(verdict) for verdict in _BY_SEVERITY}
+        counts["never called"] = len(self.calls) - len(verdicts)
+        return ", ".join(f"{count} {verdict}" for verdict, count in counts.items() if count)
 
 
 def _first_few(calls: list[Verdict]) -> list[str]:
     lines = [str(call) for call in calls[:5]]
-    if calls[5:]:
+    if len(calls) > 5:
         lines.append(f"... and {len(calls) - 5} more that are {calls[0].verdict}.")
     return lines
 

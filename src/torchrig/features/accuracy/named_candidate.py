@@ -9,8 +9,10 @@ import torch
 from torchrig.core.errors import RigError, nearest
 from torchrig.features.accuracy.api import compare
 from torchrig.features.accuracy.diagnosis import Diagnosis
+from torchrig.features.profiler import profiler
 from torchrig.hardware import devices
 from torchrig.models import catalog
+from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
 
 
@@ -19,7 +21,7 @@ class Candidate:
     """A model to check, with the device, precision and compiler that it runs with."""
 
     work: Workload  # the reference
-    module: torch.nn.Module | None
+    module: torch.nn.Module | None  # a second implementation, or None for the reference's own
     device: torch.device
     autocast: torch.dtype | None
     dtype: torch.dtype | None
@@ -44,18 +46,16 @@ class Candidate:
         if autocast == "auto":
             differs = device.type != "cpu" or model or dtype or backend
             autocast = "none" if differs else "bfloat16"
-        if backend and backend not in (backends := torch.compiler.list_backends(exclude_tags=())):
-            raise RigError(
-                f"torch.compile has no backend {backend!r}. {nearest(backend, backends)}"
-            )
+        if backend:
+            _require_backend(backend)
         return Candidate(
-            work,
-            catalog.second_implementation(model, work, seed) if model else None,
-            device,
-            None if autocast == "none" else getattr(torch, autocast),
-            getattr(torch, dtype) if dtype else None,
-            model and str(model),
-            backend,
+            work=work,
+            module=catalog.second_implementation(model, work, seed) if model else None,
+            device=device,
+            autocast=None if autocast == "none" else getattr(torch, autocast),
+            dtype=getattr(torch, dtype) if dtype else None,
+            source=str(model) if model else None,
+            backend=backend,
         )
 
     @property
@@ -67,10 +67,12 @@ class Candidate:
 
     @property
     def as_run(self) -> Any:
+        """The module that is checked, compiled if a backend was named."""
         module = self.work.module if self.module is None else self.module
         return torch.compile(module, backend=self.backend) if self.backend else module
 
     def diagnose(self, **options: Any) -> Diagnosis:
+        """Compare the candidate with its reference. `options` go to `compare`."""
         work = self.work
         with devices.switches(tf32_matmul=False, tf32_conv=False):  # TF32 would count as a fault
             return compare(
@@ -84,6 +86,18 @@ class Candidate:
                 **options,
             )
 
+    def trace_step(self, file: Path) -> None:
+        """Write a profiler trace of the candidate's training step."""
+        work = self.work if self.module is None else self.work.using(self.module)
+        trainer = Trainer([work.copy(self.device, self.dtype)], self.device, self.autocast)
+        profiler.trace(trainer.step, self.device, file)
+
+
+def _require_backend(backend: str) -> None:
+    backends = torch.compiler.list_backends(exclude_tags=())
+    if backend not in backends:
+        raise RigError(f"torch.compile has no backend {backend!r}. {nearest(backend, backends)}")
+
 
 def from_command_line(
     model: str,
@@ -94,9 +108,9 @@ def from_command_line(
     dtype: str | None,
     backend: str | None = None,
 ) -> Candidate:
-    kind, _, index = device.lower().partition(":")
-    chosen = devices.select(devices.choose_type(kind), int(index or 0))
+    """Build the candidate of `torchrig compare`. `loading` has the options of `catalog.load`."""
+    device_type, _, index = device.lower().partition(":")
+    selected = devices.select(devices.choose_type(device_type), int(index or 0))
     work = catalog.load(model, **loading)
-    return Candidate.named(
-        work, candidate, chosen, autocast, dtype, backend, loading.get("seed", 0)
-    )
+    seed = loading.get("seed", 0)
+    return Candidate.named(work, candidate, selected, autocast, dtype, backend=backend, seed=seed)

@@ -32,6 +32,7 @@ class PeerRanks:
         return dist.get_rank(self.group) if self.group else 0
 
     def gather(self, value: T) -> list[T]:
+        """Return each rank's `value`, in the order of the ranks."""
         if not self.group:
             return [value]
         values: list[Any] = [None] * dist.get_world_size(self.group)
@@ -39,7 +40,11 @@ class PeerRanks:
         return values
 
     def union(self, mapping: dict[Any, T]) -> dict[Any, T]:
-        return {key: value for each in self.gather(mapping) for key, value in each.items()}
+        """Merge all ranks' mappings. Where they share a key, the last rank's value stays."""
+        merged: dict[Any, T] = {}
+        for rank_mapping in self.gather(mapping):
+            merged |= rank_mapping
+        return merged
 
     def attempt(self, replay: Callable[[], T]) -> T:
         """Return the result of `replay`. If it fails on any rank, raise CannotCheck on all."""
@@ -54,9 +59,12 @@ class PeerRanks:
             guard.finish(RigError(str(error)))
             raise
         except Exception as error:  # it worked in the whole model, so only the replay failed
-            said = (str(error).strip().splitlines() or [""])[0]
-            failure = CannotCheck(f"run alone, it raises {type(error).__name__}: {said:.200}")
-        if first_failure := guard.finish(failure):
+            lines = str(error).strip().splitlines()
+            message = lines[0] if lines else ""
+            failure = CannotCheck(f"run alone, it raises {type(error).__name__}: {message:.200}")
+
+        first_failure = guard.finish(failure)
+        if first_failure:
             raise first_failure
         return result
 
@@ -67,8 +75,9 @@ class PeerRanks:
             result = work()
         except RigError as error:
             message = str(error)
-        if messages := [each for each in self.gather(message) if each]:
-            raise RigError(messages[0])
+        for rank_message in self.gather(message):
+            if rank_message:
+                raise RigError(rank_message)
         return result
 
 
@@ -100,6 +109,6 @@ class _CollectiveGuard(OperatorMode):
 
     def _report(self, *, is_running: bool, failure: Exception | None = None) -> bool:
         """Exchange the ranks' states, and return whether any rank is still running."""
-        everyone = self._peers.gather((is_running, failure))
-        self._failure = next((failure for _, failure in everyone if failure), None)
-        return any(is_running for is_running, _ in everyone)
+        states = self._peers.gather((is_running, failure))
+        self._failure = next((failure for _, failure in states if failure), None)
+        return any(is_running for is_running, _ in states)

@@ -18,33 +18,40 @@ Entry = dict[str, Any]  # a tensor's layout and files, as JSON
 
 
 class TensorFiles:
+    """A folder of arrays, each named by its digest. An Entry says which of them make a tensor."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._entries: dict[StoredTensor, Entry] = {}
         self._written: set[str] = set()  # a file from an interrupted save may be cut short
-        self._kept: dict[int, StoredTensor] = {}  # one tensor that was passed twice stays one
+        self._loaded: dict[int, StoredTensor] = {}  # one tensor that was passed twice stays one
 
     def put(self, tensor: Tensor) -> Entry:
+        """Write a tensor, and return the entry that `kept` reads it back from."""
         return self._put(tensor.detach().cpu(), TensorLayout.of(tensor))
 
-    def put_kept(self, kept: StoredTensor) -> Entry:
-        if kept not in self._entries:
-            self._entries[kept] = self._put(kept.values(), kept.layout) | {"id": len(self._entries)}
-        return self._entries[kept]
+    def put_kept(self, stored: StoredTensor) -> Entry:
+        """Write a recorded tensor once. Its entry's `id` lets it be read back as one tensor."""
+        if stored not in self._entries:
+            entry = self._put(stored.values(), stored.layout)
+            self._entries[stored] = entry | {"id": len(self._entries)}
+        return self._entries[stored]
 
     def kept(self, entry: Entry) -> StoredTensor:
-        """The tensor that `entry` describes. Its values are read from disk on demand."""
+        """Return the tensor that `entry` describes. Its values are read from disk on demand."""
         layout = TensorLayout(
-            torch.Size(entry["shape"]),
-            named_dtype(entry["dtype"]),
-            tuple(entry["stride"]),
-            entry["offset"],
-            entry["on_cpu"],
-            entry["requires_grad"],
-            entry["form"],
+            shape=torch.Size(entry["shape"]),
+            dtype=named_dtype(entry["dtype"]),
+            stride=tuple(entry["stride"]),
+            offset=entry["offset"],
+            on_cpu=entry["on_cpu"],
+            requires_grad=entry["requires_grad"],
+            form=entry["form"],
         )
-        kept = StoredTensor(layout, partial(self._tensor, entry))
-        return self._kept.setdefault(entry["id"], kept) if "id" in entry else kept
+        stored = StoredTensor(layout, partial(self._load_values, entry))
+        if "id" in entry:
+            return self._loaded.setdefault(entry["id"], stored)
+        return stored
 
     def _put(self, values: Tensor, layout: TensorLayout) -> Entry:
         if values.is_nested:
@@ -53,18 +60,21 @@ class TensorFiles:
         entry |= {"shape": list(layout.shape), "dtype": dtype_name(layout.dtype)}
         if is_sparse(values):
             values = values.to_sparse_coo().coalesce()
-            entry["indices"], values = self._write(values.indices()), values.values()
+            entry["indices"] = self._write(values.indices())
+            values = values.values()
         return entry | {"values": self._write(values)}
 
-    def _tensor(self, entry: Entry) -> Tensor:
+    def _load_values(self, entry: Entry) -> Tensor:
         values = self._read(entry["values"], named_dtype(entry["dtype"]))
         if "indices" not in entry:
             return values
         indices = self._read(entry["indices"], torch.int64)
         sparse = torch.sparse_coo_tensor(indices, values, entry["shape"], check_invariants=True)
-        return sparse.coalesce().to_sparse(layout=getattr(torch, entry["form"].rpartition(".")[2]))
+        layout_name = entry["form"].rpartition(".")[2]  # as in "torch.sparse_csr"
+        return sparse.coalesce().to_sparse(layout=getattr(torch, layout_name))
 
     def _write(self, tensor: Tensor) -> str:
+        """Write a dense tensor, and return the digest that names its file."""
         if tensor.is_floating_point() and tensor.itemsize < 4:  # NumPy has no bfloat16 or float8
             tensor = tensor.float()
         array = tensor.resolve_conj().contiguous().numpy()
@@ -88,12 +98,13 @@ class TensorFiles:
 
 
 def named_dtype(name: str) -> torch.dtype:
-    if not isinstance(dtype := vars(torch).get(name), torch.dtype):
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
         raise ValueError(f"{name!r} is not a dtype in torch {torch.__version__}")
     return dtype
 
 
 def _digest(array: np.ndarray) -> str:
-    found = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
-    found.update(array.tobytes())
-    return found.hexdigest()[:32]
+    checksum = hashlib.sha256(f"{array.dtype.str}{array.shape}".encode())
+    checksum.update(array.tobytes())
+    return checksum.hexdigest()[:32]

@@ -5,7 +5,8 @@ A *line* is a row or a column of a weight, or the whole of a vector. Each is kno
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,7 +19,10 @@ WHOLE = -1  # in place of an axis, for a vector
 
 @dataclass(frozen=True)
 class Part:
-    """Some lines of a reference's weight, and where the candidate's weight `name` holds them."""
+    """Some lines of a reference's weight, and where the candidate's weight `name` holds them.
+
+    `lines[i]` along the reference's `axis` is `own_lines[i]` along the candidate's `own_axis`.
+    """
 
     name: str
     axis: int
@@ -30,98 +34,137 @@ class Part:
 WeightMap = dict[str, list[Part]]  # by the name of the reference's weight
 
 
+class _Place(NamedTuple):
+    """Where one line lies among the candidate's weights."""
+
+    name: str
+    axis: int
+    line: int
+
+
 def match_weights(reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor]) -> WeightMap:
-    dtypes = [t.dtype for t in (*reference.values(), *candidate.values()) if t.is_floating_point()]
-    dtype, places = coarsest(*dtypes or [torch.float32]), defaultdict(list)
+    """Map each reference weight to the parts of the candidate's that hold most of its lines."""
+    tensors = [*reference.values(), *candidate.values()]
+    dtypes = [tensor.dtype for tensor in tensors if tensor.is_floating_point()]
+    dtype = coarsest(*dtypes) if dtypes else torch.float32  # both sides are rounded to this
+
+    places: dict[float, list[_Place]] = defaultdict(list)
     for name, tensor in candidate.items():
-        for axis, checksums in _lines(tensor, dtype):
+        for axis, checksums in _line_checksums(tensor, dtype):
             for line, checksum in checksums.items():
-                places[checksum].append((name, axis, line))
-    found: WeightMap = {}
+                places[checksum].append(_Place(name, axis, line))
+
+    weights: WeightMap = {}
     for name, tensor in reference.items():
-        for axis, checksums in _lines(tensor, dtype):
-            by_holder = defaultdict(list)
-            for line, checksum in checksums.items():
-                for own, own_axis, own_line in places.get(checksum, []):
-                    by_holder[own, own_axis].append((line, own_line))
-            parts = [
-                Part(own, axis, [a for a, _ in pairs], own_axis, [b for _, b in pairs])
-                for (own, own_axis), pairs in by_holder.items()
-            ]
-            held = {line for part in parts for line in part.lines}
-            if checksums and 2 * len(held) > len(checksums) and name not in found:
-                found[name] = parts
-    return _without_copies(found, candidate)
+        for axis, checksums in _line_checksums(tensor, dtype):
+            lines_found = sum(checksum in places for checksum in checksums.values())
+            if 2 * lines_found > len(checksums):
+                weights[name] = _find_parts(axis, checksums, places)
+                break
+    return _separate_copies(weights, candidate)
 
 
-def _lines(tensor: Tensor, dtype: torch.dtype) -> Iterator[tuple[int, dict[int, float]]]:
-    """Each axis, with the checksums of its lines. Lines that repeat, as zeros do, tell nothing."""
+def _find_parts(
+    axis: int, checksums: dict[int, float], places: dict[float, list[_Place]]
+) -> list[Part]:
+    """Group a weight's lines by the candidate's weight and axis that hold them."""
+    parts: dict[tuple[str, int], Part] = {}
+    for line, checksum in checksums.items():
+        for place in places.get(checksum, []):
+            holder = place.name, place.axis
+            if holder not in parts:
+                parts[holder] = Part(place.name, axis, lines=[], own_axis=place.axis, own_lines=[])
+            parts[holder].lines.append(line)
+            parts[holder].own_lines.append(place.line)
+    return list(parts.values())
+
+
+def _line_checksums(tensor: Tensor, dtype: torch.dtype) -> Iterator[tuple[int, dict[int, float]]]:
+    """Yield each axis, with the checksum of each of its lines.
+
+    Lines that repeat, as zeros do, tell nothing and are left out.
+    """
     if not tensor.is_floating_point() or tensor.numel() < 2:
         return
     values = tensor.detach().to("cpu", dtype)
     if bool((values == values.flatten()[0]).all()):
         return
-    for axis in (WHOLE,) if values.ndim == 1 else (0, 1):
-        lines = _as_lines(values, axis).contiguous().float()
-        # Integer sums are exact, in whatever order they are added.
+
+    axes = (WHOLE,) if values.ndim == 1 else (0, 1)
+    for axis in axes:
+        lines = _as_lines(values, axis).contiguous().float()  # [lines, elements]
+        # The checksum is a weighted sum of the floats' bits. Integer sums are exact, in whatever
+        # order they are added.
         factors = (noise(lines.shape[1:], 0) * 2**20).long()
         sums = [(rows.view(torch.int32) * factors).sum(1) for rows in lines.split(4096)]
         checksums = torch.cat(sums).tolist()
         counts = Counter(checksums)
-        yield axis, {line: each for line, each in enumerate(checksums) if counts[each] == 1}
+        unique = {line: total for line, total in enumerate(checksums) if counts[total] == 1}
+        yield axis, unique
 
 
 def _as_lines(tensor: Tensor, axis: int) -> Tensor:
     return tensor.reshape(1, -1) if axis == WHOLE else tensor.movedim(axis, 0).flatten(1)
 
 
-def _without_copies(found: WeightMap, candidate: Mapping[str, Tensor]) -> WeightMap:
-    """Layers that are copies of each other, as nn.TransformerEncoder's start, go by their order."""
-    by_lines = defaultdict(list)
-    for name, parts in found.items():
-        by_lines[repr(parts)].append(name)
-    kept = dict(found)
-    for names in (names for names in by_lines.values() if len(names) > 1):
-        parts = sorted(found[names[0]], key=lambda part: list(candidate).index(part.name))
-        share, left = divmod(len(parts), len(names))
-        for index, name in enumerate(names):
-            kept[name] = [] if left else parts[index * share : (index + 1) * share]
-    return {name: parts for name, parts in kept.items() if parts}
+def _separate_copies(weights: WeightMap, candidate: Mapping[str, Tensor]) -> WeightMap:
+    """Match weights that are copies of each other by their order.
+
+    The layers of an nn.TransformerEncoder start out equal, so each is found in all of the
+    candidate's. If the parts cannot be dealt out evenly, those weights stay unmatched.
+    """
+    names_by_parts = defaultdict(list)
+    for name, parts in weights.items():
+        names_by_parts[repr(parts)].append(name)
+
+    candidate_order = {name: index for index, name in enumerate(candidate)}
+    separated = dict(weights)
+    for copies in names_by_parts.values():
+        if len(copies) == 1:
+            continue
+        parts = sorted(weights[copies[0]], key=lambda part: candidate_order[part.name])
+        per_copy, remainder = divmod(len(parts), len(copies))
+        for index, name in enumerate(copies):
+            separated[name] = [] if remainder else parts[index * per_copy : (index + 1) * per_copy]
+    return {name: parts for name, parts in separated.items() if parts}
 
 
 def with_biases(
-    found: WeightMap, reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor]
+    weights: WeightMap, reference: Mapping[str, Tensor], candidate: Mapping[str, Tensor]
 ) -> WeightMap:
-    """A bias is fused and reordered as the outputs of its weight are."""
+    """Add the biases to the map. A bias is fused and reordered as the outputs of its weight are."""
+
+    def bias_fits(tensors: Mapping[str, Tensor], weight: str, axis: int) -> bool:
+        bias = tensors.get(_bias_name(weight))
+        return bias is not None and len(bias) == tensors[weight].shape[axis]
+
     biases = {}
-    for name, parts in found.items():
-        bias = name.removesuffix("weight") + "bias"
-        own = [part.name.removesuffix("weight") + "bias" for part in parts]
-        if bias in reference and bias not in found and parts[0].axis != WHOLE:
-            fits = len(reference[bias]) == reference[name].shape[parts[0].axis]
-            for part, its in zip(parts, own, strict=True):
-                fits &= (
-                    its in candidate
-                    and len(candidate[its]) == candidate[part.name].shape[part.own_axis]
-                )
-            if fits:
-                biases[bias] = [
-                    Part(its, 0, p.lines, 0, p.own_lines) for p, its in zip(parts, own, strict=True)
-                ]
-    return found | biases
+    for name, parts in weights.items():
+        axis = parts[0].axis
+        if axis == WHOLE or _bias_name(name) in weights or not bias_fits(reference, name, axis):
+            continue
+        if all(bias_fits(candidate, part.name, part.own_axis) for part in parts):
+            biases[_bias_name(name)] = [
+                replace(part, name=_bias_name(part.name), axis=0, own_axis=0) for part in parts
+            ]
+    return weights | biases
 
 
-def gathered(parts: list[Part], own: Mapping[str, Tensor], like: Tensor) -> Tensor:
-    """The candidate's tensors `own`, such as gradients, as the reference lays out `like`.
+def _bias_name(weight_name: str) -> str:
+    return weight_name.removesuffix("weight") + "bias"
+
+
+def gathered(parts: list[Part], candidate: Mapping[str, Tensor], like: Tensor) -> Tensor:
+    """Return the candidate's tensors, such as gradients, as the reference lays out `like`.
 
     A line that no part holds is taken from `like`, and so is never at fault.
     """
     result = like.clone()
     for part in parts:
-        theirs = own[part.name].to("cpu", like.dtype)
+        source = candidate[part.name].to("cpu", like.dtype)
         if part.axis == WHOLE:
-            return theirs.reshape(like.shape)
-        lines = theirs.movedim(part.own_axis, 0)[part.own_lines]
+            return source.reshape(like.shape)
+        lines = source.movedim(part.own_axis, 0)[part.own_lines]
         target = result.movedim(part.axis, 0)
         target[part.lines] = lines.reshape(-1, *target.shape[1:])
     return result

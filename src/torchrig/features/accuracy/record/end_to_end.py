@@ -7,11 +7,12 @@ from torch import Tensor
 
 from torchrig.features.accuracy.diagnosis import Difference
 from torchrig.features.accuracy.record.run import Key, RecordedCall, TensorSnapshots
-from torchrig.features.accuracy.record.store import TensorLayout
+from torchrig.features.accuracy.record.store import StoredTensor, TensorLayout
 from torchrig.hardware import devices
 from torchrig.models.tensor_values import shape_of, side_by_side, whole
 
 MASK = 1e30  # a larger magnitude is a mask that means infinity, whose value depends on the dtype
+_STATE_KINDS = ("parameter gradient", "buffer")  # which belong to a module, and not to a call
 
 
 def without_masks(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -20,8 +21,8 @@ def without_masks(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> tuple
     `dtype` is the one that `actual` was computed in.
     """
     limit = min(MASK, torch.finfo(dtype).max / 4) if dtype.is_floating_point else MASK
-    both = (expected.abs() > MASK) & (actual.abs() > limit) & (actual.sign() == expected.sign())
-    return actual.masked_fill(both, 0), expected.masked_fill(both, 0)
+    is_mask = (expected.abs() > MASK) & (actual.abs() > limit) & (actual.sign() == expected.sign())
+    return actual.masked_fill(is_mask, 0), expected.masked_fill(is_mask, 0)
 
 
 class EndToEndComparer:
@@ -30,48 +31,74 @@ class EndToEndComparer:
     def __init__(
         self, calls: dict[Key, RecordedCall], keeper: TensorSnapshots, loss_scale: float
     ) -> None:
-        self._calls, self._state, self._loss_scale = calls, keeper.state, loss_scale
+        self._reference_calls = calls
+        self._reference_state = keeper.state
+        self._loss_scale = loss_scale
         self.rows: list[Difference] = []  # in the order of execution
         self.with_gradient: list[str] = []  # the names of the parameters that got one
 
     def __call__(self, kind: str, key: Key, path: str, tensor: Tensor) -> TensorLayout:
         if kind == "parameter gradient":
             self.with_gradient.append(path)
-        if kind in ("parameter gradient", "buffer"):
-            kept, key = self._state.get((kind, path)), (path.rpartition(".")[0], 0)
-        elif kind != "input" and (call := self._calls.get(key)):
-            kept = (call.outputs if kind == "output" else call.gradients).get(path)
-        else:
-            kept = None
-        if kept and kept.layout.shape == shape_of(tensor):
+
+        reference = self._reference_tensor(kind, key, path)
+        if reference and reference.layout.shape == shape_of(tensor):
+            if kind in _STATE_KINDS:
+                key = (path.rpartition(".")[0], 0)  # the module that holds it
             scale = self._loss_scale if "gradient" in kind else 1.0
             devices.end_graph(tensor.device)
-            actual, expected = side_by_side(whole(tensor.detach()).cpu(), kept.values())
+            actual, expected = side_by_side(whole(tensor.detach()).cpu(), reference.values())
             if actual.numel():
-                self.rows.append(
-                    Difference(*key, kind, path, *sizes_of_difference(actual, expected, scale))
-                )
+                sizes = sizes_of_difference(actual, expected, scale)
+                self.rows.append(Difference(*key, kind, path, *sizes))
         return TensorLayout.of(tensor)
+
+    def _reference_tensor(self, kind: str, key: Key, path: str) -> StoredTensor | None:
+        """Return the reference's tensor in the same place. Inputs are not compared."""
+        if kind in _STATE_KINDS:
+            return self._reference_state.get((kind, path))
+        call = self._reference_calls.get(key)
+        if call is None or kind == "input":
+            return None
+        tensors = call.outputs if kind == "output" else call.gradients
+        return tensors.get(path)
 
 
 def sizes_of_difference(
     actual: Tensor, expected: Tensor, scale: float
 ) -> tuple[float, float, float, float]:
-    """L1 (the mean absolute error), relative L2 error, largest error, and cosine."""
+    """Return the mean absolute error, the relative L2 error, the largest error, and the cosine.
+
+    `actual` is first divided by `scale`, which is the loss scale if it is a gradient.
+    """
     if scale == 1 and actual.dtype == expected.dtype and torch.equal(actual, expected):
         return 0.0, 0.0, 0.0, 1.0
-    dtype, wide = actual.dtype, torch.promote_types(expected.dtype, torch.float32)
-    a, e = actual.to(wide), expected.to(wide)
-    a = a / scale if scale != 1 else a
-    if not 1e-15 < (size := float(e.norm())) < 1e15:  # float32 cannot hold the squares
-        a, e = without_masks(a.double(), e.double(), dtype)
-        size = float(e.norm())
-    gap = (a - e).abs_()
-    largest, distance = float(gap.max()), float(gap.norm())
+
+    computed_in = actual.dtype
+    wide = torch.promote_types(expected.dtype, torch.float32)
+    actual = actual.to(wide)
+    expected = expected.to(wide)
+    if scale != 1:
+        actual = actual / scale
+    expected_norm = float(expected.norm())
+    if not 1e-15 < expected_norm < 1e15:  # float32 cannot hold the squares
+        actual, expected = without_masks(actual.double(), expected.double(), computed_in)
+        expected_norm = float(expected.norm())
+
+    errors = (actual - expected).abs_()
+    largest = float(errors.max())
     if not math.isfinite(largest):
         return math.nan, math.nan, math.nan, math.nan
-    if distance == 0 or size == 0:
-        return float(gap.mean()), math.inf if distance else 0.0, largest, float(distance == 0)
-    own = float(a.norm())
-    cosine = (own**2 + size**2 - distance**2) / (2 * own * size) if own else 0.0
-    return float(gap.mean()), distance / size, largest, max(-1.0, min(1.0, cosine))
+    mean = float(errors.mean())
+    distance = float(errors.norm())
+    if distance == 0:
+        return mean, 0.0, largest, 1.0
+    if expected_norm == 0:
+        return mean, math.inf, largest, 0.0
+
+    actual_norm = float(actual.norm())
+    cosine = 0.0
+    if actual_norm:  # by the law of cosines
+        dot_product = (actual_norm**2 + expected_norm**2 - distance**2) / 2
+        cosine = dot_product / (actual_norm * expected_norm)
+    return mean, distance / expected_norm, largest, max(-1.0, min(1.0, cosine))

@@ -47,43 +47,53 @@ class SharedRandomMode(OperatorMode):
         self._seeds: dict[RandomDraw, int] = {}
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator. If it is random, overwrite its result with the shared draw."""
         if torch.Tag.nondeterministic_seeded not in func.tags:
             return func(*args, **kwargs)
         name = operator_name(func)
-        given = named_arguments(func, args, kwargs)
-        if _is_switched_off(name, given):
+        arguments = named_arguments(func, args, kwargs)
+        if _is_switched_off(name, arguments):
             return func(*args, **kwargs)
-        state = _generator_state(given)
+
+        state = _generator_checksum(arguments)
         result = func(*args, **kwargs)
-        first = tensors_in(result)[0]
-        draw = RandomDraw(() if first.is_nested else tuple(first.shape), state)
+        output = tensors_in(result)[0]
+        draw = RandomDraw(() if output.is_nested else tuple(output.shape), state)
         self.made.append(draw)
         source = np.random.RandomState(self._seeds.setdefault(draw, len(self._seeds)))
-        if first.is_nested:
+        if output.is_nested:
             return result  # its values come from operators that are seen in turn
+
         if name == "native_dropout":
-            keep = 1 - given["p"]
-            result[1].copy_(self._mask(source, draw, keep))
-            result[0].copy_(args[0] * result[1] * (1 / keep if keep else 0))
+            dropped, mask = result
+            keep = 1 - arguments["p"]
+            mask.copy_(self._draw_mask(source, draw, keep))
+            dropped.copy_(args[0] * mask * (1 / keep if keep else 0))
         elif name == "bernoulli":
-            p = given.get("p", 0.5 if func.overloadpacket.__name__.endswith("_") else args[0])
-            result.copy_(self._mask(source, draw, p))
+            # Without `p`, bernoulli_ tosses a fair coin, and bernoulli's input holds the odds.
+            is_in_place = func.overloadpacket.__name__.endswith("_")
+            probability = arguments.get("p", 0.5 if is_in_place else args[0])
+            result.copy_(self._draw_mask(source, draw, probability))
         elif name in ("rand", "rand_like", "uniform"):
-            low, high = given.get("from", 0), given.get("to", 1)
-            uniform = _tensor(_CONSTANT if self.keep_all else source.random_sample(draw.shape))
+            low = arguments.get("from", 0)
+            high = arguments.get("to", 1)
+            uniform = _as_tensor(_CONSTANT if self.keep_all else source.random_sample(draw.shape))
             result.copy_(low + (high - low) * uniform)
-        elif name in ("randn", "randn_like", "normal") and _are_numbers(given, "mean", "std"):
-            normal = _tensor(_CONSTANT if self.keep_all else source.standard_normal(draw.shape))
-            result.copy_(given.get("mean", 0.0) + given.get("std", 1.0) * normal)
+        elif name in ("randn", "randn_like", "normal") and _are_numbers(arguments, "mean", "std"):
+            normal = _as_tensor(_CONSTANT if self.keep_all else source.standard_normal(draw.shape))
+            result.copy_(arguments.get("mean", 0.0) + arguments.get("std", 1.0) * normal)
         else:
             self.hidden = name
         return result
 
-    def _mask(
-        self, source: np.random.RandomState, draw: RandomDraw, keep: Tensor | float
+    def _draw_mask(
+        self, source: np.random.RandomState, draw: RandomDraw, probability: Tensor | float
     ) -> Tensor:
-        uniform = _tensor(source.random_sample(draw.shape))
-        return (0 * uniform if self.keep_all else uniform) < torch.as_tensor(keep).cpu()
+        """Return a mask in which each element is True with this probability."""
+        uniform = _as_tensor(source.random_sample(draw.shape))
+        if self.keep_all:
+            uniform = 0 * uniform
+        return uniform < torch.as_tensor(probability).cpu()
 
 
 @contextmanager
@@ -103,6 +113,7 @@ def same_randomness(
 
 
 def has_generator(device: torch.device) -> bool:
+    """Whether the device has a random generator of its own, whose state can be read."""
     return device.type != "cpu" and hasattr(devices.module_of(device), "get_rng_state")
 
 
@@ -110,33 +121,40 @@ class RandomState:
     """A snapshot of the random generators of Python, NumPy, torch and the device."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._module = device, devices.module_of(device)
-        self._host = random.getstate(), np.random.get_state(), torch.get_rng_state()
-        self._own = self._module.get_rng_state(device) if has_generator(device) else None
+        self._device = device
+        self._python_state = random.getstate()
+        self._numpy_state = np.random.get_state()
+        self._torch_state = torch.get_rng_state()
+        self._device_state = None
+        if has_generator(device):
+            self._device_state = devices.module_of(device).get_rng_state(device)
 
     def restore(self) -> None:
-        random.setstate(self._host[0])
-        np.random.set_state(self._host[1])
-        torch.set_rng_state(self._host[2])
-        if self._own is not None:
-            self._module.set_rng_state(self._own, self._device)
+        random.setstate(self._python_state)
+        np.random.set_state(self._numpy_state)
+        torch.set_rng_state(self._torch_state)
+        if self._device_state is not None:
+            devices.module_of(self._device).set_rng_state(self._device_state, self._device)
 
 
-def _is_switched_off(name: str, given: dict[str, Any]) -> bool:
+def _is_switched_off(name: str, arguments: dict[str, Any]) -> bool:
     """Whether this call draws nothing. torch tags attention and RNNs as random regardless."""
     if name == "native_dropout":
-        return given["train"] is False
-    if "attention" in name or "dropout" in given:
-        return not (given.get("dropout_p") or (given.get("dropout") and given.get("train")))
+        return arguments["train"] is False
+    if "attention" in name or "dropout" in arguments:
+        attention_drops = arguments.get("dropout_p")
+        rnn_drops = arguments.get("dropout") and arguments.get("train")
+        return not (attention_drops or rnn_drops)
     return False
 
 
-def _generator_state(given: dict[str, Any]) -> int:
-    tensors = [value for value in given.values() if isinstance(value, Tensor)]
-    device = torch.device(given.get("device") or (tensors[0].device if tensors else "cpu"))
+def _generator_checksum(arguments: dict[str, Any]) -> int:
+    """Return a checksum of the state of the generator that an operator is about to draw from."""
+    tensors = [value for value in arguments.values() if isinstance(value, Tensor)]
+    device = torch.device(arguments.get("device") or (tensors[0].device if tensors else "cpu"))
     with without_modes():
-        if given.get("generator") is not None:
-            state = given["generator"].get_state()
+        if arguments.get("generator") is not None:
+            state = arguments["generator"].get_state()
         elif has_generator(device):
             state = devices.module_of(device).get_rng_state(device)
         else:
@@ -146,10 +164,10 @@ def _generator_state(given: dict[str, Any]) -> int:
         return zlib.crc32(state.numpy().tobytes())
 
 
-def _are_numbers(given: dict[str, Any], *names: str) -> bool:
-    return not any(isinstance(given.get(name), Tensor) for name in names)
+def _are_numbers(arguments: dict[str, Any], *names: str) -> bool:
+    return not any(isinstance(arguments.get(name), Tensor) for name in names)
 
 
-def _tensor(values: Any) -> Tensor:
+def _as_tensor(values: Any) -> Tensor:
     with without_modes():
         return torch.from_numpy(np.asarray(values, dtype=np.float32))

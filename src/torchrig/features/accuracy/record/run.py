@@ -1,4 +1,9 @@
-"""Runs a whole model once, and records every module call in it."""
+"""Runs a whole model once, and records every module call in it.
+
+Each module's forward is intercepted. A `note` callback sees the call's inputs and outputs, and in
+backward the outputs' gradients, and chooses what is kept of them. The reference keeps the values,
+so that each call can be replayed alone. The candidate compares them, and keeps only the layouts.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -20,6 +25,8 @@ from torchrig.models.tensor_values import elements, is_inexact, is_strided, whol
 from torchrig.torch_internals import autograd, dynamo
 
 Key = tuple[str, int]  # a module's name, and the number of its call, from 0
+# Takes (kind, call, path, tensor), and returns what the RecordedCall keeps for that tensor.
+Note = Callable[[str, Key, str, Tensor], Any]
 _PLACEHOLDER = torch.empty(0)
 
 
@@ -37,6 +44,7 @@ class ModelSetup:
     weights: Mapping[str, StoredTensor] = field(default_factory=dict)  # override the model's
 
     def convert(self, name: str, tensor: Tensor) -> Tensor:
+        """Return a copy of a weight or buffer, on this setup's device and in its precision."""
         dtype = self.cast(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
         if name in self.weights:
             values = self.weights[name].values().to(tensor.dtype)
@@ -44,20 +52,24 @@ class ModelSetup:
         return tensor.to(device=self.device, dtype=dtype, copy=True)
 
     def input(self, tensor: Tensor, wants_gradient: bool) -> Tensor:
+        """Return a copy of an input, with its strides, on this setup's device and in its dtype."""
         dtype = self.cast_input(tensor.dtype) if tensor.is_floating_point() else tensor.dtype
-        wants = wants_gradient and is_inexact(dtype) and is_strided(tensor)
-        values, wants = whole(tensor.detach()), wants or tensor.requires_grad
-        return make_input(values, TensorLayout.of(tensor), self.device, dtype, wants)[1]
+        can_have_gradient = is_inexact(dtype) and is_strided(tensor)
+        needs_gradient = tensor.requires_grad or (wants_gradient and can_have_gradient)
+        values = whole(tensor.detach())
+        _, copy = make_input(values, TensorLayout.of(tensor), self.device, dtype, needs_gradient)
+        return copy
 
-    def inputs(self, given: tuple[Any, Any], want_gradients: bool) -> tuple[Any, Any]:
-        made: dict[int, Tensor] = {}  # attention takes another path if its query *is* its key
+    def inputs(self, arguments: tuple[Any, Any], want_gradients: bool) -> tuple[Any, Any]:
+        """Copy the tensors in (args, kwargs). A tensor that is passed twice is copied once."""
+        copies: dict[int, Tensor] = {}  # attention takes another path if its query *is* its key
 
-        def once(_: str, tensor: Tensor) -> Tensor:
-            if id(tensor) not in made:
-                made[id(tensor)] = self.input(tensor, want_gradients)
-            return made[id(tensor)]
+        def copy_once(_path: str, tensor: Tensor) -> Tensor:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = self.input(tensor, want_gradients)
+            return copies[id(tensor)]
 
-        return map_inputs(once, *given)
+        return map_inputs(copy_once, *arguments)
 
 
 class _NonLeaf(torch.autograd.Function):
@@ -87,16 +99,15 @@ def make_input(
 
 def as_non_leaf(tensor: Tensor) -> tuple[Tensor, Tensor]:
     """Return a leaf that collects the tensor's gradient, and the tensor in its own memory."""
-    leaf = (
-        torch.zeros((), dtype=tensor.dtype).to(tensor.device).expand(tensor.shape).requires_grad_()
-    )
+    zero = torch.zeros((), dtype=tensor.dtype).to(tensor.device)
+    leaf = zero.expand(tensor.shape).requires_grad_()
     return leaf, _NonLeaf.apply(leaf, [tensor])
 
 
 def run_eagerly(
     model: FunctionalModule, regions: dynamo.CompiledRegions | None = None
 ) -> AbstractContextManager[None]:
-    """A context for a run of the whole model, in which its compiled code runs eagerly.
+    """Return a context for a run of the whole model, in which its compiled code runs eagerly.
 
     Dynamo is left alone until the model is seen to have compiled code.
     """
@@ -107,7 +118,10 @@ def run_eagerly(
 
 
 def autocast_as(device: torch.device, dtype: torch.dtype | None) -> Any:
-    return ExitStack() if dtype is None else torch.autocast(device.type, dtype, cache_enabled=False)
+    """Return a context that autocasts to `dtype`, or that does nothing if `dtype` is None."""
+    if dtype is None:
+        return ExitStack()
+    return torch.autocast(device.type, dtype, cache_enabled=False)
 
 
 @dataclass
@@ -136,15 +150,19 @@ class RecordedCall:
 
 
 def named_inputs(args: Any, kwargs: Any) -> dict[str, Tensor]:
+    """Return the tensors among a call's arguments, by their paths."""
     return named_tensors(args, "input") | named_tensors(kwargs, "input")
 
 
 def map_inputs(function: Callable[[str, Tensor], Any], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Return (args, kwargs), with each tensor replaced by `function(path, tensor)`."""
     return map_tensors(function, args, "input"), map_tensors(function, kwargs, "input")
 
 
-# Takes (kind, call, path, tensor), and returns what the RecordedCall keeps for that tensor.
-Note = Callable[[str, Key, str, Tensor], Any]
+def scalar_arguments(args: Any, kwargs: Any) -> list[tuple[int | str, Any]]:
+    """Return a call's arguments that are numbers or text, each after its position or name."""
+    arguments = [*enumerate(args), *sorted(kwargs.items())]
+    return [(name, value) for name, value in arguments if isinstance(value, int | float | str)]
 
 
 class ModelRun:
@@ -163,49 +181,63 @@ class ModelRun:
         compilation: dynamo.Compilation | None = None,
         fused: Collection[str] = (),
     ) -> None:
-        self.side, self._inputs, self._store = side, inputs, store
-        self._compilation, self._fused = compilation, fused
+        self.side = side
         self.calls: dict[Key, RecordedCall] = {}  # in the order in which they end
         self.output: dict[str, Tensor] = {}
-        self.trains = any(t.requires_grad for t in side.model.state.values())
+        self.trains = any(tensor.requires_grad for tensor in side.model.state.values())
         self.draws: SharedRandomMode | None = None  # the latest run's random draws
+
+        self._inputs = inputs
+        self._store = store
+        self._compilation = compilation
+        self._fused = fused
         self._can_spill = compilation is None  # whether saved activations may go to disk
-        self._open: list[RecordedCall] = []
-        self._counts = Counter[str]()
-        self._made = WeakIdKeyDictionary()  # maps an output to its call, path and state
+        self._open_calls: list[RecordedCall] = []  # the outermost first
+        self._call_counts = Counter[str]()
+        # Maps an output to its call and path, and to its state when the call returned it.
+        self._producers = WeakIdKeyDictionary()
         self._regions = dynamo.CompiledRegions(self._note_compiled)
-        self._recomputing: list[str] = []
+        self._recomputing: list[str] = []  # the modules that checkpointing is running again
         self._recomputed: dict[str, bool] = {}  # by name: whether checkpointing calls it directly
 
     def record(self, loss: Callable[[Any], Tensor], note: Note, *, seed: bool = True) -> None:
-        side, eager = self.side, self._compilation is None
-        names = [name for name in side.model.modules if name not in self._fused]
+        """Run forward and backward on copies of the weights, and fill `calls` and `output`."""
+        side = self.side
+        interceptors = {
+            name: partial(self._record_call, name, note)
+            for name in side.model.modules
+            if name not in self._fused
+        }
         compiler: AbstractContextManager[Any]
         if self._compilation:
             compiler = dynamo.compiling(self._compilation)
         else:
             compiler = run_eagerly(side.model, self._regions)
+
+        is_eager = self._compilation is None
         with (
-            side.model.with_tensor_copies("", side.convert, lazily=eager) as state,
-            side.model.intercepted({name: partial(self._around, name, note) for name in names}),
+            side.model.with_tensor_copies("", side.convert, lazily=is_eager) as state,
+            side.model.intercepted(interceptors),
             compiler,
             same_randomness(side.random, seed=seed) as self.draws,
         ):
             with self._store.saving_activations() if self._can_spill else nullcontext():
-                output = self._forward(self.trains)
+                output = self._forward(want_gradients=self.trains)
             self.output = cpu_copies(output)
-            if any(t.requires_grad for t in named_tensors(output).values()):
+            if any(tensor.requires_grad for tensor in named_tensors(output).values()):
                 (loss(output) * side.loss_scale).backward()
             del output
             devices.end_graph(side.device)
+
             for name, parameter in state.parameters.items():
                 if parameter.grad is not None:
                     note("parameter gradient", (name, 0), name, parameter.grad)
             for name, buffer in state.buffers().items():
                 note("buffer", (name, 0), name, buffer)
-        for call in self.calls.values():
-            call.recomputed = call.key[0] in self._recomputed
-            call.needs_children |= any(self._recomputed.get(name) for name, _ in call.children)
+
+        for (name, _), call in self.calls.items():
+            call.recomputed = name in self._recomputed
+            call.needs_children |= any(self._recomputed.get(child) for child, _ in call.children)
 
     def unrecorded(self, shielded: str | None = None) -> dict[str, Tensor]:
         """Return the output of a run with no recording. Module `shielded` gets cloned inputs.
@@ -214,146 +246,176 @@ class ModelRun:
         """
         if self._can_spill:
             try:
-                with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _was_dropped):
-                    return self._plain(shielded)
+                with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack):
+                    return self._run_forward_only(shielded)
             except RuntimeError:  # its forward takes a gradient, or uses torch.func
                 self._can_spill = False
-        return self._plain(shielded)
+        return self._run_forward_only(shielded)
 
     def trained_parameters(self, loss: Callable[[Any], Tensor]) -> set[str]:
-        """The parameters that get a gradient when the inputs need none, as in training."""
+        """Return the parameters that get a gradient when the inputs need none, as in training."""
         side = self.side
         with side.model.with_tensor_copies("", side.convert) as state, run_eagerly(side.model):
-            value = loss(self._forward(False))
+            value = loss(self._forward(want_gradients=False))
             if value.requires_grad:
                 value.backward()
-            return {name for name, p in state.parameters.items() if p.grad is not None}
+            return {name for name, weight in state.parameters.items() if weight.grad is not None}
 
-    def _plain(self, shielded: str | None) -> dict[str, Tensor]:
-        def shield(call: Any, /, *args: Any, **kwargs: Any) -> Any:
-            args, kwargs = map_inputs(lambda _, t: t.clone(), args, kwargs)
-            return call(*args, **kwargs)
+    def _run_forward_only(self, shielded: str | None) -> dict[str, Tensor]:
+        def call_on_clones(forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            args, kwargs = map_inputs(lambda _, tensor: tensor.clone(), args, kwargs)
+            return forward(*args, **kwargs)
 
-        side, model = self.side, self.side.model
+        side = self.side
         with (
-            model.with_tensor_copies("", side.convert),
-            model.intercepted({} if shielded is None else {shielded: shield}),
+            side.model.with_tensor_copies("", side.convert),
+            side.model.intercepted({} if shielded is None else {shielded: call_on_clones}),
             run_eagerly(side.model),
             same_randomness(side.random) as self.draws,
         ):
-            return cpu_copies(self._forward(self.trains))
+            return cpu_copies(self._forward(want_gradients=self.trains))
 
-    def _forward(self, want_gradients: bool) -> Any:
+    def _forward(self, *, want_gradients: bool) -> Any:
         args, kwargs = self.side.inputs(self._inputs, want_gradients)
         with autocast_as(self.side.device, self.side.autocast):
             return self.side.model.modules[""](*args, **kwargs)
 
-    def _around(self, name: str, note: Note, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _record_call(
+        self, name: str, note: Note, forward: Any, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Stand in for the call of module `name`: run its `forward`, and record that."""
         if autograd.is_in_backward():
-            return self._recompute(name, partial(inner, *args, **kwargs))
+            return self._recompute(name, partial(forward, *args, **kwargs))
         if autograd.is_in_func_transform():  # its tensors are not valid outside the transform
-            return inner(*args, **kwargs)
-        given = named_inputs(args, kwargs)
-        versions = {path: autograd.version(tensor) for path, tensor in given.items()}
-        call = self._begin(name, args, kwargs)
-        call.inputs = {path: note("input", call.key, path, t) for path, t in given.items()}
-        for path, tensor in given.items():
-            source, state = self._made.get(tensor, (None, None))
-            if state == _state(tensor):
-                call.sources[path] = source
+            return forward(*args, **kwargs)
+
+        inputs = named_inputs(args, kwargs)
+        versions = {path: autograd.version(tensor) for path, tensor in inputs.items()}
+        call = self._begin_call(name, args, kwargs)
+        self._note_inputs(call, inputs, note)
+
         draws = self.draws.made if self.draws else []
         drawn_before = len(draws)
-        self._open.append(call)
+        self._open_calls.append(call)
         try:
-            result = inner(*args, **kwargs)
+            result = forward(*args, **kwargs)
         finally:
-            self._open.pop()
+            self._open_calls.pop()
+
         call.draws = draws[drawn_before:]
         call.overwrites = [
-            path for path, t in given.items() if autograd.version(t) != versions[path]
+            path for path, tensor in inputs.items() if autograd.version(tensor) != versions[path]
         ]
+        self._note_outputs(call, result, note)
+        self.calls[call.key] = call
+        return result
+
+    def _begin_call(self, name: str, args: Any, kwargs: Any) -> RecordedCall:
+        device_type = self.side.device.type
+        autocast = None
+        if torch.amp.is_autocast_available(device_type) and torch.is_autocast_enabled(device_type):
+            autocast = torch.get_autocast_dtype(device_type)
+
+        call = RecordedCall(
+            key=(name, self._call_counts[name]),
+            autocast=autocast,
+            arguments=map_inputs(lambda *_: _PLACEHOLDER, args, kwargs),
+            settings=repr(scalar_arguments(args, kwargs)),
+            tracks_gradients=torch.is_grad_enabled(),
+            fused=self._regions.inside,
+        )
+        self._call_counts[name] += 1
+        if self._open_calls:
+            self._open_calls[-1].children.append(call.key)
+        return call
+
+    def _note_inputs(self, call: RecordedCall, inputs: dict[str, Tensor], note: Note) -> None:
+        for path, tensor in inputs.items():
+            call.inputs[path] = note("input", call.key, path, tensor)
+        for path, tensor in inputs.items():
+            source, state_when_returned = self._producers.get(tensor, (None, None))
+            if state_when_returned == _mutation_state(tensor):
+                call.sources[path] = source
+
+    def _note_outputs(self, call: RecordedCall, result: Any, note: Note) -> None:
         call.result = map_tensors(lambda *_: _PLACEHOLDER, result)
         for path, tensor in named_tensors(result, "output").items():
             call.outputs[path] = note("output", call.key, path, tensor)
             if tensor.requires_grad:
-                tensor.register_hook(partial(_note_gradient, note, self._open, call, path))
-            self._made[tensor] = (call.key, path), _state(tensor)
-        self.calls[call.key] = call
-        return result
+                tensor.register_hook(partial(_note_gradient, note, self._open_calls, call, path))
+            self._producers[tensor] = (call.key, path), _mutation_state(tensor)
 
-    def _begin(self, name: str, args: Any, kwargs: Any) -> RecordedCall:
-        kind = self.side.device.type
-        casting = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-        call = RecordedCall(
-            (name, self._counts[name]), torch.get_autocast_dtype(kind) if casting else None
-        )
-        self._counts[name] += 1
-        if self._open:
-            self._open[-1].children.append(call.key)
-        call.arguments = map_inputs(lambda *_: _PLACEHOLDER, args, kwargs)
-        given = [*enumerate(args), *sorted(kwargs.items())]
-        call.settings = repr([(at, v) for at, v in given if isinstance(v, int | float | str)])
-        call.tracks_gradients, call.fused = torch.is_grad_enabled(), self._regions.inside
-        return call
-
-    def _recompute(self, name: str, call: Callable[[], Any]) -> Any:
-        self._recomputed[name] = self._recomputed.get(name) or not self._recomputing
+    def _recompute(self, name: str, forward: Callable[[], Any]) -> Any:
+        """Run a call that checkpointing repeats in backward, and note only that it happened."""
+        is_outermost = not self._recomputing
+        self._recomputed[name] = self._recomputed.get(name, False) or is_outermost
         self._recomputing.append(name)
         try:
-            return call()
+            return forward()
         finally:
             self._recomputing.pop()
 
     def _note_compiled(self, backend: dynamo.Backend) -> None:
-        if self._open and not self._open[-1].fused:
-            self._open[-1].backend = backend
+        if self._open_calls and not self._open_calls[-1].fused:
+            self._open_calls[-1].backend = backend
 
 
-def _was_dropped(_: None) -> Tensor:
+def _refuse_to_unpack(_: None) -> Tensor:
     raise RuntimeError("what autograd saved was dropped")
 
 
-def _state(tensor: Tensor) -> tuple[int, int]:
+def _mutation_state(tensor: Tensor) -> tuple[int, int]:
+    """Return a value that changes when the tensor is changed in place or gets a gradient hook."""
     return autograd.version(tensor), autograd.count_gradient_hooks(tensor)
 
 
 def _note_gradient(
     note: Note,
-    still_open: list[RecordedCall],
+    open_calls: list[RecordedCall],
     call: RecordedCall,
     path: str,
     gradient: Tensor | None,
 ) -> None:
-    if still_open:  # so this is a gradient that the forward itself takes
-        still_open[-1].needs_children = True
+    if open_calls:  # so this is a gradient that the forward itself takes
+        open_calls[-1].needs_children = True
         call.twice_differentiated |= torch.is_grad_enabled()
     if gradient is not None:
         call.gradients[path] = note("output gradient", call.key, path, gradient)
 
 
 def cpu_copies(output: Any) -> dict[str, Tensor]:
+    """Return a whole copy on the CPU of each tensor in a model's output, by its path."""
     tensors = named_tensors(output, "output")
-    return {path: whole(t.detach()).to("cpu", copy=True) for path, t in tensors.items()}
+    return {path: whole(tensor.detach()).to("cpu", copy=True) for path, tensor in tensors.items()}
 
 
 class TensorSnapshots:
     """The reference's `note` callback: it stores each tensor once, however many calls see it."""
 
     def __init__(self, store: Store) -> None:
-        self._store, self._seen = store, WeakIdKeyDictionary()
         self.state: dict[tuple[str, str], StoredTensor] = {}  # parameter gradients and buffers
-        self.largest_gradient = 0.0
+        self.largest_gradient = 0.0  # the largest finite magnitude
+        self._store = store
+        self._seen = WeakIdKeyDictionary()  # maps a tensor to its version and its stored copy
 
     def __call__(self, kind: str, key: Key, path: str, tensor: Tensor) -> StoredTensor:
-        if "gradient" in kind and (numbers := elements(tensor.detach())).numel():
-            low, high = torch.aminmax(numbers)
-            if (size := max(-float(low), float(high))) < torch.inf:
-                self.largest_gradient = max(self.largest_gradient, size)
+        if "gradient" in kind:
+            self._track_largest_gradient(tensor)
         if kind in ("parameter gradient", "buffer"):
             self.state[kind, path] = self._store.keep(tensor, copy=False)
             return self.state[kind, path]
-        version, kept = self._seen.get(tensor, (None, None))
-        if version != autograd.version(tensor):
-            kept = self._store.keep(tensor)
-            self._seen[tensor] = (autograd.version(tensor), kept)
-        return kept
+
+        stored_version, stored = self._seen.get(tensor, (None, None))
+        if stored_version != autograd.version(tensor):
+            stored = self._store.keep(tensor)
+            self._seen[tensor] = (autograd.version(tensor), stored)
+        return stored
+
+    def _track_largest_gradient(self, gradient: Tensor) -> None:
+        values = elements(gradient.detach())
+        if not values.numel():
+            return
+        low, high = torch.aminmax(values)
+        magnitude = max(-float(low), float(high))
+        if magnitude < torch.inf:
+            self.largest_gradient = max(self.largest_gradient, magnitude)

@@ -12,6 +12,8 @@ from torch import Tensor
 from torchrig.models.tensor_values import is_sharded, is_strided, shape_of, whole
 from torchrig.torch_internals.autograd import view_base
 
+_SMALLEST_SPILLED_BYTES = 2**16  # a smaller activation is not worth a file
+
 
 @dataclass(frozen=True)
 class TensorLayout:
@@ -31,58 +33,77 @@ class TensorLayout:
 
     @staticmethod
     def of(tensor: Tensor) -> "TensorLayout":
-        stride, offset, placement = (), 0, None
+        stride: tuple[int, ...] = ()
+        offset = 0
+        placement = None
         if is_sharded(tensor):
             placement = tensor.device_mesh, tensor.placements  # type: ignore[attr-defined]
         elif is_strided(tensor):
-            stride, offset = tensor.stride(), int(tensor.storage_offset())  # type: ignore[assignment]
+            stride = tensor.stride()
+            offset = int(tensor.storage_offset())
         return TensorLayout(
-            shape_of(tensor),
-            tensor.dtype,
-            stride,
-            offset,
-            tensor.device.type == "cpu",
-            tensor.requires_grad,
-            "nested" if tensor.is_nested else str(tensor.layout),
-            placement,
+            shape=shape_of(tensor),
+            dtype=tensor.dtype,
+            stride=stride,
+            offset=offset,
+            on_cpu=tensor.device.type == "cpu",
+            requires_grad=tensor.requires_grad,
+            form="nested" if tensor.is_nested else str(tensor.layout),
+            placement=placement,
         )
 
     @property
     def is_partial(self) -> bool:
         """Whether it is a DTensor awaiting a sum over ranks, which `fill` cannot rebuild."""
-        return bool(self.placement) and any(each.is_partial() for each in self.placement[1])
+        if not self.placement:
+            return False
+        _, placements = self.placement
+        return any(placement.is_partial() for placement in placements)
 
     def fill(self, values: Tensor, device: Any, dtype: torch.dtype) -> Tensor:
-        """A new tensor with this layout and these values. Gaps between its elements are zero."""
+        """Return a new tensor with this layout and these values. Gaps between elements are zero."""
         if self.placement:
-            from torch.distributed.tensor import Replicate, distribute_tensor
+            return self._distribute(values.to(device=device, dtype=dtype, copy=True))
+        if self._plain_copy_suffices(values):
+            return values.to(device=device, dtype=dtype, copy=True)
 
-            mesh, placements = self.placement
-            placements = [Replicate() if each.is_partial() else each for each in placements]
-            copy = values.to(device=device, dtype=dtype, copy=True).contiguous()
-            return distribute_tensor(copy, mesh, placements, src_data_rank=None)
+        last_index = sum(
+            (size - 1) * step for size, step in zip(self.shape, self.stride, strict=True)
+        )
+        storage = torch.zeros(self.offset + max(last_index, 0) + 1, dtype=dtype, device="cpu")
+        # All elements along a broadcast axis share their memory, so only the first is written.
+        distinct = tuple(slice(1) if step == 0 else slice(None) for step in self.stride)
+        storage.as_strided(self.shape, self.stride, self.offset)[distinct] = values.cpu()[distinct]
+        return storage.to(device).as_strided(self.shape, self.stride, self.offset).detach()
+
+    def _plain_copy_suffices(self, values: Tensor) -> bool:
         if not is_strided(values) or len(self.stride) != values.ndim:
-            return values.to(device=device, dtype=dtype, copy=True)
-        alike = not values.numel() or (self.offset == 0 and self.stride == values.stride())
-        if alike and values.is_contiguous():
-            return values.to(device=device, dtype=dtype, copy=True)
-        last = sum((size - 1) * step for size, step in zip(self.shape, self.stride, strict=True))
-        flat = torch.zeros(self.offset + max(last, 0) + 1, dtype=dtype, device="cpu")
-        once = tuple(slice(1 if step == 0 else None) for step in self.stride)  # broadcast axes
-        flat.as_strided(self.shape, self.stride, self.offset)[once] = values.cpu()[once]
-        return flat.to(device).as_strided(self.shape, self.stride, self.offset).detach()
+            return True  # there are no strides to restore
+        has_this_layout = self.offset == 0 and self.stride == values.stride()
+        return values.is_contiguous() and (has_this_layout or not values.numel())
+
+    def _distribute(self, values: Tensor) -> Tensor:
+        from torch.distributed.tensor import Replicate, distribute_tensor
+
+        mesh, placements = self.placement
+        placements = [Replicate() if place.is_partial() else place for place in placements]
+        return distribute_tensor(values.contiguous(), mesh, placements, src_data_rank=None)
 
 
 @dataclass(frozen=True, eq=False)
 class StoredTensor:
+    """A recorded tensor, whose values are in memory, in a file, or computed on demand."""
+
     layout: TensorLayout
     where: Tensor | Path | Callable[[], Tensor]
 
     def values(self) -> Tensor:
-        """The values, on the CPU. The caller must not change them."""
+        """Return the values, on the CPU. The caller must not change them."""
         if isinstance(self.where, Tensor):
             return self.where
-        return torch.load(self.where) if isinstance(self.where, Path) else self.where()
+        if isinstance(self.where, Path):
+            return torch.load(self.where)
+        return self.where()
 
 
 class Store:
@@ -91,7 +112,7 @@ class Store:
     def __init__(self, budget_bytes: float) -> None:
         self._free_bytes = budget_bytes
         self._folder = tempfile.TemporaryDirectory(prefix="torchrig-compare-")
-        self.spilled = 0
+        self.spilled = 0  # how many tensors went to disk
 
     def close(self) -> None:
         self._folder.cleanup()
@@ -110,7 +131,7 @@ class Store:
         return StoredTensor(TensorLayout.of(tensor), path)
 
     def saving_activations(self) -> Any:
-        """A context in which the activations that autograd saves also go to disk past a budget."""
+        """Return a context in which autograd's saved activations also go to disk past a budget."""
         free_bytes = self._free_bytes / 2
 
         def pack(tensor: Tensor) -> Tensor | StoredTensor:
@@ -120,9 +141,9 @@ class Store:
             if tensor.device.type != "cpu" or isinstance(view_base(tensor), torch.nn.Parameter):
                 return tensor.detach()
             free_bytes -= tensor.nbytes
-            return (
-                tensor.detach() if free_bytes >= 0 or tensor.nbytes < 2**16 else self.keep(tensor)
-            )
+            if free_bytes >= 0 or tensor.nbytes < _SMALLEST_SPILLED_BYTES:
+                return tensor.detach()
+            return self.keep(tensor)
 
         def unpack(saved: Tensor | StoredTensor) -> Tensor:
             if isinstance(saved, Tensor):

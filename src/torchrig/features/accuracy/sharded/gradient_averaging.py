@@ -1,4 +1,9 @@
-"""Checks, in one real step, that DDP or FSDP2 averages each gradient over the ranks."""
+"""Checks, in one real step, that DDP or FSDP2 averages each gradient over the ranks.
+
+Modules are replayed without their wrappers, so a replay cannot show a missing all-reduce. Here the
+wrapped model runs one step, and hooks keep each rank's gradients from before their reduction. What
+the wrapper leaves in `.grad` must be the mean of those.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,7 +23,7 @@ from torchrig.features.accuracy.peers import PeerRanks
 from torchrig.features.accuracy.record.rng import same_randomness
 from torchrig.features.accuracy.record.run import ModelSetup, autocast_as, cpu_copies, run_eagerly
 from torchrig.features.accuracy.replay.case import GRADIENT
-from torchrig.features.accuracy.sharded.symptoms import of_replicas
+from torchrig.features.accuracy.sharded.symptoms import DISAGREE, SUM_MISSING, of_replicas
 from torchrig.features.accuracy.sharded.wrappers import GradientReduction, parameter_names
 from torchrig.models.tensor_values import whole
 from torchrig.torch_internals.modules import registry
@@ -40,48 +45,64 @@ def real_step(
 ) -> RealStep:
     """Run the wrapped module itself. Each gradient must be the mean of the ranks' own."""
     names = parameter_names(root)
-    parameters = {names[id(p)]: p for p in root.parameters() if names[id(p)] in reductions}
-    local: dict[str, Tensor] = {}
-    watched: dict[int, Tensor] = {}
+    parameters = {
+        names[id(parameter)]: parameter
+        for parameter in root.parameters()
+        if names[id(parameter)] in reductions
+    }
+
+    with _restoring_state(root), _keeping_local_gradients(root, reductions) as local_gradients:
+        with same_randomness(side.random), run_eagerly(side.model):
+            args, kwargs = side.inputs(recorded.inputs, want_gradients=False)
+            with autocast_as(side.device, side.autocast):
+                output = root(*args, **kwargs)
+            step = RealStep(cpu_copies(output), checked=list(parameters))
+            if parameters:
+                (recorded.loss(output) * side.loss_scale).backward()
+
+        for name, parameter in parameters.items():
+            fault = _check_mean(name, parameter, local_gradients.get(name), reductions[name], peers)
+            if fault:
+                step.faults[name] = fault
+    return step
+
+
+@contextmanager
+def _keeping_local_gradients(
+    root: nn.Module, reductions: dict[str, GradientReduction]
+) -> Iterator[dict[str, Tensor]]:
+    """Yield a dict that backward fills with this rank's gradients, before they are reduced."""
+    names = parameter_names(root)
+    holders: dict[str, tuple[nn.Module, str]] = {}  # each parameter's module and attribute
+    for module in root.modules():
+        for attribute, parameter in registry(module, "parameters").items():
+            if parameter is not None and names[id(parameter)] in reductions:
+                holders[names[id(parameter)]] = module, attribute
+
+    gradients: dict[str, Tensor] = {}
+    hooked: dict[int, Tensor] = {}  # it holds the tensors, so that their ids are not reused
 
     def keep(name: str, gradient: Tensor) -> Tensor:
         # Make the ranks' gradients differ. Equal ones would look averaged even if they were not.
         gradient = gradient * (1 + _replica_index(reductions[name].groups) % 2)
         wide = torch.promote_types(gradient.dtype, torch.float32)
-        local[name] = whole(gradient.detach()).to_dense().to(wide) + local.get(name, 0)
+        gradients[name] = whole(gradient.detach()).to_dense().to(wide) + gradients.get(name, 0)
         return gradient
 
-    def watch(*_: Any) -> None:
+    def hook_parameters(*_: Any) -> None:
         """Hook the tensors now in use. FSDP2 swaps in other parameters for each forward."""
         for name, (holder, attribute) in holders.items():
-            now: Any = registry(holder, "parameters")[attribute]
-            if id(now) not in watched:
-                watched[id(now)] = now
-                stack.enter_context(now.register_hook(partial(keep, name)))
+            in_use: Any = registry(holder, "parameters")[attribute]
+            if id(in_use) not in hooked:
+                hooked[id(in_use)] = in_use
+                hooks.enter_context(in_use.register_hook(partial(keep, name)))
 
-    holders = {
-        names[id(p)]: (module, attribute)
-        for module in root.modules()
-        for attribute, p in registry(module, "parameters").items()
-        if p is not None and names[id(p)] in parameters
-    }
-    with ExitStack() as stack:
-        stack.enter_context(_left_as_it_was(root))
-        watch()
+    with ExitStack() as hooks:
+        hook_parameters()
         for module in root.modules():
             if isinstance(module, FSDPModule):
-                stack.enter_context(module.register_forward_pre_hook(watch))
-        with same_randomness(side.random), run_eagerly(side.model):
-            args, kwargs = side.inputs(recorded.inputs, False)
-            with autocast_as(side.device, side.autocast):
-                output = root(*args, **kwargs)
-            step = RealStep(cpu_copies(output), list(parameters))
-            if parameters:
-                (recorded.loss(output) * side.loss_scale).backward()
-        for name, parameter in parameters.items():
-            if fault := _check_mean(name, parameter, local.get(name), reductions[name], peers):
-                step.faults[name] = fault
-    return step
+                hooks.enter_context(module.register_forward_pre_hook(hook_parameters))
+        yield gradients
 
 
 def _check_mean(
@@ -91,28 +112,39 @@ def _check_mean(
     reduction: GradientReduction,
     peers: PeerRanks,
 ) -> tuple[Gap, str] | None:
+    """Return the gap and its symptom, if `.grad` is not the mean of the ranks' `local` gradients.
+
+    All ranks must call this together.
+    """
     zeros = torch.zeros(parameter.shape, device=parameter.device)
-    local = zeros if local is None else local
-    missing = parameter.grad is None
-    is_missing = any(peers.gather(missing)) if isinstance(parameter, DTensor) else missing
+    if local is None:
+        local = zeros
+    is_missing = parameter.grad is None
+    if isinstance(parameter, DTensor):  # gathering its gradient needs every rank to have a shard
+        is_missing = any(peers.gather(is_missing))
     actual = zeros if is_missing else whole(parameter.grad).to_dense()  # type: ignore[arg-type]
-    mean, size = _reduced(local, reduction), float(_reduced(local.abs(), reduction).norm())
-    dtype = reduction.dtype
-    gap = measure_gap(("backward", GRADIENT + name), actual, mean.cpu(), dtype)
-    gap.explained += unit_roundoff(dtype) * size
+
+    mean = _reduce(local, reduction)
+    gap = measure_gap(("backward", GRADIENT + name), actual, mean.cpu(), reduction.dtype)
+    # The terms may cancel, so the sum's rounding follows their size and not the mean's.
+    size_of_terms = float(_reduce(local.abs(), reduction).norm())
+    gap.explained += unit_roundoff(reduction.dtype) * size_of_terms
     if not any(peers.gather(gap.is_fault)):
         return None
-    everyone = peers.gather((actual.cpu().double(), mean.cpu().double()))
+
+    result = actual.cpu().double()
+    truth = mean.cpu().double()
+    by_rank = peers.gather((result, truth))
     if not gap.is_fault:
         return None
-    truth = mean.cpu().double()
-    replicas = [found for found, wanted in everyone if torch.equal(wanted, truth)]
     if torch.allclose(actual.to(local.dtype), local):
-        return gap, "a sum over ranks is missing, and replicas disagree"
-    return gap, of_replicas(actual.cpu().double(), replicas, truth, len(everyone))
+        return gap, f"{SUM_MISSING}, and {DISAGREE}"
+    replicas = [its_result for its_result, its_truth in by_rank if torch.equal(its_truth, truth)]
+    return gap, of_replicas(result, replicas, truth, len(by_rank))
 
 
-def _reduced(tensor: Tensor, reduction: GradientReduction) -> Tensor:
+def _reduce(tensor: Tensor, reduction: GradientReduction) -> Tensor:
+    """Return the mean over the ranks, scaled as the wrapper should scale it."""
     tensor = tensor.clone(memory_format=torch.contiguous_format)
     for group in reduction.groups:
         dist.all_reduce(tensor, group=group)
@@ -125,8 +157,9 @@ def _replica_index(groups: list[Any]) -> int:
 
 
 @contextmanager
-def _left_as_it_was(root: nn.Module) -> Iterator[None]:
-    gradients = [(p, p.grad) for p in root.parameters()]
+def _restoring_state(root: nn.Module) -> Iterator[None]:
+    """Clear the model's gradients, and afterwards put back its gradients and buffers."""
+    gradients = [(parameter, parameter.grad) for parameter in root.parameters()]
     buffers = [(buffer, buffer.clone()) for buffer in root.buffers()]
     root.zero_grad()
     try:

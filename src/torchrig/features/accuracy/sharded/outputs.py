@@ -45,19 +45,23 @@ def calls_collectives(run: ModelRun) -> bool:
     """Whether a forward and a backward pass of the model call a collective."""
     operators: set[Any] = set()
     with OperatorRecorder(lambda call: operators.add(call.func)):
-        run.trained_parameters(_any_loss)
+        run.trained_parameters(_sum_of_outputs)
     return any(map(is_collective, operators))
 
 
-def _any_loss(output: Any) -> Tensor:
+def _sum_of_outputs(output: Any) -> Tensor:
     """A loss that works on split outputs, where the user's own may need whole ones."""
-    terms = [torch.zeros(())]
-    map_tensors(lambda _, t: terms.append(elements(whole(t)).sum().float().cpu()), output)
-    return sum(terms[1:], terms[0])
+    terms = []
+
+    def add_term(_path: str, tensor: Tensor) -> None:
+        terms.append(elements(whole(tensor)).sum().float().cpu())
+
+    map_tensors(add_term, output)
+    return sum(terms, start=torch.zeros(()))
 
 
 def batch_checksums(inputs: tuple[Any, Any], peers: PeerRanks) -> list[int]:
-    """A checksum of each rank's inputs, which shows the ranks that were given the same ones."""
+    """Return a checksum of each rank's inputs, which shows the ranks that got the same ones."""
     checksum = 0
     for tensor in named_inputs(*inputs).values():
         values = elements(whole(tensor.detach())).cpu().double()
@@ -73,53 +77,70 @@ def whole_outputs(root: nn.Module, recorded: RecordedReference, peers: PeerRanks
         expected = recorded.run.output.get(path)
         if expected is None or not is_strided(tensor) or tensor.ndim != expected.ndim:
             return tensor
-        dims = [dim for dim, size in enumerate(tensor.shape) if size < expected.shape[dim]]
-        if len(dims) != 1:
+        split_dims = [dim for dim, size in enumerate(tensor.shape) if size < expected.shape[dim]]
+        if len(split_dims) != 1:
             return tensor
+
+        (dim,) = split_dims
         with without_modes():
             parts = peers.gather(whole(tensor.detach()).cpu())
-            ranks = ranks_that_join(parts, peers.rank, dims[0], expected)
-            others = [part.to(tensor.device) for part in parts]
-        return torch.cat([tensor if at == peers.rank else others[at] for at in ranks], dims[0])
+            ranks = ranks_that_join(parts, peers.rank, dim, expected)
+            parts = [part.to(tensor.device) for part in parts]
+        parts[peers.rank] = tensor  # through which the gradient flows back
+        return torch.cat([parts[rank] for rank in ranks], dim)
 
-    hook = torch.compiler.disable(lambda _, __, output: map_tensors(join, output, "output"))
-    with root.register_forward_hook(hook):
+    def join_all(_module: nn.Module, _args: Any, output: Any) -> Any:
+        return map_tensors(join, output, "output")
+
+    with root.register_forward_hook(torch.compiler.disable(join_all)):
         yield
 
 
 def ranks_that_join(parts: list[Tensor], rank: int, dim: int, expected: Tensor) -> range:
-    """The ranks whose parts, concatenated along `dim`, make this rank's whole output.
+    """Return the ranks whose parts, concatenated along `dim`, make this rank's whole output.
 
     With data parallelism too, they are one axis of the mesh: either adjacent ranks or strided ones.
+    The axis is the one whose parts come closer to the `expected` output.
     """
-    size, everyone = len(parts), range(len(parts))
+    world_size = len(parts)
     widths = [part.shape[dim] for part in parts]
-    count = round(expected.shape[dim] / max(widths))
-    if sum(widths) == expected.shape[dim] or not 1 < count < size or size % count:
-        return everyone
-    start, stride = rank - rank % count, size // count
+    group_size = round(expected.shape[dim] / max(widths))
+    is_one_axis = 1 < group_size < world_size and world_size % group_size == 0
+    if sum(widths) == expected.shape[dim] or not is_one_axis:
+        return range(world_size)
 
     def distance(ranks: range) -> float:
-        values = torch.cat([parts[at] for at in ranks], dim)
+        values = torch.cat([parts[member] for member in ranks], dim)
         return float((values - expected).norm()) if values.shape == expected.shape else math.inf
 
-    return min(everyone[start : start + count], everyone[rank % stride :: stride], key=distance)
+    start = rank - rank % group_size
+    stride = world_size // group_size
+    adjacent = range(start, start + group_size)
+    strided = range(rank % stride, world_size, stride)
+    return min(adjacent, strided, key=distance)
 
 
-def joined(own: Diagnosis, peers: PeerRanks) -> Diagnosis:
+def joined(local: Diagnosis, peers: PeerRanks) -> Diagnosis:
     """Merge all ranks' diagnoses into one that they share. Its end-to-end errors are rank 0's."""
-    everyone = peers.gather(own)
-    by_call: dict[tuple[str, int], dict[int, Verdict]] = {}
-    for rank, diagnosis in enumerate(everyone):
+    diagnoses = peers.gather(local)
+    verdicts_by_call: dict[tuple[str, int], dict[int, Verdict]] = {}
+    notes: list[str] = []
+    skipped: list[str] = []
+    for rank, diagnosis in enumerate(diagnoses):
         for verdict in diagnosis.calls:
-            by_call.setdefault((verdict.name, verdict.call), {})[rank] = verdict
-    notes = dict.fromkeys(note for diagnosis in everyone for note in diagnosis.notes)
-    skipped = dict.fromkeys(reason for diagnosis in everyone for reason in diagnosis.skipped)
-    calls = [*map(_most_severe, by_call.values())]
-    return replace(everyone[0], calls=calls, notes=list(notes), skipped=list(skipped))
+            verdicts_by_call.setdefault((verdict.name, verdict.call), {})[rank] = verdict
+        notes += diagnosis.notes
+        skipped += diagnosis.skipped
+    return replace(
+        diagnoses[0],
+        calls=[_most_severe(by_rank) for by_rank in verdicts_by_call.values()],
+        notes=list(dict.fromkeys(notes)),
+        skipped=list(dict.fromkeys(skipped)),
+    )
 
 
 def _most_severe(by_rank: dict[int, Verdict]) -> Verdict:
+    """Return the worst of the ranks' verdicts on one call, with the ranks that are at fault."""
     worst = max(by_rank.values(), key=lambda verdict: (verdict.ran, verdict.severity))
     if not worst.is_culprit or worst.ranks:
         return worst

@@ -1,4 +1,9 @@
-"""Infers from its values which part of a reference tensor each of a rank's tensors holds."""
+"""Infers from its values which part of a reference tensor each of a rank's tensors holds.
+
+A model that was split by hand does not say how. But random weights have rows that all differ, so a
+rank's rows can be looked up in the reference's. A tensor whose values say nothing, such as a bias
+of zeros, is cut like its siblings. Where that fails too, the user states the cut in `shards`.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -15,10 +20,13 @@ from torchrig.models.tensor_values import is_sharded, is_strided
 Cut = Callable[[Tensor], Tensor]  # from a whole tensor to this rank's part
 StatedShards = Mapping[str, int | Cut]  # maps a name pattern to the split dimension, or to a Cut
 _PADDING = -1
+_MOST_STARTS = 64  # the most places that are tried as the start of a contiguous shard
 
 
 @dataclass(frozen=True)
 class Shard:
+    """Says how to get one of a rank's tensors from the reference's."""
+
     source: str  # the name of the reference's tensor
     cut: Cut
 
@@ -44,97 +52,146 @@ def find_shards(
     rank: int,
     ranks: int,
 ) -> dict[str, Shard | None]:
-    """The shard of each tensor that is not just the reference's tensor of the same name.
+    """Return the shard of each tensor that is not just the reference's tensor of the same name.
 
-    It is None where the values do not show which part the tensor is.
+    A shard is None where the values do not show which part the tensor is.
     """
     for pattern in stated:
         if not any(fnmatchcase(name, pattern) for name in candidate.state):
             raise RigError(
                 f"shards: no tensor is named {pattern!r}. {nearest(pattern, candidate.state)}"
             )
-    found: dict[str, Shard | None] = {}
+
+    shards: dict[str, Shard | None] = {}
     for name, local in candidate.state.items():
-        whole = reference.state.get(name)
-        how = next((how for pattern, how in stated.items() if fnmatchcase(name, pattern)), None)
         if is_sharded(local) or not is_strided(local):
             continue
-        if whole is not None and how is not None:
-            found[name] = Shard(name, _stated_cut(name, how, whole, local, rank, ranks))
+        whole = reference.state.get(name)
+        statements = [split for pattern, split in stated.items() if fnmatchcase(name, pattern)]
+        if whole is not None and statements and statements[0] is not None:
+            cut = _stated_cut(statements[0], rank, ranks)
+            _require_shape(name, cut, whole, local)
+            shards[name] = Shard(name, cut)
         elif whole is not None and whole.shape != local.shape:
-            cut = _cut_from_values(_values(whole, local), _values(local, local))
-            found[name] = cut and Shard(name, cut)
-        elif twin := _renamed(name, local, reference):
-            found[name] = Shard(twin, lambda tensor: tensor)
-    found |= _renamed_like_siblings(found, reference, candidate)
-    for name in [name for name, shard in found.items() if shard is None]:
-        found[name] = _shard_like_siblings(
-            name, found, reference.state[name], candidate.state[name]
+            inferred = _infer_cut(whole, local)
+            shards[name] = Shard(name, inferred) if inferred else None
+        else:
+            source = _find_other_name(name, local, reference)
+            if source:
+                shards[name] = Shard(source, _take_all)
+
+    shards |= _rename_like_siblings(shards, reference, candidate)
+    unknown = [name for name, shard in shards.items() if shard is None]
+    for name in unknown:
+        shards[name] = _cut_like_siblings(
+            name, shards, reference.state[name], candidate.state[name]
         )
-    return found
+    return shards
 
 
 def holds_a_slice(reference: FunctionalModule, candidate: FunctionalModule) -> bool:
+    """Whether any of the candidate's tensors is a part of the reference's of the same name."""
     for name, local in candidate.state.items():
         whole = reference.state.get(name)
-        is_smaller = whole is not None and is_strided(local) and local.numel() < whole.numel()
-        if is_smaller and _cut_from_values(
-            _values(reference.state[name], local), _values(local, local)
-        ):
+        if whole is None or not is_strided(local):
+            continue
+        if local.numel() < whole.numel() and _infer_cut(whole, local):
             return True
     return False
 
 
-def _values(tensor: Tensor, like: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", like.dtype)
+def _take_all(tensor: Tensor) -> Tensor:
+    return tensor
 
 
-def _stated_cut(
-    name: str, how: int | Cut, whole: Tensor, local: Tensor, rank: int, ranks: int
-) -> Cut:
-    def equal_share(tensor: Tensor) -> Tensor:
-        assert isinstance(how, int)
-        return tensor.chunk(ranks, how)[rank]
+def _comparable(whole: Tensor, local: Tensor) -> tuple[Tensor, Tensor]:
+    """Return both tensors on the CPU, with the reference's rounded to the candidate's dtype."""
+    return whole.detach().to("cpu", local.dtype), local.detach().cpu()
 
-    cut = equal_share if isinstance(how, int) else how
+
+def _stated_cut(split: int | Cut, rank: int, ranks: int) -> Cut:
+    """Return the user's Cut, or for a dimension one that takes this rank's equal chunk of it."""
+    if isinstance(split, int):
+        return lambda tensor: tensor.chunk(ranks, dim=split)[rank]
+    return split
+
+
+def _require_shape(name: str, cut: Cut, whole: Tensor, local: Tensor) -> None:
     try:
         shape = list(cut(whole.detach().cpu()).shape)
     except IndexError as error:
         raise RigError(f"shards: {name} cannot be cut as stated: {error}") from None
     if shape != list(local.shape):
         raise RigError(f"shards: {name} has the shape {list(local.shape)}, but as stated {shape}.")
-    return cut
 
 
-def _cut_from_values(whole: Tensor, local: Tensor) -> Cut | None:
-    if cut := _slices(whole, local):
-        return cut
-    if whole.ndim == 2 and (transposed := _slices(whole.T, local)):
-        return lambda tensor: transposed(tensor.T)
-    if whole.ndim > 1 and (flat := _slices(whole.flatten(), local)):
-        return lambda tensor: flat(tensor.flatten())
+def _infer_cut(whole: Tensor, local: Tensor) -> Cut | None:
+    """Find `local` in `whole`: as it is, or transposed, or flattened."""
+    whole, local = _comparable(whole, local)
+    slices = _find_slices(whole, local)
+    if slices:
+        return slices
+    if whole.ndim == 2:
+        of_transposed = _find_slices(whole.T, local)
+        if of_transposed:
+            return lambda tensor: of_transposed(tensor.T)
+    if whole.ndim > 1:
+        of_flattened = _find_slices(whole.flatten(), local)
+        if of_flattened:
+            return lambda tensor: of_flattened(tensor.flatten())
     return None
 
 
-def _slices(whole: Tensor, local: Tensor) -> _Slices | None:
-    dims = [dim for dim, size in enumerate(local.shape) if whole.shape[dim : dim + 1] != (size,)]
-    if whole.ndim != local.ndim or len(dims) != 1:
+def _split_dim(whole: Tensor, local: Tensor) -> int | None:
+    """Return the dimension in which the two shapes differ, if there is exactly one."""
+    if whole.ndim != local.ndim:
         return None
-    dim, size = dims[0], whole.shape[dims[0]]
-    whole, local = whole.movedim(dim, 0), local.movedim(dim, 0)
+    dims = [dim for dim in range(whole.ndim) if whole.shape[dim] != local.shape[dim]]
+    return dims[0] if len(dims) == 1 else None
+
+
+def _find_slices(whole: Tensor, local: Tensor) -> _Slices | None:
+    """Find which slices of `whole` make up `local`. Return None if that is ambiguous."""
+    dim = _split_dim(whole, local)
+    if dim is None:
+        return None
+    size = whole.shape[dim]
+    whole = whole.movedim(dim, 0)  # so that the slices are rows
+    local = local.movedim(dim, 0)
     if not len(local):
         return _Slices(dim, size, ())
-    firsts = (whole == local[0]).reshape(size, -1).all(1).nonzero().flatten().tolist()
-    starts = [at for at in firsts[:64] if torch.equal(whole[at : at + len(local)], local)]
-    if len(starts) == 1 and len(firsts) <= 64:
-        return _Slices(dim, size, tuple(range(starts[0], starts[0] + len(local))))
-    places = defaultdict(list)
-    for at, row in enumerate(_row_bytes(whole)):
-        places[row].append(at)
-    matches = [places.get(row, [_PADDING]) for row in _row_bytes(local)]
-    indices = tuple(match[0] for match in matches)
-    is_clear = all(len(match) == 1 for match in matches) and max(indices) != _PADDING
-    return _Slices(dim, size, indices) if is_clear else None
+
+    indices = _find_contiguous_rows(whole, local) or _find_scattered_rows(whole, local)
+    return _Slices(dim, size, indices) if indices else None
+
+
+def _find_contiguous_rows(whole: Tensor, local: Tensor) -> tuple[int, ...] | None:
+    equals_first_row = (whole == local[0]).reshape(len(whole), -1).all(dim=1)
+    possible_starts = equals_first_row.nonzero().flatten().tolist()
+    if len(possible_starts) > _MOST_STARTS:
+        return None
+    starts = [
+        start for start in possible_starts if torch.equal(whole[start : start + len(local)], local)
+    ]
+    if len(starts) != 1:
+        return None
+    return tuple(range(starts[0], starts[0] + len(local)))
+
+
+def _find_scattered_rows(whole: Tensor, local: Tensor) -> tuple[int, ...] | None:
+    """Look each row up alone. A row that `whole` lacks is taken for padding."""
+    indices_by_row = defaultdict(list)
+    for index, row in enumerate(_row_bytes(whole)):
+        indices_by_row[row].append(index)
+
+    indices = []
+    for row in _row_bytes(local):
+        matches = indices_by_row.get(row, [_PADDING])
+        if len(matches) > 1:
+            return None
+        indices.append(matches[0])
+    is_all_padding = max(indices) == _PADDING
+    return None if is_all_padding else tuple(indices)
 
 
 def _row_bytes(tensor: Tensor) -> list[bytes]:
@@ -142,74 +199,88 @@ def _row_bytes(tensor: Tensor) -> list[bytes]:
     return [row.tobytes() for row in rows]
 
 
-def _renamed(name: str, local: Tensor, reference: FunctionalModule) -> str | None:
-    """The name of the one reference tensor with these values, if that is another name.
+def _find_other_name(name: str, local: Tensor, reference: FunctionalModule) -> str | None:
+    """Return the name of the one reference tensor with these values, if that is another name.
 
     For example, expert 0 of rank 1 may be the reference's expert 4.
     """
 
-    def is_equal(whole: Tensor) -> bool:
+    def equals_local(whole: Tensor) -> bool:
         if whole.shape != local.shape or not is_strided(whole):
             return False
-        return torch.equal(_values(whole, local), _values(local, local))
+        return torch.equal(*_comparable(whole, local))
 
-    if name in reference.state and is_equal(reference.state[name]):
+    if name in reference.state and equals_local(reference.state[name]):
         return None
-    twins = [other for other, whole in reference.state.items() if is_equal(whole)]
+    twins = [other for other, whole in reference.state.items() if equals_local(whole)]
     return twins[0] if len(twins) == 1 else None
 
 
-def _renamed_like_siblings(
-    found: dict[str, Shard | None], reference: FunctionalModule, candidate: FunctionalModule
+def _parent_name(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def _rename_like_siblings(
+    shards: dict[str, Shard | None], reference: FunctionalModule, candidate: FunctionalModule
 ) -> dict[str, Shard]:
-    """The other tensors of a module that has another name, such as an expert's bias of zeros."""
-    modules = {
-        name.rpartition(".")[0]: shard.source.rpartition(".")[0]
-        for name, shard in found.items()
-        if shard and shard.source != name
-    }
+    """Return shards for the other tensors of a renamed module, such as an expert's zero bias."""
+    source_modules = {}
+    for name, shard in shards.items():
+        if shard and shard.source != name:
+            source_modules[_parent_name(name)] = _parent_name(shard.source)
+
     renamed = {}
     for name in candidate.state:
         module, _, attribute = name.rpartition(".")
-        source = f"{modules.get(module)}.{attribute}"
-        if name not in found and module in modules and source in reference.state:
-            renamed[name] = Shard(source, lambda tensor: tensor)
+        if name in shards or module not in source_modules:
+            continue
+        source = f"{source_modules[module]}.{attribute}"
+        if source in reference.state:
+            renamed[name] = Shard(source, _take_all)
     return renamed
 
 
-def _indices_in_each_part(cut: _Slices, size: int) -> tuple[int, ...]:
-    """What `cut` takes of each part of a fused weight, such as QKV, if that is the same for all."""
-    if not size or cut.whole_size % size:
-        return ()
-    parts = {
-        tuple(at - start for at in cut.indices if start <= at < start + size)
-        for start in range(0, cut.whole_size, size)
-    }
-    return parts.pop() if len(parts) == 1 else ()
-
-
-def _shard_like_siblings(
-    name: str, found: dict[str, Shard | None], whole: Tensor, local: Tensor
+def _cut_like_siblings(
+    name: str, shards: dict[str, Shard | None], whole: Tensor, local: Tensor
 ) -> Shard | None:
     """Infer the shard of a tensor whose values say nothing, such as a bias of zeros.
 
     It is cut like the module's other tensors of that size, or else like those of the module's
     parent. A fused weight counts as several tensors of that size.
     """
-    dims = [dim for dim in range(whole.ndim) if local.shape[dim : dim + 1] != (whole.shape[dim],)]
-    if whole.ndim != local.ndim or len(dims) != 1:
+    dim = _split_dim(whole, local)
+    if dim is None:
         return None
-    dim, module = dims[0], name.rpartition(".")[0]
-    for scope in (module, module.rpartition(".")[0]):
-        cuts = [
-            shard.cut
-            for other, shard in found.items()
-            if shard and isinstance(shard.cut, _Slices)
-            if not scope or other.startswith(f"{scope}.")
-        ]
-        alike = [cut.indices for cut in cuts if cut.whole_size == whole.shape[dim]]
-        fused = [_indices_in_each_part(cut, whole.shape[dim]) for cut in cuts]
-        choices = {indices for indices in alike or fused if len(indices) == local.shape[dim]}
-        if len(choices) == 1:
-            return Shard(name, _Slices(dim, whole.shape[dim], choices.pop()))
+    size = whole.shape[dim]
+
+    module = _parent_name(name)
+    for scope in (module, _parent_name(module)):
+        cuts = _slices_within(scope, shards)
+        options = [cut.indices for cut in cuts if cut.whole_size == size]
+        if not options:
+            options = [_indices_in_each_part(cut, size) for cut in cuts]
+        fitting = {indices for indices in options if len(indices) == local.shape[dim]}
+        if len(fitting) == 1:
+            return Shard(name, _Slices(dim, size, fitting.pop()))
     return None
+
+
+def _slices_within(module: str, shards: dict[str, Shard | None]) -> list[_Slices]:
+    """Return the cuts that were inferred for the tensors in `module`, which may be the root."""
+    prefix = f"{module}." if module else ""
+    cuts = []
+    for name, shard in shards.items():
+        if name.startswith(prefix) and shard and isinstance(shard.cut, _Slices):
+            cuts.append(shard.cut)
+    return cuts
+
+
+def _indices_in_each_part(cut: _Slices, size: int) -> tuple[int, ...]:
+    """Return what `cut` takes of each part of a fused weight, such as QKV, if all are cut alike."""
+    if not size or cut.whole_size % size:
+        return ()
+    patterns = set()
+    for start in range(0, cut.whole_size, size):
+        in_part = [index - start for index in cut.indices if start <= index < start + size]
+        patterns.add(tuple(in_part))
+    return patterns.pop() if len(patterns) == 1 else ()

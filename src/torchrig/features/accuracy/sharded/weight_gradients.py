@@ -39,16 +39,18 @@ class GradientMeans:
         replicas = _replicas(reference, peers) if own_batches else {}
         return GradientMeans(
             peers,
-            {("backward", GRADIENT + name): ranks for name, ranks in replicas.items()},
-            {("backward", GRADIENT + name): each for name, each in reductions.items()},
+            reference={_gradient_key(name): ranks for name, ranks in replicas.items()},
+            candidate={_gradient_key(name): reduction for name, reduction in reductions.items()},
         )
 
     def of_reference(self, results: Results) -> Results:
+        """Return the reference's results, with each weight's gradient averaged over the batches."""
         if not self.reference:
             return results
         return results | mean_over_ranks(results, self.reference, self.peers, self.reference.get)
 
     def of_candidate(self, results: Results) -> Results:
+        """Return the candidate's results, with each weight's gradient as its wrapper reduces it."""
         if not self.candidate:
             return results
         reductions = self.candidate
@@ -62,37 +64,48 @@ def mean_over_ranks(
     peers: PeerRanks,
     ranks_of: Callable[[ResultKey], list[int] | None] = lambda _: None,
 ) -> Results:
-    """The mean of these results over the given global ranks, by default all.
+    """Return the mean of each result in `keys` over the global ranks `ranks_of(key)`, or over all.
 
     A rank that lacks a result counts as zero, as when none of its tokens went to an expert.
     """
-    own = {key: _widened(tensor) for key, tensor in results.items() if key in keys}
-    everyone = dict(peers.gather((dist.get_rank(), own)))
+    local = {key: _widen(tensor) for key, tensor in results.items() if key in keys}
+    by_rank = dict(peers.gather((dist.get_rank(), local)))
+
     means = {}
     for key in keys:
-        ranks = [rank for rank in ranks_of(key) or everyone if rank in everyone]
-        terms = [everyone[rank][key] for rank in ranks if key in everyone[rank]]
-        if terms and all(term.shape == terms[0].shape for term in terms):
-            if not all(map(is_sparse, terms)):
-                terms = [term.to_dense() for term in terms]
-            means[key] = sum(terms[1:], terms[0]) / len(ranks)
+        wanted_ranks = ranks_of(key) or list(by_rank)
+        ranks = [rank for rank in wanted_ranks if rank in by_rank]
+        terms = [by_rank[rank][key] for rank in ranks if key in by_rank[rank]]
+        if not terms or any(term.shape != terms[0].shape for term in terms):
+            continue
+        if not all(map(is_sparse, terms)):
+            terms = [term.to_dense() for term in terms]
+        means[key] = sum(terms[1:], start=terms[0]) / len(ranks)
     return means
 
 
-def _widened(tensor: Tensor) -> Tensor:
-    """A copy on the CPU, in a dtype in which the mean adds no rounding to speak of."""
+def _gradient_key(weight_name: str) -> ResultKey:
+    return "backward", GRADIENT + weight_name
+
+
+def _widen(tensor: Tensor) -> Tensor:
+    """Return a copy on the CPU, in a dtype in which the mean adds no rounding to speak of."""
     return tensor.cpu().float() if tensor.itemsize < 4 else tensor.to("cpu", copy=True)
 
 
 def _replicas(reference: FunctionalModule, peers: PeerRanks) -> dict[str, list[int]]:
-    """The ranks on which each weight has this rank's values. The reference may be split by hand."""
-    own = {
-        name: repr(float(elements(tensor.detach()).cpu().double().sum()))
-        for name, tensor in reference.state.items()
-        if tensor.requires_grad
-    }
-    everyone = peers.gather((dist.get_rank(), own))
-    return {
-        name: [rank for rank, sums in everyone if sums.get(name) == total]
-        for name, total in own.items()
-    }
+    """Return the ranks on which each weight has this rank's values.
+
+    That need not be all ranks, since the reference may be split by hand.
+    """
+    checksums = {}
+    for name, weight in reference.state.items():
+        if weight.requires_grad:
+            total = float(elements(weight.detach()).cpu().double().sum())
+            checksums[name] = repr(total)  # as text, so that NaN equals NaN
+
+    by_rank = peers.gather((dist.get_rank(), checksums))
+    replicas = {}
+    for name, checksum in checksums.items():
+        replicas[name] = [rank for rank, theirs in by_rank if theirs.get(name) == checksum]
+    return replicas

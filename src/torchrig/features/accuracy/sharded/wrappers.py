@@ -26,6 +26,7 @@ _INPUT_DTYPE, _OUTPUT_DTYPE = "torchrig_input_dtype", "torchrig_output_dtype"
 
 
 def is_wrapped(root: nn.Module) -> bool:
+    """Whether DDP or FSDP2 wraps any part of the model. The older FSDP is refused."""
     if any(isinstance(module, FullyShardedDataParallel) for module in root.modules()):
         raise RigError("The compare takes FSDP2's fully_shard, and not FullyShardedDataParallel.")
     return any(isinstance(part, DistributedDataParallel | FSDPModule) for part in root.modules())
@@ -33,57 +34,75 @@ def is_wrapped(root: nn.Module) -> bool:
 
 @contextmanager
 def unwrapped(root: nn.Module) -> Iterator[nn.Module]:
-    """The module as it computes on this rank: its weights gathered, and cast as FSDP2 would."""
+    """Yield the module as it computes on this rank: its weights gathered, and cast as FSDP2 would.
+
+    The module is changed in place, and every change is undone afterwards.
+    """
     units = _fsdp_units(root)
-    with ExitStack() as stack:
+    for unit in units:
+        unit.reshard()
+    gathered = {}  # by the id of the sharded parameter
+    for unit in units:
+        for parameter, fsdp_parameter in modules.fsdp_parameters(unit):
+            gathered[id(parameter)] = _gather_parameter(parameter, fsdp_parameter)
 
-        def swap(module: nn.Module, kind: modules.Registry, entries: dict[Any, Any]) -> None:
-            stack.callback(modules.set_registry, module, kind, modules.registry(module, kind))
-            modules.set_registry(module, kind, entries)
-
-        def hold_dtype(module: nn.Module, attribute: str, dtype: torch.dtype) -> None:
-            vars(module)[attribute] = torch.empty(0, dtype=dtype)
-            stack.callback(delattr, module, attribute)
-
-        for module in units:
-            module.reshard()
-        sharded = [pair for unit in units for pair in modules.fsdp_parameters(unit)]
-        gathered = {id(p): _gathered(p, part) for p, part in sharded}
+    with ExitStack() as undo:
         for module in list(root.modules()):
             weights = modules.registry(module, "parameters")
-            swap(module, "parameters", {n: gathered.get(id(p), p) for n, p in weights.items()})
+            weights = {name: gathered.get(id(weight), weight) for name, weight in weights.items()}
+            _swap_registry(module, "parameters", weights, undo)
             children = modules.registry(module, "modules")
-            swap(module, "modules", {name: _inner(child) for name, child in children.items()})
-        for module in units:
-            policy = modules.fsdp_precision_policy(module)
-            for kind in ("forward_pre_hooks", "forward_hooks"):
-                swap(module, kind, OrderedDict(_users_hooks(modules.registry(module, kind))))
-            if policy.param_dtype and policy.cast_forward_inputs:
-                hold_dtype(module, _INPUT_DTYPE, policy.param_dtype)
-                stack.enter_context(
-                    module.register_forward_pre_hook(_cast_inputs, prepend=True, with_kwargs=True)
-                )
-            if policy.output_dtype:
-                hold_dtype(module, _OUTPUT_DTYPE, policy.output_dtype)
-                stack.enter_context(module.register_forward_hook(_cast_output))
-        yield _inner(root)
+            children = {name: _without_ddp(child) for name, child in children.items()}
+            _swap_registry(module, "modules", children, undo)
+        for unit in units:
+            _replace_fsdp_hooks(unit, undo)
+        yield _without_ddp(root)
 
 
-def _inner(module: Any) -> Any:
-    """The module inside DDP, or else `module` itself. A compiled DDP gives a compiled module."""
+def _swap_registry(
+    module: nn.Module, kind: modules.Registry, entries: dict[Any, Any], undo: ExitStack
+) -> None:
+    undo.callback(modules.set_registry, module, kind, modules.registry(module, kind))
+    modules.set_registry(module, kind, entries)
+
+
+def _replace_fsdp_hooks(unit: nn.Module, undo: ExitStack) -> None:
+    """Take FSDP2's hooks off a unit, and add hooks that only cast as its policy says."""
+
+    def hold_dtype(attribute: str, dtype: torch.dtype) -> None:
+        vars(unit)[attribute] = torch.empty(0, dtype=dtype)
+        undo.callback(delattr, unit, attribute)
+
+    policy = modules.fsdp_precision_policy(unit)
+    for kind in ("forward_pre_hooks", "forward_hooks"):
+        _swap_registry(unit, kind, OrderedDict(_users_hooks(modules.registry(unit, kind))), undo)
+    if policy.param_dtype and policy.cast_forward_inputs:
+        hold_dtype(_INPUT_DTYPE, policy.param_dtype)
+        undo.enter_context(
+            unit.register_forward_pre_hook(_cast_inputs, prepend=True, with_kwargs=True)
+        )
+    if policy.output_dtype:
+        hold_dtype(_OUTPUT_DTYPE, policy.output_dtype)
+        undo.enter_context(unit.register_forward_hook(_cast_output))
+
+
+def _without_ddp(module: Any) -> Any:
+    """Return the module inside DDP, or else `module`. A compiled DDP gives a compiled module."""
     if isinstance(module, DistributedDataParallel):
         return module.module
-    if isinstance(wrapped := modules.uncompiled(module), DistributedDataParallel):
-        return module.dynamo_ctx(wrapped.module)
+    uncompiled = modules.uncompiled(module)
+    if isinstance(uncompiled, DistributedDataParallel):
+        return module.dynamo_ctx(uncompiled.module)
     return module
 
 
 def policy_dtypes(root: nn.Module) -> tuple[torch.dtype, ...]:
-    """The dtypes that FSDP2's mixed-precision policies cast weights, inputs or outputs to."""
-    policies = [modules.fsdp_precision_policy(unit) for unit in _fsdp_units(root)]
-    return tuple(
-        dtype for each in policies for dtype in (each.param_dtype, each.output_dtype) if dtype
-    )
+    """Return the dtypes that FSDP2's mixed-precision policies cast weights or activations to."""
+    dtypes = []
+    for unit in _fsdp_units(root):
+        policy = modules.fsdp_precision_policy(unit)
+        dtypes += [dtype for dtype in (policy.param_dtype, policy.output_dtype) if dtype]
+    return tuple(dtypes)
 
 
 @dataclass(frozen=True)
@@ -97,31 +116,45 @@ class GradientReduction:
 
 
 def gradient_reductions(root: nn.Module) -> dict[str, GradientReduction]:
-    """The reduction of each trained parameter that DDP or FSDP2 reduces, by its plain name."""
-    names, found = parameter_names(root), {}
+    """Return how each trained parameter is reduced by DDP or FSDP2, by its plain name."""
+    names = parameter_names(root)
+    reductions = {}
     for module in root.modules():
         if isinstance(module, DistributedDataParallel):
-            group: Any = module.process_group
-            ranks = dist.get_process_group_ranks(group)
-            for name, parameter in module.module.named_parameters():
-                if parameter.requires_grad and name not in module.parameters_to_ignore:
-                    found[names[id(parameter)]] = GradientReduction([group], ranks, parameter.dtype)
+            for parameter, reduction in _ddp_reductions(module):
+                reductions[names[id(parameter)]] = reduction
     for unit in _fsdp_units(root):
-        factor = modules.fsdp_divide_factor(unit)
-        for held, part in modules.fsdp_parameters(unit):
-            if held.requires_grad:
-                policy, mesh = part.mp_policy, part.mesh_info.mesh
-                found[names[id(held)]] = GradientReduction(
-                    mesh.get_all_groups(),
-                    mesh.mesh.flatten().tolist(),
-                    coarsest(held.dtype, policy.reduce_dtype or policy.param_dtype or held.dtype),
-                    mesh.size() / factor if factor else 1.0,
-                )
-    return found
+        for parameter, reduction in _fsdp_reductions(unit):
+            reductions[names[id(parameter)]] = reduction
+    return reductions
+
+
+def _ddp_reductions(ddp: Any) -> Iterator[tuple[Tensor, GradientReduction]]:
+    ranks = dist.get_process_group_ranks(ddp.process_group)
+    for name, parameter in ddp.module.named_parameters():
+        if parameter.requires_grad and name not in ddp.parameters_to_ignore:
+            yield parameter, GradientReduction([ddp.process_group], ranks, parameter.dtype)
+
+
+def _fsdp_reductions(unit: Any) -> Iterator[tuple[Tensor, GradientReduction]]:
+    divide_factor = modules.fsdp_divide_factor(unit)
+    for parameter, fsdp_parameter in modules.fsdp_parameters(unit):
+        if not parameter.requires_grad:
+            continue
+        policy = fsdp_parameter.mp_policy
+        mesh = fsdp_parameter.mesh_info.mesh
+        reduced_in = policy.reduce_dtype or policy.param_dtype or parameter.dtype
+        reduction = GradientReduction(
+            groups=mesh.get_all_groups(),
+            ranks=mesh.mesh.flatten().tolist(),
+            dtype=coarsest(parameter.dtype, reduced_in),
+            scale=mesh.size() / divide_factor if divide_factor else 1.0,
+        )
+        yield parameter, reduction
 
 
 def parameter_names(root: nn.Module) -> dict[int, str]:
-    """Each parameter's name by its id, without the `module.` that DDP adds."""
+    """Return each parameter's name by its id, without the `module.` that DDP adds."""
     names: dict[int, str] = {}
 
     def visit(module: Any, prefix: str) -> None:
@@ -139,10 +172,12 @@ def _fsdp_units(root: nn.Module) -> list[Any]:
     return [module for module in root.modules() if isinstance(module, FSDPModule)]
 
 
-def _gathered(parameter: Tensor, part: Any) -> nn.Parameter:
-    values = whole(parameter.detach()).to(part.mp_policy.param_dtype or parameter.dtype)
-    if part.is_dtensor:  # it was tensor-parallel before FSDP2 sharded it, and stays so
-        spec = modules.tensor_parallel_spec(part)
+def _gather_parameter(parameter: Tensor, fsdp_parameter: Any) -> nn.Parameter:
+    """Return a sharded parameter as FSDP2 hands it to the forward pass."""
+    dtype = fsdp_parameter.mp_policy.param_dtype or parameter.dtype
+    values = whole(parameter.detach()).to(dtype)
+    if fsdp_parameter.is_dtensor:  # it was tensor-parallel before FSDP2 sharded it, and stays so
+        spec = modules.tensor_parallel_spec(fsdp_parameter)
         values = distribute_tensor(values, spec.mesh, spec.placements, src_data_rank=None)
     return nn.Parameter(values, parameter.requires_grad)
 

@@ -24,34 +24,20 @@ IDENTIFIED_BY = ("planted fault",)
 def view(part: RecordPart) -> Iterator[Item]:
     models = part.values("model", "culprits")
     for model in models:
-        items = _of_model(part.of_model(model))
+        items = _model_items(part.of_model(model))
         yield from items if len(models) == 1 else of_model(model, items)
 
 
-def _of_model(part: RecordPart) -> Iterator[Item]:
-    if not (count := part.one("culprits")):
+def _model_items(part: RecordPart) -> Iterator[Item]:
+    culprit_count = part.one("culprits")
+    if not culprit_count:
         return
-    calls, labels = part.table("Verdicts"), count["labels"]
-    culprits = distinct(
-        call["name"] or "the model itself" for call in calls if call["verdict"] in _FAULTY
-    )
-    tally = ", ".join(
-        f"{row['value']:,.0f} {row['labels']['verdict']}" for row in part.rows("calls")
-    )
-    named = f"At fault: {listed(culprits, 5)}" if culprits else "No layer is at fault"
-    gaps = []
-    if (missed := part.one("unchecked_calls")) and missed["value"]:
-        gaps.append(f"{counted(int(missed['value']), 'call')} could not be checked")
-    if (skipped := part.one("skipped_checks")) and skipped["value"]:
-        gaps.append(f"{counted(int(skipped['value']), 'check')} could not be made")
-    if gaps:
-        named = f"Incomplete: {' and '.join(gaps)}. {named if culprits else 'No fault was found'}"
-    judged = next((row["candidate"] for row in part.table("Candidates")), labels["model"])
-    if judged != labels["model"]:
-        judged += f", against {labels['model']},"
-    headline = f"{named} in {judged} in {labels['precision']} (calls: {tally})."
+    calls = part.table("Verdicts")
+    headline = _headline(part, calls, culprit_count["labels"])
     yield headline
-    if medians := part.rows("median_relative_error"):
+
+    medians = part.rows("median_relative_error")
+    if medians:
         sizes = ", ".join(
             f"{plain(row['value'], 2)} for {row['labels']['tensors']}s" for row in medians
         )
@@ -59,20 +45,60 @@ def _of_model(part: RecordPart) -> Iterator[Item]:
             "End to end, where each layer inherits the errors before it, the median relative error"
             f" is {sizes}."
         )
-    yield _along_depth(part, calls, headline)
-    if doubtful := [call for call in calls if call["verdict"] not in _CLEARED]:
-        kept = ["name", "module", "verdict", "direction", "tensor", "reason", "error", "explained"]
-        kept += [key for key in ("operator", "source") if any(call.get(key) for call in doubtful)]
-        yield row_tables.of_facts(
-            "Calls that are faulty or could not be cleared",
-            [{k: c[k] for k in kept} for c in doubtful],
-            shown=True,
-        )
+    yield _depth_plot(part, calls, headline)
+
+    doubtful = [call for call in calls if call["verdict"] not in _CLEARED]
+    if doubtful:
+        yield _doubtful_calls_table(doubtful)
 
 
-def _inherited(part: RecordPart) -> dict[str, pd.Series]:
-    """Returns each call's worst end-to-end error by its position, for forward and for backward."""
-    errors, calls = part.facts("End to end"), part.facts("Verdicts")
+def _headline(part: RecordPart, calls: list[dict[str, Any]], labels: dict[str, Any]) -> str:
+    """Say which layers are at fault, and before that whatever could not be checked."""
+    culprits = distinct(
+        call["name"] or "the model itself" for call in calls if call["verdict"] in _FAULTY
+    )
+    gaps = _gaps(part)
+    if culprits:
+        outcome = f"At fault: {listed(culprits, 5)}"
+    else:
+        outcome = "No fault was found" if gaps else "No layer is at fault"
+    if gaps:
+        outcome = f"Incomplete: {' and '.join(gaps)}. {outcome}"
+
+    candidates = part.table("Candidates")
+    subject = candidates[0]["candidate"] if candidates else labels["model"]
+    if subject != labels["model"]:
+        subject += f", against {labels['model']},"
+    tally = ", ".join(
+        f"{row['value']:,.0f} {row['labels']['verdict']}" for row in part.rows("calls")
+    )
+    return f"{outcome} in {subject} in {labels['precision']} (calls: {tally})."
+
+
+def _gaps(part: RecordPart) -> list[str]:
+    gaps = []
+    missed = part.one("unchecked_calls")
+    if missed and missed["value"]:
+        gaps.append(f"{counted(int(missed['value']), 'call')} could not be checked")
+    skipped = part.one("skipped_checks")
+    if skipped and skipped["value"]:
+        gaps.append(f"{counted(int(skipped['value']), 'check')} could not be made")
+    return gaps
+
+
+def _doubtful_calls_table(calls: list[dict[str, Any]]) -> Item:
+    columns = ["name", "module", "verdict", "direction", "tensor", "reason", "error", "explained"]
+    for optional in ("operator", "source"):
+        if any(call.get(optional) for call in calls):
+            columns.append(optional)
+    lines = [{column: call[column] for column in columns} for call in calls]
+    return row_tables.of_facts("Calls that are faulty or could not be cleared", lines, shown=True)
+
+
+def _inherited_errors(part: RecordPart) -> dict[str, pd.Series]:
+    """Return each call's worst end-to-end error by its position, for forward and for backward."""
+    errors = part.facts("End to end")
+    calls = part.facts("Verdicts")
     if errors.empty:
         return {}
     errors["relative"] = errors["relative"].astype(float)  # NaN stays, and breaks the line
@@ -80,21 +106,21 @@ def _inherited(part: RecordPart) -> dict[str, pd.Series]:
     errors = errors[errors["relative"] != 0].merge(depths, on=["name", "call"])
     directions = errors["kind"].map({"output": "forward", "output gradient": "backward"})
     return {
-        f"inherited, {direction}": own.groupby("depth")["relative"].max()
-        for direction, own in errors.groupby(directions, sort=False)
+        f"inherited, {direction}": group.groupby("depth")["relative"].max()
+        for direction, group in errors.groupby(directions, sort=False)
     }
 
 
-def _along_depth(part: RecordPart, calls: list[dict[str, Any]], headline: str) -> Plot:
-    series = _inherited(part)
-    local = {
-        index + 1: call["local_error"] for index, call in enumerate(calls) if call["local_error"]
-    }
-    faults = [(index + 1, call) for index, call in enumerate(calls) if call["verdict"] in _FAULTY]
+def _depth_plot(part: RecordPart, calls: list[dict[str, Any]], headline: str) -> Plot:
+    inherited = _inherited_errors(part)
+    by_depth = dict(enumerate(calls, start=1))
+    local = {depth: call["local_error"] for depth, call in by_depth.items() if call["local_error"]}
+    faults = {depth: call for depth, call in by_depth.items() if call["verdict"] in _FAULTY}
 
     def draw(axes: Any) -> None:
-        for (name, points), colour in zip(series.items(), (style.BLUE, style.ORANGE), strict=False):
-            axes.plot(points.index, points, color=colour, linewidth=0.9, label=name)
+        colours = (style.BLUE, style.ORANGE)
+        for (name, errors), colour in zip(inherited.items(), colours, strict=False):
+            axes.plot(errors.index, errors, color=colour, linewidth=0.9, label=name)
         axes.plot(
             list(local),
             list(local.values()),
@@ -103,32 +129,9 @@ def _along_depth(part: RecordPart, calls: list[dict[str, Any]], headline: str) -
             markersize=1.8,
             label="local, forward",
         )
-        for index, (at, call) in enumerate(faults):
-            axes.axvline(
-                at,
-                color=style.RED,
-                linewidth=0.7,
-                linestyle="--",
-                label=None if index else "culprit",
-            )
-            if call["error"]:
-                axes.plot(at, call["error"], "X", color=style.RED, markersize=5)
-            if len(faults) <= 6:
-                text_style = {
-                    "rotation": 90,
-                    "ha": "right",
-                    "va": "bottom",
-                    "color": style.RED,
-                    "fontsize": 6,
-                }
-                axes.text(
-                    at,
-                    0.03,
-                    short(call["name"], 30),
-                    transform=axes.get_xaxis_transform(),
-                    **text_style,
-                )
-        if series or local:
+        _mark_faults(axes, faults)
+
+        if inherited or local:
             plots.log_axis(axes.yaxis)
         axes.set(
             xlabel="Module call, in order of completion",
@@ -143,3 +146,24 @@ def _along_depth(part: RecordPart, calls: list[dict[str, Any]], headline: str) -
         " line breaks at NaN."
     )
     return Plot("depth", caption, draw, 2.5, "Error along the model's depth")
+
+
+def _mark_faults(axes: Any, faults: dict[int, dict[str, Any]]) -> None:
+    """Draw a line at the depth of each faulty call, with its name if there are only a few."""
+    for index, (depth, call) in enumerate(faults.items()):
+        legend_label = "culprit" if index == 0 else None
+        axes.axvline(depth, color=style.RED, linewidth=0.7, linestyle="--", label=legend_label)
+        if call["error"]:
+            axes.plot(depth, call["error"], "X", color=style.RED, markersize=5)
+        if len(faults) <= 6:
+            axes.text(
+                depth,
+                0.03,
+                short(call["name"], 30),
+                transform=axes.get_xaxis_transform(),
+                rotation=90,
+                ha="right",
+                va="bottom",
+                color=style.RED,
+                fontsize=6,
+            )
