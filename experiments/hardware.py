@@ -47,39 +47,47 @@ def run(
     memory_mib: The batch search's budget. By default 90% of a GPU's free memory, or a preset's.
     max_batch: The batch search stops here.
     """
-    sizes, budget_bytes = SIZES[ctx.preset], memory_budget(ctx, memory_mib)
+    sizes = SIZES[ctx.preset]
+    budget_bytes = memory_budget(ctx, memory_mib)
     if "alignment" in parts:
         ctx.progress("alignment")
         measure_alignment(ctx, width)
-        measure_padding(ctx, hidden, 16 * sizes.batch)
+        measure_padding(ctx, hidden, batch=16 * sizes.batch)
     if "tuning" not in parts and "batch" not in parts:
         return
+
     for work in ctx.models(model, sizes, optimizer=optimizer):
         train_without_dropout(work.module)
         if "tuning" in parts:
             ctx.progress(f"{work.name}: settings")
-            _tune(ctx, work, compile)
+            _recommend_settings(ctx, work, compile=compile)
         if "batch" in parts:
             ctx.progress(f"{work.name}: batch size")
             with devices.torch_defaults():
                 search_batch_sizes(ctx, work, budget_bytes, max_batch)
 
 
-def _tune(ctx: Context, work: Workload, compile: bool) -> None:
-    candidates, settings = candidate_settings(work, ctx.device), []
+def _recommend_settings(ctx: Context, work: Workload, *, compile: bool) -> None:
+    candidates = candidate_settings(work, ctx.device)
     if not compile and not isinstance(candidates["compile"], str):
         candidates["compile"] = "it is slow to start; set `compile: true`"
+    settings = []
     for name, setting in candidates.items():
-        if isinstance(setting, str):
+        if isinstance(setting, str):  # the reason why it is not tried
             ctx.omit(f"{name} for {work.name}", setting)
         else:
             settings.append(setting)
+
     tuner = Tuner(ctx, work)
     best = tuner.confirm(tuner.screen(settings))
-    advice = {"model": work.name, "setting": best.name, "paste": "\n".join(best.paste)}
-    ctx.table("Recommendation", [advice | {"busy": tuner.busy}])
-    otherwise = (
-        "no advice: the machine was busy" if tuner.busy else "nothing helps: keep the defaults"
-    )
-    for line in best.paste or [otherwise]:
-        ctx.progress(f"  {line}")
+    paste = "\n".join(best.paste)
+    advice = {"model": work.name, "setting": best.name, "paste": paste, "busy": tuner.busy}
+    ctx.table("Recommendation", [advice])
+
+    if best.paste:
+        for line in best.paste:
+            ctx.progress(f"  {line}")
+    elif tuner.busy:
+        ctx.progress("  no advice: the machine was busy")
+    else:
+        ctx.progress("  nothing helps: keep the defaults")

@@ -21,7 +21,7 @@ from torchrig.hardware import devices
 from torchrig.models.training import autocast_to
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import Model, Size
-from torchrig.worker.timing.engine import Timings
+from torchrig.worker.timing.engine import Timings, Variants
 
 EXPECTED_S = {"smoke": 10, "quick": 60}
 PRESETS = {
@@ -62,33 +62,50 @@ def run(
         with torch.no_grad(), autocast_to(ctx.device, half), devices.torch_defaults():
             yield
 
-    works, batches = [], sorted(set(batches))
-    for work in ctx.models(model, SIZES[ctx.preset]):
-        works.append(without_labels(work).copy(ctx.device))
-        works[-1].module.eval()
-    served = {
-        (work.name, each.samples): each for work in works for each in _sized(ctx, work, batches)
-    }
-    # A set-up, even an empty one, makes each sample a single call.
-    variants = {key: Variant(work.forward, lambda: None, serving) for key, work in served.items()}
+    batches = sorted(set(batches))
+    works = [without_labels(work).copy(ctx.device) for work in ctx.models(model, SIZES[ctx.preset])]
+    served = {}  # by the model's name and the batch size
+    for work in works:
+        work.module.eval()
+        for sized in _at_batch_sizes(ctx, work, batches):
+            served[work.name, sized.samples] = sized
+
     ctx.progress("latency")
-    timings = ctx.time(variants)
-    round_s = sum(timings[key].value for key in variants)
-    wanted, taken = calls or TAIL_CALLS, min(map(len, timings.samples.values()))
-    if taken < wanted and (calls or wanted * round_s <= TAIL_LIMIT_S):
-        timings = ctx.time(variants, min_rounds=wanted)
+    # A set-up, even an empty one, makes each sample a single call.
+    variants = {
+        key: Variant(work.forward, setup=lambda: None, context=serving)
+        for key, work in served.items()
+    }
+    timings = _time_with_tail(ctx, variants, calls)
+
     for (name, batch), work in served.items():
         labels: Labels = {"model": name, "batch": batch} if batch else {"model": name}
         _record_latency(ctx, timings, (name, batch), labels)
-        if name != (first := works[0].name) and batch and (first, batch) in served:
-            ctx.record_ratio(timings, (name, batch), (first, batch), **labels, baseline=first)
+        baseline = works[0].name
+        if name != baseline and batch and (baseline, batch) in served:
+            ctx.record_ratio(timings, (name, batch), (baseline, batch), **labels, baseline=baseline)
         with serving():
-            if (extra := ctx.peak_memory(work.forward)) is not None:
-                ctx.record(PEAK_MEMORY, replace(work, targets=None).held_bytes + extra, **labels)
+            extra_bytes = ctx.peak_memory(work.forward)
+            if extra_bytes is not None:
+                held_bytes = replace(work, targets=None).held_bytes
+                ctx.record(PEAK_MEMORY, held_bytes + extra_bytes, **labels)
+
     measure_decoding(ctx, works, batches, new_tokens, serving)
 
 
-def _sized(ctx: Context, work: Workload, batches: list[int]) -> list[Workload]:
+def _time_with_tail(ctx: Context, variants: Variants, calls: int | None) -> Timings:
+    """Time the variants, and again for longer if that gave too few calls for a percentile."""
+    timings = ctx.time(variants)
+    wanted_calls = calls or TAIL_CALLS
+    if all(len(samples) >= wanted_calls for samples in timings.samples.values()):
+        return timings
+    round_s = sum(timings[key].value for key in variants)
+    if calls or wanted_calls * round_s <= TAIL_LIMIT_S:
+        return ctx.time(variants, min_rounds=wanted_calls)
+    return timings
+
+
+def _at_batch_sizes(ctx: Context, work: Workload, batches: list[int]) -> list[Workload]:
     if work.why_fixed:
         ctx.omit(f"other batch sizes for {work.name}", work.why_fixed)
         return [work]
@@ -99,7 +116,9 @@ def _record_latency(ctx: Context, timings: Timings, key: Hashable, labels: Label
     ctx.record_time(timings, key, **labels)
     if "batch" in labels:
         ctx.record_rate(THROUGHPUT, labels["batch"], "", timings, key, **labels)
-    if len(seconds := timings.samples[key]) < TAIL_CALLS:
+
+    seconds = timings.samples[key]
+    if len(seconds) < TAIL_CALLS:
         ctx.omit(
             "the 99th percentile", f"{len(seconds)} calls have none; set `calls: {TAIL_CALLS}`"
         )

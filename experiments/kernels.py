@@ -13,7 +13,7 @@ import torch
 from torchrig import Context
 from torchrig.features.kernels import sample
 from torchrig.features.kernels.checking import COMPILED, REFERENCE, checked_kernels
-from torchrig.features.kernels.loading import inputs_for, load_functions
+from torchrig.features.kernels.loading import build_inputs, load_functions
 from torchrig.features.kernels.timing import KernelTimer
 from torchrig.params import Function, Positive
 
@@ -48,23 +48,23 @@ def run(
         ctx.skip("XLA compiles whole graphs, and has no kernels of a user's to time.")
     if ctx.device.type == "cpu":
         os.environ.setdefault("TRITON_INTERPRET", "1")
+
     if reference or candidates or inputs:
         functions, make_inputs = load_functions(reference, candidates, inputs)
     else:
-        functions, make_inputs = (
-            {REFERENCE: sample.reference, "F.rms_norm": sample.built_in},
-            sample.inputs,
-        )
-        sizes = sizes or [
-            {"rows": SAMPLE_ROWS[ctx.preset], "width": width} for width in (256, 1024)
-        ]
+        functions = {REFERENCE: sample.reference, "F.rms_norm": sample.built_in}
+        make_inputs = sample.inputs
+        if not sizes:
+            sizes = [{"rows": SAMPLE_ROWS[ctx.preset], "width": width} for width in (256, 1024)]
+
     timer = KernelTimer(ctx, budget_s)
     for size in sizes or [{}]:
-        example = inputs_for(make_inputs, size, ctx.seed)
-        for name in dict.fromkeys(dtypes):
+        arguments = build_inputs(make_inputs, size, ctx.seed)
+        for dtype_name in dict.fromkeys(dtypes):
             if compile:
                 torch.compiler.reset()  # or many sizes would reach its limit, and run eagerly
                 functions[COMPILED] = torch.compile(functions[REFERENCE], dynamic=False)
-            dtype, labels = getattr(torch, name), {"dtype": name} | size
-            kernels = checked_kernels(ctx, functions, example, dtype, labels, tries)
-            timer.measure(kernels, example, dtype, labels)
+            dtype = getattr(torch, dtype_name)
+            labels = {"dtype": dtype_name} | size
+            kernels = checked_kernels(ctx, functions, arguments, dtype, labels, tries)
+            timer.measure(kernels, arguments, dtype, labels)

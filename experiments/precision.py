@@ -13,12 +13,15 @@ from torchrig.features.precision.peak import record_percent_of_peak
 from torchrig.hardware import devices
 from torchrig.params import Dtype, Positive, Size
 from torchrig.worker.context import MIN_ROUNDS
+from torchrig.worker.timing.engine import Timings
 
 EXPECTED_S = {"smoke": 6, "quick": 25}
 PRESETS = {
     "smoke": {"sizes": [64, 128], "budget_s": 1.5},
     "quick": {"sizes": [256, 512, 1024], "budget_s": 30},
 }
+CPU_SIZES = [512, 1024, 2048]
+ACCELERATOR_SIZES = [*CPU_SIZES, 4096, 8192]
 ALL_DTYPES: list[Dtype] = ["float64", "float32", "tf32", "float16", "bfloat16", "int8", "float8"]
 
 
@@ -37,49 +40,69 @@ def run(
     budget_s: Time for all the GEMMs together.
     """
     if not sizes:
-        sizes = (
-            [512, 1024, 2048] if devices.runs_on_cpu(ctx.device) else [512, 1024, 2048, 4096, 8192]
-        )
-    every_shape = sorted({*((s, s, s) for s in sizes), *((m, n, k) for m, n, k in shapes or [])})
+        sizes = CPU_SIZES if devices.runs_on_cpu(ctx.device) else ACCELERATOR_SIZES
+    square_shapes = {(side, side, side) for side in sizes}
+    other_shapes = {(m, n, k) for m, n, k in shapes or []}
+    all_shapes = sorted(square_shapes | other_shapes)
+
     usable = [dtype for dtype in dict.fromkeys(dtypes) if gemm.is_supported(ctx, dtype)]
     hardware = devices.describe(ctx.device)
     native = hardware["native_dtypes"]
     ctx.table("Support", [{"dtype": dtype, "native": dtype in native} for dtype in usable])
-    for shape in every_shape:
+
+    for shape in all_shapes:
         ctx.progress(f"matmul {shape_text(shape)}")
-        _measure_shape(ctx, shape, usable, budget_s / len(every_shape))
+        _measure_shape(ctx, shape, usable, budget_s / len(all_shapes))
     if not ctx.found["rows"] and not ctx.found["checks"]:
-        ctx.skip("No GEMM can run: " + "; ".join(o["reason"] for o in ctx.found["omitted"][:3]))
+        reasons = [omission["reason"] for omission in ctx.found["omitted"][:3]]
+        ctx.skip("No GEMM can run: " + "; ".join(reasons))
+
     record_percent_of_peak(ctx, hardware["name"])
     bandwidth.measure_bandwidth(ctx, hardware["name"])
 
 
 def _measure_shape(ctx: Context, shape: Shape, dtypes: list[str], budget_s: float) -> None:
-    where: Labels = {"size": shape[0]} if len(set(shape)) == 1 else {"shape": shape_text(shape)}
-    limit_s = budget_s / (MIN_ROUNDS[ctx.preset] + 2)
-    fast, slow = {}, {}
+    """Check one shape in each dtype, and time the dtypes that pass against float32."""
+    limit_s = budget_s / (MIN_ROUNDS[ctx.preset] + 2)  # for one GEMM
+    fast: dict[str, gemm.Matmul] = {}
+    slow: dict[str, gemm.Matmul] = {}
     for dtype in dtypes:
         matmul, predicted_s = gemm.affordable(ctx, dtype, shape, limit_s)
-        if matmul is None or not gemm.matches_float64(ctx, matmul, {"dtype": dtype} | where):
+        if matmul is None or not gemm.matches_float64(ctx, matmul, _labels(dtype, shape)):
             continue
         if predicted_s > limit_s / 20 and dtype != "float32":
             slow[dtype] = matmul
         else:
             fast[dtype] = matmul
+
     # One slow dtype would leave the others only a few rounds. Each group has float32 to pair with.
     baseline = {"float32": fast["float32"]} if "float32" in fast else {}
-    can_be_cold = ctx.device.type not in ("cpu", "xla")
-    for group in filter(None, (fast, slow)):
+    for group in (fast, slow):
+        if not group:
+            continue
         timed = group | baseline
-        small = max(each.bytes for each in timed.values()) < 4 * devices.cache_bytes(ctx.device)
+        largest_bytes = max(matmul.bytes for matmul in timed.values())
         variants = {dtype: matmul.variant() for dtype, matmul in timed.items()}
-        timings = ctx.time(variants, budget_s / 5, cold=small and can_be_cold)
-        for dtype, matmul in group.items():
-            labels: Labels = {"dtype": dtype} | where
-            flops = gemm.flops(shape)
-            ctx.record_time(timings, dtype, **labels)
-            ctx.record_rate(GFLOPS, flops / 1e9, gemm.rate_unit(dtype), timings, dtype, **labels)
-            ctx.record(RELATIVE_ERROR, matmul.error(), **labels)
-            ctx.record(INTENSITY, flops / matmul.bytes, **labels)
-            if baseline and dtype != "float32":
-                ctx.record_ratio(timings, dtype, "float32", **labels, baseline="float32")
+        is_cold = bandwidth.needs_cold_cache(largest_bytes, ctx.device)
+        timings = ctx.time(variants, budget_s / 5, cold=is_cold)
+        for matmul in group.values():
+            _record_gemm(ctx, timings, matmul, shape)
+
+
+def _record_gemm(ctx: Context, timings: Timings, matmul: gemm.Matmul, shape: Shape) -> None:
+    dtype = matmul.dtype
+    labels = _labels(dtype, shape)
+    flops = gemm.flops(shape)
+    ctx.record_time(timings, dtype, **labels)
+    ctx.record_rate(GFLOPS, flops / 1e9, gemm.rate_unit(dtype), timings, dtype, **labels)
+    ctx.record(RELATIVE_ERROR, matmul.error(), **labels)
+    ctx.record(INTENSITY, flops / matmul.bytes, **labels)
+    if dtype != "float32" and "float32" in timings.samples:
+        ctx.record_ratio(timings, dtype, "float32", **labels, baseline="float32")
+
+
+def _labels(dtype: str, shape: Shape) -> Labels:
+    m, n, k = shape
+    if m == n == k:
+        return {"dtype": dtype, "size": m}
+    return {"dtype": dtype, "shape": shape_text(shape)}

@@ -23,9 +23,8 @@ from torchrig.core.metrics import (
     TOKENS_PER_S,
 )
 from torchrig.core.record import Row
-from torchrig.features.profiler.uncounted import uncounted_shares, warn_of_uncounted
 from torchrig.features.training.gpu_sized_models import is_small_card, large_llama
-from torchrig.features.training.mfu import MfuPeaks, mark_peak
+from torchrig.features.training.mfu import MfuPeaks, mark_peak, warn_of_undercount
 from torchrig.features.training.variants import Step, Variants
 from torchrig.hardware import devices
 from torchrig.models.optimizers import OptimizerChoice
@@ -76,16 +75,22 @@ def run(
             variants = ["plain"]
     if variants is None:
         variants = ["plain"] if "model" in ctx.configured else ["autocast", "checkpointing"]
-    names: list[str] = [name for name in variants if name != PLAIN]
+    variant_names: list[str] = [name for name in variants if name != PLAIN]
     half = devices.autocast_dtype(ctx.device) if autocast == "auto" else getattr(torch, autocast)
-    first, *others = optimizer if isinstance(optimizer, list) else [optimizer]
-    works = ctx.models(model, SIZES[ctx.preset], optimizer=first)
-    optimizers, peaks = list(map(OptimizerChoice.of, others)), MfuPeaks(ctx)
-    _measure(ctx, _steps(ctx, works, half, names, optimizers), peaks, budget_s)
-    _measure(ctx, _steps(ctx, large_llama(ctx, first), half, [], []), peaks, budget_s)
+    main_optimizer, *others = optimizer if isinstance(optimizer, list) else [optimizer]
+    other_optimizers = [OptimizerChoice.of(other) for other in others]
+    peaks = MfuPeaks(ctx)
+
+    works = ctx.models(model, SIZES[ctx.preset], optimizer=main_optimizer)
+    steps = _checked_steps(ctx, works, half, variant_names, other_optimizers)
+    _time_steps(ctx, steps, peaks, budget_s)
+    del steps  # the large model needs their memory
+
+    steps = _checked_steps(ctx, large_llama(ctx, main_optimizer), half, variants=[], optimizers=[])
+    _time_steps(ctx, steps, peaks, budget_s)
 
 
-def _steps(
+def _checked_steps(
     ctx: Context,
     works: Iterable[Workload],
     half: torch.dtype,
@@ -101,42 +106,51 @@ def _steps(
     return steps
 
 
-def _measure(ctx: Context, steps: list[Step], peaks: MfuPeaks, budget_s: float | None) -> None:
+def _time_steps(ctx: Context, steps: list[Step], peaks: MfuPeaks, budget_s: float | None) -> None:
+    """Time all steps in the same rounds.
+
+    A variant is set against its model's plain step, and a plain step against the first model's.
+    """
     if not steps:
         return
     ctx.progress("timing")
     budget_s = budget_s or BUDGET_S[ctx.preset] * max(1, len(steps) / 2)
     timings = ctx.time({step: step.variant for step in steps}, budget_s)
-    plain = {step.labels["model"]: step for step in steps if step.labels["variant"] == PLAIN}
+
+    first = steps[0]
+    plain_steps = {step.labels["model"]: step for step in steps if step.labels["variant"] == PLAIN}
     flop_rows: dict[str, list[Row]] = defaultdict(list)
     for step in steps:
-        flop_rows[step.labels["model"]] += _record(ctx, timings, step, peaks.of(step))
-        own_plain, first_model = plain[step.labels["model"]], steps[0].labels["model"]
-        if step is not own_plain:
-            ctx.record_ratio(timings, step, own_plain, **step.labels, baseline=PLAIN)
-        elif step is not steps[0]:
-            ctx.record_ratio(timings, step, steps[0], **step.labels, baseline=first_model)
-    for name, step in plain.items():
+        model = step.labels["model"]
+        flop_rows[model] += _record_step(ctx, timings, step, peaks.of(step))
+        if step is not plain_steps[model]:
+            ctx.record_ratio(timings, step, plain_steps[model], **step.labels, baseline=PLAIN)
+        elif step is not first:
+            ctx.record_ratio(timings, step, first, **step.labels, baseline=first.labels["model"])
+
+    for model, step in plain_steps.items():
         step_s = min(timings.samples[step])  # the operators' times are their least too
-        with step.tuned.switches():
-            shares = uncounted_shares(step.trainer.step, step_s, step.count, ctx.device)
-        warn_of_uncounted(ctx, name, shares, flop_rows[name])
+        warn_of_undercount(ctx, step, step_s, flop_rows[model])
 
 
-def _record(ctx: Context, timings: Timings, step: Step, peak: Row) -> list[Row]:
+def _record_step(ctx: Context, timings: Timings, step: Step, peak: Row) -> list[Row]:
     """Record a step's rows, and return those that rest on its count of FLOPs."""
-    work, labels = step.tuned.work, step.labels
+    work = step.tuned.work
+    labels = step.labels
     ctx.record_time(timings, step, **labels)
     if work.samples:
         ctx.record_rate(THROUGHPUT, work.samples, "", timings, step, **labels)
     if work.tokens:
         ctx.record_rate(TOKENS_PER_S, work.tokens, "", timings, step, **labels)
+
     flops = ctx.record(FLOPS_PER_STEP, step.flops, **labels)
     executed = ctx.record(EXECUTED_FLOPS_PER_STEP, step.executed_flops, **labels)
     rate = ctx.record_rate(GFLOPS, step.flops / 1e9, "", timings, step, **labels)
     mfu = ctx.record_rate(MFU, 100 * step.flops / 1e9 / peak["value"], "", timings, step, **labels)
     mark_peak(mfu, peak)
+
     with step.tuned.switches():
-        if (peak_bytes := step.trainer.peak_bytes()) is not None:
+        peak_bytes = step.trainer.peak_bytes()
+        if peak_bytes is not None:
             ctx.record(PEAK_MEMORY, peak_bytes, **labels)
     return [flops, executed, rate, mfu]

@@ -18,7 +18,8 @@ from torchrig.features.accuracy.judge.calibration import ALARM
 from torchrig.models.pytree import map_tensors
 from torchrig.worker.context import Context
 
-REFERENCE, COMPILED = "reference", "torch.compile"
+REFERENCE = "reference"
+COMPILED = "torch.compile"
 Function = Callable[..., Any]
 
 
@@ -36,71 +37,86 @@ def checked_kernels(
     labels: Labels,
     tries: Sequence[str] | None,
 ) -> dict[str, Kernel]:
-    """`functions` has the reference too, which is judged against its own float64 run."""
-    reference, passed = functions[REFERENCE], {}
+    """Check each function against the reference in float64, and return those that may be timed.
+
+    `functions` has the reference too, which is judged against its own float64 run. Only the user's
+    candidates get the further inputs of `tries`, and only they can fail the job.
+    """
+    reference = functions[REFERENCE]
 
     def diagnose(function: Function, tries: Sequence[str] | None) -> KernelDiagnosis:
-        return compare_functions(reference, function, inputs, ctx.device, None, dtype, tries)
+        return compare_functions(
+            reference, function, inputs, ctx.device, autocast=None, dtype=dtype, tries=tries
+        )
 
-    def broken(*args: Any, **kwargs: Any) -> Any:
+    def doubled(*args: Any, **kwargs: Any) -> Any:
         return map_tensors(lambda _, tensor: tensor * 2, reference(*args, **kwargs))
 
-    if not ctx.check(
-        "outputs doubled", _error(diagnose(broken, [])), ALARM, control=True, **labels
-    ):
+    control_error = _worst_score(diagnose(doubled, tries=[]))
+    if not ctx.check("outputs doubled", control_error, ALARM, control=True, **labels):
         ctx.omit(label_text(labels), MISSED_CONTROL)
         return {}
+
+    passed = {}
     for name, function in functions.items():
-        own: Labels = {"kernel": name} | labels
-        is_ours = name in (REFERENCE, COMPILED)
-        ctx.progress(label_text(own))
-        with _noting_triton_interpreter() as launches:
-            found = diagnose(function, [] if is_ours else tries)
-        if not found.calls:
-            ctx.omit(label_text(own), found.skipped[0])
+        kernel_labels: Labels = {"kernel": name} | labels
+        is_candidate = name not in (REFERENCE, COMPILED)
+        ctx.progress(label_text(kernel_labels))
+        with _noting_triton_interpreter() as interpreted_launches:
+            diagnosis = diagnose(function, tries if is_candidate else [])
+        if not diagnosis.calls:
+            ctx.omit(label_text(kernel_labels), diagnosis.skipped[0])
             continue
-        _record(ctx, found, own)
-        if not is_ours:
-            ctx.check("matches the reference", _error(found), ALARM, **own)
-        if launches:
+
+        _record_diagnosis(ctx, diagnosis, kernel_labels)
+        if is_candidate:
+            ctx.check("matches the reference", _worst_score(diagnosis), ALARM, **kernel_labels)
+        if interpreted_launches:
             ctx.omit(f"the times of {name}", "it ran under Triton's interpreter")
-        elif found.ok or name == REFERENCE:
-            passed[name] = Kernel(function, found.differentiated)
+        elif diagnosis.ok or name == REFERENCE:
+            passed[name] = Kernel(function, diagnosis.differentiated)
     return passed
 
 
-def _error(found: KernelDiagnosis) -> float:
-    """The worst fault's error, as a multiple of what rounding explains."""
-    return max((call.score for call in found.faults or found.calls[:1]), default=0.0)
+def _worst_score(diagnosis: KernelDiagnosis) -> float:
+    """Return the worst fault's error, as a multiple of what rounding explains.
+
+    With no fault, it is the error on the user's own inputs, which are tried first.
+    """
+    if diagnosis.faults:
+        return max(fault.score for fault in diagnosis.faults)
+    return diagnosis.calls[0].score if diagnosis.calls else 0.0
 
 
-def _record(ctx: Context, found: KernelDiagnosis, labels: Labels) -> None:
+def _record_diagnosis(ctx: Context, diagnosis: KernelDiagnosis, labels: Labels) -> None:
     for direction, kind in (("forward", "output"), ("backward", "input gradient")):
-        if errors := [row.relative for row in found.end_to_end if row.kind == kind]:
+        errors = [row.relative for row in diagnosis.end_to_end if row.kind == kind]
+        if errors:
             ctx.record(RELATIVE_ERROR, torch.tensor(errors).max(), **labels, direction=direction)
-    for text in [*found.faults, *found.skipped]:
-        ctx.finding(f"{label_text(labels)}: {text}", alarm=True)
-    for note in found.notes:
+
+    for problem in [*diagnosis.faults, *diagnosis.skipped]:
+        ctx.finding(f"{label_text(labels)}: {problem}", alarm=True)
+    for note in diagnosis.notes:
         ctx.finding(f"{labels['kernel']}: {note}")
-    if found.unsupported:
-        ctx.table("Unsupported inputs", [labels | {"input": text} for text in found.unsupported])
-        ctx.finding(
-            f"{labels['kernel']} refuses some inputs, such as {listed(found.unsupported, 1)}."
-        )
+    refused = diagnosis.unsupported
+    if refused:
+        ctx.table("Unsupported inputs", [labels | {"input": text} for text in refused])
+        ctx.finding(f"{labels['kernel']} refuses some inputs, such as {listed(refused, 1)}.")
 
 
 @contextmanager
 def _noting_triton_interpreter() -> Iterator[list[None]]:
     """Yield a list that gets an item for each kernel that the interpreter runs."""
     launches: list[None] = []
-    if (interpreter := sys.modules.get("triton.runtime.interpreter")) is None:
+    interpreter = sys.modules.get("triton.runtime.interpreter")
+    if interpreter is None:
         yield launches
         return
     launch = interpreter.GridExecutor.__call__
 
-    def noting(*args: Any, **kwargs: Any) -> Any:
+    def noting_launch(*args: Any, **kwargs: Any) -> Any:
         launches.append(None)
         return launch(*args, **kwargs)
 
-    with mock.patch.object(interpreter.GridExecutor, "__call__", noting):
+    with mock.patch.object(interpreter.GridExecutor, "__call__", noting_launch):
         yield launches

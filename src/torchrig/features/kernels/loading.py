@@ -17,15 +17,22 @@ _OUR_LABELS = ("kernel", "direction", "dtype")
 def load_functions(
     reference: str | None, candidates: Mapping[str, str], inputs: str | None
 ) -> tuple[dict[str, Function], Function]:
+    """Return the reference and the candidates by name, and the function that makes inputs."""
     if not (reference and inputs):
         raise RigError("`kernels` needs both `reference` and `inputs`, each as FILE.py:FUNCTION.")
-    for name in candidates.keys() & {REFERENCE, COMPILED}:
-        raise RigError(f"No candidate may be called {name!r}, which is a kernel's label already.")
-    named = {REFERENCE: reference, **candidates}
-    return {name: as_function(_load(text)) for name, text in named.items()}, _load(inputs)
+    for name in (REFERENCE, COMPILED):
+        if name in candidates:
+            raise RigError(
+                f"No candidate may be called {name!r}, which is a kernel's label already."
+            )
+
+    sources = {REFERENCE: reference, **candidates}
+    functions = {name: as_function(_load(source)) for name, source in sources.items()}
+    return functions, _load(inputs)
 
 
-def inputs_for(make: Function, size: dict[str, Any], seed: int) -> Any:
+def build_inputs(make_inputs: Function, size: dict[str, Any], seed: int) -> Any:
+    """Call the user's `inputs` function with one entry of `sizes`."""
     for key, value in size.items():
         if key in _OUR_LABELS or not isinstance(value, int | float | str):
             raise RigError(
@@ -33,9 +40,10 @@ def inputs_for(make: Function, size: dict[str, Any], seed: int) -> Any:
                 f"number or word, and none may be {', '.join(_OUR_LABELS)}."
             )
     with seeded(seed):
-        return call_with("`inputs`", make, size)
+        return call_with("`inputs`", make_inputs, size)
 
 
-def _load(text: str) -> Function:
-    file, _, name = text.rpartition(":")
+def _load(source: str) -> Function:
+    """Load FILE.py:FUNCTION."""
+    file, _, name = source.rpartition(":")
     return load_function(locations.expand(file, Path.cwd()), name)

@@ -1,7 +1,6 @@
 """Times checked kernels in turns, forward and backward, and places them on the roofline."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from torchrig.core.metrics import GFLOPS, PEAK_MEMORY, SPEEDUP, Metric
 from torchrig.core.record import Labels, doubt, warn
 from torchrig.features.accuracy.record.run import map_inputs, named_inputs
 from torchrig.features.kernels.checking import REFERENCE, Function, Kernel
-from torchrig.features.precision.bandwidth import BANDWIDTH, measure_bandwidth
+from torchrig.features.precision.bandwidth import BANDWIDTH, measure_bandwidth, needs_cold_cache
 from torchrig.features.precision.gemm import INTENSITY
 from torchrig.features.precision.peak import peak_rate
 from torchrig.hardware import devices
@@ -29,20 +28,24 @@ class _Call:
     """One kernel on its own copy of the inputs. `trained` are those that need a gradient."""
 
     def __init__(self, function: Function, inputs: Any, trained: list[str]) -> None:
+        def copy_input(path: str, tensor: Tensor) -> Tensor:
+            return tensor.detach().clone().requires_grad_(path in trained)
+
         self.function = function
-        self.args, self.kwargs = map_inputs(
-            lambda path, t: t.detach().clone().requires_grad_(path in trained), *inputs
-        )
+        self.args, self.kwargs = map_inputs(copy_input, *inputs)
         self.inputs = list(named_inputs(self.args, self.kwargs).values())
         self.leaves = [tensor for tensor in self.inputs if tensor.requires_grad]
         self._outputs = self.forward()
         self.output_bytes = sum(tensor.nbytes for tensor in self._outputs)
-        self._gradients = [torch.randn_like(t) for t in self._outputs if t.requires_grad]
+        self._gradients = [
+            torch.randn_like(output) for output in self._outputs if output.requires_grad
+        ]
 
     def forward(self) -> list[Tensor]:
         return list(named_tensors(self.function(*self.args, **self.kwargs)).values())
 
     def prepare(self) -> None:
+        """Run the forward pass, whose graph the next `backward` uses up."""
         self._outputs = self.forward()
 
     def backward(self) -> Any:
@@ -50,7 +53,7 @@ class _Call:
         self._outputs = []
         return torch.autograd.grad(outputs, self.leaves, self._gradients, allow_unused=True)
 
-    def whole(self) -> None:
+    def run_both_passes(self) -> None:
         self.prepare()
         if self.leaves:
             self.backward()
@@ -58,75 +61,85 @@ class _Call:
 
     @property
     def variant(self) -> Variant:
+        """What is timed: the backward pass alone if any input is trained, and else the forward."""
         if self.leaves:
             return Variant(self.backward, setup=self.prepare)
         return Variant(partial(self.function, *self.args, **self.kwargs))
 
     @property
     def least_bytes(self) -> int:
-        """Each input, output and gradient passes through memory once."""
+        """The bytes moved if each input, output and gradient passes through memory once."""
         return self.output_bytes + sum(tensor.nbytes for tensor in self.inputs + self.leaves)
 
 
-@dataclass
 class KernelTimer:
-    ctx: Context
-    budget_s: float | None
+    """Times one case after another. It measures the roofline once, when that is first needed."""
 
-    def __post_init__(self) -> None:
-        self._peak_gflops, self._gb_per_s = cache(self._record_peak), cache(self._record_bandwidth)
+    def __init__(self, ctx: Context, budget_s: float | None) -> None:
+        self.ctx = ctx
+        self.budget_s = budget_s
+        self._peak_gflops = cache(self._record_peak)
+        self._gb_per_s = cache(self._record_bandwidth)
 
     def measure(
         self, kernels: Mapping[str, Kernel], inputs: Any, dtype: torch.dtype, labels: Labels
     ) -> None:
+        """Time the kernels' forward pass at one size and dtype, and then their backward pass."""
         if REFERENCE not in kernels:
             return
         inputs = move(split_inputs(inputs), self.ctx.device, dtype)
-        forward = {name: _Call(kernel.function, inputs, []) for name, kernel in kernels.items()}
-        flops = self.ctx.flops(forward[REFERENCE].forward)
-        self._measure(forward, flops, labels | {"direction": "forward"})
-        with_backward = {name: kernel for name, kernel in kernels.items() if kernel.differentiated}
-        shared = [set(kernel.differentiated) for kernel in with_backward.values()]
-        if REFERENCE in with_backward and (trained := sorted(set.intersection(*shared))):
-            backward = {
-                name: _Call(k.function, inputs, trained) for name, k in with_backward.items()
-            }
-            flops = self.ctx.flops(backward[REFERENCE].whole) - flops
-            self._measure(backward, flops, labels | {"direction": "backward"})
+        calls = {name: _Call(kernel.function, inputs, []) for name, kernel in kernels.items()}
+        forward_flops = self.ctx.flops(calls[REFERENCE].forward)
+        self._measure_direction(calls, forward_flops, labels | {"direction": "forward"})
 
-    def _measure(self, calls: dict[str, _Call], flops: int, labels: Labels) -> None:
-        ctx, size = self.ctx, calls[REFERENCE].least_bytes
-        is_cached = size < 4 * devices.cache_bytes(ctx.device) and ctx.device.type not in (
-            "cpu",
-            "xla",
-        )
-        least_s = size / 1e9 / self._gb_per_s()
+        with_backward = {name: kernel for name, kernel in kernels.items() if kernel.differentiated}
+        if REFERENCE not in with_backward:
+            return
+        # Each kernel must do the same work, so only inputs that all differentiate get a gradient.
+        differentiated = [set(kernel.differentiated) for kernel in with_backward.values()]
+        trained = sorted(set.intersection(*differentiated))
+        if not trained:
+            return
+        calls = {
+            name: _Call(kernel.function, inputs, trained) for name, kernel in with_backward.items()
+        }
+        backward_flops = self.ctx.flops(calls[REFERENCE].run_both_passes) - forward_flops
+        self._measure_direction(calls, backward_flops, labels | {"direction": "backward"})
+
+    def _measure_direction(self, calls: dict[str, _Call], flops: int, labels: Labels) -> None:
+        ctx = self.ctx
+        least_bytes = calls[REFERENCE].least_bytes
+        roofline_s = least_bytes / 1e9 / self._gb_per_s()
         if flops:
-            least_s = max(least_s, flops / 1e9 / self._peak_gflops(labels["dtype"]))
-            ctx.record(INTENSITY, flops / size, **labels)
-        timings = ctx.time(
-            {n: call.variant for n, call in calls.items()}, self.budget_s, cold=is_cached
-        )
+            roofline_s = max(roofline_s, flops / 1e9 / self._peak_gflops(labels["dtype"]))
+            ctx.record(INTENSITY, flops / least_bytes, **labels)
+
+        variants = {name: call.variant for name, call in calls.items()}
+        timings = ctx.time(variants, self.budget_s, cold=needs_cold_cache(least_bytes, ctx.device))
         for name in calls:
-            own = {"kernel": name} | labels
-            ctx.record_time(timings, name, **own)
+            row_labels = {"kernel": name} | labels
+            ctx.record_time(timings, name, **row_labels)
             if name != REFERENCE:
-                self._record_speedup(timings, name, own)
-            ctx.record_rate(DATA_RATE, size / 1e9, "", timings, name, **own)
+                self._record_speedup(timings, name, row_labels)
+            ctx.record_rate(DATA_RATE, least_bytes / 1e9, "", timings, name, **row_labels)
             if flops:
-                ctx.record_rate(GFLOPS, flops / 1e9, "", timings, name, **own)
-            ctx.record_rate(PERCENT_OF_ROOFLINE, 100 * least_s, "", timings, name, **own)
+                ctx.record_rate(GFLOPS, flops / 1e9, "", timings, name, **row_labels)
+            ctx.record_rate(PERCENT_OF_ROOFLINE, 100 * roofline_s, "", timings, name, **row_labels)
+
         for name, call in calls.items():
-            if (peak := ctx.peak_memory(call.whole)) is not None:
-                ctx.record(PEAK_MEMORY, peak, kernel=name, **labels)
+            peak_bytes = ctx.peak_memory(call.run_both_passes)
+            if peak_bytes is not None:
+                ctx.record(PEAK_MEMORY, peak_bytes, kernel=name, **labels)
 
     def _record_speedup(self, timings: Timings, name: str, labels: Labels) -> None:
         ratio = self.ctx.record_ratio(timings, name, REFERENCE, **labels)
-        row = self.ctx.record(SPEEDUP, samples=[1 / each for each in ratio["samples"]], **labels)
+        speedups = [1 / sample for sample in ratio["samples"]]
+        row = self.ctx.record(SPEEDUP, samples=speedups, **labels)
         warn(row, doubt(ratio))
 
     def _record_peak(self, dtype: str) -> float:
-        return float(peak_rate(self.ctx, dtype).record(self.ctx, "measured", dtype=dtype)["value"])
+        row = peak_rate(self.ctx, dtype).record(self.ctx, "measured", dtype=dtype)
+        return float(row["value"])
 
     def _record_bandwidth(self) -> float:
         measure_bandwidth(self.ctx, devices.describe(self.ctx.device)["name"])

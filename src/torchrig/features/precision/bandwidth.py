@@ -14,11 +14,21 @@ BANDWIDTH = Metric("bandwidth", "GB/s", "higher")
 PEAK_BANDWIDTH = Metric("peak_bandwidth", "GB/s", "higher")
 
 
+def needs_cold_cache(touched_bytes: int, device: torch.device) -> bool:
+    """Whether a kernel's data could stay in an accelerator's cache between timed calls."""
+    return device.type not in ("cpu", "xla") and touched_bytes < 4 * devices.cache_bytes(device)
+
+
 def measure_bandwidth(ctx: Context, device_name: str) -> None:
-    """Counts the bytes read and written, as STREAM does, in buffers far larger than the cache."""
+    """Record the bandwidth of three kernels, on buffers far larger than the cache.
+
+    As in STREAM, the bytes that are read and the bytes that are written both count.
+    """
     count = max(devices.cache_bytes(ctx.device), 2**25 if ctx.preset != "smoke" else 0)
-    a, b = (torch.rand(count, device=ctx.device) for _ in range(2))
+    a = torch.rand(count, device=ctx.device)
+    b = torch.rand(count, device=ctx.device)
     out = torch.zeros_like(a)
+    # Each kernel, after the number of buffers that it reads or writes.
     kernels: dict[str, tuple[int, Any]] = {
         "read": (1, a.sum),
         "copy": (2, partial(out.copy_, a)),
@@ -27,12 +37,15 @@ def measure_bandwidth(ctx: Context, device_name: str) -> None:
     if ctx.device.type == "xla":
         del kernels["copy"]
         ctx.omit("the bandwidth of a copy", "XLA gives both tensors one buffer, and moves nothing")
+
     timings = ctx.time({name: call for name, (_, call) in kernels.items()})
     rows = [
-        ctx.record_rate(BANDWIDTH, passes * a.nbytes / 1e9, "GB/s", timings, name, kernel=name)
-        for name, (passes, _) in kernels.items()
+        ctx.record_rate(BANDWIDTH, buffers * a.nbytes / 1e9, "GB/s", timings, name, kernel=name)
+        for name, (buffers, _) in kernels.items()
     ]
-    if published := datasheets.peak_gb_per_s(device_name):
+
+    published = datasheets.peak_gb_per_s(device_name)
+    if published:
         best = max(row["value"] for row in rows)
         set_warning(ctx.record(PEAK_BANDWIDTH, published, source="datasheet"), None)
         ctx.check("bandwidth is at most the datasheet's", best / published, 1.0)

@@ -21,6 +21,7 @@ from torchrig.worker.timing.engine import Variant
 INTENSITY = Metric("arithmetic_intensity", "FLOP/B")
 Shape = tuple[int, int, int]  # M, N, K: an M x K matrix times a K x N one
 _STORED = {"tf32": torch.float32, "int8": torch.int8, "float8": torch.float8_e4m3fn}
+# The dtype whose tolerance suits the error of the kernel, once the operands are rounded.
 _ROUNDED_LIKE = {"tf32": torch.float16, "int8": torch.float64, "float8": torch.bfloat16}
 # Rows and columns of the result that are checked. All of it in float64 would outlast the timing.
 _CHECKED = 128
@@ -43,7 +44,7 @@ def rate_unit(dtype: str) -> str:
 
 
 def unsupported(dtype: str, device: torch.device) -> str | None:
-    """Why `dtype` cannot run on `device`. A switch that torch would ignore counts as that."""
+    """Return why `dtype` cannot run on `device`, as when torch would ignore its switch."""
     if dtype == "tf32" and dtype not in devices.native_dtypes(device):
         return "TF32 needs an NVIDIA GPU of compute capability 8.0 or later"
     if dtype in ("int8", "float8") and device.type == "xla":
@@ -52,33 +53,43 @@ def unsupported(dtype: str, device: torch.device) -> str | None:
 
 
 class Matmul:
-    """Raises RuntimeError or TypeError where torch has no kernel for the dtype and shape."""
+    """One GEMM on random operands, which has run once and is ready to be timed.
+
+    Making one raises RuntimeError or TypeError where torch has no kernel for the dtype and shape.
+    """
 
     def __init__(self, dtype: str, shape: Shape, device: torch.device) -> None:
         m, n, k = shape
         self.dtype = dtype
         stored = stored_as(dtype)
+        self.tolerance = tolerance(_ROUNDED_LIKE.get(dtype, stored))
+
         # Random data: zeros draw less power, and run faster than any real workload.
         generator = torch.Generator().manual_seed(m + n + k)
         wide = torch.float64 if dtype == "float64" else torch.float32
         a = torch.randn(m, k, generator=generator, dtype=wide)
         b = torch.randn(k, n, generator=generator, dtype=wide)
-        self._wanted = exact(a[-_CHECKED:]) @ exact(b[:, -_CHECKED:])
-        (a, a_scale), (b, b_scale) = _quantized(a, stored), _quantized(b, stored)
-        self._rounded = exact(a[-_CHECKED:]), exact(b[:, -_CHECKED:])
+        self._expected = exact(a[-_CHECKED:]) @ exact(b[:, -_CHECKED:])
+
+        a, a_scale = _quantize(a, stored)
+        b, b_scale = _quantize(b, stored)
+        self._rounded_operands = exact(a[-_CHECKED:]), exact(b[:, -_CHECKED:])
         self._scale = a_scale * b_scale
         if stored.itemsize == 1:
             b = b.t().contiguous().t()  # the layout that the 8-bit kernels are written for
         self.call = _kernel(a.to(device), b.to(device))
+
+        result, self.first_call_s = self._time_first_call(device)
+        self._result = exact(result[max(0, m - _CHECKED) :, max(0, n - _CHECKED) :])
+        self.bytes = a.nbytes + b.nbytes + result.nbytes
+
+    def _time_first_call(self, device: torch.device) -> tuple[Tensor, float]:
+        """Return the product, and the seconds that it took without any compilation."""
         results: list[Tensor] = []
         clock = device_clock(device)
         with self.switches():
             seconds = clock.time(lambda: results.append(self.call()), 1)
-        self.first_call_s = seconds - clock.observed().compile_s
-        result = results[0]
-        self._result = exact(result[max(0, m - _CHECKED) :, max(0, n - _CHECKED) :])
-        self.bytes = a.nbytes + b.nbytes + result.nbytes
-        self.tolerance = tolerance(_ROUNDED_LIKE.get(dtype, stored))
+        return results[0], seconds - clock.observed().compile_s
 
     def switches(self) -> AbstractContextManager[None]:
         return devices.switches(tf32_matmul=self.dtype == "tf32")
@@ -87,21 +98,28 @@ class Matmul:
         return Variant(self.call, context=self.switches)
 
     def error(self) -> float:
-        """Against float64, with the rounding of the operands: what a user of this dtype gets."""
-        return relative_error(self._result * self._scale, self._wanted)
+        """Return the error that a user of this dtype gets, with the rounding of the operands."""
+        return relative_error(self._result * self._scale, self._expected)
 
     def kernel_error(self, *, half_summed: bool = False) -> float:
-        """Against float64 from the rounded operands: whether the timed call is this GEMM."""
-        a, b = self._rounded
-        result = self._result - a[:, ::2] @ b[::2] if half_summed else self._result
+        """Return the error against the float64 product of the rounded operands.
+
+        It shows whether the timed call is this GEMM. `half_summed` takes every other term out of
+        the result, for a control.
+        """
+        a, b = self._rounded_operands
+        result = self._result
+        if half_summed:
+            result = result - a[:, ::2] @ b[::2]
         return relative_error(result, a @ b)
 
 
 def predict_s(
     dtype: str, shape: Shape, device: torch.device, limit_s: float
 ) -> tuple[float, Shape]:
-    """Predict one GEMM's seconds from a smaller one. Also gives the shape that was timed."""
-    clock, side = device_clock(device), 64
+    """Predict one GEMM's seconds from a smaller one. Return them, and the shape that was timed."""
+    clock = device_clock(device)
+    side = 64
     while True:
         m, n, k = (min(length, side) for length in shape)
         probe = Matmul(dtype, (m, n, k), device)
@@ -114,12 +132,16 @@ def predict_s(
         side *= 2
 
 
-def _quantized(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
+def _quantize(tensor: Tensor, dtype: torch.dtype) -> tuple[Tensor, float]:
+    """Cast a tensor, and return it with its scale. An 8-bit one is scaled to fill its range."""
     if dtype.itemsize > 1:
         return tensor.to(dtype), 1.0
-    scale = float(tensor.abs().max()) / (127 if dtype == torch.int8 else torch.finfo(dtype).max)
+    largest = 127 if dtype == torch.int8 else torch.finfo(dtype).max
+    scale = float(tensor.abs().max()) / largest
     scaled = tensor / scale
-    return (scaled.round() if dtype == torch.int8 else scaled).to(dtype), scale
+    if dtype == torch.int8:
+        scaled = scaled.round()
+    return scaled.to(dtype), scale
 
 
 def _kernel(a: Tensor, b: Tensor) -> Callable[[], Tensor]:
@@ -133,6 +155,7 @@ def _kernel(a: Tensor, b: Tensor) -> Callable[[], Tensor]:
 
 
 def is_supported(ctx: Context, dtype: str) -> bool:
+    """Whether a small GEMM in `dtype` runs here. If not, the record gets the reason."""
     reason = unsupported(dtype, ctx.device)
     try:
         if reason is None:
@@ -145,7 +168,7 @@ def is_supported(ctx: Context, dtype: str) -> bool:
 
 
 def missing_memory(dtype: str, shape: Shape, free_on_device: int | None) -> int | None:
-    """The bytes that the GEMM needs, if that is more than is free."""
+    """Return the bytes that the GEMM needs, if that is more than is free."""
     m, n, k = shape
     elements = m * k + k * n + m * n
     on_host = 32 * elements  # its operands are drawn there, and on a CPU all dtypes stay there
@@ -159,20 +182,24 @@ def missing_memory(dtype: str, shape: Shape, free_on_device: int | None) -> int 
 def affordable(
     ctx: Context, dtype: str, shape: Shape, limit_s: float
 ) -> tuple[Matmul | None, float]:
-    """The GEMM and its predicted seconds, unless it would take too long or too much memory."""
+    """Return the GEMM and its predicted seconds, or None if it needs too much time or memory."""
     what = f"{dtype} at {shape_text(shape)}"
-    if needed := missing_memory(dtype, shape, devices.free_bytes(ctx.device)):
-        ctx.omit(what, f"it would take about {amount(needed, 'B')} of memory")
+    needed_bytes = missing_memory(dtype, shape, devices.free_bytes(ctx.device))
+    if needed_bytes:
+        ctx.omit(what, f"it would take about {amount(needed_bytes, 'B')} of memory")
         return None, 0
+
     try:
-        predicted_s, probe = predict_s(dtype, shape, ctx.device, limit_s)
+        predicted_s, timed_shape = predict_s(dtype, shape, ctx.device, limit_s)
         if predicted_s <= limit_s:
             matmul = Matmul(dtype, shape, ctx.device)
             if matmul.first_call_s <= 2 * limit_s or predicted_s < limit_s / 100:
                 return matmul, predicted_s
-            predicted_s, probe = matmul.first_call_s, shape  # it fell out of the cache
+            # The probe was too fast, since it fitted in the cache and this GEMM does not.
+            predicted_s = matmul.first_call_s
+            timed_shape = shape
         reason = (
-            f"one GEMM would take about {predicted_s:.2g} s, going by {shape_text(probe)}, "
+            f"one GEMM would take about {predicted_s:.2g} s, going by {shape_text(timed_shape)}, "
             f"and budget_s allows {limit_s:.2g} s"
         )
     except RuntimeError as error:  # the 8-bit kernels refuse some shapes
@@ -182,9 +209,9 @@ def affordable(
 
 
 def matches_float64(ctx: Context, matmul: Matmul, labels: Labels) -> bool:
-    """Whether it passes its check, and that check catches its control."""
-    tolerance = matmul.tolerance
-    if not ctx.check("product matches float64", matmul.kernel_error(), tolerance, **labels):
+    """Whether the GEMM passes its check, and that check catches its control."""
+    allowed = matmul.tolerance
+    if not ctx.check("product matches float64", matmul.kernel_error(), allowed, **labels):
         return False
     broken = matmul.kernel_error(half_summed=True)
-    return ctx.check("half the sum left out", broken, tolerance, control=True, **labels)
+    return ctx.check("half the sum left out", broken, allowed, control=True, **labels)

@@ -1,5 +1,7 @@
 """What aligned sizes are worth: in a GEMM, and in an MLP whose hidden layer is padded."""
 
+import math
+
 import torch
 
 from torchrig.checks.tensor_error import relative_error, tolerance
@@ -11,7 +13,7 @@ from torchrig.models import architectures
 from torchrig.models.padding import pad_hidden
 from torchrig.models.tensor_values import dtype_name
 from torchrig.models.training import Trainer
-from torchrig.models.workload import classifier
+from torchrig.models.workload import Workload, classifier
 from torchrig.worker.context import Context
 from torchrig.worker.timing.engine import Variant
 
@@ -19,29 +21,39 @@ ALIGNED = 64
 RATE_OVER_ALIGNED = Metric("rate_over_aligned", "x", "higher")
 
 
-def measure_alignment(ctx: Context, about: int) -> None:
-    base = -(-about // ALIGNED) * ALIGNED
+def measure_alignment(ctx: Context, rough_width: int) -> None:
+    """Time GEMMs whose widths are multiples of 64, 16, 8 and 1, in each dtype that is native."""
+    aligned_width = ALIGNED * math.ceil(rough_width / ALIGNED)
     # Each width, by the power of two that divides it. The unaligned ones are narrower, since a
     # wider GEMM would need more tiles, which costs time of its own.
-    widths = {ALIGNED: base, 16: base - 16, 8: base - 8, 1: base - 1}
+    widths = {ALIGNED: aligned_width}
+    for multiple in (16, 8, 1):
+        widths[multiple] = aligned_width - multiple
+
     half = dtype_name(devices.autocast_dtype(ctx.device))
     for dtype in ("float32", half, "int8"):
-        if dtype not in devices.native_dtypes(ctx.device):
+        if dtype in devices.native_dtypes(ctx.device):
+            _measure_widths(ctx, dtype, widths)
+        else:
             ctx.omit(f"alignment in {dtype}", "this device would only emulate it")
-            continue
-        gemms = _checked_gemms(ctx, dtype, widths)
-        if ALIGNED not in gemms:
-            continue
-        timings, unit = ctx.time(gemms), gemm.rate_unit(dtype)
-        for multiple in gemms:
-            width = widths[multiple]
-            labels: Labels = {"dtype": dtype, "width": width, "multiple_of": multiple}
-            flops = gemm.flops((base, width, width))
-            ctx.record_rate(GFLOPS, flops / 1e9, unit, timings, multiple, **labels)
-            if multiple != ALIGNED:
-                pairs = zip(timings.samples[ALIGNED], timings.samples[multiple], strict=True)
-                rates = [(width / base) ** 2 * aligned / own for aligned, own in pairs]
-                ctx.record(RATE_OVER_ALIGNED, samples=rates, **labels)
+
+
+def _measure_widths(ctx: Context, dtype: str, widths: dict[int, int]) -> None:
+    gemms = _checked_gemms(ctx, dtype, widths)
+    if ALIGNED not in gemms:
+        return
+    timings = ctx.time(gemms)
+
+    for multiple in gemms:
+        width = widths[multiple]
+        labels: Labels = {"dtype": dtype, "width": width, "multiple_of": multiple}
+        flops = gemm.flops((widths[ALIGNED], width, width))
+        ctx.record_rate(GFLOPS, flops / 1e9, gemm.rate_unit(dtype), timings, multiple, **labels)
+        if multiple != ALIGNED:
+            relative_work = (width / widths[ALIGNED]) ** 2
+            pairs = zip(timings.samples[ALIGNED], timings.samples[multiple], strict=True)
+            rates = [relative_work * aligned_s / unaligned_s for aligned_s, unaligned_s in pairs]
+            ctx.record(RATE_OVER_ALIGNED, samples=rates, **labels)
 
 
 def _checked_gemms(ctx: Context, dtype: str, widths: dict[int, int]) -> dict[int, Variant]:
@@ -58,26 +70,36 @@ def _checked_gemms(ctx: Context, dtype: str, widths: dict[int, int]) -> dict[int
 
 
 def measure_padding(ctx: Context, hidden: int, batch: int) -> None:
+    """Time an MLP's training step against the same with its hidden layer padded with zeros."""
     inputs = torch.randn(batch, 784)
     plain = classifier(architectures.mlp(hidden=hidden), inputs, 10)
     padded = plain.copy()
     pad_hidden(padded.module.fc1, padded.module.fc2)  # type: ignore[arg-type]
-    wide = padded.module.get_parameter("fc1.bias").numel()
-    if wide == hidden:
+    padded_width = padded.module.get_parameter("fc1.bias").numel()
+    if padded_width == hidden:
         ctx.omit("padding", f"a hidden width of {hidden} is already a multiple of 64")
         return
-    expected, exact = plain.copy(dtype=torch.float64).forward(), padded.copy(dtype=torch.float64)
+    if not _check_padding(ctx, plain, padded, hidden):
+        return
+
+    works = {f"hidden {hidden}": plain, f"padded to {padded_width}": padded}
+    steps = {
+        name: Trainer([work.copy(ctx.device)], ctx.device).step for name, work in works.items()
+    }
+    ctx.measure(steps, part="padding")
+
+
+def _check_padding(ctx: Context, plain: Workload, padded: Workload, hidden: int) -> bool:
+    """Check in float64 that padding keeps the outputs, and that padding with ones would not."""
+    expected = plain.copy(dtype=torch.float64).forward()
+    padded = padded.copy(dtype=torch.float64)
     allowed = tolerance(torch.float64)
-    kept = ctx.check(
-        "padding keeps the outputs", relative_error(exact.forward(), expected), allowed
-    )
+    error = relative_error(padded.forward(), expected)
+    matches = ctx.check("padding keeps the outputs", error, allowed)
+
     with torch.no_grad():
-        exact.module.get_parameter("fc1.bias")[hidden:] = 1
-        exact.module.get_parameter("fc2.weight")[:, hidden:] = 1
-    caught = ctx.check(
-        "padded with ones", relative_error(exact.forward(), expected), allowed, control=True
-    )
-    if kept and caught:
-        both = {f"hidden {hidden}": plain, f"padded to {wide}": padded}
-        steps = {name: Trainer([w.copy(ctx.device)], ctx.device).step for name, w in both.items()}
-        ctx.measure(steps, part="padding")
+        padded.module.get_parameter("fc1.bias")[hidden:] = 1
+        padded.module.get_parameter("fc2.weight")[:, hidden:] = 1
+    control_error = relative_error(padded.forward(), expected)
+    caught = ctx.check("padded with ones", control_error, allowed, control=True)
+    return matches and caught

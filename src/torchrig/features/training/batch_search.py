@@ -17,9 +17,18 @@ from torchrig.models.workload import Workload
 from torchrig.worker.context import Context
 from torchrig.worker.timing.engine import Variant
 
+CPU_MEMORY_MIB = {"smoke": 512, "quick": 384, "full": 4096}
+AS_GOOD = 0.97  # of the best throughput
+PREDICTED_PEAK = Metric("predicted_peak_memory", "B", discrete=True)
+MEMORY_BUDGET = Metric("memory_budget", "B", discrete=True)
+LARGEST_BATCH = Metric("largest_batch", "samples", discrete=True)
+BEST_BATCH = Metric("best_batch", "samples", discrete=True)
+
 
 @dataclass(frozen=True)
 class Trial:
+    """The memory that one batch size took: at the peak of its step, and after its forward pass."""
+
     batch: int
     step_bytes: int
     forward_bytes: int
@@ -27,8 +36,12 @@ class Trial:
 
 
 class BatchSearch:
+    """Tries real training steps at growing batch sizes, and keeps the trials that fit."""
+
     def __init__(self, work: Workload, device: torch.device, budget_bytes: float) -> None:
-        self.work, self.device, self.budget_bytes = work.copy(device), device, budget_bytes
+        self.work = work.copy(device)
+        self.device = device
+        self.budget_bytes = budget_bytes
         self.trainer = Trainer([self.work], device)
         self.fits: list[Trial] = []
 
@@ -37,12 +50,16 @@ class BatchSearch:
 
         A trial at most doubles a batch that fitted, so a CPU never goes far past its budget.
         """
-        too_big, batch = max_batch + 1, min(2, max_batch)  # BatchNorm needs two samples
-        while batch < too_big and (not self.fits or batch > 1.03 * self.fits[-1].batch):
+        too_big = max_batch + 1
+        batch = min(2, max_batch)  # BatchNorm needs two samples
+        while batch < too_big:
+            if self.fits and batch <= 1.03 * self.fits[-1].batch:
+                break  # a gain of under 3% is not worth another trial
             predicted = self.predict(batch)
             if predicted is not None and predicted > self.budget_bytes:
                 batch -= max(1, batch // 100)
                 continue
+
             trial = self._try(batch, predicted)
             if trial and trial.step_bytes <= self.budget_bytes:
                 self.fits.append(trial)
@@ -50,20 +67,27 @@ class BatchSearch:
                 break
             else:
                 too_big = batch
-            last = self.fits[-1].batch
-            batch = min(2 * last, max_batch if too_big > max_batch else (last + too_big) // 2)
+
+            largest = self.fits[-1].batch
+            ceiling = max_batch if too_big > max_batch else (largest + too_big) // 2
+            batch = min(2 * largest, ceiling)
         return self.fits
 
     def predict(self, batch: int) -> float | None:
-        """Small batches peak in the optimizer and large ones after forward: two straight lines."""
+        """Extrapolate a step's peak bytes from two of the trials that fitted.
+
+        Small batches peak in the optimizer and large ones after forward. Each of the two grows
+        along a straight line, and the higher line counts.
+        """
         if len(self.fits) < 2:
             return None
-        b = self.fits[-1]
-        a = next((t for t in reversed(self.fits) if t.batch <= 0.75 * b.batch), self.fits[0])
-        beyond = (batch - b.batch) / (b.batch - a.batch)
+        last = self.fits[-1]
+        well_below = [trial for trial in self.fits if trial.batch <= 0.75 * last.batch]
+        earlier = well_below[-1] if well_below else self.fits[0]
+        beyond = (batch - last.batch) / (last.batch - earlier.batch)
         return max(
-            b.step_bytes + beyond * (b.step_bytes - a.step_bytes),
-            b.forward_bytes + beyond * (b.forward_bytes - a.forward_bytes),
+            last.step_bytes + beyond * (last.step_bytes - earlier.step_bytes),
+            last.forward_bytes + beyond * (last.forward_bytes - earlier.forward_bytes),
         )
 
     def variant(self, batch: int) -> Variant:
@@ -79,13 +103,13 @@ class BatchSearch:
             self.trainer.chunks = [self.work]
 
     def _try(self, batch: int, predicted: float | None) -> Trial | None:
+        """Measure the memory of a step at this batch size, or return None if it runs out."""
         try:
             with self._holding(batch):
-                step = self.trainer.peak_bytes(warm=bool(self.fits))
-                forward = devices.extra_peak_bytes(self.device, self._forward)
-                return Trial(
-                    batch, step or 0, self.trainer.held_bytes() + (forward or 0), predicted
-                )
+                step_bytes = self.trainer.peak_bytes(warm=bool(self.fits)) or 0
+                activation_bytes = devices.extra_peak_bytes(self.device, self._forward) or 0
+                forward_bytes = self.trainer.held_bytes() + activation_bytes
+                return Trial(batch, step_bytes, forward_bytes, predicted)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
                 raise
@@ -99,16 +123,8 @@ class BatchSearch:
         self.trainer.chunks[0].forward()
 
 
-CPU_MEMORY_MIB = {"smoke": 512, "quick": 384, "full": 4096}
-AS_GOOD = 0.97  # of the best throughput
-PREDICTED_PEAK = Metric("predicted_peak_memory", "B", discrete=True)
-MEMORY_BUDGET = Metric("memory_budget", "B", discrete=True)
-LARGEST_BATCH = Metric("largest_batch", "samples", discrete=True)
-BEST_BATCH = Metric("best_batch", "samples", discrete=True)
-
-
 def memory_budget(ctx: Context, memory_mib: float | None) -> float | None:
-    """The search's budget in bytes, or None if the device does not report its free memory."""
+    """Return the search's budget in bytes, or None if the device's free memory is unknown."""
     if ctx.device.type != "cpu":
         if memory_mib:
             return memory_mib * 2**20
@@ -124,17 +140,22 @@ def memory_budget(ctx: Context, memory_mib: float | None) -> float | None:
 def search_batch_sizes(
     ctx: Context, work: Workload, budget_bytes: float | None, max_batch: int
 ) -> None:
-    what, model = f"batch size for {work.name}", work.name
+    """Record the memory of each batch that was tried, the largest, and the best for throughput."""
+    model = work.name
+    what = f"batch size for {model}"
     if work.why_fixed:
         ctx.omit(what, work.why_fixed)
         return
     if not budget_bytes or devices.extra_peak_bytes(ctx.device, lambda: None) is None:
         ctx.omit(what, f"torch does not report the peak memory of {ctx.device.type}")
         return
+
     search = BatchSearch(work, ctx.device, budget_bytes)
-    if not (trials := search.run(max_batch)):
+    trials = search.run(max_batch)
+    if not trials:
         ctx.omit(what, f"a batch of 2 needs more than {amount(budget_bytes, 'B')} (memory_mib)")
         return
+
     for trial in trials:
         ctx.record(PEAK_MEMORY, trial.step_bytes, model=model, batch=trial.batch)
         if trial.predicted_bytes:
@@ -144,15 +165,19 @@ def search_batch_sizes(
     limit = "max_batch" if largest == max_batch else "memory"
     ctx.record(MEMORY_BUDGET, round(budget_bytes), model=model)
     ctx.record(LARGEST_BATCH, largest, model=model, limit=limit)
-    batches = [t.batch for t in trials if t.batch.bit_count() == 1 or t.batch == largest]
-    if rates := _throughputs(ctx, search, batches):
+
+    powers_of_two = [trial.batch for trial in trials[:-1] if trial.batch.bit_count() == 1]
+    rates = _record_throughputs(ctx, search, [*powers_of_two, largest])
+    if rates:
         enough = AS_GOOD * max(rate["value"] for rate in rates.values())
         best = min(batch for batch, rate in rates.items() if rate["value"] >= enough)
         warn(ctx.record(BEST_BATCH, best, model=model), doubt(rates[best]))
 
 
-def _throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[int, Row]:
-    model, timings = search.work.name, None
+def _record_throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[int, Row]:
+    """Time the batches together, and leave out the largest for as long as memory runs out."""
+    model = search.work.name
+    timings = None
     while batches and timings is None:
         try:
             timings = ctx.time({batch: search.variant(batch) for batch in batches})
@@ -164,5 +189,7 @@ def _throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[
         devices.release_cache(ctx.device)
     if timings is None:
         return {}
-    rows = [ctx.record_rate(THROUGHPUT, b, "", timings, b, model=model, batch=b) for b in batches]
-    return dict(zip(batches, rows, strict=True))
+    return {
+        batch: ctx.record_rate(THROUGHPUT, batch, "", timings, batch, model=model, batch=batch)
+        for batch in batches
+    }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -17,12 +17,17 @@ from torchrig.models.workload import Workload
 from torchrig.worker.context import BUDGET_S, Context
 from torchrig.worker.timing.engine import Variant
 
+FIRST_TOKEN = Metric("time_to_first_token", "s", "lower")
+Mode = Callable[[], AbstractContextManager[Any]]  # opens the context that a model is served in
+
 
 def without_labels(work: Workload) -> Workload:
-    """The workload with its labels removed, unless its forward requires them."""
-    labels, signature = label_arguments(work), forward_signature(work.module)
-    positional, args = list(signature.parameters)[: len(work.args)], work.args
-    if positional and positional[-1] in labels:
+    """Return the workload with its labels removed, unless its forward requires them."""
+    labels = label_arguments(work)
+    signature = forward_signature(work.module)
+    args = work.args
+    positional_names = list(signature.parameters)[: len(args)]
+    if positional_names and positional_names[-1] in labels:
         args = args[:-1]
     kwargs = {name: value for name, value in work.kwargs.items() if name not in labels}
     try:
@@ -33,12 +38,13 @@ def without_labels(work: Workload) -> Workload:
 
 
 def cannot_decode(work: Workload) -> str | None:
+    """Return the reason why the model cannot decode with a KV cache, or None if it can."""
     if work.token_ids is None:
         return "it takes no tokens"
     if getattr(getattr(work.module, "config", None), "is_encoder_decoder", False):
         return "it is an encoder-decoder"
     cache = _cache_name(work.module)
-    if cache is None or "use_cache" not in _accepted(work.module):
+    if cache is None or "use_cache" not in _forward_arguments(work.module):
         return "its forward takes no `use_cache` with `cache` or `past_key_values`"
     with torch.no_grad():
         output = work.module(work.token_ids[:1], use_cache=True)
@@ -48,11 +54,17 @@ def cannot_decode(work: Workload) -> str | None:
 
 
 class Decoder:
+    """Decodes greedily after a prompt of shape [batch, tokens], and holds the KV cache."""
+
     def __init__(self, module: nn.Module, prompt: Tensor) -> None:
-        self.module, self.prompt = module, prompt
-        self._options = {"logits_to_keep": 1} if "logits_to_keep" in _accepted(module) else {}
-        self._cache_name, self._cache = str(_cache_name(module)), None
-        self.token = prompt
+        self.module = module
+        self.prompt = prompt
+        self.token = prompt  # what is fed next
+        self._cache = None
+        self._cache_name = str(_cache_name(module))
+        self._options = {}
+        if "logits_to_keep" in _forward_arguments(module):
+            self._options["logits_to_keep"] = 1
 
     def prefill(self) -> None:
         """Run the prompt, which gives the first new token."""
@@ -64,71 +76,108 @@ class Decoder:
             self.feed(self.token)
 
     def feed(self, tokens: Tensor) -> Tensor:
-        """Gives the logits of the token after these."""
+        """Feed the tokens, and return the next token's logits: [batch, vocabulary]."""
         options = self._options | {self._cache_name: self._cache}
         output = self.module(tokens, use_cache=True, **options)
-        logits, self._cache = output["logits"][:, -1], output[self._cache_name]
+        self._cache = output[self._cache_name]
+        logits = output["logits"][:, -1]
         self.token = logits.argmax(-1, keepdim=True)
         return logits
 
 
 def _cache_name(module: nn.Module) -> str | None:
-    """The name of the cache argument, which differs between versions of transformers."""
-    return next((name for name in ("past_key_values", "cache") if name in _accepted(module)), None)
+    """Return the name of the cache argument, which differs between versions of transformers."""
+    for name in ("past_key_values", "cache"):
+        if name in _forward_arguments(module):
+            return name
+    return None
 
 
-def _accepted(module: nn.Module) -> set[str]:
-    """peft's wrapper hands its **kwargs to the model inside."""
-    inner: Any = module.get_base_model() if hasattr(module, "get_base_model") else module  # type: ignore[operator]
-    return set(forward_signature(inner).parameters)
+def _forward_arguments(module: Any) -> set[str]:
+    if hasattr(module, "get_base_model"):  # peft's wrapper hands its **kwargs to the model inside
+        module = module.get_base_model()
+    return set(forward_signature(module).parameters)
 
 
-FIRST_TOKEN = Metric("time_to_first_token", "s", "lower")
-Mode = Callable[[], AbstractContextManager[Any]]
+@dataclass(frozen=True)
+class _Case:
+    """One model at one batch size."""
+
+    labels: Labels
+    decoder: Decoder
+    new_tokens: int  # for each sequence
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.labels["model"], self.labels["batch"]
 
 
 def measure_decoding(
     ctx: Context, works: list[Workload], batches: list[int], new_tokens: int, mode: Mode
 ) -> None:
-    """The prompt and the new tokens together are as long as the model's own inputs."""
-    variants, planned = {}, []
+    """Time the first token and the decoding of each language model at each batch size."""
+    cases = []
     for work in works:
-        if reason := cannot_decode(work):
-            if work.token_ids is not None:
-                ctx.omit(f"decoding for {work.name}", reason)
-            continue
-        assert work.token_ids is not None
-        count = min(new_tokens, work.token_ids.shape[1] // 2)
-        if not count or not _cache_is_right(ctx, work, count):
-            continue
-        for batch in batches:
-            prompt = work.token_ids[torch.arange(batch) % work.batch, :-count]
-            decoder, key = Decoder(work.module, prompt), (work.name, batch)
-            variants[key, "prefill"] = Variant(decoder.prefill, context=mode)
-            variants[key, "decode"] = Variant(partial(decoder.decode, count), decoder.prefill, mode)
-            labels: Labels = {"model": work.name, "batch": batch, "prompt": prompt.shape[1]}
-            planned.append((key, labels, count))
-    if not variants:
+        cases += _checked_cases(ctx, work, batches, new_tokens)
+    if not cases:
         return
+
+    variants = {}
+    for case in cases:
+        decode = partial(case.decoder.decode, case.new_tokens)
+        variants[case.key, "prefill"] = Variant(case.decoder.prefill, context=mode)
+        variants[case.key, "decode"] = Variant(decode, setup=case.decoder.prefill, context=mode)
     ctx.progress("decoding")
-    timings = ctx.time(variants, BUDGET_S[ctx.preset] * max(1, len(planned) / 2))
-    for key, labels, count in planned:
-        ctx.record(FIRST_TOKEN, samples=timings.samples[key, "prefill"], **labels)
-        tokens = labels["batch"] * count
-        ctx.record_rate(TOKENS_PER_S, tokens, "", timings, (key, "decode"), **labels, new=count)
+    timings = ctx.time(variants, BUDGET_S[ctx.preset] * max(1, len(cases) / 2))
+
+    for case in cases:
+        ctx.record(FIRST_TOKEN, samples=timings.samples[case.key, "prefill"], **case.labels)
+        tokens = case.labels["batch"] * case.new_tokens
+        labels = case.labels | {"new": case.new_tokens}
+        ctx.record_rate(TOKENS_PER_S, tokens, "", timings, (case.key, "decode"), **labels)
+
+
+def _checked_cases(
+    ctx: Context, work: Workload, batches: list[int], new_tokens: int
+) -> list[_Case]:
+    """Return a case for each batch size, or none if the model cannot decode or its cache is wrong.
+
+    The prompt and the new tokens together are as long as the model's own inputs.
+    """
+    if work.token_ids is None:
+        return []
+    reason = cannot_decode(work)
+    if reason:
+        ctx.omit(f"decoding for {work.name}", reason)
+        return []
+    new_tokens = min(new_tokens, work.token_ids.shape[1] // 2)
+    if not new_tokens or not _check_cache(ctx, work, new_tokens):
+        return []
+
+    cases = []
+    for batch in batches:
+        prompt = work.token_ids[torch.arange(batch) % work.batch, :-new_tokens]
+        labels: Labels = {"model": work.name, "batch": batch, "prompt": prompt.shape[1]}
+        cases.append(_Case(labels, Decoder(work.module, prompt), new_tokens))
+    return cases
 
 
 @torch.no_grad()
-def _cache_is_right(ctx: Context, work: Workload, count: int) -> bool:
-    """Feeding the last tokens one by one must give the logits of feeding all at once."""
+def _check_cache(ctx: Context, work: Workload, new_tokens: int) -> bool:
+    """Check that feeding the last tokens one by one gives the logits of feeding all at once."""
     assert work.token_ids is not None
-    text, allowed = work.token_ids[:1], tolerance(next(work.module.parameters()).dtype)
+    text = work.token_ids[:1]
     expected = Decoder(work.module, text).feed(text)
-    decoder = Decoder(work.module, text[:, :-count])
+
+    decoder = Decoder(work.module, text[:, :-new_tokens])
     decoder.prefill()
-    logits = [decoder.feed(token) for token in text[:, -count:].split(1, dim=1)][-1]
-    forgetful = Decoder(work.module, text).feed(text[:, -1:])
-    error, control = relative_error(logits, expected), relative_error(forgetful, expected)
+    for token in text[:, -new_tokens:].split(1, dim=1):
+        with_cache = decoder.feed(token)
+    without_cache = Decoder(work.module, text).feed(text[:, -1:])
+
+    allowed = tolerance(next(work.module.parameters()).dtype)
+    error = relative_error(with_cache, expected)
+    control_error = relative_error(without_cache, expected)
     matches = ctx.check("decoding with the cache matches", error, allowed, model=work.name)
-    caught = ctx.check("cache dropped", control, allowed, control=True, model=work.name)
+    caught = ctx.check("cache dropped", control_error, allowed, control=True, model=work.name)
     return matches and caught

@@ -14,19 +14,24 @@ from torchrig.worker.context import Context
 
 LIMIT_S = {"smoke": 15, "quick": 15, "full": 120}  # for all the steps of one variant
 EMULATED = 3  # times slower than float32, at least
-_SIDE = 128
+_SIDE = 128  # of the probe's matrices
 _LONGEST_PROBE_S = 1.0
 
 
 def would_overrun(ctx: Context, work: Workload, dtype: torch.dtype, steps: int) -> str | None:
-    """Why `steps` training steps under autocast should be left out. All ranks get one answer."""
+    """Return the reason to leave out `steps` training steps under autocast, if there is one.
+
+    All ranks must call this together, and all get rank 0's answer.
+    """
     if ctx.device.type != "cpu":
         return None
     half_s, single_s = ctx.gather((_seconds_per_flop(dtype), _seconds_per_flop(None)))[0]
     if half_s < EMULATED * single_s:
         return None
+
     limit_s = LIMIT_S[ctx.preset]
-    predicted_s = ctx.gather(steps * _step_s(ctx, work, dtype, half_s, limit_s / steps))[0]
+    step_s = _predict_step_s(ctx, work, dtype, half_s, allowed_s=limit_s / steps)
+    predicted_s = ctx.gather(steps * step_s)[0]
     if predicted_s <= limit_s:
         return None
     return (
@@ -36,11 +41,12 @@ def would_overrun(ctx: Context, work: Workload, dtype: torch.dtype, steps: int) 
     )
 
 
-def _step_s(
+def _predict_step_s(
     ctx: Context, work: Workload, dtype: torch.dtype, seconds_per_flop: float, allowed_s: float
 ) -> float:
     """Predict a step from its FLOPs. Near the limit, time a small one, since shapes matter."""
-    probe, parts = work.copy(), 1.0
+    probe = work.copy()
+    parts = 1.0  # how many of the probe's batches make a whole one
     if not work.why_fixed:
         probe = probe.resized(min(work.batch, max(2, work.batch // 8)))
         parts = work.batch / probe.batch
@@ -53,6 +59,7 @@ def _step_s(
     rough_s = parts * flop_counter.count(lambda: step(None)).executed * seconds_per_flop
     if rough_s < allowed_s / 10 or rough_s / parts > _LONGEST_PROBE_S:
         return rough_s
+
     start = time.thread_time()
     step(dtype)
     return parts * (time.thread_time() - start)
@@ -60,8 +67,9 @@ def _step_s(
 
 @cache
 def _seconds_per_flop(dtype: torch.dtype | None) -> float:
-    """Timed on a linear layer's three GEMMs, in CPU time, which other programs do not change."""
-    layer, x = nn.Linear(_SIDE, _SIDE), torch.ones(_SIDE, _SIDE, requires_grad=True)
+    """Time a linear layer's three GEMMs, in CPU time, which other programs do not change."""
+    layer = nn.Linear(_SIDE, _SIDE)
+    x = torch.ones(_SIDE, _SIDE, requires_grad=True)
     seconds = []
     for _ in range(5):
         start = time.thread_time()

@@ -28,13 +28,17 @@ def is_small_card(ctx: Context) -> bool:
     """Whether `full`'s default models must shrink. The user's own are taken as they are."""
     if ctx.preset != "full" or devices.runs_on_cpu(ctx.device) or "model" in ctx.configured:
         return False
-    return bool(0 < (devices.describe(ctx.device)["memory_bytes"] or 0) < _SMALL_CARD_GIB * 2**30)
+    memory_bytes: int = devices.describe(ctx.device)["memory_bytes"] or 0
+    return 0 < memory_bytes < _SMALL_CARD_GIB * 2**30
 
 
 def large_llama(ctx: Context, optimizer: Any) -> list[Workload]:
-    """Empty unless `full` runs an experiment's default models on an accelerator."""
-    own_choice = ctx.configured & {"model", "model_args", "weights", "batch", "input_shape"}
-    if ctx.preset != "full" or devices.runs_on_cpu(ctx.device) or own_choice:
+    """Return a list of one llama that suits the GPU's memory.
+
+    The list is empty unless `full` runs an experiment's default models on an accelerator.
+    """
+    user_choices = ctx.configured & {"model", "model_args", "weights", "batch", "input_shape"}
+    if ctx.preset != "full" or devices.runs_on_cpu(ctx.device) or user_choices:
         return []
     hardware = devices.describe(ctx.device)
     sized = for_memory(hardware["memory_bytes"] or 0)
@@ -46,7 +50,7 @@ def large_llama(ctx: Context, optimizer: Any) -> list[Workload]:
 
 
 def for_memory(memory_bytes: int) -> tuple[DefinedModel, int] | None:
-    """The model and batch for a GPU's total memory, so that equal GPUs get the same work."""
+    """Return the model and batch for a GPU's total memory, so equal GPUs get the same work."""
     for least_gib, name, batch in _BY_MEMORY:
         if memory_bytes >= least_gib * 2**30:
             args = _SHAPES[name] | {"tokens": _TOKENS, "attention": "fused", "dtype": "bfloat16"}

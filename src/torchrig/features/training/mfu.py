@@ -1,8 +1,9 @@
-"""Chooses the peak rate that a training step's MFU is a share of."""
+"""Chooses the peak that a step's MFU is a share of, and marks an MFU that is doubtful."""
 
 from torchrig.core.metrics import DATASHEET, STUDY
 from torchrig.core.record import Row, doubt, warn
 from torchrig.features.precision.peak import PeakRate, convolution_dtype, known_peak, measured_peak
+from torchrig.features.profiler.uncounted import uncounted_shares, warn_of_uncounted
 from torchrig.features.training.variants import Step
 from torchrig.hardware import devices
 from torchrig.models.tensor_values import dtype_name
@@ -61,3 +62,10 @@ def mark_peak(mfu: Row, peak: Row) -> None:
     """Note in an MFU's row which peak it is over, and any doubt about that peak."""
     mfu["peak"] = peak["peak"]
     warn(mfu, doubt(peak))
+
+
+def warn_of_undercount(ctx: Context, step: Step, step_s: float, flop_rows: list[Row]) -> None:
+    """Mark a model's FLOP rows if operators with no FLOP rule take much of its step's time."""
+    with step.tuned.switches():
+        shares = uncounted_shares(step.trainer.step, step_s, step.count, ctx.device)
+    warn_of_uncounted(ctx, step.labels["model"], shares, flop_rows)

@@ -14,17 +14,23 @@ from torchrig.worker.context import Context
 
 
 class SettingCheck:
+    """Compares a step under any setting with the model's plain step."""
+
     def __init__(self, ctx: Context, work: Workload) -> None:
-        self.ctx, self.work = ctx, work
+        self.ctx = ctx
+        self.work = work
+
+        # A weight of zeros would hide any fault in the layers whose output it multiplies.
         checked = work.copy()
-        if values := perturbed_zeros(checked.module, NEGLIGIBLE):
-            set_weights(checked.module, values)
-            ctx.finding(perturbed_note(work.name, list(values)))
+        perturbed = perturbed_zeros(checked.module, NEGLIGIBLE)
+        if perturbed:
+            set_weights(checked.module, perturbed)
+            ctx.finding(perturbed_note(work.name, list(perturbed)))
         self.reference = StepReference(checked, ctx.device)
-        self.catches_control = cache(self._run_control)
+        self.catches_control = cache(self._run_control)  # it runs once for each precision
 
     def compare(self, results: StepResults, rounding: torch.dtype) -> list[Comparison]:
-        """The worst output, the worst gradient and the worst update, each named by its kind."""
+        """Return the worst output, gradient and update, each named by its kind."""
         reference = self.reference
         return [
             reference.compare(kind, kind, results, rounding=rounding) for kind in reference.results
@@ -32,20 +38,23 @@ class SettingCheck:
 
     def _run_control(self, rounding: torch.dtype) -> bool:
         """Whether doubled gradients are caught, under the allowance for this precision."""
-        ctx, model = self.ctx, self.work.name
+        ctx = self.ctx
+        model = self.work.name
         labels: Labels = {} if rounding == self.work.dtype else {"precision": dtype_name(rounding)}
-        if noisy := self.reference.too_noisy(rounding):
+        noisy = self.reference.too_noisy(rounding)
+        if noisy:
             total = len(self.reference.results[GRADIENTS])
             ctx.finding(
                 f"{model}: {len(noisy)} of its {total} gradients, such as that of {noisy[0]}, are "
                 f"so noisy in {dtype_name(rounding)} that the step check could miss an error of "
                 "100% in them. The `accuracy` experiment checks each layer alone."
             )
-        found = self.reference.compare("", GRADIENTS, self._doubled, rounding=rounding)
+
+        worst = self.reference.compare("", GRADIENTS, self._doubled_results, rounding=rounding)
         return ctx.check(
-            "gradients doubled", found.error, found.tolerance, control=True, model=model, **labels
+            "gradients doubled", worst.error, worst.tolerance, control=True, model=model, **labels
         )
 
     @cached_property
-    def _doubled(self) -> StepResults:
+    def _doubled_results(self) -> StepResults:
         return Tuned(self.work, DEFAULTS, self.ctx.device).results(self.reference, loss_factor=2)

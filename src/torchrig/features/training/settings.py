@@ -28,86 +28,83 @@ from torchrig.worker.timing.threads import OwnThread
 @dataclass(frozen=True)
 class Setting:
     name: str
-    paste: tuple[str, ...] = ()
-    options: dict[str, Any] = field(default_factory=dict)
+    paste: tuple[str, ...] = ()  # the lines that switch it on in the user's own script
+    options: dict[str, Any] = field(default_factory=dict)  # which `Tuned` applies
 
 
 DEFAULTS = Setting("defaults")
+_TF32 = Setting("tf32", ("torch.backends.cuda.matmul.allow_tf32 = True",), {"tf32_matmul": True})
+_CUDNN_BENCHMARK = Setting(
+    "cudnn_benchmark", ("torch.backends.cudnn.benchmark = True",), {"cudnn_benchmark": True}
+)
+_CHANNELS_LAST = Setting(
+    "channels_last",
+    (
+        "model = model.to(memory_format=torch.channels_last)",
+        "images = images.contiguous(memory_format=torch.channels_last)",
+    ),
+    {"channels_last": True},
+)
+_COMPILE = Setting("compile", ("model = torch.compile(model)",), {"compile": True})
 
 
 def combine(settings: Sequence[Setting]) -> Setting:
-    return Setting(
-        " + ".join(setting.name for setting in settings),
-        tuple(line for setting in settings for line in setting.paste),
-        {key: value for setting in settings for key, value in setting.options.items()},
-    )
+    """Return one setting that does what all of these do."""
+    paste: list[str] = []
+    options: dict[str, Any] = {}
+    for setting in settings:
+        paste += setting.paste
+        options |= setting.options
+    return Setting(" + ".join(setting.name for setting in settings), tuple(paste), options)
 
 
 def candidate_settings(work: Workload, device: torch.device) -> dict[str, Setting | str]:
-    """Each setting, or the reason why it cannot matter here."""
-    half, threads = devices.autocast_dtype(device), torch.get_num_threads() // 2
-    convolves = any(p.ndim == 4 for p in work.module.parameters())
-    is_native = dtype_name(half) in devices.native_dtypes(device)
-    scaler = ("scaler = torch.amp.GradScaler()  # scale the loss, and step through it",)
-    found: list[tuple[str, bool, str, tuple[str, ...], dict[str, Any]]] = [
-        (
-            "tf32",
-            "tf32" in devices.native_dtypes(device),
-            "this device has no TF32",
-            ("torch.backends.cuda.matmul.allow_tf32 = True",),
-            {"tf32_matmul": True},
-        ),
-        (
-            "cudnn_benchmark",
-            device.type == "cuda" and convolves,
-            "no convolution runs on cuDNN",
-            ("torch.backends.cudnn.benchmark = True",),
-            {"cudnn_benchmark": True},
-        ),
-        (
-            "autocast",
-            (is_native or device.type == "xla") and devices.can_autocast(device, half),
-            "this device lacks autocast, or would only emulate half precision",
-            (
-                *(scaler if half == torch.float16 else ()),
-                f'with torch.autocast("{device.type}", dtype={half}): ...  # forward and loss',
-            ),
-            {"autocast": half},
-        ),
-        (
-            "channels_last",
-            convolves,
-            "the model has no 2-D convolution",
-            (
-                "model = model.to(memory_format=torch.channels_last)",
-                "images = images.contiguous(memory_format=torch.channels_last)",
-            ),
-            {"channels_last": True},
-        ),
-        (
-            "fused_optimizer",
-            work.optimizer.can_fuse,
-            f"{work.optimizer} has no fused form to switch on",
-            (f"optimizer = torch.optim.{work.optimizer.name}(model.parameters(), fused=True)",),
-            {"fused": True},
-        ),
-        (
-            "threads",
-            device.type == "cpu" and threads > 0,
-            "there are no CPU threads to spare",
-            (f"torch.set_num_threads({threads})",),
-            {"threads": threads},
-        ),
-        ("compile", True, "", ("model = torch.compile(model)",), {"compile": True}),
-    ]
+    """Return each setting by its name, or in its place the reason why it cannot matter here."""
+    convolves = any(parameter.ndim == 4 for parameter in work.module.parameters())
     settings: dict[str, Setting | str] = {
-        name: Setting(name, paste, options) if applies else reason
-        for name, applies, reason, paste, options in found
+        "tf32": _TF32 if "tf32" in devices.native_dtypes(device) else "this device has no TF32",
+        "cudnn_benchmark": (
+            _CUDNN_BENCHMARK
+            if device.type == "cuda" and convolves
+            else "no convolution runs on cuDNN"
+        ),
+        "autocast": _autocast_setting(device),
+        "channels_last": _CHANNELS_LAST if convolves else "the model has no 2-D convolution",
+        "fused_optimizer": _fused_optimizer_setting(work),
+        "threads": _fewer_threads_setting(device),
+        "compile": _COMPILE,
     }
     if device.type == "xla":
-        own = ("channels_last", "fused_optimizer", "compile")
-        settings |= dict.fromkeys(own, "XLA chooses layouts, fuses and compiles by itself")
+        for name in ("channels_last", "fused_optimizer", "compile"):
+            settings[name] = "XLA chooses layouts, fuses and compiles by itself"
     return settings
+
+
+def _autocast_setting(device: torch.device) -> Setting | str:
+    half = devices.autocast_dtype(device)
+    is_fast = dtype_name(half) in devices.native_dtypes(device) or device.type == "xla"
+    if not is_fast or not devices.can_autocast(device, half):
+        return "this device lacks autocast, or would only emulate half precision"
+
+    paste = []
+    if half == torch.float16:
+        paste.append("scaler = torch.amp.GradScaler()  # scale the loss, and step through it")
+    paste.append(f'with torch.autocast("{device.type}", dtype={half}): ...  # forward and loss')
+    return Setting("autocast", tuple(paste), {"autocast": half})
+
+
+def _fused_optimizer_setting(work: Workload) -> Setting | str:
+    if not work.optimizer.can_fuse:
+        return f"{work.optimizer} has no fused form to switch on"
+    line = f"optimizer = torch.optim.{work.optimizer.name}(model.parameters(), fused=True)"
+    return Setting("fused_optimizer", (line,), {"fused": True})
+
+
+def _fewer_threads_setting(device: torch.device) -> Setting | str:
+    threads = torch.get_num_threads() // 2
+    if device.type != "cpu" or threads == 0:
+        return "there are no CPU threads to spare"
+    return Setting("threads", (f"torch.set_num_threads({threads})",), {"threads": threads})
 
 
 class Tuned:
@@ -116,9 +113,11 @@ class Tuned:
     def __init__(
         self, work: Workload, setting: Setting, device: torch.device, *, own_plans: bool = False
     ) -> None:
-        """With `own_plans`, it shares no cuDNN plan with another step."""
-        self.options, self.device = setting.options, device
+        """With `own_plans`, the step runs on its own thread, and so shares no cuDNN plan."""
+        self.options = setting.options
+        self.device = device
         self._run: Callable[..., Any] = OwnThread(device).run if own_plans else _call
+
         work = work.copy(device)
         self.module = work.module
         if self.options.get("channels_last"):
@@ -136,9 +135,13 @@ class Tuned:
         self.work = work
 
     def switches(self, **changes: bool) -> AbstractContextManager[None]:
-        names = (*TORCH_DEFAULTS, "threads")
-        own = {name: self.options[name] for name in names if name in self.options}
-        return devices.switches(**TORCH_DEFAULTS | own | changes)
+        """Return a context with torch's default switches, then this setting's, then `changes`."""
+        values: dict[str, Any] = dict(TORCH_DEFAULTS)
+        for name in (*TORCH_DEFAULTS, "threads"):
+            if name in self.options:
+                values[name] = self.options[name]
+        values.update(changes)
+        return devices.switches(**values)
 
     def trainer(self, **adam_options: Any) -> Trainer:
         half = self.options.get("autocast")
@@ -147,8 +150,9 @@ class Tuned:
         return trainer
 
     def compile_s(self) -> float:
-        """How much longer the first step takes than the second."""
-        trainer, seconds = self.trainer(lr=0.0), []
+        """Return how much longer the first step takes than the second."""
+        trainer = self.trainer(lr=0.0)
+        seconds = []
         for _ in range(2):
             start = time.perf_counter()
             with self.switches():
@@ -166,16 +170,24 @@ class Tuned:
         return self.work.dtype
 
     def results(self, reference: StepReference, *, loss_factor: float = 1.0) -> StepResults:
-        """One step's results, from the reference's weights. Its own are put back afterwards."""
-        before, trainer, work = snapshots.weights(self.module), self.trainer(), self.work
-        trainer.chunks = [
-            replace(work, criterion=lambda *given: loss_factor * work.criterion(*given))
-        ]
+        """Run one step from the reference's weights, and then put this model's own back.
+
+        A `loss_factor` other than 1 makes the gradients wrong on purpose, for a control.
+        """
+
+        def scaled_criterion(*arguments: Any) -> Tensor:
+            return loss_factor * self.work.criterion(*arguments)
+
+        saved_weights = snapshots.weights(self.module)
+        trainer = self.trainer()
+        trainer.chunks = [replace(self.work, criterion=scaled_criterion)]
+
         set_weights(self.module, dict(reference.work.module.named_parameters()))
         devices.end_graph(self.device)
         with self.switches(tf32_conv=False):
             results = self._run(partial(reference.run, trainer))
-        set_weights(self.module, before)
+
+        set_weights(self.module, saved_weights)
         devices.end_graph(self.device)
         return results
 

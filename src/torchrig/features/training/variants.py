@@ -26,11 +26,11 @@ from torchrig.params import PLAIN
 from torchrig.worker.context import MIN_ROUNDS, Context
 from torchrig.worker.timing.engine import Variant
 
-_STEPS_OF_CHECKS = 5
+_STEPS_OF_CHECKS = 5  # about how many steps a variant runs before it is timed
 
 
 def options_of(variant: str, half: torch.dtype) -> dict[str, Any]:
-    """The options of a Setting for a name such as `autocast+compile`."""
+    """Return the options of a Setting for a name such as `autocast+compile`."""
     return {name: half if name == "autocast" else True for name in variant.split("+")}
 
 
@@ -54,28 +54,38 @@ class Step:
 
 
 class Variants:
+    """Builds one model's steps, and leaves out each that fails a check or cannot run here."""
+
     def __init__(self, ctx: Context, work: Workload, half: torch.dtype) -> None:
-        self.ctx, self.work, self.half = ctx, work, half
+        self.ctx = ctx
+        self.work = work
+        self.half = half
         train_without_dropout(work.module)
-        self._counts = {False: self._count(checkpointing=False)}
-        self.flops = self._counts[False].model
+        plain_count = self._count_flops(checkpointing=False)
+        self.flops = plain_count.model
+        self._counts = {False: plain_count}  # by whether the step has checkpointing
 
     def steps(self, names: list[str], optimizers: list[OptimizerChoice]) -> Iterator[Step]:
-        """The plain step, the named variants, and then the plain step with each other optimizer."""
-        ctx, work = self.ctx, self.work
-        if not (plain := self._if_finite(PLAIN, Tuned(work, DEFAULTS, ctx.device))):
+        """Yield the plain step, the named variants, and the plain step with each optimizer."""
+        plain = self._prepare_step(PLAIN, Tuned(self.work, DEFAULTS, self.ctx.device))
+        if not plain:
             return
         yield plain
+
         for name in dict.fromkeys(names):
-            ctx.progress(f"{work.name}: {name}")
-            if (tuned := self._if_it_matches(name)) and (step := self._if_finite(name, tuned)):
-                yield step
-        for optimizer in optimizers:
-            tuned = Tuned(replace(work, optimizer=optimizer), DEFAULTS, ctx.device)
-            if step := self._if_finite(str(optimizer), tuned):
+            self.ctx.progress(f"{self.work.name}: {name}")
+            tuned = self._build_and_check(name)
+            step = self._prepare_step(name, tuned) if tuned else None
+            if step:
                 yield step
 
-    def _count(self, *, checkpointing: bool) -> FlopCount:
+        for optimizer in optimizers:
+            tuned = Tuned(replace(self.work, optimizer=optimizer), DEFAULTS, self.ctx.device)
+            step = self._prepare_step(str(optimizer), tuned)
+            if step:
+                yield step
+
+    def _count_flops(self, *, checkpointing: bool) -> FlopCount:
         """Count on a copy, since a compiled step would run eagerly under the counter."""
         probe = self.work.copy(self.ctx.device)
         if checkpointing:
@@ -87,16 +97,20 @@ class Variants:
     def _check(self) -> SettingCheck:
         return SettingCheck(self.ctx, self.work)
 
-    def _if_it_matches(self, name: str) -> Tuned | None:
-        ctx, labels = self.ctx, self._labels(name)
+    def _build_and_check(self, name: str) -> Tuned | None:
+        """Return the variant's step, unless it cannot run or differs from the plain step."""
+        ctx = self.ctx
+        labels = self._labels(name)
         options = options_of(name, self.half)
-        if reason := self._why_not(options):
+        reason = self._reason_to_omit(options)
+        if reason:
             ctx.omit(f"{name} for {self.work.name}", reason)
             return None
+
         try:
             tuned = Tuned(self.work, Setting(name, (), options), ctx.device)
             if "compile" in options:
-                tuned.module.train()
+                tuned.module.train()  # time the compilation of the step that will be timed
                 ctx.record(COMPILE_TIME, tuned.compile_s(), **labels)
                 train_without_dropout(tuned.module)
             results = tuned.results(self._check.reference)
@@ -107,17 +121,17 @@ class Variants:
         if not self._check.catches_control(tuned.rounding):
             ctx.omit(f"{name} for {self.work.name}", MISSED_CONTROL)
             return None
+
         passed = True
-        for each in self._check.compare(results, tuned.rounding):
-            error = worst_error(
-                results.get(each.name, {}), self._check.reference.results[each.name]
-            )
-            ctx.record(RELATIVE_ERROR, error, **labels, tensors=each.name)
-            promise = f"{each.name} as in the plain step"
-            passed &= ctx.check(promise, each.error, each.tolerance, **labels)
+        for comparison in self._check.compare(results, tuned.rounding):
+            kind = comparison.name
+            error = worst_error(results.get(kind, {}), self._check.reference.results[kind])
+            ctx.record(RELATIVE_ERROR, error, **labels, tensors=kind)
+            promise = f"{kind} as in the plain step"
+            passed &= ctx.check(promise, comparison.error, comparison.tolerance, **labels)
         return tuned if passed else None
 
-    def _why_not(self, options: dict[str, Any]) -> str | None:
+    def _reason_to_omit(self, options: dict[str, Any]) -> str | None:
         ctx = self.ctx
         if "checkpointing" in options and not blocks_of(self.work):
             return "it has no list of blocks to recompute"
@@ -127,22 +141,24 @@ class Variants:
             return None
         if not devices.can_autocast(ctx.device, self.half):
             return f"{ctx.device.type} has no autocast to {self.half}"
-        if {"variants", "autocast"} & ctx.configured:
+        if {"variants", "autocast"} & ctx.configured:  # the user asked for it, however slow
             return None
         return would_overrun(ctx, self.work, self.half, _STEPS_OF_CHECKS + MIN_ROUNDS[ctx.preset])
 
-    def _if_finite(self, name: str, tuned: Tuned) -> Step | None:
-        """The step that is timed has dropout on, as in real training."""
+    def _prepare_step(self, name: str, tuned: Tuned) -> Step | None:
+        """Return the step to time, if its loss is finite. It has dropout on, as training does."""
         tuned.module.train()
-        trainer, labels = tuned.trainer(), self._labels(name)
+        trainer = tuned.trainer()
+        labels = self._labels(name)
         with tuned.switches(), self._noting_compile_time(labels):
             losses = [float(trainer.step()) for _ in range(2)]
         diverged = sum(not math.isfinite(loss) for loss in losses)
         if not self.ctx.check("the loss is finite", diverged, 0, **labels):
             return None
+
         checkpointing = "checkpointing" in tuned.options
         if checkpointing not in self._counts:
-            self._counts[checkpointing] = self._count(checkpointing=checkpointing)
+            self._counts[checkpointing] = self._count_flops(checkpointing=checkpointing)
         return Step(labels, tuned, trainer, self.flops, self._counts[checkpointing])
 
     @contextmanager

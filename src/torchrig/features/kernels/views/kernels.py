@@ -14,71 +14,88 @@ from torchrig.report.results.records import distinct
 from torchrig.report.tables import row_tables
 
 IDENTIFIED_BY = ("outputs doubled", "percent_of_roofline")
-_OURS = ("kernel", "direction", "dtype", "device")
-_CACHE = "Over 100% means that the data stayed in a cache."
+_OUR_LABELS = ("kernel", "direction", "dtype", "device")  # any other label is part of a size
+_AXES = {
+    "time": "Time",
+    "percent_of_roofline": "Share of the roofline",
+    "peak_memory": "Peak memory",
+}
+_TABLES = {
+    "Time, speed-up and memory": ("time", "speedup", "peak_memory"),
+    "Error against float64, and the roofline": ("relative_error", "percent_of_roofline"),
+}
 
 
 def view(part: RecordPart) -> Iterator[Item]:
-    checks = [check for check in part.checks if not check["control"]]
-    for name in distinct(check["labels"]["kernel"] for check in checks):
-        own = [check["passed"] for check in checks if check["labels"]["kernel"] == name]
-        if not all(own):
-            yield f"{name} is wrong in {own.count(False)} of {len(own)} cases, and not timed there."
-        else:
-            yield f"{name} matches the reference{_speedups(part, name)}."
+    yield from _verdicts(part)
     for dtype in part.values("dtype", "time"):
         for direction in part.values("direction", "time", dtype=dtype):
-            yield from _figures(part, {"dtype": dtype, "direction": direction})
-    for title, metrics in (
-        ("Time, speed-up and memory", ("time", "speedup", "peak_memory")),
-        ("Error against float64, and the roofline", ("relative_error", "percent_of_roofline")),
-    ):
-        if rows := [row for metric in metrics for row in part.rows(metric)]:
+            yield from _figures(part, dtype, direction)
+    for title, metrics in _TABLES.items():
+        rows = []
+        for metric in metrics:
+            rows += part.rows(metric)
+        if rows:
             yield row_tables.pivot(title, rows, shown=len(rows) <= 75)
 
 
+def _verdicts(part: RecordPart) -> Iterator[str]:
+    checks = [check for check in part.checks if not check["control"]]
+    for name in distinct(check["labels"]["kernel"] for check in checks):
+        passed = [check["passed"] for check in checks if check["labels"]["kernel"] == name]
+        if all(passed):
+            yield f"{name} matches the reference{_speedups(part, name)}."
+        else:
+            wrong = passed.count(False)
+            yield f"{name} is wrong in {wrong} of {len(passed)} cases, and not timed there."
+
+
 def _speedups(part: RecordPart, name: str) -> str:
-    said = []
+    """Return a clause with the range of a kernel's speed-ups in each direction."""
+    ranges = []
     for direction in part.values("direction", "speedup", kernel=name):
-        own = part.select("speedup", kernel=name, direction=direction)
-        ends = distinct(quantity(pick(own)) for pick in (frames.smallest, frames.largest))
-        said.append(f"{' to '.join(ends)} {direction}")
-    return f", and runs at {' and '.join(said)} its speed" if said else ""
+        speedups = part.select("speedup", kernel=name, direction=direction)
+        ends = distinct([quantity(frames.smallest(speedups)), quantity(frames.largest(speedups))])
+        ranges.append(f"{' to '.join(ends)} {direction}")
+    return f", and runs at {' and '.join(ranges)} its speed" if ranges else ""
 
 
 def _size(labels: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in labels.items() if name not in _OURS}
+    return {name: value for name, value in labels.items() if name not in _OUR_LABELS}
 
 
-def _figures(part: RecordPart, case: dict[str, str]) -> Iterator[Item]:
-    times = part.rows("time", **case)
+def _figures(part: RecordPart, dtype: str, direction: str) -> Iterator[Item]:
+    """Yield a plot of each metric over the sizes. Its caption gives the values at the last size."""
+    times = part.rows("time", dtype=dtype, direction=direction)
     sizes = [_size(row["labels"]) for row in times]
     varied = [key for key in sizes[0] if len({size.get(key) for size in sizes}) > 1]
-    where = f"{case['direction']} in {case['dtype']}"
-    last = [row for row in times if _size(row["labels"]) == sizes[-1]]
-    at = f"At {formatting.label_text(sizes[-1])}" if sizes[-1] else "Here"
-    for metric, axis, note in (
-        ("time", "Time", ""),
-        ("percent_of_roofline", "Share of the roofline", f" {_CACHE}"),
-        ("peak_memory", "Peak memory", ""),
-    ):
-        rows = part.rows(metric, **case)
-        if not rows or (metric == "peak_memory" and case["direction"] != _last_direction(part)):
+    last_size = sizes[-1]
+    last_labels = [row["labels"] for row in times if _size(row["labels"]) == last_size]
+    opening = f"At {formatting.label_text(last_size)}" if last_size else "Here"
+    case = f"{direction} in {dtype}"
+
+    for metric, axis in _AXES.items():
+        rows = part.rows(metric, dtype=dtype, direction=direction)
+        if not rows or (metric == "peak_memory" and direction != _last_direction(part)):
             continue
-        final = [row for row in rows if row["labels"] in [each["labels"] for each in last]]
-        values = ", ".join(f"{row['labels']['kernel']} {quantity(row)}" for row in final)
-        caption = f"{at}: {values}.{note if any(row['value'] > 100 for row in rows) else ''}"
-        yield _plot(f"{metric} {where}", caption, rows, varied, axis, f"{axis}, {where}")
+        at_last_size = [row for row in rows if row["labels"] in last_labels]
+        values = ", ".join(f"{row['labels']['kernel']} {quantity(row)}" for row in at_last_size)
+        caption = f"{opening}: {values}."
+        if metric == "percent_of_roofline" and any(row["value"] > 100 for row in rows):
+            caption += " Over 100% means that the data stayed in a cache."
+        yield _plot(f"{metric} {case}", caption, rows, varied, axis, title=f"{axis}, {case}")
 
 
 def _last_direction(part: RecordPart) -> str:
-    """The backward's peak includes the forward's."""
-    return str(max(part.values("direction", "time"), key=lambda name: name == "backward"))
+    """Return the direction whose memory is drawn. The backward's peak includes the forward's."""
+    return "backward" if "backward" in part.values("direction", "time") else "forward"
 
 
 def _plot(
     name: str, caption: str, rows: list[Row], varied: list[str], axis: str, title: str
 ) -> Item:
+    """Draw lines if the sizes vary in one number, and otherwise bars."""
+
     def kernel(labels: dict[str, Any]) -> str:
         return str(labels["kernel"])
 

@@ -22,42 +22,48 @@ HIDDEN_TABLES = ("Recommendation",)
 
 
 def view(part: RecordPart) -> Iterator[Item]:
-    advice = {
-        row["model"]: _advice(part, row["model"], row["setting"], busy=row.get("busy", False))
-        for row in part.table("Recommendation")
-    }
+    yield from _tuning(part)
+    for model in part.values("model", "largest_batch"):
+        yield from _batch_sizes(part, model)
+    yield from _alignment(part)
+    yield _device_table(part)
+
+
+def _tuning(part: RecordPart) -> Iterator[Item]:
+    recommendations = part.table("Recommendation")
+    advice = {line["model"]: _advice(part, line) for line in recommendations}
     if advice:
         yield " ".join(advice.values())
-    for row in part.table("Recommendation"):
-        if row["paste"]:
-            yield Code(f"Lines to paste for {row['model']}", row["paste"])
-        if ratios := part.rows("time_ratio", model=row["model"]):
-            caption = f"{advice[row['model']]} The dashed line is the defaults' time."
+
+    for line in recommendations:
+        model = line["model"]
+        if line["paste"]:
+            yield Code(f"Lines to paste for {model}", line["paste"])
+        ratios = part.rows("time_ratio", model=model)
+        if ratios:
             yield plots.bars(
-                f"tuning-{row['model']}",
-                caption,
+                f"tuning-{model}",
+                f"{advice[model]} The dashed line is the defaults' time.",
                 ratios,
                 _setting_name,
                 "Time relative to the defaults",
-                colour=lambda r: r["part"],
+                colour=lambda labels: labels["part"],
                 title="Step time under each setting",
                 baseline=1,
             )
     for compiling in part.rows("compile_time"):
         yield f"Compiling {compiling['labels']['model']} took {quantity(compiling)}."
-    yield from _batches(part)
-    yield from _alignment(part)
-    facts = part.environment.get("hardware", {}).items()
-    body = [
-        [
-            headers.phrase(k).removesuffix(" bytes"),
-            formatting.amount(v, "B")
-            if k == "memory_bytes" and v
-            else formatting.plain(v) or "none",
-        ]
-        for k, v in facts
-    ]
-    yield Table("The device", ["Property", "Value"], body, 2, shown=True)
+
+
+def _device_table(part: RecordPart) -> Table:
+    body = []
+    for name, value in part.environment.get("hardware", {}).items():
+        if name == "memory_bytes" and value:
+            text = formatting.amount(value, "B")
+        else:
+            text = formatting.plain(value) or "none"
+        body.append([headers.phrase(name).removesuffix(" bytes"), text])
+    return Table("The device", ["Property", "Value"], body, 2, shown=True)
 
 
 def _setting_name(labels: dict[str, Any]) -> str:
@@ -65,44 +71,40 @@ def _setting_name(labels: dict[str, Any]) -> str:
     return f"{name} (again)" if labels["part"] == "confirmation" else name
 
 
-def _advice(part: RecordPart, model: str, setting: str, *, busy: bool) -> str:
-    if busy:
+def _advice(part: RecordPart, recommendation: dict[str, Any]) -> str:
+    model = recommendation["model"]
+    setting = recommendation["setting"]
+    if recommendation.get("busy"):
         return f"For {model}, no setting is recommended, since the machine was busy."
-    if gain := part.one("time_ratio", model=model, part="confirmation", variant=setting):
+    gain = part.one("time_ratio", model=model, part="confirmation", variant=setting)
+    if gain:
         return f"For {model}, {setting} takes {quantity(gain)} the time."
     return f"For {model}, nothing clearly helps: keep the defaults."
 
 
-def _batches(part: RecordPart) -> Iterator[Item]:
-    for model in part.values("model", "largest_batch"):
-        largest, budget, best = (
-            part.one(m, model=model) for m in ("largest_batch", "memory_budget", "best_batch")
-        )
-        assert largest and budget
-        limit = "the search's limit" if largest["labels"]["limit"] == "max_batch" else "the largest"
-        said = (
-            f"A batch of {largest['value']:,.0f} is {limit} for {model} within {quantity(budget)}"
-        )
-        if (
-            best
-            and not doubt(best)
-            and (rate := part.one("throughput", model=model, batch=best["value"]))
-        ):
-            said += (
+def _batch_sizes(part: RecordPart, model: str) -> Iterator[Item]:
+    largest = part.one("largest_batch", model=model)
+    budget = part.one("memory_budget", model=model)
+    assert largest and budget
+    limit = "the search's limit" if largest["labels"]["limit"] == "max_batch" else "the largest"
+    text = f"A batch of {largest['value']:,.0f} is {limit} for {model} within {quantity(budget)}"
+
+    best = part.one("best_batch", model=model)
+    if best and not doubt(best):
+        rate = part.one("throughput", model=model, batch=best["value"])
+        if rate:
+            text += (
                 f", and {best['value']:,.0f} is the smallest within 3% of the best throughput,"
                 f" {quantity(rate)}"
             )
-        yield said + "."
-        if rates := part.rows("throughput", model=model):
-            yield plots.lines(
-                f"batch-{model}",
-                said + ".",
-                rates,
-                "batch",
-                lambda _: "",
-                "Throughput",
-                x_axis="Batch size",
-            )
+    text += "."
+    yield text
+
+    rates = part.rows("throughput", model=model)
+    if rates:
+        yield plots.lines(
+            f"batch-{model}", text, rates, "batch", lambda _: "", "Throughput", x_axis="Batch size"
+        )
 
 
 def _worst_width(rates: list[Row]) -> str:
@@ -114,30 +116,37 @@ def _worst_width(rates: list[Row]) -> str:
         return "No unaligned width is clearly slower than a multiple of 64."
     worst = min(slower, key=lambda row: row["value"])
     rate = f"{quantity(worst)} the rate of a multiple of 64"
-    if tied := ranking.ties(worst, rates):
+    tied = ranking.ties(worst, rates)
+    if tied:
         others = ranking.not_apart_from([width(row) for row in tied])
         return f"A width of {width(worst)} runs at {rate}. {others}"
     return f"The worst unaligned width is {width(worst)}, at {rate}."
 
 
+def _width_name(labels: dict[str, Any]) -> str:
+    multiple = "odd" if labels["multiple_of"] == 1 else f"{labels['multiple_of']}n"
+    return f"{labels['dtype']}, {labels['width']} ({multiple})"
+
+
 def _alignment(part: RecordPart) -> Iterator[Item]:
-    if rates := part.rows("rate_over_aligned"):
-        yield (said := _worst_width(rates))
+    rates = part.rows("rate_over_aligned")
+    if rates:
+        headline = _worst_width(rates)
+        yield headline
         plot = plots.bars(
             "alignment",
-            said,
+            headline,
             rates,
-            lambda r: (
-                f"{r['dtype']}, {r['width']}"
-                f" ({'odd' if r['multiple_of'] == 1 else str(r['multiple_of']) + 'n'})"
-            ),
+            _width_name,
             "Rate relative to aligned",
-            colour=lambda r: r["dtype"],
+            colour=lambda labels: labels["dtype"],
             title="Matmul rate at unaligned widths",
             baseline=1,
         )
         yield replace(plot, names_subject=True)
-    if padded := part.one("time_ratio", part="padding"):
+
+    padded = part.one("time_ratio", part="padding")
+    if padded:
         labels = padded["labels"]
         yield (
             f"An MLP with {labels['baseline']}, {labels['variant']}, keeps its outputs and takes"

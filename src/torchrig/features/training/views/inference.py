@@ -14,15 +14,24 @@ IDENTIFIED_BY = ("time_p99", "time_to_first_token")
 
 
 def view(part: RecordPart) -> Iterator[Item]:
-    if not (times := part.rows("time")):
+    times = part.rows("time")
+    if not times:
         return
     at_smallest_batch = [part.rows("time", model=name)[0] for name in part.values("model", "time")]
-    yield (headline := " ".join(_latency(part, row) for row in at_smallest_batch))
-    if sized := [row for row in times if "batch" in row["labels"]]:
+    headline = " ".join(_latency(part, row) for row in at_smallest_batch)
+    yield headline
+
+    sized = [row for row in times if "batch" in row["labels"]]
+    if sized:
         yield _by_batch("latency", headline, sized, "Median latency")
     rows = times + part.rows("time_p99") + part.rows("throughput")
     yield row_tables.pivot("Latency: its median and its 99th percentile", rows, shown=True)
-    if (decoding := part.select("tokens_per_s")).empty:
+    yield from _decoding(part)
+
+
+def _decoding(part: RecordPart) -> Iterator[Item]:
+    decoding = part.select("tokens_per_s")
+    if decoding.empty:
         return
     smallest = decoding["batch"].min()
     for rate in part.rows("tokens_per_s", batch=smallest):
@@ -34,6 +43,7 @@ def view(part: RecordPart) -> Iterator[Item]:
             f" {labels['model']} gives its first token in {quantity(first)}, and then"
             f" {quantity(rate)}."
         )
+
     best = frames.largest(decoding)
     caption = (
         f"Greedy decoding with a cache, over the whole batch. {best['labels']['model']} reaches"
@@ -46,12 +56,13 @@ def _latency(part: RecordPart, median: Row) -> str:
     labels = median["labels"]
     batch = f"At batch {labels['batch']}" if "batch" in labels else "On its own batch"
     text = f"{batch}, {labels['model']} answers in {quantity(median)}"
-    if tail := part.one("time_p99", **labels):
+    tail = part.one("time_p99", **labels)
+    if tail:
         text += f", and in {quantity(tail)} at the 99th percentile"
     return text + "."
 
 
 def _by_batch(name: str, caption: str, rows: list[Row], axis: str) -> Plot:
     return plots.lines(
-        name, caption, rows, "batch", lambda r: r["model"], axis, x_axis="Batch size"
+        name, caption, rows, "batch", lambda labels: labels["model"], axis, x_axis="Batch size"
     )

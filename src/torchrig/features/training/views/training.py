@@ -19,16 +19,15 @@ IDENTIFIED_BY = ("the loss is finite", "gradients as in the plain step")
 
 
 def view(part: RecordPart) -> Iterator[Item]:
-    if not (times := part.rows("time")):
+    if not part.rows("time"):
         return
-    # Steps are compared by a rate that all of them have, and else by their times.
-    shared = (m for m in ("tokens_per_s", "throughput") if len(part.rows(m)) == len(times))
-    metric = next(shared, "time")
-    yield (headline := _headline(part, metric))
+    metric = _speed_metric(part)
+    headline = _headline(part, metric)
+    yield headline
     yield from _highest_mfu(part, metric)
-    yield from _flops(part)
-    ratios = part.rows("time_ratio")
-    yield from (_ratio_sentence(part, ratio) for ratio in ratios)
+    yield from _flop_sentences(part)
+    for ratio in part.rows("time_ratio"):
+        yield _ratio_sentence(part, ratio)
     for compiling in part.rows("compile_time"):
         error = part.one("relative_error", **compiling["labels"], tensors="gradients")
         effect = f", and changes the gradients by {quantity(error)}" if error else ""
@@ -36,33 +35,55 @@ def view(part: RecordPart) -> Iterator[Item]:
     for peak in part.rows("peak"):
         dtype = f" for {peak['labels']['dtype']}" if "dtype" in peak["labels"] else ""
         yield f"MFU is a share of {quantity(peak)}{dtype} ({peak['labels']['source']})."
+
     axis = "Time of a step" if metric == "time" else "Training throughput"
     yield _bars("speed", headline, part.rows(metric), axis)
-    if memory := part.rows("peak_memory"):
+    memory = part.rows("peak_memory")
+    if memory:
         yield _bars("memory", _least_memory(memory), memory, "Peak memory of a step")
-    rates = part.rows(metric)
-    if metric == "time":
-        rates = part.rows("tokens_per_s") + part.rows("throughput")
-    shown = [*times, *rates, *part.rows("mfu"), *memory]
-    yield row_tables.pivot("One training step", shown, shown=True)
-    if executed := part.rows("executed_flops_per_step"):
+    yield from _tables(part, metric)
+
+
+def _speed_metric(part: RecordPart) -> str:
+    """Return the metric that steps are compared by: a rate that all of them have, or else time."""
+    for metric in ("tokens_per_s", "throughput"):
+        if len(part.rows(metric)) == len(part.rows("time")):
+            return metric
+    return "time"
+
+
+def _tables(part: RecordPart, speed_metric: str) -> Iterator[Item]:
+    rate_metrics = ["tokens_per_s", "throughput"] if speed_metric == "time" else [speed_metric]
+    rows = []
+    for metric in ("time", *rate_metrics, "mfu", "peak_memory"):
+        rows += part.rows(metric)
+    yield row_tables.pivot("One training step", rows, shown=True)
+
+    executed = part.rows("executed_flops_per_step")
+    if executed:
         title = "FLOPs of a step: the model's own, which MFU counts, and with recomputation"
         yield row_tables.pivot(title, part.rows("flops_per_step") + executed, shown=True)
 
 
 def _fastest(part: RecordPart, metric: str) -> Row:
-    return (frames.smallest if metric == "time" else frames.largest)(part.select(metric))
+    speeds = part.select(metric)
+    return frames.smallest(speeds) if metric == "time" else frames.largest(speeds)
 
 
 def _headline(part: RecordPart, metric: str) -> str:
-    rows, best = part.rows(metric), _fastest(part, metric)
-    name, speed = _name(best["labels"]), quantity(best)
+    rows = part.rows(metric)
+    best = _fastest(part, metric)
+    name = _name(best["labels"])
+    speed = quantity(best)
     if metric == "time":
         speed = f"a step in {speed}"
-    if mfu := part.one("mfu", **best["labels"]):
+    mfu = part.one("mfu", **best["labels"])
+    if mfu:
         speed += f", at an MFU of {quantity(mfu)}"
+
     text = f"{name} trains {speed}."
-    if tied := ranking.ties(best, rows, partial(_are_apart, part)):
+    tied = ranking.ties(best, rows, partial(_are_apart, part))
+    if tied:
         text += " " + ranking.not_apart_from([_name(row["labels"]) for row in tied])
     elif len(rows) > 1:
         lead = "has the shortest step" if metric == "time" else "trains fastest"
@@ -71,14 +92,16 @@ def _headline(part: RecordPart, metric: str) -> str:
 
 
 def _undercount_note(mfu: Row | None) -> str:
-    warning = mfu and doubt(mfu, (UNDERCOUNTED,))
+    warning = doubt(mfu, (UNDERCOUNTED,)) if mfu else None
     return f" That MFU is {warning}." if warning else ""
 
 
 def _are_apart(part: RecordPart, best: Row, other: Row) -> bool:
-    """Two steps of equal work are judged by their paired ratio, if the record has it."""
-    work = [_work(part, row) for row in (best, other)]
-    if math.isclose(*work, rel_tol=stats.SAME_WITHIN):
+    """Whether `best` is clearly ahead of `other`.
+
+    Two steps of equal work are judged by their paired ratio, if the record has it.
+    """
+    if math.isclose(_work(part, best), _work(part, other), rel_tol=stats.SAME_WITHIN):
         for row, baseline, verdict in ((best, other, "faster"), (other, best, "slower")):
             ratio = part.one("time_ratio", **row["labels"])
             if ratio and _baseline_of(ratio) == _step_of(baseline):
@@ -87,7 +110,7 @@ def _are_apart(part: RecordPart, best: Row, other: Row) -> bool:
 
 
 def _work(part: RecordPart, row: Row) -> float:
-    """Returns what one step does, in the unit of the rate `row`. For a time, that is one step."""
+    """Return what one step does, in the unit of the rate `row`. For a time, that is one step."""
     time = part.one("time", **row["labels"])
     return 1.0 if time is None or row["metric"] == "time" else float(row["value"] * time["value"])
 
@@ -98,10 +121,13 @@ def _step_of(row: Row) -> tuple[str, str]:
 
 def _baseline_of(ratio: Row) -> tuple[str, str]:
     model, variant = _step_of(ratio)
-    return ratio["labels"]["baseline"] if variant == "plain" else model, "plain"
+    if variant == "plain":  # it is set against another model
+        return ratio["labels"]["baseline"], "plain"
+    return model, "plain"
 
 
 def _highest_mfu(part: RecordPart, metric: str) -> Iterator[str]:
+    """Name the step with the highest MFU, if that is clearly another one than the fastest."""
     rows = part.rows("mfu")
     if not rows or any(doubt(row, (UNDERCOUNTED,)) for row in rows):
         return
@@ -112,24 +138,27 @@ def _highest_mfu(part: RecordPart, metric: str) -> Iterator[str]:
         yield f"{_name(best['labels'])} has the highest MFU: {quantity(best)}."
 
 
-def _flops(part: RecordPart) -> Iterator[str]:
+def _flop_sentences(part: RecordPart) -> Iterator[str]:
     for mfu in part.rows("mfu", variant="plain"):
-        if warning := doubt(mfu, (UNDERCOUNTED,)):
+        warning = doubt(mfu, (UNDERCOUNTED,))
+        if warning:
             value = quantity(mfu).removesuffix(f" ({UNDERCOUNTED})")
             yield f"The MFU of {_name(mfu['labels'])}, {value}, is {warning}."
     for executed in part.rows("executed_flops_per_step"):
-        own = part.one("flops_per_step", **executed["labels"])
-        if own and executed["value"] > own["value"] > 0:
-            more = percent(executed["value"] / own["value"] - 1)
+        useful = part.one("flops_per_step", **executed["labels"])
+        if useful and executed["value"] > useful["value"] > 0:
+            more = percent(executed["value"] / useful["value"] - 1)
             name = _name(executed["labels"])
             yield f"Recomputation adds {more} to the FLOPs of {name}, which its MFU leaves out."
 
 
 def _least_memory(rows: list[Row]) -> str:
     least = min(rows, key=lambda row: row["value"])
-    name, size = _name(least["labels"]), quantity(least)
-    if tied := ranking.ties(least, rows):
-        return f"{name} needs {size}. {ranking.not_apart_from([_name(r['labels']) for r in tied])}"
+    name = _name(least["labels"])
+    size = quantity(least)
+    tied_names = [_name(row["labels"]) for row in ranking.ties(least, rows)]
+    if tied_names:
+        return f"{name} needs {size}. {ranking.not_apart_from(tied_names)}"
     return f"{name} needs the least, {size}." if len(rows) > 1 else f"{name} needs {size}."
 
 
