@@ -6,6 +6,7 @@ Watching the real imports finds what a reading of the source would miss, such as
 import hashlib
 import importlib.metadata
 import importlib.util
+import inspect
 import os
 import signal
 import site
@@ -195,6 +196,16 @@ def exit_as_error(what: str) -> Iterator[None]:
             f"{what} called sys.exit({stop.code!r}). It gets no command-line arguments, so give "
             "argparse's options defaults, or take them as a function's parameters."
         ) from None
+
+
+def call_with(name: str, function: Callable[..., Any], args: dict[str, Any]) -> Any:
+    """Call a function with a config's keyword arguments. Errors call the function `name`."""
+    try:
+        inspect.signature(function).bind(**args)
+    except TypeError as error:
+        raise RigError(f"{name}: {error}.") from None
+    with exit_as_error(name):
+        return function(**args)
 
 
 def load_function(path: Path, name: str) -> Callable[..., Any]:

@@ -3,29 +3,34 @@
 Shapes alone cannot tell [batch, tokens] from [tokens, batch], nor 8 images from 3 channels. So two
 samples are cut out along each candidate dimension. It is the batch dimension if the model runs on
 them, and replacing the first does not change the second's output.
+
+The same runs count the tokens, which are the indices that the model looks up in its embeddings.
 """
 
 import re
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from torchrig.hardware import devices
 from torchrig.models import batch as batches
-from torchrig.models.batch import Batch, BatchDims, Inputs
+from torchrig.models.batch import Batch, Candidate, Inputs
 from torchrig.models.functional_module import FunctionalModule
 from torchrig.models.pytree import named_tensors
 from torchrig.models.tensor_values import is_strided
 from torchrig.models.workload import Workload, move
 from torchrig.torch_internals.dynamo import without_compiling
 
-_LARGEST_ON_CPU = 2**28  # parameters. The CPU is safer: a bad index on a GPU ends the CUDA context
+# Models with fewer parameters are tried on the CPU first. A bad index on a GPU would end the CUDA
+# context.
+_LARGEST_ON_CPU = 2**28
+# The names of embeddings that look up something other than tokens.
 _NOT_TOKENS = re.compile(r"(^|_)(position(s|al)?|pos|wpe|types?|segments?|relative|bias)($|_)")
 
 
@@ -33,25 +38,36 @@ _NOT_TOKENS = re.compile(r"(^|_)(position(s|al)?|pos|wpe|types?|segments?|relati
 class ProbeDevice:
     """The device for the trial forward passes. The forecast gives one that uses fake tensors."""
 
-    convert: Callable[[Any], Any]  # from a weight, or from all the inputs, to what the run gets
+    convert: Callable[[Any], Any]  # copies a weight, or all the inputs, to this device
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
     has_values: bool = True
 
 
+class Lookup(NamedTuple):
+    """One call of an embedding."""
+
+    name: str
+    embedding: nn.Embedding
+    indices: Tensor
+
+
 @dataclass
 class ForwardRun:
+    """What one forward pass showed about its batch."""
+
     inputs: Inputs
     is_whole: bool = False  # it ran on the whole batch, and not on two samples
     output: Tensor | None = None  # the last tensor that a module returned, unless it was a scalar
-    lookups: list[tuple[str, nn.Embedding, Tensor]] = field(default_factory=list)
-    sequences: list[tuple[int, int]] = field(default_factory=list)  # (batch, length) as modules say
+    lookups: list[Lookup] = field(default_factory=list)
+    # The (batch, length) of each sequence that an RNN or an attention module was given.
+    sequences: list[tuple[int, int]] = field(default_factory=list)
 
     def note(self, name: str, module: nn.Module, first_input: Any) -> None:
         """Keep what one call of a module tells about the batch."""
         if not isinstance(first_input, Tensor):
             return
         if isinstance(module, nn.Embedding):
-            self.lookups.append((name, module, first_input))
+            self.lookups.append(Lookup(name, module, first_input))
         is_sequence_model = isinstance(module, nn.RNNBase | nn.MultiheadAttention)
         if is_sequence_model and is_strided(first_input) and first_input.ndim == 3:
             rows, columns, _ = first_input.shape
@@ -61,231 +77,317 @@ class ForwardRun:
 def with_inferred_batch(
     work: Workload, samples: int | None = None, fake_device: ProbeDevice | None = None
 ) -> Workload:
-    """`work` with its batch described. `samples` is the number that the config states.
+    """Return `work` with its batch described. `samples` is the number that the config states.
 
-    A model with no weights is tried on `fake_device`. If it runs nowhere, shapes decide.
+    A model with no weights is tried on `fake_device`. If the model runs nowhere, shapes decide.
     """
     candidates = batches.candidate_dims(work.all_inputs)
-    candidates = [candidate for candidate in candidates if samples in (None, candidate.samples)]
-    if any(map(_has_targets, candidates)):
-        candidates = list(filter(_has_targets, candidates))
-    tries = (_try(work, candidates, samples, on) for on in _probe_devices(work, fake_device))
-    batch = next(filter(None, tries), None) or _from_shapes(
-        work, candidates, samples, "a trial forward pass was not possible"
-    )
+    if samples is not None:
+        candidates = [candidate for candidate in candidates if candidate.samples == samples]
+    if any(candidate.has_targets for candidate in candidates):
+        candidates = [candidate for candidate in candidates if candidate.has_targets]
+
+    for device in _probe_devices(work, fake_device):
+        batch = _probe_batch(work, candidates, samples, device)
+        if batch is not None:
+            break
+    else:
+        batch = _guess_batch(work, candidates, samples, "a trial forward pass was not possible")
+
     notes = work.batch_description.notes + batch.notes
     return replace(work, described=replace(batch, notes=notes))
 
 
 def with_stated_tokens(work: Workload, tokens_per_sample: float | None) -> Workload:
+    """Return `work` with the config's count of tokens, if there is one, in place of ours."""
     if not tokens_per_sample:
         return work
-    tokens, source = round(tokens_per_sample * work.batch), "as `tokens_per_sample` states"
-    return replace(
-        work, described=replace(work.batch_description, tokens=tokens, token_source=source)
+    batch = replace(
+        work.batch_description,
+        tokens=round(tokens_per_sample * work.batch),
+        token_source="as `tokens_per_sample` states",
     )
+    return replace(work, described=batch)
 
 
 def _probe_devices(work: Workload, fake_device: ProbeDevice | None) -> Iterator[ProbeDevice]:
+    """Yield the devices on which to try the model, the safest first."""
     weights = list(work.module.parameters())
-    if any(map(nn.parameter.is_lazy, weights)):
+    if any(nn.parameter.is_lazy(weight) for weight in weights):
         return
     if any(weight.is_meta for weight in weights):
-        yield from filter(None, [fake_device])
+        if fake_device is not None:
+            yield fake_device
         return
-    has_accelerator = (kind := devices.default_type()) not in ("cpu", "xla")
-    is_small = work.dtype.itemsize > 2 and sum(w.numel() for w in weights) < _LARGEST_ON_CPU
-    if is_small or not has_accelerator:
+
+    device_type = devices.default_type()
+    has_accelerator = device_type not in ("cpu", "xla")
+    is_half_precision = work.dtype.itemsize <= 2
+    is_small = sum(weight.numel() for weight in weights) < _LARGEST_ON_CPU
+    if not has_accelerator or (is_small and not is_half_precision):
         yield ProbeDevice(partial(move, device="cpu", copy=True))
     if has_accelerator:  # also for a model whose kernels have no CPU form
-        yield ProbeDevice(partial(move, device=kind, copy=True))
+        yield ProbeDevice(partial(move, device=device_type, copy=True))
 
 
-def _try(
-    work: Workload, candidates: list[BatchDims], samples: int | None, device: ProbeDevice
+def _probe_batch(
+    work: Workload, candidates: list[Candidate], stated_samples: int | None, device: ProbeDevice
 ) -> Batch | None:
     """Describe the batch from runs on `device`. Return None if the model cannot run there."""
-    independent: list[tuple[BatchDims, ForwardRun]] = []
-    mixing: list[BatchDims] = []
+    confirmed, mixing = _try_candidates(work, candidates, device)
+    chosen = None  # it stays None if two candidates are confirmed, since the batch is ambiguous
+    run = None
+    if len(confirmed) == 1:
+        chosen, run = confirmed[0]
+
+    # The tokens are counted on two samples only if those stand for all the others.
+    if chosen is None or run is None or _may_be_ragged(chosen, run):
+        run = _run_forward(work, work.all_inputs, device)
+        if run is None:
+            return None
+        run.is_whole = True
+
+    if confirmed:
+        batch = _batch_from(work, chosen, stated_samples)
+    elif mixing:
+        batch = _guess_batch(work, mixing, stated_samples, "its samples affect each other")
+    else:
+        batch = _guess_batch(work, candidates, stated_samples, "it does not run on two samples")
+    return _add_tokens(batch, work, run, is_list=chosen is not None and chosen.is_list)
+
+
+def _try_candidates(
+    work: Workload, candidates: list[Candidate], device: ProbeDevice
+) -> tuple[list[tuple[Candidate, ForwardRun]], list[Candidate]]:
+    """Run the model on the first and last sample of each candidate that could still be chosen.
+
+    Return the confirmed candidates with their runs, and the candidates on which the model ran but
+    whose samples affected each other.
+    """
+    confirmed: list[tuple[Candidate, ForwardRun]] = []
+    mixing: list[Candidate] = []
     for candidate in candidates:
-        if independent and not _is_equally_likely(candidate, independent[0][0]):
+        if confirmed and not _is_rival(candidate, best=confirmed[0][0]):
             continue
         if mixing and candidate.unexplained > mixing[0].unexplained:
             continue
-        two = batches.select(work.all_inputs, candidate.dims, sorted({0, candidate.samples - 1}))
-        if not (run := _run(work, two, device)):
+
+        first_and_last = sorted({0, candidate.samples - 1})
+        inputs = batches.select(work.all_inputs, candidate.dims, first_and_last)
+        run = _run_forward(work, inputs, device)
+        if run is None:
             continue
         if candidate.samples == 1 or _keeps_samples_apart(work, candidate, run, device):
-            independent.append((candidate, run))
+            confirmed.append((candidate, run))
         else:
             mixing.append(candidate)
-
-    chosen, run = independent[0] if len(independent) == 1 else (None, None)
-    if chosen is None or run is None or _is_ragged(chosen, run):
-        if not (run := _run(work, work.all_inputs, device)):
-            return None
-        run.is_whole = True
-    if independent:
-        batch = _batch(work, chosen, samples)
-    elif mixing:
-        batch = _from_shapes(work, mixing, samples, "its samples affect each other")
-    else:
-        batch = _from_shapes(work, candidates, samples, "it does not run on two samples")
-    return _with_tokens(batch, work, run, bool(chosen and chosen.is_list))
+    return confirmed, mixing
 
 
-def _from_shapes(
-    work: Workload, candidates: list[BatchDims], stated: int | None, cause: str
+def _guess_batch(
+    work: Workload, candidates: list[Candidate], stated_samples: int | None, cause: str
 ) -> Batch:
-    """The likeliest candidate, which no run has confirmed, with a note that says so."""
-    if stated or not candidates:
-        return _batch(work, next(iter(candidates), None), stated)
+    """Take the likeliest candidate, which no run has confirmed, and add a note that says why."""
+    if not candidates:
+        return Batch(stated_samples)
+    likeliest = candidates[0]
+    if stated_samples:
+        return _batch_from(work, likeliest, stated_samples)
+
+    # One vector may hold one sample's features, and an adjacency matrix belongs to one graph.
     shapes = [batches.sizes_of(tensor) for tensor in work.tensors.values()]
-    size = candidates[0].samples
-    is_one_vector = shapes == [(size,)]
-    has_adjacency = len(shapes) > 1 and (size, size) in shapes
+    is_one_vector = shapes == [(likeliest.samples,)]
+    has_adjacency = len(shapes) > 1 and (likeliest.samples, likeliest.samples) in shapes
     if is_one_vector or has_adjacency:
-        return Batch(None)
-    batch = _batch(work, candidates[0], None)
-    note = f"{cause}, so its batch is taken from the shapes alone: {batch.text}"
-    note += ". If that is wrong, state `samples`"
+        return Batch(samples=None)
+
+    batch = _batch_from(work, likeliest, stated_samples=None)
+    note = (
+        f"{cause}, so its batch is taken from the shapes alone: {batch.text}. If that is wrong, "
+        "state `samples`"
+    )
     return replace(batch, notes=(note,))
 
 
-def _batch(work: Workload, candidate: BatchDims | None, stated: int | None) -> Batch:
-    if candidate is None or (candidate.samples == 1 and not stated and _positions_restart(work)):
-        return Batch(stated)
-    if any(t.ndim for t in named_tensors(work.targets).values()) and not _has_targets(candidate):
-        return Batch(candidate.samples)
+def _batch_from(work: Workload, candidate: Candidate | None, stated_samples: int | None) -> Batch:
+    """Turn a candidate into a description, and leave out whatever would be wrong in it."""
+    if candidate is None:
+        return Batch(stated_samples)
+    if candidate.samples == 1 and not stated_samples and _positions_restart(work):
+        return Batch(stated_samples)  # the one row packs an unknown number of documents
+
+    has_target_tensors = any(target.ndim for target in named_tensors(work.targets).values())
+    if has_target_tensors and not candidate.has_targets:
+        return Batch(candidate.samples)  # the targets cannot be cut, so neither can the batch
     return Batch(candidate.samples, candidate.dims)
 
 
-def _has_targets(candidate: BatchDims) -> bool:
-    return any(map(batches.is_target, candidate.dims))
+def _is_rival(candidate: Candidate, best: Candidate) -> bool:
+    """Say whether `candidate` could make `best` ambiguous.
 
-
-def _is_equally_likely(candidate: BatchDims, best: BatchDims) -> bool:
-    """Whether `candidate` makes `best` ambiguous: a list may hold samples, or several batches."""
+    That happens with a list of tensors, whose items may be samples or may be whole batches.
+    """
     is_as_likely = (candidate.dim, candidate.unexplained) == (best.dim, best.unexplained)
     return is_as_likely and candidate.is_list != best.is_list and candidate.samples != best.samples
 
 
 def _positions_restart(work: Workload) -> bool:
-    """Whether position ids restart, as they do where documents are packed into one row."""
-    tensors = work.tensors.items()
-    return any(
-        "position" in path and int((t == 0).sum()) > 1 for path, t in tensors if not t.is_meta
-    )
+    """Say whether position ids restart, as they do where documents are packed into one row."""
+    for path, tensor in work.tensors.items():
+        if "position" in path and not tensor.is_meta and int((tensor == 0).sum()) > 1:
+            return True
+    return False
 
 
 def _keeps_samples_apart(
-    work: Workload, candidate: BatchDims, run: ForwardRun, device: ProbeDevice
+    work: Workload, candidate: Candidate, run: ForwardRun, device: ProbeDevice
 ) -> bool:
-    """Whether the second sample's output stays as it is when the first sample is replaced."""
+    """Say whether the second sample's output stays the same when the first sample is replaced."""
     if any(length == 2 and batch != 2 for batch, length in run.sequences):
         return False  # an RNN or attention module saw that the sequence was cut, not the batch
     if not device.has_values or run.output is None:
         return True
+
     last = candidate.samples - 1
-    again = _run(work, batches.select(work.all_inputs, candidate.dims, [last, last]), device)
-    if again is None or again.output is None or again.output.shape != run.output.shape:
-        return again is not None
-    same = torch.isclose(run.output, again.output, rtol=1e-4, atol=1e-6, equal_nan=True)
-    halves = [same]
-    for dim, size in enumerate(same.shape):
-        if size % 2 == 0:  # the batch may have been flattened with another dimension, either way
-            along = same.movedim(dim, 0)
-            halves += [along[size // 2 :], along[1::2]]
-    return any(bool(half.all()) for half in halves)
+    last_sample_twice = batches.select(work.all_inputs, candidate.dims, [last, last])
+    second_run = _run_forward(work, last_sample_twice, device)
+    if second_run is None:
+        return False
+    if second_run.output is None or second_run.output.shape != run.output.shape:
+        return True  # the outputs cannot be compared
+    return _agree_on_second_sample(run.output, second_run.output)
 
 
-def _run(work: Workload, inputs: Inputs, device: ProbeDevice) -> ForwardRun | None:
-    """One forward pass in eval mode, which leaves the module as it was. None if it raises."""
-    model, run = FunctionalModule(work.module), ForwardRun(device.convert(inputs))
+def _agree_on_second_sample(output: Tensor, other_output: Tensor) -> bool:
+    """Say whether two outputs agree on any half of their elements that may be the second sample.
 
-    def around(name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        run.note(name, model.modules[name], next(iter((*args, *kwargs.values())), None))
+    The output's batch dimension is unknown, and may have been flattened with another one. So the
+    second sample is the second half, or every other element, along some dimension.
+    """
+    is_close = torch.isclose(output, other_output, rtol=1e-4, atol=1e-6, equal_nan=True)
+    if is_close.all():
+        return True
+    for dim, size in enumerate(is_close.shape):
+        if size % 2 == 0:
+            along_dim = is_close.movedim(dim, 0)
+            if along_dim[size // 2 :].all() or along_dim[1::2].all():
+                return True
+    return False
+
+
+def _run_forward(work: Workload, inputs: Inputs, device: ProbeDevice) -> ForwardRun | None:
+    """Run one forward pass in eval mode, and leave the module as it was. None means it raised."""
+    model = FunctionalModule(work.module)
+    run = ForwardRun(device.convert(inputs))
+
+    def observe_call(name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        first_input = next(iter((*args, *kwargs.values())), None)
+        run.note(name, model.modules[name], first_input)
         output = call(*args, **kwargs)
-        tensors = [t for t in named_tensors(output).values() if is_strided(t) and t.numel() > 1]
-        if tensors := [t for t in tensors if t.is_floating_point()]:
-            run.output = max(reversed(tensors), key=Tensor.numel)
+        activations = [
+            tensor
+            for tensor in named_tensors(output).values()
+            if is_strided(tensor) and tensor.numel() > 1 and tensor.is_floating_point()
+        ]
+        if activations:
+            run.output = max(reversed(activations), key=Tensor.numel)  # the last of the largest
         return output
 
-    with ExitStack() as stack:
-        stack.enter_context(model.with_tensor_copies("", lambda _, t: device.convert(t), False))
-        stack.enter_context(model.intercepted({n: partial(around, n) for n in model.modules}))
-        stack.enter_context(torch.random.fork_rng(devices=[]))
-        stack.enter_context(torch.no_grad())
-        stack.enter_context(warnings.catch_warnings())
+    with (
+        model.with_tensor_copies("", lambda _, tensor: device.convert(tensor), lazily=False),
+        model.intercepted({name: partial(observe_call, name) for name in model.modules}),
+        torch.random.fork_rng(devices=[]),
+        torch.no_grad(),
+        warnings.catch_warnings(),
+    ):
         warnings.simplefilter("ignore")  # they are about this trial, and not the user's run
-        stack.enter_context(without_compiling())  # a compiled model would recompile for this size
         torch.default_generator.manual_seed(0)
-        try:
-            with device.context():
-                work.module.eval()(*run.inputs[0], **run.inputs[1])
-        except Exception:  # a wrong candidate fails in whatever way the model's code does
-            return None
+        args, kwargs, _ = run.inputs
+        with without_compiling():  # a compiled model would recompile for this size
+            try:
+                with device.context():
+                    work.module.eval()(*args, **kwargs)
+            except Exception:  # a wrong candidate fails in whatever way the model's code does
+                return None
     return run
 
 
-def _is_ragged(candidate: BatchDims, run: ForwardRun) -> bool:
-    """Whether samples may differ in length, so that tokens must be counted on the whole batch."""
-    flat = any(
-        indices.ndim < 2 or not is_strided(indices) for _, _, indices in token_lookups(run, 2)
-    )
-    return flat or (candidate.is_list and bool(run.lookups))
+def _may_be_ragged(candidate: Candidate, run: ForwardRun) -> bool:
+    """Say whether the samples may have different numbers of tokens."""
+    if candidate.is_list and run.lookups:
+        return True
+    lookups = token_lookups(run, samples=2)
+    return any(lookup.indices.ndim < 2 or not is_strided(lookup.indices) for lookup in lookups)
 
 
-def _with_tokens(batch: Batch, work: Workload, run: ForwardRun, is_list: bool) -> Batch:
+def _add_tokens(batch: Batch, work: Workload, run: ForwardRun, *, is_list: bool) -> Batch:
+    """Return `batch` with the tokens that `run` looked up, scaled to all of the samples."""
     if batches.is_graph(work.all_inputs):
         return batch
-    samples_run = batch.samples if run.is_whole else min(2, batch.samples or 2)
-    if not (lookups := token_lookups(run, None if is_list else samples_run)):
+    samples_in_run = batch.samples if run.is_whole else min(2, batch.samples or 2)
+    lookups = token_lookups(run, samples=None if is_list else samples_in_run)
+    if not lookups:
         return batch
-    tokens = sum(indices.numel() for _, _, indices in lookups)
-    names = dict.fromkeys(name for name, _, _ in lookups)
-    given = named_tensors(run.inputs[0], "input") | named_tensors(run.inputs[1], "input")
-    token_paths = [path for path, tensor in given.items() if _is_same(tensor, lookups[0][2])]
+
+    tokens = sum(lookup.indices.numel() for lookup in lookups)
+    if batch.samples and samples_in_run:
+        tokens = tokens * batch.samples // samples_in_run
+
+    args, kwargs, _ = run.inputs
+    inputs = named_tensors(args, "input") | named_tensors(kwargs, "input")
+    token_paths = [path for path in inputs if _is_same_memory(inputs[path], lookups[0].indices)]
+    embedding_names = dict.fromkeys(lookup.name for lookup in lookups)
     return replace(
         batch,
-        tokens=tokens * batch.samples // samples_run if batch.samples and samples_run else tokens,
-        token_source=f"looked up by {', '.join(names)}",
-        token_input=next(iter(token_paths), None),
+        tokens=tokens,
+        token_source=f"looked up by {', '.join(embedding_names)}",
+        token_input=token_paths[0] if token_paths else None,
     )
 
 
-def token_lookups(run: ForwardRun, samples: int | None) -> list[tuple[str, nn.Embedding, Tensor]]:
-    """The lookups of tokens. One index for each sample is a categorical feature or a label."""
-    found: list[tuple[str, nn.Embedding, Tensor]] = []
-    for name, embedding, indices in run.lookups:
-        if _NOT_TOKENS.search(name.rpartition(".")[2]) or embedding.num_embeddings <= 2:
-            continue
-        if is_strided(indices) and (
-            indices.numel() in (1, samples) or _is_positions_or_columns(indices)
-        ):
-            continue
-        if not any(_is_same(indices, earlier) for _, _, earlier in found):
-            found.append((name, embedding, indices))
-    return found
+def token_lookups(run: ForwardRun, samples: int | None) -> list[Lookup]:
+    """Return the lookups whose indices are tokens. Indices that two embeddings share count once."""
+    lookups: list[Lookup] = []
+    for lookup in run.lookups:
+        is_repeat = any(_is_same_memory(lookup.indices, earlier.indices) for earlier in lookups)
+        if not is_repeat and _looks_up_tokens(lookup, samples):
+            lookups.append(lookup)
+    return lookups
 
 
-def _is_positions_or_columns(indices: Tensor) -> bool:
-    """Whether they are positions, or categorical features whose ids are offset by column."""
+def _looks_up_tokens(lookup: Lookup, samples: int | None) -> bool:
+    attribute_name = lookup.name.rpartition(".")[2]
+    if _NOT_TOKENS.search(attribute_name) or lookup.embedding.num_embeddings <= 2:
+        return False
+    if not is_strided(lookup.indices):
+        return True
+    if lookup.indices.numel() in (1, samples):
+        return False  # one index for each sample is a categorical feature or a label
+    return not _are_positions_or_columns(lookup.indices)
+
+
+def _are_positions_or_columns(indices: Tensor) -> bool:
+    """Say whether `indices` are positions, or the columns of a table of categorical features.
+
+    Positions mostly count up by one. A table gives each column a range of ids of its own.
+    """
     if type(indices) is not Tensor:  # a fake tensor has no values
         return False
     rows = indices.reshape(-1, indices.shape[-1])
-    if bool((rows == rows[:, :1]).all()):  # the sequence comes first
+    if (rows == rows[:, :1]).all():  # each row is constant, so the sequence comes first
         rows = rows.T
-    if rows.shape[1] < 2:
+    row_count, length = rows.shape
+    if length < 2:
         return False
-    has_own_ranges = len(rows) > 1 and bool((rows.amin(0)[1:] > rows.amax(0)[:-1]).all())
-    counts_up = (
-        float((rows.diff() == 1).float().mean()) > 0.6 and int(rows.max()) < rows.shape[1] + 2
-    )
-    return has_own_ranges or counts_up
+
+    if row_count > 1 and (rows.amin(0)[1:] > rows.amax(0)[:-1]).all():
+        return True  # each column's ids lie above all those of the column before
+    share_counting_up = float((rows.diff() == 1).float().mean())
+    return share_counting_up > 0.6 and int(rows.max()) < length + 2
 
 
-def _is_same(one: Tensor, other: Tensor) -> bool:
+def _is_same_memory(one: Tensor, other: Tensor) -> bool:
+    """Say whether two tensors hold the same elements, as a tensor and a reshaped view of it do."""
     if not (is_strided(one) and is_strided(other)):
         return one is other
     return bool(

@@ -1,4 +1,4 @@
-"""A model's repeated blocks: the units of sharding and of activation checkpointing."""
+"""Finds a model's repeated blocks, which are the units of sharding and of checkpointing."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -12,14 +12,19 @@ from torchrig.models.workload import Workload
 
 
 def blocks_of(work: Workload) -> list[nn.Module]:
+    """Find the blocks from a trial forward pass, which shows how often each module is called."""
     if work.smaller:
-        kinds = set(map(type, blocks_of(work.smaller)))
-        once = Counter(part for part in work.module.modules() if type(part) in kinds)
-        return repeated_blocks(work.module, once)
+        # A large model cannot run yet, so its blocks are the modules of the smaller one's classes.
+        block_types = {type(block) for block in blocks_of(work.smaller)}
+        assumed_calls = Counter(m for m in work.module.modules() if type(m) in block_types)
+        return repeated_blocks(work.module, assumed_calls)
+
     calls = Counter[nn.Module]()
-    hooks = [
-        m.register_forward_hook(lambda m, *_: calls.update([m])) for m in work.module.modules()
-    ]
+
+    def count_call(module: nn.Module, *_: object) -> None:
+        calls[module] += 1
+
+    hooks = [module.register_forward_hook(count_call) for module in work.module.modules()]
     with torch.no_grad():
         work.few_samples().forward()
     for hook in hooks:
@@ -30,23 +35,30 @@ def blocks_of(work: Workload) -> list[nn.Module]:
 def repeated_blocks(
     root: nn.Module, calls: Counter[nn.Module], *, frozen_too: bool = False
 ) -> list[nn.Module]:
-    """The outermost members of containers that run once and have trained weights of their own."""
-    owners = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
+    """Return the outermost members of a Sequential or a ModuleList that qualify as blocks.
 
-    def inside(module: nn.Module) -> Iterable[nn.Module]:
-        for child in module.children():
-            own = list(child.parameters())
-            has_weights = any(frozen_too or p.requires_grad for p in own)
-            fits = has_weights and all(owners[id(p)] == 1 for p in own)
-            listed = isinstance(module, nn.Sequential | nn.ModuleList)
-            # A lone layer's output is often changed in place, which would lose FSDP's hook on it.
-            whole = any(child.children()) and calls[child] == 1
-            if listed and fits and whole:
+    A block runs once in a forward pass, has submodules, and has trained weights that it shares with
+    no other module. With `frozen_too`, its weights need not be trained.
+    """
+    owner_counts = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
+
+    def is_block(module: nn.Module) -> bool:
+        weights = list(module.parameters())
+        has_weights = any(frozen_too or weight.requires_grad for weight in weights)
+        has_tied_weights = any(owner_counts[id(weight)] > 1 for weight in weights)
+        # A lone layer's output is often changed in place, which would lose FSDP's hook on it.
+        has_submodules = any(module.children())
+        return has_weights and not has_tied_weights and has_submodules and calls[module] == 1
+
+    def blocks_within(parent: nn.Module) -> Iterable[nn.Module]:
+        is_container = isinstance(parent, nn.Sequential | nn.ModuleList)
+        for child in parent.children():
+            if is_container and is_block(child):
                 yield child
             else:
-                yield from inside(child)
+                yield from blocks_within(child)
 
-    return list(inside(root))
+    return list(blocks_within(root))
 
 
 def checkpoint_blocks(work: Workload) -> None:

@@ -1,4 +1,10 @@
-"""Counts a call's floating-point operations from the shapes of the operators that it runs."""
+"""Counts a call's floating-point operations from the shapes of the operators that it runs.
+
+The call runs under a dispatch mode that sees every operator, forward and backward.
+operator_flops.py gives each operator's FLOPs, and recomputation.py decides whether they are the
+model's own or are recomputation. A kernel that torch does not dispatch states its FLOPs with
+`add_flops`.
+"""
 
 import math
 from collections import Counter
@@ -22,7 +28,7 @@ Listener = Callable[[str, Sequence[torch.Tensor], int, bool], None]
 
 @dataclass
 class FlopCount:
-    model: int = 0  # the model's own, which MFU counts
+    model: int = 0  # the FLOPs without recomputation, which MFU counts
     recomputed: Counter[str] = field(default_factory=Counter)  # by operator
     # What may have computed without being counted, under the names that the profiler gives it.
     operators_without_rule: set[str] = field(default_factory=set)
@@ -39,33 +45,34 @@ def count_flops(call: Callable[[], object]) -> int:
 
 
 def count(call: Callable[[], object]) -> FlopCount:
+    """Count the FLOPs in `call`, with torch's fused RNNs and encoder layers turned off."""
     with _unfused():
         return count_as_run(call)
 
 
 def count_as_run(call: Callable[[], object]) -> FlopCount:
     """Count with torch's fused RNNs and encoder layers left on, as a profile of `call` has them."""
-    with _counting_as_run() as found:
+    with _counting_as_run() as flop_count:
         call()
-    return found
+    return flop_count
 
 
 @contextmanager
 def counting(listener: Listener) -> Iterator[FlopCount]:
-    """`count` for work that is no single call. The count is whole once the context has ended."""
-    with _unfused(), _counting_as_run(listener) as found:
-        yield found
+    """Count the FLOPs within this context. The count is complete once the context has ended."""
+    with _unfused(), _counting_as_run(listener) as flop_count:
+        yield flop_count
 
 
 @contextmanager
 def _counting_as_run(listener: Listener | None = None) -> Iterator[FlopCount]:
     counter = _FlopCounter(listener)
-    _counters.append(counter)
+    _running_counters.append(counter)
     try:
         with counter.tracker.watching(), counter:
-            yield counter.found
+            yield counter.flop_count
     finally:
-        _counters.remove(counter)
+        _running_counters.remove(counter)
     counter.finish()
 
 
@@ -75,42 +82,52 @@ def add_flops(flops: float) -> None:
     Call it beside the kernel: in the body of a custom operator, or in both the forward and the
     backward of an autograd.Function. It does nothing unless torchrig is counting.
     """
-    if not _counters:
+    if not _running_counters:
         return
     if isinstance(flops, torch.Tensor):
         flops = flops.item()
     if not (isinstance(flops, Real) and 0 <= flops < math.inf):
         raise ValueError(f"add_flops needs a number of at least 0, not {flops!r:.60}")
-    for counter in _counters:
+    for counter in _running_counters:
         counter.add_stated(round(flops))
 
 
 class _FlopCounter(dispatch.OperatorMode):
-    eager = sees_all = True
+    eager = True
+    sees_all = True
 
     def __init__(self, listener: Listener | None) -> None:
-        self.found, self.tracker, self._listener = FlopCount(), RecomputationTracker(), listener
-        self._statements = 0  # calls of add_flops
-        self._stated_forward: set[int] = set()  # the autograd nodes in which those were made
+        self.flop_count = FlopCount()
+        self.tracker = RecomputationTracker()
+        self._listener = listener
+        self._add_flops_calls = 0
+        # The autograd nodes whose forward, or whose backward, has called add_flops.
+        self._stated_forward: set[int] = set()
         self._stated_backward: set[int | None] = set()
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if (result := self._run_in_parts(func, args, kwargs)) is not NotImplemented:
+        result = self._run_in_parts(func, args, kwargs)
+        if result is not NotImplemented:
             return result
-        name, statements = dispatch.full_name(func), self._statements
+
+        add_flops_calls_before = self._add_flops_calls
         call = OperatorCall(func, args, kwargs, func(*args, **kwargs))
-        counted = operator_flops.of_call(call)
+        has_stated_flops = self._add_flops_calls > add_flops_calls_before
+
+        name = dispatch.full_name(func)
+        counted = operator_flops.count_call(call)
         flops, gemms = counted or (0, [])
         is_recomputed = self.tracker.is_recomputed(call, flops, gemms)
         self._add(name, call.inputs, flops, is_recomputed=is_recomputed)
+
+        is_counted = counted is not None or has_stated_flops
         is_pointwise = torch.Tag.pointwise in getattr(func, "tags", ())
-        is_counted = counted is not None or self._statements > statements
         if not is_counted and not is_pointwise and flop_rules.may_compute(name):
-            self.found.operators_without_rule.add(name)
+            self.flop_count.operators_without_rule.add(name)
         return call.result
 
     def add_stated(self, flops: int) -> None:
-        self._statements += 1
+        self._add_flops_calls += 1
         is_recomputed = self.tracker.is_forward_running_again()
         self._add("add_flops", [], flops, is_recomputed=is_recomputed)
         if is_recomputed or not self.tracker.in_backward:
@@ -119,13 +136,14 @@ class _FlopCounter(dispatch.OperatorMode):
             self._stated_backward.add(autograd.running_node())
 
     def finish(self) -> None:
+        """List the autograd.Functions whose forward or backward never called `add_flops`."""
         for node, name in self.tracker.functions.items():
             if name == "CheckpointFunctionBackward":  # torch's own, which only calls the model
                 continue
             if node not in self._stated_forward:
-                self.found.functions_without_count.add(name.removesuffix("Backward"))
+                self.flop_count.functions_without_count.add(name.removesuffix("Backward"))
             if node not in self._stated_backward:
-                self.found.functions_without_count.add(name)
+                self.flop_count.functions_without_count.add(name)
 
     def _add(
         self, operator: str, inputs: Sequence[torch.Tensor], flops: int, *, is_recomputed: bool
@@ -133,9 +151,9 @@ class _FlopCounter(dispatch.OperatorMode):
         if flops and self._listener:
             self._listener(operator, inputs, flops, is_recomputed)
         if is_recomputed:
-            self.found.recomputed[operator] += flops
+            self.flop_count.recomputed[operator] += flops
         else:
-            self.found.model += flops
+            self.flop_count.model += flops
 
     def _run_in_parts(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator that is made of others, and count those. Else return NotImplemented.
@@ -156,18 +174,22 @@ class _FlopCounter(dispatch.OperatorMode):
             return func.decompose(*args, **kwargs)
 
 
-_counters: list[_FlopCounter] = []  # those that are running
+_running_counters: list[_FlopCounter] = []
 
 
 @contextmanager
 def _unfused() -> Iterator[None]:
-    """Whole RNNs and encoder layers otherwise run as one operator, which has no rule."""
-    backends = torch.backends
-    before = backends.mkldnn.enabled, backends.cudnn.enabled, backends.mha.get_fastpath_enabled()
-    backends.mkldnn.enabled = backends.cudnn.enabled = False  # type: ignore[assignment]
+    """Turn off the kernels that run a whole RNN or encoder layer, since those have no FLOP rule."""
+    backends: Any = torch.backends
+    had_mkldnn = backends.mkldnn.enabled
+    had_cudnn = backends.cudnn.enabled
+    had_fast_path = backends.mha.get_fastpath_enabled()
+    backends.mkldnn.enabled = False
+    backends.cudnn.enabled = False
     backends.mha.set_fastpath_enabled(False)
     try:
         yield
     finally:
-        backends.mkldnn.enabled, backends.cudnn.enabled = before[:2]
-        backends.mha.set_fastpath_enabled(before[2])
+        backends.mkldnn.enabled = had_mkldnn
+        backends.cudnn.enabled = had_cudnn
+        backends.mha.set_fastpath_enabled(had_fast_path)

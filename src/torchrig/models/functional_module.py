@@ -18,16 +18,19 @@ Convert = Callable[[str, Tensor], Tensor]  # takes a name and a tensor, and retu
 Around = Callable[..., Any]  # takes the module's own call, and then that call's arguments
 
 
-class _Lazy(dict[str, Any]):
+class _CopyOnRead(dict[str, Any]):
     """A dict that copies each tensor on first use, so that a replay copies only what it needs."""
 
     def __init__(self, originals: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) -> None:
         super().__init__(originals)
-        self._convert, self.used = convert, set[str]()
+        self._convert = convert
+        self.used: set[str] = set()
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self.used and (original := super().__getitem__(name)) is not None:
-            self[name] = self._convert(original)
+        if name not in self.used:
+            original = super().__getitem__(name)
+            if original is not None:  # as an absent bias is
+                self[name] = self._convert(original)
         return super().__getitem__(name)
 
     def __setitem__(self, name: str, value: Any) -> None:
@@ -48,53 +51,62 @@ class TensorCopies:
     """The copies of weights and buffers that a run used, by their names in the whole model."""
 
     def __init__(self, names: Mapping[int, str], convert: Convert, lazily: bool = True) -> None:
-        self._names, self._convert, self._lazily = names, convert, lazily
+        self._names = names  # of the original tensors, by their ids
+        self._convert = convert
+        self._lazily = lazily
         self.parameters: dict[str, Tensor] = {}
-        self._buffers: list[tuple[str, dict[str, Any]]] = []
-        self._others: dict[int, Tensor] = {}  # by id, so that modules go on sharing a tensor
+        self._buffers: list[tuple[str, dict[str, Any]]] = []  # each module's name and registry
+        # By the original's id, so that modules that shared a tensor share its copy.
+        self._tensor_copies: dict[int, Tensor] = {}
 
     def buffers(self) -> dict[str, Tensor]:
-        return {
-            f"{prefix}.{name}".lstrip("."): held[name]
-            for prefix, held in self._buffers
-            for name in sorted(held.used if isinstance(held, _Lazy) else held)
-            if name in held and held[name] is not None
-        }
+        """Return the present buffers. They are looked up anew, since a run may replace them."""
+        buffers = {}
+        for module_name, registry in self._buffers:
+            used_names = registry.used if isinstance(registry, _CopyOnRead) else registry.keys()
+            for name in sorted(used_names):
+                if registry.get(name) is not None:
+                    buffers[f"{module_name}.{name}".lstrip(".")] = registry[name]
+        return buffers
 
-    def install(self, prefix: str, module: nn.Module) -> None:
+    def install(self, module_name: str, module: nn.Module) -> None:
         """Give `module` copies of its parameters, buffers and other tensor attributes."""
-        state = vars(module)
-        for name, value in state.items():
+        attributes = vars(module)
+        for name, value in attributes.items():
             if name not in modules.BOOKKEEPING and isinstance(value, Tensor | list | dict | tuple):
-                state[name] = map_tensors(lambda _, t: self._other(t), value)
-        parameters: dict[str, Any] = _Lazy(modules.registry(module, "parameters"), self._parameter)
-        buffers: dict[str, Any] = _Lazy(modules.registry(module, "buffers"), self._other)
-        if not self._lazily:
-            parameters, buffers = dict(parameters.items()), dict(buffers.items())
+                attributes[name] = map_tensors(lambda _, tensor: self._copy_tensor(tensor), value)
+
+        parameters: dict[str, Any]
+        buffers: dict[str, Any]
+        parameters = _CopyOnRead(modules.registry(module, "parameters"), self._copy_parameter)
+        buffers = _CopyOnRead(modules.registry(module, "buffers"), self._copy_tensor)
+        if not self._lazily:  # reading the items copies them all
+            parameters = dict(parameters.items())
+            buffers = dict(buffers.items())
         modules.set_registry(module, "parameters", parameters)
         modules.set_registry(module, "buffers", buffers)
-        self._buffers.append((prefix, buffers))
+        self._buffers.append((module_name, buffers))
 
     def release_buffers(self) -> None:
-        """The lazy dicts refer back to this object, and that cycle would keep the copies alive."""
+        """Forget the registries. They refer back to this object, so the copies would stay alive."""
         self._buffers.clear()
 
-    def _parameter(self, original: Tensor) -> Tensor:
+    def _copy_parameter(self, original: Tensor) -> Tensor:
         name = self._names[id(original)]  # tied weights share one name, and so one copy
         if name not in self.parameters:
-            own = nn.Parameter(self._copy(name, original), original.requires_grad)
-            autograd.copy_gradient_hooks(original, own)
-            vars(own).update(vars(original))  # such as Megatron's `sequence_parallel`
-            self.parameters[name] = own
+            copy = nn.Parameter(self._copy(name, original), original.requires_grad)
+            autograd.copy_gradient_hooks(original, copy)
+            vars(copy).update(vars(original))  # such as Megatron's `sequence_parallel`
+            self.parameters[name] = copy
         return self.parameters[name]
 
-    def _other(self, original: Tensor) -> Tensor:
+    def _copy_tensor(self, original: Tensor) -> Tensor:
         if isinstance(original, nn.Parameter) and id(original) in self._names:
-            return self._parameter(original)
-        if id(original) not in self._others:
+            return self._copy_parameter(original)
+        if id(original) not in self._tensor_copies:
             name = self._names.get(id(original), "")
-            self._others[id(original)] = self._copy(name, original)
-        return self._others[id(original)]
+            self._tensor_copies[id(original)] = self._copy(name, original)
+        return self._tensor_copies[id(original)]
 
     def _copy(self, name: str, original: Tensor) -> Tensor:
         if not self._lazily:
@@ -117,24 +129,30 @@ class FunctionalModule:
 
     def __init__(self, root: nn.Module) -> None:
         self.modules: dict[str, nn.Module] = {}
-        self.classes: dict[str, str] = {}
+        self.classes: dict[str, str] = {}  # the name of each module's class, without its wrappers
         self.has_compiled_code = False  # set by the compare, once it has seen such code run
         self._module_names: dict[int, str] = {}
         for path, module in root.named_modules():
-            name = self._module_names[id(module)] = plain_name(path)
+            name = plain_name(path)
+            self._module_names[id(module)] = name
             self.modules.setdefault(name, module)
             self.classes[name] = type(module).__name__
+
         tensors = [*root.named_parameters(), *root.named_buffers()]
         self.state: dict[str, Tensor] = {plain_name(name): tensor for name, tensor in tensors}
         self._tensor_names = {id(tensor): name for name, tensor in self.state.items()}
 
     def aliases(self) -> dict[str, list[str]]:
         """All the names of each tensor in `state`. A tied weight has several."""
-        root, found = self.modules[""], {name: [] for name in self.state}  # type: ignore[var-annotated]
-        for named in (root.named_parameters, root.named_buffers):
-            for name, tensor in named(remove_duplicate=False):
-                found[self._tensor_names[id(tensor)]].append(plain_name(name))
-        return found
+        root = self.modules[""]
+        tensors = [
+            *root.named_parameters(remove_duplicate=False),
+            *root.named_buffers(remove_duplicate=False),
+        ]
+        aliases: dict[str, list[str]] = {name: [] for name in self.state}
+        for name, tensor in tensors:
+            aliases[self._tensor_names[id(tensor)]].append(plain_name(name))
+        return aliases
 
     def weight_names(self) -> set[str]:
         """The names of the parameters, including every name of a tied one."""
@@ -156,16 +174,16 @@ class FunctionalModule:
         copied only when it is first used, which torch.compile cannot trace.
         """
         saved = [(module, dict(vars(module))) for module in self.modules[name].modules()]
-        found = TensorCopies(self._tensor_names, convert, lazily)
+        copies = TensorCopies(self._tensor_names, convert, lazily)
         try:
             for module, _ in saved:
-                found.install(self._module_names[id(module)], module)
-            yield found
+                copies.install(self._module_names[id(module)], module)
+            yield copies
         finally:
-            for module, state in saved:
+            for module, attributes in saved:
                 vars(module).clear()
-                vars(module).update(state)
-            found.release_buffers()
+                vars(module).update(attributes)
+            copies.release_buffers()
 
     @contextmanager
     def intercepted(self, arounds: Mapping[str, Around]) -> Iterator[None]:
@@ -177,11 +195,12 @@ class FunctionalModule:
         with ExitStack() as stack:
             for name, around in arounds.items():
                 module = self.modules[name]
-                entry = modules.call_attribute(module)
-                wrapped = partial(around, getattr(module, entry))
-                if entry in vars(module):
-                    stack.callback(vars(module).update, {entry: vars(module)[entry]})
+                attribute = modules.call_attribute(module)
+                wrapped = partial(around, getattr(module, attribute))
+                # Afterwards, restore the instance's own attribute, or uncover the class's.
+                if attribute in vars(module):
+                    stack.callback(vars(module).update, {attribute: vars(module)[attribute]})
                 else:
-                    stack.callback(vars(module).pop, entry, None)
-                vars(module)[entry] = wrapped
+                    stack.callback(vars(module).pop, attribute, None)
+                vars(module)[attribute] = wrapped
             yield

@@ -1,8 +1,13 @@
-"""Models from timm and transformers, with inputs and a loss that suit them."""
+"""Loads models from timm and transformers, and makes inputs and a loss that suit them.
+
+The host reads the keyword arguments of `from_timm` and `from_transformers` from this file's source,
+to check a config's `model_args` without importing torch.
+"""
 
 import contextlib
 import inspect
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,18 +32,20 @@ def from_timm(
     **options: Any,
 ) -> Workload:
     """Other arguments go to `timm.create_model`."""
-    timm, repository = need("timm", "timm"), hub_repository(f"timm:{name}")
-    revision = hub_revision(f"timm:{name}")
+    timm = need("timm", "timm")
+    model = f"timm:{name}"
+    repository = hub_repository(model)
+    revision = hub_revision(model)
     source = f"hf-hub:{repository}@{revision}" if revision else f"hf-hub:{repository}"
-    with _naming_failures(f"timm:{name}"):
+    with _naming_failures(model):
         module = timm.create_model(source, pretrained=pretrained, **options)
+
     images = torch.randn(sizes.batch, *(shape or module.pretrained_cfg["input_size"]))
-    work = (
-        classifier(module, images, module.num_classes)
-        if module.num_classes
-        else Workload("", module, (images,))
-    )
-    return replace(work, weights=_origin(repository, revision, pretrained))
+    if module.num_classes:
+        work = classifier(module, images, module.num_classes)
+    else:  # a backbone with no head
+        work = Workload("", module, (images,))
+    return replace(work, weights=_describe_weights(repository, revision, pretrained=pretrained))
 
 
 def from_transformers(
@@ -52,78 +59,114 @@ def from_transformers(
     **changes: Any,
 ) -> Workload:
     """Other arguments change the model's config, as `num_hidden_layers` does."""
-    sizes = replace(sizes, tokens=tokens or sizes.tokens)
     transformers = need("transformers", "transformers")
-    name, revision = hub_repository(f"hf:{name}"), hub_revision(f"hf:{name}")
-    with _naming_failures(f"hf:{name}"):
-        config = _config(transformers, name, revision, changes)
-        listed = [getattr(transformers, each, None) for each in config.architectures or []]
-        kind = next(filter(None, listed), transformers.AutoModel)  # with the head that it came with
+    repository = hub_repository(f"hf:{name}")
+    revision = hub_revision(f"hf:{name}")
+    with _naming_failures(f"hf:{repository}"):
+        config = _load_config(transformers, repository, revision, changes)
+        model_class = _model_class(transformers, config)
         if pretrained:
-            module = kind.from_pretrained(
-                name, revision=revision, config=config, dtype=torch.float32
+            module = model_class.from_pretrained(
+                repository, revision=revision, config=config, dtype=torch.float32
             )
         else:
-            module = getattr(kind, "from_config", kind)(config).float().eval()
+            build = getattr(model_class, "from_config", model_class)  # only AutoModel has that
+            module = build(config).float().eval()
+
+    inputs = _make_inputs(module, config, replace(sizes, tokens=tokens or sizes.tokens), shape)
+    weights = _describe_weights(repository, revision, pretrained=pretrained)
+    work = _add_loss(Workload("", module, kwargs=inputs, weights=weights))
+    token_inputs = [f"input.{key}" for key in ("input_ids", "decoder_input_ids") if key in inputs]
+    return batch_first(work, token_inputs)
+
+
+def _load_config(
+    transformers: Any, repository: str, revision: str | None, changes: dict[str, Any]
+) -> Any:
+    """Load the config with `changes`. It is built anew, as some attributes derive from others."""
+    config = transformers.AutoConfig.from_pretrained(
+        repository, revision=revision, trust_remote_code=False
+    )
+    if not changes:
+        return config
+
+    settings = config.to_dict()
+    for key in changes:
+        if not hasattr(config, key):
+            raise RigError(
+                f"The config of hf:{repository} has no {key!r}. {nearest(key, settings)}"
+            )
+    for key, value in changes.items():
+        settings[config.attribute_map.get(key, key)] = value  # GPT-2 calls hidden_size `n_embd`
+    if "num_hidden_layers" in changes and "layer_types" not in changes:
+        settings.pop("layer_types", None)  # it has one entry for each of the original layers
+    return type(config).from_dict(settings)
+
+
+def _model_class(transformers: Any, config: Any) -> Any:
+    """Return the class that the model was published as, so that it keeps its head."""
+    for architecture in config.architectures or []:
+        model_class = getattr(transformers, architecture, None)
+        if model_class is not None:
+            return model_class
+    return transformers.AutoModel
+
+
+def _make_inputs(
+    module: Any, config: Any, sizes: Sizes, shape: tuple[int, ...] | None
+) -> dict[str, Any]:
+    """Return random keyword arguments for the module's `forward`."""
+    main_input = module.main_input_name
+    shape = shape or _usual_shape(main_input, config, sizes)
+    inputs: dict[str, Any]
+    if main_input == "input_ids":
+        tokens = torch.randint(config.get_text_config().vocab_size, (sizes.batch, *shape))
+        inputs = {main_input: tokens, "attention_mask": torch.ones_like(tokens)}
+    else:
+        inputs = {main_input: torch.randn(sizes.batch, *shape)}
+
     accepted = inspect.signature(module.forward).parameters
-    inputs = _inputs(module, config, sizes, shape)
     if config.is_encoder_decoder and "decoder_input_ids" in accepted:
         vocabulary = config.get_text_config(decoder=True).vocab_size
         inputs["decoder_input_ids"] = torch.randint(vocabulary, (sizes.batch, sizes.tokens))
     if "use_cache" in accepted:
         inputs["use_cache"] = False  # as in training
-    work = Workload("", module, (), inputs, weights=_origin(name, revision, pretrained))
-    text = [f"input.{name}" for name in ("input_ids", "decoder_input_ids") if name in inputs]
-    if next(module.parameters()).is_meta:  # it cannot run yet, and no target's value matters
-        return batch_first(replace(work, criterion=_loss_for_any_targets), text)
-    with torch.no_grad():
-        logits = getattr(work.forward(), "logits", None)
-    if logits is None or logits.shape[-1] < 2:
-        return batch_first(work, text)
-    targets = torch.randint(logits.shape[-1], logits.shape[:-1])
-    return batch_first(replace(work, targets=targets, criterion=_cross_entropy), text)
+    return inputs
 
 
-def _config(transformers: Any, name: str, revision: str | None, changes: dict[str, Any]) -> Any:
-    """The config with `changes`. It is built anew, since some attributes derive from others."""
-    config = transformers.AutoConfig.from_pretrained(
-        name, revision=revision, trust_remote_code=False
-    )
-    if not changes:
-        return config
-    keys = config.to_dict()
-    for key in changes:
-        if not hasattr(config, key):
-            raise RigError(f"The config of hf:{name} has no {key!r}. {nearest(key, keys)}")
-    keys |= {config.attribute_map.get(key, key): value for key, value in changes.items()}
-    if "num_hidden_layers" in changes and "layer_types" not in changes:
-        keys.pop("layer_types", None)
-    return type(config).from_dict(keys)
-
-
-def _inputs(
-    module: Any, config: Any, sizes: Sizes, shape: tuple[int, ...] | None
-) -> dict[str, Any]:
-    main = module.main_input_name
-    if main == "input_ids":
-        tokens = torch.randint(
-            config.get_text_config().vocab_size, (sizes.batch, *(shape or [sizes.tokens]))
-        )
-        return {main: tokens, "attention_mask": torch.ones_like(tokens)}
-    if shape is None and main == "pixel_values":
+def _usual_shape(main_input: str, config: Any, sizes: Sizes) -> tuple[int, ...]:
+    """Return the shape of one sample of text, of an image, of a spectrogram or of raw audio."""
+    if main_input == "input_ids":
+        return (sizes.tokens,)
+    if main_input == "pixel_values":
         vision = getattr(config, "vision_config", None) or getattr(config, "encoder", config)
-        side = getattr(vision, "image_size", 224)
-        shape = (
-            getattr(vision, "num_channels", 3),
-            *(side if isinstance(side, list) else [side] * 2),
-        )
-    elif shape is None and main == "input_features" and hasattr(config, "max_source_positions"):
-        shape = (config.num_mel_bins, 2 * config.max_source_positions)
-    elif shape is None and main == "input_values":
-        shape = (sizes.tokens * math.prod(getattr(config, "conv_stride", [320])),)
-    if shape is None:
-        raise RigError(f"There is no usual shape for this model's {main}. Give `input_shape`.")
-    return {main: torch.randn(sizes.batch, *shape)}
+        image_size = getattr(vision, "image_size", 224)
+        sides = image_size if isinstance(image_size, list) else [image_size, image_size]
+        return (getattr(vision, "num_channels", 3), *sides)
+    if main_input == "input_features" and hasattr(config, "max_source_positions"):
+        return (config.num_mel_bins, 2 * config.max_source_positions)
+    if main_input == "input_values":
+        samples_per_token = math.prod(getattr(config, "conv_stride", [320]))
+        return (sizes.tokens * samples_per_token,)
+    raise RigError(f"There is no usual shape for this model's {main_input}. Give `input_shape`.")
+
+
+def _add_loss(work: Workload) -> Workload:
+    """Give a model that returns class logits random targets and a cross-entropy loss."""
+    if next(work.module.parameters()).is_meta:  # it cannot run yet, and no target's value matters
+        return replace(work, criterion=_loss_for_any_targets)
+    with torch.no_grad():
+        logits = _class_logits(work.forward())
+    if logits is None:
+        return work
+    targets = torch.randint(logits.shape[-1], logits.shape[:-1])
+    return replace(work, targets=targets, criterion=_cross_entropy)
+
+
+def _class_logits(output: Any) -> Tensor | None:
+    """Return the output's logits, if it has them and they are over at least two classes."""
+    logits = getattr(output, "logits", None)
+    return logits if logits is not None and logits.shape[-1] >= 2 else None
 
 
 def _cross_entropy(output: Any, targets: Tensor) -> Tensor:
@@ -131,27 +174,30 @@ def _cross_entropy(output: Any, targets: Tensor) -> Tensor:
 
 
 def _loss_for_any_targets(output: Any, _: None) -> Tensor:
-    logits = getattr(output, "logits", None)
-    if logits is None or logits.shape[-1] < 2:
+    """Do the work of the usual loss, for a model whose logits' shape was not known at loading."""
+    logits = _class_logits(output)
+    if logits is None:
         return default_loss(output)
-    return _cross_entropy(
-        output, torch.zeros(logits.shape[:-1], dtype=torch.int64, device=logits.device)
-    )
+    targets = torch.zeros(logits.shape[:-1], dtype=torch.int64, device=logits.device)
+    return _cross_entropy(output, targets)
 
 
-def _origin(repository: str, revision: str | None, pretrained: bool) -> str:
+def _describe_weights(repository: str, revision: str | None, *, pretrained: bool) -> str:
+    """Say where the weights came from. The hub's cache names each folder after its commit."""
     from huggingface_hub import try_to_load_from_cache
 
-    config = try_to_load_from_cache(repository, "config.json", revision=revision)
-    origin = (
-        f"{repository} at {Path(config).parent.name}" if isinstance(config, str) else repository
-    )
+    origin = repository
+    config_path = try_to_load_from_cache(repository, "config.json", revision=revision)
+    if isinstance(config_path, str):
+        origin += f" at {Path(config_path).parent.name}"
     return origin if pretrained else f"random, for the config of {origin}"
 
 
 @contextlib.contextmanager
-def _naming_failures(model: str) -> Any:
+def _naming_failures(model: str) -> Iterator[None]:
+    """Turn a library's failure to load into an error that names the model."""
     try:
         yield
     except (OSError, TypeError, ValueError) as error:
-        raise RigError(f"Cannot load {model}: {str(error).strip().splitlines()[0]}") from None
+        first_line = str(error).strip().splitlines()[0]
+        raise RigError(f"Cannot load {model}: {first_line}") from None

@@ -1,4 +1,8 @@
-"""Builds a model with no weights, runs it on fake tensors, and gives its shards random values."""
+"""Builds a model with no weights, runs it on fake tensors, and gives its shards random values.
+
+This is how a model that is too large for one device is loaded: its parameters are created on the
+meta device, the model is sharded, and each rank then allocates only its own part.
+"""
 
 import math
 import sys
@@ -18,87 +22,110 @@ from torchrig.models.functional_module import FunctionalModule
 from torchrig.models.tensor_values import is_sharded
 from torchrig.models.workload import Workload, keeping_ties, local_part
 
-_SMALL_BYTES = 2**24
+_SMALL_BYTES = 2**24  # a layer may allocate a tensor of this size, even in a model with no weights
 
 
 @contextmanager
 def without_weights(after_bytes: int = 0) -> Iterator[None]:
-    """A context in which new parameters go to the meta device. Inputs and buffers stay real.
+    """Within this context, new parameters go to the meta device. Inputs and buffers stay real.
 
-    So do the first parameters, up to `after_bytes` of them.
+    The first parameters stay real too, up to a total of `after_bytes`.
     """
-    moved, total = WeakIdKeyDictionary(), 0
+    # Each parameter's stand-in, or None if it stays real. A tied parameter is registered twice, and
+    # must get the same stand-in both times.
+    replacements = WeakIdKeyDictionary()
+    total_bytes = 0
 
     def to_meta(_: nn.Module, __: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        nonlocal total
+        nonlocal total_bytes
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             return None
-        if parameter not in moved:
-            total += parameter.nbytes
-            moved[parameter] = None
-            if total > after_bytes:
-                moved[parameter] = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-        return moved[parameter]
+        if parameter not in replacements:
+            total_bytes += parameter.nbytes
+            replacement = None
+            if total_bytes > after_bytes:
+                replacement = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+            replacements[parameter] = replacement
+        return replacements[parameter]
 
-    register: Any = nn.modules.module.register_module_parameter_registration_hook
-    with register(to_meta), _EmptyOnMeta(max(after_bytes, _SMALL_BYTES)):
+    register_hook: Any = nn.modules.module.register_module_parameter_registration_hook
+    with register_hook(to_meta), _EmptyOnMeta(above_bytes=max(after_bytes, _SMALL_BYTES)):
         yield
 
 
 class _EmptyOnMeta(TorchFunctionMode):
-    """A layer allocates its weight before it registers it, which a memory limit may not allow."""
+    """Puts a large `torch.empty` on the meta device, if a constructor calls it.
 
-    def __init__(self, least_bytes: int) -> None:
+    A layer allocates its weight before it registers it, which a memory limit may not allow.
+    """
+
+    def __init__(self, above_bytes: int) -> None:
         super().__init__()
-        self.least_bytes = least_bytes
+        self.above_bytes = above_bytes
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is torch.empty and sys._getframe(1).f_code.co_name == "__init__":
             on_meta = func(*args, **kwargs | {"device": "meta"})
-            if on_meta.nbytes > self.least_bytes:
+            if on_meta.nbytes > self.above_bytes:
                 return on_meta
         return func(*args, **kwargs)
 
 
 @contextmanager
 def runnable(work: Workload) -> Iterator[Workload]:
-    """`work` for a run that needs only shapes. A large model runs on fake tensors meanwhile."""
+    """Yield `work` for a run that needs only shapes. A large model runs on fake tensors."""
     if work.smaller is None:
         yield work
         return
-    fake = FakeTensorRunner().as_probe_device()
-    args, kwargs, targets = fake.convert(work.all_inputs)
+    fake_device = FakeTensorRunner().as_probe_device()
+    args, kwargs, targets = fake_device.convert(work.all_inputs)
     model = FunctionalModule(work.module)
-    with model.with_tensor_copies("", lambda _, t: fake.convert(t), False), fake.context():
+    with (
+        model.with_tensor_copies("", lambda _, tensor: fake_device.convert(tensor), lazily=False),
+        fake_device.context(),
+    ):
         yield replace(work, args=args, kwargs=kwargs, targets=targets, smaller=None)
 
 
 def materialize(module: nn.Module, device: torch.device) -> None:
-    """Allocate this rank's part of each weight, if they are on the meta device."""
+    """If the weights are on the meta device, allocate and initialize this rank's part of each."""
     if not any(weight.is_meta for weight in module.parameters()):
         return
-    buffers = [(m, n, b) for m in module.modules() for n, b in m.named_buffers(recurse=False)]
+
+    # The buffers are real, and `to_empty` would lose their values.
+    buffers = {owner: dict(owner.named_buffers(recurse=False)) for owner in module.modules()}
     with keeping_ties(module):
         module.to_empty(device=device)
-    for owner, name, buffer in buffers:
-        setattr(owner, name, buffer)
+    for owner, owners_buffers in buffers.items():
+        for name, buffer in owners_buffers.items():
+            setattr(owner, name, buffer)
+
     for name, weight in module.named_parameters():
         initialize(name, weight)
 
 
 @torch.no_grad()
 def initialize(name: str, weight: Tensor) -> None:
-    """Values that keep activations finite. They are equal on ranks that hold the same part."""
-    own = local_part(weight)
+    """Fill this rank's part of `weight` with values that keep activations finite.
+
+    The seed comes from the weight's name and the shard's position, so ranks that hold the same
+    shard get the same values.
+    """
+    local = local_part(weight)
     if weight.ndim < 2 or not weight.is_floating_point():
-        own.fill_(0 if "bias" in name.rpartition(".")[2] else 1)
+        is_bias = "bias" in name.rpartition(".")[2]
+        local.fill_(0 if is_bias else 1)
         return
+
+    seed_text = name
     if is_sharded(weight):
         sharded: Any = weight
-        places = zip(sharded.placements, sharded.device_mesh.get_coordinate(), strict=True)
-        name += str([index for placement, index in places if not placement.is_replicate()])
-    generator = torch.Generator(own.device).manual_seed(zlib.crc32(name.encode()))
-    is_stack = weight.ndim == 3 and weight.shape[-1] > 16  # of matrices, and not a 1-D filter
+        axes = zip(sharded.placements, sharded.device_mesh.get_coordinate(), strict=True)
+        seed_text += str([index for placement, index in axes if not placement.is_replicate()])
+    generator = torch.Generator(local.device).manual_seed(zlib.crc32(seed_text.encode()))
+
+    # Three dimensions are a stack of matrices, as experts have, or a 1-D convolution's filters.
+    is_stack = weight.ndim == 3 and weight.shape[-1] > 16
     fan_in = weight.shape[-1] if is_stack else math.prod(weight.shape[1:])
-    own.normal_(std=0.5 / math.sqrt(fan_in), generator=generator)
+    local.normal_(std=0.5 / math.sqrt(fan_in), generator=generator)

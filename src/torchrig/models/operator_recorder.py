@@ -18,7 +18,10 @@ class OperatorCall:
     """
 
     def __init__(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        self.func, self.args, self.kwargs, self.result = func, args, kwargs, result
+        self.func = func
+        self.args = args
+        self.kwargs = kwargs
+        self.result = result
 
     @property
     def name(self) -> str:
@@ -36,10 +39,11 @@ class OperatorCall:
     @property
     def written(self) -> list[Tensor]:
         """The inputs that the operator changed in place."""
-        if not (names := dispatch.written_arguments(self.func)):
+        names = dispatch.written_arguments(self.func)
+        if not names:
             return []
-        given = dispatch.named_arguments(self.func, self.args, self.kwargs)
-        return dispatch.tensors_in([given.get(name) for name in names])
+        arguments = dispatch.named_arguments(self.func, self.args, self.kwargs)
+        return dispatch.tensors_in([arguments.get(name) for name in names])
 
     @property
     def in_backward(self) -> bool:
@@ -47,7 +51,10 @@ class OperatorCall:
 
     @property
     def forward_node(self) -> int:
-        """The number of the newest autograd node. The first call to report a number made it."""
+        """The number of the newest autograd node.
+
+        Several calls may report the same number. The first of them created that node.
+        """
         return autograd.newest_node()
 
     @property
@@ -70,7 +77,9 @@ class OperatorRecorder(dispatch.OperatorMode):
         *,
         eager: bool = False,
     ) -> None:
-        self._on_call, self._run_operator, self.eager = on_call, run_operator, eager
+        self._on_call = on_call
+        self._run_operator = run_operator
+        self.eager = eager
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._run_operator:

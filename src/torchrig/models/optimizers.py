@@ -21,16 +21,18 @@ TIMING_RATE = 1e-7
 
 @dataclass(frozen=True)
 class OptimizerChoice:
-    name: str = "Adam"
+    """An optimizer's name and options, from which each variant builds an optimizer of its own."""
+
+    name: str = "Adam"  # a class in torch.optim, or FILE.py:FUNCTION
     options: dict[str, Any] = field(default_factory=dict)
 
     @staticmethod
-    def of(given: Any) -> "OptimizerChoice":
+    def of(value: Any) -> "OptimizerChoice":
         """Parse the value of an `Optimizer` parameter."""
         try:
-            return OptimizerChoice(*split_optimizer(given or "Adam"))
+            return OptimizerChoice(*split_optimizer(value or "Adam"))
         except ValueError as error:
-            raise RigError(f"optimizer {given!r}: {error}") from None
+            raise RigError(f"optimizer {value!r}: {error}") from None
 
     @property
     def is_torchs(self) -> bool:
@@ -39,11 +41,14 @@ class OptimizerChoice:
     @property
     def arguments(self) -> dict[str, Any]:
         """The options for torch's class. A config has lists where torch wants tuples."""
-        given = {k: tuple(v) if isinstance(v, list) else v for k, v in self.options.items()}
-        return {"lr": TIMING_RATE} | given
+        arguments: dict[str, Any] = {"lr": TIMING_RATE}
+        for key, value in self.options.items():
+            arguments[key] = tuple(value) if isinstance(value, list) else value
+        return arguments
 
     @property
     def can_fuse(self) -> bool:
+        """Whether torch has a fused form of it, and the config has left that choice open."""
         if not self.is_torchs or "fused" in self.options or self.options.get("foreach"):
             return False
         return "fused" in inspect.signature(self.torch_class).parameters
@@ -62,19 +67,22 @@ class OptimizerChoice:
         if not parameters:  # a pipeline's stage may be all frozen
             return torch.optim.SGD([{"params": []}])
         if not self.is_torchs:
-            return self._call_users(parameters, module)
+            return self._build_from_function(parameters, module)
         # The foreach path, CUDA's default, cannot mix DTensors with plain tensors in one group.
-        kinds: dict[Any, list[nn.Parameter]] = {}
+        by_mesh: dict[Any, list[nn.Parameter]] = {}
         for parameter in parameters:
-            kinds.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+            by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
         try:
-            groups = [{"params": group} for group in kinds.values()]
+            groups = [{"params": group} for group in by_mesh.values()]
             return self.torch_class(groups, **self.arguments)
         except (TypeError, ValueError, AttributeError) as error:
             raise RigError(f"optimizer {self}: {error}") from None
 
     def state_per_weight(self) -> int | None:
-        """The state tensors for each weight, such as Adam's 2. None if any has another shape."""
+        """Count the state tensors of each weight, such as Adam's 2, by running one step.
+
+        Return None for a user's optimizer, and where some state does not have its weight's shape.
+        """
         if not self.is_torchs:
             return None
         weight = nn.Parameter(torch.ones(3, 5))
@@ -84,31 +92,37 @@ class OptimizerChoice:
         shapes = [state.shape for state in optimizer_state(optimizer)]
         return len(shapes) if all(shape == weight.shape for shape in shapes) else None
 
-    def _call_users(
+    def _build_from_function(
         self, parameters: Sequence[nn.Parameter], module: nn.Module
     ) -> torch.optim.Optimizer:
+        """Call the user's function, whose first argument's name says what it wants to be given."""
         file, _, name = self.name.rpartition(":")
-        make: Callable[..., Any] = load_function(locations.expand(file, Path.cwd()), name)
-        first = next(iter(inspect.signature(make).parameters), None)
-        optimizer = make(module if first in ("model", "module") else parameters, **self.options)
+        function: Callable[..., Any] = load_function(locations.expand(file, Path.cwd()), name)
+        first_argument = next(iter(inspect.signature(function).parameters), None)
+        wants_module = first_argument in ("model", "module")
+        optimizer = function(module if wants_module else parameters, **self.options)
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise RigError(f"{self.name} must return a torch optimizer, not {optimizer!r:.80}")
         return optimizer
 
 
 def retuned(optimizer: torch.optim.Optimizer, options: Mapping[str, Any]) -> torch.optim.Optimizer:
-    """Sets those of `options` that this optimizer has as plain numbers, such as `lr` and `eps`."""
+    """Set those of `options` that `optimizer` holds as plain numbers, such as `lr` and `eps`."""
     for group in optimizer.param_groups:
-        group.update({k: v for k, v in options.items() if isinstance(group.get(k), int | float)})
+        for key, value in options.items():
+            if isinstance(group.get(key), int | float):
+                group[key] = value
     return optimizer
 
 
 def optimizer_state(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    """The per-element state that this rank holds, without step counters."""
-    local = getattr(optimizer, "optim", optimizer)  # ZeRO wraps the optimizer of its own shard
-    return [
-        value
-        for weight, state in local.state.items()
-        for name, value in state.items()
-        if isinstance(value, Tensor) and name != "step" and (value.ndim or not weight.ndim)
-    ]
+    """Return the per-element state that this rank holds, without step counters."""
+    local_optimizer = getattr(optimizer, "optim", optimizer)  # ZeRO wraps that of its own shard
+    tensors = []
+    for weight, state in local_optimizer.state.items():
+        for name, value in state.items():
+            if not isinstance(value, Tensor) or name == "step":
+                continue
+            if value.ndim > 0 or weight.ndim == 0:  # any other scalar is one for the whole weight
+                tensors.append(value)
+    return tensors

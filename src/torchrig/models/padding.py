@@ -16,11 +16,13 @@ def pad_hidden(first: nn.Linear, second: nn.Linear, multiple: int = 64) -> None:
     if first.out_features != second.in_features:
         raise ValueError(f"{first} does not feed {second}")
     extra = -first.out_features % multiple
-    for layer, name, padding in (
-        (first, "weight", (0, 0, 0, extra)),
-        (first, "bias", (0, extra)),
-        (second, "weight", (0, extra)),
-    ):
-        if (old := getattr(layer, name)) is not None:
-            setattr(layer, name, nn.Parameter(F.pad(old, padding), old.requires_grad))
-    first.out_features = second.in_features = first.out_features + extra
+    first.weight = _padded(first.weight, (0, 0, 0, extra))  # new rows
+    if first.bias is not None:
+        first.bias = _padded(first.bias, (0, extra))
+    second.weight = _padded(second.weight, (0, extra))  # new columns
+    first.out_features += extra
+    second.in_features = first.out_features
+
+
+def _padded(weight: torch.Tensor, padding: tuple[int, ...]) -> nn.Parameter:
+    return nn.Parameter(F.pad(weight, padding), weight.requires_grad)

@@ -10,27 +10,31 @@ from torch.nn import functional as F
 
 
 class PatchedFunctions:
-    """The functions themselves are replaced, also in the files that imported them by name.
+    """Within `active()`, each function named in `stand_ins` is replaced by its stand-in.
 
-    A TorchFunctionMode would miss recomputation in backward, and torch's own calls of them.
+    It is replaced in torch.nn.functional, and also in those of the model's source files that
+    imported it by name. A TorchFunctionMode would miss recomputation in backward, and torch's own
+    calls of these functions.
     """
 
     def __init__(self, module: nn.Module, stand_ins: Mapping[str, Callable[..., Any]]) -> None:
-        files = {sys.modules.get(type(part).__module__) for part in module.modules()} - {None}
-        self._places = [
-            (file, name, stand_in)
-            for name, stand_in in stand_ins.items()
-            for file in (*files, F)
-            if vars(file).get(name) is getattr(F, name)
-        ]
+        model_files = {sys.modules.get(type(part).__module__) for part in module.modules()} - {None}
+        self._stand_ins: dict[tuple[Any, str], Callable[..., Any]] = {}  # by file and name
+        for name, stand_in in stand_ins.items():
+            for file in (*model_files, F):
+                if vars(file).get(name) is getattr(F, name):
+                    self._stand_ins[file, name] = stand_in
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        before = [(file, name, getattr(file, name)) for file, name, _ in self._places]
-        for place in self._places:
-            setattr(*place)
+        originals = {(file, name): getattr(file, name) for file, name in self._stand_ins}
+        _install(self._stand_ins)
         try:
             yield
         finally:
-            for place in before:
-                setattr(*place)
+            _install(originals)
+
+
+def _install(functions: Mapping[tuple[Any, str], Callable[..., Any]]) -> None:
+    for (file, name), function in functions.items():
+        setattr(file, name, function)

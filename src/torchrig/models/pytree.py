@@ -1,4 +1,7 @@
-"""Tensors inside nested inputs and outputs: containers, dataclasses and cache objects."""
+"""Finds the tensors in nested inputs and outputs: containers, dataclasses and cache objects.
+
+Each tensor has a path, which is written as Python would reach it: `input[0]` or `output.logits`.
+"""
 
 import copy
 import dataclasses
@@ -15,7 +18,7 @@ IsLeaf = Callable[[str, Any], bool]  # takes a path and a container
 def map_tensors(
     function: Callable[[str, Any], Any], value: Any, path: str = "", is_leaf: IsLeaf | None = None
 ) -> Any:
-    """A copy of `value` in which each tensor is `function(its path, it)`.
+    """Return a copy of `value` in which each tensor is replaced by `function(path, tensor)`.
 
     Plain objects, such as key-value caches, are copied too, so a call that changes the copy
     leaves the original alone. A container for which `is_leaf` is true goes to `function` whole.
@@ -24,46 +27,54 @@ def map_tensors(
 
 
 def named_tensors(value: Any, path: str = "") -> dict[str, Tensor]:
-    found: dict[str, Tensor] = {}
-    map_tensors(found.setdefault, value, path)
-    return found
+    """Return the tensors in `value` by their paths, which all start with `path`."""
+    tensors: dict[str, Tensor] = {}
+    map_tensors(tensors.setdefault, value, path)
+    return tensors
 
 
 def _map(
     function: Callable[[str, Any], Any],
     value: Any,
     path: str,
-    seen: dict[int, Any],
+    copies: dict[int, Any],
     is_leaf: IsLeaf | None,
 ) -> Any:
+    """`copies` holds each object's copy by the original's id, so that a cycle ends."""
     if isinstance(value, Tensor) or (is_leaf and is_leaf(path, value)):
         return function(path, value)
-    if id(value) in seen:
-        return seen[id(value)]
+    if id(value) in copies:
+        return copies[id(value)]
+
     if isinstance(value, tuple | list):
         items = [
-            _map(function, item, f"{path}[{i}]", seen, is_leaf) for i, item in enumerate(value)
+            _map(function, item, f"{path}[{index}]", copies, is_leaf)
+            for index, item in enumerate(value)
         ]
-        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+        is_named_tuple = hasattr(value, "_fields")
+        return type(value)(*items) if is_named_tuple else type(value)(items)
+
     if isinstance(value, Mapping) and hasattr(value, "__setitem__"):
-        seen[id(value)] = result = copy.copy(value)
+        result = copies[id(value)] = copy.copy(value)
         for key, item in value.items():
-            result[key] = _map(function, item, f"{path}.{key}", seen, is_leaf)
+            result[key] = _map(function, item, f"{path}.{key}", copies, is_leaf)
         return result
+
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        names = [field.name for field in dataclasses.fields(value)]
+        attributes = [field.name for field in dataclasses.fields(value)]
     elif _is_plain_object(value):
-        names = list(vars(value))
+        attributes = list(vars(value))
     else:
         return value
-    seen[id(value)] = result = copy.copy(value)
-    for name in names:
-        item = _map(function, getattr(value, name), f"{path}.{name}", seen, is_leaf)
-        object.__setattr__(result, name, item)
+    result = copies[id(value)] = copy.copy(value)
+    for name in attributes:
+        item = _map(function, getattr(value, name), f"{path}.{name}", copies, is_leaf)
+        object.__setattr__(result, name, item)  # which also works on a frozen dataclass
     return result
 
 
 def _is_plain_object(value: Any) -> bool:
-    opaque = isinstance(value, nn.Module | Enum | ModuleType) or callable(value)
-    library = type(value).__module__.partition(".")[0] in ("builtins", "logging", "torch")
-    return hasattr(value, "__dict__") and not opaque and not library
+    """Say whether `value` merely holds data in its attributes, as a key-value cache does."""
+    is_code = isinstance(value, nn.Module | Enum | ModuleType) or callable(value)
+    is_from_library = type(value).__module__.partition(".")[0] in ("builtins", "logging", "torch")
+    return hasattr(value, "__dict__") and not is_code and not is_from_library

@@ -13,16 +13,19 @@ from torchrig.models.language import LanguageModel
 from torchrig.models.workload import Workload
 
 Task = Callable[[int], tuple[Tensor, Tensor]]
-_WORDS, _CLASSES = 256, 10  # at most, so that a few hundred steps meet each of them often
-_SUCCESSORS = (0.55, 0.25, 0.15, 0.05)  # their probabilities, whose entropy is 1.11
-_WRONG_LABELS = 0.1  # a loss that reached zero would hide every difference
+# There are few enough words and classes that a few hundred steps meet each of them often.
+_MAX_WORDS = 256
+_CLASSES = 10
+_SUCCESSOR_PROBABILITIES = (0.55, 0.25, 0.15, 0.05)  # their entropy, the lowest loss, is 1.11
+_WRONG_LABELS = 0.1  # this share is random, since a loss of zero would hide every difference
 
 
 def task_for(work: Workload, seed: int) -> Task | None:
-    """The task for a built-in, torchvision or timm model."""
+    """Return the task for a built-in, torchvision or timm model, or None if no task suits it."""
     generator = Generator().manual_seed(seed)
     if isinstance(work.module, LanguageModel):
-        return markov_text(min(work.module.vocab, _WORDS), work.args[0].shape[1], generator)
+        words = min(work.module.vocab, _MAX_WORDS)
+        return markov_text(words, tokens=work.args[0].shape[1], generator=generator)
     if work.criterion is F.cross_entropy and work.args:
         return clusters(work.args[0].shape[1:], _CLASSES, generator, _WRONG_LABELS)
     if work.criterion is F.mse_loss:
@@ -31,15 +34,16 @@ def task_for(work: Workload, seed: int) -> Task | None:
 
 
 def markov_text(words: int, tokens: int, generator: Generator) -> Task:
-    """Each word has four successors of its own."""
-    successors = torch.randint(words, (words, len(_SUCCESSORS)), generator=generator)
+    """Predict the next word of a text in which each word has four possible successors."""
+    successors = torch.randint(words, (words, len(_SUCCESSOR_PROBABILITIES)), generator=generator)
 
     def draw(count: int) -> tuple[Tensor, Tensor]:
-        odds = torch.tensor(_SUCCESSORS).expand(tokens, -1)
-        text = [torch.randint(words, (count,), generator=generator)]
-        for choices in torch.multinomial(odds, count, replacement=True, generator=generator):
-            text.append(successors[text[-1], choices])
-        return torch.stack(text[:-1], 1), torch.stack(text[1:], 1)
+        probabilities = torch.tensor(_SUCCESSOR_PROBABILITIES).expand(tokens, -1)
+        columns = [torch.randint(words, (count,), generator=generator)]  # each text's first word
+        choices = torch.multinomial(probabilities, count, replacement=True, generator=generator)
+        for choices_at_position in choices:  # (tokens, count)
+            columns.append(successors[columns[-1], choices_at_position])
+        return torch.stack(columns[:-1], dim=1), torch.stack(columns[1:], dim=1)
 
     return draw
 
@@ -47,7 +51,7 @@ def markov_text(words: int, tokens: int, generator: Generator) -> Task:
 def clusters(
     shape: Sequence[int], classes: int, generator: Generator, wrong_labels: float = 0.0
 ) -> Task:
-    """Noisy points around one centre for each class. An image's centre also has a colour."""
+    """Classify noisy points around one centre for each class. An image's centre has a colour."""
     centres = 0.25 * torch.randn(classes, *shape, generator=generator)
     if len(shape) == 3:
         centres += 0.25 * torch.randn(classes, shape[0], 1, 1, generator=generator)
@@ -56,9 +60,8 @@ def clusters(
         labels = torch.randint(classes, (count,), generator=generator)
         points = centres[labels] + torch.randn(count, *shape, generator=generator)
         is_wrong = torch.rand(count, generator=generator) < wrong_labels
-        return points, labels.where(
-            ~is_wrong, torch.randint(classes, (count,), generator=generator)
-        )
+        random_labels = torch.randint(classes, (count,), generator=generator)
+        return points, torch.where(is_wrong, random_labels, labels)
 
     return draw
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Say whether `tensor` is a DTensor, without importing torch.distributed."""
     return hasattr(tensor, "full_tensor")
 
 
@@ -13,11 +14,16 @@ def is_sparse(tensor: Tensor) -> bool:
 
 
 def is_strided(tensor: Tensor) -> bool:
+    """Say whether `tensor` is an ordinary dense tensor, neither sparse nor nested."""
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
+
+
+def holds_integers(tensor: Tensor) -> bool:
+    return not is_inexact(tensor.dtype) and tensor.dtype != torch.bool
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -58,16 +64,18 @@ def elements(tensor: Tensor) -> Tensor:
 
 
 def side_by_side(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
-    """The elements of two tensors of one shape, aligned so that they can be subtracted.
+    """Return the elements of two tensors of one shape, aligned so that they can be subtracted.
 
-    Two sparse tensors are not made dense.
+    Two sparse tensors are not made dense. Each is given the other's indices as well as its own.
     """
     if one.is_complex() != other.is_complex():
-        one, other = one + 0j, other + 0j
+        one = one + 0j
+        other = other + 0j
     if is_sparse(one) and is_sparse(other):
-        one, other = one.to_sparse_coo().coalesce(), other.to_sparse_coo().coalesce()
+        one = one.to_sparse_coo().coalesce()
+        other = other.to_sparse_coo().coalesce()
         if one.sparse_dim() == other.sparse_dim():
-            return elements(_also_at(one, other)), elements(_also_at(other, one))
+            return elements(_with_zeros_at(one, other)), elements(_with_zeros_at(other, one))
     return elements(_dense(one)), elements(_dense(other))
 
 
@@ -75,8 +83,8 @@ def _dense(tensor: Tensor) -> Tensor:
     return tensor.to_dense() if is_sparse(tensor) else tensor
 
 
-def _also_at(tensor: Tensor, other: Tensor) -> Tensor:
-    """`tensor`, with zeros stored at `other`'s indices."""
+def _with_zeros_at(tensor: Tensor, other: Tensor) -> Tensor:
+    """Return the sparse `tensor` with explicit zeros added at the indices that `other` stores."""
     indices = torch.cat([tensor.indices(), other.indices()], dim=1)
     values = torch.cat([tensor.values(), tensor.values().new_zeros(other.values().shape)])
     return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False)

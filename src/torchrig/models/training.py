@@ -20,7 +20,7 @@ LOSS_SCALE = 256.0
 
 
 class CannotStepShards(RuntimeError):
-    """The optimizer has an operation that DTensor lacks, as Adafactor has. Every rank meets it."""
+    """The optimizer needs an operator that DTensor lacks, as Adafactor does. All ranks raise it."""
 
 
 def adam(parameters: Iterable[nn.Parameter], **options: Any) -> torch.optim.Optimizer:
@@ -37,7 +37,11 @@ def unwrap(module: nn.Module) -> nn.Module:
 
 
 class Trainer:
-    """Forward, backward and an optimizer step, over one or more chunks of a batch."""
+    """Runs forward, backward and an optimizer step, over one or more chunks of a batch.
+
+    The chunks are micro-batches that share one module, and their gradients are accumulated. Under
+    `autocast`, the loss is scaled unless `scale_loss` is false.
+    """
 
     def __init__(
         self,
@@ -49,9 +53,12 @@ class Trainer:
         scale_loss: bool = True,
     ) -> None:
         devices.require_autocast(device, autocast)
-        self.chunks, self.device, self.autocast = list(chunks), device, autocast
+        self.chunks = list(chunks)
+        self.device = device
+        self.autocast = autocast
         self.module = chunks[0].module
         self._has_stepped = False
+
         trained = [p for p in self.module.parameters() if p.requires_grad]
         if not trained:
             raise RigError(f"{chunks[0].name} has nothing to train: all its weights are frozen.")
@@ -59,32 +66,34 @@ class Trainer:
             self.optimizer = make_optimizer(trained)
         else:
             self.optimizer = chunks[0].optimizer.build(trained, unwrap(self.module))
-        if autocast is None or any(p.itemsize < 4 for p in trained):
-            scale_loss = False  # CUDA cannot unscale half-precision gradients
+
+        has_half_weights = any(p.itemsize < 4 for p in trained)  # CUDA cannot unscale their grads
+        scale_loss = scale_loss and autocast is not None and not has_half_weights
         self.scaler = torch.amp.GradScaler(device.type, init_scale=LOSS_SCALE, enabled=scale_loss)
 
     def backward(self) -> Tensor:
-        """Leave the scaled gradient of the mean loss in the parameters. Gives that loss."""
+        """Leave the scaled gradient of the mean loss in the parameters, and return that loss."""
         losses = []
         for index, chunk in enumerate(self.chunks):
-            with self._reducing(index == len(self.chunks) - 1):
+            with self._gradient_sync(enabled=index == len(self.chunks) - 1):
                 with autocast_to(self.device, self.autocast):
                     loss = chunk.loss(chunk.forward())
                 if len(self.chunks) > 1:
                     loss = loss / len(self.chunks)
                 self.scaler.scale(loss).backward()
             losses.append(loss.detach())
-        return sum(losses[1:], losses[0])
+        return sum(losses[1:], start=losses[0])
 
     def update(self) -> None:
+        """Step the optimizer, and clear the gradients."""
         try:
             self.scaler.step(self.optimizer)
         except RuntimeError as error:
-            if devices.is_out_of_memory(error) or not any(
-                map(is_sharded, self.module.parameters())
-            ):
+            has_shards = any(is_sharded(p) for p in self.module.parameters())
+            if devices.is_out_of_memory(error) or not has_shards:
                 raise
-            name, cause = type(self.optimizer).__name__, str(error).strip().partition("\n")[0]
+            name = type(self.optimizer).__name__
+            cause = str(error).strip().partition("\n")[0]
             raise CannotStepShards(f"{name} cannot update DTensors: {cause:.200}") from error
         self.scaler.update()
         self.optimizer.zero_grad()
@@ -97,13 +106,13 @@ class Trainer:
         return loss
 
     def checked_step(self, unwrapped: nn.Module | None = None) -> dict[str, Tensor]:
-        """A step that gives its gradients, unscaled, under the names they have in `unwrapped`."""
+        """Run a step, and return its unscaled gradients under their names in `unwrapped`."""
         self.backward()
         self.scaler.unscale_(self.optimizer)
         devices.end_graph(self.device)
-        found = gradients(self.module if unwrapped is None else unwrapped)
+        step_gradients = gradients(self.module if unwrapped is None else unwrapped)
         self.update()
-        return found
+        return step_gradients
 
     def held_bytes(self) -> int:
         """What stays in memory between steps on this rank: weights, state and the batch."""
@@ -118,10 +127,10 @@ class Trainer:
         """The most tensor memory that a step holds on this rank."""
         if not (warm or self._has_stepped):
             self.step()  # the first step creates the optimizer's state
-        extra = devices.extra_peak_bytes(self.device, self.step)
-        return None if extra is None else self.held_bytes() + extra
+        extra_bytes = devices.extra_peak_bytes(self.device, self.step)
+        return None if extra_bytes is None else self.held_bytes() + extra_bytes
 
-    def _reducing(self, wanted: bool) -> AbstractContextManager[Any]:
-        """DDP reduces gradients over the ranks in every backward, unless it is told not to."""
+    def _gradient_sync(self, *, enabled: bool) -> AbstractContextManager[Any]:
+        """Return the context for one backward. DDP all-reduces in each, unless told not to."""
         no_sync = getattr(self.module, "no_sync", None)
-        return nullcontext() if wanted or no_sync is None else no_sync()
+        return nullcontext() if enabled or no_sync is None else no_sync()

@@ -22,12 +22,15 @@ class Schedule:
     warmup: int = 0
 
     def factor(self, step: int) -> float:
+        """Return the share of the full learning rate for `step`, which counts from 0."""
         if step < self.warmup:
             return (step + 1) / self.warmup
-        done = (step - self.warmup) / max(1, self.steps - self.warmup)
+        progress = (step - self.warmup) / max(1, self.steps - self.warmup)
         if self.shape == "cosine":
-            return (1 + math.cos(math.pi * done)) / 2
-        return 1 - done if self.shape == "linear" else 1.0
+            return (1 + math.cos(math.pi * progress)) / 2
+        if self.shape == "linear":
+            return 1 - progress
+        return 1.0
 
 
 def train(
@@ -36,29 +39,37 @@ def train(
     schedule: Schedule | None = None,
     clip: float | None = None,
 ) -> Iterator[Tensor]:
-    """Train on each step's micro-batches, and yield its loss. Reading that waits for the device."""
-    rates = [group.get("lr") for group in trainer.optimizer.param_groups]
+    """Train on each step's micro-batches, and yield the step's loss.
+
+    The loss stays on the device, so only a caller that reads its value waits for the step.
+    """
+    full_rates = [group.get("lr") for group in trainer.optimizer.param_groups]
     for step, chunks in enumerate(steps):
         trainer.chunks = chunks
-        for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
+        for group, rate in zip(trainer.optimizer.param_groups, full_rates, strict=True):
             if schedule and rate is not None:
                 group["lr"] = rate * schedule.factor(step)
         loss = trainer.backward()
         if clip:
             trainer.scaler.unscale_(trainer.optimizer)
-            _clip(trainer.module, clip)
+            _clip_gradients(trainer.module, clip)
         trainer.update()
         yield loss
 
 
-def _clip(module: torch.nn.Module, largest_norm: float) -> None:
-    """`clip_grad_norm_` cannot take DTensors and plain tensors together."""
+def _clip_gradients(module: torch.nn.Module, max_norm: float) -> None:
+    """Clip as `clip_grad_norm_` does, which cannot take DTensors and plain tensors together."""
     trained = [weight for weight in module.parameters() if weight.grad is not None]
-    kinds = [[w for w in trained if is_sharded(w) == sharded] for sharded in (False, True)]
-    norms = [
-        whole(get_total_norm([w.grad for w in kind if w.grad is not None]))
-        for kind in kinds
-        if kind
-    ]
-    for kind in filter(None, kinds):
-        clip_grads_with_norm_(kind, largest_norm, torch.stack(norms).norm())
+    plain = [weight for weight in trained if not is_sharded(weight)]
+    sharded = [weight for weight in trained if is_sharded(weight)]
+    groups = [group for group in (plain, sharded) if group]
+    if not groups:
+        return
+
+    norms = []
+    for group in groups:
+        gradients = [weight.grad for weight in group if weight.grad is not None]
+        norms.append(whole(get_total_norm(gradients)))
+    total_norm = torch.stack(norms).norm()
+    for group in groups:
+        clip_grads_with_norm_(group, max_norm, total_norm)

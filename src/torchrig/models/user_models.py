@@ -1,4 +1,9 @@
-"""Makes a workload of what a user's function returns."""
+"""Makes a workload of what a user's function returns.
+
+That is `(module, inputs)` or `(module, inputs, loss)`. The inputs are one batch, a Dataset or a
+DataLoader, or a dict of those with `train` and a held-out split. The loss takes the output, or the
+output and the targets. With no loss, the model's own is used if its output has one.
+"""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -17,53 +22,67 @@ LABEL_NAMES = ("labels", "label", "targets", "target", "y")
 HELD_OUT_NAMES = ("eval", "validation", "valid", "val", "test")
 
 
-def as_workload(name: str, built: Any, batch: int | None, usual_batch: int) -> Workload:
-    """`usual_batch` is taken from a Dataset, where the config names no `batch`."""
-    if not (isinstance(built, tuple) and len(built) in (2, 3) and isinstance(built[0], nn.Module)):
+def as_workload(name: str, returned: Any, batch: int | None, usual_batch: int) -> Workload:
+    """Make the workload. From a Dataset it takes `batch` samples, or else `usual_batch`."""
+    has_right_length = isinstance(returned, tuple) and len(returned) in (2, 3)
+    if not has_right_length or not isinstance(returned[0], nn.Module):
         raise RigError(
-            f"{name} must return (module, inputs) or (module, inputs, loss), not {built!r:.80}"
+            f"{name} must return (module, inputs) or (module, inputs, loss), not {returned!r:.80}"
         )
-    module, inputs, loss = built[0], built[1], built[2] if len(built) > 2 else None
-    if data := _data_in(inputs):
+    module, inputs = returned[:2]
+    loss = returned[2] if len(returned) == 3 else None
+
+    data = _datasets_in(inputs)
+    if data:
         inputs = _first_batch(name, data[0], batch, usual_batch)
-    work = replace(Workload(name, module, *split_inputs(inputs)), data=data)
+    args, kwargs = split_inputs(inputs)
+    work = Workload(name, module, args, kwargs, data=data)
     if data:
         note = "every step uses the first batch of its data, so no time includes loading"
         work = replace(work, described=replace(work.batch_description, notes=(note,)))
+
     if loss is None:
-        _require_binding(work)
-        return replace(work, criterion=OwnLossOrProjection(bool(label_arguments(work))))
-    if _required_arguments(loss) == 2:
-        return _with_targets(work, loss)
+        _require_forward_takes_inputs(work)
+        return replace(work, criterion=OwnLossOrProjection(has_labels=bool(label_arguments(work))))
+    if _count_required_arguments(loss) == 2:
+        return _split_off_targets(work, loss)
     return replace(work, criterion=lambda output, _: loss(output))
 
 
 def with_batch(work: Workload, batch: Any) -> Workload:
-    """`work` on another batch of its data, which is taken apart as its first one was."""
+    """Return `work` on another batch of its data, which is taken apart as the first one was."""
     args, kwargs = split_inputs(batch)
-    other = work.with_inputs((args, kwargs, None))
-    return other if work.targets is None else _with_targets(other, work.criterion)
+    on_batch = work.with_inputs((args, kwargs, None))
+    return on_batch if work.targets is None else _split_off_targets(on_batch, work.criterion)
 
 
 def reshaped(work: Workload, shape: tuple[int, ...]) -> Workload:
-    """Gives each sample `shape`. Tensors shaped like the first, such as its labels, follow it."""
-    first = next(iter(work.tensors.values()))
-    tensors = [*work.tensors.values(), *([] if work.targets is None else [work.targets])]
-    if any(t.shape != first.shape and t.ndim > 1 for t in tensors):
+    """Give each sample of the first input `shape`. Tensors of that input's shape follow it.
+
+    The new values are drawn from the old ones, so dtypes and ranges stay valid. All those tensors
+    are drawn at the same places, so a token keeps its label.
+    """
+    tensors = list(work.tensors.values())
+    first = tensors[0]
+    if work.targets is not None:
+        tensors.append(work.targets)
+    if any(tensor.shape != first.shape and tensor.ndim > 1 for tensor in tensors):
         raise RigError(
             f"{work.name} has input tensors of several shapes, and `input_shape` gives only one. "
             "Give its function a parameter, and set that with `model_args`."
         )
-    picks = torch.randint(first.numel(), (len(first), *shape))  # keeps dtypes and ranges
-    args, kwargs, targets = map_tensors(
-        lambda _, t: t.flatten()[picks] if t.shape == first.shape else t,
-        (work.args, work.kwargs, work.targets),
-    )
+
+    indices = torch.randint(first.numel(), (len(first), *shape))
+
+    def resample(_: str, tensor: Tensor) -> Tensor:
+        return tensor.flatten()[indices] if tensor.shape == first.shape else tensor
+
+    args, kwargs, targets = map_tensors(resample, work.all_inputs)
     return replace(work, args=args, kwargs=kwargs, targets=targets)
 
 
 def forward_signature(module: nn.Module) -> inspect.Signature:
-    """A TorchScript module has no signature, and is taken to accept any arguments."""
+    """Return `forward`'s signature. A TorchScript module has none, and may take any arguments."""
     try:
         return inspect.signature(module.forward)
     except ValueError:
@@ -71,26 +90,30 @@ def forward_signature(module: nn.Module) -> inspect.Signature:
 
 
 def label_arguments(work: Workload) -> list[str]:
-    """The names under which `forward` is given labels."""
-    names = list(forward_signature(work.module).parameters)[: len(work.args)]
-    return [name for name in (*names[1:], *work.kwargs) if name in LABEL_NAMES]
+    """Return the names under which `forward` is given labels. Its first argument is never one."""
+    parameter_names = list(forward_signature(work.module).parameters)
+    positional_names = parameter_names[1 : len(work.args)]
+    return [name for name in (*positional_names, *work.kwargs) if name in LABEL_NAMES]
 
 
-def _data_in(inputs: Any) -> tuple[Any, ...]:
-    """The training data and then any held-out data, or nothing if `inputs` are one batch."""
+def _datasets_in(inputs: Any) -> tuple[Any, ...]:
+    """Return the training data and then any held-out data, or nothing if `inputs` are one batch."""
     if isinstance(inputs, Mapping) and _is_data(inputs.get("train")):
-        return inputs["train"], *[inputs[name] for name in HELD_OUT_NAMES if name in inputs][:1]
+        for name in HELD_OUT_NAMES:
+            if name in inputs:
+                return inputs["train"], inputs[name]
+        return (inputs["train"],)
     return (inputs,) if _is_data(inputs) else ()
 
 
 def _is_data(inputs: Any) -> bool:
-    """Hugging Face's datasets are not torch's, and a DataLoader takes them all the same."""
+    """Say whether `inputs` is a DataLoader or a dataset, which may be torch's or Hugging Face's."""
     from_datasets = type(inputs).__module__.partition(".")[0] == "datasets"
     return from_datasets or isinstance(inputs, Dataset | DataLoader)
 
 
 def _first_batch(name: str, data: Any, batch: int | None, usual_batch: int) -> Any:
-    """A step is timed on one batch, so that no time is the loader's."""
+    """Return the one batch on which every step runs, so that no timing includes the loader."""
     loader = data
     if not isinstance(data, DataLoader):
         loader = DataLoader(data, batch or usual_batch)
@@ -102,8 +125,8 @@ def _first_batch(name: str, data: Any, batch: int | None, usual_batch: int) -> A
         raise RigError(f"{name}: its data gives no batch.") from None
 
 
-def _with_targets(work: Workload, loss: Callable[[Any, Any], Tensor]) -> Workload:
-    """For `loss(output, targets)`, the targets are the last of the inputs, or their labels."""
+def _split_off_targets(work: Workload, loss: Callable[[Any, Any], Tensor]) -> Workload:
+    """Take the targets for `loss(output, targets)` out of the inputs: the last, or the labels."""
     if len(work.args) > 1:
         return replace(work, args=work.args[:-1], targets=work.args[-1], criterion=loss)
     kwargs = dict(work.kwargs)
@@ -118,7 +141,11 @@ def _with_targets(work: Workload, loss: Callable[[Any, Any], Tensor]) -> Workloa
 
 
 def own_loss(output: Any, *, has_labels: bool) -> Tensor | None:
-    """The loss, if the model computes it: the output itself, its `loss`, or beside its logits."""
+    """Return the loss that the model computed itself, or None if it computed none.
+
+    That is a scalar output, the output's `loss`, or the one scalar in a tuple such as (logits,
+    loss).
+    """
     if isinstance(output, Tensor):
         return output if output.ndim == 0 else None
     if isinstance(output, tuple | list) and not hasattr(output, "loss"):
@@ -131,6 +158,8 @@ def own_loss(output: Any, *, has_labels: bool) -> Tensor | None:
 
 @dataclass(frozen=True)
 class OwnLossOrProjection:
+    """The criterion where the user gave no loss: the model's own, or else a random projection."""
+
     has_labels: bool
 
     def __call__(self, output: Any, targets: Any) -> Tensor:
@@ -145,7 +174,7 @@ def has_real_loss(work: Workload, output: Any) -> bool:
     return work.criterion is not projection
 
 
-def _require_binding(work: Workload) -> None:
+def _require_forward_takes_inputs(work: Workload) -> None:
     try:
         forward_signature(work.module).bind(*work.args, **work.kwargs)
     except TypeError as error:
@@ -155,10 +184,13 @@ def _require_binding(work: Workload) -> None:
         ) from None
 
 
-def _required_arguments(loss: Callable[..., Any]) -> int:
+def _count_required_arguments(loss: Callable[..., Any]) -> int:
     try:
         signature = inspect.signature(loss.forward if isinstance(loss, nn.Module) else loss)
     except ValueError:  # one of torch's C++ functions, such as torch.sum
         return 1
     positional = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
-    return sum(p.kind in positional and p.default is p.empty for p in signature.parameters.values())
+    return sum(
+        parameter.kind in positional and parameter.default is parameter.empty
+        for parameter in signature.parameters.values()
+    )

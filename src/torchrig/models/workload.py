@@ -1,4 +1,8 @@
-"""A model with a batch and a loss: what every experiment trains."""
+"""A workload is a model together with one batch and a loss. Every experiment trains one.
+
+A workload also knows which dimension of each input follows the batch (see batch.py), so it can be
+split into micro-batches or resized without knowing anything else about the model.
+"""
 
 import copy
 import math
@@ -18,46 +22,54 @@ from torchrig.core.errors import RigError
 from torchrig.models.batch import Batch, Inputs, candidate_dims, leaves, select, sizes_of
 from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.pytree import map_tensors, named_tensors
-from torchrig.models.tensor_values import elements, is_inexact, is_strided
+from torchrig.models.tensor_values import elements, holds_integers, is_inexact, is_strided
 
 UNKNOWN_SAMPLES = "its inputs do not tell how many samples they hold. State that with `samples`"
 
 
 def default_loss(output: Any) -> Tensor:
-    """A seeded random projection of every floating output. It depends on shapes alone.
+    """Return a loss for a model that has none: a random projection of its floating outputs.
 
-    A plain sum would send no gradient through a softmax or a normalisation.
+    The projection is seeded, and depends only on the outputs' shapes. A plain sum would not do,
+    because it sends no gradient through a softmax or a normalisation.
     """
     tensors = [elements(t) for t in named_tensors(output).values() if is_inexact(t.dtype)]
-    tensors = [t for t in tensors if t.numel()]
-    tensors = [t for t in tensors if t.requires_grad] or tensors
+    tensors = [tensor for tensor in tensors if tensor.numel()]
+    if any(tensor.requires_grad for tensor in tensors):
+        tensors = [tensor for tensor in tensors if tensor.requires_grad]
     if not tensors:
         raise RigError("The model's output holds no floating-point tensor. Give it a loss.")
-    terms = [(t * _directions(t.shape, t.device, i)).mean() for i, t in enumerate(tensors)]
-    return sum(terms[1:], terms[0])
+
+    terms = []
+    for index, tensor in enumerate(tensors):
+        direction = _random_direction(tensor.shape, tensor.device, index)
+        terms.append((tensor * direction).mean())
+    return sum(terms[1:], start=terms[0])
 
 
 def projection(output: Any, _: Any) -> Tensor:
-    """The criterion of a model that has no loss."""
+    """The criterion of a model that has no loss. It ignores the targets."""
     return default_loss(output)
 
 
 @lru_cache(maxsize=64)
-def _directions(shape: torch.Size, device: torch.device, seed: int) -> Tensor:
+def _random_direction(shape: torch.Size, device: torch.device, seed: int) -> Tensor:
     generator = torch.Generator().manual_seed(seed + 2718)
     return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu").to(device)
 
 
 def forget_projections() -> None:
-    """Clear the cache after a run on fake tensors, so that no real run is given one."""
-    _directions.cache_clear()
+    """Clear the cached projections after a run on fake tensors, so that no real run gets one."""
+    _random_direction.cache_clear()
 
 
 def split_inputs(inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A tensor, a tuple or a dict, as positional and keyword arguments."""
+    """Turn a tensor, a tuple or a dict into positional and keyword arguments."""
     if hasattr(inputs, "keys"):
         return (), dict(inputs)
-    return (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)), {}
+    if isinstance(inputs, tuple | list):
+        return tuple(inputs), {}
+    return (inputs,), {}
 
 
 def move(
@@ -65,12 +77,12 @@ def move(
 ) -> Any:
     """Move every tensor in `value`. Only floating ones take the dtype, so labels stay exact."""
 
-    def moved(path: str, leaf: Any) -> Any:
+    def move_leaf(path: str, leaf: Any) -> Any:
         if isinstance(leaf, PackedSequence):  # its own `to` keeps the sizes on the CPU
-            return PackedSequence(moved(path, leaf.data), *leaf[1:]).to(device)
+            return PackedSequence(move_leaf(path, leaf.data), *leaf[1:]).to(device)
         return leaf.to(device=device, dtype=dtype if leaf.is_floating_point() else None, copy=copy)
 
-    return map_tensors(moved, value, is_leaf=lambda _, leaf: isinstance(leaf, PackedSequence))
+    return map_tensors(move_leaf, value, is_leaf=lambda _, leaf: isinstance(leaf, PackedSequence))
 
 
 def local_part(tensor: Tensor) -> Tensor:
@@ -86,40 +98,50 @@ def storage_bytes(tensors: Iterable[Tensor]) -> int:
 
 @dataclass(frozen=True)
 class Sizes:
-    """An experiment's sizes, for what its config leaves open."""
+    """The sizes that an experiment uses where its config gives none."""
 
     batch: int = 2
     pixels: int = 64  # for built-in image models; others keep the size they were made for
     tokens: int = 32
     classes: int = 10  # for built-in classifiers
     mlp_factor: int = 1  # the MLP's batch is this much larger, since its samples are so cheap
-    resnet: str = "resnet18"  # what the name `resnet` stands for
-    shards: int = 1  # the built-in transformer block gets heads that divide into this many
+    resnet: str = "resnet18"  # the model that the name `resnet` stands for
+    shards: int = 1  # the built-in transformer block gets a multiple of this many heads
 
     def in_parts(self, *counts: int) -> "Sizes":
-        """A batch that divides into each of `counts` parts, of at least the two BatchNorm needs."""
-        step = math.lcm(*counts)
-        return replace(
-            self, batch=step * math.ceil(max(self.batch, 2 * max(counts, default=1)) / step)
-        )
+        """Round the batch up so that it divides into any of `counts` equal parts.
+
+        Each part gets at least two samples, which BatchNorm needs.
+        """
+        multiple = math.lcm(*counts)
+        smallest_batch = max(self.batch, 2 * max(counts, default=1))
+        return replace(self, batch=multiple * math.ceil(smallest_batch / multiple))
 
 
 @dataclass(frozen=True)
 class Workload:
+    """A module, the inputs and targets of one batch, and the criterion that gives its loss.
+
+    One forward pass is `work.loss(work.forward())`. The methods that return a workload share the
+    module with this one, except for `copy`.
+    """
+
     name: str
     module: nn.Module
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     targets: Tensor | None = None  # one per sample, split along with the inputs
     criterion: Callable[[Any, Any], Tensor] = projection
-    weights: str = "random, from the seed"  # where they came from
+    weights: str = "random, from the seed"  # where the weights came from, for the report
     optimizer: OptimizerChoice = field(default_factory=OptimizerChoice)
     definition: str = ""  # what the config built it from, where its name does not say
-    described: Batch | None = None  # as it was loaded. `batch_description` follows the inputs
-    data: tuple[Any, ...] = ()  # the Dataset or DataLoader of its batch, and any held-out one
+    # The batch as it was when the model was loaded. `batch_description` gives the present one.
+    described: Batch | None = None
+    # The Dataset or DataLoader that the batch came from, and then any held-out one.
+    data: tuple[Any, ...] = ()
     # A large model has its weights on the meta device, and a smaller one is checked in its place.
     smaller: "Workload | None" = None
-    checked_with: str = ""  # the arguments that make the smaller one
+    checked_with: str = ""  # the model arguments that build `smaller`
 
     @property
     def checked(self) -> "Workload":
@@ -128,6 +150,7 @@ class Workload:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
+        """The input tensors by their paths, such as `input[0]`. The targets are not included."""
         return named_tensors(self.args, "input") | named_tensors(self.kwargs, "input")
 
     @property
@@ -140,19 +163,25 @@ class Workload:
 
     @cached_property
     def batch_description(self) -> Batch:
-        """For the inputs as they are now. If none was made at loading, it is from their shapes."""
-        if self.described is None:
-            first = next(iter(candidate_dims(self.all_inputs)), None)
-            return Batch(first.samples, first.dims) if first else Batch(None)
-        described = self.described
-        present = leaves(self.all_inputs, lambda path, _: path in described.dims)
-        dims = {path: dim for path, dim in described.dims.items() if path in present}
-        if not dims or not described.samples:
-            return replace(described, dims={})
+        """The description of the present inputs, which may have been cut since loading."""
+        if self.described is None:  # nothing was found out at loading, so the shapes decide
+            candidates = candidate_dims(self.all_inputs)
+            if not candidates:
+                return Batch(samples=None)
+            return Batch(candidates[0].samples, candidates[0].dims)
+
+        loaded = self.described
+        present_inputs = leaves(self.all_inputs, lambda path, _: path in loaded.dims)
+        dims = {path: dim for path, dim in loaded.dims.items() if path in present_inputs}
+        if not dims or not loaded.samples:
+            return replace(loaded, dims={})
+
         path, dim = next(iter(dims.items()))
-        samples = sizes_of(present[path])[dim]
-        tokens = described.tokens and round(described.tokens * samples / described.samples)
-        return replace(described, samples=samples, dims=dims, tokens=tokens)
+        samples = sizes_of(present_inputs[path])[dim]
+        tokens = loaded.tokens
+        if tokens:
+            tokens = round(tokens * samples / loaded.samples)
+        return replace(loaded, samples=samples, dims=dims, tokens=tokens)
 
     @property
     def samples(self) -> int | None:
@@ -164,14 +193,14 @@ class Workload:
 
     @property
     def batch(self) -> int:
-        """The samples, for a caller that cannot do without them."""
+        """The number of samples. Unlike `samples`, this raises where the number is unknown."""
         if self.samples is None:
             raise RigError(f"{self.name}: {UNKNOWN_SAMPLES}.")
         return self.samples
 
     @property
     def why_fixed(self) -> str | None:
-        """Why the batch can be neither split nor resized, if so."""
+        """The reason why the batch can be neither split nor resized, or None if it can be."""
         if self.batch_description.dims:
             return None
         if self.samples is None:
@@ -193,13 +222,18 @@ class Workload:
     @property
     def batch_bytes(self) -> int:
         """The memory of the inputs and targets. A slice counts only its own part of a storage."""
-        by_storage, total = Counter[Any](), 0
+        total = 0
+        used_by_storage = Counter[Any]()
         for tensor in named_tensors(self.all_inputs).values():
             if is_strided(tensor):
-                by_storage[local_part(tensor).untyped_storage()] += local_part(tensor).nbytes
+                local = local_part(tensor)
+                used_by_storage[local.untyped_storage()] += local.nbytes
             else:
                 total += elements(tensor).nbytes
-        return total + sum(min(size, storage.nbytes()) for storage, size in by_storage.items())
+
+        for storage, used_bytes in used_by_storage.items():
+            total += min(used_bytes, storage.nbytes())  # views of one storage may overlap
+        return total
 
     @property
     def held_bytes(self) -> int:
@@ -208,11 +242,12 @@ class Workload:
 
     @property
     def token_ids(self) -> Tensor | None:
-        """The input that holds the text, if it is a matrix of samples by tokens."""
-        batch = self.batch_description
-        ids = self.tensors.get(batch.token_input or "")
+        """The input that holds the text, if its shape is (samples, tokens)."""
+        path = self.batch_description.token_input or ""
+        ids = self.tensors.get(path)
         is_matrix = ids is not None and is_strided(ids) and ids.ndim == 2
-        return ids if is_matrix and batch.dims.get(batch.token_input or "") == 0 else None
+        is_batch_first = self.batch_description.dims.get(path) == 0
+        return ids if is_matrix and is_batch_first else None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -233,33 +268,35 @@ class Workload:
         return self.criterion(output, self.targets)
 
     def with_inputs(self, inputs: Inputs) -> "Workload":
-        """Other tensors in the same places, which follow the batch as these do."""
+        """Return this workload on other inputs, which have the same paths and batch dimensions."""
         args, kwargs, targets = inputs
         described = self.batch_description
         return replace(self, args=args, kwargs=kwargs, targets=targets, described=described)
 
     def using(self, module: nn.Module) -> "Workload":
+        """Return this workload with another module, such as a wrapped or compiled one."""
         return replace(self, module=module)
 
     def copy(self, device: Any = None, dtype: torch.dtype | None = None) -> "Workload":
-        """The same weights and data in a module of its own."""
+        """Return a deep copy of the module, with the same batch, on `device` and in `dtype`."""
         module = copy.deepcopy(self.module)
-        if self.smaller:
-            for part in module.modules():
-                for name, buffer in part.named_buffers(recurse=False):
-                    setattr(part, name, move(buffer, device, dtype))
+        if self.smaller:  # a large model's weights stay on the meta device until they are sharded
+            for submodule in module.modules():
+                for name, buffer in submodule.named_buffers(recurse=False):
+                    setattr(submodule, name, move(buffer, device, dtype))
         else:
             with keeping_ties(module):
                 module.to(device=device, dtype=dtype)
-        args, kwargs, targets = move((self.args, self.kwargs, self.targets), device, dtype)
+
+        args, kwargs, targets = move(self.all_inputs, device, dtype)
         return replace(self, module=module, args=args, kwargs=kwargs, targets=targets)
 
     def chunks(self, count: int) -> list["Workload"]:
-        """Equal shares of the batch, on the same module."""
+        """Split the batch into `count` equal micro-batches."""
         if count == 1:
             return [replace(self)]
-        size, left = divmod(self.batch, count)
-        if left:
+        size, remainder = divmod(self.batch, count)
+        if remainder:
             raise RigError(
                 f"{self.name}: a batch of {self.batch} does not divide into {count} equal parts, "
                 f"and a mean of unequal parts would be wrong. Set `batch` to a multiple of {count}."
@@ -267,21 +304,23 @@ class Workload:
         return [self._select(range(i * size, (i + 1) * size)) for i in range(count)]
 
     def resized(self, batch: int) -> "Workload":
-        """Another batch size, from the same samples, repeated if need be."""
+        """Return a batch of another size. If there are too few samples, they are repeated."""
         if batch == self.batch:
             return self
         return self._select([index % self.batch for index in range(batch)])
 
     def few_samples(self) -> "Workload":
-        """Two samples, for a trial run that should be cheap, or all if they cannot be cut."""
+        """Return two samples for a cheap trial run, or the whole batch if it cannot be cut."""
         return self if self.why_fixed else self.resized(min(2, self.batch))
 
     def describe(self) -> dict[str, Any]:
-        shapes = [" x ".join(map(str, sizes_of(t))) for t in self.tensors.values()]
+        """Return the facts that the report's table of models shows."""
+        shapes = [" x ".join(map(str, sizes_of(tensor))) for tensor in self.tensors.values()]
+        parameters = list(self.module.parameters())
         batch = self.batch_description
         facts = {
             "model": self.name,
-            "parameters": sum(p.numel() for p in self.module.parameters()),
+            "parameters": sum(p.numel() for p in parameters),
             "inputs": ", ".join(shapes),
             "batch": batch.text,
             "weights": self.weights,
@@ -294,19 +333,26 @@ class Workload:
             facts["checked with"] = self.checked_with
         if self.optimizer != OptimizerChoice():
             facts["optimizer"] = str(self.optimizer)
-        if not all(p.requires_grad for p in self.module.parameters()):
-            facts["trained"] = sum(p.numel() for p in self.module.parameters() if p.requires_grad)
+        if not all(p.requires_grad for p in parameters):
+            facts["trained"] = sum(p.numel() for p in parameters if p.requires_grad)
         return facts
 
     def batch_notes(self) -> list[str]:
-        """What was left out or assumed for lack of knowing the batch, and what is unusual in it."""
-        batch, notes = self.batch_description, []
+        """Return the report's notes on what is unknown, assumed or unusual about the batch."""
+        batch = self.batch_description
+        notes = []
+
+        is_batch_first = set(batch.dims.values()) == {0}
+        has_shared_inputs = bool(self.tensors.keys() - batch.dims.keys())
         if batch.samples is None:
             notes.append(f"rows per sample are left out, since {UNKNOWN_SAMPLES}")
-        elif not batch.dims or any(batch.dims.values()) or self.tensors.keys() - batch.dims.keys():
+        elif has_shared_inputs or not is_batch_first:
             notes.append(f"its batch is taken to be {batch.text}")
-        integers = [t for t in self.tensors.values() if t.ndim > 1 and not is_inexact(t.dtype)]
-        if batch.tokens is None and any(t.dtype != torch.bool for t in integers):
+
+        may_have_tokens = any(
+            tensor.ndim > 1 and holds_integers(tensor) for tensor in self.tensors.values()
+        )
+        if batch.tokens is None and may_have_tokens:
             notes.append(
                 "rows per token are left out, since no token embedding was seen to look up its "
                 "integer inputs. If it has tokens, state them with `tokens_per_sample`"
@@ -321,66 +367,94 @@ class Workload:
 
 @contextmanager
 def keeping_ties(module: nn.Module) -> Iterator[None]:
-    """Moving a module to or from XLA or the meta device would untie its tied weights."""
-    first_names = {id(p): name for name, p in module.named_parameters()}
-    owners = {n: first_names[id(p)] for n, p in module.named_parameters(remove_duplicate=False)}
+    """On leaving this context, tie again the weights that were tied on entering it.
+
+    Moving a module to or from XLA or the meta device unties its weights.
+    """
+    first_name_by_id = {id(weight): name for name, weight in module.named_parameters()}
+    first_names = {
+        name: first_name_by_id[id(weight)]
+        for name, weight in module.named_parameters(remove_duplicate=False)
+    }
     yield
-    for name, first in owners.items():
-        if module.get_parameter(name) is not module.get_parameter(first):
-            holder, _, attribute = name.rpartition(".")
-            setattr(module.get_submodule(holder), attribute, module.get_parameter(first))
+    for name, first_name in first_names.items():
+        shared_weight = module.get_parameter(first_name)
+        if module.get_parameter(name) is not shared_weight:
+            module_name, _, attribute = name.rpartition(".")
+            setattr(module.get_submodule(module_name), attribute, shared_weight)
 
 
 def in_any_layer(name: str) -> str:
-    """A module's or weight's name without its indices, which a larger model has more of."""
+    """Replace the indices in a name with `*`, so that `blocks.3.mlp` becomes `blocks.*.mlp`.
+
+    The result is the same in a small and a large version of a model.
+    """
     return ".".join("*" if part.isdigit() else part for part in name.split("."))
 
 
 def classifier(module: nn.Module, inputs: Tensor, classes: int) -> Workload:
+    """Return a workload with random labels and a cross-entropy loss."""
     labels = torch.randint(classes, (len(inputs),))
     return Workload("", module, (inputs,), targets=labels, criterion=F.cross_entropy)
 
 
 def freeze_unused(work: Workload, device: torch.device, keep: Container[str] = ()) -> list[str]:
-    """Freeze and list the parameters that get no gradient, which DDP would wait for."""
-    trained = [n for n, p in work.module.named_parameters() if p.requires_grad and n not in keep]
+    """Freeze the parameters that get no gradient, which DDP would wait for. Return their names.
+
+    The parameters named in `keep` are never frozen.
+    """
+    trained = [name for name in _trained_names(work.module) if name not in keep]
     if work.smaller:
-        kinds = set(map(in_any_layer, freeze_unused(work.smaller, device, keep)))
-        used = [n for n, p in work.smaller.module.named_parameters() if p.requires_grad]
-        kinds -= set(map(in_any_layer, used))
-        unused = [name for name in trained if in_any_layer(name) in kinds]
+        # A large model cannot run yet. A weight is unused if no layer of the smaller one uses it.
+        unused_kinds = {in_any_layer(name) for name in freeze_unused(work.smaller, device, keep)}
+        unused_kinds -= {in_any_layer(name) for name in _trained_names(work.smaller.module)}
+        unused = [name for name in trained if in_any_layer(name) in unused_kinds]
     else:
-        probe = work.copy(device)  # the whole batch, since a sample may have an expert to itself
-        probe.loss(probe.forward()).backward()
-        unused = [name for name in trained if probe.module.get_parameter(name).grad is None]
+        trial = work.copy(device)  # the whole batch, since a sample may have an expert to itself
+        trial.loss(trial.forward()).backward()
+        unused = [name for name in trained if trial.module.get_parameter(name).grad is None]
+
     for name in unused:
         work.module.get_parameter(name).requires_grad_(False)
     return unused
 
 
+def _trained_names(module: nn.Module) -> list[str]:
+    return [name for name, weight in module.named_parameters() if weight.requires_grad]
+
+
 def train_without_dropout(module: nn.Module) -> nn.Module:
-    """Turn dropout off and leave batch statistics on, since no two splits draw equal masks."""
+    """Turn dropout off and leave batch statistics on.
+
+    Two ways of splitting a batch never draw the same dropout masks, so they could not be compared.
+    """
     module.eval()
-    for part in module.modules():
-        if getattr(getattr(part, "config", None), "use_cache", False):
-            part.config.use_cache = False  # type: ignore[union-attr]  # as transformers' Trainer does
-        if hasattr(part, "track_running_stats"):  # every kind of BatchNorm and InstanceNorm
-            part.train()
-        elif isinstance(part, nn.RNNBase):
-            part.dropout = 0.0
-            part.train()  # cuDNN has no backward for an RNN in eval mode
+    for submodule in module.modules():
+        config: Any = getattr(submodule, "config", None)
+        if getattr(config, "use_cache", False):
+            config.use_cache = False  # as transformers' Trainer does
+
+        if hasattr(submodule, "track_running_stats"):  # every kind of BatchNorm and InstanceNorm
+            submodule.train()
+        elif isinstance(submodule, nn.RNNBase):
+            submodule.dropout = 0.0
+            submodule.train()  # cuDNN has no backward for an RNN in eval mode
     return module
 
 
 def batch_first(work: Workload, token_inputs: Sequence[str] = ()) -> Workload:
-    """Describe the batch of a model whose inputs we made ourselves."""
-    tensors = leaves(work.all_inputs, lambda *_: False)
-    tokens = sum(tensors[path].numel() for path in token_inputs) or None
+    """Declare that every input and target has the batch in dimension 0.
+
+    This is for inputs that torchrig made itself. `token_inputs` are the paths of the token ids.
+    """
+    tensors = leaves(work.all_inputs)
+    first_tensor = next(iter(tensors.values()))
+    tokens = sum(tensors[path].numel() for path in token_inputs)
     batch = Batch(
-        len(next(iter(tensors.values()))),
-        dict.fromkeys(tensors, 0),
-        tokens,
-        f"in {' and '.join(token_inputs)}",
-        next(iter(token_inputs), None),
+        samples=len(first_tensor),
+        dims=dict.fromkeys(tensors, 0),
+        tokens=tokens or None,
+        token_source=f"in {' and '.join(token_inputs)}",
+        token_input=token_inputs[0] if token_inputs else None,
     )
     return replace(work, described=batch)

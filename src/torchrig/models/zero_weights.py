@@ -19,38 +19,42 @@ NEGLIGIBLE = 1e-5  # LayerScale starts at this or below, and hides its branch as
 
 
 def perturbed_zeros(module: nn.Module, at_most: float = 0.0) -> dict[str, Tensor]:
-    """New values for each weight that is zero, or has whole rows or columns of zeros.
+    """Return new values for each weight that is zero, or has whole rows or columns of zeros.
 
-    They depend only on the weight's name and shape. A bias is added, and so hides nothing.
+    An element counts as zero if its magnitude is `at_most` or less. The new values depend only on
+    the weight's name and shape. Biases are left out: a bias is added, and so hides nothing.
     """
-    tables = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
-    found = {}
-    for name, weight in module.named_parameters():
-        is_plain = is_strided(weight) and weight.is_floating_point() and weight.numel()
+    embedding_ids = {id(m.weight) for m in module.modules() if isinstance(m, nn.Embedding)}
+    perturbed = {}
+    for name, parameter in module.named_parameters():
+        is_plain = is_strided(parameter) and parameter.is_floating_point() and parameter.numel() > 0
         if not is_plain or "bias" in name.rpartition(".")[2]:
             continue
-        if not (_edges(weight.detach()).abs() <= at_most).any():
+        weight = parameter.detach()
+        # Every row and column meets the edges, so most weights need not be read any further.
+        if not (_edges(weight).abs() <= at_most).any():
             continue
-        zero = weight.detach().abs() <= at_most
-        if zero.ndim > 1 and id(weight) not in tables:  # an embedding has a row for padding
-            zero = _whole_slices(zero, 0) | _whole_slices(zero, 1)
-        else:
-            zero = zero.all()
-        if zero.any():
-            found[name] = torch.where(zero, _values(name, weight), weight.detach())
-    return found
+
+        is_zero = weight.abs() <= at_most
+        if weight.ndim > 1 and id(parameter) not in embedding_ids:
+            to_replace = _zero_slices(is_zero, dim=0) | _zero_slices(is_zero, dim=1)
+        else:  # only if all is zero, since an embedding has a row of zeros for padding
+            to_replace = is_zero.all()
+        if to_replace.any():
+            perturbed[name] = torch.where(to_replace, _random_values(name, weight), weight)
+    return perturbed
 
 
 @contextmanager
 def zeros_perturbed(module: nn.Module) -> Iterator[list[str]]:
-    """Gives the names of the weights that it has changed, and puts them back afterwards."""
+    """Perturb the zero weights within this context, which yields their names."""
     values = perturbed_zeros(module, NEGLIGIBLE)
-    before = {name: module.get_parameter(name).detach().clone() for name in values}
+    originals = {name: module.get_parameter(name).detach().clone() for name in values}
     set_weights(module, values)
     try:
         yield list(values)
     finally:
-        set_weights(module, before)
+        set_weights(module, originals)
 
 
 @torch.no_grad()
@@ -60,15 +64,18 @@ def set_weights(module: nn.Module, values: dict[str, Tensor]) -> None:
 
 
 def perturbed_note(model: str, names: list[str]) -> str:
-    others = f" and {len(names) - 1} more start" if len(names) > 1 else " starts"
+    if len(names) > 1:
+        weights_start = f"{names[0]} and {len(names) - 1} more start"
+    else:
+        weights_start = f"{names[0]} starts"
     return (
-        f"{model}: {names[0]}{others} at zero, which would hide a fault behind it, so the checks "
+        f"{model}: {weights_start} at zero, which would hide a fault behind it, so the checks "
         "ran with random values there on both sides. The timing has the model's own weights."
     )
 
 
 def _edges(weight: Tensor) -> Tensor:
-    """One element of each row and column. If none is zero, the rest need not be read."""
+    """Return one element of each row and of each column: the first column and the first row."""
     if weight.ndim < 2:
         return weight
     while weight.ndim > 2:
@@ -76,16 +83,22 @@ def _edges(weight: Tensor) -> Tensor:
     return torch.cat([weight[0], weight[:, 0]])
 
 
-def _whole_slices(zero: Tensor, dim: int) -> Tensor:
-    """A single element is not a row: it may be zero by chance, or pruned."""
-    others = [at for at in range(zero.ndim) if at != dim]
-    return zero.all(others, keepdim=True) if zero.numel() > zero.shape[dim] else zero.all()
+def _zero_slices(is_zero: Tensor, dim: int) -> Tensor:
+    """Return a mask, which broadcasts to the weight, of the slices along `dim` that are all zero.
+
+    A slice of a single element does not count: it may be zero by chance, or pruned.
+    """
+    if is_zero.numel() == is_zero.shape[dim]:
+        return is_zero.all()
+    other_dims = [other for other in range(is_zero.ndim) if other != dim]
+    return is_zero.all(other_dims, keepdim=True)
 
 
-def _values(name: str, weight: Tensor) -> Tensor:
+def _random_values(name: str, weight: Tensor) -> Tensor:
     generator = torch.Generator().manual_seed(zlib.crc32(plain_name(name).encode()))
     if weight.ndim < 2:
         values = 0.25 + 0.25 * torch.rand(weight.shape, generator=generator)
     else:
-        values = 0.5 * torch.randn(weight.shape, generator=generator) / math.sqrt(weight[0].numel())
+        fan_in = weight[0].numel()
+        values = 0.5 * torch.randn(weight.shape, generator=generator) / math.sqrt(fan_in)
     return values.to(weight.device, weight.dtype)
