@@ -1,13 +1,16 @@
-"""Types for an experiment's parameters. The host knows these names, and checks values by them."""
+"""Types for an experiment's parameters, and the parsers of their values.
 
-import itertools
+The host reads an experiment's annotations from its source, and checks a config's values by these
+names. To Python, they are plain aliases.
+"""
+
 import json
 import math
 import os
 import re
 import shlex
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +24,7 @@ Dtype = str  # a name in DTYPES, or an alias of one
 Model = str  # a name in `models`, a built-in one, LIBRARY:NAME, FILE.py:FUNCTION or script:COMMAND
 Command = Any  # a command line, alone or as {run: ..., commit: ...}
 Optimizer = Any  # torch's name for one or FILE.py:FUNCTION, alone or as {name: ..., OPTION: ...}
-CheckArgs = dict[str, Any]  # go over `model_args`, to make the smaller model that is checked
+CheckArgs = dict[str, Any]  # overrides `model_args`, to make the smaller model that is checked
 MeshSizes = dict[str, int]  # ranks along some of dp, tp, ep and cp
 Function = str  # FILE.py:FUNCTION
 File = str  # a file that exists; its content is part of the fingerprint
@@ -57,33 +60,53 @@ LANGUAGE_MODELS = ("gpt", "llama", "moe")  # the built-in ones that take paramet
 SMALL = {"layers": 2, "width": 256, "vocab": 1024}  # what their `_small` forms change
 # LBFGS needs a closure and SparseAdam sparse gradients, so neither fits a plain step.
 OPTIMIZERS = (
-    *("ASGD", "Adadelta", "Adafactor", "Adagrad", "Adam", "AdamW", "Adamax", "Muon", "NAdam"),
-    *("RAdam", "RMSprop", "Rprop", "SGD"),
+    "ASGD",
+    "Adadelta",
+    "Adafactor",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Adamax",
+    "Muon",
+    "NAdam",
+    "RAdam",
+    "RMSprop",
+    "Rprop",
+    "SGD",
 )
 LIBRARIES = ("torchvision", "timm", "hf")
-PLAIN, ONE_DEVICE = "plain", "single device"  # the baselines of variants and of strategies
+PLAIN = "plain"  # the baseline of training variants
+ONE_DEVICE = "single device"  # the baseline of parallel strategies
 SCRIPT = "script"  # the source of a model that is taken from a training script
 HUB_PINS = "TORCHRIG_HUB_REVISIONS"  # an environment variable: JSON of each hub model's commit
 
 
 class DefinedModel(str):
-    """A `Model` parameter's value, where the config gave it a name or arguments."""
+    """A `Model` parameter's value, where the config gave the model a name or arguments.
 
-    uses: str
-    args: dict[str, Any]
+    The string itself is the name that labels the model's rows.
+    """
+
+    uses: str  # what to load, such as `gpt` or `model.py:build`
+    args: dict[str, Any]  # the keyword arguments to load it with
     stated: dict[str, Any]  # `samples` and `tokens_per_sample`, where its entry has them
 
     def __new__(
         cls, name: str, uses: str = "", args: Any = None, stated: Any = None
     ) -> "DefinedModel":
         self = super().__new__(cls, name)
-        self.uses, self.args, self.stated = uses or name, dict(args or {}), dict(stated or {})
+        self.uses = uses or name
+        self.args = dict(args or {})
+        self.stated = dict(stated or {})
         return self
 
 
 @dataclass(frozen=True)
 class Mesh:
-    """The ranks along each axis. Their product is all the ranks, and `dp * ep` share the batch."""
+    """The number of ranks along the data, tensor, expert and context parallel axes.
+
+    Their product is the number of all the ranks. The batch is split over `dp * ep` ranks.
+    """
 
     dp: int = 1
     tp: int = 1
@@ -92,10 +115,14 @@ class Mesh:
 
     @staticmethod
     def of(sizes: Mapping[str, int], ranks: int) -> "Mesh":
-        """`ep` may also be given as a part of `dp`, as Megatron and torchtitan count it."""
+        """Make the mesh that a config's `sizes` describe, or raise if it does not fit `ranks`.
+
+        `ep` may also be given as a part of `dp`, as Megatron and torchtitan count it.
+        """
         mesh = Mesh(**sizes)
-        if mesh.ranks == ranks * mesh.ep and mesh.dp % mesh.ep == 0:
-            return Mesh(mesh.dp // mesh.ep, mesh.tp, mesh.ep, mesh.cp)
+        is_ep_part_of_dp = mesh.ranks == ranks * mesh.ep and mesh.dp % mesh.ep == 0
+        if is_ep_part_of_dp:
+            return replace(mesh, dp=mesh.dp // mesh.ep)
         if mesh.ranks != ranks:
             raise ValueError(f"needs {mesh.ranks} ranks, and there are {ranks}")
         return mesh
@@ -109,6 +136,7 @@ class Mesh:
 
 
 def dtype_name(text: object) -> str:
+    """Return the name in DTYPES for any spelling of a dtype, such as `bf16` or `torch.half`."""
     word = str(text).strip().lower().removeprefix("torch.")
     for name, aliases in DTYPES.items():
         if word == name or word in aliases:
@@ -119,16 +147,20 @@ def dtype_name(text: object) -> str:
 def split_model(model: str, other_names: Iterable[str] = ()) -> tuple[str, str]:
     """Split a model's name into ("builtin", name), (library, name) or (file, function).
 
-    A training script gives ("script", the command that runs it).
+    A training script gives ("script", the command that runs it). `other_names` are only suggested
+    in the error for an unknown name.
     """
     if model.startswith(f"{SCRIPT}:"):
         command = model.removeprefix(f"{SCRIPT}:").strip()
-        first = split_command(command)[1][0]
-        return SCRIPT, f"python {command}" if first.endswith(".py") or first == "-m" else command
+        _, words = split_command(command)
+        if words[0].endswith(".py") or words[0] == "-m":
+            command = f"python {command}"
+        return SCRIPT, command
     if model in BUILTIN_MODELS:
         return "builtin", model
+
     source, _, name = model.rpartition(":")
-    if name and (source in LIBRARIES or (source.endswith(".py") and name.isidentifier())):
+    if (source in LIBRARIES and name) or _is_function_in_file(model):
         return source, name
     raise ValueError(
         "not a model. Give a built-in name, torchvision:NAME, timm:NAME, hf:NAME, "
@@ -142,46 +174,67 @@ def split_command(command: str) -> tuple[dict[str, str], list[str]]:
         words = shlex.split(command)
     except ValueError as error:
         raise ValueError(f"cannot be split into words: {str(error).lower()}") from None
+
     variables = {}
     while words and re.match(r"[A-Za-z_]\w*=", words[0]):
-        name, _, variables[name] = words.pop(0).partition("=")
+        name, _, value = words.pop(0).partition("=")
+        variables[name] = value
     if not words:
         raise ValueError("names no program. Give a command, such as `python train.py`")
+
     if re.fullmatch(r"(.*/)?python[\d.]*", words[0]):
-        for option in itertools.takewhile(lambda word: re.fullmatch("-[A-Za-z]+", word), words[1:]):
-            if re.match("-[BbdOqsuPv]*[IES]", option):
-                raise ValueError(f"has {option}, with which Python loads neither hooks nor guard")
+        _refuse_isolated_python(words[1:])
     return variables, words
+
+
+def _refuse_isolated_python(arguments: list[str]) -> None:
+    """Refuse -I, -E and -S, with which Python would not import the sandbox's sitecustomize."""
+    for argument in arguments:
+        if not re.fullmatch("-[A-Za-z]+", argument):
+            return  # Python's own options have ended
+        if re.match("-[BbdOqsuPv]*[IES]", argument):  # alone, or after other flags, as in -uI
+            raise ValueError(f"has {argument}, with which Python loads neither hooks nor guard")
 
 
 def script_files(command: str) -> list[str]:
     """The script that a command runs, as a list of one. It is empty for `python -m`."""
-    words = split_command(command)[1]
-    before_module = itertools.takewhile(lambda word: word not in ("-m", "--module", "-c"), words)
-    return [word for word in before_module if re.fullmatch(r"[^-=][^=]*\.(py|sh)", word)][:1]
+    _, words = split_command(command)
+    for word in words:
+        if word in ("-m", "--module", "-c"):
+            break
+        if re.fullmatch(r"[^-=][^=]*\.(py|sh)", word):  # not an option, and not KEY=VALUE
+            return [word]
+    return []
 
 
-def split_optimizer(given: Any) -> tuple[str, dict[str, Any]]:
+def split_optimizer(value: Any) -> tuple[str, dict[str, Any]]:
     """Split an optimizer into its name (in OPTIMIZERS, or FILE.py:FUNCTION) and its options."""
-    options = dict(given) if isinstance(given, dict) else {"name": given}
+    options = dict(value) if isinstance(value, dict) else {"name": value}
     name = options.pop("name", None) or options.pop("uses", None)
     if not isinstance(name, str):
         raise ValueError("needs a name, as in `AdamW` or `{name: AdamW, weight_decay: 0.1}`.")
-    file, _, function = name.strip().rpartition(":")
-    if file.endswith(".py") and function.isidentifier():
-        return name.strip(), options
-    spellings = {known.lower(): known for known in OPTIMIZERS}
-    word = name.strip().lower().removeprefix("torch.optim.")
-    if word not in spellings:
-        raise ValueError(
-            f"not an optimizer. Give torch's name or FILE.py:FUNCTION. {nearest(word, spellings)}"
-        )
-    return spellings[word], options
+    name = name.strip()
+    if _is_function_in_file(name):
+        return name, options
+
+    by_lowercase = {optimizer.lower(): optimizer for optimizer in OPTIMIZERS}
+    word = name.lower().removeprefix("torch.optim.")
+    if word not in by_lowercase:
+        suggestion = nearest(word, by_lowercase)
+        raise ValueError(f"not an optimizer. Give torch's name or FILE.py:FUNCTION. {suggestion}")
+    return by_lowercase[word], options
+
+
+def _is_function_in_file(text: str) -> bool:
+    file, _, function = text.rpartition(":")
+    return file.endswith(".py") and function.isidentifier()
 
 
 def optimizer_text(name: str, options: dict[str, Any]) -> str:
-    listed = ", ".join(f"{key}={value}" for key, value in options.items())
-    return f"{Path(name).name}({listed})" if listed else Path(name).name
+    """Write an optimizer as the report shows it, such as `AdamW(weight_decay=0.1)`."""
+    short_name = Path(name).name  # a user's file loses its folders
+    arguments = ", ".join(f"{key}={value}" for key, value in options.items())
+    return f"{short_name}({arguments})" if arguments else short_name
 
 
 def hub_repository(model: str) -> str:
@@ -193,6 +246,9 @@ def hub_repository(model: str) -> str:
 
 def hub_revision(model: str) -> str | None:
     """Return the REVISION of NAME@REVISION, or the commit that `verify --rerun` has pinned."""
-    if pinned := json.loads(os.environ.get(HUB_PINS, "{}")).get(model):
-        return str(pinned)
-    return split_model(model)[1].partition("@")[2] or None
+    pins = json.loads(os.environ.get(HUB_PINS, "{}"))
+    if pins.get(model):
+        return str(pins[model])
+    _, name = split_model(model)
+    _, _, revision = name.partition("@")
+    return revision or None

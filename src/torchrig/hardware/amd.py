@@ -6,14 +6,13 @@ from pathlib import Path
 
 from torchrig.core.files import read_text
 
-DEV, SYS = Path("/dev"), Path("/sys")
+DEV = Path("/dev")
+SYS = Path("/sys")
 DRIVER = "amdgpu"
 # The Instinct and discrete Radeon GPUs that torch's ROCm builds support. The driver also lists a
 # laptop's integrated graphics and older cards, on which a study should fall back to the CPU.
-_SUPPORTED = (
-    *("gfx908", "gfx90a", "gfx94", "gfx95"),
-    *("gfx1030", "gfx1100", "gfx1101", "gfx1200", "gfx1201"),
-)
+_SUPPORTED_INSTINCT = ("gfx908", "gfx90a", "gfx94", "gfx95")
+_SUPPORTED_RADEON = ("gfx1030", "gfx1100", "gfx1101", "gfx1200", "gfx1201")
 
 
 @dataclass(frozen=True)
@@ -25,44 +24,68 @@ class AmdGpu:
 
     @property
     def is_supported(self) -> bool:
-        return self.architecture.startswith(_SUPPORTED)
+        return self.architecture.startswith(_SUPPORTED_INSTINCT + _SUPPORTED_RADEON)
 
 
 def gpus() -> list[AmdGpu]:
     """List the GPUs in ROCm's order. The kernel hides those that a cgroup keeps from us."""
-    found, nodes = [], (SYS / "class/kfd/kfd/topology/nodes").glob("[0-9]*")
+    nodes = (SYS / "class/kfd/kfd/topology/nodes").glob("[0-9]*")
+    all_gpus = []
     for node in sorted(nodes, key=lambda node: int(node.name)):
-        pairs = (line.partition(" ") for line in read_text(node / "properties").splitlines())
-        facts = {key: int(value) for key, _, value in pairs if value.isdigit()}
-        if not facts.get("simd_count"):  # a CPU
+        properties = _read_properties(node / "properties")
+        if not properties.get("simd_count"):  # this node is a CPU
             continue
-        version = facts.get("gfx_target_version", 0)  # 90010 is gfx90a
-        architecture = f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}"
-        render = f"renderD{facts.get('drm_render_minor')}"
-        name = read_text(SYS / "class/drm" / render / "device/product_name")
-        uuid = f"GPU-{facts.get('unique_id', 0):016x}"
-        found.append(
-            AmdGpu(name or f"AMD {architecture}", architecture, uuid, DEV / "dri" / render)
+        architecture = _architecture_name(properties.get("gfx_target_version", 0))
+        render_node = f"renderD{properties.get('drm_render_minor')}"
+        product_name = read_text(SYS / "class/drm" / render_node / "device/product_name")
+        gpu = AmdGpu(
+            name=product_name or f"AMD {architecture}",
+            architecture=architecture,
+            uuid=f"GPU-{properties.get('unique_id', 0):016x}",
+            render_node=DEV / "dri" / render_node,
         )
-    return found
+        all_gpus.append(gpu)
+    return all_gpus
+
+
+def _read_properties(path: Path) -> dict[str, int]:
+    properties = {}
+    for line in read_text(path).splitlines():
+        key, _, value = line.partition(" ")
+        if value.isdigit():
+            properties[key] = int(value)
+    return properties
+
+
+def _architecture_name(version: int) -> str:
+    """Turn the kernel's number for an architecture into its name: 90010 is gfx90a."""
+    major = version // 10000
+    minor = version // 100 % 100
+    stepping = version % 100
+    return f"gfx{major}{minor:x}{stepping:x}"
 
 
 def selected_gpus() -> list[AmdGpu]:
     """List the supported GPUs that ROCR_VISIBLE_DEVICES and then HIP_VISIBLE_DEVICES select."""
-    of_hip = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
-    shown = _visible(gpus(), os.environ.get("ROCR_VISIBLE_DEVICES"))
-    return [gpu for gpu in _visible(shown, of_hip) if gpu.is_supported]
+    hip_selection = os.environ.get("HIP_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    visible = _apply_selection(gpus(), os.environ.get("ROCR_VISIBLE_DEVICES"))
+    visible = _apply_selection(visible, hip_selection)
+    return [gpu for gpu in visible if gpu.is_supported]
 
 
-def _visible(every: list[AmdGpu], variable: str | None) -> list[AmdGpu]:
-    """Return the GPUs that a variable selects, or all of them if it names none that exists."""
-    if variable is None:
-        return every
-    words = [word.strip() for word in variable.split(",")]
+def _apply_selection(available: list[AmdGpu], selection: str | None) -> list[AmdGpu]:
+    """Return the GPUs that a list of indices or UUIDs selects, or all if none of those exists."""
+    if selection is None:
+        return available
+    words = [word.strip() for word in selection.split(",")]
     if words[0] in ("", "-1"):
         return []
-    by_word = {word: gpu for index, gpu in enumerate(every) for word in (str(index), gpu.uuid)}
-    return [by_word[word] for word in words if word in by_word] or every
+
+    by_word = {}
+    for index, gpu in enumerate(available):
+        by_word[str(index)] = gpu
+        by_word[gpu.uuid] = gpu
+    return [by_word[word] for word in words if word in by_word] or available
 
 
 def driver() -> str:

@@ -1,8 +1,14 @@
-"""Detects other programs that compete for the CPU, from Linux's counters."""
+"""Detects other programs that compete for the CPU, from Linux's counters.
+
+The counters are read before and after a measurement. The time that our CPUs were busy, less the
+time that our own processes ran, is what other programs took. A hypervisor or a cgroup's quota can
+also take time, and Linux counts both.
+"""
 
 import os
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,12 +16,12 @@ from torchrig.core.files import read_text
 from torchrig.hardware import machine
 
 OTHERS = 0.25  # cores that others may take of ours; daemons and our own supervisors take far less
-OTHERS_IF_WAITING = 0.1  # the lower limit that applies once our threads wait for a core
-WAITING = 0.25  # cores' worth of our threads that are ready to run and cannot
-LOST = 0.1  # the share of our time that the hypervisor or a cgroup's quota may take
-USING = 0.1  # cores; below this we are asleep, and a busy CPU does not matter
+_OTHERS_IF_WAITING = 0.1  # the lower limit that applies once our threads wait for a core
+_WAITING_CORES = 0.25  # our threads count as waiting once this many are ready to run and cannot
+_LOST_SHARE = 0.1  # the share of our time that the hypervisor or a cgroup's quota may take
+_AWAKE_CORES = 0.1  # if we use less, we are asleep, and a busy CPU does not matter
 TICK_ERROR_S = 0.05  # CPU times are counted in ticks of 10 ms
-SHORTEST_S = 0.3  # of a window in which those ticks can be trusted
+SHORTEST_S = 0.3  # the shortest window in which those ticks can be trusted
 _PROC = Path("/proc")
 
 
@@ -39,38 +45,63 @@ class Counters:
 
     @property
     def we_worked(self) -> bool:
-        return self.ours_s >= USING * self.wall_s
+        return self.ours_s >= _AWAKE_CORES * self.wall_s
 
 
 def read_counters(root_pid: int) -> Counters:
-    """Read the counters for `root_pid` and its descendants. Without /proc, none seems busy."""
-    tick_s, wall_s = 1 / os.sysconf("SC_CLK_TCK"), time.monotonic()
+    """Read the counters for `root_pid` and its descendants. Without /proc, no CPU seems busy."""
+    tick_s = 1 / os.sysconf("SC_CLK_TCK")
+    wall_s = time.monotonic()
+
     allowed = {f"cpu{cpu}" for cpu in machine.allowed_cpus()}
-    worked_s = stolen_s = 0.0
-    for name, *ticks in map(str.split, read_text(_PROC / "stat").splitlines()):
+    worked_s = 0.0
+    stolen_s = 0.0
+    for line in read_text(_PROC / "stat").splitlines():
+        name, *ticks = line.split()
         if name in allowed and any(map(int, ticks)):
             # Idle time is counted exactly, and user time only by sampling. Interrupts belong to
             # no process, and our own loopback traffic makes many.
             idle, iowait, interrupts, soft_interrupts, stolen = map(int, ticks[3:8])
             worked_s += wall_s - (idle + iowait + interrupts + soft_interrupts + stolen) * tick_s
             stolen_s += stolen * tick_s
-    ours = processes_under(root_pid)
-    waits = (file for pid in ours for file in _PROC.glob(f"{pid}/task/*/schedstat"))
-    waited_ns = sum(int(fields[1]) for file in waits if (fields := read_text(file).split()))
-    ours_s = sum(ours.values()) * tick_s
-    return Counters(wall_s, worked_s, ours_s, waited_ns / 1e9, stolen_s, machine.throttled_s())
+
+    our_ticks = processes_under(root_pid)
+    return Counters(
+        wall_s=wall_s,
+        worked_s=worked_s,
+        ours_s=sum(our_ticks.values()) * tick_s,
+        waited_s=_run_queue_s(our_ticks.keys()),
+        stolen_s=stolen_s,
+        throttled_s=machine.throttled_s(),
+    )
+
+
+def _run_queue_s(pids: Iterable[int]) -> float:
+    """Add up how long the threads of these processes have waited for a core."""
+    waited_ns = 0
+    for pid in pids:
+        for file in _PROC.glob(f"{pid}/task/*/schedstat"):
+            fields = read_text(file).split()
+            if fields:  # the thread may have ended meanwhile
+                waited_ns += int(fields[1])
+    return waited_ns / 1e9
 
 
 def processes_under(*root_pids: int) -> dict[int, int]:
     """Map `root_pids` and their descendants to their CPU ticks, with those of reaped children."""
-    children, ticks = defaultdict(list), {}
+    children = defaultdict(list)
+    ticks = {}
     for file in _PROC.glob("[0-9]*/stat"):
-        if fields := read_text(file).rpartition(")")[2].split():
+        # The fields follow the program's name, which is in parentheses and may hold spaces.
+        fields = read_text(file).rpartition(")")[2].split()
+        if fields:
             pid = int(file.parent.name)
-            children[int(fields[1])].append(pid)
-            ticks[pid] = sum(map(int, fields[11:15]))
+            parent_pid = int(fields[1])
+            children[parent_pid].append(pid)
+            ticks[pid] = sum(map(int, fields[11:15]))  # utime, stime, cutime and cstime
+
     family = list(root_pids)
-    for pid in family:
+    for pid in family:  # the list grows during the loop, so this reaches every descendant
         family += children[pid]
     return {pid: ticks[pid] for pid in family if pid in ticks}
 
@@ -83,17 +114,20 @@ def processes_naming(path: Path) -> list[int]:
 
 def disturbances(window: Counters, cores: int) -> list[str]:
     """List the reasons to distrust timings from `window`. `cores` is how many the job needs."""
-    wall_s, found = window.wall_s, []
-    others = (window.others_s - TICK_ERROR_S) / wall_s
-    spare = max(0, machine.physical_cores() - cores)
-    waiting = window.waited_s / wall_s
+    wall_s = window.wall_s
+    reasons = []
+
+    others_cores = (window.others_s - TICK_ERROR_S) / wall_s
+    spare_cores = max(0, machine.physical_cores() - cores)
     # Our own threads queue too when no core is spare, so waiting then proves nothing.
-    crowded_out = spare and others > OTHERS_IF_WAITING and waiting > WAITING
-    if others > spare + OTHERS or crowded_out:
-        found.append(f"other programs took {window.others_s / wall_s:.1f} of our cores")
-    stolen = (window.stolen_s - TICK_ERROR_S) / max(window.worked_s, wall_s)
-    if stolen > LOST:
-        found.append(f"the hypervisor took {stolen:.0%} of our CPU time")
-    if window.throttled_s > LOST * wall_s:
-        found.append(f"a CPU quota held us back for {window.throttled_s:.2g} s of {wall_s:.2g} s")
-    return found
+    are_waiting = spare_cores > 0 and window.waited_s / wall_s > _WAITING_CORES
+    if others_cores > spare_cores + OTHERS or (are_waiting and others_cores > _OTHERS_IF_WAITING):
+        reasons.append(f"other programs took {window.others_s / wall_s:.1f} of our cores")
+
+    stolen_share = (window.stolen_s - TICK_ERROR_S) / max(window.worked_s, wall_s)
+    if stolen_share > _LOST_SHARE:
+        reasons.append(f"the hypervisor took {stolen_share:.0%} of our CPU time")
+
+    if window.throttled_s > _LOST_SHARE * wall_s:
+        reasons.append(f"a CPU quota held us back for {window.throttled_s:.2g} s of {wall_s:.2g} s")
+    return reasons

@@ -15,16 +15,31 @@ _A100 = {
     "int8": 624,
 }
 _H100_SXM = {
-    **{"float64": 67, "float32": 67, "tf32": 494.7, "float16": 989.4, "bfloat16": 989.4},
-    **{"int8": 1978.9, "float8": 1978.9},
+    "float64": 67,
+    "float32": 67,
+    "tf32": 494.7,
+    "float16": 989.4,
+    "bfloat16": 989.4,
+    "int8": 1978.9,
+    "float8": 1978.9,
 }
 _H100_PCIE = {
-    **{"float64": 51.2, "float32": 51.2, "tf32": 378, "float16": 756, "bfloat16": 756},
-    **{"int8": 1513, "float8": 1513},
+    "float64": 51.2,
+    "float32": 51.2,
+    "tf32": 378,
+    "float16": 756,
+    "bfloat16": 756,
+    "int8": 1513,
+    "float8": 1513,
 }
 _H100_NVL = {
-    **{"float64": 60, "float32": 60, "tf32": 417.5, "float16": 835.5, "bfloat16": 835.5},
-    **{"int8": 1670.5, "float8": 1670.5},
+    "float64": 60,
+    "float32": 60,
+    "tf32": 417.5,
+    "float16": 835.5,
+    "bfloat16": 835.5,
+    "int8": 1670.5,
+    "float8": 1670.5,
 }
 _A10G = {"float32": 35.0, "tf32": 35, "float16": 70, "bfloat16": 70}
 _RTX_3090 = {"float32": 35.6, "tf32": 35.6, "float16": 71.2, "bfloat16": 71.2, "int8": 284.7}
@@ -32,18 +47,33 @@ _RTX_4090 = {"float32": 82.6, "tf32": 82.6, "float16": 165.2, "bfloat16": 165.2,
 _L4 = {"float32": 30.3, "tf32": 60, "float16": 121, "bfloat16": 121, "int8": 242, "float8": 242}
 _L40S = {"float32": 91.6, "tf32": 183, "float16": 362, "bfloat16": 362, "int8": 733, "float8": 733}
 _B200 = {
-    **{"float64": 37.0, "float32": 75, "tf32": 1125, "float16": 2250, "bfloat16": 2250},
-    **{"int8": 4500, "float8": 4500},
+    "float64": 37.0,
+    "float32": 75,
+    "tf32": 1125,
+    "float16": 2250,
+    "bfloat16": 2250,
+    "int8": 4500,
+    "float8": 4500,
 }
 _GB200 = {  # one of the superchip's two GPUs
-    **{"float64": 40.0, "float32": 80, "tf32": 1250, "float16": 2500, "bfloat16": 2500},
-    **{"int8": 5000, "float8": 5000},
+    "float64": 40.0,
+    "float32": 80,
+    "tf32": 1250,
+    "float16": 2500,
+    "bfloat16": 2500,
+    "int8": 5000,
+    "float8": 5000,
 }
 # float8 is left out: cuBLAS has block-scaled kernels that run far above the published 419.
 _RTX_5090 = {"float32": 104.8, "tf32": 104.8, "float16": 209.5, "bfloat16": 209.5, "int8": 838}
 _MI300X = {
-    **{"float64": 163.4, "float32": 163.4, "tf32": 653.7, "float16": 1307.4, "bfloat16": 1307.4},
-    **{"int8": 2614.9, "float8": 2614.9},
+    "float64": 163.4,
+    "float32": 163.4,
+    "tf32": 653.7,
+    "float16": 1307.4,
+    "bfloat16": 1307.4,
+    "int8": 2614.9,
+    "float8": 2614.9,
 }
 
 
@@ -53,6 +83,7 @@ def _rtx_pro_6000(half: float) -> dict[str, float]:
     return {dtype: share * half for dtype, share in shares.items()}
 
 
+# Each GPU's rates and its memory bandwidth, by the name that its driver reports.
 _SHEETS: dict[str, tuple[dict[str, float], float]] = {
     "Tesla V100-SXM2-16GB": (_V100_SXM, 0.9),
     "Tesla V100-SXM2-32GB": (_V100_SXM, 0.9),
@@ -92,22 +123,24 @@ _MI300X_COMPUTE_UNITS = 304
 
 def name_of(reported: str, compute_units: object) -> str:
     """Return the name to look a GPU up by. A partition of an MI300X reports the whole one's."""
-    if (
-        "MI300X" in reported
-        and isinstance(compute_units, int)
-        and 0 < compute_units < _MI300X_COMPUTE_UNITS
-    ):
+    has_fewer_units = isinstance(compute_units, int) and 0 < compute_units < _MI300X_COMPUTE_UNITS
+    if "MI300X" in reported and has_fewer_units:
         return f"{reported} (a partition with {compute_units} compute units)"
     return reported
 
 
 def peak_gflops(gpu: str, dtype: str) -> float | None:
-    rates = _SHEETS.get(gpu, ({}, 0))[0]
-    return 1e3 * rates[dtype] if dtype in rates else None
+    if gpu not in _SHEETS:
+        return None
+    tflops, _ = _SHEETS[gpu]
+    return 1e3 * tflops[dtype] if dtype in tflops else None
 
 
 def peak_gb_per_s(gpu: str) -> float | None:
-    return 1e3 * _SHEETS[gpu][1] if gpu in _SHEETS else None
+    if gpu not in _SHEETS:
+        return None
+    _, tb_per_s = _SHEETS[gpu]
+    return 1e3 * tb_per_s
 
 
 def headroom(gpu: str) -> float:

@@ -1,4 +1,9 @@
-"""Synchronisation, memory and properties, for every kind of torch device."""
+"""One interface to every kind of torch device: CPU, CUDA, ROCm, MPS, XPU, Ascend NPU and XLA.
+
+The functions come in this order: choosing a device, synchronisation, memory, dtypes, describing the
+device for the record, and torch's global switches. A `kind` is a device type, such as "cuda". What
+can be known without torch is in machine.py.
+"""
 
 import os
 import warnings
@@ -14,7 +19,7 @@ from torchrig.hardware import datasheets, machine, xla
 from torchrig.torch_internals.backends import onednn_allows
 
 # Bits of NVML's clock event reasons. Idling and chosen application clocks are not throttling.
-_THROTTLES = {
+_THROTTLE_REASONS = {
     0x4: "power cap",
     0x8: "hardware slowdown",
     0x20: "temperature",
@@ -22,21 +27,25 @@ _THROTTLES = {
     0x80: "power brake",
 }
 _VECTOR_FLAGS = ("avx2", "fma", "avx512f", "avx_vnni", "avx512_vnni", "amx_tile", "asimd", "sve")
+# A CPU multiplies a dtype natively if /proc/cpuinfo lists any of its flags.
 _CPU_DTYPE_FLAGS = {
     "float16": ("avx512_fp16", "amx_fp16", "asimdhp"),
     "bfloat16": ("avx512_bf16", "amx_bf16", "bf16"),
     "int8": ("avx_vnni", "avx512_vnni", "amx_int8", "asimddp", "i8mm"),
 }
-_CUDA_DTYPE_SINCE = {
+_MIN_COMPUTE_CAPABILITY = {
     "tf32": (8, 0),
     "float16": (5, 3),
     "bfloat16": (8, 0),
     "int8": (6, 1),
     "float8": (8, 9),
 }
+# The GTX 16 series and the T400 to T1200 are Turing chips made without Tensor Cores.
+_WITHOUT_TENSOR_CORES = {"GTX", "T400", "T500", "T550", "T600", "T1000", "T1200"}
+_ASSUMED_CACHE_BYTES = 128 * 2**20  # for a device that reports no cache
 # torch reports an AMD GPU's L2 of a few MB. Behind it lies a last-level cache of up to this size.
 _INFINITY_CACHE_BYTES = 256 * 2**20
-_NO_MEMORY = (
+_OUT_OF_MEMORY_MESSAGES = (
     "_STATUS_ALLOC_FAILED",
     "DEVICE_ALLOCATION_FAILED",
     "CUDA error: out of memory",
@@ -54,9 +63,13 @@ _FAMILIES = {
 }
 
 
+# Choosing a device
+
+
 def default_type() -> str:
-    if found := torch.accelerator.current_accelerator(check_available=True):
-        return found.type
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator:
+        return accelerator.type
     return "xla" if xla.is_in_use() else "cpu"
 
 
@@ -66,13 +79,11 @@ def refuse_lazy(kind: str) -> None:
 
 
 def choose_type(wanted: str) -> str:
-    """The device type that `wanted` means here, or an error that says why there is none."""
-    found = default_type()
+    """Return the device type that a config's `device` means here, or raise why there is none."""
+    available = default_type()
     if wanted == "auto":
-        if found == "cuda" and torch.version.hip and not _has_rocm_kernels(0):
-            found = "cpu"  # such as a laptop's integrated graphics
-        on_xla = os.environ.get("PJRT_DEVICE") and xla.is_installed()
-        wanted = "xla" if on_xla and found == "cpu" else found
+        return _choose_automatically(available)
+
     refuse_lazy(wanted)
     if wanted == "xla":
         if not xla.is_installed():
@@ -81,17 +92,28 @@ def choose_type(wanted: str) -> str:
                 "own, run `pip install torch==2.9.1 torchvision==0.24.1 torch-xla==2.9.0`."
             )
         return wanted
-    if wanted == "cuda" and found != "cuda" and (gpu := machine.first_gpu()):
-        raise RigError(f"device: 'cuda' is not available. {unused_gpu(*gpu)}")
-    if wanted not in ("cpu", found):
-        raise RigError(
-            f"device: {wanted!r} is not available to torch {torch.__version__} here. "
-            f"{nearest(wanted, {'auto', 'cpu', found})}"
-        )
-    return wanted
+    if wanted in ("cpu", available):
+        return wanted
+
+    if wanted == "cuda" and (gpu := machine.first_gpu()):
+        name, driver = gpu
+        raise RigError(f"device: 'cuda' is not available. {unused_gpu(name, driver)}")
+    raise RigError(
+        f"device: {wanted!r} is not available to torch {torch.__version__} here. "
+        f"{nearest(wanted, {'auto', 'cpu', available})}"
+    )
+
+
+def _choose_automatically(available: str) -> str:
+    if available == "cuda" and torch.version.hip and not _has_rocm_kernels(0):
+        available = "cpu"  # ROCm also lists GPUs that it cannot use, such as a laptop's graphics
+    if available == "cpu" and os.environ.get("PJRT_DEVICE") and xla.is_installed():
+        return "xla"
+    return available
 
 
 def unused_gpu(name: str, driver: str) -> str:
+    """Explain why this build of torch cannot use a GPU that the machine has."""
     return machine.unused_gpu(
         name, driver, torch=torch.__version__, is_rocm_build=bool(torch.version.hip)
     )
@@ -101,43 +123,53 @@ def require_kernels(kind: str) -> None:
     """Refuse a GPU that this build has no kernels for. torch would fail at the first one."""
     if kind != "cuda":
         return
-    built = torch.cuda.get_arch_list()
+    targets = torch.cuda.get_arch_list()
+
     if torch.version.hip:
         if not _has_rocm_kernels(0):  # later GPUs are used only if they are of the same model
             raise RigError(
                 f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(0)},"
-                f" only for {', '.join(built)}. Choose another GPU with HIP_VISIBLE_DEVICES."
+                f" only for {', '.join(targets)}. Choose another GPU with HIP_VISIBLE_DEVICES."
             )
         return
+
     for index in range(torch.cuda.device_count()):
         major, minor = torch.cuda.get_device_capability(index)
-        if not any(_runs_on(target, major, minor) for target in built):
+        if not any(_runs_on(target, major, minor) for target in targets):
             name = f"{torch.cuda.get_device_name(index)} (compute capability {major}.{minor})"
             raise RigError(
                 f"torch {torch.__version__} has no kernels for the {name}, only for"
-                f" {', '.join(built)}. Use our image, which has CUDA 12.6 for older GPUs, or"
+                f" {', '.join(targets)}. Use our image, which has CUDA 12.6 for older GPUs, or"
                 " another build of torch, or leave that GPU out of CUDA_VISIBLE_DEVICES."
             )
 
 
 def _has_rocm_kernels(index: int) -> bool:
-    """Say whether the build lists the GPU's architecture. A generic target may serve any."""
-    built = [target.partition(":")[0] for target in torch.cuda.get_arch_list()]
-    own = _properties(torch.device("cuda", index)).gcnArchName.partition(":")[0]
-    return not built or own in built or any("generic" in name or "spirv" in name for name in built)
+    """Say whether the build lists the GPU's architecture. A generic target may serve any GPU."""
+    # A name may go on with features, as in gfx90a:xnack-.
+    targets = [target.partition(":")[0] for target in torch.cuda.get_arch_list()]
+    architecture = _properties(torch.device("cuda", index)).gcnArchName.partition(":")[0]
+    has_generic_target = any("generic" in target or "spirv" in target for target in targets)
+    return not targets or architecture in targets or has_generic_target
 
 
 def _runs_on(target: str, major: int, minor: int) -> bool:
-    """sm_86 runs on later minor versions, and the driver compiles compute_86 for any later GPU."""
-    kind, _, number = target.partition("_")
-    built = divmod(int(number.rstrip("af")), 10)
-    return built <= (major, minor) and (kind == "compute" or built[0] == major)
+    """Say whether code built for `target` runs on a GPU of compute capability `major.minor`.
+
+    sm_86 runs on later minor versions, and the driver compiles compute_86 for any later GPU.
+    """
+    form, _, number = target.partition("_")
+    built_major, built_minor = divmod(int(number.rstrip("af")), 10)
+    if (built_major, built_minor) > (major, minor):
+        return False
+    return form == "compute" or built_major == major
 
 
 def count(kind: str) -> int:
-    """The number of leading devices of the same model. CUDA lists its fastest first.
+    """Count the usable devices: the first, and those of the same model that directly follow it.
 
-    Other models run other kernels, so their gradients would differ and their times not scale.
+    CUDA lists its fastest device first. Other models run other kernels, so their gradients would
+    differ and their times would not scale.
     """
     return len(names(kind)) - len(unlike(kind))
 
@@ -145,26 +177,30 @@ def count(kind: str) -> int:
 def names(kind: str) -> list[str]:
     if kind in ("cpu", "xla"):  # asking XLA would take its device from the rank that needs it
         return [kind]
-    every = [torch.device(kind, i) for i in range(torch.get_device_module(kind).device_count())]
-    return [getattr(_properties(device), "name", kind) for device in every]
+    indices = range(torch.get_device_module(kind).device_count())
+    return [getattr(_properties(torch.device(kind, index)), "name", kind) for index in indices]
 
 
 def unlike(kind: str) -> list[str]:
     """The names of the devices that `count` leaves out."""
-    every = names(kind)
-    return list(dropwhile(lambda name: name == every[0], every))
+    all_names = names(kind)
+    return list(dropwhile(lambda name: name == all_names[0], all_names))
 
 
 def select(kind: str, index: int) -> torch.device:
-    """Make a device this process's own."""
+    """Make a device the current one of this process, and return it."""
     if kind == "cpu":
         return torch.device("cpu")
     if kind == "xla":
         xla.keep_float32()
         return xla.select()
-    if hasattr(module := torch.get_device_module(kind), "set_device"):
-        module.set_device(index)
+    backend = torch.get_device_module(kind)
+    if hasattr(backend, "set_device"):
+        backend.set_device(index)
     return torch.device(kind, index)
+
+
+# Synchronisation
 
 
 def synchronize(device: torch.device) -> None:
@@ -173,24 +209,32 @@ def synchronize(device: torch.device) -> None:
 
 
 def waiter(device: torch.device) -> Callable[[], None]:
-    """`synchronize` for a timed region: finding the devices in use takes about 0.1 ms for each."""
+    """Return a function that does what `synchronize` does, and is fit for a timed region.
+
+    Finding the devices in use takes about 0.1 ms for each, so that is done here, beforehand.
+    """
     if device.type in ("cpu", "meta"):
         return lambda: None
-    module = module_of(device)
-    if not hasattr(module, "memory_reserved"):
-        return module.synchronize
-    own = module.current_device() if device.index is None else device.index
-    in_use = [i for i in range(module.device_count()) if i == own or module.memory_reserved(i)]
+    backend = module_of(device)
+    if not hasattr(backend, "memory_reserved"):
+        return backend.synchronize
+
+    own_index = backend.current_device() if device.index is None else device.index
+    indices_in_use = [
+        index
+        for index in range(backend.device_count())
+        if index == own_index or backend.memory_reserved(index)
+    ]
 
     def wait() -> None:
-        for index in in_use:
-            module.synchronize(index)
+        for index in indices_in_use:
+            backend.synchronize(index)
 
     return wait
 
 
 def end_graph(device: torch.device) -> None:
-    """XLA runs all that came before as one graph. Without this, each tensor read compiles anew."""
+    """On XLA, run all pending operators as one graph. Otherwise each tensor read compiles anew."""
     if device.type == "xla":
         xla.end_graph()
 
@@ -208,61 +252,86 @@ def event(device: torch.device) -> Any:
     return module_of(device).Event(enable_timing=True)
 
 
+# Memory
+
+
 def cache_bytes(device: torch.device) -> int:
+    """The size of the device's last-level cache, or a generous guess where it reports none."""
     if runs_on_cpu(device):
         return machine.cpu_cache_bytes()
     reported = getattr(_properties(device), "L2_cache_size", 0)
-    if device.type == "cuda" and torch.version.hip:
+    if _is_amd(device):
         return max(reported, _INFINITY_CACHE_BYTES)
-    return reported or 128 * 2**20
+    return reported or _ASSUMED_CACHE_BYTES
 
 
 def free_bytes(device: torch.device) -> int | None:
-    """What this process could still allocate, where the backend tells."""
-    if device.type == "cpu" or not hasattr(module := module_of(device), "mem_get_info"):
+    """The memory that this process could still allocate, or None if the backend does not tell."""
+    if device.type == "cpu" or not hasattr(module_of(device), "mem_get_info"):
         return None
     release_cache(device)
-    return int(module.mem_get_info(device)[0])
+    free, _ = module_of(device).mem_get_info(device)
+    return int(free)
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    """cuDNN and cuBLAS allocate outside torch's allocator, and raise their own errors."""
-    return isinstance(error, torch.OutOfMemoryError) or any(s in str(error) for s in _NO_MEMORY)
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    # cuDNN and cuBLAS allocate outside torch's allocator, and raise errors of their own.
+    return any(message in str(error) for message in _OUT_OF_MEMORY_MESSAGES)
 
 
 def release_cache(device: torch.device) -> None:
-    getattr(module_of(device), "empty_cache", lambda: None)()
+    backend = module_of(device)
+    if hasattr(backend, "empty_cache"):
+        backend.empty_cache()
 
 
 def extra_peak_bytes(device: torch.device, call: Callable[[], object]) -> int | None:
-    """The most tensor memory that `call` holds at once, above what was held before it."""
+    """Run `call`, and return the most tensor memory that it held above what was held before.
+
+    Return None if the backend keeps no such figure.
+    """
     if device.type == "cpu":
-        with torch.autograd.profiler.profile(profile_memory=True) as profile:
-            call()
-        events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-        events.sort(key=lambda e: e.start_ns())
-        return max(accumulate((e.nbytes() for e in events), initial=0))
-    module = module_of(device)
-    if not hasattr(module, "max_memory_allocated"):
+        return _extra_peak_bytes_on_cpu(call)
+    backend = module_of(device)
+    if not hasattr(backend, "max_memory_allocated"):
         call()  # it may hold a collective that other ranks wait for
         return None
+
     synchronize(device)
-    module.reset_peak_memory_stats(device)
-    before = module.memory_allocated(device)
+    backend.reset_peak_memory_stats(device)
+    allocated_before = backend.memory_allocated(device)
     call()
     synchronize(device)
-    return int(module.max_memory_allocated(device) - before)
+    return int(backend.max_memory_allocated(device) - allocated_before)
+
+
+def _extra_peak_bytes_on_cpu(call: Callable[[], object]) -> int:
+    """The CPU's allocator keeps no statistics, so add up the profiler's allocations and frees."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        call()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    events.sort(key=lambda event: event.start_ns())
+    running_totals = accumulate((event.nbytes() for event in events), initial=0)
+    return max(running_totals)
+
+
+# Dtypes
 
 
 def autocast_dtype(device: torch.device) -> torch.dtype:
-    """The dtype that `auto` means. It is always passed on, and always recorded."""
+    """Return the dtype that `auto` means. Callers always pass it to autocast, and record it."""
     if device.type in ("cpu", "xla") or "bfloat16" in native_dtypes(device):
         return torch.bfloat16
     return torch.float16
 
 
 def can_autocast(device: torch.device, dtype: torch.dtype) -> bool:
-    """torch only warns where it cannot, and float32 would then be reported as autocast."""
+    """Say whether autocast to `dtype` really turns on.
+
+    Where it cannot, torch only warns, and float32 would then be reported as autocast.
+    """
     with warnings.catch_warnings(), suppress(RuntimeError, AssertionError):
         warnings.simplefilter("ignore")
         with torch.autocast(device.type, dtype):
@@ -288,79 +357,104 @@ def native_dtypes(device: torch.device) -> list[str]:
     """The dtypes that the hardware multiplies itself. torch may emulate others, slowly."""
     native = ["float64", "float32"] if has_float64(device) else ["float32"]
     if runs_on_cpu(device):
-        flags = machine.cpu_flags()
-        usable = [name for name, any_of in _CPU_DTYPE_FLAGS.items() if flags & {*any_of}]
-        return native + [name for name in usable if onednn_allows(name)]
-    if device.type == "xla":
-        return [*native, "bfloat16"]
-    if device.type == "cuda" and not torch.version.hip:
+        cpu_flags = machine.cpu_flags()
+        for dtype, dtype_flags in _CPU_DTYPE_FLAGS.items():
+            if cpu_flags.intersection(dtype_flags) and onednn_allows(dtype):
+                native.append(dtype)
+    elif device.type == "xla":
+        native.append("bfloat16")
+    elif _is_nvidia(device):
         capability = torch.cuda.get_device_capability(device)
-        return native + [name for name, since in _CUDA_DTYPE_SINCE.items() if capability >= since]
-    has_bf16 = getattr(module_of(device), "is_bf16_supported", lambda: False)()
-    return [*native, "float16", "bfloat16"] if has_bf16 else [*native, "float16"]
+        native += [dtype for dtype, least in _MIN_COMPUTE_CAPABILITY.items() if capability >= least]
+    else:
+        native.append("float16")
+        backend = module_of(device)
+        if hasattr(backend, "is_bf16_supported") and backend.is_bf16_supported():
+            native.append("bfloat16")
+    return native
+
+
+# Describing the device
 
 
 def describe(device: torch.device) -> dict[str, Any]:
-    found: dict[str, Any] = {
-        "family": _FAMILIES.get(device.type, device.type),
-        "native_dtypes": native_dtypes(device),
-    }
+    """Return the facts about the device that a record keeps."""
+    family = _FAMILIES.get(device.type, device.type)
+    facts = {"family": family, "native_dtypes": native_dtypes(device)}
     if device.type == "cpu":
-        flags = machine.cpu_flags()
-        return found | {
-            "name": machine.cpu_name(),
-            "memory_bytes": machine.memory_bytes(),
-            "vector_instructions": [flag for flag in _VECTOR_FLAGS if flag in flags],
-            "bf16_instructions": [flag for flag in _CPU_DTYPE_FLAGS["bfloat16"] if flag in flags],
-            "torch_dispatch": torch.backends.cpu.get_cpu_capability(),
-        }
+        return facts | _describe_cpu()
     if device.type == "xla":
-        on = xla.hardware()
-        name = machine.cpu_name() if on == "CPU" else xla.device_kind()
-        return found | {"name": f"XLA on a {on} ({name})", "memory_bytes": None, "runs_on": on}
+        return facts | _describe_xla()
+    return facts | _describe_accelerator(device, family)
+
+
+def _describe_cpu() -> dict[str, Any]:
+    flags = machine.cpu_flags()
+    return {
+        "name": machine.cpu_name(),
+        "memory_bytes": machine.memory_bytes(),
+        "vector_instructions": [flag for flag in _VECTOR_FLAGS if flag in flags],
+        "bf16_instructions": [flag for flag in _CPU_DTYPE_FLAGS["bfloat16"] if flag in flags],
+        "torch_dispatch": torch.backends.cpu.get_cpu_capability(),
+    }
+
+
+def _describe_xla() -> dict[str, Any]:
+    hardware = xla.hardware()
+    model = machine.cpu_name() if hardware == "CPU" else xla.device_kind()
+    return {"name": f"XLA on a {hardware} ({model})", "memory_bytes": None, "runs_on": hardware}
+
+
+def _describe_accelerator(device: torch.device, family: str) -> dict[str, Any]:
     properties = _properties(device)
-    found["name"] = getattr(properties, "name", found["family"])
-    found["memory_bytes"] = getattr(properties, "total_memory", None)
-    if device.type == "cuda" and torch.version.hip:
-        found |= {"family": "ROCm", "architecture": properties.gcnArchName}
-        units = getattr(properties, "multi_processor_count", None)
-        found["name"] = datasheets.name_of(found["name"], units)
-    elif device.type == "cuda":
-        # The GTX 16 series and the T400 to T1200 are Turing chips made without Tensor Cores.
-        words = found["name"].split()
-        without = "GTX" in words or {"T400", "T500", "T550", "T600", "T1000", "T1200"} & {*words}
-        found["compute_capability"] = f"{properties.major}.{properties.minor}"
-        found["tensor_cores"] = properties.major >= 7 and not without
-    return found
+    name = getattr(properties, "name", family)
+    facts = {"name": name, "memory_bytes": getattr(properties, "total_memory", None)}
+    if _is_amd(device):
+        compute_units = getattr(properties, "multi_processor_count", None)
+        facts["name"] = datasheets.name_of(name, compute_units)
+        facts["family"] = "ROCm"
+        facts["architecture"] = properties.gcnArchName
+    elif _is_nvidia(device):
+        is_made_without = not _WITHOUT_TENSOR_CORES.isdisjoint(name.split())
+        facts["compute_capability"] = f"{properties.major}.{properties.minor}"
+        facts["tensor_cores"] = properties.major >= 7 and not is_made_without
+    return facts
 
 
 def nvidia_uuid(device: torch.device) -> str | None:
-    if device.type != "cuda" or torch.version.hip:
-        return None
-    return f"GPU-{_properties(device).uuid}"
+    """The GPU's UUID as nvidia-smi writes it, or None for any other device."""
+    return f"GPU-{_properties(device).uuid}" if _is_nvidia(device) else None
 
 
 def is_exclusive(device: torch.device) -> bool:
     """Say whether the driver lets only one process open this GPU."""
-    if (uuid := nvidia_uuid(device)) is None:
+    uuid = nvidia_uuid(device)
+    if uuid is None:
         return False
-    modes = {row[0]: row[-1] for row in machine.query_gpus("uuid,compute_mode")}
-    return modes.get(uuid, "").lower().startswith("exclusive")
+    mode_by_uuid = {row[0]: row[-1] for row in machine.query_gpus("uuid,compute_mode")}
+    return mode_by_uuid.get(uuid, "").lower().startswith("exclusive")
 
 
 def clocks(device: torch.device) -> dict[str, Any]:
-    if device.type != "cuda" or torch.version.hip or not torch.cuda.is_initialized():
+    """Read an NVIDIA GPU's present clocks, temperature and reasons for throttling."""
+    if not _is_nvidia(device) or not torch.cuda.is_initialized():
         return {}
     fields = "clocks.sm,clocks.mem,temperature.gpu,clocks_throttle_reasons.active"
     rows = machine.query_gpus(fields, f"--id={nvidia_uuid(device)}")
     if not rows or len(rows[0]) != 4:
         return {}
-    *numbers, reasons = rows[0]
-    named = zip(("sm_mhz", "memory_mhz", "temperature_c"), numbers, strict=True)
-    state: dict[str, Any] = {name: int(text) for name, text in named if text.isdigit()}
-    if reasons.startswith("0x"):
-        state["throttled"] = [name for bit, name in _THROTTLES.items() if int(reasons, 16) & bit]
+
+    # A field that the GPU lacks reads [N/A].
+    sm_mhz, memory_mhz, temperature_c, throttle_mask = rows[0]
+    readings = {"sm_mhz": sm_mhz, "memory_mhz": memory_mhz, "temperature_c": temperature_c}
+    state: dict[str, Any] = {name: int(text) for name, text in readings.items() if text.isdigit()}
+    if throttle_mask.startswith("0x"):
+        bits = int(throttle_mask, 16)
+        state["throttled"] = [reason for bit, reason in _THROTTLE_REASONS.items() if bits & bit]
     return state
+
+
+# torch's global switches
 
 
 @contextmanager
@@ -371,48 +465,67 @@ def switches(
     cudnn_benchmark: bool | None = None,
     threads: int | None = None,
 ) -> Iterator[None]:
-    """Set global switches, and put them back. None leaves one alone.
+    """Set torch's global switches within this context. A switch that is None is left alone.
 
     TF32 goes through `allow_tf32` only: torch raises once it is mixed with `fp32_precision`,
     and it is the one that torch.compile and most users' code read.
     """
-    wanted = [
-        (torch.backends.cuda.matmul, "allow_tf32", tf32_matmul),
-        (torch.backends.cudnn, "allow_tf32", tf32_conv),
-        (torch.backends.cudnn, "benchmark", cudnn_benchmark),
-    ]
-    changes = [(o, name, new, getattr(o, name)) for o, name, new in wanted if new is not None]
+    wanted = {
+        (torch.backends.cuda.matmul, "allow_tf32"): tf32_matmul,
+        (torch.backends.cudnn, "allow_tf32"): tf32_conv,
+        (torch.backends.cudnn, "benchmark"): cudnn_benchmark,
+    }
+    new_values = {switch: value for switch, value in wanted.items() if value is not None}
+    old_values = {(backend, name): getattr(backend, name) for backend, name in new_values}
     threads_before = torch.get_num_threads()
     try:
-        for owner, name, new, _ in changes:
-            setattr(owner, name, new)
-        if threads not in (None, threads_before):
+        for (backend, name), value in new_values.items():
+            setattr(backend, name, value)
+        if threads is not None and threads != threads_before:
             torch.set_num_threads(threads or 1)
         yield
     finally:
-        for owner, name, _, old in changes:
-            setattr(owner, name, old)
+        for (backend, name), value in old_values.items():
+            setattr(backend, name, value)
         if torch.get_num_threads() != threads_before:
             torch.set_num_threads(threads_before)
 
 
 def torch_defaults() -> AbstractContextManager[None]:
+    """Return a context with the TF32 and cuDNN switches that a plain training script has."""
     return switches(**TORCH_DEFAULTS)
 
 
 def tf32_in_use(device: torch.device) -> str | None:
-    """Where float32 is now rounded to TF32, on a device that can."""
+    """Name the operators that round float32 to TF32 at present. None if the device has no TF32."""
     if device.type != "cuda" or "tf32" not in native_dtypes(device):
         return None
     backends: Any = torch.backends
-    kinds = {"products": backends.cuda.matmul, "convolutions": backends.cudnn.conv}
-    rounded = [kind for kind, own in kinds.items() if own.fp32_precision == "tf32"]
+    settings = {"products": backends.cuda.matmul, "convolutions": backends.cudnn.conv}
+    rounded = [name for name, setting in settings.items() if setting.fp32_precision == "tf32"]
     return " and ".join(rounded) or "off"
 
 
+# Backends
+
+
 def module_of(device: torch.device) -> Any:
+    """Return the device's backend, such as `torch.cuda`."""
     return xla if device.type == "xla" else torch.get_device_module(device.type)
 
 
 def _properties(device: torch.device) -> Any:
-    return getattr(module_of(device), "get_device_properties", lambda _: None)(device)
+    """Return the device's properties, or None if its backend has none."""
+    backend = module_of(device)
+    if not hasattr(backend, "get_device_properties"):
+        return None
+    return backend.get_device_properties(device)
+
+
+def _is_nvidia(device: torch.device) -> bool:
+    return device.type == "cuda" and not torch.version.hip
+
+
+def _is_amd(device: torch.device) -> bool:
+    """A ROCm build of torch calls its GPUs "cuda" too."""
+    return device.type == "cuda" and bool(torch.version.hip)

@@ -24,14 +24,18 @@ NAMED_PROCESS = re.compile(r"the process [A-Za-z0-9_.:+-]+ \(pid \d+\)")
 class GpuReading:
     """What other programs were doing on one GPU."""
 
-    causes: dict[str, str] = field(default_factory=dict)  # of a warning, by the process at work
+    # The text of each warning, by the id of the process at work, or by "" if that is unknown.
+    causes: dict[str, str] = field(default_factory=dict)
     unknown: str | None = None  # why it is not known whether others used the GPU
 
 
 @dataclass(frozen=True)
 class GpuProcess:
     name: str  # empty if the driver cannot look the process up, as from another container
-    percent: int | None = None
+    percent: int | None = None  # of the GPU's time, where the driver has that figure
+
+
+Processes = dict[str, GpuProcess]  # by process id
 
 
 def read_gpus(
@@ -42,105 +46,147 @@ def read_gpus(
     The figures for each process take up to a second, so they are read only if another process
     holds a compute context, or if `graphics` asks for programs that only draw.
     """
-    if (contexts := _compute_contexts()) is None:
-        return {
-            uuid: GpuReading(unknown="nvidia-smi does not list its processes") for uuid in uuids
-        }
-    own = set(map(str, ours))
-    shared = [uuid for uuid in uuids if graphics or contexts[uuid].keys() - own]
-    in_use = _use_by_process(shared) if shared else {}
-    readings, undecided = {}, {}
+    contexts = _compute_contexts()
+    if contexts is None:
+        reason = "nvidia-smi does not list its processes"
+        return {uuid: GpuReading(unknown=reason) for uuid in uuids}
+
+    our_pids = {str(pid) for pid in ours}
+    shared = [uuid for uuid in uuids if graphics or contexts[uuid].keys() - our_pids]
+    use_by_gpu = _use_by_process(shared) if shared else {}
+
+    readings = {}
+    undecided: dict[str, Processes] = {}
     for uuid in uuids:
-        processes = contexts[uuid] | in_use.get(uuid, {})
-        others = {pid: process for pid, process in processes.items() if pid not in own}
-        sees_ours = len(others) < len(processes)
-        # Unless our own ranks are listed under their ids, a process with no name may be one.
-        known = {
-            pid: process
-            for pid, process in others.items()
-            if (sees_ours or process.name) and not process.name.startswith(_MPS_SERVER)
-        }
-        readings[uuid] = GpuReading(_causes(known))
-        # pmon prints a dash both for an idle process and where the GPU has no such figures.
-        has_figures = any(process.percent is not None for process in processes.values())
-        is_decided = (has_figures and known == others) if others else sees_ours
-        if uuid in idle and not is_decided and not readings[uuid].causes:
-            undecided[uuid] = known
+        processes = contexts[uuid] | use_by_gpu.get(uuid, {})
+        foreign = _foreign_processes(processes, our_pids)
+        causes = _blame_busiest(foreign)
+        readings[uuid] = GpuReading(causes)
+        if uuid in idle and not causes and not _is_conclusive(processes, foreign, our_pids):
+            undecided[uuid] = foreign
+
     for uuid, percent in _utilization_while_idle(list(undecided)).items():
-        readings[uuid] = _by_utilization(percent, undecided[uuid])
+        readings[uuid] = _judge_utilization(percent, undecided[uuid])
     return readings
 
 
-def _causes(others: dict[str, GpuProcess]) -> dict[str, str]:
-    percents = {pid: process.percent for pid, process in others.items() if process.percent}
+def _foreign_processes(processes: Processes, our_pids: set[str]) -> Processes:
+    """Return the processes whose work is certainly not ours."""
+    # Unless our own ranks are listed under their ids, a process with no name may be one of them.
+    lists_ours = not our_pids.isdisjoint(processes)
+    foreign = {}
+    for pid, process in processes.items():
+        may_be_ours = pid in our_pids or not (lists_ours or process.name)
+        if not may_be_ours and not process.name.startswith(_MPS_SERVER):
+            foreign[pid] = process
+    return foreign
+
+
+def _is_conclusive(processes: Processes, foreign: Processes, our_pids: set[str]) -> bool:
+    """Say whether the list of processes alone shows how much other programs use the GPU."""
+    other_pids = processes.keys() - our_pids
+    if not other_pids:
+        return bool(processes)  # a list that lacks even our own ranks proves nothing
+    # pmon prints a dash both for an idle process and where the GPU has no such figures.
+    has_figures = any(process.percent is not None for process in processes.values())
+    return has_figures and foreign.keys() == other_pids
+
+
+def _blame_busiest(foreign: Processes) -> dict[str, str]:
+    """Name the busiest of the processes, if together they keep the GPU busy."""
+    percents = {pid: process.percent for pid, process in foreign.items() if process.percent}
     if sum(percents.values()) < BUSY_PERCENT:
         return {}
-    pid = max(percents, key=percents.__getitem__)
-    return {pid: f"{_named(pid, others[pid])} used {percents[pid]}% of our GPU"}
+    busiest = max(percents, key=lambda pid: percents[pid])
+    name = _name_process(busiest, foreign[busiest])
+    return {busiest: f"{name} used {percents[busiest]}% of our GPU"}
 
 
-def _by_utilization(percent: int | None, others: dict[str, GpuProcess]) -> GpuReading:
-    names = ", ".join(_named(pid, process) for pid, process in list(others.items())[:3])
+def _judge_utilization(percent: int | None, foreign: Processes) -> GpuReading:
+    """Make a reading from the whole GPU's utilization, taken while our own rank was idle."""
+    names = ", ".join(_name_process(pid, foreign[pid]) for pid in list(foreign)[:3])
     if percent is None:
-        why = f"it is shared with {names}, and the driver reports no utilization"
-        return GpuReading(unknown=why if others else "the driver reports no utilization")
+        reason = "the driver reports no utilization"
+        if foreign:
+            reason = f"it is shared with {names}, and {reason}"
+        return GpuReading(unknown=reason)
     if percent < BUSY_PERCENT:
         return GpuReading()
+
     cause = f"other programs used {percent}% of our GPU"
-    return GpuReading({"": f"{cause}, which is shared with {names}" if others else cause})
+    if foreign:
+        cause += f", which is shared with {names}"
+    return GpuReading(causes={"": cause})
 
 
-def _named(pid: str, process: GpuProcess) -> str:
+def _name_process(pid: str, process: GpuProcess) -> str:
     return f"the process {process.name or 'unknown'} (pid {pid if pid.isdigit() else 0})"
 
 
-def _program(command: str) -> str:
+def _program_name(command: str) -> str:
     """Return a program's name, without the folders and arguments that may name its user."""
     if command.startswith("["):  # [Not Found], [N/A] or [Insufficient Permissions]
         return ""
-    name = re.split(r"[/\\]", command.partition(" -")[0])[-1].partition(" ")[0]
+    before_options = command.partition(" -")[0]
+    after_folders = re.split(r"[/\\]", before_options)[-1]
+    name = after_folders.partition(" ")[0]
     return re.sub(r"[^A-Za-z0-9_.:+-]", "_", name)[:30].lstrip("-")
 
 
-def _compute_contexts() -> dict[str, dict[str, GpuProcess]] | None:
-    """Map each GPU's UUID to the processes that hold a CUDA context on it, by their ids."""
+def _compute_contexts() -> dict[str, Processes] | None:
+    """Map each GPU's UUID to the processes that hold a CUDA context on it."""
     query = "--query-compute-apps=gpu_uuid,pid,process_name"
-    if (listed := machine.ask("nvidia-smi", query, "--format=csv,noheader")) is None:
+    output = machine.ask("nvidia-smi", query, "--format=csv,noheader")
+    if output is None:
         return None
-    contexts: dict[str, dict[str, GpuProcess]] = defaultdict(dict)
-    for line in listed.splitlines():
-        if len(cells := [cell.strip() for cell in line.split(",", 2)]) == 3:
-            contexts[cells[0]][cells[1]] = GpuProcess(_program(cells[2]))
+
+    contexts: dict[str, Processes] = defaultdict(dict)
+    for line in output.splitlines():
+        cells = [cell.strip() for cell in line.split(",", maxsplit=2)]
+        if len(cells) == 3:
+            uuid, pid, command = cells
+            contexts[uuid][pid] = GpuProcess(_program_name(command))
     return contexts
 
 
-def _use_by_process(uuids: list[str]) -> dict[str, dict[str, GpuProcess]]:
+def _use_by_process(uuids: list[str]) -> dict[str, Processes]:
     """Read `nvidia-smi pmon`, whose columns differ between drivers. It fails under MIG and WSL."""
-    by_index = {row[0]: row[-1] for row in machine.query_gpus("index,uuid")}
-    table = machine.ask("nvidia-smi", "pmon", "-c", "1", "-s", "u", "-i", ",".join(uuids)) or ""
-    header, *lines = table.splitlines() or [""]
+    uuid_by_index = {row[0]: row[-1] for row in machine.query_gpus("index,uuid")}
+    table = machine.ask("nvidia-smi", "pmon", "-c", "1", "-s", "u", "-i", ",".join(uuids))
+    if not table:
+        return {}
+
+    header, *lines = table.splitlines()
     columns = header.lstrip("# ").split()
-    found: dict[str, dict[str, GpuProcess]] = defaultdict(dict)
+    use_by_gpu: dict[str, Processes] = defaultdict(dict)
     for line in lines:
-        cells = dict(zip(columns, line.split(None, len(columns) - 1), strict=False))
-        pid, percent = cells.get("pid", ""), cells.get("sm", "")
-        if pid.isdigit() and cells.get("gpu") in by_index:
-            name = _program(cells.get("command", "").strip())
-            process = GpuProcess(name, int(percent) if percent.isdigit() else None)
-            found[by_index[cells["gpu"]]][pid] = process
-    return found
+        # The last column is the command, which may hold spaces.
+        cells = dict(zip(columns, line.split(maxsplit=len(columns) - 1), strict=False))
+        pid = cells.get("pid", "")
+        if pid.isdigit() and cells.get("gpu") in uuid_by_index:
+            uuid = uuid_by_index[cells["gpu"]]
+            name = _program_name(cells.get("command", "").strip())
+            use_by_gpu[uuid][pid] = GpuProcess(name, _parse_percent(cells.get("sm", "")))
+    return use_by_gpu
 
 
 def _utilization_while_idle(uuids: list[str]) -> dict[str, int | None]:
     """Read each GPU's utilization until it is low, or until our own work cannot be part of it."""
-    found: dict[str, int | None] = {}
+    percents: dict[str, int | None] = {}
     deadline = time.monotonic() + DRAIN_S
-    while uuids:
-        is_last = time.monotonic() >= deadline
+    pending = uuids
+    while pending:
+        is_drained = time.monotonic() >= deadline
         texts = {row[0]: row[-1] for row in machine.query_gpus("uuid,utilization.gpu")}
-        found |= {
-            uuid: int(text) if (text := texts.get(uuid, "")).isdigit() else None for uuid in uuids
-        }
-        uuids = [uuid for uuid in uuids if (found[uuid] or 0) >= BUSY_PERCENT and not is_last]
-        time.sleep(0.1 if uuids else 0)
-    return found
+        for uuid in pending:
+            percents[uuid] = _parse_percent(texts.get(uuid, ""))
+
+        pending = [uuid for uuid in pending if (percents[uuid] or 0) >= BUSY_PERCENT]
+        if is_drained or not pending:
+            break
+        time.sleep(0.1)
+    return percents
+
+
+def _parse_percent(text: str) -> int | None:
+    return int(text) if text.isdigit() else None

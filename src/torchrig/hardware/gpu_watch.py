@@ -32,12 +32,14 @@ def folder_of(scratch: Path, node: int) -> Path:
 def running(scratch: Path, node: int, device: str) -> Iterator[None]:
     """Run the watch for one host of a job, unless it has no NVIDIA GPU or already has a watch.
 
-    The watch also ends with the calling process, so that may `exec` another program.
+    The watch also ends when the calling process does, so the caller may `exec` another program.
     """
     folder = folder_of(scratch, node)
-    if device not in ("auto", "cuda") or not shutil.which("nvidia-smi") or folder.exists():
+    may_use_nvidia = device in ("auto", "cuda") and shutil.which("nvidia-smi") is not None
+    if not may_use_nvidia or folder.exists():
         yield
         return
+
     folder.mkdir(parents=True)
     watch = subprocess.Popen(
         [sys.executable, "-S", "-m", __name__, str(folder)],
@@ -59,69 +61,84 @@ class GpuWatchClient:
     """Asks the watch about one rank's GPU."""
 
     def __init__(self, folder: Path, uuid: str) -> None:
-        self._folder, self._uuid, self._answers = folder, uuid, True
+        self._folder = folder
+        self._uuid = uuid
+        self._has_timed_out = False
         self.unknown: str | None = None  # why an answer could not rule other programs out
-        (folder / f"{uuid}.gpu").touch()
+        (folder / f"{uuid}.gpu").touch()  # from here on, the watch reads this GPU regularly
 
     def causes_since(self, start_s: float, *, is_idle: bool) -> list[str]:
         """List the other programs' use of the GPU since `start_s`, a value of `time.time()`.
 
         `is_idle` promises that this rank has no work on the GPU while it waits for the answer.
         """
-        if not self._answers:
+        if self._has_timed_out:
             return []
-        question = self._folder / f"{secrets.token_hex(8)}.question"
-        write_json(question, {"uuid": self._uuid, "start_s": start_s, "is_idle": is_idle})
-        answer, deadline = question.with_suffix(".answer"), time.monotonic() + ANSWER_S
-        while not answer.exists():
+        question_file = self._folder / f"{secrets.token_hex(8)}.question"
+        write_json(question_file, {"uuid": self._uuid, "start_s": start_s, "is_idle": is_idle})
+
+        answer_file = question_file.with_suffix(".answer")
+        deadline = time.monotonic() + ANSWER_S
+        while not answer_file.exists():
             if time.monotonic() > deadline:
-                self._answers, self.unknown = False, "the watch on the host did not answer"
+                self._has_timed_out = True
+                self.unknown = "the watch on the host did not answer"
                 return []
             time.sleep(_POLL_S)
-        found = json.loads(answer.read_bytes())
-        answer.unlink()
-        self.unknown = self.unknown or found["unknown"]
-        return list(found["causes"])
+
+        answer = json.loads(answer_file.read_bytes())
+        answer_file.unlink()
+        self.unknown = self.unknown or answer["unknown"]
+        return list(answer["causes"])
 
 
 class GpuWatch:
     """Reads the GPUs that ranks have named, and remembers when each program was last at work."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._due_s = folder, time.monotonic() + PERIOD_S
-        self._seen: dict[str, dict[str, tuple[float, str]]] = {}  # by GPU and process
+        self._folder = folder
+        self._next_reading_s = time.monotonic() + PERIOD_S
+        # By GPU and then by process id: when the process was last seen at work, and the warning.
+        self._last_seen: dict[str, dict[str, tuple[float, str]]] = {}
 
     def step(self) -> None:
         """Answer the open questions with one reading, or else take a reading if one is due."""
-        questions = {
-            file: json.loads(file.read_bytes()) for file in self._folder.glob("*.question")
-        }
-        if questions:
-            uuids = {question["uuid"] for question in questions.values()}
-            idle = {question["uuid"] for question in questions.values() if question["is_idle"]}
-            readings = self._read(uuids, idle, graphics=False)
-            for file, question in questions.items():
-                seen = self._seen[question["uuid"]].values()
-                causes = [cause for at_s, cause in seen if at_s >= question["start_s"]]
-                file.unlink()
-                answer = {"causes": causes, "unknown": readings[question["uuid"]].unknown}
-                write_json(file.with_suffix(".answer"), answer)
-        elif time.monotonic() >= self._due_s:
-            if uuids := {file.stem for file in self._folder.glob("*.gpu")}:
-                self._read(uuids, set(), graphics=True)
-            self._due_s = time.monotonic() + PERIOD_S
+        question_files = list(self._folder.glob("*.question"))
+        if question_files:
+            self._answer(question_files)
+        elif time.monotonic() >= self._next_reading_s:
+            uuids = {file.stem for file in self._folder.glob("*.gpu")}
+            if uuids:
+                self._read(uuids, idle=set(), graphics=True)
+            self._next_reading_s = time.monotonic() + PERIOD_S
+
+    def _answer(self, question_files: list[Path]) -> None:
+        questions = {file: json.loads(file.read_bytes()) for file in question_files}
+        uuids = {question["uuid"] for question in questions.values()}
+        idle = {question["uuid"] for question in questions.values() if question["is_idle"]}
+        readings = self._read(uuids, idle, graphics=False)
+
+        for file, question in questions.items():
+            uuid = question["uuid"]
+            sightings = self._last_seen[uuid].values()
+            causes = [cause for seen_s, cause in sightings if seen_s >= question["start_s"]]
+            answer = {"causes": causes, "unknown": readings[uuid].unknown}
+            file.unlink()
+            write_json(file.with_suffix(".answer"), answer)
 
     def _read(
         self, uuids: set[str], idle: set[str], *, graphics: bool
     ) -> dict[str, gpu_contention.GpuReading]:
         # A container's processes descend from its engine, but the worker's command line names the
         # job's folder.
-        workers = contention.processes_naming(self._folder.parent)
-        ours = contention.processes_under(os.getppid(), *workers)
-        readings = gpu_contention.read_gpus(sorted(uuids), ours, idle, graphics=graphics)
+        worker_pids = contention.processes_naming(self._folder.parent)
+        our_pids = contention.processes_under(os.getppid(), *worker_pids)
+        readings = gpu_contention.read_gpus(sorted(uuids), our_pids, idle, graphics=graphics)
+
         for uuid, reading in readings.items():
-            seen = self._seen.setdefault(uuid, {})
-            seen |= {pid: (time.time(), cause) for pid, cause in reading.causes.items()}
+            last_seen = self._last_seen.setdefault(uuid, {})
+            for pid, cause in reading.causes.items():
+                last_seen[pid] = (time.time(), cause)
         return readings
 
 

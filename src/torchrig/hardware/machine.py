@@ -1,6 +1,5 @@
 """What the operating system and the GPU's driver say about this machine, with no torch."""
 
-import math
 import os
 import platform
 import shutil
@@ -15,6 +14,7 @@ from torchrig.hardware import amd
 
 CGROUPS = Path("/sys/fs/cgroup")
 INFINIBAND = Path("/dev/infiniband")
+_ASSUMED_CACHE_BYTES = 32 * 2**20  # where the system does not list the CPU's caches
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ def ask(*command: str, timeout_s: float = 20) -> str | None:
     if shutil.which(command[0]) is None:
         return None
     try:
-        done = subprocess.run(
+        process = subprocess.run(
             command,
             capture_output=True,
             errors="replace",
@@ -40,12 +40,12 @@ def ask(*command: str, timeout_s: float = 20) -> str | None:
         )
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return done.stdout.strip() if done.returncode == 0 else None
+    return process.stdout.strip() if process.returncode == 0 else None
 
 
 def image_id(engine: str, image: str) -> str | None:
-    found = ask(engine, "image", "inspect", "--format", "{{.Id}}", "--", image)
-    return f"sha256:{found.removeprefix('sha256:')}" if found else None
+    reported_id = ask(engine, "image", "inspect", "--format", "{{.Id}}", "--", image)
+    return f"sha256:{reported_id.removeprefix('sha256:')}" if reported_id else None
 
 
 def is_podman(engine: str) -> bool:
@@ -58,16 +58,16 @@ def is_wsl() -> bool:
 
 
 def cpu_name() -> str:
-    return (
-        _cpuinfo().get("model name")
-        or (platform.system() == "Darwin" and ask("sysctl", "-n", "machdep.cpu.brand_string"))
-        or platform.machine()
-    )
+    name = _cpuinfo().get("model name")
+    if not name and platform.system() == "Darwin":
+        name = ask("sysctl", "-n", "machdep.cpu.brand_string")
+    return name or platform.machine()
 
 
 def cpu_flags() -> set[str]:
     info = _cpuinfo()
-    return set((info.get("flags") or info.get("Features") or "").split())
+    flags = info.get("flags") or info.get("Features") or ""  # x86 and ARM name them differently
+    return set(flags.split())
 
 
 def allowed_cpus() -> list[int]:
@@ -78,54 +78,69 @@ def allowed_cpus() -> list[int]:
 
 def physical_cores() -> int:
     """Count the allowed physical cores. Two hyperthreads share their vector units."""
-    topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
-    return len({read_text(Path(topology.format(cpu))) or cpu for cpu in allowed_cpus()})
+    cores = set()
+    for cpu in allowed_cpus():
+        siblings = read_text(_cpu_folder(cpu) / "topology/thread_siblings_list")
+        cores.add(siblings or f"cpu{cpu}")  # with no topology, each CPU counts as a core
+    return len(cores)
 
 
 def throttled_s() -> float:
     """Return how long CPU quotas have throttled this process's cgroup and its ancestors."""
-    units = {"throttled_usec": 1e-6, "throttled_time": 1e-9}
-    lines = (read_text(folder / "cpu.stat").splitlines() for folder in _cgroup_folders("cpu"))
-    pairs = (line.split() for of_folder in lines for line in of_folder)
-    return sum(int(value) * units[name] for name, value in pairs if name in units)
+    seconds_per_unit = {"throttled_usec": 1e-6, "throttled_time": 1e-9}  # cgroups v2 and v1
+    total_s = 0.0
+    for folder in _cgroup_folders("cpu"):
+        for line in read_text(folder / "cpu.stat").splitlines():
+            name, value = line.split()
+            if name in seconds_per_unit:
+                total_s += int(value) * seconds_per_unit[name]
+    return total_s
 
 
 def allowed_cores() -> int:
     """The physical cores that affinity and cgroup quotas leave to this process."""
     cores = physical_cores()
     for folder in _cgroup_folders("cpu"):
-        words = read_text(folder / "cpu.max").split() or [
-            read_text(folder / "cpu.cfs_quota_us"),
-            read_text(folder / "cpu.cfs_period_us"),
-        ]
-        if all(word.isdigit() for word in words):
-            cores = min(cores, max(1, math.floor(int(words[0]) / int(words[1]))))
+        quota, _, period = read_text(folder / "cpu.max").partition(" ")
+        if not quota:  # cgroups v1
+            quota = read_text(folder / "cpu.cfs_quota_us")
+            period = read_text(folder / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():  # with no limit, the quota is "max" or -1
+            cores = min(cores, max(1, int(quota) // int(period)))
     return cores
 
 
 def memory_bytes() -> int:
     """The machine's memory, or a cgroup's limit if that is lower."""
-    limits = [
-        read_text(folder / name)
-        for folder in _cgroup_folders("memory")
-        for name in ("memory.max", "memory.limit_in_bytes")
-    ]
-    total = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([total, *(int(limit) for limit in limits if limit.isdigit())])
+    usable_bytes = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for folder in _cgroup_folders("memory"):
+        for name in ("memory.max", "memory.limit_in_bytes"):  # cgroups v2 and v1
+            limit = read_text(folder / name)
+            if limit.isdigit():
+                usable_bytes = min(usable_bytes, int(limit))
+    return usable_bytes
 
 
 def cpu_cache_bytes() -> int:
     """The distinct last-level caches of the allowed CPUs, added up."""
-    caches = {}
+    kib_by_cache = {}  # a cache is identified by the list of the CPUs that share it
     for cpu in allowed_cpus():
-        for last in sorted(Path(f"/sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"))[-1:]:
-            caches[read_text(last / "shared_cpu_list")] = read_text(last / "size").removesuffix("K")
-    return sum(int(size) for size in caches.values() if size.isdigit()) * 1024 or 32 * 2**20
+        levels = sorted((_cpu_folder(cpu) / "cache").glob("index*"))
+        if not levels:
+            continue
+        size_kib = read_text(levels[-1] / "size").removesuffix("K")
+        if size_kib.isdigit():
+            kib_by_cache[read_text(levels[-1] / "shared_cpu_list")] = int(size_kib)
+    return 1024 * sum(kib_by_cache.values()) or _ASSUMED_CACHE_BYTES
 
 
 def query_gpus(fields: str, *options: str) -> list[list[str]]:
+    """Ask nvidia-smi for comma-separated `fields`. Return a row for each GPU, if it answers."""
     output = ask("nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader,nounits", *options)
-    return [[cell.strip() for cell in line.split(",")] for line in (output or "").splitlines()]
+    rows = []
+    for line in (output or "").splitlines():
+        rows.append([cell.strip() for cell in line.split(",")])
+    return rows
 
 
 def driver_fault() -> str | None:
@@ -133,43 +148,49 @@ def driver_fault() -> str | None:
     if shutil.which("nvidia-smi") is None:
         return None
     try:
-        done = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20)
+        process = subprocess.run(["nvidia-smi", "-L"], capture_output=True, text=True, timeout=20)
     except subprocess.TimeoutExpired:
         return "it did not answer within 20 s"
-    said = " ".join((done.stdout + done.stderr).split())
-    return said if done.returncode and "NVML" in said else None
+    message = " ".join((process.stdout + process.stderr).split())
+    return message if process.returncode and "NVML" in message else None
 
 
 def selected_gpus() -> list[Gpu]:
     """The NVIDIA GPUs that CUDA_VISIBLE_DEVICES leaves, in its order."""
     rows = query_gpus("index,uuid,name,driver_version,memory.total")
     gpus = [Gpu(*row) for row in rows if len(row) == 5]
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible is None or not gpus:
+    selection = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if selection is None or not gpus:
         return gpus
-    chosen = []
-    for word in (word.strip() for word in visible.split(",")):
+
+    selected = []
+    for word in map(str.strip, selection.split(",")):
         if word in ("", "-1"):  # CUDA's own way to end the list
             break
-        if word.startswith("MIG-"):
-            chosen.append(Gpu(word, word, f"MIG slice of {gpus[0].name}", gpus[0].driver, ""))
-            continue
-        matches = [
-            g for g in gpus if word == g.index or (len(word) > 4 and g.uuid.startswith(word))
-        ]
-        if len(matches) != 1:
-            raise RigError(
-                f"CUDA_VISIBLE_DEVICES names {word!r}, but the GPUs here are "
-                f"{', '.join(gpu.index for gpu in gpus)}."
-            )
-        chosen += matches
-    return chosen
+        selected.append(_find_gpu(word, gpus))
+    return selected
+
+
+def _find_gpu(word: str, gpus: list[Gpu]) -> Gpu:
+    """Return the GPU that `word` names: an index, the start of a UUID, or a MIG slice."""
+    if word.startswith("MIG-"):
+        name = f"MIG slice of {gpus[0].name}"
+        return Gpu(index=word, uuid=word, name=name, driver=gpus[0].driver, memory_mib="")
+
+    may_be_uuid = len(word) > len("GPU-")
+    matches = [g for g in gpus if word == g.index or (may_be_uuid and g.uuid.startswith(word))]
+    if len(matches) != 1:
+        raise RigError(
+            f"CUDA_VISIBLE_DEVICES names {word!r}, but the GPUs here are "
+            f"{', '.join(gpu.index for gpu in gpus)}."
+        )
+    return matches[0]
 
 
 def gpus_to_use() -> list[Gpu]:
     """List the GPUs that `device: auto` must use: the selected NVIDIA ones, or else AMD's."""
     return selected_gpus() or [
-        Gpu(str(index), gpu.uuid, gpu.name, amd.driver(), "")
+        Gpu(index=str(index), uuid=gpu.uuid, name=gpu.name, driver=amd.driver(), memory_mib="")
         for index, gpu in enumerate(amd.selected_gpus())
     ]
 
@@ -180,12 +201,13 @@ def gpus_present() -> list[list[str]]:
 
 
 def first_gpu() -> list[str]:
-    """The name and driver of the first GPU to use, or nothing."""
-    return [text for gpu in gpus_to_use()[:1] for text in (gpu.name, gpu.driver)]
+    """Return [name, driver] of the first GPU to use, or an empty list if there is none."""
+    gpus = gpus_to_use()
+    return [gpus[0].name, gpus[0].driver] if gpus else []
 
 
 def unused_gpu(name: str, driver: str, *, torch: str, is_rocm_build: bool) -> str:
-    """Word the refusal to measure the CPU of a machine whose GPU torch cannot use."""
+    """Explain why torch cannot use a GPU that the machine has, and how to measure the CPU."""
     if driver.startswith(amd.DRIVER):
         why = amd.why_unusable(is_rocm_build=is_rocm_build)
     else:
@@ -203,16 +225,25 @@ def infiniband_devices() -> list[Path]:
     return sorted([*INFINIBAND.glob("uverbs*"), *INFINIBAND.glob("rdma_cm")])
 
 
+def _cpu_folder(cpu: int) -> Path:
+    return Path(f"/sys/devices/system/cpu/cpu{cpu}")
+
+
 def _cpuinfo() -> dict[str, str]:
-    first = read_text(Path("/proc/cpuinfo")).split("\n\n")[0]
-    pairs = (line.partition(":") for line in first.splitlines())
-    return {key.strip(): value.strip() for key, _, value in pairs}
+    """Return the first processor's entry in /proc/cpuinfo."""
+    first_entry = read_text(Path("/proc/cpuinfo")).split("\n\n")[0]
+    info = {}
+    for line in first_entry.splitlines():
+        key, _, value = line.partition(":")
+        info[key.strip()] = value.strip()
+    return info
 
 
 def _cgroup_folders(controller: str) -> Iterator[Path]:
-    """This process's cgroup and its ancestors, any of which may hold the limit."""
+    """Yield this process's cgroup and its ancestors, any of which may hold the limit."""
     for line in read_text(Path("/proc/self/cgroup")).splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers or controller in controllers.split(","):
-            inner = Path(group.lstrip("/"))
-            yield from (CGROUPS / controllers / part for part in (inner, *inner.parents))
+        _, controllers, group = line.split(":", maxsplit=2)
+        if not controllers or controller in controllers.split(","):  # cgroups v2 lists none
+            innermost = Path(group.lstrip("/"))
+            for relative in (innermost, *innermost.parents):
+                yield CGROUPS / controllers / relative

@@ -39,7 +39,7 @@ def is_in_use() -> bool:
 
 
 def select() -> torch.device:
-    """Starts XLA's runtime, which must come before the process's first backward pass."""
+    """Start XLA's runtime, which must happen before the process's first backward pass."""
     return torch.device(_torch_xla().device())
 
 
@@ -63,13 +63,13 @@ def end_graph() -> None:
 
 
 def synchronize() -> None:
-    """`sync(wait=True)` alone returns as soon as the graph has been handed over."""
+    """Wait for the device. `sync(wait=True)` alone returns once the graph has been handed over."""
     end_graph()
     _torch_xla().core.xla_model.wait_device_ops()
 
 
 def as_one_graph(call: Callable[[], object]) -> Callable[[], object]:
-    """End the graph after each call. Within one graph, XLA would compute equal calls once."""
+    """Wrap `call` so that each call ends the graph. In one graph, XLA computes equal calls once."""
 
     def run() -> object:
         result = call()
@@ -82,12 +82,12 @@ def as_one_graph(call: Callable[[], object]) -> Callable[[], object]:
 def counters() -> XlaCounters:
     metrics = _torch_xla().debug.metrics
     compilations, compile_ns, _ = metrics.metric_data("CompileTime") or (0, 0, ())
-    names = [name for name in metrics.counter_names() if name.startswith("aten::")]
+    fallback_names = [name for name in metrics.counter_names() if name.startswith("aten::")]
     return XlaCounters(
-        compilations,
-        compile_ns / 1e9,
-        metrics.counter_value("ExecuteComputation") or 0,
-        Counter({name: metrics.counter_value(name) for name in names}),
+        compilations=compilations,
+        compile_s=compile_ns / 1e9,
+        executions=metrics.counter_value("ExecuteComputation") or 0,
+        fallbacks=Counter({name: metrics.counter_value(name) for name in fallback_names}),
     )
 
 
@@ -106,13 +106,18 @@ def _torch_xla() -> Any:
 
 
 def _let_grus_run_on_the_cpu() -> None:
-    """torch-xla replaces nn.GRU with one that takes only its own tensors, unlike a reference's."""
+    """Give a GRU whose weights are on the CPU, as a reference's are, torch's own `forward`.
+
+    torch-xla replaces nn.GRU with a class that takes only XLA tensors.
+    """
     from torch_xla.experimental.gru import GRU
 
-    on_xla, plain = GRU.forward, GRU.__base__.forward
+    xla_forward = GRU.forward
+    plain_forward = GRU.__base__.forward
 
     def forward(self: Any, input: Any, hx: Any = None) -> Any:
-        chosen = on_xla if self.weight_ih_l0.device.type == "xla" else plain
-        return chosen(self, input, hx)
+        if self.weight_ih_l0.device.type == "xla":
+            return xla_forward(self, input, hx)
+        return plain_forward(self, input, hx)
 
     GRU.forward = forward

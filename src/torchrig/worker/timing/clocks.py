@@ -10,9 +10,9 @@ from torchrig.core.garbage_collector import paused_collector
 
 @dataclass(frozen=True)
 class Observed:
-    """What a block's time depends on, beside its calls."""
+    """The circumstances of one timed block that may have changed its time."""
 
-    tf32: str | None = None
+    tf32: str | None = None  # the operators that used TF32, on a device that has it
     compilations: int = 0  # that the device made by itself, as XLA does
     compile_s: float = 0.0
     warnings: tuple[str, ...] = ()
@@ -21,7 +21,9 @@ class Observed:
 class Clock:
     """A wall clock that waits for queued device work on both sides of a block."""
 
-    block_s = 0.001  # far above the timer's cost and resolution, and far below any drift
+    # The least that a block should last: far above the timer's cost and resolution, and far below
+    # the time over which speeds drift.
+    block_s = 0.001
     has_state = False  # whether `state` asks a driver
 
     def now(self) -> float:
@@ -34,7 +36,10 @@ class Clock:
         """Wait for the other ranks."""
 
     def slowest(self, values: Sequence[float]) -> list[float]:
-        """Each value's maximum over the ranks. Every decision to stop goes through here."""
+        """Return each value's maximum over the ranks.
+
+        Every decision to stop is made from such maxima, so that all the ranks stop together.
+        """
         return list(values)
 
     def state(self) -> dict[str, Any]:

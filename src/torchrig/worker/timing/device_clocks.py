@@ -13,10 +13,11 @@ from torchrig.worker.timing.clocks import Clock, Observed
 
 
 class DeviceClock(Clock):
-    """Synchronises rather than reading events, which would miss other streams and devices."""
+    """A wall clock that synchronises the device. Events would miss other streams and devices."""
 
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
-        self.device, self.group = device, group
+        self.device = device
+        self.group = group
         self.has_state = device.type == "cuda"
         self._wait: Callable[[], None] = partial(devices.synchronize, device)
         if device.type != "cpu" or group is not None:
@@ -31,14 +32,14 @@ class DeviceClock(Clock):
 
     def align(self) -> None:
         if self.group is not None:
-            self.slowest([0.0])
+            self.slowest([0.0])  # the all-reduce serves as a barrier
 
     def slowest(self, values: Sequence[float]) -> list[float]:
         if self.group is None:
             return list(values)
-        shared = torch.tensor(values, dtype=torch.float64, device="cpu")
-        dist.all_reduce(shared, dist.ReduceOp.MAX, group=self.group)
-        return shared.tolist()
+        maxima = torch.tensor(values, dtype=torch.float64, device="cpu")
+        dist.all_reduce(maxima, dist.ReduceOp.MAX, group=self.group)
+        return maxima.tolist()
 
     def state(self) -> dict[str, Any]:
         return devices.clocks(self.device)
@@ -53,17 +54,20 @@ class ColdClock(DeviceClock):
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         super().__init__(device, group)
         self.block_s = 0.0002  # each call drags an overwrite along, so blocks stay short
-        size = 2 * devices.cache_bytes(device)
-        self.filler = torch.zeros(size // 4, dtype=torch.int32, device=device)
+        filler_bytes = 2 * devices.cache_bytes(device)
+        self.filler = torch.zeros(filler_bytes // 4, dtype=torch.int32, device=device)
 
     def time(self, call: Callable[[], object], calls: int) -> float:
-        if not devices.has_events(self.device):
-            total = 0.0
-            for _ in range(calls):
-                self.filler.add_(1)
-                total += super().time(call, 1)
-            return total
-        # The host runs ahead during the overwrite, so these events leave out the launch too.
+        if devices.has_events(self.device):
+            return self._time_with_events(call, calls)
+        total_s = 0.0
+        for _ in range(calls):
+            self.filler.add_(1)
+            total_s += super().time(call, 1)
+        return total_s
+
+    def _time_with_events(self, call: Callable[[], object], calls: int) -> float:
+        """The host runs ahead during the overwrite, so the events leave out the launch too."""
         events = [(devices.event(self.device), devices.event(self.device)) for _ in range(calls)]
         self.align()
         for start, end in events:
@@ -72,7 +76,8 @@ class ColdClock(DeviceClock):
             call()
             end.record()
         self.synchronize()
-        return sum(start.elapsed_time(end) for start, end in events) / 1e3
+        total_ms = sum(start.elapsed_time(end) for start, end in events)
+        return total_ms / 1e3
 
 
 class XlaClock(DeviceClock):
@@ -82,31 +87,38 @@ class XlaClock(DeviceClock):
         self.synchronize()  # what a set-up left pending is not this block's
         before = xla.counters()
         seconds = super().time(xla.as_one_graph(call), calls)
-        self._during = xla.counters() - before
+        self._block_counters = xla.counters() - before
         return seconds
 
     def observed(self) -> Observed:
-        during, warnings = self._during, []
-        if during.fallbacks:
-            lacking = ", ".join(sorted(during.fallbacks))
-            warnings.append(f"torch ran these outside XLA, on the CPU: {lacking}")
-        elif not during.executions:
+        counters = self._block_counters
+        warnings = []
+        if counters.fallbacks:
+            operators = ", ".join(sorted(counters.fallbacks))
+            warnings.append(f"torch ran these outside XLA, on the CPU: {operators}")
+        elif not counters.executions:
             warnings.append(
                 "XLA ran nothing: it computes only results that a call returns or keeps"
             )
-        return Observed(None, during.compilations, during.compile_s, tuple(warnings))
+        return Observed(
+            compilations=counters.compilations,
+            compile_s=counters.compile_s,
+            warnings=tuple(warnings),
+        )
 
 
 def device_clock(
     device: Any, *, cold: bool = False, group: dist.ProcessGroup | None = None
 ) -> Clock:
-    """`group` must be able to reduce CPU tensors."""
-    chosen = torch.device(devices.default_type() if device is None else device)
-    devices.refuse_lazy(chosen.type)
-    if chosen.type == "xla":
+    """Return the clock for `device`, or the default device. `group` must reduce CPU tensors."""
+    device = torch.device(devices.default_type() if device is None else device)
+    devices.refuse_lazy(device.type)
+    if device.type == "xla":
         if cold:
             raise RigError("cold=True is not supported on XLA, which has no events to time by.")
-        return XlaClock(chosen, group)
-    if chosen.type == "cuda" and chosen.index is None:  # clocks are read on another thread
-        chosen = torch.device("cuda", torch.cuda.current_device())
-    return (ColdClock if cold else DeviceClock)(chosen, group)
+        return XlaClock(device, group)
+
+    if device.type == "cuda" and device.index is None:
+        # The GPU's clock rates are read on another thread, which has its own current device.
+        device = torch.device("cuda", torch.cuda.current_device())
+    return ColdClock(device, group) if cold else DeviceClock(device, group)

@@ -5,8 +5,11 @@ import io
 from collections.abc import AsyncIterator, Iterator
 
 
-def require_finished(result: object, what: str, name: object) -> object:
-    """Return `result`, unless its work runs only when it is iterated or awaited."""
+def require_finished(result: object, role: str, name: object) -> object:
+    """Return `result`, or raise if its work runs only when it is iterated or awaited.
+
+    `role` and `name` say in the error role returned it, as in "variant 'fused'".
+    """
     if inspect.isawaitable(result):
         remedy = "Await it within the call, as in `lambda: loop.run_until_complete(f())`."
     elif isinstance(result, AsyncIterator):
@@ -18,7 +21,7 @@ def require_finished(result: object, what: str, name: object) -> object:
     if inspect.iscoroutine(result):
         result.close()  # or Python would also warn that it was never awaited
     raise TypeError(
-        f"{what} {name!r} returned a lazy {type(result).__name__} object, whose work has not run. "
+        f"{role} {name!r} returned a lazy {type(result).__name__} object, whose work has not run. "
         f"{remedy} If only its creation is meant, return nothing."
     )
 
