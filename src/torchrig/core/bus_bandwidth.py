@@ -2,10 +2,14 @@
 
 
 def bus_factor(operation: str, ranks: int) -> float:
-    """Turns size over time into the rate on one link, as nccl-tests does, under any spelling."""
-    name, others = operation.lower().replace("_", ""), (ranks - 1) / ranks
-    if "allreduce" in name:
-        return 2 * others
+    """Return the factor that turns a collective's size over its time into the rate on one link.
+
+    `operation` may have any spelling, such as `all_reduce` or `ncclAllReduce`.
+    """
+    name = operation.lower().replace("_", "")
+    share_from_other_ranks = (ranks - 1) / ranks
+    if "allreduce" in name:  # a reduce-scatter and then an all-gather
+        return 2 * share_from_other_ranks
     if any(word in name for word in ("gather", "scatter", "alltoall")):
-        return others
+        return share_from_other_ranks
     return 1

@@ -9,16 +9,21 @@ class RigError(Exception):
 
 
 def nearest(word: object, choices: Iterable[str]) -> str:
-    """A sentence that offers the valid spelling closest to `word`."""
+    """Return sentences that suggest the choice closest to `word`, and list the choices if few."""
     import difflib
 
     options = sorted(choices)
     if not options:
         return "There are none to choose from."
-    by_lower = {option.lower(): option for option in options}
-    close = [by_lower[c] for c in difflib.get_close_matches(str(word).lower(), by_lower, 1, 0.5)]
-    valid = f"Valid: {', '.join(options)}." if len(options) <= 24 else ""
-    return f"Did you mean {close[0]!r}? {valid}".strip() if close else valid
+
+    sentences = []
+    by_lowercase = {option.lower(): option for option in options}
+    matches = difflib.get_close_matches(str(word).lower(), by_lowercase, n=1, cutoff=0.5)
+    if matches:
+        sentences.append(f"Did you mean {by_lowercase[matches[0]]!r}?")
+    if len(options) <= 24:
+        sentences.append(f"Valid: {', '.join(options)}.")
+    return " ".join(sentences)
 
 
 def compile_pattern(text: str) -> re.Pattern[str]:
@@ -34,6 +39,8 @@ def counted(count: int, noun: str) -> str:
 
 
 def listed(names: Sequence[str], most: int = 3) -> str:
-    """Joins the first few names, and counts the rest: `a, b, c and 4 more`."""
-    more = f" and {len(names) - most} more" if names[most:] else ""
-    return ", ".join(names[:most]) + more
+    """Join the first few names, and count the rest: `a, b, c and 4 more`."""
+    text = ", ".join(names[:most])
+    if len(names) > most:
+        text += f" and {len(names) - most} more"
+    return text

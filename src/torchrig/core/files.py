@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-_FLOAT = "$float"
+_FLOAT = "$float"  # the key that tags a NaN or an infinity, as in {"$float": "inf"}
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON data. NaN and infinities become null."""
+    """Return `value` as strict JSON data. NaN and infinities become null."""
     if value is None or isinstance(value, bool | str):
         return value
     if isinstance(value, int):
@@ -44,7 +44,9 @@ def from_strict_json(value: Any) -> Any:
         if list(value) == [_FLOAT]:
             return float(value[_FLOAT])
         return {key: from_strict_json(item) for key, item in value.items()}
-    return [from_strict_json(item) for item in value] if isinstance(value, list) else value
+    if isinstance(value, list):
+        return [from_strict_json(item) for item in value]
+    return value
 
 
 def map_text(change: Callable[[str], str], data: Any) -> Any:
@@ -88,14 +90,15 @@ def read_json_or_empty(path: Path) -> dict[str, Any]:
 
 
 def file_digest(path: Path) -> str:
-    found = hashlib.sha256()
+    sha256 = hashlib.sha256()
     with path.open("rb") as file:
-        while piece := file.read(2**20):
-            found.update(piece)
-    return found.hexdigest()
+        while chunk := file.read(2**20):
+            sha256.update(chunk)
+    return sha256.hexdigest()
 
 
 def digest(value: Any) -> str:
+    """Return the SHA-256 of JSON data, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(plain(value), sort_keys=True).encode()).hexdigest()
 
 

@@ -1,31 +1,60 @@
 """The one rule for an operator's FLOPs, from its name and the shapes of its arguments.
 
 The FLOP counter, the profiler, trace analysis and the forecast all call it. `shapes` and
-`arguments` both have an entry for each positional argument: a tensor's shape, and a plain value.
+`arguments` both have one entry for each of the operator's positional arguments. `shapes` holds the
+shapes of those that are tensors, and `arguments` holds the values of the others.
 """
 
 import math
 import re
 from collections.abc import Callable, Sequence
+from itertools import compress, dropwhile
 from typing import Any, NamedTuple
 
 # Each matmul operator, with the position of its left operand.
 MATMULS = {
-    **dict.fromkeys(("mm", "bmm", "mv", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), 0),
-    **dict.fromkeys(("_grouped_mm", "_scaled_grouped_mm", "_scaled_grouped_mm_v2"), 0),
-    **dict.fromkeys(("addmm", "addmm_", "_addmm_activation", "addmv", "addmv_"), 1),
-    **dict.fromkeys(("baddbmm", "baddbmm_", "addbmm", "addbmm_"), 1),
-    **dict.fromkeys(("hspmm", "_sparse_mm_reduce_impl", "_sparse_sparse_matmul"), 0),
-    **dict.fromkeys(("_sparse_addmm", "sspaddmm", "sparse_sampled_addmm"), 1),
+    "mm": 0,
+    "bmm": 0,
+    "mv": 0,
+    "_int_mm": 0,
+    "_scaled_mm": 0,
+    "_scaled_mm_v2": 0,
+    "_grouped_mm": 0,
+    "_scaled_grouped_mm": 0,
+    "_scaled_grouped_mm_v2": 0,
+    "hspmm": 0,
+    "_sparse_mm_reduce_impl": 0,
+    "_sparse_sparse_matmul": 0,
+    # These first take the tensor that the product is added to.
+    "addmm": 1,
+    "addmm_": 1,
+    "_addmm_activation": 1,
+    "addmv": 1,
+    "addmv_": 1,
+    "baddbmm": 1,
+    "baddbmm_": 1,
+    "addbmm": 1,
+    "addbmm_": 1,
+    "_sparse_addmm": 1,
+    "sspaddmm": 1,
+    "sparse_sampled_addmm": 1,
 }
-CONVOLUTIONS = ("convolution", "convolution_backward", "cudnn_convolution_backward")  # until 1.10
+# The last of these occurs only in traces of torch 1.10 and earlier.
+CONVOLUTIONS = ("convolution", "convolution_backward", "cudnn_convolution_backward")
 FLEX_ATTENTION = ("flex_attention", "flex_attention_backward")
 # An aten operator with one of these in its name does far more arithmetic than it moves bytes.
 _ARITHMETIC = re.compile(
     r"fft|linalg_(?!vector_norm|cross)|mm(_|$)|matmul|(^|_)linear(_backward|$)|conv(?!ert)|attention"
     r"|(rnn|lstm|gru)(?!_cell)|transformer|solve|cholesky|geqrf|ormqr"
 )
-_NO_KERNELS = ("c10d", "_c10d_functional", "c10d_functional", "_dtensor", "profiler", "prim")
+_NAMESPACES_WITHOUT_ARITHMETIC = (
+    "c10d",
+    "_c10d_functional",
+    "c10d_functional",
+    "_dtensor",
+    "profiler",
+    "prim",
+)
 Shapes = Sequence[Any]
 
 
@@ -44,6 +73,7 @@ class Gemm(NamedTuple):
 
 
 def kind_of(operator: str) -> str | None:
+    """Return "matmul", "convolution" or "attention", or None for any other operator."""
     name = operator.removeprefix("aten::")
     if name in MATMULS:
         return "matmul"
@@ -64,21 +94,23 @@ def may_compute(operator: str) -> bool:
     namespace, _, name = operator.rpartition("::")
     if namespace == "aten":
         return bool(_ARITHMETIC.search(name))
-    return namespace not in _NO_KERNELS
+    return namespace not in _NAMESPACES_WITHOUT_ARITHMETIC
 
 
 def flops(
     operator: str, shapes: Shapes, arguments: Sequence[Any], *, executed: bool = False
 ) -> int | None:
-    """None for an operator with no rule, or for one whose trace lacks what the rule needs.
+    """Return the FLOPs of one call, or None if there is no rule or a trace lacks what it needs.
 
     By default attention counts in full, as MFU's convention has it. With `executed`, the scores
     that a fused causal kernel skips are left out, so that the count can be set against a peak.
     """
     if kind_of(operator) == "attention" and shapes:
-        return _attention_flops(operator, shapes, executed and is_causal(arguments))
-    found = gemms(operator, shapes, arguments)
-    return None if found is None else sum(gemm.flops for gemm in found)
+        return _attention_flops(operator, shapes, skips_masked=executed and is_causal(arguments))
+    operator_gemms = gemms(operator, shapes, arguments)
+    if operator_gemms is None:
+        return None
+    return sum(gemm.flops for gemm in operator_gemms)
 
 
 def gemms(operator: str, shapes: Shapes, arguments: Sequence[Any]) -> list[Gemm] | None:
@@ -91,60 +123,96 @@ def gemms(operator: str, shapes: Shapes, arguments: Sequence[Any]) -> list[Gemm]
     if name in _MATMUL_LIKE:
         return [_MATMUL_LIKE[name](shapes, arguments)]
     if name == "convolution":
-        x, weight = shapes[:2]
-        is_transposed, groups = arguments[6], arguments[8]
-        sizes = x[2:] if is_transposed else output_sizes(x, weight, arguments)
-        return [convolution_gemm(x[0], sizes, weight, groups)]
+        return [_convolution_forward(shapes, arguments)]
     if name == "convolution_backward":
-        gradient, x, weight = shapes[:3]
-        is_transposed, groups, wanted = arguments[7], arguments[9], arguments[10]
-        sizes = x[2:] if is_transposed else gradient[2:]
-        _, m, n, k = convolution_gemm(x[0], sizes, weight, groups)
-        of_input, of_weight = Gemm(groups, m, k, n), Gemm(groups, n, k, m)
-        return [gemm for gemm, on in zip((of_input, of_weight), wanted, strict=False) if on]
+        return _convolution_backward(shapes, arguments)
     return None
 
 
 def matmul_gemm(operator: str, shapes: Shapes) -> Gemm:
-    left, right = shapes[MATMULS[operator.removeprefix("aten::")] :][:2]
+    left_index = MATMULS[operator.removeprefix("aten::")]
+    left, right = shapes[left_index : left_index + 2]
     *batch, m, k = left
+    n = right[-1] if len(right) > 1 else 1  # a vector is one column
     if "grouped" in operator and len(right) == 2:
         batch = []  # the groups share out the columns, so each column meets one matrix
-    return Gemm(math.prod(batch), m, right[-1] if len(right) > 1 else 1, k)
+    return Gemm(math.prod(batch), m, n, k)
 
 
 def convolution_gemm(batch: int, sizes: Sequence[int], weight: Sequence[int], groups: int) -> Gemm:
-    """A convolution as a GEMM, with a row for each of the window's positions in `sizes`."""
-    return Gemm(groups, batch * math.prod(sizes), weight[0] // groups, math.prod(weight[1:]))
+    """A convolution as a GEMM, with a row for each of the window's positions in `sizes`.
+
+    `weight` is the shape (output channels, input channels / groups, *window).
+    """
+    positions = batch * math.prod(sizes)
+    return Gemm(batch=groups, m=positions, n=weight[0] // groups, k=math.prod(weight[1:]))
 
 
 def output_sizes(x: Sequence[int], weight: Sequence[int], arguments: Sequence[Any]) -> list[int]:
-    """The spatial sizes of the output of `aten::convolution`."""
-    stride, padding, dilation = (v if len(v) > 1 else v * len(x[2:]) for v in arguments[3:6])
-    sizes = zip(x[2:], weight[2:], stride, padding, dilation, strict=True)
-    if arguments[6]:
-        return [(n - 1) * s - 2 * p + d * (k - 1) + 1 for n, k, s, p, d in sizes]
-    return [(n + 2 * p - d * (k - 1) - 1) // s + 1 for n, k, s, p, d in sizes]
+    """The spatial sizes of the output of `aten::convolution`, for an input of shape `x`."""
+    input_sizes = x[2:]
+    # A list of one value applies to every spatial dimension.
+    strides, paddings, dilations = (
+        values if len(values) > 1 else values * len(input_sizes) for values in arguments[3:6]
+    )
+    is_transposed = arguments[6]
+
+    sizes = []
+    dimensions = zip(input_sizes, weight[2:], strides, paddings, dilations, strict=True)
+    for size, window, stride, padding, dilation in dimensions:
+        span = dilation * (window - 1) + 1
+        if is_transposed:
+            sizes.append((size - 1) * stride - 2 * padding + span)
+        else:
+            sizes.append((size + 2 * padding - span) // stride + 1)
+    return sizes
 
 
 def is_causal(arguments: Sequence[Any]) -> bool:
-    """In each of torch's attention operators, that is the first flag after the dropout rate."""
+    """Read `is_causal` from the arguments of one of torch's attention operators.
+
+    Its position differs between them, but it is always the first flag after the dropout rate.
+    """
     scalars = [value for value in arguments if isinstance(value, bool | float)]
-    while scalars and isinstance(scalars[0], bool):
-        del scalars[0]
-    return scalars[1:2] == [True]
+    from_dropout_on = list(dropwhile(lambda value: isinstance(value, bool), scalars))
+    return from_dropout_on[1:2] == [True]
 
 
 def short_name(operator: str) -> str:
     return operator.removeprefix("aten::").replace("_scaled_dot_product", "sdp")
 
 
-def _attention_flops(operator: str, shapes: Shapes, skips_masked: bool) -> int:
-    """Forward has two matmuls over the scores, and backward has four."""
+def _convolution_forward(shapes: Shapes, arguments: Sequence[Any]) -> Gemm:
+    x, weight = shapes[:2]
+    is_transposed = arguments[6]
+    groups = arguments[8]
+    # A transposed convolution applies its window at each position of its input.
+    sizes = x[2:] if is_transposed else output_sizes(x, weight, arguments)
+    return convolution_gemm(x[0], sizes, weight, groups)
+
+
+def _convolution_backward(shapes: Shapes, arguments: Sequence[Any]) -> list[Gemm]:
+    """Return the GEMMs for the input's and the weight's gradient, where those are asked for."""
+    output_gradient, x, weight = shapes[:3]
+    is_transposed = arguments[7]
+    groups = arguments[9]
+    output_mask = arguments[10]  # which of the input's, weight's and bias's gradients to compute
+    sizes = x[2:] if is_transposed else output_gradient[2:]
+
+    forward = convolution_gemm(x[0], sizes, weight, groups)
+    for_input = Gemm(groups, m=forward.m, n=forward.k, k=forward.n)
+    for_weight = Gemm(groups, m=forward.n, n=forward.k, k=forward.m)
+    return list(compress([for_input, for_weight], output_mask))
+
+
+def _attention_flops(operator: str, shapes: Shapes, *, skips_masked: bool) -> int:
+    """Count attention on (..., tokens, width). Forward has two matmuls, and backward has four."""
     is_backward = operator.endswith("backward")
     starts_with_gradient = is_backward and operator not in FLEX_ATTENTION
     query, key, value = shapes[1:4] if starts_with_gradient else shapes[:3]
-    queries, keys = query[-2], key[-2]
+    queries = query[-2]
+    keys = key[-2]
+
     scores: float = queries * keys
     if skips_masked and not operator.endswith("math"):
         triangle = min(queries, keys) ** 2 / 2
@@ -153,21 +221,26 @@ def _attention_flops(operator: str, shapes: Shapes, skips_masked: bool) -> int:
             scores = triangle + queries * max(0, keys - queries)
         else:
             scores = triangle + keys * max(0, queries - keys)
-    per_score = 2 * math.prod(query[:-2]) * (query[-1] + value[-1])
-    return int((2 if is_backward else 1) * per_score * scores)
+
+    heads = math.prod(query[:-2])  # of the whole batch
+    flops_per_score = 2 * heads * (query[-1] + value[-1])
+    return int((2 if is_backward else 1) * flops_per_score * scores)
 
 
 def _trilinear(shapes: Shapes, arguments: Sequence[Any]) -> Gemm:
-    """nn.Bilinear's operator, forward and backward: an einsum of three tensors.
+    """Count nn.Bilinear's operator, forward and backward, which is an einsum of three tensors.
 
     Its arguments list the dimensions that each tensor lacks, and then those that are summed.
     """
-    sizes: dict[int, int] = {}
+    size_by_dim: dict[int, int] = {}
     for shape, lacking in zip(shapes[:3], arguments[3:6], strict=True):
-        own = [dim for dim in range(len(shape) + len(lacking)) if dim not in lacking]
-        sizes.update(zip(own, shape, strict=True))
-    m, *columns = [sizes[dim] for dim in sorted(sizes) if dim not in arguments[6]] or [1]
-    return Gemm(1, m, math.prod(columns), math.prod(sizes[dim] for dim in arguments[6]))
+        present = [dim for dim in range(len(shape) + len(lacking)) if dim not in lacking]
+        size_by_dim.update(zip(present, shape, strict=True))
+
+    summed_dims = arguments[6]
+    output = [size_by_dim[dim] for dim in sorted(size_by_dim) if dim not in summed_dims]
+    summed = [size_by_dim[dim] for dim in summed_dims]
+    return Gemm(1, m=math.prod(output[:1]), n=math.prod(output[1:]), k=math.prod(summed))
 
 
 def _distances(left: Sequence[int], right: Sequence[int]) -> Gemm:
@@ -177,21 +250,35 @@ def _distances(left: Sequence[int], right: Sequence[int]) -> Gemm:
 
 
 def _pairwise_distances(points: Sequence[int]) -> Gemm:
-    return Gemm(1, math.comb(points[0], 2), 1, points[1])
+    pairs = math.comb(points[0], 2)
+    return Gemm(1, m=pairs, n=1, k=points[1])
 
 
 def _conv_tbc(shapes: Shapes, arguments: Sequence[Any]) -> Gemm:
-    (steps, batch, _), (width, inputs, outputs) = shapes[:2]
+    """Count a 1-D convolution over (time, batch, channels)."""
+    steps, batch, _ = shapes[0]
+    window, in_channels, out_channels = shapes[1]
     padding = arguments[3] if len(arguments) > 3 else 0
-    return Gemm(1, batch * (steps + 2 * padding - width + 1), outputs, width * inputs)
+    positions = batch * (steps + 2 * padding - window + 1)
+    return Gemm(1, m=positions, n=out_channels, k=window * in_channels)
+
+
+def _dot(shapes: Shapes, _: Sequence[Any]) -> Gemm:
+    return Gemm(1, m=1, n=1, k=shapes[0][0])
+
+
+def _outer_product(shapes: Shapes, _: Sequence[Any]) -> Gemm:
+    return Gemm(1, m=shapes[1][0], n=shapes[2][0], k=1)
 
 
 # Operators that do a matmul's arithmetic under another name, each with its GEMM.
 _MATMUL_LIKE: dict[str, Callable[[Shapes, Sequence[Any]], Gemm]] = {
     "_trilinear": _trilinear,
     "conv_tbc": _conv_tbc,
-    **dict.fromkeys(("dot", "vdot"), lambda shapes, _: Gemm(1, 1, 1, shapes[0][0])),
-    **dict.fromkeys(("addr", "addr_"), lambda shapes, _: Gemm(1, shapes[1][0], shapes[2][0], 1)),
+    "dot": _dot,
+    "vdot": _dot,
+    "addr": _outer_product,
+    "addr_": _outer_product,
     "_euclidean_dist": lambda shapes, _: _distances(*shapes[:2]),
     "_cdist_forward": lambda shapes, _: _distances(*shapes[:2]),
     "_cdist_backward": lambda shapes, _: _distances(*shapes[1:3]),

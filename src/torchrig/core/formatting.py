@@ -1,4 +1,4 @@
-"""Formats numbers and terminal tables. A number gets no more digits than its interval supports.
+"""Format numbers and terminal tables. A number gets no more digits than its interval supports.
 
 `torchrig verify` formats the tables of old archives again and compares them byte for byte, so
 `scale`, `plain`, `rounded`, `cell` and `quantity` must keep giving the same text.
@@ -12,6 +12,8 @@ from torchrig.core.record import BUSY, IMPOSSIBLE, UNDERCOUNTED, doubt
 
 Measurement = Mapping[str, Any]  # a record's row, or only its value, unit and bounds
 MAX_COLUMN_WIDTH = 60  # a longer cell overflows, and does not widen the other lines
+_UNITS_WITHOUT_SPACE = {"x": "×", "%": "%", "": ""}
+# Each unit's multiples, the largest first.
 _SCALES = {
     "s": [(1.0, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")],
     "B": [(2.0**30, "GiB"), (2.0**20, "MiB"), (2.0**10, "KiB"), (1.0, "B")],
@@ -19,95 +21,113 @@ _SCALES = {
 
 
 def scale(unit: str, values: Iterable[float | None]) -> tuple[float, str]:
-    """Returns the divisor and the unit, such as ms or MiB, that suit the median of `values`."""
-    sizes = sorted(abs(value) for value in values if value)
-    if unit not in _SCALES or not sizes:
+    """Return the divisor and the unit, such as ms or MiB, that suit the median of `values`."""
+    magnitudes = sorted(abs(value) for value in values if value)
+    if unit not in _SCALES or not magnitudes:
         return 1.0, "" if unit == "count" else unit
-    middle = sizes[len(sizes) // 2]
-    return next((pair for pair in _SCALES[unit] if middle >= pair[0]), _SCALES[unit][-1])
+
+    median = magnitudes[len(magnitudes) // 2]
+    for divisor, scaled_unit in _SCALES[unit]:
+        if median >= divisor:
+            return divisor, scaled_unit
+    return _SCALES[unit][-1]
 
 
 def scale_of(rows: Sequence[Measurement]) -> tuple[float, str]:
-    """Returns the divisor and the unit for a column or an axis of rows."""
+    """Return the divisor and the unit for a column or an axis of rows."""
     return scale(rows[0]["unit"], (row["value"] for row in rows))
 
 
 def plain(value: Any, digits: int = 3) -> str:
-    """Formats any value without a unit. A fraction gets `digits` significant digits."""
+    """Format any value without a unit. A fraction gets `digits` significant digits."""
     if value is None:
         return "n/a"
     if isinstance(value, bool):
         return "yes" if value else "no"
+    if isinstance(value, list):
+        return ", ".join(plain(item) for item in value)
     if not isinstance(value, int | float):
-        return ", ".join(map(plain, value)) if isinstance(value, list) else str(value)
+        return str(value)
+
     if abs(value) < 1e15 and (value == int(value) or abs(value) >= 10**digits):
         return f"{value:,.0f}"
-    return _rounded(value, _place(value) - digits + 1, abs(value))
+    last_place = _leading_place(value) - digits + 1
+    return _format_to_place(value, last_place, magnitude=abs(value))
 
 
 def rounded(row: Measurement, divisor: float = 1.0) -> tuple[str, str | None, str | None]:
-    """Rounds a value and its bounds to the first significant digit of the interval's half-width.
+    """Format a row's value, low and high bound. The bounds are None if it has no interval.
 
-    A second digit is kept if the first is 1 or 2.
-    The bounds are rounded outwards, so that the printed interval holds the computed one.
+    All three are rounded to the first significant digit of the interval's half-width, or to the
+    second if the first is 1 or 2. The bounds are rounded outwards, so that the printed interval
+    holds the computed one.
     """
     if row["value"] is None:
         return row.get("non_finite", "NaN"), None, None
     value = row["value"] if divisor == 1 else row["value"] / divisor
     if row.get("low") is None or row.get("high") is None:
         return plain(value), None, None
-    low, high = row["low"] / divisor, row["high"] / divisor
-    if high - low <= 1e-9 * abs(value):
-        return plain(float(f"{value:.15g}"), 4), None, None
-    arm = max(
-        min(high - value, value - low), min((high - low) / 4, abs(value) / 3), (high - low) / 1000
-    )
-    place = _place(arm / 3)
-    step, size = 10.0**place, max(abs(value), arm)
-    bounds = math.floor(low / step + 1e-9) * step, math.ceil(high / step - 1e-9) * step
+
+    low = row["low"] / divisor
+    high = row["high"] / divisor
+    width = high - low
+    if width <= 1e-9 * abs(value):  # the samples were equal, apart from rounding
+        return plain(float(f"{value:.15g}"), digits=4), None, None
+
+    # The shorter arm sets the digits. The other two terms keep a lopsided interval, whose shorter
+    # arm may be near zero, from getting too many.
+    shorter_arm = min(high - value, value - low)
+    half_width = max(shorter_arm, min(width / 4, abs(value) / 3), width / 1000)
+    place = _leading_place(half_width / 3)  # a leading 1 or 2 moves down one place
+
+    step = 10.0**place
+    low = math.floor(low / step + 1e-9) * step
+    high = math.ceil(high / step - 1e-9) * step
+    magnitude = max(abs(value), half_width)
     return (
-        _rounded(value, place, size),
-        _rounded(bounds[0], place, size),
-        _rounded(bounds[1], place, size),
+        _format_to_place(value, place, magnitude),
+        _format_to_place(low, place, magnitude),
+        _format_to_place(high, place, magnitude),
     )
 
 
 def cell(row: Measurement, divisor: float = 1.0) -> str:
-    """Formats a table's cell, whose unit is in the header: `12.3 [12.1, 12.6]`."""
+    """Format a table's cell, whose unit is in the header: `12.3 [12.1, 12.6]`."""
     value, low, high = rounded(row, divisor)
     text = value if low is None else f"{value} [{low}, {high}]"
-    return text + _mark(row, (BUSY, IMPOSSIBLE, UNDERCOUNTED))
+    return text + _doubt_suffix(row, (BUSY, IMPOSSIBLE, UNDERCOUNTED))
 
 
 def quantity(row: Measurement, *, interval: bool = True) -> str:
-    """Formats a row with its unit: `12.3 ms [12.1, 12.6]`."""
+    """Format a row with its unit: `12.3 ms [12.1, 12.6]`."""
     divisor, unit = scale(row["unit"], [row["value"]])
     value, low, high = rounded(row, divisor)
-    text = value + ({"x": "×", "%": "%", "": ""}.get(unit, f" {unit}"))
+    text = value + _UNITS_WITHOUT_SPACE.get(unit, f" {unit}")
     if interval and low is not None:
         text += f" [{low}, {high}]"
-    return text + of_peak(row) + _mark(row, (IMPOSSIBLE, UNDERCOUNTED))
+    return text + of_peak(row) + _doubt_suffix(row, (IMPOSSIBLE, UNDERCOUNTED))
 
 
 def of_peak(row: Measurement) -> str:
-    """Formats the words that follow an MFU: ` of the datasheet bfloat16 peak`. Others have none."""
+    """Format the words that follow an MFU: ` of the datasheet bfloat16 peak`. Others have none."""
     return f" of the {row['peak']} peak" if row["unit"] == "%" and "peak" in row else ""
 
 
 def amount(
     value: float | None, unit: str, low: float | None = None, high: float | None = None
 ) -> str:
-    """Formats a number with its unit, and its interval if it has one: `1.50 GiB`."""
+    """Format a number with its unit, and its interval if it has one: `1.50 GiB`."""
     return quantity({"value": value, "unit": unit, "low": low, "high": high})
 
 
 def percent(share: float) -> str:
-    """Formats a share of 1 as a percentage: `12.3%`. An extreme one stays a ratio: `2.0e-07`."""
+    """Format a share of 1 as a percentage: `12.3%`. An extreme one stays a ratio: `2.0e-07`."""
     return f"{100 * share:.3g}%" if 1e-4 <= share < 9.995 else f"{share:.1e}"
 
 
 def duration(micros: float) -> str:
-    """Formats a trace's microseconds, without trailing zeros: `1.5 ms`."""
+    """Format a trace's microseconds, without trailing zeros: `1.5 ms`."""
+    # Each limit is where three digits would round up to 1000.
     if abs(micros) >= 999.5e6:
         return f"{micros / 1e6:,.0f} s"
     if abs(micros) >= 999_500:
@@ -128,7 +148,7 @@ def signed_bytes(change: float) -> str:
 def text_table(
     header: Sequence[str], rows: Sequence[Sequence[str]], labels: int = 1
 ) -> Iterator[str]:
-    """Yields a table's indented lines. The first `labels` columns align left, the others right."""
+    """Yield a table's indented lines. The first `labels` columns align left, the others right."""
     if not rows:
         return
     columns = zip(header, *rows, strict=True)
@@ -143,17 +163,22 @@ def label_text(labels: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in labels.items())
 
 
-def _mark(row: Measurement, kinds: tuple[str, ...]) -> str:
-    found = [kind for kind in kinds if doubt(row, (kind,))]
-    return f" ({', '.join(found)})" if found else ""
+def _doubt_suffix(row: Measurement, kinds: tuple[str, ...]) -> str:
+    """Name those of `kinds` that the row has a warning of, as in ` (busy)`."""
+    present = [kind for kind in kinds if doubt(row, (kind,))]
+    return f" ({', '.join(present)})" if present else ""
 
 
-def _place(value: float) -> int:
+def _leading_place(value: float) -> int:
+    """The power of ten of the first significant digit: 2 for 345, and -2 for 0.01."""
     return math.floor(math.log10(abs(value)) + 1e-12)
 
 
-def _rounded(value: float, place: int, size: float) -> str:
-    if 1e-3 <= size < 1e15:
-        return f"{round(value, -place) + 0.0:,.{max(0, -place)}f}"
-    exponent = _place(size)
-    return f"{value / 10.0**exponent:.{max(0, exponent - place)}f}e{exponent}"
+def _format_to_place(value: float, place: int, magnitude: float) -> str:
+    """Format `value` down to the digit of 10**place. An extreme `magnitude` gets an exponent."""
+    if 1e-3 <= magnitude < 1e15:
+        decimals = max(0, -place)
+        return f"{round(value, -place) + 0.0:,.{decimals}f}"  # adding 0.0 turns -0.0 into 0.0
+    exponent = _leading_place(magnitude)
+    decimals = max(0, exponent - place)
+    return f"{value / 10.0**exponent:.{decimals}f}e{exponent}"

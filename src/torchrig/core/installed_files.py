@@ -1,4 +1,7 @@
-"""Tells the user's files from those of the system, of installed packages and of known caches."""
+"""Tells the user's files from those of the system, of installed packages and of known caches.
+
+This is asked for every file that a job opens, so the answer for each folder is cached.
+"""
 
 import getpass
 import os
@@ -10,20 +13,21 @@ from pathlib import Path
 from torchrig.core import locations, temporary_folders
 from torchrig.core.files import is_within
 
-_SYSTEM = (
-    *("/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/nix", "/proc", "/sbin"),
-    *("/snap", "/sys", "/usr/bin", "/usr/include", "/usr/lib", "/usr/lib64", "/usr/libexec"),
-    *("/usr/sbin", "/usr/share", "/usr/local/bin", "/usr/local/lib", "/usr/local/nvidia"),
-    *("/usr/local/sbin", "/var/cache", "/var/lib/sss", "/var/run"),
-)
-_MORE_OF_THE_SYSTEM = re.compile(
+_SYSTEM_FOLDERS = (
+    "/bin", "/boot", "/etc", "/lib", "/lib32", "/lib64", "/nix", "/proc", "/sbin", "/snap", "/sys",
+    "/usr/bin", "/usr/include", "/usr/lib", "/usr/lib64", "/usr/libexec", "/usr/sbin", "/usr/share",
+    "/usr/local/bin", "/usr/local/lib", "/usr/local/nvidia", "/usr/local/sbin",
+    "/var/cache", "/var/lib/sss", "/var/run",
+)  # fmt: skip
+_SYSTEM_PATTERN = re.compile(
     r"/usr/local/cuda|/opt/(rocm|intel|nvidia)|/(dev(?!/shm)|run(?!/media))(/|$)"
 )
 _TOOLS_AT_HOME = (
-    *(".cache/fontconfig", ".cache/matplotlib", ".cache/pip", ".cache/uv", ".conda"),
-    *(".config/git", ".fonts", ".local/share/fonts", ".pyenv", ".terminfo"),
-)
-_STATE = re.compile(
+    ".cache/fontconfig", ".cache/matplotlib", ".cache/pip", ".cache/uv", ".conda", ".config/git",
+    ".fonts", ".local/share/fonts", ".pyenv", ".terminfo",
+)  # fmt: skip
+# Nothing under a folder of such a name is the user's, wherever it lies.
+_TOOL_FOLDER_NAME = re.compile(
     r"\.git|\.snakemake|__pycache__|python3\.\d+t?|(site|dist)-packages|.*\.(dist|egg)-info"
 )
 _PARTS_OF_AN_INSTALLATION = {"bin", "etc", "include", "lib", "lib64", "libexec", "share", "ssl"}
@@ -68,16 +72,23 @@ def is_users(path: str, study: str) -> bool:
 
 @cache
 def _holds_users_files(folder: str, study: str) -> bool:
-    ours = (str(locations.PACKAGE), *known_caches(study))
-    if any(map(_STATE.fullmatch, Path(folder).parts)) or _is_within_any(folder, ours):
+    if any(_TOOL_FOLDER_NAME.fullmatch(part) for part in Path(folder).parts):
         return False
+    if _is_within_any(folder, (str(locations.PACKAGE), *known_caches(study))):
+        return False
+    if _is_system_folder(folder) and not is_within(folder, study):
+        return False
+
+    for ancestor in (Path(folder), *Path(folder).parents):
+        # After `python -m venv .`, the study's own bin/ and etc/ are still the user's.
+        if str(ancestor.parent) != study and _is_part_of_an_installation(ancestor):
+            return False
+    return True
+
+
+def _is_system_folder(folder: str) -> bool:
     tools = tuple(os.path.expanduser(f"~/{name}") for name in _TOOLS_AT_HOME)
-    is_of_the_system = _is_within_any(folder, _SYSTEM + tools) or _MORE_OF_THE_SYSTEM.match(folder)
-    if is_of_the_system and not is_within(folder, study):
-        return False
-    # After `python -m venv .`, the study's own bin/ and etc/ are still the user's.
-    above = [each for each in (Path(folder), *Path(folder).parents) if str(each.parent) != study]
-    return not any(map(_is_part_of_an_installation, above))
+    return _is_within_any(folder, _SYSTEM_FOLDERS + tools) or bool(_SYSTEM_PATTERN.match(folder))
 
 
 @cache
@@ -95,19 +106,28 @@ def known_caches(study: str) -> tuple[str, ...]:
     People point these variables at folders that hold their checkpoints too, such as /scratch/me.
     So a variable counts only if its folder is named like a cache, and does not hold the study.
     """
+    cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    homes = {
+        "XDG_CACHE_HOME": cache_home,
+        "HF_HOME": _cache_folder("HF_HOME", usual=f"{cache_home}/huggingface"),
+        "TORCH_HOME": os.environ.get("TORCH_HOME") or f"{cache_home}/torch",
+    }
+    folders = [_cache_folder(name, usual.format(**homes)) for name, usual in _CACHES.items()]
+    folders.append(_cache_folder("TORCHINDUCTOR_CACHE_DIR", usual_inductor_cache()))
 
-    def from_variable(variable: str, usual: str) -> str:
-        given = os.environ.get(variable, "")
-        return given if _NAME_OF_A_CACHE.fullmatch(Path(given).name) else usual
-
-    homes = {"XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or "~/.cache"}
-    homes["HF_HOME"] = from_variable("HF_HOME", "{XDG_CACHE_HOME}/huggingface".format(**homes))
-    homes["TORCH_HOME"] = os.environ.get("TORCH_HOME") or "{XDG_CACHE_HOME}/torch".format(**homes)
-    folders = [from_variable(name, usual.format(**homes)) for name, usual in _CACHES.items()]
-    folders.append(from_variable("TORCHINDUCTOR_CACHE_DIR", usual_inductor_cache()))
-    real = (os.path.realpath(os.path.expanduser(folder)) for folder in folders)
     home = os.path.realpath(os.path.expanduser("~"))
-    return tuple(each for each in real if not (is_within(study, each) or is_within(home, each)))
+    caches = []
+    for folder in folders:
+        real_folder = os.path.realpath(os.path.expanduser(folder))
+        if not is_within(study, real_folder) and not is_within(home, real_folder):
+            caches.append(real_folder)
+    return tuple(caches)
+
+
+def _cache_folder(variable: str, usual: str) -> str:
+    """Return the folder that `variable` names if that is named like a cache, and else `usual`."""
+    folder = os.environ.get(variable, "")
+    return folder if _NAME_OF_A_CACHE.fullmatch(Path(folder).name) else usual
 
 
 def usual_inductor_cache() -> str:

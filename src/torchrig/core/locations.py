@@ -11,8 +11,15 @@ EXPERIMENTS = BUNDLE / "experiments"
 WORKFLOW = BUNDLE / "workflow"
 # What a wheel carries in BUNDLE: with the package, enough to build torchrig again.
 BUNDLED = (
-    *("LICENSE", "README.md", "Snakefile", "pyproject.toml"),
-    *("config", "docker", "experiments", "requirements", "workflow"),
+    "LICENSE",
+    "README.md",
+    "Snakefile",
+    "pyproject.toml",
+    "config",
+    "docker",
+    "experiments",
+    "requirements",
+    "workflow",
 )
 
 
@@ -48,10 +55,11 @@ def code_files(package: Path | None = None) -> dict[str, Path]:
 
 
 def shorten(path: Path, root: Path) -> str:
-    """A name for `path` that holds no user name and survives moving the study."""
-    for base, prefix in ((root, ""), (Path.home(), "~/")):
-        if path.is_relative_to(base):
-            return prefix + path.relative_to(base).as_posix()
+    """Return a name for `path` that holds no user name, and survives moving the study at `root`."""
+    if path.is_relative_to(root):
+        return path.relative_to(root).as_posix()
+    if path.is_relative_to(Path.home()):
+        return "~/" + path.relative_to(Path.home()).as_posix()
     return str(path)
 
 
@@ -61,5 +69,5 @@ def expand(name: str, root: Path) -> Path:
 
 
 def unresolved(name: str, root: Path) -> Path:
-    """Like `expand`, but a link keeps its own name, as a file does that a job has found by one."""
+    """Like `expand`, but links are not followed, so the path is the one that a job would open."""
     return root / Path(name).expanduser()

@@ -11,11 +11,15 @@ from torchrig.core import stats
 from torchrig.core.record import IMPOSSIBLE, Record, Row, doubt
 
 Direction = Literal["higher", "lower"]
-RANGE, SEEDS = "range", "seeds"  # a row's `interval`, where that is not of a median
+# The values of a row's `interval`, where that is not the usual interval of a median.
+RANGE = "range"
+SEEDS = "seeds"
 
 
 @dataclass(frozen=True)
 class Metric:
+    """Declares a quantity that rows report: its name, its unit, and which way is better."""
+
     name: str
     unit: str = ""
     better: Direction | None = None
@@ -27,7 +31,7 @@ class Metric:
             raise ValueError(f"better must be 'higher', 'lower' or None, not {self.better!r}")
 
     def stored(self) -> dict[str, Any]:
-        """As in a record's `metrics`. The unit stays with each row."""
+        """Return this metric's entry in a record's `metrics`. The unit stays with each row."""
         return {"better": self.better, "discrete": self.discrete, "difference": self.difference}
 
 
@@ -48,14 +52,23 @@ COMPILE_TIME = Metric("compile_time", "s", "lower")
 RECOMPILATIONS = Metric("recompilations", "count", "lower", discrete=True)
 LOSS = Metric("loss", better="lower")
 FINAL_LOSS = Metric("final_loss", better="lower")
-DATASHEET, STATED, MEASURED = "datasheet", "stated", "measured"  # where a peak rate comes from
+
+# Where a peak rate comes from.
+DATASHEET = "datasheet"
+STATED = "stated"
+MEASURED = "measured"
 STUDY = "measured once for the study"  # the `source` of a peak that the host shares among jobs
+
 _NEVER_NEGATIVE = ("time", "fitted_latency", "bubble", "peak_memory", "predicted_peak_memory")
 
 # Release 0.1.0 declared nothing, so its records and copies of its experiments rely on these.
 _RELEASED_DIRECTIONS: dict[str, Direction] = {
-    **dict.fromkeys(("speedup", "scaling_efficiency", "gain_from_pipelining"), "higher"),
-    **dict.fromkeys(("peak_memory", "relative_error", "culprits"), "lower"),
+    "speedup": "higher",
+    "scaling_efficiency": "higher",
+    "gain_from_pipelining": "higher",
+    "peak_memory": "lower",
+    "relative_error": "lower",
+    "culprits": "lower",
 }
 _RELEASED_DIFFERENCES = ("overhead", "profiler_overhead", "communication_wait", "unexplained_time")
 
@@ -65,26 +78,31 @@ def of_record(record: Record) -> dict[str, Metric]:
 
 
 def describe(rows: Iterable[Row], stored: Mapping[str, Mapping[str, Any]]) -> dict[str, Metric]:
-    """Every metric of `rows`. One that is not in `stored` is judged by its unit and its values."""
-    by_name = defaultdict(list)
+    """Return every metric of `rows`. One that `stored` lacks is judged by its unit and values."""
+    rows_by_metric = defaultdict(list)
     for row in rows:
-        by_name[row["metric"]].append(row)
+        rows_by_metric[row["metric"]].append(row)
+
     metrics = {}
-    for name, own in by_name.items():
-        facts = stored.get(name) or _inferred(name, own)
+    for name, metric_rows in rows_by_metric.items():
+        entry = stored.get(name) or _infer_entry(name, metric_rows)
         metrics[name] = Metric(
-            name, own[0]["unit"], facts["better"], facts["discrete"], facts["difference"]
+            name,
+            unit=metric_rows[0]["unit"],
+            better=entry["better"],
+            discrete=entry["discrete"],
+            difference=entry["difference"],
         )
     return metrics
 
 
 def summarize(samples: Sequence[float], runs: Sequence[int] | None, *, discrete: bool) -> Any:
-    """The fields of a row that follow from its samples."""
-    if not discrete:
-        estimate = asdict(stats.estimate(samples, runs))
-        return {name: _snapped(value, samples) for name, value in estimate.items()}
-    middle = statistics.median_low(samples)
-    return {"value": middle, "low": min(samples), "high": max(samples), "interval": RANGE}
+    """Return the fields of a row that follow from its samples: the value and its bounds."""
+    if discrete:
+        median = statistics.median_low(samples)  # which is one of the samples
+        return {"value": median, "low": min(samples), "high": max(samples), "interval": RANGE}
+    estimate = asdict(stats.estimate(samples, runs))
+    return {name: _snap_to_sample(value, samples) for name, value in estimate.items()}
 
 
 def verdict(row: Mapping[str, Any]) -> str:
@@ -109,15 +127,18 @@ def is_time_or_rate(unit: str) -> bool:
     return _direction_of(unit) is not None
 
 
-def _snapped(value: float | None, samples: Sequence[float]) -> float | None:
-    """An estimate passes through logarithms, which turn a sample of 10 into 10.000000000000002."""
+def _snap_to_sample(value: float | None, samples: Sequence[float]) -> float | None:
+    """Return the sample that `value` equals apart from rounding, or else `value` itself.
+
+    An estimate passes through logarithms, which turn a sample of 10 into 10.000000000000002.
+    """
     if value is None:
         return None
     nearest = min(samples, key=lambda sample: abs(sample - value))
     return nearest if math.isclose(nearest, value, rel_tol=1e-13) else value
 
 
-def _inferred(name: str, rows: Sequence[Row]) -> dict[str, Any]:
+def _infer_entry(name: str, rows: Sequence[Row]) -> dict[str, Any]:
     directions = {_direction_of(row["unit"]) for row in rows}
     by_unit = directions.pop() if len(directions) == 1 else None
     return {

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from torchrig.core.errors import RigError
 
+# How each of torchrig's HTML pages begins.
 PAGE = (
     rb'<!DOCTYPE html>\s*<html lang="en">\s*<head>\s*(<meta [^>]*>\s*){2}'
     rb"<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; img-src data:;"
 )
-_OF_A_REPORT = {
+_REPORT_BEGINNINGS = {
     "report.html": PAGE,
     "report.md": rb"# torchrig report\s",
     "summary.csv": rb"experiment,status,device,metric,labels,value,low,high,unit,samples\s",
@@ -33,7 +34,7 @@ def require_replaceable(path: Path, beginning: bytes, remedy: str) -> None:
 
 
 def require_no_other_report(folder: Path) -> None:
-    for name, beginning in _OF_A_REPORT.items():
+    for name, beginning in _REPORT_BEGINNINGS.items():
         require_replaceable(folder / name, beginning, OTHER_RESULTS)
 
 

@@ -1,4 +1,8 @@
-"""Ways for a process to end with the one that started it, even after SIGKILL."""
+"""Ways for a process to end with the one that started it, even after SIGKILL.
+
+On one host, Linux can kill a child when its parent dies. That does not reach into a container or to
+another host, so there the parent holds a lock on a file, and the child watches that lock.
+"""
 
 import atexit
 import ctypes
@@ -27,10 +31,13 @@ def kill_forks_with_parent() -> None:
 
     Linux ties a child to the thread that forked it, so this applies only to the calling thread.
     """
-    own = threading.get_ident()
-    os.register_at_fork(
-        after_in_child=lambda: die_with_parent() if threading.get_ident() == own else None
-    )
+    calling_thread = threading.get_ident()
+
+    def after_fork() -> None:
+        if threading.get_ident() == calling_thread:
+            die_with_parent()
+
+    os.register_at_fork(after_in_child=after_fork)
 
 
 def acquire_lock(path: Path) -> IO[bytes] | None:
@@ -66,17 +73,19 @@ def is_locked(path: Path) -> bool | None:
 def interrupt_when_stopped(path: Path) -> None:
     """Raise KeyboardInterrupt on a signal, or once no process on this host holds `path`."""
 
-    def stop(sign: int, _: object) -> None:
-        if sign != signal.SIGALRM or is_locked(path) is False:
+    def stop(signal_number: int, _: object) -> None:
+        is_timer = signal_number == signal.SIGALRM
+        if not is_timer or is_locked(path) is False:
             # A signal and the lock's release often come together. A second interrupt would
             # break off the clean-up.
             signal.signal(signal.SIGALRM, lambda *_: None)
             raise KeyboardInterrupt
 
-    for sign in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
-        if signal.getsignal(sign) is not signal.SIG_IGN:  # nohup and a shell's & ignore some
-            signal.signal(sign, stop)
-    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+    for signal_number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGALRM):
+        # nohup and a shell's & make a process ignore some of these, which must stay so.
+        if signal.getsignal(signal_number) is not signal.SIG_IGN:
+            signal.signal(signal_number, stop)
+    signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)  # look at the lock ten times a second
     atexit.register(signal.setitimer, signal.ITIMER_REAL, 0)
 
 
@@ -94,14 +103,14 @@ def watcher(path: Path) -> Callable[[], bool]:
     path.write_bytes(b"?")
     deadline = time.monotonic() + ANSWER_S
 
-    def gone() -> bool:
+    def has_died() -> bool:
         nonlocal deadline
         if path.exists() and not path.read_bytes():
             # The holder has answered. Any later content was written by another node's worker.
             deadline = math.inf
         return time.monotonic() > deadline
 
-    return gone
+    return has_died
 
 
 def answer(path: Path) -> None:

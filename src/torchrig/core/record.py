@@ -14,25 +14,38 @@ from torchrig.core.secret_values import Secrets
 
 FORMAT = 1
 STATUSES = ("ok", "failed", "crashed", "skipped")
-LISTS = ("rows", "checks", "findings", "omitted")
-BUSY, IMPOSSIBLE = "busy", "impossible"  # a warning that starts so keeps its row from any verdict
-UNDERCOUNTED = "undercounted"  # how the warning starts on a row that leaves some FLOPs out
-FORECAST = "forecast"  # the `interval` of a row that was not measured, and how its warning starts
-OUTCOMES = "Layouts and their outcomes"  # the table of a job that ran parallel strategies
+LISTS = ("rows", "checks", "findings", "omitted")  # the fields of a record that are lists
+_BEGINNING = rb'\{\s*"format": *\d+,\s*"name":'  # of every record.json that torchrig has written
+
+# The first words of warnings. A row that is busy or impossible gets no verdict.
+BUSY = "busy"
+IMPOSSIBLE = "impossible"
+UNDERCOUNTED = "undercounted"  # the row leaves some FLOPs out
+FORECAST = "forecast"  # the row was not measured. This is also its `interval`
+
+# Texts that the worker writes and the report recognises.
 MISSED_CONTROL = "its check missed a control"  # why a variant was not timed
-CURVE, RUN = "Seconds of training", "Run"  # the tables of one arm's run with one seed
 NOT_IN_TURNS = "not timed in turns: each arm and seed ran as a job of its own"
-# How a module's call, and one node of a backward pass, start their names in a job's traces.
-MODULE, BACKWARD_NODE = "module::", "autograd::engine::evaluate_function"
-COMMIT_FOLDER = "commit"  # among a command's artifacts, with the files that it used of its commit
-OUT_OF_MEMORY, FIRST_STEPS = "out-of-memory", "first-steps"  # what memory snapshots are of
-_BEGINNING = rb'\{\s*"format": *\d+,\s*"name":'
+
+# The titles of tables.
+OUTCOMES = "Layouts and their outcomes"  # of a job that ran parallel strategies
+CURVE = "Seconds of training"  # of one arm's run with one seed
+RUN = "Run"  # likewise
+
+# How the names of events begin in a job's traces.
+MODULE = "module::"  # a module's call
+BACKWARD_NODE = "autograd::engine::evaluate_function"  # one node of a backward pass
+
+# Parts of the names of artifacts.
+COMMIT_FOLDER = "commit"  # holds the files that a command used from its commit
+OUT_OF_MEMORY = "out-of-memory"  # a memory snapshot of that moment
+FIRST_STEPS = "first-steps"  # a memory snapshot of a script's first steps
 
 Record = dict[str, Any]
 Labels = dict[str, Any]  # each value is a bool, a number or a string
 
 
-class _Number(TypedDict):
+class _RequiredRowFields(TypedDict):
     metric: str
     labels: Labels
     unit: str
@@ -42,7 +55,7 @@ class _Number(TypedDict):
     samples: list[float]
 
 
-class Row(_Number, total=False):
+class Row(_RequiredRowFields, total=False):
     """One number. It is a plain dict at run time, as in the file."""
 
     runs: list[int]  # how many of the samples each process gave
@@ -63,7 +76,7 @@ class Row(_Number, total=False):
     job: str  # its record's key, where rows of several are joined
 
 
-class _Promise(TypedDict):
+class _RequiredCheckFields(TypedDict):
     name: str
     labels: Labels
     error: float | None  # None where it is not finite
@@ -72,9 +85,11 @@ class _Promise(TypedDict):
     passed: bool
 
 
-class Check(_Promise, total=False):
-    rank: int  # that had the worst error
-    tensor: str  # likewise
+class Check(_RequiredCheckFields, total=False):
+    """An error and its tolerance. A control is broken on purpose, and passes if it is caught."""
+
+    rank: int  # the rank that had the worst error
+    tensor: str  # the tensor that had the worst error
 
 
 class RecordError(RigError):
@@ -106,13 +121,17 @@ def new_attempt() -> str:
 
 
 def row_key(row: Mapping[str, Any]) -> str:
-    """What makes two rows, or two checks, the same quantity."""
-    return json.dumps([row.get("metric", row.get("name")), row["labels"]], sort_keys=True)
+    """Return a key that is equal for two rows, or two checks, of the same quantity."""
+    name = row["metric"] if "metric" in row else row.get("name")
+    return json.dumps([name, row["labels"]], sort_keys=True)
 
 
 def doubt(row: Mapping[str, Any], kinds: tuple[str, ...] = (BUSY, IMPOSSIBLE)) -> str | None:
-    """The warning for which `row` cannot be trusted, if it has one."""
-    return next((text for text in row.get("warnings", []) if text.startswith(kinds)), None)
+    """Return the warning for which `row` cannot be trusted: its first of one of these `kinds`."""
+    for warning in row.get("warnings", []):
+        if warning.startswith(kinds):
+            return str(warning)
+    return None
 
 
 def warn(row: Row, warning: str | None) -> None:
@@ -121,18 +140,21 @@ def warn(row: Row, warning: str | None) -> None:
 
 
 def set_warning(row: Row, warning: str | None) -> None:
-    """For a derived row, which is as disturbed as its source, whatever was measured last."""
+    """Replace the row's warnings with `warning`, or with none.
+
+    This is for a derived row, which is as disturbed as its source, whatever was measured last.
+    """
     row.pop("warnings", None)
     warn(row, warning)
 
 
 def number(row: Mapping[str, Any]) -> float:
-    """Its value, where the file's null stands for NaN or an infinity."""
+    """Return the row's value, with NaN or an infinity in place of the file's null."""
     return float(row.get("non_finite", "nan")) if row["value"] is None else row["value"]
 
 
 def free_name(name: str, taken: Container[str], prefix: str) -> str:
-    """One of our labels gives way to a user's label of the same name."""
+    """Prefix `name` until it is not `taken`, so that our label gives way to a user's."""
     while name in taken:
         name = f"{prefix}_{name}"
     return name
@@ -153,8 +175,12 @@ def is_snapshot(file: Path, what: str = "") -> bool:
 
 
 def _file_stem(what: str, model_index: int, rank: int | None) -> str:
-    model = f"-model{model_index + 1}" if model_index else ""
-    return f"{what}{model}{'' if rank is None else f'-rank{rank}'}"
+    stem = what
+    if model_index:
+        stem += f"-model{model_index + 1}"
+    if rank is not None:
+        stem += f"-rank{rank}"
+    return stem
 
 
 def command_folder(index: int) -> str:
@@ -163,8 +189,9 @@ def command_folder(index: int) -> str:
 
 
 def parse(data: bytes, where: str) -> Record:
+    """Parse and check a record, and fill in its optional fields. `where` names it in errors."""
     try:
-        record = json.loads(data, parse_constant=_refuse)
+        record = json.loads(data, parse_constant=_refuse_constant)
         version = record["format"]
         if isinstance(version, int) and version > FORMAT:
             raise NewerFormat(
@@ -184,13 +211,13 @@ def read(path: Path) -> Record:
 
 
 def without_secrets(record: Record, secrets: Secrets) -> Record:
-    """Take the known secrets out of all that the experiment's own code has written."""
-    written = ("reason", "params", "tables", *LISTS)
-    return record | {field: secrets.redacted(record[field]) for field in written}
+    """Take the known secrets out of all that the experiment's own code has experiments_fields."""
+    experiments_fields = ("reason", "params", "tables", *LISTS)
+    return record | {field: secrets.redacted(record[field]) for field in experiments_fields}
 
 
 def require_replaceable(folder: Path) -> None:
-    """A job's folder may be one of the user's, with a record.json that is no record of ours."""
+    """Raise if `folder` holds a record.json that torchrig did not write, as a user's folder may."""
     if not (folder / "attempts").is_dir():
         own_outputs.require_replaceable(
             folder / "record.json", _BEGINNING, own_outputs.OTHER_RESULTS
@@ -203,43 +230,49 @@ def publish(folder: Path, record: Record, attempt: str) -> None:
     names = [path.relative_to(folder).as_posix() for path in files]
     record["attempt"] = attempt
     record["artifacts"] = [name for name in names if "/.work/" not in name]
-    _keep_latest(folder)
+    _copy_latest_to_history(folder)
     write_json(folder / "record.json", record)
 
 
 def restore(folder: Path, earlier: Path) -> None:
     """Make a record from history/ the latest again."""
-    _keep_latest(folder)
+    _copy_latest_to_history(folder)
     earlier.replace(folder / "record.json")
 
 
-def _keep_latest(folder: Path) -> None:
+def _copy_latest_to_history(folder: Path) -> None:
     latest = folder / "record.json"
     if not latest.exists():
         return
     data = latest.read_bytes()
     try:
-        name = Path(f"{parse(data, str(latest)).get('attempt') or new_attempt()}.json").name
+        attempt = parse(data, str(latest)).get("attempt") or new_attempt()
+        name = Path(f"{attempt}.json").name  # an edited record must not name another folder
     except RecordError:
         name = f"{new_attempt()}.damaged"
     write_atomic(folder / "history" / name, data)
 
 
-def _refuse(constant: str) -> None:
+def _refuse_constant(constant: str) -> None:
     raise ValueError(f"{constant} is not strict JSON")
 
 
 def _require_shape(record: Record) -> None:
-    number = int | float | None
+    """Raise KeyError for a field that is missing, and ValueError for one of the wrong type."""
     if record["format"] != FORMAT or record["status"] not in STATUSES:
         raise ValueError("its format or status is unknown")
-    shapes: list[tuple[list[Any], dict[str, Any]]] = [
-        ([record], {"name": str, "params": dict, "environment": dict}),
-        (record["rows"], {"metric": str, "labels": dict, "unit": str, "value": number}),
-        (record["checks"], {"name": str, "labels": dict, "error": number, "passed": bool}),
-    ]
-    for items, fields in shapes:
-        for item in items:
-            for field, kind in fields.items():
-                if not isinstance(item[field], kind):
-                    raise ValueError(f"{field} is {item[field]!r:.40}")
+    rows = record["rows"]
+    checks = record["checks"]
+
+    optional_number = int | float | None
+    _require_types(record, name=str, params=dict, environment=dict)
+    for row in rows:
+        _require_types(row, metric=str, labels=dict, unit=str, value=optional_number)
+    for check in checks:
+        _require_types(check, name=str, labels=dict, error=optional_number, passed=bool)
+
+
+def _require_types(item: Mapping[str, Any], /, **types: Any) -> None:
+    for field, expected_type in types.items():
+        if not isinstance(item[field], expected_type):
+            raise ValueError(f"{field} is {item[field]!r:.40}")

@@ -10,18 +10,20 @@ from typing import NamedTuple
 
 PLACEHOLDER = re.compile(r"\{secret:(\w+)\}")
 _PASSWORD = re.compile(r"(password|passwd|passphrase|secret|apikey|accesskey|authtoken|^pwd?)$")
-# Before these words, `pass`, `key` and `token` certainly mean a secret.
+# After one of these words, `pass`, `key` and `token` certainly mean a secret.
 _OWNERS = {
-    *("access", "account", "admin", "api", "app", "auth", "aws", "azure", "bearer", "bot"),
-    *("client", "comet", "database", "db", "face", "gh", "github", "gitlab", "hf", "hub"),
-    *("huggingface", "kaggle", "license", "mysql", "neptune", "oauth", "openai", "private"),
-    *("redis", "refresh", "secret", "service", "session", "slack", "smtp", "subscription", "wandb"),
-}
+    "access", "account", "admin", "api", "app", "auth", "aws", "azure", "bearer", "bot", "client",
+    "comet", "database", "db", "face", "gh", "github", "gitlab", "hf", "hub", "huggingface",
+    "kaggle", "license", "mysql", "neptune", "oauth", "openai", "private", "redis", "refresh",
+    "secret", "service", "session", "slack", "smtp", "subscription", "wandb",
+}  # fmt: skip
+# After one of these words, `token` means a token of text.
 _KINDS_OF_TEXT_TOKEN = {
-    *("audio", "bos", "class", "cls", "end", "eod", "eos", "eot", "first", "image", "initializer"),
-    *("last", "mask", "next", "pad", "padding", "per", "placeholder", "sep", "special", "start"),
-    *("stop", "trigger", "unk", "video"),
-}
+    "audio", "bos", "class", "cls", "end", "eod", "eos", "eot", "first", "image", "initializer",
+    "last", "mask", "next", "pad", "padding", "per", "placeholder", "sep", "special", "start",
+    "stop", "trigger", "unk", "video",
+}  # fmt: skip
+# These are ignored at the end of a name, as in `API_KEY_PROD`.
 _VARIANTS = {"dev", "prod", "production", "read", "staging", "test", "value", "write"}
 _NO_SECRET = re.compile(
     # Switches, and the words that examples use.
@@ -32,8 +34,8 @@ _NO_SECRET = re.compile(
     r"|(~|\.\.?)/.*|/[\w.-]+/[\w./-]*[a-z]\.\w+|.*\.(json|txt|pem|ya?ml|py|env)",
     re.IGNORECASE,
 )
-_NO_KEY = re.compile(r".*\s.*|[a-z_]+(/[a-z_.]+)+", re.DOTALL)  # a sentence or a path
-_VARIABLE = re.compile(r"[A-Z]+(_[A-Z]+)+")  # as in `api_key: WANDB_API_KEY`
+_SENTENCE_OR_PATH = re.compile(r".*\s.*|[a-z_]+(/[a-z_.]+)+", re.DOTALL)
+_VARIABLE_NAME = re.compile(r"[A-Z]+(_[A-Z]+)+")  # as in `api_key: WANDB_API_KEY`
 
 _NAME = r"(?P<name>[A-Za-z_][\w.-]{1,80})"
 _SIGN = r"""(?P<sign>["']?\]?[ \t]*(?::-|[=:])[ \t]*)"""  # a shell's `${NAME:-VALUE}` too
@@ -42,6 +44,7 @@ _VALUE = rf"""(?:"(?P<double>(?:[^"\\\n]|\\.)*)"|'(?P<single>[^'\n]*)'|{_BARE})"
 # Each is a lookahead, since one may lie within another: `--env=HF_TOKEN=...`.
 _ASSIGNMENT = re.compile(rf"(?=(?<![\w.-])[+-]{{0,2}}{_NAME}{_SIGN}{_VALUE})")
 _FLAG = re.compile(rf"(?=(?<!\S)--?{_NAME}(?P<sign>[ \t]+)(?!-){_VALUE})")
+# Those two are slow, so they run only on lines that hold one of these words.
 _WORTH_A_LOOK = re.compile("pass|pw|secret|key|token(?!s|iz)|auth|credential|api|sig")
 _URL = re.compile(r"://(?P<user>[^\s/:@\"']*)(?::(?P<password>[^\s/\"']+))?@")
 # Secrets that the words around them give away.
@@ -58,51 +61,70 @@ _IN_CONTEXT = {
 
 
 class Secret(NamedTuple):
+    """Where a secret's value lies in a text."""
+
     name: str  # as an environment variable would be called
     start: int
     end: int
 
 
 def is_secret(name: str, value: str, *, in_command: bool = False) -> bool:
-    """Judge a value by its name. A command's words are few and telling, so less is asked there."""
-    words = _words(name)
-    if not words or not value or _NO_SECRET.fullmatch(value) or name in ("PWD", "OLDPWD"):
+    """Say whether `value` is a secret. The less certain its name, the more it must look like one.
+
+    A command has few words, and they are telling, so with `in_command` the name counts for more.
+    """
+    words = _split_name(name)
+    if not words or not value or name in ("PWD", "OLDPWD"):
         return False
-    if PLACEHOLDER.search(value):
+    if _NO_SECRET.fullmatch(value) or PLACEHOLDER.search(value):
         return False
-    last, before = words[-1], words[-2] if words[1:] else ""
-    if _PASSWORD.search(last) or (last == "pass" and before in _OWNERS):
-        return in_command or (len(value) >= 4 and not _VARIABLE.fullmatch(value))
-    if _NO_KEY.fullmatch(value) or (value.lstrip("-").isdigit() and len(value) < 12):
+    last_word = words[-1]
+    previous_word = words[-2] if len(words) > 1 else ""
+    has_owner = previous_word in _OWNERS
+
+    # A password may be any text.
+    if _PASSWORD.search(last_word) or (last_word == "pass" and has_owner):
+        return in_command or (len(value) >= 4 and not _VARIABLE_NAME.fullmatch(value))
+
+    # A key or a token is never a sentence, a path or a short number.
+    is_short_number = value.lstrip("-").isdigit() and len(value) < 12
+    if _SENTENCE_OR_PATH.fullmatch(value) or is_short_number:
         return False
-    if last in ("key", "token") and before in _OWNERS:
-        return in_command or (len(value) >= 6 and not _VARIABLE.fullmatch(value))
-    if last == "token" and before not in _KINDS_OF_TEXT_TOKEN:
+    if last_word in ("key", "token") and has_owner:
+        return in_command or (len(value) >= 6 and not _VARIABLE_NAME.fullmatch(value))
+    if last_word == "token" and previous_word not in _KINDS_OF_TEXT_TOKEN:
         return is_mixed(value) or (in_command and len(value) >= 8)
-    if last in ("auth", "authorization", "credential", "credentials", "sig", "signature"):
+    if last_word in ("auth", "authorization", "credential", "credentials", "sig", "signature"):
         return is_mixed(value)
-    if last in ("api", "key", "pass"):
+    if last_word in ("api", "key", "pass"):
         return _is_random(value) or (in_command and name.isupper() and is_mixed(value))
-    return bool({"secret", "password", "key", "token"} & {*words}) and _is_random(value, 24)
+
+    mentions_a_secret = any(word in ("secret", "password", "key", "token") for word in words)
+    return mentions_a_secret and _is_random(value, shortest=24)
 
 
 def variable_name(name: str) -> str:
+    """Spell a name as an environment variable: `--wandb.api-key` becomes WANDB_API_KEY."""
     return "_".join(re.findall(r"[A-Za-z0-9]+", name)).upper()
 
 
 def find(text: str, *, in_command: bool = False) -> Iterator[Secret]:
+    """Yield the secrets in `text`. Two of them may overlap."""
+    # Stars hide the placeholders from the patterns, and leave every position as it is.
     text = PLACEHOLDER.sub(lambda match: "*" * len(match[0]), text)
     yield from in_urls(text)
+
     for name, pattern in _IN_CONTEXT.items():
         for match in pattern.finditer(text):
             if not _NO_SECRET.fullmatch(match[1]):
                 yield Secret(name, *match.span(1))
-    start = 0
+
+    line_start = 0
     for line in text.splitlines(keepends=True):
         if _WORTH_A_LOOK.search(line.lower()):
-            for name, first, last in _named_values(line, in_command):
-                yield Secret(variable_name(name), start + first, start + last)
-        start += len(line)
+            for secret in _in_assignments_and_flags(line, in_command=in_command):
+                yield Secret(secret.name, line_start + secret.start, line_start + secret.end)
+        line_start += len(line)
 
 
 def in_urls(text: str) -> Iterator[Secret]:
@@ -113,21 +135,25 @@ def in_urls(text: str) -> Iterator[Secret]:
             yield Secret("URL_TOKEN", *match.span("user"))
 
 
-def _named_values(line: str, in_command: bool) -> Iterator[tuple[str, int, int]]:
+def _in_assignments_and_flags(line: str, *, in_command: bool) -> Iterator[Secret]:
     for match in (*_ASSIGNMENT.finditer(line), *_FLAG.finditer(line)):
-        name, sign = match["name"], match["sign"]
+        name = match["name"]
         if not _WORTH_A_LOOK.search(name.lower()):
             continue
-        form = next(each for each in ("double", "single", "bare") if match[each] is not None)
-        value = match[form]
-        if form == "bare":
+
+        quoting = next(group for group in ("double", "single", "bare") if match[group] is not None)
+        value = match[quoting]
+        if quoting == "bare":
             value = value.rstrip(",;)]}\\")
+            sign = match["sign"]
             is_number_in_json = sign.startswith(("'", '"'))  # as in a vocabulary
             is_in_a_sentence = sign.strip() == ":" and _is_prose(line, match.start("name"), value)
             if is_number_in_json or is_in_a_sentence:
                 continue
+
         if is_secret(name, value, in_command=in_command):
-            yield name, match.start(form), match.start(form) + len(value)
+            start = match.start(quoting)
+            yield Secret(variable_name(name), start, start + len(value))
 
 
 def _is_prose(line: str, name_start: int, value: str) -> bool:
@@ -136,10 +162,10 @@ def _is_prose(line: str, name_start: int, value: str) -> bool:
     return bool(follows_words) and value.rstrip(".!?").isalpha()
 
 
-def _words(name: str) -> list[str]:
+def _split_name(name: str) -> list[str]:
     """Split `wandbApiKey` and `WANDB_API_KEY_2` alike, into wandb, api and key."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-    while words[1:] and words[-1] in _VARIANTS:
+    while len(words) > 1 and words[-1] in _VARIANTS:
         words.pop()
     return words
 
@@ -152,6 +178,7 @@ def is_mixed(value: str) -> bool:
 
 def _is_random(value: str, shortest: int = 16) -> bool:
     """Whether letters and digits alternate more than they do in a name such as `layer4_conv2`."""
+    # Only long unbroken runs count, and UUIDs.
     runs = re.findall(r"[A-Za-z0-9]{12,}|[0-9a-f]{8}(?:-[0-9a-f]{4}){3}", value)
-    changes = sum(len(re.findall(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])", run)) for run in runs)
-    return len(value) >= shortest and is_mixed(value) and changes >= 4
+    alternations = sum(len(re.findall(r"[A-Za-z](?=\d)|\d(?=[A-Za-z])", run)) for run in runs)
+    return len(value) >= shortest and is_mixed(value) and alternations >= 4

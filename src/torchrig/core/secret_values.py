@@ -18,7 +18,7 @@ from torchrig.core.secret_rules import PLACEHOLDER
 # A value such as `1234` or `training` also occurs by chance, and replacing it in a trace or in a
 # label would falsify a result. So it is looked for only in logs, as a whole word.
 _TOO_COMMON = re.compile(r".{0,5}|[\d.]{0,15}")
-_PLAIN_WORD = re.compile(r"[A-Za-z][a-z_ -]{0,14}")  # likewise, unless it is the config's
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z_ -]{0,14}")  # likewise, unless the config holds it
 
 
 def placeholder(name: str) -> str:
@@ -45,22 +45,24 @@ class Secrets:
     def __init__(self, values: Mapping[str, str]) -> None:
         self.values = dict(values)
         self._names_by_value: dict[str, str] = {}  # longest first, since one may hold another
-        self._only_in_logs: dict[str, str] = {}
+        self._only_in_logs: dict[str, str] = {}  # likewise names by value, for common values
         for name, value in in_environment():
             self.learn(name, value)
         for name, value in self.values.items():
             self.learn(name, value, is_certain=True)
 
     def learn(self, name: str, value: str, *, is_certain: bool = False) -> None:
-        """Leave this value out from now on, also as JSON or Python would escape it."""
+        """Add a value to those that are redacted, also as JSON or Python would escape it."""
         if not value or (value in self._names_by_value and not is_certain):
             return
         if _TOO_COMMON.fullmatch(value) or (_PLAIN_WORD.fullmatch(value) and not is_certain):
             self._only_in_logs[value] = name
             return
-        spellings = dict.fromkeys((value, json.dumps(value)[1:-1], repr(value)[1:-1]), name)
-        known = (self._names_by_value | spellings).items()
-        self._names_by_value = dict(sorted(known, key=lambda pair: -len(pair[0])))
+
+        spellings = (value, json.dumps(value)[1:-1], repr(value)[1:-1])
+        names = self._names_by_value | dict.fromkeys(spellings, name)
+        longest_first = sorted(names, key=len, reverse=True)
+        self._names_by_value = {spelling: names[spelling] for spelling in longest_first}
 
     @property
     def knows_any(self) -> bool:
@@ -69,27 +71,34 @@ class Secrets:
     def require(self, data: Any) -> dict[str, str]:
         """Return the values that `data` needs, from the config or else from the environment."""
         available = os.environ | self.values
-        if missing := [name for name in names_in(data) if name not in available]:
+        needed = names_in(data)
+        missing = [name for name in needed if name not in available]
+        if missing:
             raise RigError(
                 f"The config has no value for these secrets: {', '.join(missing)}. Set an "
                 "environment variable of each name."
             )
-        return {name: available[name] for name in names_in(data)}
+        return {name: available[name] for name in needed}
 
     def revealed(self, data: Any) -> Any:
+        """Return JSON data with each placeholder replaced by its secret's value."""
         values = self.require(data)
-        return map_text(lambda text: PLACEHOLDER.sub(lambda m: values[m[1]], text), data)
+
+        def reveal(text: str) -> str:
+            return PLACEHOLDER.sub(lambda match: values[match[1]], text)
+
+        return map_text(reveal, data)
 
     def redacted(self, data: Any) -> Any:
-        """Replace each known value in JSON data."""
-        return map_text(self._without_known_values, data)
+        """Return JSON data with each known value replaced by its placeholder."""
+        return map_text(self._replace_known_values, data)
 
     def redacted_log(self, log: bytes) -> bytes:
-        """A log also loses whatever it calls a secret itself, as in `Namespace(api_key='...')`."""
+        """Redact the known values, and whatever the log calls a secret, as in `api_key='...'`."""
         text = log.decode(errors="surrogateescape")
         for secret in secret_rules.find(text):
             self.learn(secret.name, text[secret.start : secret.end])
-        text = self._without_known_values(text)
+        text = self._replace_known_values(text)
         for value, name in self._only_in_logs.items():
             if value in text:
                 whole_word = rf"(?<![\w.])(?<!{{secret:){re.escape(value)}(?!\.?\w)"
@@ -102,22 +111,23 @@ class Secrets:
             data = data.replace(value, b"*" * len(value))
         return data
 
-    def _without_known_values(self, text: str) -> str:
+    def _replace_known_values(self, text: str) -> str:
         for value, name in self._names_by_value.items():
             if value in text:
-                parts = re.split(r"(\{secret:\w+\})", text)  # every other one is a placeholder
+                # Every other part is a placeholder, in whose name nothing may be replaced.
+                parts = re.split(r"(\{secret:\w+\})", text)
                 parts[::2] = [part.replace(value, placeholder(name)) for part in parts[::2]]
                 text = "".join(parts)
         return text
 
 
-_of_job: dict[str, str] = {}
+_job_values: dict[str, str] = {}
 
 
 def of_job() -> Secrets:
     """The secrets of the job that this process works for."""
-    return Secrets(_of_job)
+    return Secrets(_job_values)
 
 
 def set_for_job(values: Mapping[str, str]) -> None:
-    _of_job.update(values)
+    _job_values.update(values)

@@ -1,4 +1,9 @@
-"""Reads a function's parameters from its source, without running any of it."""
+"""Reads a function's parameters from its source, without running any of it.
+
+This is how the host, which never imports torch, checks a config against an experiment's `run` or a
+model's function. An experiment's constants, such as RANKS and PRESETS, are read the same way, so
+they must be literals.
+"""
 
 import ast
 import contextlib
@@ -33,21 +38,22 @@ class Parameter:
 
 @dataclass(frozen=True)
 class Signature:
+    """A function's parameters. For an experiment's `run`, it also holds the file's constants."""
+
     parameters: dict[str, Parameter]
     takes_any: bool  # it has **kwargs
     ranks: int = 1  # the file's RANKS: the default for the entry's `ranks`
     presets: dict[str, dict[str, Any]] = field(default_factory=dict)  # defaults by preset
-    doc: str = ""  # of the file
-    run_doc: str = ""
+    doc: str = ""  # the file's docstring
+    run_doc: str = ""  # the function's docstring
     defaults: dict[str, Any] = field(default_factory=dict)  # those that are literals
     expected_s: dict[str, float] = field(default_factory=dict)  # by preset, with the defaults
     figures: dict[str, Any] = field(default_factory=dict)
     tables: dict[str, Any] = field(default_factory=dict)
     every_gpu: bool = False  # the file's EVERY_GPU: under `full`, also run on up to all GPUs
     has_arms: bool = False  # the file's ARMS: each arm and seed is a job of its own
-    implied: tuple[
-        str, ...
-    ] = ()  # the model options among `parameters` that `run` does not declare
+    # The model options among `parameters` that `run` does not declare.
+    implied: tuple[str, ...] = ()
 
     def has(self, name: str, kind: str) -> bool:
         return name in self.parameters and self.parameters[name].is_of(kind)
@@ -62,78 +68,104 @@ class Signature:
 def read_signature(path: Path) -> Signature:
     """Read the signature of an experiment's `run`, and the file's constants."""
     tree = _parse(path)
-    run = _function(tree, "run")
+    run = _find_function(tree, "run")
     if run is None or not (run.args.posonlyargs or run.args.args):
         raise RigError(f"{path} must define a function run(ctx, ...) at its top level.")
-    parameters = dict(list(_parameters(run).items())[1:])
+
+    parameters = _parameters(run)
+    context_name = next(iter(parameters))
+    del parameters[context_name]
     implied = _implied_parameters(tree, parameters)
     parameters |= implied
     return Signature(
         parameters=parameters,
         implied=tuple(implied),
         takes_any=run.args.kwarg is not None,
-        ranks=_constant(tree, "RANKS", 1, path),
-        every_gpu=_constant(tree, "EVERY_GPU", False, path),
-        has_arms=_constant(tree, "ARMS", False, path),
-        presets=_constant(tree, "PRESETS", {}, path),
+        ranks=_read_constant(tree, "RANKS", 1, path),
+        every_gpu=_read_constant(tree, "EVERY_GPU", False, path),
+        has_arms=_read_constant(tree, "ARMS", False, path),
+        presets=_read_constant(tree, "PRESETS", {}, path),
         doc=ast.get_docstring(tree) or "",
         run_doc=ast.get_docstring(run) or "",
         defaults=_literal_defaults(tree, parameters),
-        expected_s=_constant(tree, "EXPECTED_S", {}, path),
-        figures=_specifications(tree, "FIGURES"),
-        tables=_specifications(tree, "TABLES"),
+        expected_s=_read_constant(tree, "EXPECTED_S", {}, path),
+        figures=_read_specifications(tree, "FIGURES"),
+        tables=_read_specifications(tree, "TABLES"),
     )
 
 
 def measuring_digest(path: Path) -> str:
-    """Hash an experiment's file without FIGURES and TABLES, unless its code reads them."""
-    tree, lines = _parse(path), path.read_bytes().splitlines()
-    uses = [node.id for node in ast.walk(tree) if isinstance(node, ast.Name)]
-    drawn = [_assigned(tree, name) for name in ("FIGURES", "TABLES") if uses.count(name) == 1]
-    kept: dict[int, bytes] = {}
-    end = 0
-    for node in tree.body:
-        if not (
-            isinstance(node, ast.Assign | ast.AnnAssign) and node.value and node.value in drawn
-        ):
-            above = [at for at in range(end, node.lineno - 1) if lines[at].strip()]
-            kept |= {
-                at: lines[at] for at in [*above, *range(node.lineno - 1, node.end_lineno or 0)]
-            }
-        end = node.end_lineno or 0
-    return hashlib.sha256(
-        b"\n".join([*kept.values(), *filter(bytes.strip, lines[end:])])
-    ).hexdigest()
+    """Hash the part of an experiment's file that can affect a measurement.
 
+    FIGURES and TABLES only shape the report, so they and the comments above them are left out,
+    unless the file's own code reads them. Blank lines between statements are left out too.
+    """
+    tree = _parse(path)
+    lines = path.read_bytes().splitlines()
+    report_values = [
+        _assigned_value(tree, name)
+        for name in ("FIGURES", "TABLES")
+        if _count_mentions(tree, name) == 1
+    ]
 
-def _specifications(tree: ast.Module, name: str) -> dict[str, Any]:
-    """Read FIGURES or TABLES. A constant of that name that has another purpose is ignored."""
-    with contextlib.suppress(ValueError, TypeError):
-        value = ast.literal_eval(_assigned(tree, name) or "None")
-        if isinstance(value, dict) and all(isinstance(spec, dict) for spec in value.values()):
-            is_read = [n.id for n in ast.walk(tree) if isinstance(n, ast.Name)].count(name) > 1
-            if not is_read or all({"metric", "metrics"} & spec.keys() for spec in value.values()):
-                return value
-    return {}
+    # The lines are kept by their index, since two statements may share one line.
+    hashed_lines: dict[int, bytes] = {}
+    previous_end = 0
+    for statement in tree.body:
+        start = statement.lineno - 1
+        end = statement.end_lineno or 0
+        value = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None
+        if value is None or value not in report_values:
+            for index in range(previous_end, start):  # comments and decorators
+                if lines[index].strip():
+                    hashed_lines[index] = lines[index]
+            for index in range(start, end):
+                hashed_lines[index] = lines[index]
+        previous_end = end
+
+    final_comments = [line for line in lines[previous_end:] if line.strip()]
+    return hashlib.sha256(b"\n".join([*hashed_lines.values(), *final_comments])).hexdigest()
 
 
 def read_function(path: Path, name: str) -> Signature:
     """Read a model function's signature. An imported or decorated one may take any argument."""
     tree = _parse(path)
-    function = _function(tree, name)
+    function = _find_function(tree, name)
     if function is None:
         return Signature({}, takes_any=True)
     parameters = _parameters(function)
     for arg in function.args.posonlyargs:  # no config key can reach one
         del parameters[arg.arg]
-    if function.decorator_list:
-        parameters = {key: each for key, each in parameters.items() if each.default}
+    if function.decorator_list:  # the decorator may supply those that have no default
+        parameters = {key: parameter for key, parameter in parameters.items() if parameter.default}
     return Signature(
         parameters=parameters,
         takes_any=function.args.kwarg is not None or bool(function.decorator_list),
         run_doc=ast.get_docstring(function) or "",
         defaults=_literal_defaults(tree, parameters),
     )
+
+
+def _read_specifications(tree: ast.Module, name: str) -> dict[str, Any]:
+    """Read FIGURES or TABLES. A constant of that name that has another purpose is ignored."""
+    node = _assigned_value(tree, name)
+    if node is None:
+        return {}
+    try:
+        value = ast.literal_eval(node)
+    except (ValueError, TypeError):
+        return {}
+    if not isinstance(value, dict) or not all(isinstance(spec, dict) for spec in value.values()):
+        return {}
+
+    is_read_by_code = _count_mentions(tree, name) > 1
+    all_name_metrics = all("metric" in spec or "metrics" in spec for spec in value.values())
+    return value if all_name_metrics or not is_read_by_code else {}
+
+
+def _count_mentions(tree: ast.Module, name: str) -> int:
+    """Count the places where a variable is assigned or read."""
+    return sum(isinstance(node, ast.Name) and node.id == name for node in ast.walk(tree))
 
 
 def _parse(path: Path) -> ast.Module:
@@ -143,7 +175,7 @@ def _parse(path: Path) -> ast.Module:
         raise RigError(f"{path}, line {error.lineno}: {error.msg}") from None
 
 
-def _function(tree: ast.Module, name: str) -> ast.FunctionDef | None:
+def _find_function(tree: ast.Module, name: str) -> ast.FunctionDef | None:
     functions = {node.name: node for node in tree.body if isinstance(node, ast.FunctionDef)}
     return functions.get(name)
 
@@ -151,21 +183,28 @@ def _function(tree: ast.Module, name: str) -> ast.FunctionDef | None:
 def _parameters(function: ast.FunctionDef) -> dict[str, Parameter]:
     args = function.args
     positional = [*args.posonlyargs, *args.args]
-    defaults = [*[None] * (len(positional) - len(args.defaults)), *args.defaults, *args.kw_defaults]
+    # ast lists only the defaults that exist, which belong to the last positional parameters.
+    no_defaults = [None] * (len(positional) - len(args.defaults))
+    defaults = [*no_defaults, *args.defaults, *args.kw_defaults]
     pairs = zip([*positional, *args.kwonlyargs], defaults, strict=True)
     return {arg.arg: Parameter(arg.annotation, default) for arg, default in pairs}
 
 
 def _implied_parameters(tree: ast.Module, declared: dict[str, Parameter]) -> dict[str, Parameter]:
-    """Only a file that uses `ctx.models` takes the model options. Any other would ignore them."""
+    """Return the model options that an experiment takes without declaring them.
+
+    Only a file that uses `ctx.models` takes them, since any other would ignore them.
+    """
     attributes = {ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     if attributes.isdisjoint({"ctx.models", "ctx.model_options"}):
         return {}
-    return {
-        name: Parameter(ast.parse(f"{kind} | None", mode="eval").body, ast.Constant(None))
-        for name, kind in MODEL_OPTIONS.items()
-        if name not in declared
-    }
+
+    implied = {}
+    for name, type_name in MODEL_OPTIONS.items():
+        if name not in declared:
+            annotation = ast.parse(f"{type_name} | None", mode="eval").body
+            implied[name] = Parameter(annotation, default=ast.Constant(None))
+    return implied
 
 
 def _literal_defaults(tree: ast.Module, parameters: dict[str, Parameter]) -> dict[str, Any]:
@@ -174,14 +213,15 @@ def _literal_defaults(tree: ast.Module, parameters: dict[str, Parameter]) -> dic
     for name, parameter in parameters.items():
         node = parameter.default
         if isinstance(node, ast.Name):
-            node = _assigned(tree, node.id)
+            node = _assigned_value(tree, node.id)
         if node is not None:
             with contextlib.suppress(ValueError):
                 defaults[name] = ast.literal_eval(node)
     return defaults
 
 
-def _assigned(tree: ast.Module, name: str) -> ast.expr | None:
+def _assigned_value(tree: ast.Module, name: str) -> ast.expr | None:
+    """Return the expression that the file first assigns to `name` at its top level."""
     for node in tree.body:
         if isinstance(node, ast.Assign | ast.AnnAssign):
             targets = node.targets if isinstance(node, ast.Assign) else [node.target]
@@ -190,8 +230,10 @@ def _assigned(tree: ast.Module, name: str) -> ast.expr | None:
     return None
 
 
-def _constant(tree: ast.Module, name: str, default: Any, path: Path) -> Any:
-    if (node := _assigned(tree, name)) is None:
+def _read_constant(tree: ast.Module, name: str, default: Any, path: Path) -> Any:
+    """Read a constant of the file, which must be a literal of the same type as `default`."""
+    node = _assigned_value(tree, name)
+    if node is None:
         return default
     try:
         value = ast.literal_eval(node)

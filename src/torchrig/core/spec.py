@@ -25,6 +25,8 @@ NO_GPUS = {"CUDA_VISIBLE_DEVICES": "", "HIP_VISIBLE_DEVICES": ""}
 
 @dataclass(frozen=True)
 class Spec:
+    """Everything that the worker needs to run one attempt at one job."""
+
     name: str
     file: str  # the experiment
     root: str  # the study's folder, against which relative paths are read
@@ -59,16 +61,22 @@ class Spec:
 
 
 def placements(kind: str, available: int, ranks: int) -> list[tuple[str, int]]:
-    """(device type, ranks) for each part of a job. Two ranks never share an accelerator."""
+    """Return (device type, ranks) for each part of a job, given the `available` devices.
+
+    Two ranks never share an accelerator. If there are too few, one part runs on a single
+    accelerator, and another runs all the ranks on the CPU.
+    """
     if kind == "cpu" or available >= ranks:
         return [(kind, ranks)]
     return [(kind, 1), ("cpu", ranks)]
 
 
 def rank_counts(world_size: int) -> list[int]:
-    """The points of a scaling curve beyond one rank."""
-    powers = {2**power for power in range(1, world_size.bit_length())}
-    return sorted(powers | {world_size} - {1})
+    """The points of a scaling curve beyond one rank: the powers of two, and `world_size`."""
+    counts = {2**power for power in range(1, world_size.bit_length())}
+    if world_size != 1:
+        counts.add(world_size)
+    return sorted(counts)
 
 
 def further_counts(device: str, preset: str, available: int, ranks: int) -> list[int]:

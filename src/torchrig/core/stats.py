@@ -1,7 +1,12 @@
 """Medians with 95% intervals, and verdicts on ratios.
 
-Every interval in a record is `estimate(samples, runs)`, so anyone can recompute it.
-docs/timing.md gives the reasons for each rule.
+Every interval in a record is `estimate(samples, runs)`, so anyone can recompute it. `torchrig
+verify` does that for old archives, so the results must stay the same to the last bit.
+
+Within one process, the interval is the sign test's: it runs between two of the sorted samples, and
+assumes no distribution. It is widened where consecutive samples are correlated. Across several
+processes, it is Student's interval for the mean of their medians. docs/timing.md gives the reasons
+for each rule.
 """
 
 import math
@@ -11,9 +16,10 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate, pairwise
 
-SAME_WITHIN = 0.01
+SAME_WITHIN = 0.01  # two times that differ by less than this share count as the same
 ENOUGH_SAMPLES = 6  # the fewest whose range holds the median with 95% confidence
-_BATCHES = 8
+_BATCHES = 8  # a long run is cut into this many, to see how strongly its samples are correlated
+# The 97.5% quantiles of Student's t, for 1 to 10 degrees of freedom.
 _T_975 = (12.7062, 4.3027, 3.1824, 2.7764, 2.5706, 2.4469, 2.3646, 2.3060, 2.2622, 2.2281)
 
 
@@ -63,17 +69,26 @@ def estimate(samples: Sequence[float], runs: Sequence[int] | None = None) -> Est
     """
     if not samples:
         raise ValueError("an estimate needs at least one sample")
-    positive = min(samples) > 0
-    values = [math.log(x) for x in samples] if positive else list(samples)
-    if len(values) == 1:
+    if len(samples) == 1:
         return Estimate(samples[0], None, None)
-    found = _across_runs(values, runs) if runs and len(runs) > 1 else _within_run(values)
-    return Estimate(*(math.exp(min(x, 700)) if positive else x for x in found))
+
+    in_logarithms = min(samples) > 0
+    values = [math.log(sample) for sample in samples] if in_logarithms else list(samples)
+    if runs and len(runs) > 1:
+        middle, low, high = _across_runs(values, runs)
+    else:
+        middle, low, high = _within_run(values)
+
+    if in_logarithms:
+        return Estimate(_exp(middle), _exp(low), _exp(high))
+    return Estimate(middle, low, high)
 
 
 def paired_ratio(times: Sequence[float], baseline: Sequence[float]) -> Ratio:
-    found = estimate([a / b for a, b in zip(times, baseline, strict=True)])
-    return Ratio(found.value, found.low, found.high)
+    """The median ratio of two variants' times, each pair of which comes from one round."""
+    pairs = zip(times, baseline, strict=True)
+    median = estimate([time / baseline_time for time, baseline_time in pairs])
+    return Ratio(median.value, median.low, median.high)
 
 
 def drift(samples: Sequence[float]) -> float | None:
@@ -81,61 +96,107 @@ def drift(samples: Sequence[float]) -> float | None:
     third = len(samples) // 3
     if third < ENOUGH_SAMPLES:
         return None
-    early, late = samples[:third], samples[-third:]
-    (early_low, early_high), (late_low, late_high) = _by_rank(early), _by_rank(late)
+    early = samples[:third]
+    late = samples[-third:]
+
+    early_low, early_high = _sign_test_interval(early)
+    late_low, late_high = _sign_test_interval(late)
+    are_intervals_apart = late_low > early_high or late_high < early_low
     change = statistics.median(late) / statistics.median(early)
-    apart = late_low > early_high or late_high < early_low
-    return change if apart and abs(change - 1) > 0.05 else None
+    return change if are_intervals_apart and abs(change - 1) > 0.05 else None
+
+
+def _exp(logarithm: float) -> float:
+    return math.exp(min(logarithm, 700))  # two far-apart samples give a bound that would overflow
 
 
 def _within_run(values: Sequence[float]) -> tuple[float, float, float]:
-    middle = statistics.median(values)
+    """Return the median of one process's values, and the low and high end of its interval."""
+    median = statistics.median(values)
     if len(values) < ENOUGH_SAMPLES:
-        mean, arm = statistics.fmean(values), _student_arm(values)
-        return middle, min(mean - arm, *values), max(mean + arm, *values)
-    if len(values) < 3 * _BATCHES:
-        return middle, *_by_rank(values)
-    # Consecutive samples are correlated, so they count for less than one each. Shares
-    # are bounded, so one batch that was preempted throughout cannot blow the interval up.
-    edges = [len(values) * i // _BATCHES for i in range(_BATCHES + 1)]
-    below = [(x < middle) + (x == middle) / 2 for x in values]
-    arm = _student_arm([statistics.fmean(below[a:b]) for a, b in pairwise(edges)])
-    return middle, *_by_rank(values, max(0, math.floor(len(values) * (0.5 - arm) - 0.5)))
+        # The sign test has no interval for so few, so take Student's, widened to hold them all.
+        mean = statistics.fmean(values)
+        half_width = _student_half_width(values)
+        return median, min(mean - half_width, *values), max(mean + half_width, *values)
+
+    most_outside = None
+    if len(values) >= 3 * _BATCHES:
+        most_outside = _outside_if_correlated(values, median)
+    low, high = _sign_test_interval(values, most_outside)
+    return median, low, high
+
+
+def _outside_if_correlated(values: Sequence[float], median: float) -> int:
+    """Return how many values may lie beyond each end of the interval, given their correlation.
+
+    Consecutive samples are correlated, so they count for less than one each. The values are cut
+    into batches, and the scatter of each batch's share below the median shows how uncertain the
+    median's rank is. Shares are bounded, so one batch that was preempted throughout cannot blow
+    the interval up.
+    """
+    is_below = [(value < median) + (value == median) / 2 for value in values]  # a tie counts half
+    edges = [len(values) * batch // _BATCHES for batch in range(_BATCHES + 1)]
+    shares_below = [statistics.fmean(is_below[start:end]) for start, end in pairwise(edges)]
+    lowest_quantile = 0.5 - _student_half_width(shares_below)
+    return max(0, math.floor(len(values) * lowest_quantile - 0.5))
 
 
 def _across_runs(values: Sequence[float], runs: Sequence[int]) -> tuple[float, float, float]:
+    """Return the mean of the processes' medians, and the low and high end of its interval."""
     if sum(runs) != len(values) or min(runs) < 1:
         raise ValueError(f"runs of {list(runs)} do not add up to {len(values)} samples")
-    groups = [values[a:b] for a, b in pairwise(accumulate(runs, initial=0))]
-    medians = [statistics.median(group) for group in groups]
+    edges = accumulate(runs, initial=0)
+    values_by_run = [values[start:end] for start, end in pairwise(edges)]
+    medians = [statistics.median(run_values) for run_values in values_by_run]
+
     # A few processes can agree by luck, so the noise inside them sets a floor.
-    inner = [_within_run(group) for group in groups if len(group) > 1]
-    floor = math.hypot(*((high - low) / 2 for _, low, high in inner)) / len(groups)
-    middle, arm = statistics.fmean(medians), max(_student_arm(medians), floor)
-    return middle, middle - arm, middle + arm
+    inner_half_widths = []
+    for run_values in values_by_run:
+        if len(run_values) > 1:
+            _, low, high = _within_run(run_values)
+            inner_half_widths.append((high - low) / 2)
+    floor = math.hypot(*inner_half_widths) / len(runs)
+
+    mean = statistics.fmean(medians)
+    half_width = max(_student_half_width(medians), floor)
+    return mean, mean - half_width, mean + half_width
 
 
-def _by_rank(values: Sequence[float], most_outside: int | None = None) -> tuple[float, float]:
-    """The sign test's interval for a median, which assumes no distribution, or a wider one."""
-    ordered, outside = sorted(values), _outside(len(values))
-    outside = outside if most_outside is None else min(outside, most_outside)
+def _sign_test_interval(
+    values: Sequence[float], most_outside: int | None = None
+) -> tuple[float, float]:
+    """Return the sign test's interval for the median, which assumes no distribution.
+
+    `most_outside` widens it, so that no more than that many values lie beyond each end.
+    """
+    outside = _outside(len(values))
+    if most_outside is not None:
+        outside = min(outside, most_outside)
+    ordered = sorted(values)
     return ordered[outside], ordered[-1 - outside]
 
 
 @cache
 def _outside(n: int) -> int:
-    """The largest k for which P(Binomial(n, 1/2) <= k) is at most 2.5%."""
-    log_of_all = math.lgamma(n + 1) - n * math.log(2)
-    total = 0.0
+    """Return how many of n independent values lie beyond each end of the sign test's interval.
+
+    That is the largest k for which P(Binomial(n, 1/2) <= k) is at most 2.5%.
+    """
+    # P(k) = n! / 2**n / (k! (n - k)!), in logarithms, which do not overflow.
+    log_common_factor = math.lgamma(n + 1) - n * math.log(2)
+    probability = 0.0
     for k in range(n):
-        total += math.exp(log_of_all - math.lgamma(k + 1) - math.lgamma(n - k + 1))
-        if total > 0.025:
+        probability += math.exp(log_common_factor - math.lgamma(k + 1) - math.lgamma(n - k + 1))
+        if probability > 0.025:
             return max(0, k - 1)
     return 0
 
 
-def _student_arm(values: Sequence[float]) -> float:
-    """Half the 95% interval of a mean."""
-    df = len(values) - 1
-    t = _T_975[df - 1] if df <= len(_T_975) else 1.96 + 2.3723 / df + 2.8225 / df**2 + 2.56 / df**3
+def _student_half_width(values: Sequence[float]) -> float:
+    """Half the width of the 95% interval of a mean."""
+    degrees = len(values) - 1
+    if degrees <= len(_T_975):
+        t = _T_975[degrees - 1]
+    else:  # the quantile's series in 1 / degrees
+        t = 1.96 + 2.3723 / degrees + 2.8225 / degrees**2 + 2.56 / degrees**3
     return t * statistics.stdev(values) / math.sqrt(len(values))
