@@ -17,7 +17,8 @@ _HOOKS = "Reading a tensor's gradient hooks"
 
 
 def is_in_backward() -> bool:
-    return private("torch._C._current_graph_task_id", "Telling backward from forward")() != -1
+    graph_task_id = private("torch._C._current_graph_task_id", "Telling backward from forward")
+    return graph_task_id() != -1
 
 
 def is_in_func_transform() -> bool:
@@ -46,8 +47,8 @@ def is_in_function_forward() -> bool:
 
 
 def has_saved_tensor_hooks() -> bool:
-    top = private("torch._C._autograd._top_saved_tensors_default_hooks", _RECOMPUTATION)
-    return top(True) is not None
+    innermost_hooks = private("torch._C._autograd._top_saved_tensors_default_hooks", _RECOMPUTATION)
+    return innermost_hooks(True) is not None  # True: also while dynamo is tracing
 
 
 @contextmanager
@@ -58,13 +59,14 @@ def around_each_backward(
 
     An output is a tensor or a gradient edge. `uncompiled` keeps dynamo from compiling `around`.
     """
-    private("torch.autograd._engine_run_backward", _RECOMPUTATION)
-    run = torch.autograd._engine_run_backward  # it may be patched already
+    private("torch.autograd._engine_run_backward", _RECOMPUTATION)  # raises if it is missing
+    # `private` caches its result, and this function may have been patched since.
+    run_backward = torch.autograd._engine_run_backward
 
     def run_within(outputs: Any, *args: Any, **kwargs: Any) -> Any:
         create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
         with around(list(outputs), create_graph):
-            return run(outputs, *args, **kwargs)
+            return run_backward(outputs, *args, **kwargs)
 
     patched = torch.compiler.disable(run_within) if uncompiled else run_within
     with patch.object(torch.autograd, "_engine_run_backward", patched):
@@ -87,7 +89,9 @@ def count_gradient_hooks(tensor: Tensor) -> int:
 
 
 def copy_gradient_hooks(source: Tensor, target: Tensor) -> None:
-    for hook in (private_attribute(source, "_backward_hooks", _HOOKS) or {}).values():
+    gradient_hooks = private_attribute(source, "_backward_hooks", _HOOKS) or {}
+    for hook in gradient_hooks.values():
         target.register_hook(hook)
-    for hook in (private_attribute(source, "_post_accumulate_grad_hooks", _HOOKS) or {}).values():
+    accumulation_hooks = private_attribute(source, "_post_accumulate_grad_hooks", _HOOKS) or {}
+    for hook in accumulation_hooks.values():
         target.register_post_accumulate_grad_hook(hook)

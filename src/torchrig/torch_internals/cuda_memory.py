@@ -9,7 +9,7 @@ _FEATURE = "A memory snapshot"
 
 
 def record_history(max_entries: int) -> None:
-    """Frees get no stacks, which no analysis reads."""
+    """Start recording allocations and frees. Frees get no stacks, which no analysis reads."""
     record = private("torch.cuda.memory._record_memory_history", _FEATURE)
     record("all", context="alloc", max_entries=max_entries)
 
@@ -23,10 +23,13 @@ def snapshot() -> dict[str, Any]:
 
 
 def on_out_of_memory(observer: Callable[[int, int, int, int], None]) -> None:
-    """It gets the device, and the bytes that were asked for, are allowed and are free."""
+    """Call `observer(device, requested_bytes, allowed_bytes, free_bytes)` when memory runs out."""
     private("torch._C._cuda_attach_out_of_memory_observer", _FEATURE)(observer)
 
 
 def once_cuda_starts(call: Callable[[], None]) -> None:
-    """Starting CUDA here would fix the visible devices before a script has chosen them."""
+    """Run `call` when something else starts CUDA.
+
+    Starting CUDA here would fix the visible devices before a script has chosen them.
+    """
     private("torch.cuda._lazy_call", _FEATURE)(call)

@@ -16,4 +16,5 @@ def workers_of(iterator: Any) -> int:
 
 
 def batch_size_of(iterator: Any) -> int | None:
-    return getattr(private_attribute(iterator, "_index_sampler", _FEATURE), "batch_size", None)
+    sampler = private_attribute(iterator, "_index_sampler", _FEATURE)
+    return getattr(sampler, "batch_size", None)

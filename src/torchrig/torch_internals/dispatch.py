@@ -54,8 +54,14 @@ class OperatorMode:
 
 @cache
 def _torch_mode_class(eager: bool, sees_all: bool) -> Any:
+    """Define the subclass of TorchDispatchMode that passes each operator to an OperatorMode.
+
+    Its base is private, so the class is defined on first use and not at import.
+    """
     base = private("torch.utils._python_dispatch.TorchDispatchMode", _FEATURE)
     higher_order = private("torch._ops.HigherOrderOperator", _FEATURE)
+    # An attribute that marks the tensors that are seen only in parts: jagged ones, or DTensors.
+    lowered_marker = "offsets" if sees_all else "full_tensor"
 
     class TorchMode(base):  # type: ignore[misc, valid-type]
         supports_higher_order_operators = sees_all or not eager
@@ -73,7 +79,7 @@ def _torch_mode_class(eager: bool, sees_all: bool) -> Any:
         ) -> Any:
             if isinstance(func, higher_order) and not sees_all:
                 return func(*args, **(kwargs or {}))
-            if any(hasattr(kind, "offsets" if sees_all else "full_tensor") for kind in types):
+            if any(hasattr(tensor_type, lowered_marker) for tensor_type in types):
                 return NotImplemented  # the subclass lowers the call, and the parts come back here
             return self.owner.run(func, args, kwargs or {})
 
@@ -81,6 +87,7 @@ def _torch_mode_class(eager: bool, sees_all: bool) -> Any:
 
 
 def operator_name(func: Any) -> str:
+    """The name with no namespace, overload or outer underscores: `add` for aten.add_.Tensor."""
     return getattr(func, "overloadpacket", func).__name__.strip("_")
 
 
@@ -125,8 +132,11 @@ def named_arguments(func: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, A
 @cache
 def written_arguments(func: Any) -> tuple[str, ...]:
     """The names of the arguments that an operator changes in place, as its schema declares."""
-    arguments = _schema_arguments(func)
-    return tuple(each.name for each in arguments if each.alias_info and each.alias_info.is_write)
+    return tuple(
+        argument.name
+        for argument in _schema_arguments(func)
+        if argument.alias_info and argument.alias_info.is_write
+    )
 
 
 def _schema_arguments(func: Any) -> list[Any]:
@@ -141,9 +151,11 @@ def tensors_in(value: Any) -> list[Tensor]:
         return [value]
     if isinstance(value, dict):
         value = list(value.values())
+    tensors = []
     if isinstance(value, tuple | list):
-        return [tensor for item in value for tensor in tensors_in(item)]
-    return []
+        for item in value:
+            tensors += tensors_in(item)
+    return tensors
 
 
 def map_leaves(function: Callable[[Any], Any], value: Any) -> Any:

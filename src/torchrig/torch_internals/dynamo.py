@@ -1,5 +1,10 @@
 """Finds code that torch.compile has wrapped, runs it eagerly, and sees it run and recompile.
 
+torch.compile wraps a function. On every call, that wrapper asks dynamo's `_callback_from_stance`
+for the compiler to use, and runs the function eagerly if it gets None. Patching
+`_callback_from_stance` therefore shows where each compiled region begins, and decides whether it
+runs compiled.
+
 Nothing here changes dynamo's state until compiled code has been found.
 """
 
@@ -33,21 +38,21 @@ class CompiledRegions:
 
     def __init__(self, on_entry: Callable[[Backend], None] = lambda _: None) -> None:
         self._on_entry = on_entry
-        self._frame: FrameType | None = None  # of the latest region's wrapper
+        self._region_frame: FrameType | None = None  # the frame of the latest region's wrapper
 
     @contextmanager
     def eagerly(self) -> Iterator[None]:
-        """Patches dynamo, for code that is known to be compiled."""
+        """Patch dynamo within this context. It is for code that is known to be compiled."""
         private(f"{_EVAL_FRAME}._callback_from_stance", _FEATURE)
         with (
             torch.compiler.set_stance("force_eager"),  # or `fullgraph` would raise an error
-            mock.patch(f"{_EVAL_FRAME}._callback_from_stance", self._enter),
+            mock.patch(f"{_EVAL_FRAME}._callback_from_stance", self._enter_region),
         ):
             yield
 
     @contextmanager
     def eagerly_once_found(self, on_found: Callable[[], None]) -> Iterator[None]:
-        """Patches dynamo, and calls `on_found`, only when compiled code is about to start.
+        """Patch dynamo, and call `on_found`, only when compiled code is about to start.
 
         Looking at the modules would miss a compiled function, and one that `forward` compiles on
         its first call. So a profile hook waits for dynamo's wrapper of a compiled function, which
@@ -55,7 +60,7 @@ class CompiledRegions:
         """
         with ExitStack() as stack:
 
-            def start() -> None:
+            def start_patching() -> None:
                 on_found()
                 stack.enter_context(self.eagerly())
 
@@ -63,7 +68,7 @@ class CompiledRegions:
                 in_dynamo = event == "call" and frame.f_globals.get("__name__") == _EVAL_FRAME
                 if in_dynamo and frame.f_locals.get("callback"):
                     sys.setprofile(None)
-                    start()
+                    start_patching()
 
             if sys.getprofile() is None:
                 # torch imports this for any dispatch mode, which would be slow under the hook.
@@ -74,29 +79,32 @@ class CompiledRegions:
                 stack.callback(sys.setprofile, None)
                 sys.setprofile(hook)
             else:
-                start()  # there is only one profile hook, and a profiler has it
+                start_patching()  # there is only one profile hook, and a profiler has it
             yield
 
     @property
     def inside(self) -> bool:
         """Whether the caller runs within a region that would have been compiled."""
-        frame = inspect.currentframe() if self._frame else None
-        while frame and frame is not self._frame:
+        frame = inspect.currentframe() if self._region_frame else None
+        while frame and frame is not self._region_frame:
             frame = frame.f_back
         return frame is not None
 
-    def _enter(self, callback: Any) -> Any:
-        """Each compiled function calls this as it begins, and runs eagerly if it returns None."""
-        wrapper: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
-        if wrapper.f_back.f_globals.get("__name__", "").startswith(_ALWAYS_COMPILED):
+    def _enter_region(self, callback: Any) -> Any:
+        """Stand in for `_callback_from_stance`, which a compiled function calls as it begins."""
+        wrapper_frame: Any = inspect.currentframe().f_back  # type: ignore[union-attr]
+        calling_module = wrapper_frame.f_back.f_globals.get("__name__", "")
+        if calling_module.startswith(_ALWAYS_COMPILED):
             return callback
+
         if callback and not self.inside:
-            self._frame = wrapper
+            self._region_frame = wrapper_frame
+            # Dynamo wraps the user's backend in several layers.
             backend = private_attribute(callback, "_torchdynamo_orig_backend", _FEATURE)
             while hasattr(backend, "_torchdynamo_orig_backend"):
                 backend = backend._torchdynamo_orig_backend
             self._on_entry(backend)
-        return None
+        return None  # so the function runs eagerly
 
 
 @dataclass(frozen=True)
@@ -108,7 +116,8 @@ class Compilation:
     draws: bool = False  # the code draws random numbers
 
     def callable(self, module: nn.Module) -> Callable[..., Any]:
-        if not self.alone:
+        """Return a function that calls `module` as compiled code."""
+        if not self.alone:  # the module holds the user's own compiled code
             return partial(nn.Module.__call__, module)
         dynamic = bool(getattr(self.backend, "dynamic", False))
         compiled = torch.compile(_call_alone, backend=self.backend, dynamic=dynamic)
@@ -127,8 +136,10 @@ def compiling(compilation: Compilation) -> Iterator[CompiledRun]:
     The user's cached code is used, unless it draws random numbers. Then it is compiled again with
     torch's own random operators, because Inductor's dropout masks cannot match the reference's.
     """
-    run, counts = CompiledRun(), private("torch._dynamo.utils.counters", _FEATURE)["stats"]
-    graphs = counts["unique_graphs"]
+    run = CompiledRun()
+    # Compiled code has run if dynamo found it in its cache, or has compiled a new graph.
+    statistics = private("torch._dynamo.utils.counters", _FEATURE)["stats"]
+    graphs_before = statistics["unique_graphs"]
 
     def after_guards(cache_hit: bool) -> bool:
         run.ran |= cache_hit
@@ -138,14 +149,18 @@ def compiling(compilation: Compilation) -> Iterator[CompiledRun]:
         # Replays recompile often, and past these limits dynamo would quietly run eagerly.
         for limit in ("recompile_limit", "accumulated_recompile_limit"):
             private(f"torch._dynamo.config.{limit}", _FEATURE)
-            stack.enter_context(private("torch._dynamo.config.patch", _FEATURE)(limit, 4096))
+            patch_config = private("torch._dynamo.config.patch", _FEATURE)
+            stack.enter_context(patch_config(limit, 4096))
+
         if compilation.draws:
             backend = _TorchRandomBackend(compilation.backend)
             stack.enter_context(torch.compiler.set_stance("default", force_backend=backend))
+
         set_hook = private("torch._C._dynamo.eval_frame.set_guard_complete_hook", _FEATURE)
-        stack.callback(set_hook, set_hook(after_guards))
+        previous_hook = set_hook(after_guards)
+        stack.callback(set_hook, previous_hook)
         yield run
-    run.ran |= counts["unique_graphs"] > graphs
+    run.ran |= statistics["unique_graphs"] > graphs_before
 
 
 def without_compiling() -> AbstractContextManager[Any]:
@@ -157,13 +172,13 @@ def without_compiling() -> AbstractContextManager[Any]:
 
 def before_compiled_code(listener: Callable[[tuple[Any, ...]], None]) -> None:
     """From now on, give `listener` the arguments of each compiled function as that is called."""
-    choose = private(f"{_EVAL_FRAME}._callback_from_stance", _WATCHING)
+    callback_from_stance = private(f"{_EVAL_FRAME}._callback_from_stance", _WATCHING)
 
     def announce(callback: Any) -> Any:
         if callback:
-            given = inspect.currentframe().f_back.f_locals  # type: ignore[union-attr]
-            listener((given.get("args"), given.get("kwargs")))
-        return choose(callback)
+            wrapper_locals = inspect.currentframe().f_back.f_locals  # type: ignore[union-attr]
+            listener((wrapper_locals.get("args"), wrapper_locals.get("kwargs")))
+        return callback_from_stance(callback)
 
     mock.patch(f"{_EVAL_FRAME}._callback_from_stance", announce).start()
 
@@ -174,14 +189,19 @@ def compiled_frames() -> int:
 
 
 def recompilations() -> list[dict[str, Any]]:
-    """Each function that was compiled again, and the guard that failed last."""
-    found = []
-    for code, failures in private("torch._dynamo.utils.guard_failures", _WATCHING).items():
+    """List each function that was compiled again, with the guard that failed last."""
+    failures_by_code = private("torch._dynamo.utils.guard_failures", _WATCHING)
+    functions = []
+    for code, failures in failures_by_code.items():
         if failures:
-            reason = str(failures[-1]).partition("\n")[0]
-            place = {"file": code.co_filename, "line": code.co_firstlineno}
-            found.append({"function": code.co_name, **place, "reason": reason})
-    return found
+            function = {
+                "function": code.co_name,
+                "file": code.co_filename,
+                "line": code.co_firstlineno,
+                "reason": str(failures[-1]).partition("\n")[0],
+            }
+            functions.append(function)
+    return functions
 
 
 def clear_compiled_parts() -> None:

@@ -15,7 +15,11 @@ class MissingInTorch(RigError):
 
 @cache
 def private(path: str, feature: str) -> Any:
-    """The object at a dotted `path`. `feature` starts the error's sentence, if there is none."""
+    """Return the object at a dotted `path`. If it is missing, the error blames `feature`.
+
+    `feature` starts a sentence, as "Ring attention" does. Some callers ignore the result, and call
+    this only to get that error before they patch or set the name.
+    """
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError):

@@ -28,7 +28,7 @@ def call_attribute(module: nn.Module) -> str:
     feature = "Intercepting a module's calls"
     if private_attribute(module, "_compiled_call_impl", feature):
         return "_compiled_call_impl"
-    private_attribute(module, "_call_impl", feature)
+    private_attribute(module, "_call_impl", feature)  # raises if it is missing
     return "_call_impl"
 
 
@@ -45,12 +45,12 @@ def fsdp_precision_policy(module: nn.Module) -> Any:
 
 def fsdp_parameters(module: nn.Module) -> list[tuple[nn.Parameter, Any]]:
     """Each parameter that one FSDP2 module shards, with the FSDPParam that describes it."""
-    found = []
+    pairs = []
     for group in _fsdp_parameter_groups(module):
-        for described in private_attribute(group, "fsdp_params", _FSDP):
-            info = private_attribute(described, "_module_info", _FSDP)
-            found.append((getattr(info.module, info.param_name), described))
-    return found
+        for fsdp_param in private_attribute(group, "fsdp_params", _FSDP):
+            owner = private_attribute(fsdp_param, "_module_info", _FSDP)
+            pairs.append((getattr(owner.module, owner.param_name), fsdp_param))
+    return pairs
 
 
 def fsdp_divide_factor(module: nn.Module) -> float | None:
