@@ -1,13 +1,16 @@
 """`torchrig.compare`: names the layers in which a candidate departs from its reference.
 
-docs/accuracy.md describes the method and its limits.
+The reference is run once and recorded (record/). Each module call is then replayed alone (replay/),
+and its error against float64 is compared with what rounding explains (judge/). This file checks the
+arguments, and chooses between that plain case, a sharded candidate (sharded/), a model with other
+names (ports/) and two functions (functions/). docs/accuracy.md describes the method and its limits.
 """
 
 import math
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -20,10 +23,11 @@ from torchrig.core.errors import RigError
 from torchrig.features.accuracy import saved_reference
 from torchrig.features.accuracy.diagnosis import Diagnosis
 from torchrig.features.accuracy.functions.diagnose import compare_functions
+from torchrig.features.accuracy.judge.calibration import ONE_PROCESS
 from torchrig.features.accuracy.judge.candidate import (
     CandidateSettings,
-    diagnosis_of,
     judge_candidate,
+    merge_passes,
 )
 from torchrig.features.accuracy.judge.optimizer_step import MakeOptimizer, default_optimizer
 from torchrig.features.accuracy.judge.passes import PrecisionPass
@@ -98,69 +102,98 @@ def compare(
     The modules, the inputs and the random state are left as they were.
     """
     _refuse_bad_arguments(reference, candidate, autocast, dtype, loss_scale)
-    candidate = reference if candidate is None else candidate
+    if candidate is None:
+        candidate = reference
+    if device is not None:
+        device = torch.device(device)
+
     if not (isinstance(reference, nn.Module) and isinstance(candidate, nn.Module)):
-        for_modules = {"save": save, "against": against, "shards": shards, "names": names}
-        if given := [name for name, value in for_modules.items() if value is not None]:
-            raise RigError(f"`{given[0]}` needs two modules, and not a function.")
-        on = None if device is None else torch.device(device)
-        with _as_it_was(RandomState(on or torch.device(devices.default_type()))):
-            return compare_functions(reference, candidate, inputs, on, autocast, dtype, tries)
+        _refuse_for_functions(save=save, against=against, shards=shards, names=names)
+        with _restoring(RandomState(device or torch.device(devices.default_type()))):
+            return compare_functions(reference, candidate, inputs, device, autocast, dtype, tries)
+
     if tries is not None:
         raise RigError("`tries` is for two functions. To use it on modules, pass their `forward`.")
     _refuse_bad_modules(reference, candidate)
-    _refuse_bad_batch(batch, save is not None or against is not None)
+    _refuse_bad_batch(batch, uses_a_folder=save is not None or against is not None)
     if save is not None:
         if against is not None:
             raise RigError("Give either save or against.")
         saved_reference.refuse_to_overwrite(Path(save))
+
     model = FunctionalModule(candidate)
-    target = torch.device(device) if device is not None else device_of(model)
-    if target.type != "cpu" and target.type != device_of(model).type:
-        devices.choose_type(target.type)
-    if target.type == "xla":
-        xla.select()
-    devices.require_autocast(target, autocast)
-    optimizers = optimizer, candidate_optimizer or optimizer
+    device = _prepare_device(device, model, autocast)
     settings = CandidateSettings(
-        target, autocast, dtype, loss_scale, optimizers, RandomState(target)
+        device=device,
+        autocast=autocast,
+        dtype=dtype,
+        loss_scale=loss_scale,
+        reference_optimizer=optimizer,
+        candidate_optimizer=candidate_optimizer or optimizer,
+        random_state=RandomState(device),
     )
-    with ExitStack() as stack:
-        stack.enter_context(_as_it_was(settings.random_state))
-        store = stack.enter_context(closing(Store(memory_mib * 2**20)))
-        arguments, notes = split_inputs(inputs), []
-        to_record = FunctionalModule(unwrap(reference)), arguments, loss or default_loss, store
-        record: Callable[[], RecordedReference] = partial(record_reference, *to_record)
+    with _restoring(settings.random_state), closing(Store(memory_mib * 2**20)) as store:
+        arguments = split_inputs(inputs)
+        recording = (FunctionalModule(unwrap(reference)), arguments, loss or default_loss, store)
+        record: Callable[[], RecordedReference] = partial(record_reference, *recording)
+        recorded: RecordedReference
+        notes = []
         if batch != "own":
             from torchrig.features.accuracy.sharded import all_ranks
 
-            peers = PeerRanks(group or dist.group.WORLD)
-            to_join = *to_record, candidate, settings, peers, batch
-            join = partial(all_ranks.record_on_joined_batch, *to_join)
-            record, joined = join, join()
-            recorded: RecordedReference = joined
+            record = record_joined = partial(
+                all_ranks.record_on_joined_batch,
+                *recording,
+                candidate=candidate,
+                settings=settings,
+                peers=PeerRanks(group or dist.group.WORLD),
+                joining=batch,
+            )
+            recorded = joined = record_joined()
             sizes = " + ".join(map(str, joined.batch.sizes))
             what = f"batch of {sizes} samples" if batch == "joined" else f"{sizes} tokens"
             notes.append(f"The reference ran on the ranks' joined {what}.")
-        elif against is None:
-            recorded = record()
-        else:
+        elif against is not None:
             recorded, version = saved_reference.load(Path(against), model, arguments, store)
             notes.append(
                 f"The weights, inputs and expected results come from {against} (torch {version})."
             )
+        else:
+            recorded = record()
         if save is not None:
             saved_reference.save(recorded, Path(save))
             notes.append(f"The reference was saved in {save}.")
-        diagnosis = _diagnose(
-            recorded, record, candidate, settings, shards or {}, group, reproducers, names
-        )
+
+        if _is_distributed(recorded, candidate, settings):
+            peers = PeerRanks(group or dist.group.WORLD)
+            diagnosis = _diagnose_sharded(
+                recorded, record, candidate, settings, shards or {}, peers
+            )
+            if reproducers is not None and not diagnosis.ok:
+                diagnosis.notes.append("A sharded candidate gets no reproducers.")
+        elif not recorded.saved and (names or is_port(recorded.model, model)):
+            diagnosis = compare_port(recorded, FunctionalModule(candidate), settings, names or {})
+        else:
+            diagnosis = _diagnose(recorded, record, candidate, settings, reproducers)
     diagnosis.notes.extend(notes)
     return diagnosis
 
 
+def _prepare_device(
+    device: torch.device | None, model: FunctionalModule, autocast: torch.dtype | None
+) -> torch.device:
+    """Return the device that the candidate is to run on, once it is known to be usable."""
+    device = device or device_of(model)
+    if device.type not in ("cpu", device_of(model).type):
+        devices.choose_type(device.type)
+    if device.type == "xla":
+        xla.select()
+    devices.require_autocast(device, autocast)
+    return device
+
+
 @contextmanager
-def _as_it_was(random_state: RandomState) -> Iterator[None]:
+def _restoring(random_state: RandomState) -> Iterator[None]:
     """A context with gradients on, after which the random state is put back."""
     try:
         with torch.inference_mode(False), torch.enable_grad():
@@ -169,43 +202,54 @@ def _as_it_was(random_state: RandomState) -> Iterator[None]:
         random_state.restore()
 
 
-def _diagnose(
+def _is_distributed(
+    recorded: RecordedReference, candidate: nn.Module, settings: CandidateSettings
+) -> bool:
+    if not _has_process_group():
+        return False
+    from torchrig.features.accuracy.sharded import all_ranks  # FSDP takes a second to import
+
+    return all_ranks.is_distributed(recorded, candidate, settings)
+
+
+def _has_process_group() -> bool:
+    return dist.is_available() and dist.is_initialized()
+
+
+def _diagnose_sharded(
     recorded: RecordedReference,
-    record: Callable[[], RecordedReference],
+    record_again: Callable[[], RecordedReference],
     candidate: nn.Module,
     settings: CandidateSettings,
     shards: StatedShards,
-    group: Any,
-    reproducers: Folder | None,
-    names: Mapping[str, str] | None,
+    peers: PeerRanks,
 ) -> Diagnosis:
-    if dist.is_available() and dist.is_initialized():
-        from torchrig.features.accuracy.sharded import (
-            all_ranks,  # it imports FSDP, which takes a second
-        )
+    from torchrig.features.accuracy.sharded import all_ranks
 
-        if all_ranks.is_distributed(recorded, candidate, settings):
-            peers = PeerRanks(group or dist.group.WORLD)
-            diagnosis = check_behind_zeros(
-                all_ranks.compare_on_all_ranks(recorded, candidate, settings, shards, peers),
-                recorded,
-                partial(all_ranks.weight_copies, recorded, candidate, shards, peers),
-                lambda: all_ranks.compare_on_all_ranks(
-                    record(), candidate, settings, shards, peers
-                ),
-                peers,
-            )
-            if reproducers is not None and not diagnosis.ok:
-                diagnosis.notes.append("A sharded candidate gets no reproducers.")
-            return diagnosis
+    def diagnose(recorded: RecordedReference) -> Diagnosis:
+        return all_ranks.compare_on_all_ranks(recorded, candidate, settings, shards, peers)
 
-    model = FunctionalModule(candidate)
-    if not recorded.saved and (names or is_port(recorded.run.side.model, model)):
-        return compare_port(recorded, model, settings, names or {})
+    return check_behind_zeros(
+        diagnose(recorded),
+        recorded,
+        candidates_weights=partial(all_ranks.weight_copies, recorded, candidate, shards, peers),
+        compare_again=lambda: diagnose(record_again()),
+        peers=peers,
+    )
+
+
+def _diagnose(
+    recorded: RecordedReference,
+    record_again: Callable[[], RecordedReference],
+    candidate: nn.Module,
+    settings: CandidateSettings,
+    reproducers: Folder | None,
+) -> Diagnosis:
+    """Diagnose a candidate that runs in one process, and has the reference's module names."""
 
     def diagnose(recorded: RecordedReference, subfolder: str = "") -> Diagnosis:
         passes = judge_candidate(recorded, FunctionalModule(candidate), settings)
-        diagnosis = diagnosis_of(passes)
+        diagnosis = merge_passes(passes)
         if reproducers is not None:
             _write_reproducers(diagnosis, passes, Path(reproducers, subfolder))
         return diagnosis
@@ -213,10 +257,16 @@ def _diagnose(
     return check_behind_zeros(
         diagnose(recorded),
         recorded,
-        partial(same_named_weights, candidate),
-        lambda: diagnose(record(), "zeros-perturbed"),
-        PeerRanks(),
+        candidates_weights=partial(same_named_weights, candidate),
+        compare_again=lambda: diagnose(record_again(), "zeros-perturbed"),
+        peers=ONE_PROCESS,
     )
+
+
+def _refuse_for_functions(**arguments_for_modules: Any) -> None:
+    for name, value in arguments_for_modules.items():
+        if value is not None:
+            raise RigError(f"`{name}` needs two modules, and not a function.")
 
 
 def _refuse_bad_modules(reference: nn.Module, candidate: nn.Module) -> None:
@@ -234,10 +284,11 @@ def _refuse_bad_modules(reference: nn.Module, candidate: nn.Module) -> None:
 def _refuse_bad_arguments(
     reference: Any, candidate: Any, autocast: Any, dtype: Any, loss_scale: float | None
 ) -> None:
-    for name, given in (("reference", reference), ("candidate", candidate)):
-        if not callable(given) and (given is not None or name == "reference"):
+    for name, model in (("reference", reference), ("candidate", candidate)):
+        is_left_out = name == "candidate" and model is None
+        if not callable(model) and not is_left_out:
             raise TypeError(
-                f"{name} must be an nn.Module or a function, not {type(given).__name__}"
+                f"{name} must be an nn.Module or a function, not {type(model).__name__}"
             )
     if autocast not in (None, torch.float16, torch.bfloat16):
         raise ValueError(
@@ -249,7 +300,7 @@ def _refuse_bad_arguments(
         raise ValueError(f"loss_scale must be positive, not {loss_scale}")
 
 
-def _refuse_bad_batch(batch: Any, uses_a_folder: bool) -> None:
+def _refuse_bad_batch(batch: Any, *, uses_a_folder: bool) -> None:
     if batch not in ("own", "joined", "sequence", "zigzag"):
         choices = '"own" or "joined", or else "sequence" or "zigzag"'
         raise ValueError(f"batch must be {choices}, not {batch!r:.80}")
@@ -257,7 +308,7 @@ def _refuse_bad_batch(batch: Any, uses_a_folder: bool) -> None:
         return
     if uses_a_folder:
         raise RigError(f'batch="{batch}" cannot be used with save or against.')
-    if not (dist.is_available() and dist.is_initialized()):
+    if not _has_process_group():
         raise RigError(
             f'batch="{batch}" joins the inputs of several ranks, and there is no process group.'
             " Call init_process_group first, or leave out `batch`."
@@ -266,9 +317,10 @@ def _refuse_bad_batch(batch: Any, uses_a_folder: bool) -> None:
 
 def _write_reproducers(diagnosis: Diagnosis, passes: list[PrecisionPass], folder: Path) -> None:
     for number, fault in enumerate(diagnosis.faults[:MOST_REPRODUCERS], start=1):
-        source = next(each for each in passes if each.precision == fault.precision)
+        pass_ = next(pass_ for pass_ in passes if pass_.precision == fault.precision)
         name = re.sub(r"[^\w.-]", "_", fault.name or "model")[:80]
-        if script := source.write_reproducer(fault, folder / f"{number}-{name}"):
+        script = pass_.write_reproducer(fault, folder / f"{number}-{name}")
+        if script:
             diagnosis.reproducers[fault.name] = script
         else:
             diagnosis.notes.append(f"{name} has no reproducer: no eager replay of it fails.")

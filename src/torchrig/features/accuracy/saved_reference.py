@@ -9,6 +9,7 @@ import re
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,28 +18,22 @@ from torch import Tensor
 
 from torchrig.core.errors import RigError
 from torchrig.core.files import digest, write_json
-from torchrig.features.accuracy.judge.calibration import (
-    ComputedResults,
-    Distances,
-    distances,
-    jittered,
-)
-from torchrig.features.accuracy.judge.reference import (
-    RecordedReference,
-    at_least_float32,
-    device_of,
-)
-from torchrig.features.accuracy.peers import CannotCheck, PeerRanks
+from torchrig.features.accuracy.judge.calibration import ONE_PROCESS, Distances
+from torchrig.features.accuracy.judge.call_verdict import ReplayedResults
+from torchrig.features.accuracy.judge.jitter import measure_spreads
+from torchrig.features.accuracy.judge.reference import RecordedReference, reference_setup
+from torchrig.features.accuracy.peers import CannotCheck
 from torchrig.features.accuracy.record.run import (
     ModelRun,
-    ModelSetup,
     RecordedCall,
     TensorSnapshots,
     map_inputs,
     named_inputs,
 )
 from torchrig.features.accuracy.record.store import Store, StoredTensor
-from torchrig.features.accuracy.replay.case import CallPair, ReplayCase, Results
+from torchrig.features.accuracy.replay.case import ROOT, CallPair, ReplayCase, ResultKey, Results
+from torchrig.features.accuracy.replay.rounding import Jitter
+from torchrig.features.accuracy.replay.runner import replay_in_float64
 from torchrig.features.accuracy.tensor_files import TensorFiles, named_dtype
 from torchrig.models.functional_module import FunctionalModule, plain_name
 from torchrig.models.pytree import named_tensors
@@ -48,7 +43,8 @@ FORMAT = 1
 INDEX = "reference.json"
 # What a save writes before its index: the arrays, and a draft of the index.
 _UNFINISHED = re.compile(r"tensors/([0-9a-f]{32}\.npy)?|\.reference\.json\.\d+\.tmp")
-_PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)
+_PRECISIONS = (torch.float32, torch.bfloat16, torch.float16)  # each result has a spread for each
+# The fields of a RecordedCall that are saved as they are, and those that hold tensors.
 _FLAGS = ("settings", "tracks_gradients", "recomputed", "twice_differentiated", "needs_children")
 _TENSORS = ("inputs", "outputs", "gradients")
 
@@ -73,25 +69,116 @@ def refuse_to_overwrite(folder: Path) -> None:
 
 
 def save(recorded: RecordedReference, folder: Path) -> None:
-    files, side = TensorFiles(folder / "tensors"), recorded.run.side
-    stored = map(plain_name, side.model.modules[""].state_dict())
-    weights = {name: side.model.state[name] for name in stored if name in side.model.state}
+    files = TensorFiles(folder / "tensors")
+    model = recorded.model
+    persistent_names = [plain_name(name) for name in model.modules[""].state_dict()]
+    weights = {name: model.state[name] for name in persistent_names if name in model.state}
+
     truths = {}
-    for case in _cases(recorded):
+    for case in _cases_to_save(recorded):
         with suppress(CannotCheck):
-            truth = PeerRanks().attempt(lambda case=case: ComputedResults(case))  # type: ignore[misc]
-            truths[_signature(case)] = _truth_entry(truth, recorded, files)
+            expected = ONE_PROCESS.attempt(partial(ReplayedResults, case))
+            truths[_signature(case)] = _encode_results(expected, recorded, files)
+
     index = {
         "format": FORMAT,
         "torch": torch.__version__,
-        "random": side.random,
+        "random": recorded.run.side.random,
         "largest_gradient": recorded.keeper.largest_gradient,
         "weights": {name: files.put(tensor) for name, tensor in weights.items()},
-        "state": [[*key, files.put_kept(kept)] for key, kept in recorded.keeper.state.items()],
-        "calls": [_call_entry(call, files) for call in recorded.run.calls.values()],
+        "state": [[*key, files.put_kept(stored)] for key, stored in recorded.keeper.state.items()],
+        "calls": [_encode_call(call, files) for call in recorded.run.calls.values()],
         "truths": truths,
     }
     write_json(folder / INDEX, index)  # last, so that an interrupted save cannot be loaded
+
+
+def _cases_to_save(recorded: RecordedReference) -> Iterator[ReplayCase]:
+    """Yield each call twice: whole, and with its children replaced by their recorded outputs.
+
+    The whole one serves a candidate whose children differ from the reference's.
+    """
+    calls = recorded.run.calls
+    for call in calls.values():
+        whole_call = ReplayCase(
+            pair=_pair_with_itself(call),
+            stubs=[],
+            reference=recorded.model,
+            side=recorded.run.side,
+            usual_gradient=recorded.usual_gradient,
+        )
+        yield whole_call
+        if call.children and not call.needs_children:
+            stubs = [_pair_with_itself(calls[child]) for child in call.children]
+            yield replace(whole_call, stubs=stubs)
+
+
+def _pair_with_itself(call: RecordedCall, dtype: torch.dtype | None = None) -> CallPair:
+    """Pair a call with itself as the candidate, whose floating tensors are in `dtype` if given."""
+    layouts: dict[str, Any] = {group: {} for group in _TENSORS}
+    for group in _TENSORS:
+        for path, stored in getattr(call, group).items():
+            layout = stored.layout
+            if dtype and layout.dtype.is_floating_point:
+                layout = replace(layout, dtype=dtype)
+            layouts[group][path] = layout
+    return CallPair(call, replace(call, **layouts))
+
+
+def _signature(case: ReplayCase) -> str:
+    """The key of a case's results in the index. It is a part of the saved format."""
+    stubs = []
+    for stub in case.stubs:
+        is_passed_on = [case.passes_on(stub, path) for path in stub.reference.inputs]
+        stubs.append([stub.key, is_passed_on])
+    return digest([case.pair.key, stubs])
+
+
+def _encode_results(
+    expected: ReplayedResults, recorded: RecordedReference, files: TensorFiles
+) -> dict[str, Any]:
+    spreads_by_precision = [
+        _largest_spreads(expected, dtype, recorded.loss_scale(dtype)) for dtype in _PRECISIONS
+    ]
+    is_float64_model = any(t.dtype == torch.float64 for t in recorded.model.state.values())
+    rows = []
+    for key, tensor in expected.results.items():
+        if tensor.dtype == torch.float64 and not is_float64_model:
+            tensor = tensor.float()  # half the size, and it rounds far within float32's tolerance
+        spreads = [largest.get(key, 0.0) for largest in spreads_by_precision]
+        rows.append([*key, files.put(tensor), spreads])
+    return {"widest": dtype_name(expected.widest), "results": rows}
+
+
+def _largest_spreads(expected: ReplayedResults, dtype: torch.dtype, loss_scale: float) -> Distances:
+    """The furthest that jitter moves each result, from inputs and weights rounded to `dtype`."""
+    case = expected.case
+    rounded_case = replace(
+        case,
+        pair=_pair_with_itself(case.pair.reference, dtype),
+        stubs=[_pair_with_itself(stub.reference, dtype) for stub in case.stubs],
+        side=replace(case.side, cast=lambda _: dtype, loss_scale=loss_scale),
+    )
+
+    def rerun(jitter: Jitter) -> Results:
+        results = replay_in_float64(rounded_case, jitter)
+        return {key: t / loss_scale if key[0] == "backward" else t for key, t in results.items()}
+
+    largest: Distances = {}
+    for spread in measure_spreads(rerun, expected.results, dtype):
+        for key, distance in spread.items():
+            largest[key] = max(largest.get(key, 0.0), distance)
+    return largest
+
+
+def _encode_call(call: RecordedCall, files: TensorFiles) -> dict[str, Any]:
+    plain_fields = ("key", "overwrites", "sources", "children", *_FLAGS)
+    entry = {name: getattr(call, name) for name in plain_fields}
+    entry["autocast"] = dtype_name(call.autocast) if call.autocast else None
+    for group in _TENSORS:
+        tensors = getattr(call, group)
+        entry[group] = {path: files.put_kept(stored) for path, stored in tensors.items()}
+    return entry
 
 
 def load(
@@ -107,7 +194,7 @@ def load(
         index = json.loads((folder / INDEX).read_text(encoding="utf-8"))
         if index["format"] != FORMAT:
             raise RigError(f"{folder} has format {index['format']}, which needs a newer torchrig.")
-        recorded = _recorded(index, TensorFiles(folder / "tensors"), model, inputs, store)
+        recorded = _decode_reference(index, TensorFiles(folder / "tensors"), model, inputs, store)
         return recorded, index["torch"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise RigError(
@@ -115,36 +202,42 @@ def load(
         ) from None
 
 
-def _recorded(
+def _decode_reference(
     index: dict[str, Any], files: TensorFiles, model: FunctionalModule, inputs: Any, store: Store
 ) -> RecordedReference:
-    calls = {call.key: call for call in (_call(entry, files) for entry in index["calls"])}
-    root, weights = calls["", 0], {name: files.kept(at) for name, at in index["weights"].items()}
+    """The user's `inputs` give only the structure. Their tensors are replaced by the saved ones."""
+    decoded_calls = [_decode_call(entry, files) for entry in index["calls"]]
+    calls = {call.key: call for call in decoded_calls}
+    root = calls[ROOT]
+    weights = {name: files.kept(entry) for name, entry in index["weights"].items()}
     _refuse_another_model(weights, model, root, inputs)
     inputs = map_inputs(lambda path, _: root.inputs[path].values(), *inputs)
-    side = ModelSetup(model, device_of(model), at_least_float32, at_least_float32, weights=weights)
-    run, keeper = (
-        ModelRun(replace(side, random=index["random"]), inputs, store),
-        TensorSnapshots(store),
-    )
-    run.calls, keeper.largest_gradient = calls, index["largest_gradient"]
+
+    setup = replace(reference_setup(model), weights=weights, random=index["random"])
+    run = ModelRun(setup, inputs, store)
+    run.calls = calls
+    keeper = TensorSnapshots(store)
+    keeper.largest_gradient = index["largest_gradient"]
     keeper.state = {(kind, name): files.kept(entry) for kind, name, entry in index["state"]}
 
-    def loss(output: Any) -> Tensor:
-        """A loss that gives the saved output gradients, since this side's targets may differ."""
-        terms = [torch.zeros((), requires_grad=True)]
-        for path, tensor in named_tensors(output, "output").items():
-            if path in root.gradients and tensor.shape == root.gradients[path].layout.shape:
-                value, gradient = side_by_side(whole(tensor).cpu(), root.gradients[path].values())
-                terms.append((value * gradient).sum())
-        return sum(terms[1:], terms[0])
-
-    def truth(case: ReplayCase) -> _SavedResults:
-        if (entry := index["truths"].get(_signature(case))) is None:
+    def look_up_results(case: ReplayCase) -> _SavedResults:
+        entry = index["truths"].get(_signature(case))
+        if entry is None:
             raise CannotCheck("the saved reference has no result for it")
-        return _SavedResults.of(entry, files, case.side.loss_scale)
+        return _decode_results(entry, files, case.side.loss_scale)
 
-    return RecordedReference(run, keeper, store, inputs, loss, truth)
+    loss = partial(_loss_with_gradients, root.gradients)
+    return RecordedReference(run, keeper, store, inputs, loss, saved=look_up_results)
+
+
+def _loss_with_gradients(gradients: dict[str, StoredTensor], output: Any) -> Tensor:
+    """A loss that gives the saved output gradients, since this side's targets may differ."""
+    loss = torch.zeros((), requires_grad=True)
+    for path, tensor in named_tensors(output, "output").items():
+        if path in gradients and tensor.shape == gradients[path].layout.shape:
+            value, gradient = side_by_side(whole(tensor).cpu(), gradients[path].values())
+            loss = loss + (value * gradient).sum()
+    return loss
 
 
 def _refuse_another_model(
@@ -152,13 +245,29 @@ def _refuse_another_model(
 ) -> None:
     parameters = [plain_name(name) for name, _ in model.modules[""].named_parameters()]
     for name in [*parameters, *weights]:
-        ours, saved = model.state.get(name), weights.get(name)
-        if saved is None or (ours is not None and ours.shape != saved.layout.shape):
+        current = model.state.get(name)
+        saved = weights.get(name)
+        if saved is None or (current is not None and current.shape != saved.layout.shape):
             raise RigError(
                 f"The saved reference is of another model: it has no {name} like this one's."
             )
-    if (given := sorted(named_inputs(*inputs))) != sorted(root.inputs):
-        raise RigError(f"The saved reference takes {sorted(root.inputs)}, and not {given}.")
+    input_paths = sorted(named_inputs(*inputs))
+    if input_paths != sorted(root.inputs):
+        raise RigError(f"The saved reference takes {sorted(root.inputs)}, and not {input_paths}.")
+
+
+def _decode_call(entry: dict[str, Any], files: TensorFiles) -> RecordedCall:
+    fields = {name: entry[name] for name in _FLAGS}
+    for group in _TENSORS:
+        fields[group] = {path: files.kept(tensor) for path, tensor in entry[group].items()}
+    return RecordedCall(
+        key=tuple(entry["key"]),
+        autocast=named_dtype(entry["autocast"]) if entry["autocast"] else None,
+        overwrites=entry["overwrites"],
+        sources={path: (tuple(key), output) for path, (key, output) in entry["sources"].items()},
+        children=[tuple(key) for key in entry["children"]],
+        **fields,
+    )
 
 
 @dataclass
@@ -167,118 +276,23 @@ class _SavedResults:
 
     results: Results
     widest: torch.dtype
-    moves: dict[torch.dtype, Distances]
+    largest_spreads: dict[torch.dtype, Distances]
 
-    @staticmethod
-    def of(entry: dict[str, Any], files: TensorFiles, loss_scale: float) -> "_SavedResults":
-        results: Results = {}
-        moves: dict[torch.dtype, Distances] = {dtype: {} for dtype in _PRECISIONS}
-        for direction, name, tensor, responses in entry["results"]:
-            scale, values = (
-                (loss_scale if direction == "backward" else 1),
-                files.kept(tensor).values(),
-            )
-            results[direction, name] = values if scale == 1 else values * scale
-            for dtype, response in zip(_PRECISIONS, responses, strict=True):
-                moves[dtype][direction, name] = response * scale
-        return _SavedResults(results, named_dtype(entry["widest"]), moves)
+    def spreads(self, dtype: torch.dtype, keys: Collection[ResultKey]) -> Iterator[Distances]:
+        yield self.largest_spreads.get(dtype, {})
 
-    def responses(
-        self, dtype: torch.dtype, keys: Collection[tuple[str, str]]
-    ) -> Iterator[Distances]:
-        yield self.moves.get(dtype, {})
-
-    def reference_gap(self, key: tuple[str, str], dtype: torch.dtype) -> None:
+    def in_candidates_precision(self) -> None:
         return None
 
 
-def _cases(recorded: RecordedReference) -> Iterator[ReplayCase]:
-    """Yield each call twice: whole, and with its children replaced by their recorded outputs.
-
-    The whole one serves a candidate whose children differ from the reference's.
-    """
-    calls, side = recorded.run.calls, recorded.run.side
-    for call in calls.values():
-        whole_call = ReplayCase(
-            _paired(call), [], side.model, side, usual_gradient=recorded.usual_gradient
-        )
-        yield whole_call
-        if call.children and not call.needs_children:
-            yield replace(whole_call, stubs=[_paired(calls[child]) for child in call.children])
-
-
-def _paired(call: RecordedCall, dtype: torch.dtype | None = None) -> CallPair:
-    """Pair a call with itself as the candidate, whose floating tensors are in `dtype` if given."""
-    layouts: dict[str, Any] = {group: {} for group in _TENSORS}
-    for group in _TENSORS:
-        for path, kept in getattr(call, group).items():
-            is_cast = dtype and kept.layout.dtype.is_floating_point
-            layouts[group][path] = replace(kept.layout, dtype=dtype) if is_cast else kept.layout
-    return CallPair(call, replace(call, **layouts))
-
-
-def _signature(case: ReplayCase) -> str:
-    """The key of a case's results in the index. It is a part of the saved format."""
-    stubs = [
-        [stub.reference.key, [case.passes_on(stub, path) for path in stub.reference.inputs]]
-        for stub in case.stubs
-    ]
-    return digest([case.pair.reference.key, stubs])
-
-
-def _truth_entry(
-    truth: ComputedResults, recorded: RecordedReference, files: TensorFiles
-) -> dict[str, Any]:
-    responses = [
-        _largest_responses(truth, dtype, recorded.loss_scale(dtype)) for dtype in _PRECISIONS
-    ]
-    narrow = truth.case.side.model.state.values()
-    keeps_float64 = any(tensor.dtype == torch.float64 for tensor in narrow)
-    results = []
-    for key, tensor in truth.results.items():
-        if tensor.dtype == torch.float64 and not keeps_float64:
-            tensor = tensor.float()  # half the size, and it rounds far within float32's tolerance
-        results.append([*key, files.put(tensor), [each.get(key, 0.0) for each in responses]])
-    return {"widest": dtype_name(truth.widest), "results": results}
-
-
-def _largest_responses(truth: ComputedResults, dtype: torch.dtype, loss_scale: float) -> Distances:
-    """The furthest that jitter moves each result, from inputs and weights rounded to `dtype`."""
-    case = truth.case
-    case = replace(
-        case,
-        pair=_paired(case.pair.reference, dtype),
-        stubs=[_paired(stub.reference, dtype) for stub in case.stubs],
-        side=replace(case.side, cast=lambda _: dtype, loss_scale=loss_scale),
-    )
-    largest: Distances = {}
-    for moved in jittered(case, dtype):
-        moved = {key: t / loss_scale if key[0] == "backward" else t for key, t in moved.items()}
-        for key, distance in distances(moved, truth.results).items():
-            largest[key] = max(largest.get(key, 0.0), distance)
-    return largest
-
-
-def _call_entry(call: RecordedCall, files: TensorFiles) -> dict[str, Any]:
-    entry = {
-        name: getattr(call, name) for name in ("key", "overwrites", "sources", "children", *_FLAGS)
-    }
-    entry["autocast"] = call.autocast and dtype_name(call.autocast)
-    for group in _TENSORS:
-        entry[group] = {path: files.put_kept(kept) for path, kept in getattr(call, group).items()}
-    return entry
-
-
-def _call(entry: dict[str, Any], files: TensorFiles) -> RecordedCall:
-    tensors: dict[str, Any] = {
-        group: {path: files.kept(at) for path, at in entry[group].items()} for group in _TENSORS
-    }
-    return RecordedCall(
-        tuple(entry["key"]),
-        entry["autocast"] and named_dtype(entry["autocast"]),
-        overwrites=entry["overwrites"],
-        sources={path: (tuple(key), of) for path, (key, of) in entry["sources"].items()},
-        children=[tuple(key) for key in entry["children"]],
-        **tensors,
-        **{name: entry[name] for name in _FLAGS},
-    )
+def _decode_results(entry: dict[str, Any], files: TensorFiles, loss_scale: float) -> _SavedResults:
+    """Gradients and their spreads are saved unscaled, and get the candidate's `loss_scale` here."""
+    results: Results = {}
+    largest_spreads: dict[torch.dtype, Distances] = {dtype: {} for dtype in _PRECISIONS}
+    for direction, name, tensor, spreads in entry["results"]:
+        scale = loss_scale if direction == "backward" else 1
+        values = files.kept(tensor).values()
+        results[direction, name] = values if scale == 1 else values * scale
+        for dtype, spread in zip(_PRECISIONS, spreads, strict=True):
+            largest_spreads[dtype][direction, name] = spread * scale
+    return _SavedResults(results, named_dtype(entry["widest"]), largest_spreads)

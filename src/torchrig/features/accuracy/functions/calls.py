@@ -1,7 +1,6 @@
 """Calls the candidate and the float64 reference on one case, forward and backward."""
 
 import warnings
-import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,10 +11,10 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torchrig.features.accuracy.functions.inputs import GRADIENTS, Case, as_laid_out, place, refill
-from torchrig.features.accuracy.judge.calibration import underflow, unit_roundoff
+from torchrig.features.accuracy.judge.precision_ladder import Precision
 from torchrig.features.accuracy.record.run import as_non_leaf, autocast_as, map_inputs
-from torchrig.features.accuracy.replay.case import GRADIENT, Results
-from torchrig.features.accuracy.replay.rounding import Float64Mode, noise
+from torchrig.features.accuracy.replay.case import GRADIENT, Results, gradient_key
+from torchrig.features.accuracy.replay.rounding import Float64Mode, Jitter, named_noise
 from torchrig.models.pytree import named_tensors
 from torchrig.torch_internals import dispatch
 
@@ -28,166 +27,205 @@ class BackwardFails(Exception):
 
 
 @dataclass(frozen=True)
-class Precision:
-    dtypes: Mapping[str, torch.dtype]  # of the floating inputs
-    coarsest: torch.dtype
-    name: str
-    autocast: torch.dtype | None = None
+class CallSetup:
+    """How both functions are called, whatever the case."""
 
-    def rounded(self, case: Case, path: str, tensor: Tensor) -> Tensor:
+    precision: Precision
+    input_dtypes: Mapping[str, torch.dtype]  # of the floating inputs, in the candidate's own
+    device: torch.device  # the candidate's
+    trained: list[str]  # the inputs whose gradients are compared
+    widest: torch.dtype = torch.float64  # the reference's dtype
+
+    def rounded_input(self, case: Case, path: str, tensor: Tensor) -> Tensor:
+        """The values that the candidate gets for an input. Rounding makes none of them infinite."""
         tensor = as_laid_out(tensor, case.layouts.get(path))
         if not tensor.is_floating_point():
             return tensor
-        limit = torch.finfo(dtype := self.dtypes[path]).max
+        dtype = self.input_dtypes[path] if self.precision.is_own else self.precision.dtype
+        limit = torch.finfo(dtype).max
         return tensor.where(tensor.isinf(), tensor.double().clamp(-limit, limit)).to(dtype)
+
+    def output_gradient(self, case: Case, name: str, output: Tensor) -> Tensor:
+        """Noise that is never near 1 or 0, so that a backward which ignores it is found."""
+        values = named_noise(output.shape, name)
+        values = (0.25 * values.sign() + 0.5 * values).to(self.precision.dtype)
+        return as_laid_out(values, case.layouts.get(GRADIENTS)).to(output.dtype)
 
 
 @dataclass
 class Outcome:
     results: Results
-    overwritten: list[str] = field(default_factory=list)
+    overwritten: list[str] = field(default_factory=list)  # the tensors that it was given or gave
     earlier: Results = field(default_factory=dict)  # the results of the call before, if any
 
 
 def call_candidate(
-    function: Callable[..., Any],
-    case: Case,
-    precision: Precision,
-    device: torch.device,
-    trained: list[str],
-    *,
-    poison: bool = True,
+    function: Callable[..., Any], case: Case, setup: CallSetup, *, poison: bool = True
 ) -> Outcome:
-    first = case.before or case
-    values = {path: precision.rounded(first, path, t) for path, t in first.tensors.items()}
-    memory = {path: place(t, case.layouts.get(path), device) for path, t in values.items()}
+    """Call the candidate on `case`, after a call on `case.before` in the same memory, if any.
 
-    def once() -> Outcome:
-        leaves, given, gradients = {}, {}, {}
-        for path, tensor in memory.items():
-            given[path] = tensor
-            if path in trained:
-                leaves[path], given[path] = as_non_leaf(tensor.detach())
-        args, kwargs = map_inputs(lambda path, _: given[path], case.args, case.kwargs)
-        torch.manual_seed(0)
-        with autocast_as(device, precision.autocast):
-            outputs = _named(function(*args, **kwargs))
-        results = {("forward", name): t.detach() for name, t in outputs.items()}
-        for name, output in outputs.items():
-            if output.requires_grad and leaves:
-                own = _output_gradient(case, name, output.shape, precision).to(output.dtype)
-                gradients[name] = own, place(own, case.layouts.get(GRADIENTS), device)
-        try:
-            results |= _gradients(outputs, {n: pair[1] for n, pair in gradients.items()}, leaves)
-        except Exception as error:
-            raise BackwardFails from error
-        kept = {path: (values[path], memory[path]) for path in memory}
-        kept |= {f"{GRADIENT}{name}": pair for name, pair in gradients.items()}
-        results |= {("forward", f"{path} after the call"): t for path, t in memory.items()}
-        return Outcome(results, [name for name, pair in kept.items() if not _is_same(*pair)])
+    With `poison`, memory that the candidate allocates and does not fill holds NaN.
+    """
+    first = case.before or case
+    values = {path: setup.rounded_input(first, path, t) for path, t in first.tensors.items()}
+    inputs = {path: place(t, case.layouts.get(path), setup.device) for path, t in values.items()}
 
     with _uninitialised_as_nan() if poison else nullcontext():
-        outcome = once()
-        if case.before:
-            held = {key: t for key, t in outcome.results.items() if key[1].startswith("output")}
-            earlier = {key: tensor.clone() for key, tensor in outcome.results.items()}
-            for path, tensor in case.tensors.items():
-                values[path] = precision.rounded(case, path, tensor)
-                refill(memory[path], values[path])
-            held = {key: t for key, t in held.items() if _is_same(t, earlier[key])}  # not a view
-            outcome = once()
-            outcome.earlier = earlier
-            reused = [key[1] for key in held if not _is_same(held[key], earlier[key])]
-            outcome.overwritten += [f"the {name} of its earlier call" for name in reused]
-    return outcome
+        first_outcome = _call_once(function, case, setup, inputs, values)
+        if not case.before:
+            return first_outcome
+
+        earlier = {key: tensor.clone() for key, tensor in first_outcome.results.items()}
+        for path, tensor in case.tensors.items():
+            values[path] = setup.rounded_input(case, path, tensor)
+            refill(inputs[path], values[path])
+        # An output that has changed with the inputs is a view of them, and may change again.
+        first_outputs = {
+            key: tensor
+            for key, tensor in first_outcome.results.items()
+            if key[1].startswith("output") and _is_same(tensor, earlier[key])
+        }
+
+        outcome = _call_once(function, case, setup, inputs, values)
+        outcome.earlier = earlier
+        for key, tensor in first_outputs.items():
+            if not _is_same(tensor, earlier[key]):
+                outcome.overwritten.append(f"the {key[1]} of its earlier call")
+        return outcome
+
+
+def _call_once(
+    function: Callable[..., Any],
+    case: Case,
+    setup: CallSetup,
+    inputs: dict[str, Tensor],
+    values: dict[str, Tensor],
+) -> Outcome:
+    """Call the candidate on `inputs`. `values` holds copies of them, which show an overwrite."""
+    leaves = {}
+    arguments = dict(inputs)
+    for path, tensor in inputs.items():
+        if path in setup.trained:
+            leaves[path], arguments[path] = as_non_leaf(tensor.detach())
+    args, kwargs = map_inputs(lambda path, _: arguments[path], case.args, case.kwargs)
+
+    torch.manual_seed(0)
+    with autocast_as(setup.device, setup.precision.autocast):
+        outputs = _name_outputs(function(*args, **kwargs))
+    results = {("forward", name): output.detach() for name, output in outputs.items()}
+
+    gradient_values = {}
+    gradients = {}
+    for name, output in outputs.items():
+        if output.requires_grad and leaves:
+            gradient_values[name] = setup.output_gradient(case, name, output)
+            layout = case.layouts.get(GRADIENTS)
+            gradients[name] = place(gradient_values[name], layout, setup.device)
+    try:
+        results |= _backward(outputs, gradients, leaves)
+    except Exception as error:
+        raise BackwardFails from error
+    results |= {("forward", f"{path} after the call"): t for path, t in inputs.items()}
+
+    overwritten = [path for path in inputs if not _is_same(values[path], inputs[path])]
+    for name, gradient in gradients.items():
+        if not _is_same(gradient_values[name], gradient):
+            overwritten.append(GRADIENT + name)
+    return Outcome(results, overwritten)
 
 
 def call_reference(
-    function: Callable[..., Any],
-    case: Case,
-    precision: Precision,
-    trained: list[str],
-    widest: torch.dtype,
-    jitter: int | None = None,
+    function: Callable[..., Any], case: Case, setup: CallSetup, jitter: Jitter | None = None
 ) -> Outcome:
-    """With `jitter`, a trial's number, the inputs and every operator get a rounding's noise."""
-    dtype, values, leaves, given = precision.coarsest, {}, {}, {}
-    mode = Float64Mode(widest=widest)
-    if jitter is not None:
-        mode = _Decomposing(unit_roundoff(dtype), underflow(dtype), jitter, widest)
+    """Call the reference in float64. `jitter` goes on its inputs, and on every operator."""
+    mode = _DecomposingMode(setup.widest, jitter) if jitter else Float64Mode(setup.widest)
+    values = {}
+    arguments = {}
+    leaves = {}
     for path, tensor in case.tensors.items():
-        tensor = precision.rounded(case, path, tensor)
-        values[path] = tensor.to(widest) if tensor.is_floating_point() else tensor
-        if jitter is not None:
-            values[path] = mode.jittered(values[path])
-        given[path] = values[path].clone(memory_format=torch.contiguous_format)
-        if path in trained:
-            leaves[path], given[path] = as_non_leaf(given[path])
-    args, kwargs = map_inputs(lambda path, _: given[path], case.args, case.kwargs)
+        tensor = setup.rounded_input(case, path, tensor)
+        if tensor.is_floating_point():
+            tensor = tensor.to(setup.widest)
+        values[path] = mode.jittered(tensor)
+        arguments[path] = values[path].clone(memory_format=torch.contiguous_format)
+        if path in setup.trained:
+            leaves[path], arguments[path] = as_non_leaf(arguments[path])
+    args, kwargs = map_inputs(lambda path, _: arguments[path], case.args, case.kwargs)
+
     torch.manual_seed(0)
     with sdpa_kernel(SDPBackend.MATH), mode:
-        outputs = _named(function(*args, **kwargs))
+        outputs = _name_outputs(function(*args, **kwargs))
         with dispatch.without_modes():
-            flowing = {
-                name: _output_gradient(case, name, t.shape, precision).to(t.dtype).contiguous()
-                for name, t in outputs.items()
-                if t.requires_grad and leaves
+            gradients = {
+                name: setup.output_gradient(case, name, output).contiguous()
+                for name, output in outputs.items()
+                if output.requires_grad and leaves
             }
-        results = _gradients(outputs, flowing, leaves)
-    results = {("forward", name): t.detach() for name, t in outputs.items()} | results
-    changed = [path for path in given if not _is_same(values[path], given[path])]
-    results |= {("forward", f"{path} after the call"): given[path].detach() for path in changed}
-    return Outcome(results, changed)
+        input_gradients = _backward(outputs, gradients, leaves)
+
+    results = {("forward", name): output.detach() for name, output in outputs.items()}
+    results |= input_gradients
+    overwritten = [path for path in arguments if not _is_same(values[path], arguments[path])]
+    for path in overwritten:
+        results["forward", f"{path} after the call"] = arguments[path].detach()
+    return Outcome(results, overwritten)
 
 
-class _Decomposing(Float64Mode):
+class _DecomposingMode(Float64Mode):
+    """Runs fused operators as their parts, so that each part gets jitter."""
+
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = dispatch.operator_name(func)
-        if any(part in name for part in _FUSED) and (parts := dispatch.decomposition(func)):
+        is_fused = any(fused in name for fused in _FUSED)
+        decomposed = dispatch.decomposition(func) if is_fused else None
+        if decomposed:
             with self.reentered():
-                return parts(*args, **kwargs)
+                return decomposed(*args, **kwargs)
         return super().run(func, args, kwargs)
 
 
-def _named(output: Any) -> dict[str, Tensor]:
-    """By their order, since one function may give a tuple where the other gives a dict."""
+def _name_outputs(output: Any) -> dict[str, Tensor]:
+    """Name tensors by their order, since one function may give a tuple and the other a dict."""
     tensors = named_tensors(output).values()
     return {f"output[{index}]" if index else "output": t for index, t in enumerate(tensors)}
 
 
-def _output_gradient(case: Case, name: str, shape: torch.Size, precision: Precision) -> Tensor:
-    """It is never near 1 or 0, so that a backward which ignores it is found."""
-    values = noise(shape, zlib.crc32(name.encode()))
-    values = (0.25 * values.sign() + 0.5 * values).to(precision.coarsest)
-    return as_laid_out(values, case.layouts.get(GRADIENTS))
-
-
-def _gradients(
-    outputs: dict[str, Tensor], flowing: dict[str, Tensor], leaves: dict[str, Tensor]
+def _backward(
+    outputs: dict[str, Tensor], output_gradients: dict[str, Tensor], leaves: dict[str, Tensor]
 ) -> Results:
-    if not flowing:
+    """The gradient of each leaf that gets one."""
+    if not output_gradients:
         return {}
-    own = [outputs[name] for name in flowing]
-    found = torch.autograd.grad(own, [*leaves.values()], [*flowing.values()], allow_unused=True)
-    pairs = zip(leaves, found, strict=True)
-    return {("backward", GRADIENT + path): each for path, each in pairs if each is not None}
+    gradients = torch.autograd.grad(
+        [outputs[name] for name in output_gradients],
+        list(leaves.values()),
+        list(output_gradients.values()),
+        allow_unused=True,
+    )
+    return {
+        gradient_key(path): gradient
+        for path, gradient in zip(leaves, gradients, strict=True)
+        if gradient is not None
+    }
 
 
 def _is_same(one: Tensor, other: Tensor) -> bool:
-    one, other = one.detach().cpu(), other.detach().cpu()
-    return one.shape == other.shape and bool(
-        ((one == other) | (one != one) & (other != other)).all()
-    )
+    """Whether two tensors are equal, where NaN equals NaN."""
+    if one.shape != other.shape:
+        return False
+    one = one.detach().cpu()
+    other = other.detach().cpu()
+    return bool(((one == other) | (one.isnan() & other.isnan())).all())
 
 
 @contextmanager
 def _uninitialised_as_nan() -> Iterator[None]:
-    """In this mode, torch fills each new empty tensor with NaN."""
-    before = torch.get_deterministic_debug_mode()
+    """Turn on torch's deterministic mode, which fills each new empty tensor with NaN."""
+    previous_mode = torch.get_deterministic_debug_mode()
     torch.set_deterministic_debug_mode("warn")
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*deterministic")
             yield
     finally:
-        torch.set_deterministic_debug_mode(before)
+        torch.set_deterministic_debug_mode(previous_mode)

@@ -1,4 +1,9 @@
-"""Tries a candidate function on the example and on its variations, and names the smallest fault."""
+"""Tries a candidate function on the example and on its variations, and names the smallest fault.
+
+A kernel has no modules to blame, so the search is over its inputs instead: odd sizes, other
+layouts, extreme values, masks and a second call (see trials.py). A case that fails is shrunk, so
+that the user gets the smallest input that shows the fault.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -6,34 +11,41 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from torchrig.core.errors import RigError, counted, listed, nearest
 from torchrig.features.accuracy.diagnosis import NOT_CHECKED, SOUND, Diagnosis, Difference, Verdict
 from torchrig.features.accuracy.functions import trials
-from torchrig.features.accuracy.functions.calls import Precision
+from torchrig.features.accuracy.functions.calls import CallSetup
 from torchrig.features.accuracy.functions.check import Invalid, KernelCheck, Unsupported
 from torchrig.features.accuracy.functions.inputs import (
     Axis,
     Case,
-    axes_of,
+    find_axes,
     is_doubled,
     is_mask,
     resized,
     size_of,
 )
 from torchrig.features.accuracy.functions.trials import Trial
-from torchrig.features.accuracy.judge.calibration import coarsest
+from torchrig.features.accuracy.judge.precision_ladder import (
+    Precision,
+    climb_ladder,
+    own_precision,
+)
 from torchrig.features.accuracy.judge.reference import at_least_float32
 from torchrig.features.accuracy.record.end_to_end import sizes_of_difference
 from torchrig.features.accuracy.record.run import map_inputs, named_inputs
 from torchrig.features.accuracy.record.store import TensorLayout
-from torchrig.features.accuracy.replay.case import GRADIENT
-from torchrig.models.tensor_values import dtype_name, is_strided
+from torchrig.features.accuracy.replay.case import Results, gradient_key
+from torchrig.models.tensor_values import is_strided
 from torchrig.models.workload import split_inputs
 
 _SMALL = 2**14  # elements, down to which the example is halved before it is varied
 _SHRUNK_SIZES = (1, 2, 3, 5, 9, 17, 33, 65, 129)
 _MOST_SHOWN = 5
+# An error with these words says that the candidate has no backward, and not that its one is broken.
+_NO_BACKWARD = ("NotImplemented", "autograd formula", "requires grad", "not implemented")
 
 
 @dataclass(frozen=True)
@@ -53,12 +65,14 @@ class KernelDiagnosis(Diagnosis):
 
     def __str__(self) -> str:
         lines = [f"Incomplete: {reason}" for reason in self.skipped]
-        tried, sound = len(self.calls), sum(call.verdict == SOUND for call in self.calls)
-        lines.append(f"{counted(tried, 'input')} in {self.precision}: {sound} sound.")
-        lines += [*map(str, self.faults), *self.notes]
+        sound = sum(call.verdict == SOUND for call in self.calls)
+        lines.append(f"{counted(len(self.calls), 'input')} in {self.precision}: {sound} sound.")
+        lines += [str(fault) for fault in self.faults]
+        lines += self.notes
         lines += [f"Unsupported: {text}." for text in self.unsupported[:_MOST_SHOWN]]
-        if more := self.unsupported[_MOST_SHOWN:]:
-            lines.append(f"... and {len(more)} more that are unsupported.")
+        not_shown = len(self.unsupported) - _MOST_SHOWN
+        if not_shown > 0:
+            lines.append(f"... and {not_shown} more that are unsupported.")
         return "\n".join(lines)
 
 
@@ -71,175 +85,213 @@ def compare_functions(
     dtype: torch.dtype | None,
     tries: Iterable[str] | None,
 ) -> KernelDiagnosis:
-    kinds = _kinds(tries)
+    """`torchrig.compare` for two functions, with its arguments."""
+    kinds = _kinds_to_try(tries)
     args, kwargs = split_inputs(inputs)
-    given = named_inputs(args, kwargs)
-    if not given or not all(is_strided(t) and not t.is_complex() for t in given.values()):
+    tensors = named_inputs(args, kwargs)
+    if not tensors or not all(is_strided(t) and not t.is_complex() for t in tensors.values()):
         raise RigError("To compare functions, `inputs` must hold tensors that are dense and real.")
-    layouts = {path: TensorLayout.of(tensor) for path, tensor in given.items()}
-    example = Case(*map_inputs(lambda _, t: _widened(t.detach().cpu()), args, kwargs), layouts)
-    asked = [path for path, tensor in given.items() if tensor.requires_grad]
-    floats = [p for p, t in example.tensors.items() if t.is_floating_point() and not is_mask(t)]
-    floats = [path for path in floats if not is_doubled(example.tensors[path])]
-    device = device or next(iter(given.values())).device
-    names = [_name(each) for each in (candidate, reference)]
-    functions = [as_function(each) for each in (reference, candidate)]
-    passes = _precisions(given, dtype, autocast)
-    found = KernelDiagnosis([], [], passes[0].name)
-    for precision in passes:
-        blank = Verdict(names[0], 0, f"against {names[1]}", NOT_CHECKED, precision=precision.name)
-        trained = list(found.differentiated) if found.calls else asked or floats
-        check = KernelCheck(functions[0], functions[1], precision, device, blank, trained)
-        _Search(check, example, found, is_first=precision is passes[0]).run(kinds, bool(asked))
-        if not (found.ok and found.calls):
+    layouts = {path: TensorLayout.of(tensor) for path, tensor in tensors.items()}
+    example = Case(*map_inputs(lambda _, tensor: _widen_on_cpu(tensor), args, kwargs), layouts)
+
+    input_dtypes = {path: dtype or t.dtype for path, t in tensors.items() if t.is_floating_point()}
+    own = own_precision(input_dtypes.values(), autocast)
+    requiring_grad = [path for path, tensor in tensors.items() if tensor.requires_grad]
+    setup = CallSetup(
+        precision=own,
+        input_dtypes=input_dtypes,
+        device=device or next(iter(tensors.values())).device,
+        trained=requiring_grad or _likely_trained(example),
+    )
+    functions = as_function(reference), as_function(candidate)
+    blank = Verdict(_name(candidate), 0, f"against {_name(reference)}", NOT_CHECKED)
+    diagnosis = KernelDiagnosis(calls=[], end_to_end=[], precision=own.name)
+
+    def search(precision: Precision) -> None:
+        trained = setup.trained if precision.is_own else list(diagnosis.differentiated)
+        check = KernelCheck(
+            *functions,
+            setup=replace(setup, precision=precision, trained=trained),
+            blank=replace(blank, precision=precision.name),
+        )
+        _Search(check, example, diagnosis).run(kinds, gradients_are_required=bool(requiring_grad))
+
+    for _ in climb_ladder(own, search, diagnosis.skipped):
+        if not diagnosis.ok or not diagnosis.calls:
             break
-    return found
+    return diagnosis
 
 
-def as_function(given: Any) -> Callable[..., Any]:
-    if isinstance(given, type) and issubclass(given, torch.autograd.Function):
-        return given.apply
-    if type(given).__module__.startswith("triton."):
-        raise RigError(f"{_name(given)} needs a grid. Pass the Python function that launches it.")
-    return given
+def as_function(kernel: Any) -> Callable[..., Any]:
+    """What to call for a user's kernel, which may be an autograd.Function."""
+    if isinstance(kernel, type) and issubclass(kernel, torch.autograd.Function):
+        return kernel.apply
+    if type(kernel).__module__.startswith("triton."):
+        raise RigError(f"{_name(kernel)} needs a grid. Pass the Python function that launches it.")
+    return kernel
 
 
 def _name(function: Any) -> str:
+    """A class method, such as `apply`, is named by its class, and a partial by its function."""
     owner = getattr(function, "__self__", None)
     named = owner if isinstance(owner, type) else getattr(function, "func", function)
     return str(getattr(named, "__name__", type(named).__name__))
 
 
-def _kinds(tries: Iterable[str] | None) -> list[str]:
-    wanted = trials.KINDS if tries is None else [tries] if isinstance(tries, str) else list(tries)
-    for kind in set(wanted) - set(trials.KINDS):
-        raise RigError(f"`tries` has no kind {kind!r}. {nearest(kind, trials.KINDS)}")
+def _kinds_to_try(tries: Iterable[str] | None) -> list[str]:
+    if tries is None:
+        return list(trials.KINDS)
+    wanted = [tries] if isinstance(tries, str) else list(tries)
+    for kind in wanted:
+        if kind not in trials.KINDS:
+            raise RigError(f"`tries` has no kind {kind!r}. {nearest(kind, trials.KINDS)}")
     return [kind for kind in trials.KINDS if kind in wanted]
 
 
-def _widened(tensor: torch.Tensor) -> torch.Tensor:
+def _widen_on_cpu(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
     return tensor.to(at_least_float32(tensor.dtype)) if tensor.is_floating_point() else tensor
 
 
-def _precisions(
-    given: dict[str, torch.Tensor], dtype: torch.dtype | None, autocast: torch.dtype | None
-) -> list[Precision]:
-    """Half precision hides errors of about 1%, so float32 follows it."""
-    own = {path: dtype or t.dtype for path, t in given.items() if t.is_floating_point()}
-    least = coarsest(*own.values() or [torch.float32], *filter(None, [autocast]))
-    name = dtype_name(least) + (" autocast" if least == autocast else "")
-    first = Precision(own, least, name, autocast)
-    single = Precision(dict.fromkeys(own, torch.float32), torch.float32, "float32")
-    return [first, single] if least.itemsize <= 2 else [first]
+def _likely_trained(example: Case) -> list[str]:
+    """The floating inputs, apart from masks and rotary tables."""
+    return [
+        path
+        for path, tensor in example.tensors.items()
+        if tensor.is_floating_point() and not is_mask(tensor) and not is_doubled(tensor)
+    ]
 
 
 @dataclass
 class _Search:
+    """Tries the example and its variations in one precision, and adds them to `diagnosis`."""
+
     check: KernelCheck
     example: Case
-    found: KernelDiagnosis
-    is_first: bool  # the candidate's own precision
+    diagnosis: KernelDiagnosis
+    axes: list[Axis] = field(default_factory=list)  # the sizes that can be varied
 
-    def run(self, kinds: Sequence[str], are_gradients_asked: bool) -> None:
+    def run(self, kinds: Sequence[str], *, gradients_are_required: bool) -> None:
+        precision = self.check.setup.precision
         try:
-            if self.is_first:
-                self._settle_gradients(are_gradients_asked)
+            if precision.is_own:
+                self._settle_reference()
+                self._settle_gradients(are_required=gradients_are_required)
             verdict = self.check.judge(self.example)
         except Invalid as error:
             raise RigError(f"The reference does not run on the inputs: {error}.") from error
         except Unsupported as error:
-            self.found.unsupported.append(f"the example in {self.check.precision.name} ({error})")
-            if self.is_first:
-                self.found.skipped.append(f"The candidate refuses the example itself: {error}.")
+            self.diagnosis.unsupported.append(f"the example in {precision.name} ({error})")
+            if precision.is_own:
+                self.diagnosis.skipped.append(f"The candidate refuses the example itself: {error}.")
             return
-        self.axes = axes_of(self.example, self._is_valid) if trials.SIZES in kinds else []
-        if not self._keep(Trial("the example", self.example), verdict):
-            return
-        base = self._halved()
-        for kind in kinds:
-            # One fault of each kind is enough. A stale result would spoil every later trial.
-            if not all(map(self._try, self._trials(kind, base))) and kind == trials.REPEATS:
-                return
 
-    def _settle_gradients(self, are_asked: bool) -> None:
-        """Find out which gradients the candidate gives, and whether the reference has float64."""
-        check, example, notes = self.check, self.example, self.found.notes
-        for check.widest, check.trained in self._ways_to_run_reference():
-            with suppress(Invalid):
-                check.truth(example)
+        if trials.SIZES in kinds:
+            self.axes = find_axes(self.example, self._is_valid)
+        self._report(Trial("the example", self.example), verdict)
+        if verdict.is_culprit:
+            return
+
+        base = self._halve_example()
+        for kind in kinds:
+            # One fault of each kind is enough.
+            has_fault = any(self._finds_fault(trial) for trial in self._trials(kind, base))
+            if has_fault and kind == trials.REPEATS:
+                return  # a stale result would spoil every later trial
+
+    def _settle_reference(self) -> None:
+        """Find out whether the reference runs in float64, and with which inputs' gradients."""
+        for check in self._ways_to_run_reference():
+            self.check = check
+            if self._is_valid(self.example):
                 break
-        if check.widest != torch.float64:
-            notes.append("The reference does not run in float64, so float32 was the truth.")
-        truth = check.truth(example).results
-        expected = [path for path in check.trained if ("backward", GRADIENT + path) in truth]
+        if self.check.setup.widest != torch.float64:
+            note = "The reference does not run in float64, so float32 was the truth."
+            self.diagnosis.notes.append(note)
+
+    def _ways_to_run_reference(self) -> list[KernelCheck]:
+        """Some operators refuse an argument that needs a gradient, such as a loss's weights."""
+        trained = self.check.setup.trained
+        checks = []
+        for count in range(len(trained), -1, -1):
+            for widest in (torch.float64, torch.float32):
+                checks.append(self.check.but(trained=trained[:count], widest=widest))
+        return checks
+
+    def _settle_gradients(self, *, are_required: bool) -> None:
+        """Find out which gradients the candidate gives. Only those are compared, unless required.
+
+        The user requires gradients by setting requires_grad on the inputs.
+        """
+        diagnosis = self.diagnosis
+        truth = self.check.run_reference(self.example).results
         try:
-            actual = check.run(example).results
+            actual = self.check.run_candidate(self.example).results
         except Unsupported as error:
-            check.trained = []
-            actual = check.run(example).results
+            actual = self.check.but(trained=[]).run_candidate(self.example).results
             if not any(words in str(error) for words in _NO_BACKWARD):
-                self.found.skipped.append(f"Gradients were not compared: {error}.")
-        given = [path for path in expected if ("backward", GRADIENT + path) in actual]
-        check.trained = expected if are_asked and given else given
-        self.found.differentiated.extend(check.trained)
-        if expected and not given:
-            notes.append("The candidate has no backward, so only its outputs were checked.")
-        elif missing := [path for path in expected if path not in check.trained]:
-            notes.append(
+                diagnosis.skipped.append(f"Gradients were not compared: {error}.")
+
+        expected = [path for path in self.check.setup.trained if gradient_key(path) in truth]
+        provided = [path for path in expected if gradient_key(path) in actual]
+        compared = expected if are_required and provided else provided
+        self.check = self.check.but(trained=compared)
+        diagnosis.differentiated.extend(compared)
+
+        missing = [path for path in expected if path not in compared]
+        if expected and not provided:
+            diagnosis.notes.append(
+                "The candidate has no backward, so only its outputs were checked."
+            )
+        elif missing:
+            diagnosis.notes.append(
                 f"The candidate gives no gradient for {listed(missing)}. If it should, set "
                 "requires_grad on the inputs that need one."
             )
-        for (direction, name), expected_values in truth.items():
-            own = actual.get((direction, name))
-            if own is not None and own.shape == expected_values.shape and own.numel():
-                sizes = sizes_of_difference(own.cpu(), expected_values, 1.0)
-                kind = "output" if direction == "forward" else "input gradient"
-                self.found.end_to_end.append(Difference("", 0, kind, name, *sizes))
-
-    def _ways_to_run_reference(self) -> list[tuple[torch.dtype, list[str]]]:
-        """Some operators refuse an argument that needs a gradient, such as a loss's weights."""
-        trained = self.check.trained
-        choices = [trained[:count] for count in range(len(trained), -1, -1)]
-        return [(widest, own) for own in choices for widest in (torch.float64, torch.float32)]
+        diagnosis.end_to_end.extend(_differences(actual, truth))
 
     def _trials(self, kind: str, base: Case) -> Iterator[Trial]:
+        setup = self.check.setup
         if kind == trials.SIZES:
-            return trials.of_sizes(base, self.axes)
+            return trials.vary_sizes(base, self.axes)
         if kind == trials.LAYOUTS:
-            return trials.of_layouts(base, bool(self.check.trained))
+            return trials.vary_layouts(base, has_backward=bool(setup.trained))
         if kind == trials.VALUES:
-            return trials.of_values(base, self.check.precision.coarsest)
+            return trials.vary_values(base, setup.precision.dtype)
         if kind == trials.MASKS:
-            return trials.of_masks(base, lambda path: self._ignores_shift(base, path))
-        return trials.of_repeats(base)
+            return trials.mask_rows(base, lambda path: self._ignores_shift(base, path))
+        return trials.repeat_call(base)
 
-    def _try(self, trial: Trial) -> bool:
+    def _finds_fault(self, trial: Trial) -> bool:
         try:
-            return self._keep(trial, self.check.judge(trial.change(trial.case)))
-        except Unsupported as error:
-            if (text := f"{trial.text} ({error})") not in self.found.unsupported:
-                self.found.unsupported.append(text)
+            verdict = self.check.judge(trial.change(trial.case))
         except Invalid:
-            pass
-        return True
+            return False
+        except Unsupported as error:
+            text = f"{trial.text} ({error})"
+            if text not in self.diagnosis.unsupported:
+                self.diagnosis.unsupported.append(text)
+            return False
+        self._report(trial, verdict)
+        return verdict.is_culprit
 
-    def _keep(self, trial: Trial, verdict: Verdict) -> bool:
+    def _report(self, trial: Trial, verdict: Verdict) -> None:
+        """Add a trial's verdict to the diagnosis, and to a fault the inputs that show it."""
         if verdict.is_culprit:
-            smallest = self._smallest(trial)
-            said = [
-                verdict.symptom,
-                f"It fails with {trial.text}, on inputs of {trial.case.shapes}",
-            ]
+            sentences = [verdict.symptom] if verdict.symptom else []
+            sentences.append(f"It fails with {trial.text}, on inputs of {trial.case.shapes}")
             if self.axes:
-                said.append(f"The smallest that was found to fail is {smallest.shapes}")
-            verdict = replace(verdict, symptom=". ".join(filter(None, said)))
-        self.found.calls.append(verdict)
-        return not verdict.is_culprit
+                smallest = self._shrink(trial)
+                sentences.append(f"The smallest that was found to fail is {smallest.shapes}")
+            verdict = replace(verdict, symptom=". ".join(sentences))
+        self.diagnosis.calls.append(verdict)
 
-    def _smallest(self, trial: Trial) -> Case:
+    def _shrink(self, trial: Trial) -> Case:
+        """Give each axis in turn, the longest first, the smallest size that still fails."""
         case = trial.case
         for axis in sorted(self.axes, key=lambda axis: -size_of(trial.case, axis)):
-            for size in (size for size in _SHRUNK_SIZES if size < size_of(case, axis)):
+            smaller_sizes = [size for size in _SHRUNK_SIZES if size < size_of(case, axis)]
+            for size in smaller_sizes:
                 with suppress(Invalid, Unsupported):
                     smaller = resized(case, axis, size)
                     if smaller and self.check.judge(trial.change(smaller)).is_culprit:
@@ -247,36 +299,49 @@ class _Search:
                         break
         return case
 
-    def _halved(self) -> Case:
-        """Halving keeps a power of two, which many kernels need."""
-        case, axes = replace(self.example, layouts={}), list[Axis](self.axes)
+    def _halve_example(self) -> Case:
+        """Make the example cheap to vary. Halving keeps a power of two, which many kernels need."""
+        case = replace(self.example, layouts={})
+        axes = list(self.axes)
         while axes and case.elements > _SMALL:
-            axis = max(axes, key=lambda axis: size_of(case, axis))
-            smaller = (
-                resized(case, axis, size_of(case, axis) // 2) if size_of(case, axis) > 3 else None
-            )
+            longest = max(axes, key=lambda axis: size_of(case, axis))
+            size = size_of(case, longest)
+            smaller = resized(case, longest, size // 2) if size > 3 else None
             if smaller and self._is_valid(smaller) and self._is_supported(smaller):
                 case = smaller
             else:
-                axes.remove(axis)
+                axes.remove(longest)
         return case
 
     def _is_valid(self, case: Case) -> bool:
-        with suppress(Invalid):
-            return bool(self.check.truth(case))
-        return False
+        try:
+            self.check.run_reference(case)
+        except Invalid:
+            return False
+        return True
 
     def _is_supported(self, case: Case) -> bool:
-        with suppress(Unsupported):
-            return bool(self.check.run(case))
-        return False
+        try:
+            self.check.run_candidate(case)
+        except Unsupported:
+            return False
+        return True
 
     def _ignores_shift(self, case: Case, path: str) -> bool:
-        with suppress(Invalid):
-            shifted = case.changed(path, lambda tensor: tensor + 1)
-            one, other = (self.check.truth(c).results["forward", "output"] for c in (case, shifted))
-            return bool((one - other).double().norm() <= 0.05 * one.double().norm())
-        return False
+        """Whether adding 1 to this input leaves the reference's output nearly as it is."""
+        shifted_case = case.changed(path, lambda tensor: tensor + 1)
+        try:
+            output = self.check.run_reference(case).results["forward", "output"]
+            shifted = self.check.run_reference(shifted_case).results["forward", "output"]
+        except Invalid:
+            return False
+        return bool((output - shifted).double().norm() <= 0.05 * output.double().norm())
 
 
-_NO_BACKWARD = ("NotImplemented", "autograd formula", "requires grad", "not implemented")
+def _differences(actual: Results, truth: Results) -> Iterator[Difference]:
+    """The rows of the end-to-end table."""
+    for (direction, name), expected in truth.items():
+        tensor = actual.get((direction, name))
+        if tensor is not None and tensor.shape == expected.shape and tensor.numel():
+            kind = "output" if direction == "forward" else "input gradient"
+            yield Difference("", 0, kind, name, *sizes_of_difference(tensor.cpu(), expected, 1.0))

@@ -15,12 +15,16 @@ from torchrig.features.accuracy.record.store import TensorLayout
 from torchrig.features.accuracy.replay.rounding import noise
 from torchrig.models.pytree import map_tensors
 
-TRANSPOSED, SLICED, STRIDED, EXPANDED = "transposed", "sliced", "sliced with a step", "expanded"
+# The layouts that are tried, in the words of a verdict.
+TRANSPOSED = "transposed"
+SLICED = "sliced"
+STRIDED = "sliced with a step"
+EXPANDED = "expanded"
 BROADCAST = "one number, as after a sum"
 GRADIENTS = "the output gradient"  # in `Case.layouts`
 _MARGIN = 4096  # elements behind each tensor, so that a read past its end finds NaN
 _MASKED = -1e4  # an additive mask holds this or less
-_MOST_SLOTS = 6
+_MOST_TO_SEPARATE = 6  # more dimensions of one size have too many subsets to try
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,7 @@ class Case:
 
     @property
     def elements(self) -> int:
+        """The number of elements in the largest input."""
         return max((tensor.numel() for tensor in self.tensors.values()), default=0)
 
     @property
@@ -46,24 +51,31 @@ class Case:
         return ", ".join(str(list(tensor.shape)) for tensor in self.tensors.values())
 
     def changed(self, path: str, change: Callable[[Tensor], Tensor]) -> "Case":
-        args, kwargs = map_inputs(
-            lambda at, t: change(t) if at == path else t, self.args, self.kwargs
-        )
+        """The same case, with `change` applied to the input at `path`."""
+
+        def change_if_at_path(other_path: str, tensor: Tensor) -> Tensor:
+            return change(tensor) if other_path == path else tensor
+
+        args, kwargs = map_inputs(change_if_at_path, self.args, self.kwargs)
         return replace(self, args=args, kwargs=kwargs)
 
 
 def is_mask(tensor: Tensor) -> bool:
+    """Whether the tensor is boolean, or an additive mask of zeros and large negative numbers."""
     if tensor.dtype == torch.bool:
         return True
     return tensor.is_floating_point() and bool((tensor <= _MASKED).any() & (tensor == 0).any())
 
 
 def is_doubled(tensor: Tensor, dim: int = -1) -> bool:
-    """A rotary table holds each value twice, in halves or in pairs, and a kernel may read one."""
+    """Whether each value is there twice, in halves or in pairs, as in a rotary table.
+
+    A kernel may read only one of the two, so a variation must keep them equal.
+    """
     if not tensor.ndim or tensor.shape[dim] % 2 or not tensor.is_floating_point():
         return False
-    own = tensor.movedim(dim, -1)
-    repeats = torch.equal(*own.chunk(2, -1)) or torch.equal(own[..., ::2], own[..., 1::2])
+    rows = tensor.movedim(dim, -1)
+    repeats = torch.equal(*rows.chunk(2, -1)) or torch.equal(rows[..., ::2], rows[..., 1::2])
     return repeats and len(tensor.unique()) > 2
 
 
@@ -76,70 +88,102 @@ def size_of(case: Case, axis: Axis) -> int:
     return case.tensors[path].shape[dim]
 
 
-def axes_of(case: Case, accepts: Callable[[Case], bool]) -> list[Axis]:
-    """Dimensions of equal size are one axis, unless the reference takes them apart.
+def is_innermost(case: Case, axis: Axis) -> bool:
+    """Whether the axis is the last dimension of some input."""
+    return any(dim == case.tensors[path].ndim - 1 for path, dim in axis)
+
+
+def find_axes(case: Case, accepts: Callable[[Case], bool]) -> list[Axis]:
+    """Dimensions of equal size are one axis, unless the reference `accepts` them resized apart.
 
     Tensors of one shape, such as q, k and v, always keep one shape.
     """
-    slots: dict[int, dict[tuple[torch.Size, int], list[tuple[str, int]]]] = {}
+    # A group is the same dimension of all the tensors that have one shape.
+    groups: dict[tuple[torch.Size, int], Axis] = {}
     for path, tensor in case.tensors.items():
         for dim, size in enumerate(tensor.shape):
             if size > 1:
-                slots.setdefault(size, {}).setdefault((tensor.shape, dim), []).append((path, dim))
+                groups[tensor.shape, dim] = (*groups.get((tensor.shape, dim), ()), (path, dim))
+
+    groups_by_size: dict[int, list[Axis]] = {}
+    for group in groups.values():
+        groups_by_size.setdefault(size_of(case, group), []).append(group)
+
     axes = []
-    for size, by_shape in slots.items():
-        left, trial = list(by_shape.values()), 6 if size == 4 else 4
-        for part in _subsets(left) if len(left) <= _MOST_SLOTS else ():
-            axis = tuple(itertools.chain(*part))
-            is_free = all(slot in left for slot in part) and len(part) < len(left)
-            if is_free and (other := resized(case, axis, trial)) and accepts(other):
-                axes.append(axis)
-                left = [slot for slot in left if slot not in part]
-        axes.append(tuple(itertools.chain(*left)))
+    for size, same_sized in groups_by_size.items():
+        axes += _separate_axes(case, same_sized, 6 if size == 4 else 4, accepts)
     return axes
 
 
-def _subsets(items: list[Any]) -> Iterator[tuple[Any, ...]]:
-    for count in range(1, len(items)):
-        yield from itertools.combinations(items, count)
+def _separate_axes(
+    case: Case, groups: list[Axis], other_size: int, accepts: Callable[[Case], bool]
+) -> list[Axis]:
+    """Split off each subset of `groups` that can take `other_size` alone. The rest is one axis."""
+    axes = []
+    remaining = groups
+    if len(groups) <= _MOST_TO_SEPARATE:
+        for subset in _proper_subsets(groups):
+            if len(subset) >= len(remaining) or any(group not in remaining for group in subset):
+                continue
+            axis = tuple(itertools.chain(*subset))
+            resized_case = resized(case, axis, other_size)
+            if resized_case and accepts(resized_case):
+                axes.append(axis)
+                remaining = [group for group in remaining if group not in subset]
+    return [*axes, tuple(itertools.chain(*remaining))]
+
+
+def _proper_subsets(groups: list[Axis]) -> Iterator[tuple[Axis, ...]]:
+    for count in range(1, len(groups)):
+        yield from itertools.combinations(groups, count)
 
 
 def resized(case: Case, axis: Axis, size: int) -> Case | None:
-    """Indices into the axis, and integer arguments that give its size, follow it."""
-    old = size_of(case, axis)
+    """The case with another size along `axis`, or None if a rotary table cannot have that size.
+
+    Indices into the axis, and integer arguments that give its size, follow it.
+    """
+    old_size = size_of(case, axis)
     for path, dim in axis:
         if is_doubled(case.tensors[path], dim) and size % 2:
             return None
-        case = case.changed(path, partial(_with_size, dim=dim, size=size))
+        case = case.changed(path, partial(_resize_tensor, dim=dim, size=size))
 
-    def following(_: str, leaf: Any) -> Any:
-        if not isinstance(leaf, Tensor):
-            is_last = any(dim == case.tensors[path].ndim - 1 for path, dim in axis)
-            return size if leaf == old and is_last else leaf
-        is_index = leaf.dtype in (torch.int32, torch.int64) and leaf.numel() and leaf.max() <= old
-        return leaf.where(leaf < size, leaf % size) if is_index and size < old else leaf
+    def follow_size(_: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return size if value == old_size and is_innermost(case, axis) else value
+        is_integer = value.dtype in (torch.int32, torch.int64)
+        if is_integer and size < old_size and value.numel() and value.max() <= old_size:
+            return value.where(value < size, value % size)
+        return value
 
-    args, kwargs = map_tensors(following, (case.args, case.kwargs), "", lambda _, v: type(v) is int)
+    def is_integer_argument(_: str, value: Any) -> bool:
+        return type(value) is int
+
+    args, kwargs = map_tensors(follow_size, (case.args, case.kwargs), "", is_integer_argument)
     return replace(case, args=args, kwargs=kwargs)
 
 
-def _with_size(tensor: Tensor, dim: int, size: int) -> Tensor:
+def _resize_tensor(tensor: Tensor, dim: int, size: int) -> Tensor:
     """Further elements repeat the first, changed a little so that they make no ties."""
-    if is_doubled(tensor, dim) and torch.equal(*(halves := tensor.chunk(2, dim))):
-        return torch.cat([_with_size(halves[0], dim, size // 2)] * 2, dim)
-    old, places = tensor.shape[dim], torch.arange(size)
-    found = tensor.index_select(dim, places % old)
-    if size > old and tensor.is_floating_point() and len(tensor.unique()) > 2:
-        added = found.narrow(dim, old, size - old).movedim(dim, -1)
-        factors = 1 + 0.2 * noise(torch.Size([size - old]), size)
-        added.mul_(
-            factors[torch.arange(size - old) // 2 * 2] if is_doubled(tensor, dim) else factors
-        )
-    return found
+    has_doubles = is_doubled(tensor, dim)
+    if has_doubles and torch.equal(*tensor.chunk(2, dim)):
+        half = _resize_tensor(tensor.chunk(2, dim)[0], dim, size // 2)
+        return torch.cat([half, half], dim)
+
+    old_size = tensor.shape[dim]
+    result = tensor.index_select(dim, torch.arange(size) % old_size)
+    added = size - old_size
+    if added > 0 and tensor.is_floating_point() and len(tensor.unique()) > 2:
+        factors = 1 + 0.2 * noise(torch.Size([added]), seed=size)
+        if has_doubles:  # in pairs, so both of a pair get the same factor
+            factors = factors[torch.arange(added) // 2 * 2]
+        result.narrow(dim, old_size, added).movedim(dim, -1).mul_(factors)
+    return result
 
 
 def as_laid_out(values: Tensor, layout: str | TensorLayout | None) -> Tensor:
-    """The values that a tensor in this layout holds."""
+    """The values that a tensor in this layout holds. A stride of 0 makes some of them repeat."""
     if layout == EXPANDED and values.ndim:
         return values[:1].expand(values.shape)
     if layout == BROADCAST and values.numel():
@@ -148,29 +192,39 @@ def as_laid_out(values: Tensor, layout: str | TensorLayout | None) -> Tensor:
 
 
 def place(values: Tensor, layout: str | TensorLayout | None, device: torch.device) -> Tensor:
-    """A tensor with these values in this layout, and NaN in all the memory around them."""
-    shape, offset = values.shape, 0
-    strides = list(torch.empty(shape, device="meta").stride())
-    if isinstance(layout, TensorLayout) and layout.shape == shape and layout.stride:
-        strides = list(layout.stride)
-    elif layout == TRANSPOSED and values.ndim > 1:
-        strides[-2:] = 1, shape[-2]
-    elif layout == SLICED and values.ndim:
-        wider = torch.empty(*shape[:-1], shape[-1] + 3, device="meta")
-        strides, offset = list(wider.stride()), 1
-    elif layout == STRIDED:
-        strides = [2 * stride for stride in strides]
-    elif layout in (EXPANDED, BROADCAST):
-        strides = [0 if layout == BROADCAST or not dim else s for dim, s in enumerate(strides)]
-    reach = sum(size * stride for size, stride in zip(shape, strides, strict=True))
+    """Make a tensor with these values in this layout, and NaN in all the memory around them."""
+    strides = _strides(values.shape, layout)
+    offset = 1 if layout == SLICED and values.ndim else 0
+    reach = sum(size * stride for size, stride in zip(values.shape, strides, strict=True))
+    length = offset + max(reach, values.numel()) + _MARGIN
+
     filler = math.nan if values.is_floating_point() else 0
-    count = offset + max(reach, values.numel()) + _MARGIN
-    memory = torch.full((count,), filler, dtype=values.dtype, device=device)
-    tensor = memory.as_strided(shape, strides, offset).detach()
+    memory = torch.full((length,), filler, dtype=values.dtype, device=device)
+    tensor = memory.as_strided(values.shape, strides, offset).detach()
     refill(tensor, values)
     return tensor
 
 
+def _strides(shape: torch.Size, layout: str | TensorLayout | None) -> list[int]:
+    contiguous = list(torch.empty(shape, device="meta").stride())
+    if not shape:
+        return contiguous
+    if isinstance(layout, TensorLayout) and layout.shape == shape and layout.stride:
+        return list(layout.stride)
+    if layout == TRANSPOSED and len(shape) > 1:
+        return [*contiguous[:-2], 1, shape[-2]]
+    if layout == SLICED:  # from longer rows
+        return list(torch.empty(*shape[:-1], shape[-1] + 3, device="meta").stride())
+    if layout == STRIDED:
+        return [2 * stride for stride in contiguous]
+    if layout == EXPANDED:
+        return [0, *contiguous[1:]]
+    if layout == BROADCAST:
+        return [0] * len(shape)
+    return contiguous
+
+
 def refill(tensor: Tensor, values: Tensor) -> None:
-    once = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())
-    tensor.data[once] = values[once].to(tensor.device)
+    """Write `values` into the tensor's memory, unseen by autograd, and once at a stride of 0."""
+    distinct = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())
+    tensor.data[distinct] = values[distinct].to(tensor.device)

@@ -7,38 +7,55 @@ from torchrig.core.errors import counted, listed
 
 
 def where_wrong(actual: Tensor, truth: Tensor, explained: float) -> str:
-    """`explained` is the L2 norm of the error that rounding explains in the whole tensor."""
+    """Return a phrase such as "in the last 3 columns", or "" for a single number.
+
+    `explained` is the L2 norm of the error that rounding explains in the whole tensor.
+    """
     error = (actual.cpu().double() - truth.double()).abs().nan_to_num(torch.inf)
     if error.numel() < 2:
         return ""
-    usual = 10 * explained / error.numel() ** 0.5
-    wrong = error > min(usual, float(error.max()) / 2)
     if error.isinf().any():
-        wrong = error.isinf()
-    places = [_along(wrong, dim) for dim in range(wrong.ndim)]
-    if found := [place for place in places if place]:
-        return f"in {' and '.join(found)}"
-    count = int(wrong.sum())
-    if 10 * count < wrong.numel():
-        first = wrong.nonzero()[0].tolist()
-        return f"in {count:,} of {counted(wrong.numel(), 'element')}, the first at {first}"
+        is_wrong = error.isinf()
+    else:
+        far_beyond_rounding = 10 * explained / error.numel() ** 0.5
+        is_wrong = error > min(far_beyond_rounding, float(error.max()) / 2)
+
+    descriptions = [_describe_slices(is_wrong, dim) for dim in range(is_wrong.ndim)]
+    places = [place for place in descriptions if place]
+    if places:
+        return f"in {' and '.join(places)}"
+    count = int(is_wrong.sum())
+    if 10 * count < is_wrong.numel():
+        first = is_wrong.nonzero()[0].tolist()
+        return f"in {count:,} of {counted(is_wrong.numel(), 'element')}, the first at {first}"
     return "everywhere"
 
 
-def _along(wrong: Tensor, dim: int) -> str:
-    size = wrong.shape[dim]
-    hit = wrong.movedim(dim, 0).reshape(size, -1).any(1).nonzero().flatten().tolist()
-    if not hit or len(hit) == size:
+def _describe_slices(is_wrong: Tensor, dim: int) -> str:
+    """Name the slices along `dim` that hold wrong elements, or return "" if they lack a pattern."""
+    size = is_wrong.shape[dim]
+    slice_is_wrong = is_wrong.movedim(dim, 0).reshape(size, -1).any(1)
+    indices = slice_is_wrong.nonzero().flatten().tolist()
+    if not indices or len(indices) == size:
         return ""
-    noun = {1: "column", 2: "row"}.get(wrong.ndim - dim, "slice") if wrong.ndim > 1 else "element"
+
+    noun = "element"
+    if is_wrong.ndim > 1:
+        noun = {1: "column", 2: "row"}.get(is_wrong.ndim - dim, "slice")
     of_dim = f" of dimension {dim}" if noun == "slice" else ""
-    if hit == [*range(size - len(hit), size)]:
-        last = noun if len(hit) == 1 else counted(len(hit), noun)
-        return f"the last {last}{of_dim}"
-    if len(hit) == 1:
-        return f"one {noun}{of_dim} ({noun} {hit[0]})"
-    if hit == [*range(hit[0], hit[-1] + 1)]:
-        return f"{noun}s {hit[0]} to {hit[-1]}{of_dim}"
-    if 4 * len(hit) <= size and wrong.sum() >= len(hit) * wrong.numel() / size / 2:
-        return f"{noun}s {listed([*map(str, hit)])}{of_dim}"
+
+    first = indices[0]
+    last = indices[-1]
+    are_adjacent = len(indices) == last - first + 1
+    if are_adjacent and last == size - 1:
+        return f"the last {noun if first == last else counted(len(indices), noun)}{of_dim}"
+    if first == last:
+        return f"one {noun}{of_dim} ({noun} {first})"
+    if are_adjacent:
+        return f"{noun}s {first} to {last}{of_dim}"
+
+    are_few = 4 * len(indices) <= size
+    are_mostly_wrong = is_wrong.sum() >= len(indices) * is_wrong.numel() / size / 2
+    if are_few and are_mostly_wrong:
+        return f"{noun}s {listed([str(index) for index in indices])}{of_dim}"
     return ""

@@ -1,6 +1,7 @@
 """The changes to an example that tend to break kernels."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,11 +10,24 @@ import torch
 from torch import Tensor
 
 from torchrig.features.accuracy.functions import inputs
-from torchrig.features.accuracy.functions.inputs import Axis, Case, is_mask, resized, size_of
+from torchrig.features.accuracy.functions.inputs import (
+    Axis,
+    Case,
+    is_innermost,
+    is_mask,
+    resized,
+    size_of,
+)
 
-SIZES, LAYOUTS, VALUES, MASKS, REPEATS = "sizes", "layouts", "values", "masks", "repeats"
-KINDS = (REPEATS, SIZES, LAYOUTS, VALUES, MASKS)
-_ODD_SIZES, _WIDE = (1, 3, 17, 33, 129), 1025  # one more than the usual blocks
+SIZES = "sizes"
+LAYOUTS = "layouts"
+VALUES = "values"
+MASKS = "masks"
+REPEATS = "repeats"
+KINDS = (REPEATS, SIZES, LAYOUTS, VALUES, MASKS)  # in the order in which they are tried
+
+_ODD_SIZES = (1, 3, 17, 33, 129)  # one more than the usual blocks
+_WIDE_ROW = 1025  # for a last dimension, which a kernel often takes in one block
 _MOST_ELEMENTS = 2**18
 _MOST_TENSORS = 5
 _OFFSET = 1000.0
@@ -26,84 +40,100 @@ class Trial:
     text: str  # completes "It fails with ..."
     case: Case
     change: Callable[[Case], Case] = lambda case: case
-    is_extreme: bool = False
 
 
-def of_sizes(base: Case, axes: list[Axis]) -> Iterator[Trial]:
+def vary_sizes(base: Case, axes: list[Axis]) -> Iterator[Trial]:
+    most_elements = max(_MOST_ELEMENTS, 2 * base.elements)
     for axis in axes:
-        (path, dim), old = axis[0], size_of(base, axis)
-        is_last = any(d == base.tensors[p].ndim - 1 for p, d in axis)
-        sizes = {*_ODD_SIZES, old - 1, old + 1, old + 2, *[_WIDE] * is_last} - {0, old}
-        for size in sorted(sizes):
-            growth = (size / old) ** max([p for p, _ in axis].count(p) for p, _ in axis)
-            is_small = growth * base.elements <= max(_MOST_ELEMENTS, 2 * base.elements)
-            if is_small and (case := resized(base, axis, size)):
+        old_size = size_of(base, axis)
+        sizes = {*_ODD_SIZES, old_size - 1, old_size + 1, old_size + 2}
+        if is_innermost(base, axis):
+            sizes.add(_WIDE_ROW)
+        # A tensor can have the axis twice, as an attention mask does, and grows with its square.
+        power = max(Counter(path for path, _ in axis).values())
+
+        path, dim = axis[0]
+        for size in sorted(sizes - {0, old_size}):
+            if (size / old_size) ** power * base.elements > most_elements:
+                continue
+            case = resized(base, axis, size)
+            if case:
                 yield Trial(f"size {size} in dimension {dim} of {path}", case)
 
 
-def of_layouts(base: Case, has_backward: bool) -> Iterator[Trial]:
-    def laid_out(path: str, layout: str, case: Case) -> Case:
+def vary_layouts(base: Case, *, has_backward: bool) -> Iterator[Trial]:
+    def lay_out(path: str, layout: str, case: Case) -> Case:
         return replace(case, layouts={**case.layouts, path: layout})
 
     layouts = (inputs.TRANSPOSED, inputs.SLICED, inputs.STRIDED, inputs.EXPANDED)
     for path, tensor in list(base.tensors.items())[:_MOST_TENSORS]:
-        for layout in layouts[tensor.ndim < 2 :] if tensor.ndim else ():
-            yield Trial(f"{path} {layout}", base, partial(laid_out, path, layout))
-    for layout in (*layouts, inputs.BROADCAST) if has_backward else ():
-        text = f"{inputs.GRADIENTS} {'as ' * (layout == inputs.BROADCAST)}{layout}"
-        yield Trial(text, base, partial(laid_out, inputs.GRADIENTS, layout))
+        for layout in layouts:
+            least_dimensions = 2 if layout == inputs.TRANSPOSED else 1
+            if tensor.ndim >= least_dimensions:
+                yield Trial(f"{path} {layout}", base, partial(lay_out, path, layout))
+
+    if has_backward:
+        for layout in (*layouts, inputs.BROADCAST):
+            words = f"as {layout}" if layout == inputs.BROADCAST else layout
+            change = partial(lay_out, inputs.GRADIENTS, layout)
+            yield Trial(f"{inputs.GRADIENTS} {words}", base, change)
 
 
-def of_values(base: Case, dtype: torch.dtype) -> Iterator[Trial]:
+def vary_values(base: Case, dtype: torch.dtype) -> Iterator[Trial]:
     """The squares of the large values still fit float32, which is what kernels accumulate in."""
-    large, tiny = (300.0, 1e-3) if dtype == torch.float16 else (1e4, 1e-6)
-    for index, path in enumerate(_data_in(base)):
+    large = 300.0 if dtype == torch.float16 else 1e4
+    tiny = 1e-3 if dtype == torch.float16 else 1e-6
+    paths = _data_paths(base)
+    for path in paths:
         changes: dict[str, Callable[[Tensor], Tensor]] = {
             f"large values in {path} (times {large:,.0f})": lambda t: t * large,
             f"tiny values in {path} (times {tiny:g})": lambda t: t * tiny,
         }
-        if index == 0:
+        if path == paths[0]:
             changes[f"a large mean in {path} (plus {_OFFSET:,.0f})"] = lambda t: t + _OFFSET
             changes[f"a large negative mean in {path}"] = lambda t: t - _OFFSET
         for text, change in changes.items():
-            yield Trial(text, base, partial(Case.changed, path=path, change=change), True)
-    for path in _data_in(base)[:1]:
-        zeroed = partial(_with_first_row, path, 0)
-        yield Trial(f"a row of zeros in {path}", replace(base, is_exact=False), zeroed, True)
+            yield Trial(text, base, partial(Case.changed, path=path, change=change))
+
+    if paths:
+        zero_a_row = partial(_fill_first_row, paths[0], 0)
+        yield Trial(f"a row of zeros in {paths[0]}", replace(base, is_exact=False), zero_a_row)
 
 
-def of_masks(base: Case, is_softmax: Callable[[str], bool]) -> Iterator[Trial]:
+def mask_rows(base: Case, is_softmax: Callable[[str], bool]) -> Iterator[Trial]:
     """`is_softmax` says whether the reference ignores a shift of an input, as of logits."""
+    first_data_path = next(iter(_data_paths(base)), None)
     for path, tensor in base.tensors.items():
         fills: list[float] = []
         if tensor.dtype == torch.bool:
             fills = [False, True]  # either may mean masked
         elif is_mask(tensor):
             fills = [float(tensor.min())]
-        elif path in _data_in(base)[:1] and is_softmax(path):
+        elif path == first_data_path and is_softmax(path):
             fills = [-math.inf]
         for fill in fills:
             text = f"a fully masked row in {path} (all {fill})"
-            yield Trial(text, base, partial(_with_first_row, path, fill), True)
+            yield Trial(text, base, partial(_fill_first_row, path, fill))
 
 
-def of_repeats(base: Case) -> Iterator[Trial]:
-    def after_another_call(path: str, case: Case) -> Case:
-        other = case.changed(path, lambda t: 0.75 * (t.roll(1, 0) if t.ndim else t))
-        return replace(other, before=case)
+def repeat_call(base: Case) -> Iterator[Trial]:
+    """Call twice, with other values in the same memory, which shows a stale cache."""
 
-    for path in _data_in(base):
-        yield Trial(
-            f"new values in {path} in a second call", base, partial(after_another_call, path)
-        )
+    def as_second_call(path: str, case: Case) -> Case:
+        second = case.changed(path, lambda t: 0.75 * (t.roll(1, 0) if t.ndim else t))
+        return replace(second, before=case)
 
-
-def _data_in(case: Case) -> list[str]:
-    tensors = case.tensors.items()
-    return [p for p, t in tensors if t.is_floating_point() and not is_mask(t)][:_MOST_TENSORS]
+    for path in _data_paths(base):
+        yield Trial(f"new values in {path} in a second call", base, partial(as_second_call, path))
 
 
-def _with_first_row(path: str, fill: float, case: Case) -> Case:
+def _data_paths(case: Case) -> list[str]:
+    """The first few floating inputs that are not masks."""
+    paths = [path for path, t in case.tensors.items() if t.is_floating_point() and not is_mask(t)]
+    return paths[:_MOST_TENSORS]
+
+
+def _fill_first_row(path: str, fill: float, case: Case) -> Case:
     def filled(tensor: Tensor) -> Tensor:
         tensor = tensor.clone()
         tensor[(0,) * (tensor.ndim - 1)] = fill

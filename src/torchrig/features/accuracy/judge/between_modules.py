@@ -13,76 +13,94 @@ from torchrig.features.accuracy.replay.pairing import descendants
 from torchrig.models.tensor_values import elements
 
 
-def output_differs(judged: PrecisionPass, output: dict[str, Tensor]) -> bool:
+def output_differs(pass_: PrecisionPass, output: dict[str, Tensor]) -> bool:
     """Whether `output` differs from the output of the candidate's recorded run."""
-
-    def finite(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {path: elements(t).double().nan_to_num(0, 0, 0) for path, t in tensors.items()}
-
-    recorded = finite(judged.run.output)
-    if not recorded:
+    if not pass_.run.output:
         return False
-    return tensor_error.worst_error(finite(output), recorded) > tensor_error.tolerance(judged.dtype)
+    error = tensor_error.worst_error(_finite_values(output), _finite_values(pass_.run.output))
+    return error > tensor_error.tolerance(pass_.dtype)
 
 
-def find_harmful_overwrites(judged: PrecisionPass) -> None:
-    """Blame a module that overwrites its input in place, if the model reads that input again."""
-    suspects: dict[str, tuple[Key, str]] = {}
-    for key, call in judged.calls.items():
-        theirs = judged.run.calls.get(key)
-        extra = (
-            [path for path in theirs.overwrites if path not in call.overwrites] if theirs else []
-        )
-        if extra and key[0] not in judged.pairing.unmatched:
-            suspects.setdefault(key[0], (key, extra[0]))
-    for name, (key, path) in judged.peers.union(suspects).items():
-        if judged.culprits(descendants(judged.calls, key)):
+def _finite_values(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {
+        path: elements(tensor).double().nan_to_num(nan=0, posinf=0, neginf=0)
+        for path, tensor in tensors.items()
+    }
+
+
+def find_harmful_overwrites(pass_: PrecisionPass) -> None:
+    """Blame a module that overwrites its input in place, if the model reads that input again.
+
+    The model reads it again if its output changes when the module is given a copy instead.
+    """
+    suspects: dict[str, tuple[Key, str]] = {}  # by module: its first such call, and the input
+    for key, reference_call in pass_.calls.items():
+        name, _ = key
+        if key not in pass_.run.calls or name in pass_.pairing.unmatched:
             continue
-        if any(judged.peers.gather(output_differs(judged, judged.run.unrecorded(shielded=name)))):
+        for path in pass_.run.calls[key].overwrites:
+            if path not in reference_call.overwrites:
+                suspects.setdefault(name, (key, path))
+
+    for name, (key, path) in pass_.peers.union(suspects).items():
+        if pass_.culprits(descendants(pass_.calls, key)):
+            continue
+        output_with_copy = pass_.run.unrecorded(shielded=name)
+        if pass_.on_any_rank(output_differs(pass_, output_with_copy)):
             reason = "is overwritten in place, and the model reads it again later"
-            judged.mark_faulty(key, direction="forward", tensor=path, reason=reason)
+            pass_.mark_faulty(key, direction="forward", tensor=path, reason=reason)
 
 
-def find_lost_gradients(judged: PrecisionPass) -> None:
+def find_lost_gradients(pass_: PrecisionPass) -> None:
     """Blame a module whose reentrant checkpoint leaves its weights without gradients.
 
     That happens when none of its inputs needs a gradient. In a recorded run all inputs do, so this
     takes another run.
     """
-    calls = judged.run.calls
-    untracked = [
-        (key, child)
-        for key, call in calls.items()
-        for child in call.children
-        if key in judged.calls and child in judged.calls
-        if call.tracks_gradients and judged.calls[child].tracks_gradients
-        if not calls[child].tracks_gradients
-    ]
-    if not any(judged.peers.gather(bool(untracked))):
+    untracked = _untracked_children(pass_)
+    if not pass_.on_any_rank(bool(untracked)):
         return
-    lost = judged.gradients().keys() - judged.run.trained_parameters(judged.reference.loss)
-    for parent, (child, _) in untracked:
-        if names := sorted(lost & judged.side.model.state_within(child)):
-            reason = f"is missing, since {child} runs with no autograd graph"
-            judged.mark_faulty(
-                parent, direction="backward", tensor=GRADIENT + names[0], reason=reason
+    lost = pass_.gradients().keys() - pass_.run.trained_parameters(pass_.reference.loss)
+    for parent, child in untracked:
+        lost_in_child = lost & pass_.side.model.state_within(child)
+        if lost_in_child:
+            pass_.mark_faulty(
+                parent,
+                direction="backward",
+                tensor=GRADIENT + min(lost_in_child),
+                reason=f"is missing, since {child} runs with no autograd graph",
             )
 
 
-def find_unexplained_nan(judged: PrecisionPass) -> None:
+def _untracked_children(pass_: PrecisionPass) -> list[tuple[Key, str]]:
+    """Each call that turns autograd off for a child only in the candidate, and the child's name."""
+    reference_calls = pass_.calls
+    candidate_calls = pass_.run.calls
+    untracked = []
+    for parent, call in candidate_calls.items():
+        if parent not in reference_calls or not call.tracks_gradients:
+            continue
+        for child in call.children:
+            should_track = child in reference_calls and reference_calls[child].tracks_gradients
+            if should_track and not candidate_calls[child].tracks_gradients:
+                untracked.append((parent, child[0]))
+    return untracked
+
+
+def find_unexplained_nan(pass_: PrecisionPass) -> None:
     """Blame the call where overflow or NaN first appears, if no call has been blamed yet.
 
     Errors that are each small can add up to an overflow, and the loss scale can cause one.
     """
-    row = next((row for row in judged.comparer.rows if math.isnan(row.maximum)), None)
-    if row is None or judged.culprits(judged.verdicts):
+    row = next((row for row in pass_.comparer.rows if math.isnan(row.maximum)), None)
+    if row is None or pass_.has_culprit:
         return
-    key = (row.name, row.call) if "output" in row.kind else judged.owner(row.tensor)
-    if any(elements(kept.values()).isnan().any() for kept in judged.calls[key].inputs.values()):
+    key = (row.name, row.call) if "output" in row.kind else pass_.owner_of(row.tensor)
+    inputs = pass_.calls[key].inputs.values()
+    if any(elements(stored.values()).isnan().any() for stored in inputs):
         return  # it was handed NaN, in the reference too
+
     if "gradient" in row.kind:
-        judged.mark_faulty(
-            key, verdict=OVERFLOW, direction="backward", tensor=GRADIENT + row.tensor
-        )
+        pass_.mark_faulty(key, verdict=OVERFLOW, direction="backward", tensor=GRADIENT + row.tensor)
     else:
-        judged.mark_faulty(key, verdict=OVERFLOW, direction="forward", tensor=row.tensor)
+        pass_.mark_faulty(key, verdict=OVERFLOW, direction="forward", tensor=row.tensor)

@@ -1,37 +1,48 @@
-"""Judges one call by comparing its error against float64 with what rounding explains."""
+"""The rule that every check of the compare applies: is an error more than rounding explains?
+
+A result's error is its L2 distance from the same result in float64. At first, rounding explains one
+rounding of the result itself (`measure_gap`), and most results are within that. For the others,
+`calibrate` adds how far the float64 result moves when it is computed again with noise the size of
+a rounding (see jitter.py). So the tolerance follows the conditioning of this code on these inputs,
+and nobody has to choose it. An error above ALARM times what rounding explains is a fault.
+"""
 
 import math
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Protocol
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from torchrig.features.accuracy.diagnosis import FAULTY, ILL_CONDITIONED, OVERFLOW, SOUND, Verdict
-from torchrig.features.accuracy.peers import CannotCheck
+from torchrig.features.accuracy.diagnosis import FAULTY, OVERFLOW, Verdict
+from torchrig.features.accuracy.peers import PeerRanks
 from torchrig.features.accuracy.record.end_to_end import without_masks
-from torchrig.features.accuracy.replay import rounding
-from torchrig.features.accuracy.replay.case import GRADIENT, ReplayCase, Results
+from torchrig.features.accuracy.replay.case import ResultKey
 from torchrig.models.tensor_values import shape_of, side_by_side
-from torchrig.torch_internals.lookup import MissingInTorch
 
-Distances = dict[tuple[str, str], float]
+Distances = dict[ResultKey, float]  # an L2 distance for each result
 
 ALARM = 3.0  # an error is a fault above this multiple of what rounding explains
-WIDE_UNITS = 16  # float32 and float64 kernels round at every step of a sum; half kernels once
-TRIALS = 4
-# A flipped ReLU or route is a rare event that moves a result far. Jitter must be given the chances
-# to flip the same one. The trials stop as soon as the error is explained.
-TRIALS_FOR_FLIPS = 12
-# A relative error above these is reported even if rounding explains it: (float32, half precision).
-_ILL_CONDITIONED = {"forward": (1e-3, 0.05), "backward": (0.05, 0.25)}
-_BETTER_BY = 10  # the candidate is at fault if the reference's code is this much more accurate
+MISSING = "is missing"  # the `trouble` of a result that the candidate does not give
+ONE_PROCESS = PeerRanks()
+_WIDE_UNITS = 16  # float32 and float64 kernels round at every step of a sum; half kernels once
+_HOLDS_MASKS = 1e30  # a norm this large comes from mask values, such as the dtype's minimum
+
+
+def is_half(dtype: torch.dtype) -> bool:
+    """Whether a floating dtype has 16 bits or fewer."""
+    return dtype.itemsize <= 2
 
 
 def unit_roundoff(dtype: torch.dtype) -> float:
     """The relative error that one operator in `dtype` is allowed."""
-    return torch.finfo(dtype).eps / 2 * (WIDE_UNITS if dtype.itemsize > 2 else 1)
+    return torch.finfo(dtype).eps / 2 * (1 if is_half(dtype) else _WIDE_UNITS)
+
+
+def underflow(dtype: torch.dtype) -> float:
+    """The absolute error that a value near zero is allowed. Only float16's subnormals count."""
+    limits = torch.finfo(dtype)
+    return limits.tiny * limits.eps / 2 if dtype == torch.float16 else limits.tiny
 
 
 def coarsest(*dtypes: torch.dtype) -> torch.dtype:
@@ -53,13 +64,26 @@ class Gap:
     explained: float
     trouble: str = ""
 
+    @staticmethod
+    def incomparable(key: ResultKey, trouble: str) -> "Gap":
+        """A fault with no distance to measure. It counts as an error of 100%."""
+        return Gap(*key, size=1.0, distance=1.0, explained=0.0, trouble=trouble)
+
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> ResultKey:
         return self.direction, self.tensor
 
     @property
     def is_fault(self) -> bool:
-        return not self.distance <= ALARM * self.explained
+        return not self.distance <= ALARM * self.explained  # NaN is a fault too
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.distance)
+
+    @property
+    def relative_error(self) -> float:
+        return self.distance / (self.size or self.distance or 1.0)
 
     @property
     def score(self) -> float:
@@ -68,178 +92,91 @@ class Gap:
             return self.distance / self.explained
         return math.inf if self.distance else 0.0
 
+    @property
+    def severity(self) -> tuple[bool, float]:
+        """A sort key in which a wrong output is worst, since it spoils the gradients too."""
+        return self.direction == "forward", self.score
+
     def as_verdict(self, blank: Verdict, verdict: str) -> Verdict:
-        size = self.size or self.distance or 1.0
+        """Fill in `blank`, which names a call, with `verdict` and this gap's relative sizes."""
         return replace(
             blank,
             verdict=verdict,
             direction=self.direction,
             tensor=self.tensor,
-            error=self.distance / size,
-            explained=self.explained / size,
+            error=self.relative_error,
+            explained=self.explained / (self.size or self.distance or 1.0),
             reason=self.trouble,
         )
 
+    def as_fault(self, blank: Verdict) -> Verdict:
+        return self.as_verdict(blank, FAULTY if self.is_finite else OVERFLOW)
 
-def measure_gap(
-    key: tuple[str, str], actual: Tensor | None, truth: Tensor, dtype: torch.dtype
-) -> Gap:
+
+def measure_gap(key: ResultKey, actual: Tensor | None, truth: Tensor, dtype: torch.dtype) -> Gap:
+    """Measure how far `actual` is from `truth`, and allow it one rounding to `dtype`."""
     if actual is None:
-        return Gap(*key, 1.0, 1.0, 0.0, "is missing")
+        return Gap.incomparable(key, MISSING)
     if shape_of(actual) != shape_of(truth):
         trouble = f"has the shape {list(shape_of(actual))}, not {list(shape_of(truth))}"
-        return Gap(*key, 1.0, 1.0, 0.0, trouble)
+        return Gap.incomparable(key, trouble)
+
     actual, truth = side_by_side(actual.cpu(), truth)
-    own, exact = actual.dtype, not truth.is_floating_point()
-    actual, truth = actual.to(torch.float64, copy=True), truth.double()
-    if not (size := float(truth.norm())) < 1e30:
-        actual, truth = without_masks(actual, truth, own)
+    actual_dtype = actual.dtype
+    is_rounded = truth.is_floating_point()  # integers and booleans must be exact
+    actual = actual.to(torch.float64, copy=True)
+    truth = truth.double()
+
+    size = float(truth.norm())
+    if not size < _HOLDS_MASKS:
+        actual, truth = without_masks(actual, truth, actual_dtype)
         size = float(truth.norm())
-    distance = float(actual.sub_(truth).norm())
-    floor = (
-        0 if exact else unit_roundoff(dtype) * size + underflow(dtype) * math.sqrt(truth.numel())
-    )
-    return Gap(*key, size, distance if math.isfinite(size) else math.nan, floor)
+    distance = float(actual.sub_(truth).norm()) if math.isfinite(size) else math.nan
+
+    explained = 0.0
+    if is_rounded:
+        explained = unit_roundoff(dtype) * size + underflow(dtype) * math.sqrt(truth.numel())
+    return Gap(*key, size=size, distance=distance, explained=explained)
 
 
-class ExpectedResults(Protocol):
-    """What a call should give, and how far rounding can move that."""
-
-    results: Results
-    widest: torch.dtype
-
-    def responses(
-        self, dtype: torch.dtype, keys: Collection[tuple[str, str]]
-    ) -> Iterator[Distances]:
-        """Yield, for each trial, how far jitter the size of a rounding moves these results."""
-
-    def reference_gap(self, key: tuple[str, str], dtype: torch.dtype) -> float | None:
-        """The error of the reference's own code in `dtype`, or None if it cannot be run."""
+def has_fault(gaps: Iterable[Gap]) -> bool:
+    return any(gap.is_fault for gap in gaps)
 
 
-class ComputedResults:
-    """ExpectedResults that come from running the reference's code in float64."""
-
-    def __init__(self, case: ReplayCase) -> None:
-        try:
-            results = case.in_float64()
-        except (CannotCheck, MissingInTorch):
-            raise
-        except Exception:  # an operator has no float64 kernel, or the module refuses the dtype
-            case = replace(case, widest=torch.float32)
-            results = case.in_float64()
-        self.case, self.widest, self.results = case, case.widest, results
-
-    def responses(
-        self, dtype: torch.dtype, keys: Collection[tuple[str, str]]
-    ) -> Iterator[Distances]:
-        for moved in jittered(self.case, dtype):
-            yield distances(moved, {key: self.results[key] for key in keys})
-
-    def reference_gap(self, key: tuple[str, str], dtype: torch.dtype) -> float | None:
-        try:
-            return error_of_reference(key, self.case.on_reference(), self.results, dtype)
-        except (RuntimeError, CannotCheck):
-            return None
+def worst_gap(gaps: Iterable[Gap]) -> Gap:
+    return max(gaps, key=lambda gap: gap.severity)
 
 
-def error_of_reference(
-    key: tuple[str, str], on_reference: Results, truth: Results, dtype: torch.dtype
-) -> float | None:
-    """The error of the reference's own code in `dtype`, which is at least one rounding."""
-    gap = measure_gap(key, on_reference.get(key), truth[key], dtype)
-    return max(gap.distance, gap.explained) if math.isfinite(gap.distance) else None
+def calibrate(
+    gaps: list[Gap],
+    spreads: Iterable[Distances],
+    *,
+    truth_rounds_too: bool = False,
+    peers: PeerRanks = ONE_PROCESS,
+) -> int:
+    """Raise each gap's `explained` by the largest spread of its result, until no gap is a fault.
 
+    `spreads` yields, for each trial, how far jitter moved each result. A trial costs a run of the
+    reference, so no more are taken than are needed. Returns the number that were taken.
 
-def jitter(case: ReplayCase, dtype: torch.dtype, trial: int) -> rounding.Float64Mode:
-    return rounding.Float64Mode(unit_roundoff(dtype), underflow(dtype), trial, case.widest)
+    `truth_rounds_too` says that the truth was computed in the candidate's own dtype, for want of
+    float64. Both sides then have a rounding error, so twice as much is explained.
 
-
-def jittered(case: ReplayCase, dtype: torch.dtype) -> Iterator[Results]:
-    """Yield the call's float64 results under simulated rounding to `dtype`, once for each trial."""
-    for trial in range(TRIALS_FOR_FLIPS if case.may_flip else TRIALS):
-        try:
-            yield case.in_float64(jitter(case, dtype, trial))
-        except (RuntimeError, IndexError, CannotCheck):
-            continue  # jitter pushed a computed index out of range, or changed a branch
-
-
-def distances(moved: Results, truth: Results) -> Distances:
-    gaps = [
-        measure_gap(key, moved.get(key), tensor, torch.float64) for key, tensor in truth.items()
-    ]
-    return {
-        gap.key: gap.distance for gap in gaps if math.isfinite(gap.distance) and not gap.trouble
-    }
-
-
-@dataclass(frozen=True)
-class VerdictWithFaults:
-    verdict: Verdict
-    faults: list[Gap]  # every tensor at fault, the one that the verdict names first
-    explained: Distances = field(default_factory=dict)  # for each tensor, if none is at fault
-
-
-def judge_results(
-    actual: Results,
-    truth: ExpectedResults,
-    dtype: torch.dtype,
-    blank: Verdict,
-    weights: Collection[str],
-) -> VerdictWithFaults:
-    """Give the candidate's results their verdict. `dtype` is the coarsest that it may round to.
-
-    `blank` is a verdict that names the call and holds nothing else yet.
+    A trial may call collectives, so every rank of `peers` takes it while any rank has a fault.
     """
-    dtype = coarsest(dtype, truth.widest)
-    gaps = [
-        measure_gap(key, actual.get(key), tensor, dtype)
-        for key, tensor in truth.results.items()
-        if key in actual or key[0] == "forward"
-    ]
-    if not gaps:
-        raise CannotCheck("it returns no tensor")
-    outputs = [gap for gap in gaps if gap.direction == "forward" and gap.size]
-    blank = replace(blank, local_error=max((g.distance / g.size for g in outputs), default=0.0))
-    if lost := [gap for gap in gaps if not math.isfinite(gap.distance)]:
-        return VerdictWithFaults(lost[0].as_verdict(blank, OVERFLOW), lost)
-    # Most calls are within one rounding of their result, and need no calibration.
-    doubtful = [gap for gap in gaps if gap.is_fault]
-    _calibrate(truth, dtype, doubtful)
-    if faults := [gap for gap in doubtful if gap.is_fault]:
-        faults.sort(key=lambda gap: (gap.direction == "forward", gap.score), reverse=True)
-        return VerdictWithFaults(faults[0].as_verdict(blank, FAULTY), faults)
-    explained = {gap.key: gap.explained for gap in gaps}
-    for gap in doubtful:
-        limits = _ILL_CONDITIONED.get(gap.direction, (math.inf, math.inf))
-        # A weight's gradient can be truly zero, as that of a bias before a norm is.
-        is_weight = gap.tensor.rpartition(GRADIENT)[2] in weights
-        if gap.distance > limits[dtype.itemsize <= 2] * gap.size and not is_weight:
-            # Calibration assumes that every step is rounded. The reference may take more care.
-            better = truth.reference_gap(gap.key, dtype) if gap.direction == "forward" else None
-            if better and gap.distance > _BETTER_BY * better:
-                gap.explained = better
-                return VerdictWithFaults(gap.as_verdict(blank, FAULTY), [gap])
-            return VerdictWithFaults(gap.as_verdict(blank, ILL_CONDITIONED), [], explained)
-    worst = max(gaps, key=lambda gap: gap.score)
-    return VerdictWithFaults(worst.as_verdict(blank, SOUND), [], explained)
+    floors = [gap.explained for gap in gaps]
+    rounding_sides = 2 if truth_rounds_too else 1
+    remaining_spreads = iter(spreads)
+    trials = 0
 
-
-def _calibrate(truth: ExpectedResults, dtype: torch.dtype, gaps: list[Gap]) -> None:
-    """Raise each gap's `explained` by the effect of jitter, stopping once no gap is a fault."""
-    gaps = [gap for gap in gaps if not gap.trouble]
-    if not gaps:
-        return
-    floors = {gap.key: gap.explained for gap in gaps}
-    sides = 2 if truth.widest == dtype == torch.float32 else 1  # then both sides round
-    for response in truth.responses(dtype, floors):
-        for gap in gaps:
-            explained = sides * (floors[gap.key] + response.get(gap.key, 0.0))
+    while any(peers.gather(has_fault(gaps))):
+        spread = next(remaining_spreads, None)
+        if spread is None:
+            break
+        trials += 1
+        if not has_fault(gaps):
+            continue  # this rank took the trial only for the sake of another
+        for gap, floor in zip(gaps, floors, strict=True):
+            explained = rounding_sides * (floor + spread.get(gap.key, 0.0))
             gap.explained = max(gap.explained, explained)
-        if not any(gap.is_fault for gap in gaps):
-            return
-
-
-def underflow(dtype: torch.dtype) -> float:
-    info = torch.finfo(dtype)
-    return info.tiny * info.eps / 2 if dtype == torch.float16 else info.tiny
+    return trials

@@ -4,18 +4,23 @@ A call's verdict starts from the rounded tensors, so it says only that the code 
 rounding a rotary embedding's frequencies, for one, moves its output by many roundings.
 """
 
+import operator
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
+import torch
 from torch import Tensor
 
 from torchrig.features.accuracy.diagnosis import FAULTY, ILL_CONDITIONED
 from torchrig.features.accuracy.judge.calibration import Gap, measure_gap
-from torchrig.features.accuracy.judge.passes import JudgedCase, PrecisionPass
+from torchrig.features.accuracy.judge.passes import PrecisionPass
 from torchrig.features.accuracy.peers import CannotCheck
 from torchrig.features.accuracy.record.run import Key
-from torchrig.features.accuracy.replay.case import ReplayCase, Results
+from torchrig.features.accuracy.replay.case import ROOT, ReplayCase, ResultKey, Results
 from torchrig.features.accuracy.replay.pairing import descendants
+from torchrig.features.accuracy.replay.runner import replay_in_float64
 from torchrig.models.tensor_values import dtype_name, side_by_side
 
 # Relative errors of a call's output. Ordinary weights in bfloat16 cost about 0.2%.
@@ -27,101 +32,127 @@ _MOST_TRIED = 16
 
 
 @dataclass(frozen=True)
-class _CastCost:
-    gap: Gap  # of the output that it moves most
+class _Cast:
+    """A tensor that a call reads, and that the candidate has in a narrower dtype."""
+
     name: str
+    kind: str  # weight, buffer or input
+    dtype: torch.dtype
+    # A trained weight or an activation has to be in the model's dtype. Any other need not be.
+    is_avoidable: bool
+
+    @property
+    def symptom(self) -> str:
+        tensor = f"its {self.name}" if self.kind == "input" else f"the {self.kind} {self.name}"
+        return (
+            f"the cast of {tensor} to {dtype_name(self.dtype)} alone causes that, so keep it in"
+            " float32"
+        )
+
+
+@dataclass(frozen=True)
+class _CastCost:
+    cast: _Cast
+    gap: Gap  # of an output that it moves
     verdict: str
-    symptom: str
 
 
-def judge_casts(judged: PrecisionPass) -> None:
+def judge_casts(pass_: PrecisionPass) -> None:
     """Name each tensor whose cast alone moves a call's output far from the uncast reference's."""
-    suspects = {
-        key: True
-        for key, own in judged.replays.items()
-        if own.cast_error > (NOTICEABLE if _has_buffers(judged, key) else LARGE)
-    }
-    for key in judged.peers.union(suspects):
-        if judged.verdicts[key].is_culprit:
+    suspects = [
+        key
+        for key, replayed in pass_.replays.items()
+        if replayed.cast_error > (NOTICEABLE if _has_buffers(pass_, key) else LARGE)
+    ]
+    for key in pass_.peers.union(dict.fromkeys(suspects)):
+        if pass_.verdicts[key].is_culprit:
             continue
         with suppress(CannotCheck):
-            costs = judged.peers.gather(_worst_cost(judged, judged.replays[key]))
-            if cost := max(filter(None, costs), key=lambda each: each.gap.score, default=None):
-                _mark(judged, key, cost)
+            own_worst = _worst(_measure_costs(pass_, pass_.replays[key].case))
+            worst = _worst(pass_.peers.gather(own_worst))
+            if worst:
+                _mark(pass_, key, worst)
 
 
-def _has_buffers(judged: PrecisionPass, key: Key) -> bool:
-    return any(True for _ in judged.reference.run.side.model.modules[key[0]].buffers())
+def _has_buffers(pass_: PrecisionPass, key: Key) -> bool:
+    return bool(list(pass_.reference.model.modules[key[0]].buffers()))
 
 
-def _worst_cost(judged: PrecisionPass, replayed: JudgedCase) -> _CastCost | None:
+def _worst(costs: Iterable[_CastCost | None]) -> _CastCost | None:
+    return max((cost for cost in costs if cost), key=lambda cost: cost.gap.score, default=None)
+
+
+def _measure_costs(pass_: PrecisionPass, case: ReplayCase) -> list[_CastCost | None]:
     """Replay the call in float64 with nothing rounded, and then with one tensor at a time."""
-    case, used = replayed.case, []
 
-    def rounding_only(name: str | None) -> Results:
-        def rounds(other: str) -> bool:
-            used.append(other)
-            return other == name
+    def replay(rounds: Callable[[str], bool]) -> Results:
+        return pass_.peers.attempt(partial(replay_in_float64, replace(case, rounds=rounds)))
 
-        return judged.peers.attempt(replace(case, rounds=rounds).in_float64)
+    names_read = []
 
-    uncast, costs = rounding_only(None), []
-    kinds = {name: kind for name in used if (kind := _kind(judged, case, name))}
-    names = sorted(judged.peers.union(kinds).items(), key=lambda item: item[1] == "weight")
-    for name, kind in names[:_MOST_TRIED]:
-        moved = rounding_only(name)
+    def round_nothing(name: str) -> bool:
+        names_read.append(name)
+        return False
+
+    uncast = replay(rounds=round_nothing)
+    casts_here = {}
+    for name in names_read:
+        cast = _find_cast(pass_, case, name)
+        if cast:
+            casts_here[name] = cast
+    casts = sorted(pass_.peers.union(casts_here).values(), key=lambda cast: cast.kind == "weight")
+
+    costs = []
+    for cast in casts[:_MOST_TRIED]:  # weights come last, since their casts seldom cost much
+        moved = replay(rounds=partial(operator.eq, cast.name))
         for key, truth in uncast.items():
             if key[0] == "forward" and key in moved and truth.is_floating_point():
-                costs.append(_cost(case, name, kind, key, moved[key], truth))
-    return max(filter(None, costs), key=lambda cost: cost.gap.score, default=None)
+                costs.append(_measure_cost(cast, key, moved[key], truth))
+    return costs
 
 
-def _kind(judged: PrecisionPass, case: ReplayCase, name: str) -> str | None:
-    """What kind of tensor `name` is, or None if its rounding is not put down to a cast."""
-    model, call = case.reference, case.pair.reference
+def _find_cast(pass_: PrecisionPass, case: ReplayCase, name: str) -> _Cast | None:
+    """Return None if the tensor `name` is not rounded, or if no cast is the reason for that."""
+    model = case.reference
     if name in model.state:
-        if case.dtype_of(name, model.state[name]).itemsize >= model.state[name].itemsize:
+        tensor = model.state[name]
+        dtype = case.narrowest_dtype(name, tensor)
+        if dtype.itemsize >= tensor.itemsize:
             return None
-        return "weight" if name in model.weight_names() else "buffer"
+        kind = "weight" if name in model.weight_names() else "buffer"
+        return _Cast(name, kind, dtype, is_avoidable=not tensor.requires_grad)
+
     # Another module's output is rounded because that module computes in half precision.
+    call = case.pair.reference
     if name not in call.inputs or name in call.sources or name not in case.pair.candidate.inputs:
         return None
-    if case.pair.candidate.inputs[name].dtype.itemsize >= call.inputs[name].layout.dtype.itemsize:
+    dtype = case.pair.candidate.inputs[name].dtype
+    if dtype.itemsize >= call.inputs[name].layout.dtype.itemsize:
         return None
-    return "model's input" if call.inputs[name] in judged.calls["", 0].inputs.values() else "input"
+    is_models_input = call.inputs[name] in pass_.calls[ROOT].inputs.values()
+    return _Cast(name, "input", dtype, is_avoidable=is_models_input)
 
 
-def _cost(
-    case: ReplayCase,
-    name: str,
-    kind: str,
-    key: tuple[str, str],
-    moved: Tensor,
-    truth: Tensor,
-) -> _CastCost | None:
-    state = case.reference.state
-    dtype = case.dtype_of(name, state[name]) if name in state else None
-    dtype = dtype or case.pair.candidate.inputs[name].dtype
-    gap = measure_gap(key, moved, truth, dtype)
+def _measure_cost(cast: _Cast, key: ResultKey, moved: Tensor, truth: Tensor) -> _CastCost | None:
+    """Judge how far the cast has moved one output. Return None if that is not worth a report."""
+    gap = measure_gap(key, moved, truth, cast.dtype)
     if gap.trouble or truth.numel() < _FEWEST_ELEMENTS or not gap.distance > NOTICEABLE * gap.size:
         return None
+
     moved, truth = side_by_side(moved, truth)
     is_off = (moved - truth).abs() > NOTICEABLE * gap.size / truth.numel() ** 0.5
     is_large = gap.distance > LARGE * gap.size and is_off.double().mean() > _WIDESPREAD
-    if not is_large and kind != "buffer":
+    if not is_large and cast.kind != "buffer":
         return None
-    # A trained weight or an activation has to be in the model's dtype. Any other need not be.
-    is_avoidable = not state[name].requires_grad if name in state else kind == "model's input"
-    what = f"the {kind} {name}" if name in state else f"its {name}"
-    symptom = f"the cast of {what} to {dtype_name(dtype)} alone causes that, so keep it in float32"
-    return _CastCost(gap, name, FAULTY if is_large and is_avoidable else ILL_CONDITIONED, symptom)
+    return _CastCost(cast, gap, FAULTY if is_large and cast.is_avoidable else ILL_CONDITIONED)
 
 
-def _mark(judged: PrecisionPass, key: Key, cost: _CastCost) -> None:
-    if cost.name in judged.reference.run.side.model.state:
-        owner = judged.owner(cost.name)
-        is_within = owner in descendants(judged.calls, key)
-        if is_within and judged.verdicts[owner].symptom == cost.symptom:
+def _mark(pass_: PrecisionPass, key: Key, cost: _CastCost) -> None:
+    """Give the call the cost's verdict, unless a module within it has it for the same cast."""
+    cast = cost.cast
+    if cast.kind != "input":
+        owner = pass_.owner_of(cast.name)
+        if owner in descendants(pass_.calls, key) and pass_.verdicts[owner].symptom == cast.symptom:
             return
-    verdict = cost.gap.as_verdict(judged.verdicts[key], cost.verdict)
-    judged.verdicts[key] = replace(verdict, symptom=cost.symptom)
+    verdict = cost.gap.as_verdict(pass_.verdicts[key], cost.verdict)
+    pass_.verdicts[key] = replace(verdict, symptom=cast.symptom)

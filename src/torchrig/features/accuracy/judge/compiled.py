@@ -22,63 +22,75 @@ _ONLY_FUSED = (
 )
 
 
-def judge_regions(judged: PrecisionPass) -> None:
-    regions = _regions(judged)
+def judge_regions(pass_: PrecisionPass) -> None:
+    regions = _find_regions(pass_)
     if not regions:
         return
-    _run_compiled(judged, regions)
+    _run_compiled(pass_, regions)
     try:
         for key, compilation in regions.items():
-            _judge_region(judged, key, compilation)
+            _judge_region(pass_, key, compilation)
     finally:
         dynamo.clear_compiled_parts()
     if any(compilation.draws for compilation in regions.values()):
         note = "Compiled code drew its masks with torch's own operators (fallback_random)."
-        judged.notes.append(note)
+        pass_.notes.append(note)
 
 
-def _regions(judged: PrecisionPass) -> dict[Key, dynamo.Compilation]:
+def _find_regions(pass_: PrecisionPass) -> dict[Key, dynamo.Compilation]:
     """The compiled regions, each keyed by the innermost enclosing call that can be judged alone."""
-    calls = judged.run.calls
-    parents = {child: key for key, call in calls.items() for child in call.children}
+    calls = pass_.run.calls
+    parents = {}
+    for key, call in calls.items():
+        parents.update(dict.fromkeys(call.children, key))
+
     regions = {}
     for key, call in calls.items():
-        if call.backend:
-            while key not in judged.calls or key[0] in judged.pairing.unmatched:
-                key = parents[key]
-            regions[key] = dynamo.Compilation(call.backend, draws=bool(calls[key].draws))
+        if not call.backend:
+            continue
+        region = key
+        while region not in pass_.calls or region[0] in pass_.pairing.unmatched:
+            region = parents[region]
+        regions[region] = dynamo.Compilation(call.backend, draws=bool(calls[region].draws))
     return regions
 
 
-def _run_compiled(judged: PrecisionPass, regions: dict[Key, dynamo.Compilation]) -> None:
+def _run_compiled(pass_: PrecisionPass, regions: dict[Key, dynamo.Compilation]) -> None:
     """Run the whole model compiled, so that the end-to-end errors are those the user gets."""
-    reference = judged.reference
-    compilation = judged.compilation = max(regions.values(), key=lambda each: each.draws)
-    fused = {name for (name, _), call in judged.run.calls.items() if call.fused}
-    judged.comparer = EndToEndComparer(judged.calls, reference.keeper, judged.side.loss_scale)
-    run = ModelRun(judged.side, reference.inputs, reference.store, compilation, fused)
-    run.record(reference.loss, judged.comparer)
+    reference = pass_.reference
+    # If any region draws random numbers, the whole run is compiled as one that does.
+    pass_.compilation = max(regions.values(), key=lambda compilation: compilation.draws)
+    pass_.comparer = EndToEndComparer(pass_.calls, reference.keeper, pass_.side.loss_scale)
+    fused = {name for (name, _), call in pass_.run.calls.items() if call.fused}
+    run = ModelRun(pass_.side, reference.inputs, reference.store, pass_.compilation, fused)
+    run.record(reference.loss, pass_.comparer)
 
 
-def _judge_region(judged: PrecisionPass, key: Key, compilation: dynamo.Compilation) -> None:
-    calls, verdicts = judged.run.calls, judged.verdicts
-    stubs = judged.pairing.stubs(key, keep=lambda child: calls[child].fused)
+def _judge_region(pass_: PrecisionPass, key: Key, compilation: dynamo.Compilation) -> None:
+    calls = pass_.run.calls
+    verdicts = pass_.verdicts
+    stubs = pass_.pairing.stubs(key, keep=lambda child: calls[child].fused)
     try:
-        region = judged.first_that_runs(key, [stubs, []], compilation)
+        region = pass_.judge_first_that_runs(key, [stubs, []], compilation)
     except CannotCheck as error:
         if not verdicts[key].is_culprit:
-            verdicts[key] = replace(judged.blank(key), reason=str(error))
+            verdicts[key] = replace(pass_.blank_verdict(key), reason=str(error))
         return
-    inside = list(judged.pairing.live(key, region.case.stubs))
+
+    inner_calls = list(pass_.pairing.live(key, region.case.stubs))
+    alone = replace(compilation, alone=True)
     if region.verdict.is_culprit:
-        _narrow(judged, region, replace(compilation, alone=True))
+        _narrow_fault(pass_, region, alone)
     else:
-        judged.accept(region)
-        for suspect in judged.culprits(inside):  # it may take another path when compiled
-            part = _compiled_alone(judged, suspect, replace(compilation, alone=True))
+        pass_.accept(region)
+        # A module that is faulty when run eagerly may take another path when compiled.
+        for suspect in pass_.culprits(inner_calls):
+            part = _judge_compiled_alone(pass_, suspect, alone)
             if part and not part.verdict.is_culprit:
-                judged.accept(part)
-    for child in inside:
+                pass_.accept(part)
+
+    # An eager verdict says nothing of the code that the user runs.
+    for child in inner_calls:
         if verdicts[child].verdict == SOUND and child in calls and calls[child].fused:
             reason = "it is a part of compiled code"
             verdicts[child] = replace(
@@ -86,24 +98,27 @@ def _judge_region(judged: PrecisionPass, key: Key, compilation: dynamo.Compilati
             )
 
 
-def _narrow(judged: PrecisionPass, faulty: JudgedCase, compilation: dynamo.Compilation) -> None:
+def _narrow_fault(
+    pass_: PrecisionPass, faulty: JudgedCase, compilation: dynamo.Compilation
+) -> None:
     """Blame the innermost modules of a faulty region that also fail when compiled alone."""
-    key = faulty.case.pair.reference.key
-    live = set(judged.pairing.live(key, faulty.case.stubs))
-    parts = [part for part in judged.pairing.parts(key) if part in live]
-    alone = [_compiled_alone(judged, part, compilation) for part in parts]
-    culprits = [part for part in alone if part and part.verdict.is_culprit]
-    for part in culprits:
-        _narrow(judged, part, compilation)
-    if not culprits and not judged.culprits([key, *descendants(judged.calls, key)]):
+    key = faulty.case.pair.key
+    live_calls = set(pass_.pairing.live(key, faulty.case.stubs))
+    parts = [part for part in pass_.pairing.parts(key) if part in live_calls]
+    judged_parts = [_judge_compiled_alone(pass_, part, compilation) for part in parts]
+    faulty_parts = [part for part in judged_parts if part and part.verdict.is_culprit]
+    for part in faulty_parts:
+        _narrow_fault(pass_, part, compilation)
+
+    if not faulty_parts and not pass_.culprits([key, *descendants(pass_.calls, key)]):
         symptom = _ONLY_FUSED if parts else _ONLY_COMPILED
-        judged.accept(replace(faulty, verdict=replace(faulty.verdict, symptom=symptom)))
+        pass_.accept(replace(faulty, verdict=replace(faulty.verdict, symptom=symptom)))
 
 
-def _compiled_alone(
-    judged: PrecisionPass, key: Key, compilation: dynamo.Compilation
+def _judge_compiled_alone(
+    pass_: PrecisionPass, key: Key, compilation: dynamo.Compilation
 ) -> JudgedCase | None:
     try:
-        return judged.judge_case(judged.case(key, [], compilation))
+        return pass_.judge_case(pass_.make_case(key, stubs=[], compilation=compilation))
     except CannotCheck:  # as when it has nothing to compile
         return None

@@ -1,4 +1,9 @@
-"""Checks the optimizer on each of the candidate's parameters, from the same gradients."""
+"""Checks the optimizer on each of the candidate's parameters, from the same gradients.
+
+One step from the real gradient finds an update that is lost or misplaced, as with a weight that is
+not contiguous. Most of an optimizer's rule has no effect in the first step, so several more steps
+are taken from made-up gradients. Each update is compared with the reference optimizer's in float64.
+"""
 
 import math
 from collections.abc import Callable
@@ -9,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrig.features.accuracy.judge.calibration import TRIALS, Gap, coarsest, unit_roundoff
+from torchrig.features.accuracy.judge.calibration import Gap, calibrate, coarsest, unit_roundoff
+from torchrig.features.accuracy.judge.jitter import measure_spreads
 from torchrig.features.accuracy.record.run import ModelSetup
 from torchrig.features.accuracy.record.store import StoredTensor, TensorLayout
-from torchrig.features.accuracy.replay.rounding import WIDER, noise
+from torchrig.features.accuracy.replay.case import Results
+from torchrig.features.accuracy.replay.rounding import WIDER, Jitter, noise
 from torchrig.models.operator_recorder import OperatorRecorder
 from torchrig.models.tensor_values import elements, whole
 
@@ -59,13 +66,31 @@ class OptimizerStepCheck:
     def in_float64(self) -> Tensor:
         return self._reference_update(self._gradients)
 
-    def gap(self) -> Gap:
-        truth, actual, steps = self.in_float64(), self.on_candidate(), len(self._gradients)
+    def judge(self) -> tuple["OptimizerStepCheck", Gap]:
+        """Check one step, and if that is right, several. Return the last check and its gap."""
+        gap = self._measure_gap()
+        if gap.is_fault:
+            return self, gap
+        try:
+            several_steps = replace(self, corner=_corner(self._weight))
+            if several_steps._runs_the_same_stock_code():
+                return self, gap
+            return several_steps, several_steps._measure_gap()
+        except Exception:  # the optimizer needs the weight's own shape, as one with a mask does
+            several_steps = replace(self, corner=self._weight)
+            return several_steps, several_steps._measure_gap()
+
+    def _measure_gap(self) -> Gap:
+        truth = self.in_float64()
+        actual = self.on_candidate()
         size = float(truth.norm())
         distance = float(truth.sub_(actual.cpu()).norm())
+
+        # Each step rounds the weight itself, which is usually far larger than its update.
+        steps = len(self._gradients)
         limits = torch.finfo(self._dtype)
-        stored = limits.eps * float(self._weight.to(self._dtype).norm())
-        explained = unit_roundoff(self._dtype) * size + steps * stored + limits.tiny
+        weight_rounding = limits.eps * float(self._weight.to(self._dtype).norm())
+        explained = unit_roundoff(self._dtype) * size + steps * weight_rounding + limits.tiny
         tensor = f"the update of {self.name}"
         if steps > 1:
             tensor += f" over {steps} steps"
@@ -73,21 +98,32 @@ class OptimizerStepCheck:
         # A gradient that is not finite has been blamed on its own module already.
         if not math.isfinite(size):
             distance = explained = 0.0
-        gap = Gap("optimizer", tensor, size, distance, explained)
+
+        gap = Gap("optimizer", tensor, size=size, distance=distance, explained=explained)
         if gap.is_fault:
-            self._calibrate(gap)
+            self._allow_for_rounded_gradients(gap)
         return gap
 
-    def judged(self) -> tuple["OptimizerStepCheck", Gap]:
-        """Check one step, and if that is right, several. Return the last check and its gap."""
-        if (gap := self.gap()).is_fault:
-            return self, gap
-        try:
-            several = replace(self, corner=_corner(self._weight))
-            return (self, gap) if several._runs_the_same_stock_code() else (several, several.gap())
-        except Exception:  # the optimizer needs the weight's own shape, as one with a mask does
-            several = replace(self, corner=self._weight)
-            return several, several.gap()
+    def _allow_for_rounded_gradients(self, gap: Gap) -> None:
+        """Calibrate `gap` by how far jitter on the gradients moves the reference's update.
+
+        The jitter is a rounding of the coarsest dtype that the reference's optimizer computes in,
+        which for Muon is bfloat16.
+        """
+        dtypes = {self._dtype.to_real()}
+        with OperatorRecorder(lambda call: dtypes.update(t.dtype for t in call.outputs)):
+            truth = self.in_float64()
+        dtype = coarsest(*(dtype for dtype in dtypes if dtype.is_floating_point))
+
+        def rerun(jitter: Jitter) -> Results:
+            gradients = []
+            for step, gradient in enumerate(self._gradients):
+                pattern = noise(gradient.shape, seed=2 * step + jitter.pair)
+                gradients.append(gradient * (1 + jitter.sign * jitter.unit * pattern))
+            return {gap.key: self._reference_update(gradients)}
+
+        gap.explained += unit_roundoff(dtype) * gap.size
+        calibrate([gap], measure_spreads(rerun, {gap.key: truth}, dtype))
 
     def _runs_the_same_stock_code(self) -> bool:
         """Whether both sides run one of torch's own optimizers alike, so their rules must agree."""
@@ -97,32 +133,14 @@ class OptimizerStepCheck:
         parameter.grad = torch.zeros_like(parameter)
         if self.gradient.layout.form == str(torch.sparse_coo):
             parameter.grad = parameter.grad.to_sparse()
-        ours, theirs = self.reference_optimizer([parameter]), self.candidate_optimizer([parameter])
-        if type(ours) is not type(theirs) or not type(ours).__module__.startswith("torch.optim."):
+
+        reference = self.reference_optimizer([parameter])
+        candidate = self.candidate_optimizer([parameter])
+        is_stock = type(reference).__module__.startswith("torch.optim.")
+        if type(reference) is not type(candidate) or not is_stock:
             return False
         # A fused kernel is compiled for each dtype, so float32's can be wrong alone.
-        return _settings(ours) == _settings(theirs) and not ours.defaults.get("fused")
-
-    def _calibrate(self, gap: Gap) -> None:
-        """Raise `explained` by how far jitter on the gradients moves the reference's update.
-
-        The jitter is a rounding of the coarsest dtype that the reference's optimizer computes in,
-        which for Muon is bfloat16.
-        """
-        dtypes = {self._dtype.to_real()}
-        with OperatorRecorder(lambda call: dtypes.update(t.dtype for t in call.outputs)):
-            truth = self.in_float64()
-        unit = unit_roundoff(coarsest(*(dtype for dtype in dtypes if dtype.is_floating_point)))
-        floor = gap.explained + unit * gap.size
-        for trial in range(TRIALS):
-            jittered = [
-                gradient * (1 + (-1) ** trial * unit * noise(gradient.shape, 2 * step + trial // 2))
-                for step, gradient in enumerate(self._gradients)
-            ]
-            response = float(self._reference_update(jittered).sub_(truth).norm())
-            gap.explained = max(gap.explained, floor + response)
-            if not gap.is_fault:
-                return
+        return _settings(reference) == _settings(candidate) and not reference.defaults.get("fused")
 
     @cached_property
     def _weight(self) -> Tensor:
@@ -134,16 +152,17 @@ class OptimizerStepCheck:
 
     @cached_property
     def _gradients(self) -> list[Tensor]:
+        """The gradient of each step. Made-up ones have about the real gradient's RMS."""
         real = self.gradient.values()
         if self.corner is None:
             return [real]
         numbers = elements(real)
         size = float(numbers.norm()) / math.sqrt(numbers.numel() or 1) or 1.0
-        sequence = (noise(self._weight.shape, 0).abs() * _SEQUENCES).long()
+        sequence_of_element = (noise(self._weight.shape, 0).abs() * _SEQUENCES).long()
         gradients = []
         for step, factor in enumerate(_GRADIENT_SIZES, start=1):
             values = size * factor * noise(torch.Size([_SEQUENCES]), step)
-            gradient = values[sequence].to(self._dtype)
+            gradient = values[sequence_of_element].to(self._dtype)
             gradients.append(gradient.to_sparse(real.sparse_dim()) if real.is_sparse else gradient)
         return gradients
 
@@ -160,7 +179,9 @@ class OptimizerStepCheck:
     def _update(
         self, make: MakeOptimizer, device: object, dtype: torch.dtype, gradients: list[Tensor]
     ) -> Tensor:
-        layout, before = TensorLayout.of(self._weight), self._weight.cpu().to(self._dtype)
+        """Step a copy of the weight once for each gradient, and return how it has changed."""
+        layout = TensorLayout.of(self._weight)
+        before = self._weight.cpu().to(self._dtype)
         parameter = nn.Parameter(layout.fill(before, device, dtype))
         optimizer = None
         for gradient in gradients:

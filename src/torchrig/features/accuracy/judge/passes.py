@@ -2,34 +2,41 @@
 
 import math
 from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchrig.features.accuracy.diagnosis import FAULTY, NOT_CHECKED, OVERFLOW, WITHIN, Verdict
+from torchrig.features.accuracy.diagnosis import FAULTY, NOT_CHECKED, WITHIN, Verdict
 from torchrig.features.accuracy.judge import reproducer
 from torchrig.features.accuracy.judge.calibration import (
-    ComputedResults,
+    ONE_PROCESS,
     Distances,
-    ExpectedResults,
-    VerdictWithFaults,
     coarsest,
-    judge_results,
+    is_half,
     measure_gap,
 )
+from torchrig.features.accuracy.judge.call_verdict import (
+    ExpectedResults,
+    Judgement,
+    ReplayedResults,
+    judge_results,
+)
 from torchrig.features.accuracy.judge.optimizer_step import MakeOptimizer, OptimizerStepCheck
+from torchrig.features.accuracy.judge.precision_ladder import Precision
 from torchrig.features.accuracy.judge.reference import RecordedReference
-from torchrig.features.accuracy.peers import CannotCheck, PeerRanks
+from torchrig.features.accuracy.peers import CannotCheck
 from torchrig.features.accuracy.record.end_to_end import EndToEndComparer
 from torchrig.features.accuracy.record.run import Key, ModelRun, ModelSetup, RecordedCall
 from torchrig.features.accuracy.record.store import StoredTensor
-from torchrig.features.accuracy.replay.case import GRADIENT, CallPair, ReplayCase, Results
+from torchrig.features.accuracy.replay.case import GRADIENT, ROOT, CallPair, ReplayCase, Results
 from torchrig.features.accuracy.replay.pairing import Pairing, descendants
 from torchrig.features.accuracy.replay.real_run import RealResults, RealRun
+from torchrig.features.accuracy.replay.runner import replay_on_candidate
 from torchrig.models.tensor_values import is_strided
 from torchrig.torch_internals import dynamo
 
@@ -42,24 +49,31 @@ class JudgedCase:
 
 
 class PrecisionPass:
-    """Runs the whole candidate once in one precision, and then collects each call's verdict."""
+    """Runs the whole candidate once in one precision, and then collects each call's verdict.
 
-    peers = PeerRanks()
+    The other checks in this package read a pass and add to its `verdicts`. A sharded candidate uses
+    a subclass, which overrides the methods from `gradients` to `source_of`, among others.
+    """
+
+    peers = ONE_PROCESS
 
     def __init__(
-        self, reference: RecordedReference, side: ModelSetup, dtype: torch.dtype, precision: str
+        self, reference: RecordedReference, side: ModelSetup, precision: Precision
     ) -> None:
-        self.reference, self.side, self.dtype, self.precision = reference, side, dtype, precision
-        self.calls = reference.run.calls
+        self.reference = reference
+        self.side = side  # the candidate's setup
+        self.dtype = precision.dtype
+        self.precision = precision.name
+        self.calls = reference.run.calls  # the reference's; the candidate's are `run.calls`
+
         self.run = ModelRun(side, reference.inputs, reference.store)
         self.plain_output = self.run.unrecorded()
         self.comparer = EndToEndComparer(self.calls, reference.keeper, side.loss_scale)
         self.run.record(reference.loss, self.comparer)
         self.pairing = Pairing(self.calls, self.run.calls, self.peers)
+
         self.verdicts: dict[Key, Verdict] = {}
-        self.evidence: dict[
-            Key, ReplayCase | OptimizerStepCheck
-        ] = {}  # what to rerun to show each culprit's fault
+        self.evidence: dict[Key, ReplayCase | OptimizerStepCheck] = {}  # what shows each fault
         self.replays: dict[Key, JudgedCase] = {}  # each call's eager replay
         self.notes: list[str] = []  # the diagnosis drops repeats
         self.skipped: list[str] = []  # as in Diagnosis, which these make incomplete
@@ -68,127 +82,140 @@ class PrecisionPass:
 
     def judge_calls(self) -> None:
         for key in self.calls:  # in the order in which they end, so children come first
+            name, _ = key
             try:
-                if key[0] in self.pairing.unmatched:
-                    raise CannotCheck(self.pairing.unmatched[key[0]])
+                if name in self.pairing.unmatched:
+                    raise CannotCheck(self.pairing.unmatched[name])
                 self.accept(self.judge_call(key))
             except CannotCheck as reason:
-                self.verdicts[key] = replace(self.blank(key), reason=str(reason))
+                self.verdicts[key] = replace(self.blank_verdict(key), reason=str(reason))
 
     def judge_call(self, key: Key) -> JudgedCase:
         """Judge one call, with as many of its children as possible replaced by recorded outputs.
 
         Children that could not be checked alone are left in, so that they are judged with it.
         """
-        judged = self.first_that_runs(
-            key,
-            [
-                self.pairing.stubs(key, lambda child: self.verdicts[child].verdict == NOT_CHECKED),
-                self.pairing.stubs(key),
-                [],
-            ],
+        checked_children = self.pairing.stubs(
+            key, keep=lambda child: self.verdicts[child].verdict == NOT_CHECKED
         )
+        judged = self.judge_first_that_runs(key, [checked_children, self.pairing.stubs(key), []])
+
         verdict = judged.verdict
         if judged.case.stubs and verdict.verdict == FAULTY and verdict.direction == "forward":
             # A second implementation may divide the work among its children in another way.
-            try:
-                if not (whole := self.judge_case(self.case(key, []))).verdict.is_culprit:
-                    return whole
-            except CannotCheck:
-                pass
+            with suppress(CannotCheck):
+                with_children = self.judge_case(self.make_case(key, stubs=[]))
+                if not with_children.verdict.is_culprit:
+                    return with_children
         return judged
 
-    def first_that_runs(
-        self, key: Key, choices: list[list[CallPair]], compilation: dynamo.Compilation | None = None
+    def judge_first_that_runs(
+        self,
+        key: Key,
+        choices_of_stubs: list[list[CallPair]],
+        compilation: dynamo.Compilation | None = None,
     ) -> JudgedCase:
         """Judge the call with the first choice of replaced children that can be replayed."""
-        distinct = {tuple(stub.reference.key for stub in stubs): stubs for stubs in choices}
-        reasons = []
+        distinct = {tuple(stub.key for stub in stubs): stubs for stubs in choices_of_stubs}
+        last_reason = ""
         for stubs in distinct.values():
             try:
-                return self.judge_case(self.case(key, stubs, compilation))
+                return self.judge_case(self.make_case(key, stubs, compilation))
             except CannotCheck as reason:
-                reasons.append(str(reason))
-        raise CannotCheck(reasons[-1])
+                last_reason = str(reason)
+        raise CannotCheck(last_reason)
 
-    def case(
+    def make_case(
         self, key: Key, stubs: list[CallPair], compilation: dynamo.Compilation | None = None
     ) -> ReplayCase:
         """Set up a replay. The reference's code runs in place of known culprits within the call.
 
         Compiled code is the exception, and runs unchanged.
         """
-        live = list(self.pairing.live(key, stubs))
-        culprits = [] if compilation else self.culprits(live)
+        live_calls = list(self.pairing.live(key, stubs))
+        culprits = [] if compilation else self.culprits(live_calls)
         if culprits and self.reference.saved:
-            raise CannotCheck(f"it cannot be run apart from {culprits[0][0]}, which is at fault")
+            name, _ = culprits[0]
+            raise CannotCheck(f"it cannot be run apart from {name}, which is at fault")
         return ReplayCase(
-            self.pairing.pair(key),
-            stubs,
-            self.reference.run.side.model,
-            self.side,
-            [self.pairing.pair(culprit) for culprit in culprits],
-            compilation,
+            pair=self.pairing.pair(key),
+            stubs=stubs,
+            reference=self.reference.model,
+            side=self.side,
+            culprits=[self.pairing.pair(culprit) for culprit in culprits],
+            compilation=compilation,
             usual_gradient=self.reference.usual_gradient,
-            may_flip=any(name in self.pairing.unmatched for name, _ in live),
+            may_flip=any(name in self.pairing.unmatched for name, _ in live_calls),
         )
 
     def judge_case(self, case: ReplayCase) -> JudgedCase:
-        truth = self.peers.attempt(lambda: self.truth(case))
-        actual = self.peers.attempt(case.on_candidate)
-        if truth.widest != torch.float64:
-            module = self.blank(case.pair.reference.key).module
+        """Replay a call on both sides and judge it. Its verdict is not kept until `accept`."""
+        expected = self.peers.attempt(partial(self.expected_results, case))
+        actual = self.peers.attempt(partial(replay_on_candidate, case))
+        if expected.widest != torch.float64:
+            module = self.blank_verdict(case.pair.key).module
             self.notes.append(f"{module} does not run in float64, and was judged against float32.")
-        case, cast_error = replace(case, widest=truth.widest), self._cast_error(case, truth)
-        return JudgedCase(self.verdict(case, actual, truth), case, cast_error)
 
-    def _cast_error(self, case: ReplayCase, truth: ExpectedResults) -> float:
+        cast_error = self._cast_error(case, expected)
+        case = replace(case, widest=expected.widest)
+        return JudgedCase(self.judge_replay(case, actual, expected), case, cast_error)
+
+    def expected_results(self, case: ReplayCase) -> ExpectedResults:
+        return self.reference.saved(case) if self.reference.saved else ReplayedResults(case)
+
+    def judge_replay(self, case: ReplayCase, actual: Results, expected: ExpectedResults) -> Verdict:
+        blank = self.blank_verdict(case.pair.key)
+        dtype = self.allowed_dtype(case)
+        weights = case.reference.state
+        judgement = self.peers.attempt(
+            lambda: judge_results(actual, expected, dtype, blank, weights)
+        )
+        self.add_explained(judgement, weights)
+        return judgement.verdict
+
+    def add_explained(self, judgement: Judgement, weights: Collection[str]) -> None:
+        """Add up what rounding explains in each weight's gradient, for the whole run's check."""
+        for key, explained in judgement.explained.items():
+            direction, tensor = key
+            if direction == "backward" and tensor.removeprefix(GRADIENT) in weights:
+                self.explained[key] = self.explained.get(key, 0.0) + explained
+
+    def _cast_error(self, case: ReplayCase, expected: ExpectedResults) -> float:
+        """The largest relative change in the call's outputs from rounding what it starts with."""
         if not self._is_cast:
             return 0.0
         errors = [0.0]
-        for path, kept in case.recorded_outputs().items():
-            if (key := ("forward", path)) in truth.results and kept.layout.dtype.is_floating_point:
-                gap = measure_gap(key, truth.results[key], kept.values(), self.dtype)
+        for path, uncast in case.recorded_outputs().items():
+            key = ("forward", path)
+            if key in expected.results and uncast.layout.dtype.is_floating_point:
+                gap = measure_gap(key, expected.results[key], uncast.values(), self.dtype)
                 errors.append(gap.distance / (gap.size or math.inf))
         return max(errors)
 
     @cached_property
     def _is_cast(self) -> bool:
         """Whether any of the candidate's weights, buffers or inputs is in half precision."""
-        side = self.side
-        dtypes = [side.cast(t.dtype) for t in side.model.state.values() if t.is_floating_point()]
-        dtypes += [layout.dtype for layout in self.run.calls["", 0].inputs.values()]
-        is_half = any(dtype.is_floating_point and dtype.itemsize <= 2 for dtype in dtypes)
-        return is_half and not self.reference.saved  # whose results are the uncast model's
-
-    def truth(self, case: ReplayCase) -> ExpectedResults:
-        return self.reference.saved(case) if self.reference.saved else ComputedResults(case)
-
-    def verdict(self, case: ReplayCase, actual: Results, truth: ExpectedResults) -> Verdict:
-        blank, dtype = self.blank(case.pair.reference.key), self.allowed_dtype(case)
-        weights = case.reference.state
-        judged = self.peers.attempt(lambda: judge_results(actual, truth, dtype, blank, weights))
-        self.add_explained(judged, weights)
-        return judged.verdict
-
-    def add_explained(self, judged: VerdictWithFaults, weights: Collection[str]) -> None:
-        for key, explained in judged.explained.items():
-            if key[0] == "backward" and key[1].removeprefix(GRADIENT) in weights:
-                self.explained[key] = self.explained.get(key, 0.0) + explained
+        if self.reference.saved:  # its results are the uncast model's
+            return False
+        state = self.side.model.state.values()
+        dtypes = [self.side.cast(tensor.dtype) for tensor in state if tensor.is_floating_point()]
+        dtypes += [layout.dtype for layout in self.run.calls[ROOT].inputs.values()]
+        return any(dtype.is_floating_point and is_half(dtype) for dtype in dtypes)
 
     def accept(self, judged: JudgedCase) -> None:
         """Keep a call's verdict. Unchecked children that ran in its replay count as judged too."""
-        key = judged.case.pair.reference.key
+        key = judged.case.pair.key
         self.verdicts[key] = judged.verdict
         if not judged.case.compilation:
             self.replays[key] = judged
         if judged.verdict.is_culprit:
             self.evidence[key] = judged.case
-        left_out = set()
+
+        ran_as_reference: set[Key] = set()
         for culprit in judged.case.culprits:
-            left_out |= set(descendants(self.calls, culprit.reference.key))
+            ran_as_reference.update(descendants(self.calls, culprit.key))
         for child in self.pairing.live(key, judged.case.stubs):
-            if self.verdicts[child].verdict == NOT_CHECKED and child not in left_out:
+            if self.verdicts[child].verdict == NOT_CHECKED and child not in ran_as_reference:
                 self.verdicts[child] = replace(self.verdicts[child], verdict=WITHIN)
 
     def mark_faulty(self, key: Key, **fields: Any) -> None:
@@ -198,16 +225,16 @@ class PrecisionPass:
             self.verdicts[key] = replace(faulty, **fields)
 
     def judge_optimizer(self, reference: MakeOptimizer, candidate: MakeOptimizer) -> None:
+        """Check the update of each weight, and blame a wrong one on the module that holds it."""
         for name, gradient in self.gradients().items():
-            own = self.side.model.state.get(name)
-            if own is None or own.shape != gradient.layout.shape or not is_strided(own):
+            weight = self.side.model.state.get(name)
+            if weight is None or weight.shape != gradient.layout.shape or not is_strided(weight):
                 continue
-            step, gap = OptimizerStepCheck(name, gradient, self.side, reference, candidate).judged()
-            key = self.owner(name)
+            check, gap = OptimizerStepCheck(name, gradient, self.side, reference, candidate).judge()
+            key = self.owner_of(name)
             if gap.is_fault and not self.verdicts[key].is_culprit:
-                kind = FAULTY if math.isfinite(gap.distance) else OVERFLOW
-                self.verdicts[key] = gap.as_verdict(self.verdicts[key], kind)
-                self.evidence[key] = step
+                self.verdicts[key] = gap.as_fault(self.verdicts[key])
+                self.evidence[key] = check
 
     def gradients(self) -> dict[str, StoredTensor]:
         """The reference's parameter gradients, by the names of the candidate's parameters."""
@@ -221,9 +248,9 @@ class PrecisionPass:
         """This rank's part of a call's tensor in the reference's whole run, if it has one."""
         return values
 
-    def run_whole(self, run: RealRun, *args: Any) -> RealResults:
+    def run_whole(self, run: RealRun, **options: Any) -> RealResults:
         """Make a real run of either model, and return its results as they are to be compared."""
-        return run(*args)
+        return run(**options)
 
     def source_of(self, name: str) -> str:
         """The name of the reference's tensor that the candidate's tensor `name` stands for."""
@@ -232,36 +259,53 @@ class PrecisionPass:
     def write_reproducer(self, verdict: Verdict, folder: Path) -> Path | None:
         """Return the new script's path, or None if no single eager replay shows the fault."""
         evidence = self.evidence.get((verdict.name, verdict.call))
-        key = (verdict.direction, verdict.tensor)
+        device = self.side.device
         if isinstance(evidence, OptimizerStepCheck):
-            run, expected = evidence.on_candidate, evidence.in_float64()
-        elif evidence and not evidence.compilation and key in evidence.on_candidate():
-            run, expected = lambda: evidence.on_candidate()[key], self.truth(evidence).results[key]
-        else:
-            return None
-        return reproducer.write(folder, verdict, self.side.device, run, expected)
+            expected = evidence.in_float64()
+            return reproducer.write(folder, verdict, device, evidence.on_candidate, expected)
 
-    def blank(self, key: Key) -> Verdict:
+        key = (verdict.direction, verdict.tensor)
+        if not evidence or evidence.compilation or key not in replay_on_candidate(evidence):
+            return None
+        expected = self.expected_results(evidence).results[key]
+        return reproducer.write(
+            folder, verdict, device, lambda: replay_on_candidate(evidence)[key], expected
+        )
+
+    def blank_verdict(self, key: Key) -> Verdict:
         """A verdict that names the call, and says that it is not checked yet."""
-        module = self.side.model.classes.get(key[0])
-        module = module or self.reference.run.side.model.classes.get(key[0], "absent")
-        return Verdict(*key, module, NOT_CHECKED, precision=self.precision)
+        name, number = key
+        module = self.side.model.classes.get(name)
+        module = module or self.reference.model.classes.get(name, "absent")
+        return Verdict(name, number, module, NOT_CHECKED, precision=self.precision)
 
     def allowed_dtype(self, case: ReplayCase) -> torch.dtype:
         """The coarsest dtype that the call may round to, which includes any the reference uses."""
-        return self.coarsest_dtype([each.reference for each in (case.pair, *case.stubs)])
+        return self.coarsest_dtype([pair.reference for pair in (case.pair, *case.stubs)])
 
-    def coarsest_dtype(self, calls: Collection[RecordedCall]) -> torch.dtype:
-        tensors = [
-            kept for call in calls for kept in (*call.inputs.values(), *call.outputs.values())
-        ]
-        dtypes = [kept.layout.dtype for kept in tensors if kept.layout.dtype.is_floating_point]
-        return coarsest(self.dtype, *dtypes, *(call.autocast for call in calls if call.autocast))
+    def coarsest_dtype(self, calls: Iterable[RecordedCall]) -> torch.dtype:
+        """The coarsest of this pass's dtype, and those of these calls of the reference."""
+        dtypes = [self.dtype]
+        for call in calls:
+            for stored in (*call.inputs.values(), *call.outputs.values()):
+                if stored.layout.dtype.is_floating_point:
+                    dtypes.append(stored.layout.dtype)
+            if call.autocast:
+                dtypes.append(call.autocast)
+        return coarsest(*dtypes)
 
     def culprits(self, keys: Iterable[Key]) -> list[Key]:
         return [key for key in keys if self.verdicts[key].is_culprit]
 
-    def owner(self, tensor: str) -> Key:
+    @property
+    def has_culprit(self) -> bool:
+        return any(verdict.is_culprit for verdict in self.verdicts.values())
+
+    def on_any_rank(self, condition: bool) -> bool:
+        """Share a decision, so that all ranks go the same way. Every rank must call this."""
+        return any(self.peers.gather(condition))
+
+    def owner_of(self, tensor: str) -> Key:
         """The first call of the innermost module that holds this parameter and was called."""
-        name = tensor.rpartition(".")[0]
-        return (name, 0) if (name, 0) in self.calls else self.owner(name)
+        module = tensor.rpartition(".")[0]
+        return (module, 0) if (module, 0) in self.calls else self.owner_of(module)

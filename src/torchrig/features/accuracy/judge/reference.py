@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from torchrig.core.errors import RigError
-from torchrig.features.accuracy.judge.calibration import ExpectedResults
+from torchrig.features.accuracy.judge.call_verdict import ExpectedResults
 from torchrig.features.accuracy.record.run import ModelRun, ModelSetup, TensorSnapshots
 from torchrig.features.accuracy.record.store import Store, StoredTensor
-from torchrig.features.accuracy.replay.case import ReplayCase
+from torchrig.features.accuracy.replay.case import CPU, ReplayCase
 from torchrig.models.functional_module import FunctionalModule
 from torchrig.models.pytree import map_tensors
 from torchrig.models.tensor_values import whole
@@ -24,23 +24,29 @@ _LARGEST_SCALED = 256
 
 @dataclass(frozen=True)
 class RecordedReference:
+    """The reference's one forward and backward pass, with every tensor that passed a module."""
+
     run: ModelRun
     keeper: TensorSnapshots
     store: Store
-    inputs: tuple[Any, Any]
+    inputs: tuple[Any, Any]  # (args, kwargs)
     loss: Callable[[Any], Tensor]
-    saved: Callable[[ReplayCase], ExpectedResults] | None = (
-        None  # set if it was loaded from a folder
-    )
+    # For a reference that was loaded from a folder, this looks up a call's results there.
+    saved: Callable[[ReplayCase], ExpectedResults] | None = None
+
+    @property
+    def model(self) -> FunctionalModule:
+        return self.run.side.model
 
     @property
     def usual_gradient(self) -> float:
+        """A plausible size for an element of a gradient that has to be made up."""
         return self.keeper.largest_gradient / _LARGEST_SCALED or 1.0
 
     def gradients(self) -> dict[str, StoredTensor]:
         """Each parameter's gradient, if it got one."""
-        state = self.keeper.state
-        return {name: kept for (kind, name), kept in state.items() if kind == "parameter gradient"}
+        state = self.keeper.state.items()
+        return {name: stored for (kind, name), stored in state if kind == "parameter gradient"}
 
     def loss_scale(self, dtype: torch.dtype) -> float:
         """A power of two that brings the gradients into float16's range, or 1 for other dtypes."""
@@ -54,28 +60,33 @@ def at_least_float32(dtype: torch.dtype) -> torch.dtype:
 
 
 def device_of(model: FunctionalModule) -> torch.device:
-    return next((tensor.device for tensor in model.state.values()), torch.device("cpu"))
+    return next((tensor.device for tensor in model.state.values()), CPU)
+
+
+def reference_setup(model: FunctionalModule) -> ModelSetup:
+    """A reference is recorded where it is, in float32 unless it is in float64."""
+    return ModelSetup(model, device_of(model), at_least_float32, at_least_float32)
 
 
 def record_reference(
     model: FunctionalModule, inputs: Any, loss: Callable[[Any], Tensor], store: Store
 ) -> RecordedReference:
-    device = device_of(model)
-    run = ModelRun(
-        ModelSetup(model, device, at_least_float32, at_least_float32, random=True), inputs, store
-    )
+    setup = reference_setup(model)
+    run = ModelRun(replace(setup, random=True), inputs, store)
 
     def shared_loss(output: Any) -> Tensor:
         """The loss is not under test, so both sides run it on the reference's device and dtype."""
-        dtypes = [t.dtype for t in run.output.values() if t.is_floating_point()]
+        dtypes = [tensor.dtype for tensor in run.output.values() if tensor.is_floating_point()]
         output = map_tensors(lambda _, tensor: whole(tensor), output)
-        value = loss(move(output, device, dtypes[0] if dtypes else None))
+        value = loss(move(output, setup.device, dtypes[0] if dtypes else None))
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise RigError(f"The loss must be a tensor with one element, not {value!r:.80}")
         return value
 
+    # A first run shows whether the model draws random numbers, which all later runs must share.
     run.unrecorded()
-    run.side = replace(run.side, random=bool(run.draws and run.draws.made))
+    run.side = replace(setup, random=bool(run.draws and run.draws.made))
+
     keeper = TensorSnapshots(store)
     run.record(shared_loss, keeper)
     return RecordedReference(run, keeper, store, inputs, shared_loss)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -47,75 +48,99 @@ sys.exit(0 if error <= {allowed!r} else 1)
 _FIRST_LINE = _SCRIPT.partition("\n")[0]
 
 
+@dataclass(frozen=True)
+class _Line:
+    """A line of the script, with the variables that it reads and those that it makes or changes."""
+
+    text: str
+    reads: set[str]
+    writes: set[str]
+
+
 class _ScriptLines:
     """Turns each recorded operator into a line of Python, and keeps the tensors that they read."""
 
     def __init__(self) -> None:
-        self.saved: dict[str, Tensor] = {}
-        self._lines: list[tuple[str, set[str], set[str]]] = []  # (text, tensors read, tensors made)
-        self._names: dict[int, tuple[str, Tensor]] = {}  # holding the tensor keeps its id unique
-        self._memory: dict[str, int] = {}
-        self._read: set[str] = set()
+        self.saved: dict[str, Tensor] = {}  # the tensors that the script loads, by variable
+        self._lines: list[_Line] = []
+        self._variables: dict[int, tuple[str, Tensor]] = {}  # holding a tensor keeps its id unique
+        self._storages: dict[str, int] = {}  # by variable, to follow writes through views
+        self._reads: set[str] = set()  # by the line that is being written
 
     def run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Saves new inputs first, because the operator may change them in place."""
+        """Save new inputs first, because the operator may change them in place."""
         if func.namespace != "profiler":
-            self.text([args, list(kwargs.values())])
+            self.source([args, list(kwargs.values())])
         return func(*args, **kwargs)
 
     def add(self, call: OperatorCall) -> None:
         if call.func.namespace == "profiler":
             return
-        self._read = set()
-        words = [*map(self.text, call.args)]
-        words += [f"{name}={self.text(value)}" for name, value in call.kwargs.items()]
-        read, result = self._read, call.result
-        parts = result if isinstance(result, tuple | list) else [result]
-        made = [self._name(part) if isinstance(part, Tensor) else "_" for part in parts]
-        target = ", ".join(made) or "_"
-        if len(made) == 1 and parts is result:
-            target += ","
-        writes = call.written or "batch_norm" in call.name  # its schema hides the running stats
-        line = f"{target} = ops.{call.func}({', '.join(words)})"
-        self._lines.append((line, read, {*made, *(read if writes else ())} - {"_"}))
+        self._reads = set()
+        arguments = [self.source(value) for value in call.args]
+        arguments += [f"{name}={self.source(value)}" for name, value in call.kwargs.items()]
 
-    def text(self, value: Any) -> str:
+        is_sequence = isinstance(call.result, tuple | list)
+        results = call.result if is_sequence else [call.result]
+        targets = [self._variable(value) if isinstance(value, Tensor) else "_" for value in results]
+        left_side = ", ".join(targets) or "_"
+        if is_sequence and len(targets) == 1:
+            left_side += ","
+
+        writes = set(targets) - {"_"}
+        if call.written or "batch_norm" in call.name:  # its schema hides the running statistics
+            writes |= self._reads
+        text = f"{left_side} = ops.{call.func}({', '.join(arguments)})"
+        self._lines.append(_Line(text, self._reads, writes))
+
+    def source(self, value: Any) -> str:
         """The Python source for an argument. A tensor that is new gets a line that loads it."""
         if isinstance(value, Tensor):
-            if id(value) not in self._names:
-                name = self._name(value)
-                self.saved[name] = value.detach().to("cpu", copy=True)
-                moved = "" if value.device.type == "cpu" else f".to({str(value.device)!r})"
-                self._lines.append((f'{name} = saved["{name}"]{moved}', set(), {name}))
-            self._read.add(name := self._names[id(value)][0])
-            return name
+            if id(value) not in self._variables:
+                self._load(value)
+            variable, _ = self._variables[id(value)]
+            self._reads.add(variable)
+            return variable
         if isinstance(value, tuple | list):
-            return f"[{', '.join(map(self.text, value))}]"
+            return f"[{', '.join(map(self.source, value))}]"
         if isinstance(value, float) and not math.isfinite(value):
             return f"float({str(value)!r})"
-        if isinstance(value, torch.device | torch.Generator):
-            return f"torch.device({str(value)!r})" if isinstance(value, torch.device) else "None"
+        if isinstance(value, torch.device):
+            return f"torch.device({str(value)!r})"
+        if isinstance(value, torch.Generator):
+            return "None"
         return repr(value)
 
-    def lines_for(self, name: str) -> list[str]:
-        """The lines that tensor `name` depends on, directly or through in-place writes."""
-        needed, kept = {name}, []
-        for text, read, made in reversed(self._lines):
-            memory = {self._memory[each] for each in needed}
-            if made & needed or any(self._memory[each] in memory for each in made & read):
-                needed |= read
-                kept.append(text)
-        self.saved = {key: tensor for key, tensor in self.saved.items() if key in needed}
-        return kept[::-1]
+    def keep_only_sources_of(self, variable: str) -> list[str]:
+        """Return the lines that `variable` depends on, directly or through in-place writes.
 
-    def _name(self, tensor: Tensor) -> str:
-        name = self._names.setdefault(id(tensor), (f"t{len(self._names)}", tensor))[0]
-        self._memory[name] = (
-            storage_id(tensor.untyped_storage())
-            if type(tensor) in (Tensor, torch.nn.Parameter)
-            else 0
-        )
-        return name
+        The tensors that those lines do not load are dropped from `saved`.
+        """
+        needed = {variable}
+        needed_lines = []
+        for line in reversed(self._lines):
+            needed_storages = {self._storages[name] for name in needed}
+            changed_storages = {self._storages[name] for name in line.writes & line.reads}
+            if line.writes & needed or changed_storages & needed_storages:
+                needed |= line.reads
+                needed_lines.append(line.text)
+        self.saved = {name: tensor for name, tensor in self.saved.items() if name in needed}
+        return needed_lines[::-1]
+
+    def _load(self, tensor: Tensor) -> None:
+        variable = self._variable(tensor)
+        self.saved[variable] = tensor.detach().to("cpu", copy=True)
+        text = f'{variable} = saved["{variable}"]'
+        if tensor.device.type != "cpu":
+            text += f".to({str(tensor.device)!r})"
+        self._lines.append(_Line(text, reads=set(), writes={variable}))
+
+    def _variable(self, tensor: Tensor) -> str:
+        """The tensor's name in the script, which is made up when the tensor is first seen."""
+        variable, _ = self._variables.setdefault(id(tensor), (f"t{len(self._variables)}", tensor))
+        has_storage = type(tensor) in (Tensor, torch.nn.Parameter)
+        self._storages[variable] = storage_id(tensor.untyped_storage()) if has_storage else 0
+        return variable
 
 
 def write(
@@ -125,13 +150,15 @@ def write(
     run: Callable[[], Tensor],
     expected: Tensor,
 ) -> Path:
+    """Write a script that repeats the operators of `run`, and fails unless they give `expected`."""
     lines = _ScriptLines()
     with OperatorRecorder(lines.add, lines.run_operator, eager=True):
         actual = run()
-    result = lines.text(actual)
-    body = lines.lines_for(result)
+    result = lines.source(actual)
+    body = lines.keep_only_sources_of(result)
+
     explained = 1.0 if verdict.verdict == OVERFLOW else verdict.explained
-    folder = _free_or_ours(folder)
+    folder = _usable_folder(folder)
     folder.mkdir(parents=True, exist_ok=True)
     torch.save(lines.saved | {"expected": expected.double().clone()}, folder / "tensors.pt")
     script = _SCRIPT.format(
@@ -149,9 +176,13 @@ def write(
     return folder / "reproduce.py"
 
 
-def _free_or_ours(wanted: Path) -> Path:
-    """Step aside for files of the user's, since an error here would cost the whole diagnosis."""
-    folder, count = wanted, 1
+def _usable_folder(wanted: Path) -> Path:
+    """The wanted folder, or a numbered one beside it if it holds files of the user's.
+
+    An error here would cost the whole diagnosis.
+    """
+    folder = wanted
+    count = 1
     while any(folder.glob("*")) and not read_text(folder / "reproduce.py").startswith(_FIRST_LINE):
         count += 1
         folder = wanted.with_name(f"{wanted.name}-{count}")

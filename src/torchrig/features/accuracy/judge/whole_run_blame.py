@@ -1,123 +1,228 @@
-"""Narrows a fault of the whole run to a module, and says which kind of fault it looks like."""
+"""Narrows a fault of the whole run to a module, and marks that module's verdict."""
 
 import math
-from collections.abc import Iterable
-
-import torch
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
 
 from torchrig.features.accuracy.diagnosis import WITHIN
-from torchrig.features.accuracy.judge.calibration import Gap, measure_gap, unit_roundoff
+from torchrig.features.accuracy.judge.calibration import (
+    ALARM,
+    Distances,
+    Gap,
+    is_half,
+    measure_gap,
+    unit_roundoff,
+    worst_gap,
+)
+from torchrig.features.accuracy.judge.jitter import measure_distances
 from torchrig.features.accuracy.judge.passes import PrecisionPass
+from torchrig.features.accuracy.judge.whole_run_pair import RunFails, WholeRunPair
+from torchrig.features.accuracy.judge.whole_run_symptoms import WHOLE_RUN, describe_symptom
+from torchrig.features.accuracy.peers import CannotCheck
 from torchrig.features.accuracy.record.run import Key
 from torchrig.features.accuracy.record.store import StoredTensor
-from torchrig.features.accuracy.replay.boundaries import Crossing
-from torchrig.features.accuracy.replay.case import GRADIENT
-from torchrig.features.accuracy.replay.real_run import RunMode
+from torchrig.features.accuracy.replay.boundaries import Crossing, ModuleBoundaries
+from torchrig.features.accuracy.replay.case import GRADIENT, ROOT, Results
+from torchrig.features.accuracy.replay.real_run import RealRun
 
 _MOST_OWNERS = 20
-_SOUND_ALONE = "every call is sound alone"
+_MOST_OVERWRITERS = 20
 
 
-def first_wrong_call(
-    judged: PrecisionPass,
-    expected: dict[Crossing, StoredTensor],
-    actual: dict[Crossing, StoredTensor],
-    fault: Gap,
-    dtype: torch.dtype,
-) -> Key | None:
+def gather_gaps(pass_: PrecisionPass, gaps: list[Gap]) -> list[Gap]:
+    """The gaps of all ranks, in one list."""
+    return list(chain.from_iterable(pass_.peers.gather(gaps)))
+
+
+def blame_error(runs: WholeRunPair, error: RunFails, stateful: list[str]) -> None:
+    """Blame a candidate that raises an error in a real run, unless the reference does too."""
+    pass_ = runs.pass_
+    if not pass_.reference.saved:
+        _ = runs.truth  # this raises CannotCheck if the reference fails too
+    gap = Gap.incomparable(("forward", WHOLE_RUN), f"raises {error}")
+    key = _enclosing_call(pass_, stateful or [""])
+    _mark(pass_, key, gap, describe_symptom(pass_, runs.mode, [gap]))
+
+
+def blame_overwrites(runs: WholeRunPair, expected: Results) -> bool:
+    """Blame each module that overwrites a shared tensor, if giving it a copy mends the run.
+
+    The candidate is compared with itself, so this works however ill-conditioned the model is.
+    Returns whether any module was blamed.
+    """
+    try:
+        overwritten = _find_overwriters(runs)
+        harms = _measure_harms(runs, list(overwritten), expected) if overwritten else {}
+    except RunFails:
+        return False
+
+    for name, gap in harms.items():
+        symptom = (
+            f"it overwrites {overwritten[name]}, which other code still needs. With a copy of that"
+            " tensor the error goes away"
+        )
+        _mark(runs.pass_, (name, 0), gap, symptom)
+    return bool(harms)
+
+
+def _find_overwriters(runs: WholeRunPair) -> dict[str, str]:
+    """The modules that change a tensor which they share, each with that tensor's description."""
+    boundaries = ModuleBoundaries(runs.pass_.side.model)
+    runs.run(runs.eager_candidate, arounds=boundaries.arounds)
+    return runs.pass_.peers.union(boundaries.overwriters())
+
+
+def _measure_harms(runs: WholeRunPair, suspects: list[str], expected: Results) -> dict[str, Gap]:
+    """The worst error that each guilty suspect causes, if only the other suspects get copies."""
+
+    def run_with_copies_for(modules: Collection[str]) -> Results:
+        boundaries = ModuleBoundaries(runs.pass_.side.model, modules)
+        return runs.run(runs.eager_candidate, arounds=boundaries.arounds).results
+
+    mended = run_with_copies_for(suspects)
+    nondeterminism = measure_distances(run_with_copies_for(suspects), mended)
+    joint_harm = _worst_harm(runs, run_with_copies_for([]), mended, nondeterminism, expected)
+    if not joint_harm:
+        return {}
+
+    tried = suspects[:_MOST_OVERWRITERS]
+    harms = {}
+    for name in tried:
+        results = run_with_copies_for(set(suspects) - {name})
+        harm = _worst_harm(runs, results, mended, nondeterminism, expected)
+        if harm:
+            harms[name] = harm
+    return harms or dict.fromkeys(tried, joint_harm)  # they may do harm only together
+
+
+def _worst_harm(
+    runs: WholeRunPair,
+    results: Results,
+    mended: Results,
+    nondeterminism: Distances,
+    expected: Results,
+) -> Gap | None:
+    """The worst result that differs from the `mended` run's, and is further from `expected`."""
+    changed = set()
+    for gap in runs.measure_gaps(results, mended):
+        gap.explained += nondeterminism.get(gap.key, 0.0)
+        if gap.is_fault:
+            changed.add(gap.key)
+
+    mended_errors = measure_distances(mended, expected)
+    harmed = []
+    for gap in runs.measure_gaps(results, expected):
+        is_worse = not gap.distance <= mended_errors.get(gap.key, math.inf)
+        if gap.key in changed and gap.is_fault and is_worse:
+            harmed.append(gap)
+
+    worst_of_each_rank = gather_gaps(runs.pass_, [worst_gap(harmed)] if harmed else [])
+    return worst_of_each_rank[0] if worst_of_each_rank else None
+
+
+def blame_faults(runs: WholeRunPair, own_faults: list[Gap], expected: Results) -> None:
+    """Blame the compiled code, the first call to hand on a wrong tensor, or the weights' owners."""
+    pass_ = runs.pass_
+    faults = gather_gaps(pass_, own_faults)
+    worst = worst_gap(faults)
+    symptom = describe_symptom(pass_, runs.mode, faults)
+
+    culprit = None
+    with suppress(CannotCheck):
+        if pass_.compilation and _is_right_eagerly(runs, worst, expected):
+            regions = [name for (name, _), call in pass_.run.calls.items() if call.backend]
+            culprit = _enclosing_call(pass_, regions)
+            symptom += ". It is right when run eagerly"
+        elif not pass_.reference.saved:
+            culprit = _first_wrong_call(runs, worst)
+
+    for key in [culprit] if culprit else _owners(pass_, faults):
+        its_faults = [gap for gap in faults if _owners(pass_, [gap]) == [key]]
+        _mark(pass_, key, worst_gap(its_faults or faults), symptom)
+
+
+def _is_right_eagerly(runs: WholeRunPair, fault: Gap, expected: Results) -> bool:
+    gaps = runs.measure_gaps(runs.run(runs.eager_candidate).results, expected)
+    eager_distance = max((gap.distance for gap in gaps if gap.key == fault.key), default=0.0)
+    is_far_better = ALARM * eager_distance < fault.distance
+    return all(runs.pass_.peers.gather(is_far_better))
+
+
+def _first_wrong_call(runs: WholeRunPair, fault: Gap) -> Key | None:
     """The call whose own code first hands on a tensor with an error of the fault's order."""
+    pass_ = runs.pass_
+    expected = _record_crossings(runs, runs.reference)
+    actual = _record_crossings(runs, runs.eager_candidate)
+
     error = fault.distance / (fault.size or 1.0)
-    error = error if error < 1 else 1.0
-    limit = math.sqrt(error * unit_roundoff(dtype))  # halfway from one rounding to the fault
-    if dtype.itemsize <= 2:  # healthy errors reach that, so they must stay below the fault's own
+    error = error if error < 1 else 1.0  # NaN too
+    limit = math.sqrt(error * unit_roundoff(runs.dtype))  # halfway from one rounding to the fault
+    if is_half(runs.dtype):  # healthy errors reach that, so they must stay below the fault's own
         limit = max(limit, error / 3)
-    found = None
-    for crossing, kept in expected.items():
-        if crossing.call[0] in judged.pairing.unmatched or _is_partial(judged, crossing):
+
+    culprit = None
+    for crossing, stored in expected.items():
+        if crossing.call[0] in pass_.pairing.unmatched or _may_be_partial(pass_, crossing):
             continue
-        if (values := judged.own_part(*crossing[:3], kept.values())) is None:
+        truth = pass_.own_part(crossing.direction, crossing.call, crossing.path, stored.values())
+        if truth is None:
             continue
         if crossing in actual:
-            gap = measure_gap(("", ""), actual[crossing].values(), values, dtype)
+            gap = measure_gap(("", ""), actual[crossing].values(), truth, runs.dtype)
             is_wrong = not math.isnan(gap.size) and not gap.distance <= limit * gap.size
         else:
-            is_wrong = crossing.direction == "backward" and _was_reached(crossing, actual)
+            is_wrong = crossing.direction == "backward" and _passed_forward(crossing, actual)
         if is_wrong:
-            found = crossing.maker
+            culprit = crossing.maker
             break
-    return next(filter(None, judged.peers.gather(found)), None)
+
+    culprits = [key for key in pass_.peers.gather(culprit) if key]
+    return culprits[0] if culprits else None
 
 
-def _is_partial(judged: PrecisionPass, crossing: Crossing) -> bool:
+def _record_crossings(runs: WholeRunPair, real_run: RealRun) -> dict[Crossing, StoredTensor]:
+    boundaries = ModuleBoundaries(real_run.side.model, store=runs.pass_.reference.store)
+    runs.run(real_run, arounds=boundaries.arounds)
+    return boundaries.crossings
+
+
+def _may_be_partial(pass_: PrecisionPass, crossing: Crossing) -> bool:
     """Whether the candidate may rightly hold another tensor here, such as a term of a sum."""
-    verdict = judged.verdicts.get(crossing.call)
-    return verdict is None or (bool(judged.peers.group) and verdict.verdict == WITHIN)
+    verdict = pass_.verdicts.get(crossing.call)
+    return verdict is None or (bool(pass_.peers.group) and verdict.verdict == WITHIN)
 
 
-def _was_reached(crossing: Crossing, actual: dict[Crossing, StoredTensor]) -> bool:
+def _passed_forward(gradient: Crossing, crossings: Iterable[Crossing]) -> bool:
     """Whether the tensor that should have got this gradient passed by in the forward pass."""
-    return any(other[:3] == ("forward", crossing.call, crossing.path) for other in actual)
+    tensor = ("forward", gradient.call, gradient.path)
+    return any((other.direction, other.call, other.path) == tensor for other in crossings)
 
 
-def owners(judged: PrecisionPass, faults: list[Gap]) -> list[Key]:
+def _owners(pass_: PrecisionPass, faults: list[Gap]) -> list[Key]:
     """The modules that hold the wrong weights and buffers, or else the model itself."""
     names = [gap.tensor.removeprefix(GRADIENT) for gap in faults]
-    if not all(name in judged.side.model.state for name in names):
-        return [("", 0)]
-    keys = list(dict.fromkeys(map(judged.owner, names)))
-    return keys if len(keys) <= _MOST_OWNERS else [enclosing(judged, (key[0] for key in keys))]
+    if not all(name in pass_.side.model.state for name in names):
+        return [ROOT]
+    owners = list(dict.fromkeys(pass_.owner_of(name) for name in names))
+    if len(owners) > _MOST_OWNERS:
+        return [_enclosing_call(pass_, [name for name, _ in owners])]
+    return owners
 
 
-def enclosing(judged: PrecisionPass, modules: Iterable[str]) -> Key:
+def _enclosing_call(pass_: PrecisionPass, modules: list[str]) -> Key:
     """The first call of the smallest module that holds all of `modules`."""
-    common = []
+    common_parts = []
     for parts in zip(*(name.split(".") for name in modules), strict=False):
         if len(set(parts)) > 1:
             break
-        common.append(parts[0])
-    key = (".".join(common), 0)
-    return key if key in judged.calls else judged.owner(key[0])
+        common_parts.append(parts[0])
+    name = ".".join(common_parts)
+    return (name, 0) if (name, 0) in pass_.calls else pass_.owner_of(name)
 
 
-def compiled_code(judged: PrecisionPass, symptom: str) -> tuple[Key, str]:
-    """The smallest module around all compiled code, for a fault that an eager run does not have."""
-    regions = [key[0] for key, call in judged.run.calls.items() if call.backend]
-    return enclosing(judged, regions), f"{symptom}. It is right when run eagerly"
-
-
-def symptom(judged: PrecisionPass, mode: RunMode, faults: list[Gap]) -> str:
-    if mode.second_call:
-        return "the first call is right, so it leaves state that spoils the second"
-    if not mode.grad_enabled:
-        return "it is right with gradients enabled, so it takes another path under no_grad"
-    if _is_right_when_recorded(judged, faults):
-        return (
-            f"{_SOUND_ALONE}, and so is a run whose inputs need gradients, so it looks like a path"
-            " that only the real run takes"
-        )
-    if all(gap.trouble == "is missing" for gap in faults):
-        return f"{_SOUND_ALONE}, but no gradient reaches the weight in the whole run"
-    if all(_is_used_twice(judged, gap.tensor.removeprefix(GRADIENT)) for gap in faults):
-        return (
-            f"{_SOUND_ALONE}, and the weight is tied or used twice, so it looks as if it keeps only"
-            " one of its gradients"
-        )
-    return f"{_SOUND_ALONE}, so it looks like state or memory that one call leaves for another"
-
-
-def _is_right_when_recorded(judged: PrecisionPass, faults: list[Gap]) -> bool:
-    recorded = {
-        row.tensor: row.relative
-        for row in judged.comparer.rows
-        if row.kind in ("parameter gradient", "buffer") or (row.name, row.kind) == ("", "output")
-    }
-    return all(
-        recorded.get(gap.tensor.removeprefix(GRADIENT), math.inf) * gap.size < gap.distance / 3
-        or gap.tensor == "the whole run"
-        for gap in faults
-    )
-
-
-def _is_used_twice(judged: PrecisionPass, weight: str) -> bool:
-    is_tied = len(judged.side.model.aliases().get(weight, ())) > 1
-    return is_tied or (weight.rpartition(".")[0], 1) in judged.calls
+def _mark(pass_: PrecisionPass, key: Key, gap: Gap, symptom: str) -> None:
+    if key not in pass_.verdicts:
+        key = pass_.owner_of(key[0])
+    pass_.verdicts[key] = replace(gap.as_fault(pass_.verdicts[key]), symptom=symptom)

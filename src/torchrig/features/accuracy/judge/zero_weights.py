@@ -48,54 +48,62 @@ def check_behind_zeros(
     peers: PeerRanks,
 ) -> Diagnosis:
     """Add to `diagnosis` what `compare_again` finds with both sides' zeros perturbed alike."""
-    values = _perturbed_zeros(recorded)
+    new_values = _perturbed_zeros(recorded)
+    if not all(peers.gather(bool(new_values))):
+        return diagnosis
     try:
-        if not all(peers.gather(bool(values))) or not _reveal_something(values, recorded, peers):
+        if not _reveal_something(new_values, recorded, peers):
             return diagnosis
     except CannotCheck:
         why = "the reference does not run with other values there"
-        diagnosis.skipped.append(_stays_hidden(recorded, list(values), why, peers))
+        diagnosis.skipped.append(_say_what_stays_hidden(recorded, list(new_values), why, peers))
         return diagnosis
-    model = recorded.run.side.model
-    copies = [] if recorded.saved else [c for c in candidates_weights() if c.source in values]
-    held = peers.union({copy.source: True for copy in copies})
-    unknown = peers.union({c.source: True for c in copies if not _holds_its_source(c, model)})
-    if hidden := [name for name in values if name not in held or name in unknown]:
+
+    copies = []
+    why = "a saved reference cannot be run with other weights"
+    if not recorded.saved:
+        copies = [copy for copy in candidates_weights() if copy.source in new_values]
         why = "it is not known which of the candidate's values stand for them"
-        why = "a saved reference cannot be run with other weights" if recorded.saved else why
-        diagnosis.skipped.append(_stays_hidden(recorded, hidden, why, peers))
-    values = {name: tensor for name, tensor in values.items() if name not in hidden}
-    if not values:
+    changeable = _changeable_weights(copies, recorded.model, peers)
+    hidden = [name for name in new_values if name not in changeable]
+    if hidden:
+        diagnosis.skipped.append(_say_what_stays_hidden(recorded, hidden, why, peers))
+
+    new_values = {name: tensor for name, tensor in new_values.items() if name in changeable}
+    if not new_values:
         return diagnosis
-    copies += [WeightCopy(model.state[name], name) for name in values]
-    with _holding(values, copies):
-        return _merged(diagnosis, compare_again(), list(values))
+    copies += [WeightCopy(recorded.model.state[name], name) for name in new_values]
+    with _holding(new_values, copies):
+        return _merge_diagnoses(diagnosis, compare_again(), list(new_values))
 
 
 def _perturbed_zeros(recorded: RecordedReference) -> dict[str, Tensor]:
-    side = recorded.run.side
-    saved = side.model.with_tensor_copies("", side.convert) if recorded.saved else nullcontext()
-    with saved:
-        found = perturbed_zeros(side.model.modules[""])
-    return {plain_name(name): tensor.cpu() for name, tensor in found.items()}
+    """Random values for each of the reference's weights that is all zeros."""
+    setup = recorded.run.side
+    # A saved reference's weights are in the model only while it runs on copies.
+    with setup.model.with_tensor_copies("", setup.convert) if recorded.saved else nullcontext():
+        values = perturbed_zeros(setup.model.modules[""])
+    return {plain_name(name): tensor.cpu() for name, tensor in values.items()}
 
 
 def _reveal_something(
-    values: dict[str, Tensor], recorded: RecordedReference, peers: PeerRanks
+    new_values: dict[str, Tensor], recorded: RecordedReference, peers: PeerRanks
 ) -> bool:
     """Whether fewer gradients are zero once the reference's weights have these values.
 
     Zeros that are only added, such as a class token's, hide nothing and cost no second compare.
     """
-    side = recorded.run.side
-    kept = {name: StoredTensor(TensorLayout.of(t), t) for name, t in values.items()}
-    perturbed = replace(side, weights={**side.weights, **kept})
-    before = peers.attempt(lambda: _count_zero_gradients(recorded, side))
-    after = peers.attempt(lambda: _count_zero_gradients(recorded, perturbed))
-    return any(peers.gather(after < before))
+    setup = recorded.run.side
+    stored = {name: StoredTensor(TensorLayout.of(t), t) for name, t in new_values.items()}
+    perturbed = replace(setup, weights={**setup.weights, **stored})
+    zeros_before = peers.attempt(lambda: _count_zero_gradients(recorded, setup))
+    zeros_after = peers.attempt(lambda: _count_zero_gradients(recorded, perturbed))
+    return any(peers.gather(zeros_after < zeros_before))
 
 
 class _ZeroCounter(OperatorMode):
+    """Counts the operators' results that are all zero."""
+
     def __init__(self) -> None:
         self.count = 0
 
@@ -114,59 +122,81 @@ def _count_zero_gradients(recorded: RecordedReference, side: ModelSetup) -> int:
     return counter.count
 
 
+def _changeable_weights(
+    copies: list[WeightCopy], reference: FunctionalModule, peers: PeerRanks
+) -> set[str]:
+    """The reference's weights that the candidate has, and of which every copy is a known part."""
+    held = peers.union(dict.fromkeys(copy.source for copy in copies))
+    unknown_here = [copy.source for copy in copies if not _holds_its_source(copy, reference)]
+    return held.keys() - peers.union(dict.fromkeys(unknown_here)).keys()
+
+
 def _holds_its_source(copy: WeightCopy, reference: FunctionalModule) -> bool:
-    own = whole(copy.parameter.detach()).cpu()
+    values = whole(copy.parameter.detach()).cpu()
     source = reference.state[copy.source].detach().cpu()
-    return copy.cut is not None and torch.equal(own, copy.cut(source).to(own.dtype))
+    return copy.cut is not None and torch.equal(values, copy.cut(source).to(values.dtype))
 
 
 @contextmanager
-def _holding(values: dict[str, Tensor], copies: list[WeightCopy]) -> Iterator[None]:
-    """A context in which the user's own parameters hold `values`, so that wrappers see them too.
+def _holding(new_values: dict[str, Tensor], copies: list[WeightCopy]) -> Iterator[None]:
+    """A context in which the user's own parameters hold `new_values`, so wrappers see them too.
 
     Writing through `.data` leaves a graph that the user has built on them valid.
     """
-    changed = {id(copy.parameter): copy for copy in copies if copy.source in values}.values()
-    before = [(copy.parameter, copy.parameter.detach().clone()) for copy in changed]
+    # The reference and the candidate may share a parameter, which is then changed only once.
+    distinct = {id(copy.parameter): copy for copy in copies if copy.source in new_values}.values()
+    originals = [(copy.parameter, copy.parameter.detach().clone()) for copy in distinct]
     try:
-        for copy in changed:
+        for copy in distinct:
             assert copy.cut is not None
-            own, part = copy.parameter, copy.cut(values[copy.source])
-            own.data.copy_(TensorLayout.of(own).fill(part, own.device, own.dtype))
+            weight = copy.parameter
+            part = copy.cut(new_values[copy.source])
+            weight.data.copy_(TensorLayout.of(weight).fill(part, weight.device, weight.dtype))
         yield
     finally:
-        for parameter, original in before:
-            parameter.data.copy_(original)
+        for weight, original in originals:
+            weight.data.copy_(original)
 
 
-def _stays_hidden(recorded: RecordedReference, names: list[str], why: str, peers: PeerRanks) -> str:
+def _say_what_stays_hidden(
+    recorded: RecordedReference, names: list[str], why: str, peers: PeerRanks
+) -> str:
+    text = f"What the zeros in {listed(names)} hide was not checked, since {why}."
     gradients = recorded.gradients().items()
-    zero = peers.union({name: True for name, g in gradients if not elements(g.values()).any()})
-    behind = f" The gradient of {listed(list(zero))} is zero, right or wrong." if zero else ""
-    return f"What the zeros in {listed(names)} hide was not checked, since {why}.{behind}"
+    zero_here = [name for name, gradient in gradients if not elements(gradient.values()).any()]
+    zero_gradients = list(peers.union(dict.fromkeys(zero_here)))
+    if zero_gradients:
+        text += f" The gradient of {listed(zero_gradients)} is zero, right or wrong."
+    return text
 
 
-def _merged(own: Diagnosis, perturbed: Diagnosis, names: list[str]) -> Diagnosis:
-    """The model's own diagnosis, with the faults and the gaps of the perturbed one."""
-    calls = {(call.name, call.call): call for call in own.calls}
+def _merge_diagnoses(original: Diagnosis, perturbed: Diagnosis, names: list[str]) -> Diagnosis:
+    """The model's own diagnosis, with the faults and the unchecked calls of the perturbed one."""
+    calls = {(call.name, call.call): call for call in original.calls}
     for call in perturbed.calls:
-        known = calls.get((call.name, call.call))
-        if known and known.is_culprit:
+        earlier = calls.get((call.name, call.call))
+        if earlier and earlier.is_culprit:
             continue
         if call.is_culprit:
-            call = replace(call, symptom=". ".join(filter(None, [call.symptom, _WAS_HIDDEN])))
-        if call.is_culprit or (call in perturbed.missed and known not in own.missed):
-            local_error = known.local_error if known else call.local_error
+            symptom = f"{call.symptom}. {_WAS_HIDDEN}" if call.symptom else _WAS_HIDDEN
+            call = replace(call, symptom=symptom)
+        if call.is_culprit or (call in perturbed.missed and earlier not in original.missed):
+            local_error = earlier.local_error if earlier else call.local_error
             calls[call.name, call.call] = replace(call, local_error=local_error)
+
     note = (
         f"The zeros in {listed(names)} would hide a fault behind them, so the models were also"
         " compared with the same random values there."
     )
-    skipped = [reason for reason in perturbed.skipped if reason not in own.skipped]
+    newly_skipped = [
+        f"{reason} That is with the zeros perturbed."
+        for reason in perturbed.skipped
+        if reason not in original.skipped
+    ]
     return replace(
-        own,
+        original,
         calls=list(calls.values()),
-        notes=[*own.notes, note],
-        skipped=own.skipped + [f"{reason} That is with the zeros perturbed." for reason in skipped],
-        reproducers=perturbed.reproducers | own.reproducers,
+        notes=[*original.notes, note],
+        skipped=original.skipped + newly_skipped,
+        reproducers=perturbed.reproducers | original.reproducers,
     )

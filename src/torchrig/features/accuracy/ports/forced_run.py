@@ -4,120 +4,143 @@ No error then passes from one pair to the next, so one run gives the results of 
 code. What a call is handed beside those tensors, such as rotary angles, counts as its own.
 """
 
-import zlib
 from collections import Counter
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from torchrig.features.accuracy.judge.reference import RecordedReference
-from torchrig.features.accuracy.ports.pairs import ROOT, Pair
+from torchrig.features.accuracy.ports.pairs import Pair
 from torchrig.features.accuracy.record.rng import same_randomness
-from torchrig.features.accuracy.record.run import (
-    Key,
-    ModelSetup,
-    autocast_as,
-    map_inputs,
-    run_eagerly,
-)
-from torchrig.features.accuracy.replay.case import rounded
-from torchrig.features.accuracy.replay.rounding import noise
+from torchrig.features.accuracy.record.run import ModelSetup, autocast_as, map_inputs, run_eagerly
+from torchrig.features.accuracy.replay.case import round_input
+from torchrig.features.accuracy.replay.rounding import named_noise
 from torchrig.hardware import devices
 from torchrig.models.pytree import map_tensors
 from torchrig.torch_internals import autograd, dispatch
 
-Edge = tuple[Pair, str, int]  # a pair, "inputs" or "outputs", and an index into those
+
+class Edge(NamedTuple):
+    """A tensor that enters or leaves a pair of calls, and that both models have."""
+
+    pair: Pair
+    kind: str  # "inputs" or "outputs"
+    position: int  # among those
+
+    @property
+    def reference_path(self) -> str:
+        return str(getattr(self.pair, self.kind)[self.position][0])
+
+    @property
+    def candidate_path(self) -> str:
+        return str(getattr(self.pair, self.kind)[self.position][1])
 
 
 @dataclass
 class ForcedResults:
-    made: dict[Edge, Tensor] = field(default_factory=dict)  # what arrived, before it was replaced
-    gradients: dict[Edge, Tensor] = field(default_factory=dict)  # of what was put in its place
-    weight_gradients: dict[str, Tensor] = field(default_factory=dict)
+    arrived: dict[Edge, Tensor]  # what the model computed, before it was replaced
+    gradients: dict[Edge, Tensor]  # of what was put in its place
+    weight_gradients: dict[str, Tensor]
 
 
-@dataclass
 class ForcedRun:
-    recorded: RecordedReference
-    side: ModelSetup
-    pairs: list[Pair]
-    is_candidate: bool
-    dtypes: dict[Edge, torch.dtype]  # the candidate's run fills these in, and the reference's reads
+    """One forward and backward pass of the candidate or of the reference.
 
-    def __call__(
+    The candidate's run fills in `dtypes`. The reference's run reads them, so that both start from
+    tensors that are rounded alike.
+    """
+
+    def __init__(
         self,
-        convert: Callable[[str, Tensor], Tensor],
+        recorded: RecordedReference,
+        setup: ModelSetup,
+        pairs: list[Pair],
+        dtypes: dict[Edge, torch.dtype],
+        *,
+        is_candidate: bool,
+    ) -> None:
+        self._recorded = recorded
+        self._setup = setup
+        self._dtypes = dtypes
+        self._is_candidate = is_candidate
+        self._pairs = {pair.candidate if is_candidate else pair.reference: pair for pair in pairs}
+        self._call_counts = Counter[str]()
+        self._arrived: dict[Edge, Tensor] = {}
+        self._leaves: dict[Edge, Tensor] = {}  # the recorded tensors that were put in
+
+    def run(
+        self,
+        copy_weight: Callable[[str, Tensor], Tensor],
         mode: AbstractContextManager[Any] | None = None,
     ) -> ForcedResults:
-        side, self._found, self._counts = self.side, ForcedResults(), Counter[str]()
-        self._leaves: dict[Edge, Tensor] = {}
-        self._by_key = {self._key(pair): pair for pair in self.pairs}
-        arounds = {name: partial(self._around, name) for name, _ in self._by_key}
-        args, kwargs = side.inputs(self.recorded.inputs, want_gradients=False)
-        with ExitStack() as stack:
-            state = stack.enter_context(side.model.with_tensor_copies("", convert))
-            for context in (side.model.intercepted(arounds), run_eagerly(side.model), mode):
-                stack.enter_context(context or nullcontext())
-            for module in side.model.modules.values() if side.random else ():
-                module.training &= hasattr(module, "track_running_stats")  # until the copies go
-            stack.enter_context(same_randomness(side.random, keep_all=True))
-            with autocast_as(side.device, side.autocast):
-                side.model.modules[""](*args, **kwargs)
-            self._backward()
-        devices.end_graph(side.device)
-        weights = {name: p.grad for name, p in state.parameters.items() if p.grad is not None}
-        gradients = {
-            edge: leaf.grad for edge, leaf in self._leaves.items() if leaf.grad is not None
-        }
-        made = {edge: tensor.detach() for edge, tensor in self._found.made.items()}
-        return ForcedResults(made, gradients, weights)
+        setup = self._setup
+        model = setup.model
+        args, kwargs = setup.inputs(self._recorded.inputs, want_gradients=False)
+        with (
+            model.with_tensor_copies("", copy_weight) as state,
+            model.intercepted({name: partial(self._around, name) for name, _ in self._pairs}),
+            run_eagerly(model),
+            mode or nullcontext(),
+        ):
+            if setup.random:
+                # Switch dropout off, but not batch statistics. This is undone with the copies.
+                for module in model.modules.values():
+                    module.training &= hasattr(module, "track_running_stats")
+            with same_randomness(setup.random, keep_all=True):
+                with autocast_as(setup.device, setup.autocast):
+                    model.modules[""](*args, **kwargs)
+                self._backward()
+        devices.end_graph(setup.device)
 
-    def _key(self, pair: Pair) -> Key:
-        return pair.candidate if self.is_candidate else pair.reference
-
-    def _around(self, name: str, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
-        self._counts[name] += not autograd.is_in_backward()  # checkpointing calls it again
-        if not (pair := self._by_key.get((name, self._counts[name] - 1))):
-            return inner(*args, **kwargs)
-        args, kwargs = map_inputs(partial(self._replaced, pair, "inputs"), args, kwargs)
-        return map_tensors(
-            partial(self._replaced, pair, "outputs"), inner(*args, **kwargs), "output"
+        leaves = self._leaves.items()
+        weights = state.parameters.items()
+        return ForcedResults(
+            arrived={edge: tensor.detach() for edge, tensor in self._arrived.items()},
+            gradients={edge: leaf.grad for edge, leaf in leaves if leaf.grad is not None},
+            weight_gradients={name: w.grad for name, w in weights if w.grad is not None},
         )
 
-    def _replaced(self, pair: Pair, kind: str, path: str, tensor: Tensor) -> Tensor:
-        own = [paths[self.is_candidate] for paths in getattr(pair, kind)]
-        if path not in own:
+    def _around(self, name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not autograd.is_in_backward():  # where checkpointing makes the same call again
+            self._call_counts[name] += 1
+        pair = self._pairs.get((name, self._call_counts[name] - 1))
+        if not pair:
+            return call(*args, **kwargs)
+        args, kwargs = map_inputs(partial(self._force, pair, "inputs"), args, kwargs)
+        return map_tensors(partial(self._force, pair, "outputs"), call(*args, **kwargs), "output")
+
+    def _force(self, pair: Pair, kind: str, path: str, tensor: Tensor) -> Tensor:
+        """If `tensor` is at an edge, keep it, and return the reference's recorded one instead."""
+        side = 1 if self._is_candidate else 0
+        paths = [both_paths[side] for both_paths in getattr(pair, kind)]
+        if path not in paths:
             return tensor
-        edge = pair, kind, (index := own.index(path))
+
+        edge = Edge(pair, kind, paths.index(path))
         if edge not in self._leaves:
-            self._found.made[edge] = tensor.clone()
-            kept = getattr(self.recorded.run.calls[pair.reference], kind)
-            dtype = self.dtypes.setdefault(edge, tensor.dtype)
+            self._arrived[edge] = tensor.clone()
+            recorded = getattr(self._recorded.run.calls[pair.reference], kind)[edge.reference_path]
+            candidates_dtype = self._dtypes.setdefault(edge, tensor.dtype)
+            dtype = tensor.dtype if self._is_candidate else self._setup.cast(tensor.dtype)
             with dispatch.without_modes():
-                values = rounded(kept[getattr(pair, kind)[index][0]].values(), dtype)
-                wide = tensor.dtype if self.is_candidate else self.side.cast(tensor.dtype)
-                leaf = values.reshape(tensor.shape).to(tensor.device, wide, copy=True)
+                values = round_input(recorded.values(), candidates_dtype)
+                leaf = values.reshape(tensor.shape).to(tensor.device, dtype, copy=True)
             self._leaves[edge] = leaf.requires_grad_()
         return self._leaves[edge].clone()
 
     def _backward(self) -> None:
         """The gradient that flows into each tensor is noise, and the same on both sides."""
-        flowing = {edge: t for edge, t in self._found.made.items() if t.requires_grad}
+        outputs = {edge: tensor for edge, tensor in self._arrived.items() if tensor.requires_grad}
         gradients = []
         with dispatch.without_modes():
-            for (pair, kind, index), tensor in flowing.items():
-                seed = zlib.crc32(repr((pair.reference, kind, index)).encode())
-                # These values are exact in every dtype.
-                values = (noise(tensor.shape, seed) * 64).round() / 64
+            for edge, tensor in outputs.items():
+                name = repr((edge.pair.reference, edge.kind, edge.position))
+                values = (named_noise(tensor.shape, name) * 64).round() / 64  # exact in every dtype
                 gradients.append(values.to(tensor.device, tensor.dtype))
-        if flowing:
-            torch.autograd.backward(list(flowing.values()), gradients)
-
-
-def is_root_input(edge: Edge) -> bool:
-    return edge[0].reference == ROOT and edge[1] == "inputs"
+        if outputs:
+            torch.autograd.backward(list(outputs.values()), gradients)

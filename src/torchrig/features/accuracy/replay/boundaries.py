@@ -25,11 +25,19 @@ class Crossing(NamedTuple):
 
 
 class _Watched(NamedTuple):
+    """A tensor that should keep its values for the rest of the run."""
+
     tensor: Tensor
     checksum: str
     version: int | None  # if set, a change that autograd has counted is an ordinary in-place one
     holder: str  # the only module whose own code can reach the tensor
-    what: str
+    description: str  # as in "it overwrites ..."
+
+
+class _CopiedInput(NamedTuple):
+    original: Tensor
+    copy: Tensor
+    version: int  # the copy's, before the call
 
 
 class ModuleBoundaries:
@@ -48,18 +56,20 @@ class ModuleBoundaries:
         self.arounds = {name: partial(self._around, name) for name in model.modules}
         self.crossings: dict[Crossing, StoredTensor] = {}  # in the order of execution
         self._isolated = model.modules if isolated is None else isolated
-        self._store, self._counts = store, Counter[str]()
-        self._open: list[Key] = []
+        self._store = store
+        self._counts = Counter[str]()
+        self._open: list[Key] = []  # the calls that are running, the innermost last
         self._watched: list[_Watched] = []
 
     def overwriters(self) -> dict[str, str]:
         """The modules that changed a tensor which they share in a real run, and which tensor."""
-        found: dict[str, str] = {}
-        for each in self._watched:
-            is_counted = each.version is not None and each.version != autograd.version(each.tensor)
-            if not is_counted and checksum(each.tensor) != each.checksum:
-                found.setdefault(each.holder, each.what)
-        return found
+        overwritten: dict[str, str] = {}
+        for watched in self._watched:
+            if watched.version is not None and watched.version != autograd.version(watched.tensor):
+                continue
+            if checksum(watched.tensor) != watched.checksum:
+                overwritten.setdefault(watched.holder, watched.description)
+        return overwritten
 
     def _around(self, name: str, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
         if autograd.is_in_func_transform():  # its tensors are not valid outside the transform
@@ -67,27 +77,31 @@ class ModuleBoundaries:
         key = (name, self._counts[name])
         self._counts[name] += 1
         parent = self._open[-1] if self._open else key
-        copies: dict[int, tuple[Tensor, Tensor, int]] = {}
+        copies: dict[int, _CopiedInput] = {}
 
         def enter(path: str, tensor: Tensor) -> Tensor:
             if id(tensor) not in copies:  # attention takes another path if its query *is* its key
-                copy = self._cross(tensor, key, path, parent, key)
-                copies[id(tensor)] = tensor, copy, autograd.version(copy)
-            return copies[id(tensor)][1]
+                copy = self._cross(tensor, key, path, giver=parent, taker=key)
+                copies[id(tensor)] = _CopiedInput(tensor, copy, autograd.version(copy))
+            return copies[id(tensor)].copy
 
         def leave(path: str, tensor: Tensor) -> Tensor:
             if name in self._isolated:
                 self._watch(tensor, name, f"its own {path}, after it has returned it")
                 tensor = tensor.clone()
-            return self._cross(tensor, key, path, key, parent)
+            return self._cross(tensor, key, path, giver=key, taker=parent)
 
         args = _map_bare_tensors(enter, args, "input")
-        kwargs = {at: _map_bare_tensors(enter, v, f"input.{at}") for at, v in kwargs.items()}
+        kwargs = {
+            keyword: _map_bare_tensors(enter, value, f"input.{keyword}")
+            for keyword, value in kwargs.items()
+        }
         self._open.append(key)
         try:
             result = inner(*args, **kwargs)
         finally:
             self._open.pop()
+
         for tensor, copy, version in copies.values():
             if name in self._isolated and autograd.version(copy) != version:
                 tensor.copy_(copy)  # the caller may rely on an ordinary in-place change
@@ -96,7 +110,7 @@ class ModuleBoundaries:
     def _cross(self, tensor: Tensor, call: Key, path: str, giver: Key, taker: Key) -> Tensor:
         """Hand `tensor` from one call's code to another's. Its gradient goes the other way."""
 
-        def described(holder: Key) -> str:
+        def describe_to(holder: Key) -> str:
             return f"its {path}" if holder == call else f"{call[0]}'s {path}"
 
         def on_gradient(gradient: Tensor | None) -> Tensor | None:
@@ -105,20 +119,22 @@ class ModuleBoundaries:
             self._keep(Crossing("backward", call, path, taker), gradient)
             if giver[0] in self._isolated:
                 gradient = gradient.clone()
-                self._watch(gradient, giver[0], f"the gradient of {described(giver)}")
+                self._watch(gradient, giver[0], f"the gradient of {describe_to(giver)}")
             return gradient
 
         if not autograd.is_in_backward():  # a recomputation has no counterpart in the reference
             self._keep(Crossing("forward", call, path, giver), tensor)
         if taker[0] in self._isolated:
             tensor = tensor.clone()
-            self._watch(tensor, taker[0], described(taker), autograd.version(tensor))
+            self._watch(tensor, taker[0], describe_to(taker), autograd.version(tensor))
         if tensor.requires_grad:
             tensor.register_hook(on_gradient)
         return tensor
 
-    def _watch(self, tensor: Tensor, holder: str, what: str, version: int | None = None) -> None:
-        self._watched.append(_Watched(tensor, checksum(tensor), version, holder, what))
+    def _watch(
+        self, tensor: Tensor, holder: str, description: str, version: int | None = None
+    ) -> None:
+        self._watched.append(_Watched(tensor, checksum(tensor), version, holder, description))
 
     def _keep(self, crossing: Crossing, tensor: Tensor) -> None:
         if self._store:

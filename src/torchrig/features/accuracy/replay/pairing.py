@@ -5,24 +5,30 @@ from collections.abc import Callable, Iterator
 
 from torchrig.features.accuracy.peers import PeerRanks
 from torchrig.features.accuracy.record.run import Key, RecordedCall
-from torchrig.features.accuracy.record.store import TensorLayout
+from torchrig.features.accuracy.record.store import StoredTensor, TensorLayout
 from torchrig.features.accuracy.replay.case import CallPair
 
 
 class Pairing:
+    """Pairs each call of the reference with the candidate's call of the same name and number.
+
+    A module is `unmatched` if its calls cannot be paired, so that it cannot be judged alone. All
+    ranks agree on these, and on which calls a stub can replace.
+    """
+
     def __init__(
         self,
         reference: dict[Key, RecordedCall],
         candidate: dict[Key, RecordedCall],
         peers: PeerRanks,
     ) -> None:
-        self.reference, self.candidate, self._peers = reference, candidate, peers
-        self.unmatched = peers.union(self._mismatches())  # by name, why it cannot be judged alone
-        irreplaceable = {
-            key[0]: True
-            for key in reference
-            if key[0] not in self.unmatched and not _is_replaceable(self.pair(key))
-        }
+        self.reference = reference
+        self.candidate = candidate
+        self._peers = peers
+        self.unmatched = peers.union(self._find_mismatches())  # the reason, by the module's name
+
+        matched = [self.pair(key) for key in reference if key[0] not in self.unmatched]
+        irreplaceable = dict.fromkeys(pair.name for pair in matched if not _is_replaceable(pair))
         self._irreplaceable = set(peers.union(irreplaceable)) | set(self.unmatched)
 
     def pair(self, key: Key) -> CallPair:
@@ -33,23 +39,23 @@ class Pairing:
 
         A call for which `keep` is true is not replaced, though its children may be.
         """
-        theirs = set(descendants(self.candidate, key))
+        candidates_calls = set(descendants(self.candidate, key))
 
-        def within(parent: Key) -> Iterator[CallPair]:
+        def stubs_within(parent: Key) -> Iterator[CallPair]:
             sides = [self.reference[parent], self.candidate.get(parent)]
             if any(call and call.needs_children for call in sides):
                 return
             for child in self.reference[parent].children:
-                if child[0] in self._irreplaceable or child not in theirs or keep(child):
-                    yield from within(child)
+                if child[0] in self._irreplaceable or child not in candidates_calls or keep(child):
+                    yield from stubs_within(child)
                 else:
                     yield self.pair(child)
 
-        return list(within(key))
+        return list(stubs_within(key))
 
     def live(self, key: Key, stubs: list[CallPair]) -> Iterator[Key]:
         """The calls that really run when `key` is replayed with `stubs`, outer ones first."""
-        replaced = {stub.reference.key for stub in stubs}
+        replaced = {stub.key for stub in stubs}
         for child in self.reference[key].children:
             if child not in replaced:
                 yield child
@@ -63,30 +69,33 @@ class Pairing:
             else:
                 yield child
 
-    def _mismatches(self) -> dict[str, str]:
-        ours, theirs = (
-            Counter(name for name, _ in run) for run in (self.reference, self.candidate)
-        )
-        found = {
-            name: f"the candidate calls it {theirs[name]} times, and the reference {count}"
-            for name, count in ours.items()
-            if theirs[name] != count
-        }
-        for counts in self._peers.gather(ours):  # an expert may get tokens on one rank only
-            for name in (ours - counts) + (counts - ours):
-                found[name] = "the reference does not call it equally often on every rank"
-        for key in self.reference:
-            if key[0] and key[0] not in found and (why := self._mismatch(self.pair(key))):
-                found[key[0]] = why
-        return found
+    def _find_mismatches(self) -> dict[str, str]:
+        reference_counts = Counter(name for name, _ in self.reference)
+        candidate_counts = Counter(name for name, _ in self.candidate)
+        reasons = {}
+        for name, count in reference_counts.items():
+            other = candidate_counts[name]
+            if other != count:
+                reasons[name] = f"the candidate calls it {other} times, and the reference {count}"
 
-    def _mismatch(self, pair: CallPair) -> str | None:
+        for counts in self._peers.gather(reference_counts):  # an expert may get no token on a rank
+            for name in (reference_counts - counts) + (counts - reference_counts):
+                reasons[name] = "the reference does not call it equally often on every rank"
+
+        for name, number in self.reference:
+            if name and name not in reasons:  # the model itself is always judged
+                reason = self._why_tensors_differ(self.pair((name, number)))
+                if reason:
+                    reasons[name] = reason
+        return reasons
+
+    def _why_tensors_differ(self, pair: CallPair) -> str | None:
         is_sharded = bool(self._peers.group)
-        if not _alike(pair.reference.inputs, pair.candidate.inputs):
-            return (
-                "its inputs are not whole" if is_sharded else "the candidate gives it other inputs"
-            )
-        if is_sharded and not _alike(pair.reference.outputs, pair.candidate.outputs):
+        if not _are_alike(pair.reference.inputs, pair.candidate.inputs):
+            if is_sharded:
+                return "its inputs are not whole"
+            return "the candidate gives it other inputs"
+        if is_sharded and not _are_alike(pair.reference.outputs, pair.candidate.outputs):
             return "its outputs are not whole"
         return None
 
@@ -99,15 +108,18 @@ def descendants(calls: dict[Key, RecordedCall], key: Key) -> Iterator[Key]:
 
 def _is_replaceable(pair: CallPair) -> bool:
     """Whether both sides call it alike. If not, a recorded output would hide the difference."""
-    ours, theirs = pair.reference, pair.candidate
-    if (ours.settings, ours.tracks_gradients) != (theirs.settings, theirs.tracks_gradients):
-        return False
-    return _alike(ours.outputs, theirs.outputs)
+    return (
+        pair.reference.settings == pair.candidate.settings
+        and pair.reference.tracks_gradients == pair.candidate.tracks_gradients
+        and _are_alike(pair.reference.outputs, pair.candidate.outputs)
+    )
 
 
-def _alike(recorded: dict, layouts: dict[str, TensorLayout]) -> bool:
-    def kind(layout: TensorLayout) -> tuple:
+def _are_alike(reference: dict[str, StoredTensor], candidate: dict[str, TensorLayout]) -> bool:
+    """Whether the candidate's tensors could hold the reference's values. Dtypes may differ."""
+
+    def outline(layout: TensorLayout) -> tuple:
         return layout.shape, layout.form, layout.is_partial
 
-    ours = {path: kind(kept.layout) for path, kept in recorded.items()}
-    return ours == {path: kind(layout) for path, layout in layouts.items()}
+    expected = {path: outline(stored.layout) for path, stored in reference.items()}
+    return expected == {path: outline(layout) for path, layout in candidate.items()}

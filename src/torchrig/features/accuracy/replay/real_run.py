@@ -7,6 +7,7 @@ call tensors of its own. Both can hide a fault that this run shows.
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from torchrig.features.accuracy.record.run import (
     named_inputs,
     run_eagerly,
 )
-from torchrig.features.accuracy.replay.case import GRADIENT, Results
+from torchrig.features.accuracy.replay.case import Results, gradient_key
 from torchrig.hardware import devices
 from torchrig.models.functional_module import FunctionalModule, TensorCopies
 from torchrig.models.pytree import named_tensors
@@ -44,6 +45,11 @@ class RunMode:
     second_call: bool = False
     keep_all: bool = False  # dropout drops nothing
 
+    @property
+    def is_first_step(self) -> bool:
+        """Whether this is a first call with gradients, as the recorded run is."""
+        return self.grad_enabled and not self.second_call
+
 
 @dataclass(frozen=True)
 class RealResults:
@@ -65,12 +71,14 @@ class RealRun:
 
     def __call__(
         self,
+        *,
         arounds: Mapping[str, Any] | None = None,
         forward_mode: OperatorMode | None = None,
         backward_mode: OperatorMode | None = None,
     ) -> RealResults:
         """Run the model. `arounds` intercept its modules in the call that gives the results."""
-        model, inputs = self.side.model, self.inputs
+        model = self.side.model
+        inputs = self.inputs
         compiler: AbstractContextManager[Any] = (
             dynamo.compiling(self.compilation) if self.compilation else run_eagerly(model)
         )
@@ -79,11 +87,13 @@ class RealRun:
             if self.mode.second_call:
                 self._step(inputs, state, forward_mode, backward_mode)
                 self._change_weights(state)
-                inputs = _reordered(inputs)
+                inputs = _reorder_samples(inputs)
             with model.intercepted(arounds or {}):
                 results, draws = self._step(inputs, state, forward_mode, backward_mode)
             after = _module_states(model)
-        return RealResults(results, [name for name in after if after[name] != before[name]], draws)
+
+        stateful = [name for name in after if after[name] != before[name]]
+        return RealResults(results, stateful, draws)
 
     def _step(
         self,
@@ -96,16 +106,17 @@ class RealRun:
         if self.prepare_inputs:
             inputs = self.prepare_inputs(inputs)
         args, kwargs = side.inputs(inputs, want_gradients=False)
-        given = {path: t for path, t in named_inputs(args, kwargs).items() if t.requires_grad}
         gradients: dict[str, Tensor | None] = {}
-        for path, tensor in given.items():
-            tensor.register_hook(lambda gradient, at=path: gradients.update({at: gradient}))
+        for path, tensor in named_inputs(args, kwargs).items():
+            if tensor.requires_grad:  # it is no leaf, so it has no `grad`
+                tensor.register_hook(partial(gradients.__setitem__, path))
+
         with (
             same_randomness(side.random, keep_all=self.mode.keep_all) as draws,
             torch.set_grad_enabled(self.mode.grad_enabled),
         ):
             # Unlike a replay, this keeps autocast's cache of weights, which can lose gradients.
-            autocast = side.autocast and torch.autocast(side.device.type, side.autocast)
+            autocast = torch.autocast(side.device.type, side.autocast) if side.autocast else None
             with forward_mode or nullcontext(), autocast or nullcontext():
                 output = side.model.modules[""](*args, **kwargs)
             results = {("forward", path): t for path, t in cpu_copies(output).items()}
@@ -115,23 +126,25 @@ class RealRun:
                 with backward_mode or nullcontext():
                     loss.backward()
         devices.end_graph(side.device)
+
         gradients |= {name: parameter.grad for name, parameter in state.parameters.items()}
         for name, gradient in gradients.items():
             if gradient is not None:
-                results["backward", GRADIENT + name] = whole(gradient.detach())
+                results[gradient_key(name)] = whole(gradient.detach())
         for name, buffer in state.buffers().items():
             results["buffer", name] = whole(buffer.detach())
         return results, draws
 
     @torch.no_grad()
     def _change_weights(self, state: TensorCopies) -> None:
+        """Stand in for the optimizer's step and `zero_grad`."""
         for parameter in state.parameters.values():
             if parameter.grad is not None and self.side.model.modules[""].training:
                 parameter.mul_(_WEIGHT_STEP)
             parameter.grad = None
 
 
-def _reordered(inputs: tuple[Any, Any]) -> tuple[Any, Any]:
+def _reorder_samples(inputs: tuple[Any, Any]) -> tuple[Any, Any]:
     """The batch rolled by one sample, if all its tensors agree on the first dimension's size."""
     tensors = named_inputs(*inputs).values()
     if not all(is_strided(tensor) and not is_sharded(tensor) for tensor in tensors):

@@ -18,25 +18,26 @@ class ReferenceFallback:
     """
 
     def __init__(self, module: nn.Module, call: RecordedCall, device: torch.device) -> None:
-        self._module, self._call, self._device = module, call, device
+        self._module = module
+        self._call = call  # as recorded on the candidate
+        self._device = device
         self._running = False
 
     def __call__(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
         if self._running:  # the reference and the candidate are the same module object
             return own_call(*args, **kwargs)
         tensors = [*self._module.named_parameters(), *self._module.named_buffers()]
-        state = {name: _on_cpu(name, tensor.detach()) for name, tensor in tensors}
+        state = {name: _widen_on_cpu(name, tensor.detach()) for name, tensor in tensors}
         self._running = True
         try:
             with torch.autocast("cpu", enabled=False):
-                result = torch.func.functional_call(
-                    self._module, state, *map_inputs(_on_cpu, args, kwargs)
-                )
+                args, kwargs = map_inputs(_widen_on_cpu, args, kwargs)
+                result = torch.func.functional_call(self._module, state, args, kwargs)
         finally:
             self._running = False
-        return map_tensors(self._as_the_candidates, result, "output")
+        return map_tensors(self._cast_as_recorded, result, "output")
 
-    def _as_the_candidates(self, path: str, tensor: Tensor) -> Tensor:
+    def _cast_as_recorded(self, path: str, tensor: Tensor) -> Tensor:
         layout = self._call.outputs[path]
         cast = tensor.to("cpu" if layout.on_cpu else self._device, layout.dtype)
         if (tensor.isfinite() & ~cast.isfinite()).any():
@@ -44,7 +45,7 @@ class ReferenceFallback:
         return cast
 
 
-def _on_cpu(_: str, tensor: Tensor) -> Tensor:
+def _widen_on_cpu(_: str, tensor: Tensor) -> Tensor:
     dtype = tensor.dtype
     if tensor.is_floating_point():
         dtype = torch.promote_types(dtype, torch.float32)

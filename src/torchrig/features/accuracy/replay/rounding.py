@@ -2,6 +2,8 @@
 
 import math
 import random
+import zlib
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -24,6 +26,7 @@ from torchrig.torch_internals.tensors import uncoalesced_values
 
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 _POOL = 262_147  # a prime, so that the pattern lines up with no axis
+_HALF_UNIT = 1e-4  # a rounding to half precision is larger than this, and one to float32 smaller
 
 # These only move or select values, so they round nothing. Jitter in front of one would break
 # ties, as in max pooling, and excuse errors that no real kernel makes.
@@ -46,82 +49,113 @@ def _pool() -> Tensor:
 
 def noise(shape: torch.Size, seed: int) -> Tensor:
     """Uniform noise in (-1, 1), sliced from a pool, since drawing it costs more than a replay."""
-    start, count = random.Random(seed).randrange(_POOL), shape.numel()
-    cycle = _pool()[start : start + _POOL]
-    return (cycle if count <= _POOL else cycle.repeat(-(-count // _POOL)))[:count].view(shape)
+    start = random.Random(seed).randrange(_POOL)
+    values = _pool()[start : start + _POOL]
+    count = shape.numel()
+    if count > _POOL:
+        values = values.repeat(math.ceil(count / _POOL))
+    return values[:count].view(shape)
+
+
+def named_noise(shape: torch.Size, name: str) -> Tensor:
+    """Noise that depends only on `name`, so that both sides of a compare can make the same."""
+    return noise(shape, zlib.crc32(name.encode()))
+
+
+@dataclass(frozen=True)
+class Jitter:
+    """The noise that stands in for rounding in one trial.
+
+    Trials 0 and 1 use opposite noise, as do 2 and 3, so that one trial of each pair pushes a value
+    that is nearly 0 across 0.
+    """
+
+    unit: float  # its size, relative to the value
+    underflow: float  # its least size, for a value that is not zero
+    trial: int
+
+    @property
+    def sign(self) -> int:
+        return (-1) ** self.trial
+
+    @property
+    def pair(self) -> int:
+        return self.trial // 2
 
 
 class Float64Mode(OperatorMode):
     """Keeps a hard-coded `.float()` from taking the reference out of float64.
 
-    With a `unit`, it also simulates rounding inside a module: it adds jitter of that relative size
-    to the inputs and outputs of every operator. Trials 0 and 1 use opposite noise, as do 2 and 3,
-    so that one trial of each pair pushes a value that is nearly 0 across 0.
-
-    With float32 as `widest` it only adds jitter, for code that cannot run in float64.
+    With `jitter`, it also simulates rounding inside a module: it adds that noise to the inputs and
+    outputs of every operator. With float32 as `widest` it only adds the jitter, for code that
+    cannot run in float64.
     """
 
-    def __init__(
-        self,
-        unit: float = 0.0,
-        underflow: float = 0.0,
-        trial: int = 0,
-        widest: torch.dtype = torch.float64,
-    ) -> None:
-        self.unit, self.underflow, self.widest = unit, underflow, widest
-        self._sign, self._seed = (-1) ** trial, 10**6 * (trial // 2)
+    def __init__(self, widest: torch.dtype = torch.float64, jitter: Jitter | None = None) -> None:
+        self._widest = widest
+        self._jitter = jitter
+        self._seed = 10**6 * jitter.pair if jitter else 0
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.widest == torch.float64:
-            args, kwargs = map_leaves(_widened, (args, kwargs))
+        if self._widest == torch.float64:
+            args, kwargs = map_leaves(_widen, (args, kwargs))
         name = operator_name(func)
-        if not self.unit or func.is_view or name in _EXACT or "max_pool" in name:
+        if not self._jitter or func.is_view or name in _EXACT or "max_pool" in name:
             return func(*args, **kwargs)
         # A collective writes into its arguments, which its schema does not declare, and may still
         # be doing so when it returns. Jitter would lose its result, or race with it.
         if is_collective(func):
             return func(*args, **kwargs)
-        sizes = [_stored(t).numel() for t in tensors_in(args)]
+
         # A sum's error grows with the root of its length. Half kernels accumulate in float32.
-        drift = max(1, math.sqrt(max(sizes, default=1)) / 256) if self.unit < 1e-4 else 1
-        given = []
-        for argument, arg in named_arguments(func, args, {}).items():
-            written = argument in written_arguments(func) or "running_" in argument
-            if not written and self._rounds(arg):
-                arg = arg.clone()
-                self._jitter(_stored(arg), self.unit * drift)
-            given.append(arg)
-        result = func(*given, **kwargs)
-        if "sparse_co" not in name and "nested_" not in name:  # these share their inputs' memory
-            for tensor in filter(self._rounds, tensors_in(result)):
-                self._jitter(_stored(tensor), self.unit * drift)
+        growth = 1.0
+        if self._jitter.unit < _HALF_UNIT:
+            longest = max((_stored_values(t).numel() for t in tensors_in(args)), default=1)
+            growth = max(1, math.sqrt(longest) / 256)
+
+        jittered_args = []
+        for argument_name, value in named_arguments(func, args, {}).items():
+            is_written = argument_name in written_arguments(func) or "running_" in argument_name
+            if not is_written and self._is_rounded(value):
+                value = value.clone()
+                self._add_jitter(_stored_values(value), growth)
+            jittered_args.append(value)
+
+        result = func(*jittered_args, **kwargs)
+        shares_inputs_memory = "sparse_co" in name or "nested_" in name
+        if not shares_inputs_memory:
+            for tensor in tensors_in(result):
+                if self._is_rounded(tensor):
+                    self._add_jitter(_stored_values(tensor), growth)
         return result
 
     def jittered(self, tensor: Tensor) -> Tensor:
-        """A copy of an input, with the noise of one rounding."""
-        if self._rounds(tensor):
-            self._jitter(tensor := tensor.clone(memory_format=torch.contiguous_format), self.unit)
+        """A copy of an input with the noise of one rounding, or the input if there is no jitter."""
+        if self._jitter and self._is_rounded(tensor):
+            tensor = tensor.clone(memory_format=torch.contiguous_format)
+            self._add_jitter(tensor)
         return tensor
 
-    def _jitter(self, tensor: Tensor, unit: float) -> None:
+    def _add_jitter(self, tensor: Tensor, growth: float = 1.0) -> None:
+        jitter = self._jitter
+        assert jitter is not None
         self._seed += 1
-        size = (tensor.abs() * unit).clamp_(max=1e20)  # masks stay masks
-        if self.underflow:
-            size = torch.where(tensor != 0, size.clamp(min=self.underflow), size)
-        tensor.addcmul_(size, noise(tensor.shape, self._seed), value=self._sign)
+        size = (tensor.abs() * (jitter.unit * growth)).clamp_(max=1e20)  # masks stay masks
+        size = torch.where(tensor != 0, size.clamp(min=jitter.underflow), size)
+        tensor.addcmul_(size, noise(tensor.shape, self._seed), value=jitter.sign)
 
-    def _rounds(self, value: Any) -> bool:
+    def _is_rounded(self, value: Any) -> bool:
         """Whether to jitter `value`. Small integers, as in masks, are exact in every dtype."""
-        if not isinstance(value, Tensor) or value.dtype.to_real() != self.widest:
+        if not isinstance(value, Tensor) or value.dtype.to_real() != self._widest:
             return False
-        stored = _stored(value)
-        if not stored.numel():
+        values = _stored_values(value)
+        if not values.numel():
             return False
-        first = stored[(0,) * stored.ndim]
-        return bool(first.frac() != 0 or stored.frac().any() or stored.abs().max() > 256)
+        first = values[(0,) * values.ndim]  # it usually decides, which saves a pass over the rest
+        return bool(first.frac() != 0 or values.frac().any() or values.abs().max() > 256)
 
 
-def _widened(value: Any) -> Any:
+def _widen(value: Any) -> Any:
     if isinstance(value, torch.dtype):
         return WIDER.get(value, value)
     if isinstance(value, Tensor) and value.dtype in WIDER:
@@ -129,7 +163,7 @@ def _widened(value: Any) -> Any:
     return value
 
 
-def _stored(tensor: Tensor) -> Tensor:
+def _stored_values(tensor: Tensor) -> Tensor:
     """A real, strided view of the memory that holds the tensor's numbers."""
     if tensor.is_sparse:
         tensor = uncoalesced_values(tensor)

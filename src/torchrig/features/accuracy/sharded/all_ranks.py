@@ -1,4 +1,9 @@
-"""Runs the compare on every rank at once, for a sharded or replicated candidate."""
+"""Runs the compare on every rank at once, for a sharded or replicated candidate.
+
+A DDP or FSDP2 wrapper is taken off, and the model inside is judged call by call: in lockstep if
+its ranks depend on each other, and otherwise on each rank alone. One real step with the wrapper
+then checks how the gradients are averaged.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -13,19 +18,20 @@ from torchrig.features.accuracy.diagnosis import FAULTY, Diagnosis
 from torchrig.features.accuracy.judge import between_modules
 from torchrig.features.accuracy.judge.candidate import (
     CandidateSettings,
-    diagnosis_of,
     judge_candidate,
+    merge_passes,
 )
 from torchrig.features.accuracy.judge.passes import PrecisionPass
 from torchrig.features.accuracy.judge.reference import (
     RecordedReference,
-    at_least_float32,
     device_of,
+    reference_setup,
 )
 from torchrig.features.accuracy.judge.zero_weights import WeightCopy
 from torchrig.features.accuracy.peers import PeerRanks
-from torchrig.features.accuracy.record.run import ModelRun, ModelSetup, TensorSnapshots
+from torchrig.features.accuracy.record.run import ModelRun, TensorSnapshots
 from torchrig.features.accuracy.record.store import Store
+from torchrig.features.accuracy.replay.case import ROOT
 from torchrig.features.accuracy.sharded import outputs, wrappers
 from torchrig.features.accuracy.sharded.gradient_averaging import RealStep, real_step
 from torchrig.features.accuracy.sharded.joined_batch import (
@@ -51,11 +57,11 @@ from torchrig.models.tensor_values import is_sharded
 def is_distributed(
     recorded: RecordedReference, candidate: nn.Module, settings: CandidateSettings
 ) -> bool:
+    """Whether the candidate needs other ranks. A process group alone does not make it so."""
     if isinstance(recorded, JoinedReference) or wrappers.is_wrapped(candidate):
         return True
-    return outputs.exchanges_tensors(
-        recorded, settings.side(recorded, FunctionalModule(candidate))[0]
-    )
+    setup = settings.setup(recorded, FunctionalModule(candidate))
+    return outputs.exchanges_tensors(recorded, setup)
 
 
 def record_on_joined_batch(
@@ -63,38 +69,49 @@ def record_on_joined_batch(
     inputs: tuple[Any, Any],
     loss: Callable[[Any], Tensor],
     store: Store,
+    *,
     candidate: nn.Module,
     settings: CandidateSettings,
     peers: PeerRanks,
-    how: str,
+    joining: str,
 ) -> JoinedReference:
-    """Record the reference on all ranks' inputs. The candidate's shapes show each rank's share."""
+    """Record the reference on all ranks' inputs. The candidate's shapes show each rank's share.
+
+    `joining` is the argument `batch` of `compare`.
+    """
     _refuse_to_move_or_cast(candidate, settings)
-    setup = ModelSetup(reference, device_of(reference), at_least_float32, at_least_float32)
-    run = ModelRun(setup, inputs, store)
-    unrecorded = RecordedReference(run, TensorSnapshots(store), store, inputs, loss)
-    meshes = [reduction.ranks for reduction in wrappers.gradient_reductions(candidate).values()]
-    replicas = max(meshes, key=len, default=[dist.get_rank()])
+    setup = reference_setup(reference)
+    empty_run = ModelRun(setup, inputs, store)
+    unrecorded = RecordedReference(empty_run, TensorSnapshots(store), store, inputs, loss)
+    reducing_groups = [r.ranks for r in wrappers.gradient_reductions(candidate).values()]
+    replicas = max(reducing_groups, key=len, default=[dist.get_rank()])
+
     with wrappers.unwrapped(candidate) as module:
         model = FunctionalModule(module)
         is_split = holds_a_slice(reference, model) or any(map(is_sharded, model.state.values()))
+        # Ranks that split one model's weights share a batch, which is joined only once.
         replica = replicas.index(dist.get_rank()) if any(peers.gather(is_split)) else peers.rank
-        batch = join_inputs(inputs, peers, replica, how)
-        shapes = shapes_of_calls(ModelRun(settings.side(unrecorded, model)[0], inputs, store))
+        batch = join_inputs(inputs, peers, replica, joining)
+        shapes = shapes_of_calls(ModelRun(settings.setup(unrecorded, model), inputs, store))
+
+    _require_one_process_reference(ModelRun(setup, batch.inputs, store), joining)
+    return record_joined(reference, inputs, loss, store, batch, shapes)
+
+
+def _require_one_process_reference(joined_run: ModelRun, joining: str) -> None:
     try:
-        has_collectives = outputs.calls_collectives(ModelRun(setup, batch.inputs, store))
+        has_collectives = outputs.calls_collectives(joined_run)
     except (RuntimeError, ValueError, IndexError) as error:
-        dimension = "first" if how == "joined" else "second"
+        dimension = "first" if joining == "joined" else "second"
         raise RigError(
-            f'With batch="{how}" the inputs are concatenated along their {dimension} dimension,'
+            f'With batch="{joining}" the inputs are concatenated along their {dimension} dimension,'
             f" and on those the reference raises {type(error).__name__}: {error!s:.200}"
         ) from error
     if has_collectives:
         raise RigError(
-            f'batch="{how}" needs a one-process reference, and this one calls collectives. Pass'
+            f'batch="{joining}" needs a one-process reference, and this one calls collectives. Pass'
             " the model as it runs in one process, or leave out `batch`."
         )
-    return record_joined(reference, inputs, loss, store, batch, shapes)
 
 
 def compare_on_all_ranks(
@@ -104,41 +121,45 @@ def compare_on_all_ranks(
     stated: StatedShards,
     peers: PeerRanks,
 ) -> Diagnosis:
+    """Judge the candidate on every rank, and return the same diagnosis on each."""
     if recorded.saved:
         raise RigError("A sharded candidate needs the reference itself, and not a saved one.")
     _refuse_to_move_or_cast(candidate, settings)
     settings = replace(settings, casts=wrappers.policy_dtypes(candidate))
     is_wrapped = wrappers.is_wrapped(candidate)
-    one_batch = len(set(outputs.batch_checksums(recorded.inputs, peers))) == 1
+    is_joined = isinstance(recorded, JoinedReference)
+    share_one_batch = len(set(outputs.batch_checksums(recorded.inputs, peers))) == 1
+    references_differ = not share_one_batch and not is_joined  # each ran on its rank's own batch
     reductions = wrappers.gradient_reductions(candidate)
+
     with wrappers.unwrapped(candidate) as module:
         model = FunctionalModule(module)
-        side = settings.side(recorded, model)[0]
+        setup = settings.setup(recorded, model)
         trained = {name for name, tensor in model.state.items() if tensor.requires_grad}
-        averages_by_hand = not one_batch and bool(trained - reductions.keys())
-        is_joined = isinstance(recorded, JoinedReference)
-        if any(
-            peers.gather(is_joined or averages_by_hand or outputs.exchanges_tensors(recorded, side))
-        ):
-            reference = recorded.run.side.model
-            shards = _find_shards(reference, model, stated, peers)
-            split = {*shards, *(name for name, t in model.state.items() if is_sharded(t))}
-            reductions = _as_expected(reductions, split, peers)
-            means = GradientMeans.of(reference, reductions, peers, not one_batch and not is_joined)
+        averages_by_hand = not share_one_batch and bool(trained - reductions.keys())
+        needs_peers = is_joined or averages_by_hand or outputs.exchanges_tensors(recorded, setup)
+        in_lockstep = any(peers.gather(needs_peers))
+        if in_lockstep:
+            shards = _find_shards(recorded.model, model, stated, peers)
+            dtensors = {name for name, tensor in model.state.items() if is_sharded(tensor)}
+            split_weights = set().union(*peers.gather(shards.keys() | dtensors))
+            reductions = _expected_reductions(reductions, split_weights)
+            means = GradientMeans.of(recorded.model, reductions, peers, references_differ)
             # Data-parallel replicas are meant to draw differently.
-            same_masks = any(peers.gather(bool(split))) and one_batch and not is_wrapped
+            same_masks = bool(split_weights) and share_one_batch and not is_wrapped
             sharding = Sharding(peers, shards, means)
-            passes = _in_lockstep(recorded, model, settings, sharding, same_masks)
+            passes = _judge_in_lockstep(recorded, model, settings, sharding, same_masks=same_masks)
         else:
-            reductions = _as_expected(reductions, set(), peers)
+            reductions = _expected_reductions(reductions, split_weights=set())
             passes = judge_candidate(recorded, model, settings)
-        diagnosis = diagnosis_of(passes)
+        diagnosis = merge_passes(passes)
+
     if averages_by_hand:
         diagnosis.notes.append(
             "The ranks were given different inputs, so each weight's gradient must be their mean."
         )
-    is_forward = any(fault.direction == "forward" for fault in diagnosis.faults)
-    if is_forward and passes[0].peers.group and not one_batch and not is_joined:
+    has_forward_fault = any(fault.direction == "forward" for fault in diagnosis.faults)
+    if has_forward_fault and in_lockstep and references_differ:
         diagnosis.notes.append(
             "The reference ran on each rank's own batch. If the candidate mixes the ranks' batches"
             ' on purpose, and the reference is a one-process model, pass batch="joined". If each'
@@ -146,8 +167,8 @@ def compare_on_all_ranks(
         )
     if is_wrapped:
         with outputs.whole_outputs(candidate, recorded, peers):
-            step = real_step(candidate, side, recorded, reductions, peers)
-        diagnosis = _with_real_step(diagnosis, passes[0], step)
+            step = real_step(candidate, setup, recorded, reductions, peers)
+        diagnosis = _add_real_step(diagnosis, passes[0], step)
     return outputs.joined(diagnosis, peers)
 
 
@@ -156,23 +177,26 @@ def weight_copies(
 ) -> list[WeightCopy]:
     """Each of the candidate's parameters, with the part of the reference's weight that it holds."""
     with wrappers.unwrapped(candidate) as module:
-        shards = _find_shards(recorded.run.side.model, FunctionalModule(module), stated, peers)
-    names, copies = wrappers.parameter_names(candidate), []
+        shards = _find_shards(recorded.model, FunctionalModule(module), stated, peers)
+
+    names = wrappers.parameter_names(candidate)
+    copies = []
     for parameter in candidate.parameters():
         name = names[id(parameter)]
-        if name not in shards:
-            copies.append(WeightCopy(parameter, name))
-        elif shard := shards[name]:
+        shard = shards.get(name)
+        if shard:
             copies.append(WeightCopy(parameter, shard.source, shard.cut))
-        else:
+        elif name in shards:  # it is a shard, but of which part is not known
             copies.append(WeightCopy(parameter, name, cut=None))
+        else:
+            copies.append(WeightCopy(parameter, name))
     return copies
 
 
 def _refuse_to_move_or_cast(candidate: nn.Module, settings: CandidateSettings) -> None:
-    if wrappers.is_wrapped(candidate) and (
-        settings.dtype or settings.device.type != device_of(FunctionalModule(candidate)).type
-    ):
+    if not wrappers.is_wrapped(candidate):
+        return
+    if settings.dtype or settings.device.type != device_of(FunctionalModule(candidate)).type:
         raise RigError(
             "Under DDP or FSDP2 the candidate runs as it is: leave out dtype and device."
         )
@@ -187,47 +211,50 @@ def _find_shards(
     )
 
 
-def _as_expected(
-    reductions: dict[str, GradientReduction], split: set[str], peers: PeerRanks
+def _expected_reductions(
+    reductions: dict[str, GradientReduction], split_weights: set[str]
 ) -> dict[str, GradientReduction]:
-    """Expect a plain mean of each gradient, unless its weight is split.
+    """Expect a plain mean of each gradient, unless its weight is split on some rank.
 
     An expert's gradient is a sum over several ranks' batches already, and FSDP2's divide factor is
     the usual place to make up for that. So there the factor is taken as set, and its result judged.
     """
-    split = set().union(*peers.gather(split))
     return {
-        name: reduction if name in split else replace(reduction, scale=1.0)
+        name: reduction if name in split_weights else replace(reduction, scale=1.0)
         for name, reduction in reductions.items()
     }
 
 
-def _in_lockstep(
+def _judge_in_lockstep(
     recorded: RecordedReference,
     model: FunctionalModule,
     settings: CandidateSettings,
     sharding: Sharding,
+    *,
     same_masks: bool,
 ) -> list[PrecisionPass]:
     """Judge the candidate. With `same_masks`, its ranks must draw the same dropout masks."""
-    kind = JoinedPass if isinstance(recorded, JoinedReference) else LockstepPass
+    is_joined = isinstance(recorded, JoinedReference)
+    make_pass = partial(JoinedPass if is_joined else LockstepPass, sharding)
     with outputs.whole_outputs(model.modules[""], recorded, sharding.peers):
-        passes = judge_candidate(recorded, model, settings, partial(kind, sharding))
-        assert isinstance(passes[0], LockstepPass)
-        if kind is JoinedPass or sharding.means.reference or sharding.means.candidate:
-            passes[0].average_end_to_end()
+        passes = judge_candidate(recorded, model, settings, make_pass)
+        own_pass = passes[0]
+        assert isinstance(own_pass, LockstepPass)
+        if is_joined or sharding.means.reference or sharding.means.candidate:
+            own_pass.average_end_to_end()
         if same_masks:
-            passes[0].find_differing_masks(settings.random_state)
+            own_pass.find_differing_masks(settings.random_state)
     return passes
 
 
-def _with_real_step(diagnosis: Diagnosis, judged: PrecisionPass, step: RealStep) -> Diagnosis:
+def _add_real_step(diagnosis: Diagnosis, pass_: PrecisionPass, step: RealStep) -> Diagnosis:
+    """Add what a step under the DDP or FSDP2 wrapper shows to the unwrapped model's diagnosis."""
     calls = {(call.name, call.call): call for call in diagnosis.calls}
-    if between_modules.output_differs(judged, step.output) and not calls["", 0].is_culprit:
+    if between_modules.output_differs(pass_, step.output) and not calls[ROOT].is_culprit:
         reason = "under its DDP or FSDP2 wrapper it gives another output than the one judged"
-        calls["", 0] = replace(judged.blank(("", 0)), reason=reason)
+        calls[ROOT] = replace(pass_.blank_verdict(ROOT), reason=reason)
     for name, (gap, symptom) in step.faults.items():
-        key = judged.owner(_name_to_blame(name, step))
+        key = pass_.owner_of(_name_to_blame(name, step))
         if not calls[key].is_culprit:
             calls[key] = replace(gap.as_verdict(calls[key], FAULTY), symptom=symptom)
     return replace(diagnosis, calls=list(calls.values()))
@@ -238,18 +265,20 @@ def _name_to_blame(parameter: str, step: RealStep) -> str:
 
     If every gradient in a block is wrong, the block is blamed, and not each of its layers.
     """
+    name = parameter
     module = parameter.rpartition(".")[0]
-    answer, count = parameter, len(_within(module, step.faults))
+    faults_covered = len(_parameters_within(module, step.faults))
     while module:
         parent = module.rpartition(".")[0]
-        held = _within(parent, step.checked)
-        if not held <= step.faults.keys():
+        parents_parameters = _parameters_within(parent, step.checked)
+        if not parents_parameters <= step.faults.keys():
             break
-        if len(held) > count:
-            answer, count = module, len(held)
+        if len(parents_parameters) > faults_covered:  # a mere wrapper explains nothing more
+            name = module
+            faults_covered = len(parents_parameters)
         module = parent
-    return answer
+    return name
 
 
-def _within(module: str, parameters: Iterable[str]) -> set[str]:
+def _parameters_within(module: str, parameters: Iterable[str]) -> set[str]:
     return {name for name in parameters if not module or name.startswith(f"{module}.")}

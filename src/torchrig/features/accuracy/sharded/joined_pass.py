@@ -1,34 +1,42 @@
-"""A pass in which the candidate replays each rank's batch, and the reference all of them joined."""
+"""A pass in which the candidate replays each rank's batch, and the reference all of them joined.
 
-import zlib
+This judges a candidate that mixes its ranks' batches on purpose, as SyncBatchNorm does. A tensor
+that has the batch in it must equal this rank's share of the reference's. For a gradient or a loss
+with no batch in it, only the mean over the ranks must be right.
+"""
+
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from torchrig.features.accuracy.judge.calibration import ExpectedResults
+from torchrig.features.accuracy.judge.call_verdict import ExpectedResults
 from torchrig.features.accuracy.judge.passes import JudgedCase
 from torchrig.features.accuracy.record.run import Key, RecordedCall
 from torchrig.features.accuracy.record.store import StoredTensor, TensorLayout
-from torchrig.features.accuracy.replay import rounding
 from torchrig.features.accuracy.replay.case import (
     GRADIENT,
+    ROOT,
     CallPair,
     ReplayCase,
+    ResultKey,
     Results,
-    typical_gradient,
+    gradient_key,
 )
+from torchrig.features.accuracy.replay.gradients import typical_gradient
 from torchrig.features.accuracy.replay.real_run import RealResults, RealRun
+from torchrig.features.accuracy.replay.rounding import named_noise
 from torchrig.features.accuracy.sharded.joined_batch import (
     JoinedReference,
     Share,
     own_stored_gradient,
 )
-from torchrig.features.accuracy.sharded.lockstep import LockstepPass
-from torchrig.features.accuracy.sharded.lockstep_calibration import Select
-from torchrig.features.accuracy.sharded.weight_gradients import ResultKey, mean_over_ranks
+from torchrig.features.accuracy.sharded.lockstep import LockstepPass, TakeShare
+from torchrig.features.accuracy.sharded.weight_gradients import mean_over_ranks
 from torchrig.models.tensor_values import elements, is_inexact, is_strided, shape_of
+
+Shares = dict[ResultKey, Share | None]  # None for a result with no batch in it
 
 
 class JoinedPass(LockstepPass):
@@ -38,54 +46,64 @@ class JoinedPass(LockstepPass):
         stubs = [self._own_pair(stub) for stub in case.stubs]
         return super().judge_case(replace(case, pair=self._own_pair(case.pair), stubs=stubs))
 
-    def truth(self, case: ReplayCase) -> ExpectedResults:
+    def expected_results(self, case: ReplayCase) -> ExpectedResults:
         stubs = [self._joined_pair(stub) for stub in case.stubs]
-        return super().truth(replace(case, pair=self._joined_pair(case.pair), stubs=stubs))
+        joined_case = replace(case, pair=self._joined_pair(case.pair), stubs=stubs)
+        return super().expected_results(joined_case)
 
-    def comparable(self, actual: Results, truth: Results) -> tuple[Results, Select]:
+    def comparable(self, actual: Results, truth: Results) -> tuple[Results, TakeShare]:
         """Expect this rank's share of each tensor that has the batch in it."""
-        by_rank = self.peers.gather({key: shape_of(tensor) for key, tensor in actual.items()})
-        shares = {}
-        for key, tensor in truth.items():
-            if self._is_activation(key) and is_strided(tensor):
-                shapes = [each.get(key) for each in by_rank]
-                shares[key] = self.reference.batch.share(tensor.shape, shapes)
-        actual, select_weights = super().comparable(self._with_means(actual, shares), truth)
-        return actual, lambda results: select_weights(self._own_results(results, shares))
+        shapes_by_rank = self.peers.gather({key: shape_of(t) for key, t in actual.items()})
+        shares: Shares = {}
+        for key, joined in truth.items():
+            if self._is_activation(key) and is_strided(joined):
+                shapes = [rank_shapes.get(key) for rank_shapes in shapes_by_rank]
+                shares[key] = self.reference.batch.share(joined.shape, shapes)
 
-    def run_whole(self, run: RealRun, *args: Any) -> RealResults:
-        reference, root = self.reference, self.calls["", 0]
-        shares = {("forward", path): self._root_share(path) for path in root.outputs}
-        shares |= {("backward", GRADIENT + path): self._root_share(path) for path in root.inputs}
+        averaged = self._average_unbatched(actual, shares)
+        averaged, take_weights_share = super().comparable(averaged, truth)
+        return averaged, lambda results: take_weights_share(self._own_results(results, shares))
+
+    def run_whole(self, run: RealRun, **options: Any) -> RealResults:
+        root = self.calls[ROOT]
+        shares: Shares = {("forward", path): self._root_share(path) for path in root.outputs}
+        shares |= {gradient_key(path): self._root_share(path) for path in root.inputs}
         if run.side is self.side:
-            real = super().run_whole(run, *args)
-            return replace(real, results=self._with_means(real.results, shares))
+            real = super().run_whole(run, **options)
+            return replace(real, results=self._average_unbatched(real.results, shares))
 
-        def loss(output: Any) -> Tensor:
-            return run.loss(reference.batch.own_output(output, lambda at, _: self._root_share(at)))
+        batch = self.reference.batch
 
-        real = replace(run, loss=loss, prepare_inputs=reference.batch.join_alike)(*args)
+        def joined_loss(output: Any) -> Tensor:
+            return run.loss(batch.own_output(output, lambda path, _: self._root_share(path)))
+
+        joined_run = replace(run, loss=joined_loss, prepare_inputs=batch.join_alike)
+        real = joined_run(**options)
         return replace(real, results=self._own_results(real.results, shares))
 
     def own_part(self, direction: str, call: Key, path: str, values: Tensor) -> Tensor | None:
-        if share := self.reference.shares.get((call, path)):
+        share = self.reference.shares.get((call, path))
+        if share:
             return share.of(values)
         return None if _is_compared_as_mean(direction, values) else values
 
     def may_be_terms(self, suspects: list[Key]) -> bool:
         """A rank's own loss may be right once its parent has weighted it by its samples."""
-        outputs = [kept for key in suspects for kept in self.calls[key].outputs.values()]
-        has_a_loss = any(kept.layout.shape.numel() == 1 for kept in outputs)
-        return has_a_loss or super().may_be_terms(suspects)
+        for key in suspects:
+            if any(output.layout.shape.numel() == 1 for output in self.calls[key].outputs.values()):
+                return True
+        return super().may_be_terms(suspects)
 
     def _root_share(self, path: str) -> Share | None:
-        return self.reference.shares.get((("", 0), path))
+        return self.reference.shares.get((ROOT, path))
 
     def _is_activation(self, key: ResultKey) -> bool:
-        weights = self.reference.run.side.model.state
-        return key[0] != "buffer" and key[1].removeprefix(GRADIENT) not in weights
+        direction, name = key
+        is_weight = name.removeprefix(GRADIENT) in self.reference.model.state
+        return direction != "buffer" and not is_weight
 
-    def _with_means(self, actual: Results, shares: dict[ResultKey, Share | None]) -> Results:
+    def _average_unbatched(self, actual: Results, shares: Shares) -> Results:
+        """Put the ranks' mean in place of each result of which only the mean must be right."""
         keys = [
             key
             for key, share in shares.items()
@@ -93,43 +111,49 @@ class JoinedPass(LockstepPass):
         ]
         return actual | mean_over_ranks(actual, keys, self.peers)
 
-    def _own_results(self, joined: Results, shares: dict[ResultKey, Share | None]) -> Results:
-        own = dict(joined)
+    def _own_results(self, joined: Results, shares: Shares) -> Results:
+        """This rank's share of the reference's results on the joined batch."""
+        results = dict(joined)
         for key, tensor in joined.items():
             share = shares.get(key)
             if key[0] == "backward":
-                own[key] = self.reference.batch.own_gradient(tensor, share)
+                results[key] = self.reference.batch.own_gradient(tensor, share)
             elif share:
-                own[key] = share.of(tensor)
-        return own
+                results[key] = share.of(tensor)
+        return results
 
     def _own_pair(self, pair: CallPair) -> CallPair:
         """The call as the candidate replays it, with its share of the joined call's gradients."""
-        key, shares = pair.reference.key, self.reference.shares
-        gradients = {
-            path: own_stored_gradient(kept, self.reference.batch, shares.get((key, path)))
-            for path, kept in self._joined_call(pair).gradients.items()
-        }
-        own = replace(pair.reference, gradients=gradients, twice_differentiated=False)
-        if own.settings != pair.candidate.settings:  # such as the batch size
-            own = replace(own, arguments=None)
-        return CallPair(own, pair.candidate)
+        gradients = {}
+        for path, joined in self._joined_call(pair).gradients.items():
+            share = self.reference.shares.get((pair.key, path))
+            gradients[path] = own_stored_gradient(joined, self.reference.batch, share)
+
+        call = replace(pair.reference, gradients=gradients, twice_differentiated=False)
+        if call.settings != pair.candidate.settings:  # such as the batch size
+            call = replace(call, arguments=None)  # so that the candidate's own are used
+        return CallPair(call, pair.candidate)
 
     def _joined_pair(self, pair: CallPair) -> CallPair:
         """The call as the reference replays it, in the dtypes that the candidate has."""
-        call, shares = self._joined_call(pair), self.reference.shares
-        tensors = call.inputs | call.outputs
+        call = self._joined_call(pair)
+        joined_tensors = call.inputs | call.outputs
 
-        def joined(layouts: dict[str, TensorLayout]) -> dict[str, TensorLayout]:
-            return layouts | {
-                path: replace(layout, shape=tensors[path].layout.shape, stride=(), offset=0)
-                for path, layout in layouts.items()
-                if (call.key, path) in shares
-            }
+        def grow_to_joined_shapes(layouts: dict[str, TensorLayout]) -> dict[str, TensorLayout]:
+            grown = dict(layouts)
+            for path, layout in layouts.items():
+                if (call.key, path) in self.reference.shares:
+                    shape = joined_tensors[path].layout.shape
+                    grown[path] = replace(layout, shape=shape, stride=(), offset=0)
+            return grown
 
-        theirs = pair.candidate
-        inputs, outputs = joined(theirs.inputs), joined(theirs.outputs)
-        return CallPair(call, replace(theirs, inputs=inputs, outputs=outputs, gradients={}))
+        candidate = replace(
+            pair.candidate,
+            inputs=grow_to_joined_shapes(pair.candidate.inputs),
+            outputs=grow_to_joined_shapes(pair.candidate.outputs),
+            gradients={},
+        )
+        return CallPair(call, candidate)
 
     def _joined_call(self, pair: CallPair) -> RecordedCall:
         """The reference's call, with a gradient for every tensor that a replay may need one for.
@@ -137,16 +161,17 @@ class JoinedPass(LockstepPass):
         Left to themselves, replays would draw noise by shape, and the two sides' shapes differ. For
         the same reason, second derivatives are checked only through the call that takes them.
         """
-        call = self.reference.joined_calls[pair.reference.key]
+        call = self.reference.joined_calls[pair.key]
         size = typical_gradient(call) or self.reference.usual_gradient
-        layouts, gradients = pair.candidate.inputs | pair.candidate.outputs, {}
-        for path, kept in (call.inputs | call.outputs).items():
+        layouts = pair.candidate.inputs | pair.candidate.outputs
+        gradients = {}
+        for path, stored in (call.inputs | call.outputs).items():
             recorded = call.gradients.get(path)
             if recorded and elements(recorded.values()).isfinite().all():
                 gradients[path] = recorded
-            elif path in layouts and is_inexact(kept.layout.dtype):
-                layout = replace(kept.layout, stride=(), offset=0, on_cpu=layouts[path].on_cpu)
-                gradients[path] = _noise(layout, size, zlib.crc32(f"{call.key}{path}".encode()))
+            elif path in layouts and is_inexact(stored.layout.dtype):
+                layout = replace(stored.layout, stride=(), offset=0, on_cpu=layouts[path].on_cpu)
+                gradients[path] = _noise_gradient(layout, size, name=f"{call.key}{path}")
         return replace(call, gradients=gradients, twice_differentiated=False)
 
 
@@ -158,6 +183,6 @@ def _is_compared_as_mean(direction: str, tensor: Tensor) -> bool:
     return is_inexact(tensor.dtype) and (direction == "backward" or tensor.numel() == 1)
 
 
-def _noise(layout: TensorLayout, size: float, seed: int) -> StoredTensor:
+def _noise_gradient(layout: TensorLayout, size: float, name: str) -> StoredTensor:
     dtype = torch.promote_types(layout.dtype, torch.float32)
-    return StoredTensor(layout, lambda: (size * rounding.noise(layout.shape, seed)).to(dtype))
+    return StoredTensor(layout, lambda: (size * named_noise(layout.shape, name)).to(dtype))

@@ -1,34 +1,52 @@
-"""A pass over a candidate whose modules exchange tensors, so that all ranks replay together."""
+"""A pass over a candidate whose modules exchange tensors, so that all ranks replay together.
 
+Every rank replays the same call at the same time, or its collectives would hang. Each rank compares
+its results with its own share of the reference's, and all ranks then take the worst verdict.
+"""
+
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from torchrig.core.errors import RigError
-from torchrig.features.accuracy.diagnosis import NOT_CHECKED, WITHIN, Verdict
-from torchrig.features.accuracy.judge.calibration import (
-    ComputedResults,
+from torchrig.features.accuracy.diagnosis import WITHIN, Verdict
+from torchrig.features.accuracy.judge.calibration import Distances, Gap
+from torchrig.features.accuracy.judge.call_verdict import (
     ExpectedResults,
-    Gap,
-    VerdictWithFaults,
+    Judgement,
+    ReplayedResults,
     judge_results,
 )
+from torchrig.features.accuracy.judge.jitter import measure_spreads
 from torchrig.features.accuracy.judge.passes import JudgedCase, PrecisionPass
+from torchrig.features.accuracy.judge.precision_ladder import Precision
 from torchrig.features.accuracy.judge.reference import RecordedReference
 from torchrig.features.accuracy.peers import CannotCheck, PeerRanks
 from torchrig.features.accuracy.record.end_to_end import EndToEndComparer
 from torchrig.features.accuracy.record.rng import RandomState
 from torchrig.features.accuracy.record.run import Key, ModelRun, ModelSetup, TensorSnapshots
 from torchrig.features.accuracy.record.store import StoredTensor, TensorLayout
-from torchrig.features.accuracy.replay.case import GRADIENT, ReplayCase, Results
+from torchrig.features.accuracy.replay.case import (
+    GRADIENT,
+    ROOT,
+    ReplayCase,
+    ResultKey,
+    Results,
+    gradient_key,
+)
 from torchrig.features.accuracy.replay.pairing import descendants
 from torchrig.features.accuracy.replay.real_run import RealResults, RealRun, RunMode
-from torchrig.features.accuracy.sharded.lockstep_calibration import Select, judge_on_all_ranks
+from torchrig.features.accuracy.replay.rounding import Jitter
+from torchrig.features.accuracy.replay.runner import replay_in_float64, replay_on_reference
 from torchrig.features.accuracy.sharded.shards import Shard
 from torchrig.features.accuracy.sharded.symptoms import DISAGREE, symptom
 from torchrig.features.accuracy.sharded.weight_gradients import GradientMeans
 from torchrig.models.tensor_values import is_sharded, is_strided
+
+TakeShare = Callable[[Results], Results]  # from the reference's results to those of this rank
 
 
 @dataclass(frozen=True)
@@ -36,8 +54,39 @@ class Sharding:
     """How a candidate's weights and batches are divided among its ranks."""
 
     peers: PeerRanks
-    shards: dict[str, Shard | None]
+    shards: dict[str, Shard | None]  # None for a weight whose part of the whole is not known
     means: GradientMeans
+
+
+class _RankResults:
+    """ExpectedResults that are this rank's share of the reference's.
+
+    The reference may have collectives of its own, and its weights' gradients are averaged over
+    ranks. So a replay that fails on one rank counts as failed on all.
+    """
+
+    def __init__(self, whole: ReplayedResults, take_share: TakeShare, peers: PeerRanks) -> None:
+        self.results = take_share(whole.results)
+        self.widest = whole.widest
+        self._case = whole.case
+        self._take_share = take_share
+        self._peers = peers
+
+    def spreads(self, dtype: torch.dtype, keys: Collection[ResultKey]) -> Iterator[Distances]:
+        def rerun(jitter: Jitter) -> Results:
+            return self._share_of(partial(replay_in_float64, self._case, jitter))
+
+        truth = {key: self.results[key] for key in keys}
+        return measure_spreads(rerun, truth, dtype, failures=(CannotCheck,))
+
+    def in_candidates_precision(self) -> Results | None:
+        try:
+            return self._share_of(partial(replay_on_reference, self._case))
+        except CannotCheck:
+            return None
+
+    def _share_of(self, replay: Callable[[], Results]) -> Results:
+        return self._take_share(self._peers.attempt(replay))
 
 
 class LockstepPass(PrecisionPass):
@@ -46,31 +95,34 @@ class LockstepPass(PrecisionPass):
         sharding: Sharding,
         reference: RecordedReference,
         side: ModelSetup,
-        dtype: torch.dtype,
-        precision: str,
+        precision: Precision,
     ) -> None:
-        self.sharding, self.peers = sharding, sharding.peers
-        super().__init__(reference, side, dtype, precision)
-        orders = self.peers.gather([k for k in self.calls if k[0] not in self.pairing.unmatched])
+        self.sharding = sharding
+        self.peers = sharding.peers
+        super().__init__(reference, side, precision)
+
+        own_order = [key for key in self.calls if key[0] not in self.pairing.unmatched]
+        orders = self.peers.gather(own_order)
         if any(order != orders[0] for order in orders):
             raise RigError(
                 "The reference calls its modules in another order on other ranks. Give all ranks"
                 ' one batch, or pass batch="joined".'
             )
-        names = self.peers.gather(set(super().gradients()))
-        self._has_gradient_everywhere = set.intersection(*names)
+        names_by_rank = self.peers.gather(set(reference.gradients()))
+        self._has_gradient_everywhere = set.intersection(*names_by_rank)
 
     def judge_calls(self) -> None:
         super().judge_calls()
         self._blame_weights_owners()
         for name, shard in self.sharding.shards.items():
-            key = self.owner(name)
-            if shard is None and name in super().gradients() and not self.verdicts[key].is_culprit:
+            key = self.owner_of(name)
+            is_unchecked = shard is None and name in self.reference.gradients()
+            if is_unchecked and not self.verdicts[key].is_culprit:
                 reason = (
                     f"the values of {name} do not show which part of the reference's it is, so"
                     " state that in `shards`"
                 )
-                self.verdicts[key] = replace(self.blank(key), verdict=NOT_CHECKED, reason=reason)
+                self.verdicts[key] = replace(self.blank_verdict(key), reason=reason)
 
     def judge_call(self, key: Key) -> JudgedCase:
         """Judge the call again with nothing replaced, if its children may hold partial sums.
@@ -83,83 +135,90 @@ class LockstepPass(PrecisionPass):
         blames_own_code = judged.verdict.is_culprit and (judged.case.stubs or suspects)
         if not blames_own_code and not self.may_be_terms(suspects):
             return judged
+
         try:
-            whole = self.judge_case(replace(self.case(key, []), culprits=[]))
+            with_children = self.judge_case(replace(self.make_case(key, stubs=[]), culprits=[]))
         except CannotCheck:
             return judged
-        if whole.verdict.is_culprit:
+        if with_children.verdict.is_culprit:
             return judged
         for suspect in suspects:
-            reason = "it works on one rank's term of a sum"
-            self.verdicts[suspect] = replace(self.blank(suspect), verdict=WITHIN, reason=reason)
-        return whole
+            self._mark_as_within(suspect, "it works on one rank's term of a sum")
+        return with_children
 
     def may_be_terms(self, suspects: list[Key]) -> bool:
         """Whether these culprits may add up to a right result, though their parent is sound."""
         return len(suspects) > 1  # it takes two errors to cancel
 
     def judge_case(self, case: ReplayCase) -> JudgedCase:
-        pair = case.pair
-        shapes = [[draw.shape for draw in call.draws] for call in (pair.reference, pair.candidate)]
-        if any(self.peers.gather(shapes[0] != shapes[1])):
+        reference_masks = [draw.shape for draw in case.pair.reference.draws]
+        candidate_masks = [draw.shape for draw in case.pair.candidate.draws]
+        if self.on_any_rank(reference_masks != candidate_masks):
             self.notes.append("Around dropout on a shard, masks were made to keep every element.")
             case = replace(case, keep_all=True)
         return super().judge_case(case)
 
-    def verdict(self, case: ReplayCase, actual: Results, truth: ExpectedResults) -> Verdict:
-        assert isinstance(truth, ComputedResults)  # a saved reference has been refused
-        blank, dtype = self.blank(case.pair.reference.key), self.allowed_dtype(case)
+    def judge_replay(self, case: ReplayCase, actual: Results, expected: ExpectedResults) -> Verdict:
+        """Return the worst rank's verdict, with the ranks at fault and a symptom."""
+        assert isinstance(expected, ReplayedResults)  # a saved reference has been refused
         weights = self.side.model.state
-        actual, select = self.comparable(actual, truth.results)
+        actual, take_share = self.comparable(actual, expected.results)
+        share = _RankResults(expected, take_share, self.peers)
+        blank = self.blank_verdict(case.pair.key)
+        own = judge_results(actual, share, self.allowed_dtype(case), blank, weights, self.peers)
+        self.add_explained(own, weights)
 
-        def judge(known: ExpectedResults) -> VerdictWithFaults:
-            return judge_results(actual, known, dtype, blank, weights)
-
-        everyone, expected = judge_on_all_ranks(judge, truth, select, dtype, self.peers)
-        self.add_explained(everyone[self.peers.rank], weights)
-        worst = max(everyone, key=_severity)
+        judgements = self.peers.gather(own)
+        worst = max(judgements, key=_severity)
         if not worst.verdict.is_culprit:
             return worst.verdict
+
         # Prefer an input's gradient for the symptom, since a weight's may be only a shard.
-        telling = [
-            gap for gap in worst.faults if gap.tensor.removeprefix(GRADIENT) not in weights
-        ] or worst.faults
-        key = telling[0].key
-        shape = symptom(self.peers, actual.get(key), expected.get(key))
-        shapes = self.peers.gather(shape)
+        others = [gap for gap in worst.faults if gap.tensor.removeprefix(GRADIENT) not in weights]
+        shown = (others or worst.faults)[0]
+        own_symptom = symptom(self.peers, actual.get(shown.key), share.results.get(shown.key))
+        symptoms = self.peers.gather(own_symptom)
         return replace(
-            telling[0].as_verdict(worst.verdict, worst.verdict.verdict),
-            ranks=_origin([each.faults for each in everyone]),
-            symptom=shapes[everyone.index(worst)],
+            shown.as_verdict(worst.verdict, worst.verdict.verdict),
+            ranks=_ranks_of_origin([judgement.faults for judgement in judgements]),
+            symptom=symptoms[judgements.index(worst)],
         )
 
-    def comparable(self, actual: Results, truth: Results) -> tuple[Results, Select]:
+    def comparable(self, actual: Results, truth: Results) -> tuple[Results, TakeShare]:
         """A replay's results as they are compared, and how to select those that they must equal."""
         return self.sharding.means.of_candidate(actual), self.own_share
 
     def own_share(self, results: Results) -> Results:
-        shards, results = self.sharding.shards, self.sharding.means.of_reference(results)
-        own = {key: t for key, t in results.items() if key[1].removeprefix(GRADIENT) not in shards}
+        shards = self.sharding.shards
+        results = self.sharding.means.of_reference(results)
+        share = {
+            key: t for key, t in results.items() if key[1].removeprefix(GRADIENT) not in shards
+        }
         for name, shard in shards.items():
+            if not shard:
+                continue
             for direction, prefix in (("backward", GRADIENT), ("buffer", "")):
-                if shard and (whole := results.get((direction, prefix + shard.source))) is not None:
-                    own[direction, prefix + name] = shard.cut(whole.to_dense())
-        return own
+                whole = results.get((direction, prefix + shard.source))
+                if whole is not None:
+                    share[direction, prefix + name] = shard.cut(whole.to_dense())
+        return share
 
     def gradients(self) -> dict[str, StoredTensor]:
+        shards = self.sharding.shards
         whole = super().gradients()
         for name, tensor in self.side.model.state.items():
             if is_sharded(tensor) and name not in self._has_gradient_everywhere:
                 whole.pop(name, None)  # all ranks must read a DTensor together
-        own = {name: kept for name, kept in whole.items() if name not in self.sharding.shards}
-        for name, shard in self.sharding.shards.items():
+
+        share = {name: gradient for name, gradient in whole.items() if name not in shards}
+        for name, shard in shards.items():
             if shard and shard.source in whole and is_strided(whole[shard.source].values()):
                 part = shard.cut(whole[shard.source].values())
-                own[name] = StoredTensor(TensorLayout.of(part), part)
-        return own
+                share[name] = StoredTensor(TensorLayout.of(part), part)
+        return share
 
-    def run_whole(self, run: RealRun, *args: Any) -> RealResults:
-        real = run(*args)
+    def run_whole(self, run: RealRun, **options: Any) -> RealResults:
+        real = run(**options)
         if run.side is not self.side:
             return real
         return replace(real, results=self.sharding.means.of_candidate(real.results))
@@ -173,47 +232,60 @@ class LockstepPass(PrecisionPass):
 
         The recorded rows hold this rank's own gradient, which need not equal the reference's.
         """
-        reference, side = self.reference, self.side
-        run = RealRun(side, reference.inputs, reference.loss, RunMode(), self.compilation)
+        reference = self.reference
+        run = RealRun(self.side, reference.inputs, reference.loss, RunMode(), self.compilation)
         try:
-            actual = self.peers.attempt(lambda: self.run_whole(run)).results
+            actual = self.peers.attempt(partial(self.run_whole, run)).results
         except CannotCheck:
             return
         gradients = reference.gradients().items()
-        expected = self.own_share({("backward", GRADIENT + n): t.values() for n, t in gradients})
+        expected = self.own_share({gradient_key(name): g.values() for name, g in gradients})
+
         keeper = TensorSnapshots(reference.store)
-        comparer = EndToEndComparer(self.calls, keeper, side.loss_scale)
+        comparer = EndToEndComparer(self.calls, keeper, self.side.loss_scale)
         for key, tensor in actual.items():
-            if key[0] == "forward":
-                comparer("output", ("", 0), key[1], tensor)
+            direction, tensor_name = key
+            if direction == "forward":
+                comparer("output", ROOT, tensor_name, tensor)
             elif key in expected:
-                name = key[1].removeprefix(GRADIENT)
-                kept = StoredTensor(TensorLayout.of(expected[key]), expected[key])
-                keeper.state["parameter gradient", name] = kept
+                name = tensor_name.removeprefix(GRADIENT)
+                stored = StoredTensor(TensorLayout.of(expected[key]), expected[key])
+                keeper.state["parameter gradient", name] = stored
                 comparer("parameter gradient", (name, 0), name, tensor)
-        rows = [*self.comparer.rows, *comparer.rows]
-        self.comparer.rows = list({(r.name, r.call, r.kind, r.tensor): r for r in rows}.values())
+
+        rows = {}
+        for row in [*self.comparer.rows, *comparer.rows]:  # a new row takes an old one's place
+            rows[row.name, row.call, row.kind, row.tensor] = row
+        self.comparer.rows = list(rows.values())
 
     def find_differing_masks(self, users_state: RandomState) -> None:
         """Blame dropout that draws different masks on ranks that hold the same tensor.
 
         Replays give all ranks the same masks, so this runs with the user's own generators.
         """
-        if not any(self.peers.gather(bool(self.run.calls["", 0].draws))):
+        if not self.on_any_rank(bool(self.run.calls[ROOT].draws)):
             return
         run = ModelRun(self.side, self.reference.inputs, self.reference.store)
         run.unrecorded()
         users_state.restore()
         run.record(self.reference.loss, lambda *_: None, seed=False)
+
         for key, call in self.calls.items():
             if key[0] in self.pairing.unmatched or call.children:
                 continue
-            draws = self.peers.gather(run.calls[key].draws if key in run.calls else [])
-            is_whole = [draw.shape for draw in draws[0]] == [draw.shape for draw in call.draws]
-            if is_whole and (ranks := tuple(i for i, own in enumerate(draws) if own != draws[0])):
-                reason = "is drawn with another random state than on rank 0"
-                fields = {"direction": "forward", "tensor": "output", "reason": reason}
-                self.mark_faulty(key, ranks=ranks, symptom=DISAGREE, **fields)
+            draws_by_rank = self.peers.gather(run.calls[key].draws if key in run.calls else [])
+            first_draws = draws_by_rank[0]
+            is_whole = [draw.shape for draw in first_draws] == [draw.shape for draw in call.draws]
+            ranks = [rank for rank, draws in enumerate(draws_by_rank) if draws != first_draws]
+            if is_whole and ranks:
+                self.mark_faulty(
+                    key,
+                    direction="forward",
+                    tensor="output",
+                    reason="is drawn with another random state than on rank 0",
+                    ranks=tuple(ranks),
+                    symptom=DISAGREE,
+                )
 
     def _blame_weights_owners(self) -> None:
         """Move the blame for a weight's wrong gradient to the module that holds the weight."""
@@ -222,30 +294,31 @@ class LockstepPass(PrecisionPass):
             name = verdict.tensor.removeprefix(GRADIENT)
             if verdict.direction != "backward" or name not in self.side.model.state:
                 continue
-            owner = self.owner(name)
-            if self.verdicts[owner].verdict == WITHIN:
-                blank = self.blank(owner)
-                self.verdicts[owner] = replace(
-                    verdict, name=blank.name, call=0, module=blank.module
-                )
-                reason = f"its fault is that of {owner[0]}"
-                self.verdicts[key] = replace(self.blank(key), verdict=WITHIN, reason=reason)
+            owner_key = self.owner_of(name)
+            if self.verdicts[owner_key].verdict == WITHIN:
+                owner = self.blank_verdict(owner_key)
+                moved = replace(verdict, name=owner.name, call=0, module=owner.module)
+                self.verdicts[owner_key] = moved
+                self._mark_as_within(key, f"its fault is that of {owner.name}")
+
+    def _mark_as_within(self, key: Key, reason: str) -> None:
+        self.verdicts[key] = replace(self.blank_verdict(key), verdict=WITHIN, reason=reason)
 
 
-def _severity(judgement: VerdictWithFaults) -> tuple[bool, bool, tuple[int, float]]:
+def _severity(judgement: Judgement) -> tuple[bool, bool, tuple[int, float]]:
     """A sort key in which a wrong forward is worst, since it spoils the backward too."""
     verdict = judgement.verdict
     return verdict.is_culprit, verdict.direction == "forward", verdict.severity
 
 
-def _origin(faults_by_rank: list[list[Gap]]) -> tuple[int, ...]:
+def _ranks_of_origin(faults_by_rank: list[list[Gap]]) -> tuple[int, ...]:
     """The ranks where a fault began: those of the tensor that is wrong on the fewest ranks.
 
     A collective spreads an error to every rank, so the other tensors say less.
     """
-    ranks: dict[tuple[str, str], list[int]] = {}
+    wrong_ranks: dict[ResultKey, list[int]] = {}
     for rank, faults in enumerate(faults_by_rank):
         for gap in faults:
-            ranks.setdefault(gap.key, []).append(rank)
-    fewest = min(ranks.values(), key=len)
+            wrong_ranks.setdefault(gap.key, []).append(rank)
+    fewest = min(wrong_ranks.values(), key=len)
     return tuple(fewest)

@@ -1,0 +1,58 @@
+"""Measures how far rounding can move a result, by computing it again with rounding-size noise.
+
+Each trial runs the reference in float64 with jitter: noise whose relative size is one rounding to
+the candidate's dtype. A result's distance from its value without jitter is its spread in that
+trial. A well-conditioned result spreads by about one rounding, and one that comes from a
+cancellation, or from a ReLU that is about to flip, spreads by far more.
+"""
+
+from collections.abc import Callable, Iterator
+
+import torch
+
+from torchrig.features.accuracy.judge.calibration import (
+    Distances,
+    measure_gap,
+    underflow,
+    unit_roundoff,
+)
+from torchrig.features.accuracy.peers import CannotCheck
+from torchrig.features.accuracy.replay.case import Results
+from torchrig.features.accuracy.replay.rounding import Jitter
+
+TRIALS = 4
+# A flipped ReLU or route is a rare event that moves a result far. Jitter must be given the chances
+# to flip the same one. The trials stop as soon as the error is explained.
+TRIALS_FOR_FLIPS = 12
+
+
+def measure_spreads(
+    rerun: Callable[[Jitter], Results],
+    truth: Results,
+    dtype: torch.dtype,
+    *,
+    trials: int = TRIALS,
+    failures: tuple[type[Exception], ...] = (RuntimeError, IndexError, CannotCheck),
+) -> Iterator[Distances]:
+    """Yield, for each trial, how far jitter the size of a rounding to `dtype` moves each result.
+
+    `rerun` computes `truth` again with the jitter that it is given. A trial runs only when its
+    spread is asked for. Jitter can push a computed index out of range or change a branch, so a
+    trial that raises one of `failures` is passed over.
+    """
+    for trial in range(trials):
+        try:
+            moved = rerun(Jitter(unit_roundoff(dtype), underflow(dtype), trial))
+        except failures:
+            continue
+        yield measure_distances(moved, truth)
+
+
+def measure_distances(results: Results, truth: Results) -> Distances:
+    """The distance of each result from its truth, where both are finite and have one shape."""
+    distances = {}
+    for key, expected in truth.items():
+        gap = measure_gap(key, results.get(key), expected, torch.float64)
+        if gap.is_finite and not gap.trouble:
+            distances[key] = gap.distance
+    return distances

@@ -1,0 +1,210 @@
+"""Makes real, whole runs of the candidate and of the reference, and measures their differences."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from torchrig.checks import tensor_error
+from torchrig.core.errors import RigError
+from torchrig.features.accuracy.judge.calibration import (
+    ALARM,
+    MISSING,
+    Distances,
+    Gap,
+    coarsest,
+    is_half,
+    measure_gap,
+)
+from torchrig.features.accuracy.judge.jitter import TRIALS_FOR_FLIPS, measure_spreads
+from torchrig.features.accuracy.judge.passes import PrecisionPass
+from torchrig.features.accuracy.peers import CannotCheck
+from torchrig.features.accuracy.record.store import StoredTensor, TensorLayout
+from torchrig.features.accuracy.replay.case import (
+    CPU,
+    GRADIENT,
+    ROOT,
+    ResultKey,
+    Results,
+    gradient_key,
+)
+from torchrig.features.accuracy.replay.real_run import RealResults, RealRun, RunMode
+from torchrig.features.accuracy.replay.rounding import Float64Mode, Jitter
+from torchrig.models.tensor_values import elements, is_strided
+
+
+class RunFails(CannotCheck):
+    """A whole run raised an error. The message gives its type and first line."""
+
+
+@dataclass
+class WholeRunPair:
+    """The candidate's and the reference's whole run, in one precision and one mode.
+
+    Most of its members call collectives under a rank group, so all ranks must use them together.
+    """
+
+    pass_: PrecisionPass
+    mode: RunMode
+
+    @cached_property
+    def candidate(self) -> RealRun:
+        pass_ = self.pass_
+        recorded = pass_.reference
+        return RealRun(pass_.side, recorded.inputs, recorded.loss, self.mode, pass_.compilation)
+
+    @property
+    def eager_candidate(self) -> RealRun:
+        return replace(self.candidate, compilation=None)
+
+    @cached_property
+    def reference(self) -> RealRun:
+        """The reference on the CPU, with its weights rounded as the candidate stores them."""
+        setup = self.pass_.reference.run.side
+        weights = {}
+        for name, dtype in self.rounded_weights.items():
+            weight = setup.model.state[name].detach()
+            weights[name] = StoredTensor(TensorLayout.of(weight), partial(weight.to, CPU, dtype))
+        setup = replace(setup, device=CPU, loss_scale=self.pass_.side.loss_scale, weights=weights)
+        return replace(self.eager_candidate, side=setup)
+
+    @cached_property
+    def rounded_weights(self) -> dict[str, torch.dtype]:
+        """The dtypes of weights that the candidate stores more coarsely than this pass computes."""
+        pass_ = self.pass_
+        reference_state = pass_.reference.model.state
+        dtypes = {}
+        for name, weight in pass_.side.model.state.items():
+            if name not in reference_state or not weight.is_floating_point():
+                continue
+            differs = pass_.reference.saved or weight.dtype != reference_state[name].dtype
+            if differs and weight.itemsize < pass_.dtype.itemsize:
+                dtypes[name] = weight.dtype
+        return pass_.peers.union(dtypes)
+
+    @cached_property
+    def dtype(self) -> torch.dtype:
+        """The coarsest dtype that any call may round to."""
+        dtype = self.pass_.coarsest_dtype(self.pass_.calls.values())
+        if self.pass_.reference.saved:  # its results cannot be made again from rounded weights
+            return coarsest(dtype, *self.rounded_weights.values())
+        return dtype
+
+    def run(self, real_run: RealRun, **options: Any) -> RealResults:
+        """Make a run on every rank. If it fails on any, raise the same error on all."""
+
+        def run_here() -> RealResults:
+            try:
+                return self.pass_.run_whole(real_run, **options)
+            except RigError:
+                raise
+            except (torch.OutOfMemoryError, MemoryError):
+                raise CannotCheck("it runs out of memory") from None
+            except Exception as error:
+                first_line = (str(error).strip().splitlines() or [""])[0]
+                raise RunFails(f"{type(error).__name__}: {first_line:.200}".rstrip(".")) from None
+
+        return self.pass_.peers.attempt(run_here)
+
+    @cached_property
+    def truth(self) -> RealResults:
+        """The results of the reference's real run."""
+        try:
+            return self.run(self.reference)
+        except RunFails as error:
+            raise CannotCheck(f"the reference raises {error}") from None
+
+    def recorded_results(self) -> Results:
+        """This rank's share of the results of the reference's recorded run."""
+        pass_ = self.pass_
+        loss_scale = pass_.side.loss_scale
+        outputs = pass_.calls[ROOT].outputs
+        results = {("forward", path): stored.values() for path, stored in outputs.items()}
+        for (kind, name), stored in pass_.reference.keeper.state.items():
+            if kind == "buffer":
+                results["buffer", name] = stored.values()
+            elif self.mode.grad_enabled:
+                values = stored.values()
+                results[gradient_key(name)] = values if loss_scale == 1 else values * loss_scale
+        return pass_.own_share(results)
+
+    def measure_gaps(self, actual: Results, expected: Results) -> list[Gap]:
+        """The results that differ, each with the cheap bound of what rounding explains."""
+        gaps = [self._measure_gap(key, actual.get(key), truth) for key, truth in expected.items()]
+        return [gap for gap in gaps if gap]
+
+    def _measure_gap(self, key: ResultKey, actual: Tensor | None, truth: Tensor) -> Gap | None:
+        """Return None for a result that is exactly right, or that is not to be compared."""
+        pass_ = self.pass_
+        direction, tensor_name = key
+        is_missing = False
+        if actual is None and direction == "backward":
+            name = tensor_name.removeprefix(GRADIENT)
+            weight = pass_.side.model.state.get(name)
+            if weight is None or not weight.requires_grad:
+                return None  # a weight that only one side has, or trains, has been reported already
+            actual = _zeros_like(truth)
+            # In half precision, a flipped route may leave an expert with no token and no call.
+            is_called = (name.rpartition(".")[0], 0) in pass_.run.calls
+            is_missing = is_called or not is_half(self.dtype)
+        if direction != "forward" and (actual is None or actual.shape != truth.shape):
+            return None
+        if actual is not None and _is_equal(actual, truth):
+            return None
+
+        gap = measure_gap(key, actual, truth, self.dtype)
+        if math.isnan(gap.size) or not elements(truth).isfinite().any():
+            return None
+        if gap.explained:
+            gap.explained += tensor_error.tolerance(self.dtype) / ALARM * gap.size
+            gap.explained += pass_.explained.get(key, 0.0)
+        if is_missing:
+            gap.trouble = MISSING
+        return gap
+
+    def spreads(self, truth: Results, gaps: list[Gap]) -> Iterator[Distances]:
+        """Yield, for each trial, how far jitter moves `truth`. `gaps` holds all that differ."""
+        pass_ = self.pass_
+        if pass_.reference.saved:
+            if is_half(self.dtype):  # its four trials are too few for half precision's flips
+                return iter(())
+            saved_root = pass_.reference.saved(pass_.make_case(ROOT, stubs=[]))
+            return saved_root.spreads(self.dtype, truth)
+
+        dtypes = {self.dtype, *(tensor.dtype for tensor in pass_.reference.model.state.values())}
+        widest = torch.float64 if torch.float64 in dtypes else torch.float32
+        # If the forward pass is the reference's to the last bit, no ReLU or route has flipped.
+        forward_differs = pass_.on_any_rank(
+            bool(pass_.compilation)
+            or self.mode != RunMode()
+            or any(gap.direction != "backward" for gap in gaps)
+            or any(row.maximum != 0 for row in pass_.comparer.rows if row.kind == "output")
+        )
+
+        def rerun(jitter: Jitter) -> Results:
+            mode = Float64Mode(widest, jitter)
+            forward_mode = mode if forward_differs else None
+            moved = self.run(self.reference, forward_mode=forward_mode, backward_mode=mode)
+            results = pass_.own_share(moved.results)
+            for key, tensor in truth.items():
+                if key[0] == "backward" and key not in results:  # its expert got no token
+                    results[key] = _zeros_like(tensor)
+            return results
+
+        return measure_spreads(
+            rerun, truth, self.dtype, trials=TRIALS_FOR_FLIPS, failures=(RunFails,)
+        )
+
+
+def _zeros_like(tensor: Tensor) -> Tensor:
+    """Zeros that take no memory."""
+    return torch.zeros(()).expand(tensor.shape)
+
+
+def _is_equal(one: Tensor, other: Tensor) -> bool:
+    is_alike = is_strided(one) and is_strided(other) and one.dtype == other.dtype
+    return is_alike and one.itemsize > 1 and torch.equal(one.cpu(), other.cpu())
