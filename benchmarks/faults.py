@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -43,12 +44,17 @@ class _BiasSummedInBfloat16(torch.autograd.Function):
         return gradient, sum(gradient.flatten(0, -2).bfloat16())  # type: ignore[return-value]
 
 
-def _output(change: Callable[[Tensor], Tensor]) -> Callable[[Any], object]:
+def _changing_output(change: Callable[[Tensor], Tensor]) -> Callable[[Any], object]:
+    """A fault that applies `change` to a module's output."""
     return lambda module: module.register_forward_hook(lambda _, __, output: change(output))
 
 
-def _first_is(value: float) -> Callable[[Tensor], Tensor]:
-    return lambda x: x.index_fill(1, x.abs().movedim(1, 0).flatten(1).sum(1).argmax()[None], value)
+def _fill_largest_channel(value: float) -> Callable[[Tensor], Tensor]:
+    def fill(x: Tensor) -> Tensor:
+        channel_sizes = x.abs().movedim(1, 0).flatten(1).sum(1)
+        return x.index_fill(1, channel_sizes.argmax()[None], value)
+
+    return fill
 
 
 def _as_if_contiguous(gradient: Tensor) -> Tensor:
@@ -57,6 +63,7 @@ def _as_if_contiguous(gradient: Tensor) -> Tensor:
 
 def _tf32(module: Any) -> None:
     def rounded(x: Tensor) -> Tensor:
+        """Keep 11 bits of each value, as TF32 does, and pass the gradient straight through."""
         mantissa, exponent = torch.frexp(x.detach())
         return x + (torch.ldexp((mantissa * 2048).round() / 2048, exponent) - x.detach())
 
@@ -80,24 +87,28 @@ def _transposed_storage(module: Any) -> None:
 
 def _overwrites_its_input(module: Any) -> None:
     def take(_: Any, args: tuple[Tensor]) -> Tensor:
-        own = args[0].clone()
+        original = args[0].clone()
         args[0].data.neg_()  # as through a raw pointer, autograd does not see this
-        return own
+        return original
 
     module.register_forward_pre_hook(take)
 
 
 def _overwriting(gradient: Tensor) -> Tensor:
-    own = gradient.clone()
+    original = gradient.clone()
     if 0 not in gradient.stride():
         gradient.data.neg_()
-    return own
+    return original
 
 
 def _stores_its_gradient(module: Any) -> None:
     def forward(x: Tensor) -> Tensor:
-        own = module.weight
-        weight = Backward.apply(own, lambda gradient: setattr(own, "grad", gradient.clone()))
+        parameter = module.weight
+
+        def overwrite_grad(gradient: Tensor) -> None:
+            parameter.grad = gradient.clone()  # where autograd would have added to it
+
+        weight = Backward.apply(parameter, overwrite_grad)
         return F.linear(x, weight) if isinstance(module, nn.Linear) else F.embedding(x, weight)
 
     module.forward = forward
@@ -132,14 +143,14 @@ def _rates_in_bfloat16(module: Any) -> None:
 def loses_strided_updates(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
     """Steps a contiguous copy, which for a contiguous parameter is the parameter itself."""
     copies = [p if p.is_contiguous() else nn.Parameter(p.detach().contiguous()) for p in parameters]
-    for own, parameter in zip(copies, parameters, strict=True):
-        own.grad = parameter.grad
+    for contiguous, parameter in zip(copies, parameters, strict=True):
+        contiguous.grad = parameter.grad
     return default_optimizer(copies)
 
 
 @dataclass(frozen=True)
 class Fault:
-    sites: tuple[type, ...]
+    sites: tuple[type, ...]  # the classes of the modules in which it can be planted
     plant: Callable[[Any], object]
     needs: str = ""  # a parameter that the site must have to itself
     prepare: Callable[[Any], object] = lambda _: None  # changes the site in both models
@@ -149,10 +160,10 @@ class Fault:
 
 
 FAULTS = {
-    "output 1% too large": Fault(_LAYERS, _output(lambda x: 1.01 * x)),
-    "output negated": Fault(_LAYERS, _output(torch.neg)),
-    "one channel zeroed": Fault(_LAYERS, _output(_first_is(0))),
-    "NaN": Fault(_LAYERS, _output(_first_is(torch.nan))),
+    "output 1% too large": Fault(_LAYERS, _changing_output(lambda x: 1.01 * x)),
+    "output negated": Fault(_LAYERS, _changing_output(torch.neg)),
+    "one channel zeroed": Fault(_LAYERS, _changing_output(_fill_largest_channel(0))),
+    "NaN": Fault(_LAYERS, _changing_output(_fill_largest_channel(torch.nan))),
     "input gradient 5% too large": Fault(_LAYERS, _wrong_input_gradient),
     "weight gradient 5% too small": Fault(
         _WEIGHTED, lambda m: m.weight.register_hook(lambda g: 0.95 * g), "weight"
@@ -160,18 +171,18 @@ FAULTS = {
     "wrong epsilon": Fault(_NORMS, lambda m: setattr(m, "eps", 0.01)),
     "wrong momentum": Fault((nn.BatchNorm2d,), lambda m: setattr(m, "momentum", 0.2)),
     "channels_last gradient read as contiguous": Fault(
-        (nn.BatchNorm2d,), _output(lambda x: Backward.apply(x, _as_if_contiguous))
+        (nn.BatchNorm2d,), _changing_output(lambda x: Backward.apply(x, _as_if_contiguous))
     ),
     "TF32 for float32": Fault(_WEIGHTED, _tf32),
     "rotary angles in bfloat16": Fault((Rotary,), _angles_in_bfloat16),
     "overflow in float16": Fault(
-        _WEIGHTED, _output(lambda x: ((x * 1e7).half() / 1e7).to(x.dtype))
+        _WEIGHTED, _changing_output(lambda x: ((x * 1e7).half() / 1e7).to(x.dtype))
     ),
     "bias gradient summed in bfloat16": Fault((nn.Linear,), _bias_in_bfloat16, "bias"),
     "update lost on a strided weight": Fault((nn.Linear,), _transposed_storage, "weight"),
     "shared input overwritten": Fault(_LAYERS, _overwrites_its_input, may_be_harmless=True),
     "shared gradient overwritten": Fault(
-        _LAYERS, _output(lambda x: Backward.apply(x, _overwriting)), may_be_harmless=True
+        _LAYERS, _changing_output(lambda x: Backward.apply(x, _overwriting)), may_be_harmless=True
     ),
     "tied weight keeps one gradient": Fault(
         (nn.Embedding,), _stores_its_gradient, is_tied=True, in_all_holders=True
@@ -205,18 +216,12 @@ def plant(subject: str, fault: str, seed: int) -> Case | None:
     torch.manual_seed(seed)
     reference, inputs = SUBJECTS[subject]()
     kind = FAULTS[fault]
-    everything = [id(p) for _, p in reference.named_parameters(remove_duplicate=False)]
-    sites = [
-        name
-        for name, module in reference.named_modules()
-        if type(module) in kind.sites
-        if not kind.needs or everything.count(id(getattr(module, kind.needs))) == 1
-        if not kind.is_tied or everything.count(id(module.weight)) > 1
-    ]
+    sites = _suitable_sites(reference, kind)
     chance = random.Random(f"{subject} {fault} {seed}")
     healthy = _plain_step(reference, inputs) if kind.may_be_harmless else {}
     while sites:
-        sites.remove(site := chance.choice(sites))
+        site = chance.choice(sites)
+        sites.remove(site)
         kind.prepare(reference.get_submodule(site))
         candidate = copy.deepcopy(reference)
         modules = [candidate.get_submodule(site)]
@@ -228,6 +233,20 @@ def plant(subject: str, fault: str, seed: int) -> Case | None:
         if not healthy or worst_error(_plain_step(candidate, inputs), healthy) > 1e-3:
             return Case(reference, candidate, inputs, site)
     return None
+
+
+def _suitable_sites(model: nn.Module, fault: Fault) -> list[str]:
+    holders = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    sites = []
+    for name, module in model.named_modules():
+        if type(module) not in fault.sites:
+            continue
+        if fault.needs and holders[id(getattr(module, fault.needs))] != 1:
+            continue
+        if fault.is_tied and holders[id(module.weight)] < 2:
+            continue
+        sites.append(name)
+    return sites
 
 
 def _plain_step(model: nn.Module, inputs: Any) -> dict[str, Tensor]:

@@ -19,6 +19,8 @@ Kernel = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Family:
+    """One operation: its reference, its faulty kernels, and other healthy ways to write it."""
+
     inputs: Callable[[], tuple[Any, ...]]
     reference: Kernel
     make: Callable[[str], Kernel]
@@ -26,14 +28,15 @@ class Family:
     rewrites: dict[str, Kernel]
 
 
-def load(x: Tensor, fault: str, named: str = "assumes contiguous inputs") -> Tensor:
-    if fault == named:
+def load(x: Tensor, fault: str, misreads_with: str = "assumes contiguous inputs") -> Tensor:
+    """Read an input as float32. With the fault `misreads_with`, its strides are ignored."""
+    if fault == misreads_with:
         x = x.as_strided(x.shape, torch.empty(x.shape).stride())
     return x.float()
 
 
 def by_hand(forward: Kernel, backward: Kernel) -> Kernel:
-    """`backward` gets the output's gradient, and then the inputs."""
+    """Make a kernel with its own `backward`, which gets the output's gradient and the inputs."""
 
     class Function(torch.autograd.Function):
         @staticmethod
@@ -43,15 +46,16 @@ def by_hand(forward: Kernel, backward: Kernel) -> Kernel:
 
         @staticmethod
         def backward(ctx: Any, gradient: Tensor) -> Any:
-            found = backward(gradient, *ctx.saved_tensors)
-            return tuple(g if g is None else g.to(ctx.saved_tensors[0].dtype) for g in found)
+            inputs = ctx.saved_tensors
+            gradients = backward(gradient, *inputs)
+            return tuple(None if g is None else g.to(inputs[0].dtype) for g in gradients)
 
     return Function.apply
 
 
 def in_float32(function: Kernel) -> Kernel:
     def wide(*inputs: Tensor) -> Tensor:
-        floats = [each.float() if each.is_floating_point() else each for each in inputs]
+        floats = [x.float() if x.is_floating_point() else x for x in inputs]
         return function(*floats).to(inputs[0].dtype)
 
     return wide
@@ -62,9 +66,8 @@ def rms_norm(fault: str) -> Kernel:
 
     def scale(x: Tensor) -> Tensor:
         width = x.shape[-1]
-        squares = x.square()[..., : 1024 if fault == "reads one block of 1,024" else None].sum(
-            -1, True
-        )
+        columns_read = 1024 if fault == "reads one block of 1,024" else width
+        squares = x.square()[..., :columns_read].sum(-1, keepdim=True)
         if fault == "divides by the padded width":
             width = BLOCK * math.ceil(width / BLOCK)
         if fault == "epsilon outside the root":
@@ -74,17 +77,21 @@ def rms_norm(fault: str) -> Kernel:
     def forward(x: Tensor, weight: Tensor) -> Tensor:
         if fault == "caches its weight":
             weight = cache.setdefault(weight.shape, weight.clone())
-        out, rows = torch.empty(x.shape), len(x)
+        out = torch.empty(x.shape)
+        rows = len(x)
         if fault == "skips the last rows":
             rows -= rows % 4
         out[:rows] = (load(x, fault) * scale(load(x, fault)) * weight.float())[:rows]
         return out
 
     def backward(gradient: Tensor, x: Tensor, weight: Tensor) -> Any:
-        dy, r = load(gradient, fault, "assumes a contiguous gradient"), scale(x.float())
-        normed, dn = x.float() * r, dy * weight.float()
-        along = 0 if fault == "backward drops a term" else (dn * normed).mean(-1, True)
-        dx, dw = r * (dn - normed * along), (dy * normed).sum(0)
+        dy = load(gradient, fault, misreads_with="assumes a contiguous gradient")
+        inverse_rms = scale(x.float())
+        normed = x.float() * inverse_rms
+        d_normed = dy * weight.float()
+        along = 0 if fault == "backward drops a term" else (d_normed * normed).mean(-1, True)
+        dx = inverse_rms * (d_normed - normed * along)
+        dw = (dy * normed).sum(0)
         if fault == "overwrites the gradient" and gradient.is_contiguous():
             dx = gradient.copy_(dx)
         return dx, dw - (dy * normed)[-1] * (fault == "weight gradient misses a row")
@@ -110,19 +117,22 @@ def layer_norm(fault: str) -> Kernel:
 
 def softmax(fault: str) -> Kernel:
     def forward(x: Tensor) -> Tensor:
-        x, width = x.float(), x.shape[-1]
+        x = x.float()
+        width = x.shape[-1]
         if fault == "pads with zeros":
             x = F.pad(x, (0, -width % BLOCK))
         top = torch.full((len(x), 1), 0.0 if fault == "maximum starts at zero" else -math.inf)
         total = torch.zeros(len(x), 1)
         for block in x.split(BLOCK, -1):
-            new = top.maximum(block.amax(-1, True)) * (fault != "no maximum")
-            kept = 1 if fault == "sum not rescaled" else (top - new).exp()
-            top, total = new, total * kept + (block - new).exp().sum(-1, True)
+            new_top = top.maximum(block.amax(-1, True)) * (fault != "no maximum")
+            rescale = 1 if fault == "sum not rescaled" else (top - new_top).exp()
+            total = total * rescale + (block - new_top).exp().sum(-1, True)
+            top = new_top
         return ((x - top).exp() / total)[:, :width] * (fault != "returns zeros")
 
     def backward(gradient: Tensor, x: Tensor) -> Any:
-        p, dy = forward(x), gradient.float()
+        p = forward(x)
+        dy = gradient.float()
         along = (dy * p).sum(-1, True)
         return (p * (dy - (dy.mean(-1, True) if fault == "backward unweighted" else along)),)
 
@@ -141,7 +151,8 @@ def attention(fault: str) -> Kernel:
         keys = k.shape[-2]
         if fault == "drops the last block of keys" and keys > 16:
             keys -= keys % 16
-        scores = scale * q @ (k.detach() if fault == "keys get no gradient" else k).mT + 0 * k.sum()
+        used_k = k.detach() if fault == "keys get no gradient" else k
+        scores = scale * q @ used_k.mT + 0 * k.sum()  # k gets a gradient, if only of zeros
         hidden = -1e4 if fault == "masks with -10,000" else -math.inf
         scores = scores.masked_fill(~mask, hidden)[..., :keys]
         if fault == "NaN in a masked row":
@@ -168,9 +179,12 @@ def rotary_reference(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def rotary(fault: str) -> Kernel:
     def turned(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         half = x.shape[-1] // 2
-        cos, sin = cos[:, :half].float(), sin[:, :half].float()
+        cos = cos[:, :half].float()
+        sin = sin[:, :half].float()
         if fault == "positions wrap at 32":
-            cos, sin = (each[torch.arange(len(each)) % 32] for each in (cos, sin))
+            positions = torch.arange(len(cos)) % 32
+            cos = cos[positions]
+            sin = sin[positions]
         a, b = (x[..., ::2], x[..., 1::2]) if fault == "interleaved" else x.chunk(2, -1)
         return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
 
@@ -198,41 +212,55 @@ def loss_reference(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
 
 
 def chunked_loss(fault: str) -> Kernel:
-    def parts(x: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        x, weight, losses, slopes = x.float(), weight.float(), [], []
+    def loss_and_gradients(x: Tensor, weight: Tensor, labels: Tensor) -> tuple[Tensor, ...]:
+        """Return the loss, and its gradients in `x` and in `weight`, eight rows at a time."""
+        x = x.float()
+        weight = weight.float()
         if fault == "drops the last words":
             weight = weight * (torch.arange(len(weight)) < len(weight) // BLOCK * BLOCK)[:, None]
-        for rows, own in zip(x.split(8), labels.split(8), strict=True):
-            logits, kept = rows @ weight.T, (own >= 0).float()
+
+        losses = []
+        logit_gradients = []
+        for rows, row_labels in zip(x.split(8), labels.split(8), strict=True):
+            logits = rows @ weight.T
+            is_counted = (row_labels >= 0).float()
+            targets = row_labels.clamp(min=0)
             logs = logits.softmax(-1).log() if fault == "log of softmax" else logits.log_softmax(-1)
             count = len(labels) if fault == "counts ignored labels" else (labels >= 0).sum()
             if fault == "mean of the chunks' means":
-                count = kept.sum() * math.ceil(len(x) / 8)
-            losses.append(-(logs.gather(1, own.clamp(min=0)[:, None])[:, 0] * kept).sum() / count)
-            slope = (logs.exp() - F.one_hot(own.clamp(min=0), len(weight))) / count
-            slopes.append(slope if fault == "ignored rows get gradients" else slope * kept[:, None])
-        slope = torch.cat(slopes)
-        return torch.stack(losses).sum(), slope @ weight, slope.T @ x
+                count = is_counted.sum() * math.ceil(len(x) / 8)
+            losses.append(-(logs.gather(1, targets[:, None])[:, 0] * is_counted).sum() / count)
+
+            gradient = (logs.exp() - F.one_hot(targets, len(weight))) / count
+            if fault != "ignored rows get gradients":
+                gradient = gradient * is_counted[:, None]
+            logit_gradients.append(gradient)
+
+        d_logits = torch.cat(logit_gradients)
+        return torch.stack(losses).sum(), d_logits @ weight, d_logits.T @ x
 
     def backward(gradient: Tensor, *inputs: Tensor) -> Any:
         scale = 1 if fault == "ignores the incoming gradient" else gradient.float()
-        return *(scale * each for each in parts(*inputs)[1:]), None
+        _, dx, dw = loss_and_gradients(*inputs)
+        return scale * dx, scale * dw, None
 
-    return by_hand(lambda *inputs: parts(*inputs)[0], backward)
+    return by_hand(lambda *inputs: loss_and_gradients(*inputs)[0], backward)
 
 
 def split_k(fault: str) -> Kernel:
     def product(a: Tensor, b: Tensor) -> Tensor:
-        shape, depth = (len(a), b.shape[1]), len(b)
+        shape = (len(a), b.shape[1])
+        depth = len(b)
         out = torch.empty(shape) if fault == "adds to an empty buffer" else torch.zeros(shape)
         if fault == "drops the tail of K":
             depth -= depth % 16
         for start in range(0, depth, 16):
-            part = a[:, start : start + 16], b[start : start + 16]
+            a_tile = a[:, start : start + 16]
             if fault == "multiplies in float8":
-                part = part[0].to(torch.float8_e5m2).float(), part[1]
-            out += part[0] @ part[1]
-            out = out.half().float() if fault == "accumulates in float16" else out
+                a_tile = a_tile.to(torch.float8_e5m2).float()
+            out += a_tile @ b[start : start + 16]
+            if fault == "accumulates in float16":
+                out = out.half().float()
         if fault == "skips the last column of tiles":
             out[:, shape[1] // 8 * 8 :] = 0
         return out
@@ -244,12 +272,17 @@ def split_k(fault: str) -> Kernel:
 
 
 def online_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
-    top, total, out = torch.full_like(q[..., :1], -1e30), 0 * q[..., :1], torch.zeros_like(q)
+    top = torch.full_like(q[..., :1], -1e30)
+    total = 0 * q[..., :1]
+    out = torch.zeros_like(q)
     for keys, values, seen in zip(k.split(8, -2), v.split(8, -2), mask.split(8, -1), strict=True):
         scores = (q @ keys.mT / q.shape[-1] ** 0.5).masked_fill(~seen, -math.inf)
-        new = top.maximum(scores.detach().amax(-1, True))
-        weights, kept = (scores - new).exp(), (top - new).exp()
-        top, total, out = new, total * kept + weights.sum(-1, True), out * kept + weights @ values
+        new_top = top.maximum(scores.detach().amax(-1, True))
+        weights = (scores - new_top).exp()
+        rescale = (top - new_top).exp()
+        total = total * rescale + weights.sum(-1, True)
+        out = out * rescale + weights @ values
+        top = new_top
     return out / total.where(total > 0, 1)
 
 
@@ -270,10 +303,17 @@ FAMILIES = {
         lambda x, w: x * torch.rsqrt(x.square().mean(-1, True) + EPS) * w,
         rms_norm,
         (
-            *("no epsilon", "epsilon outside the root", "divides by the padded width"),
-            *("reads one block of 1,024", "skips the last rows", "caches its weight"),
-            *("assumes contiguous inputs", "assumes a contiguous gradient"),
-            *("backward drops a term", "weight gradient misses a row", "overwrites the gradient"),
+            "no epsilon",
+            "epsilon outside the root",
+            "divides by the padded width",
+            "reads one block of 1,024",
+            "skips the last rows",
+            "caches its weight",
+            "assumes contiguous inputs",
+            "assumes a contiguous gradient",
+            "backward drops a term",
+            "weight gradient misses a row",
+            "overwrites the gradient",
         ),
         {
             "torch's": lambda x, w: F.rms_norm(x, w.shape, w, EPS),
@@ -301,8 +341,12 @@ FAMILIES = {
         lambda x: x.softmax(-1),
         softmax,
         (
-            *("no maximum", "maximum starts at zero", "sum not rescaled", "pads with zeros"),
-            *("returns zeros", "backward unweighted"),
+            "no maximum",
+            "maximum starts at zero",
+            "sum not rescaled",
+            "pads with zeros",
+            "returns zeros",
+            "backward unweighted",
         ),
         {
             "by logsumexp": in_float32(lambda x: (x - x.logsumexp(-1, True)).exp()),
@@ -316,8 +360,12 @@ FAMILIES = {
         attention_reference,
         attention,
         (
-            *("scale fixed for one head width", "mask transposed", "drops the last block of keys"),
-            *("keys get no gradient", "masks with -10,000", "NaN in a masked row"),
+            "scale fixed for one head width",
+            "mask transposed",
+            "drops the last block of keys",
+            "keys get no gradient",
+            "masks with -10,000",
+            "NaN in a masked row",
             "values of another head",
         ),
         {"online": in_float32(online_attention), "torch's fused": attention_reference},
@@ -327,8 +375,12 @@ FAMILIES = {
         rotary_reference,
         rotary,
         (
-            *("interleaved", "turns backwards", "backward turns forwards", "positions wrap at 32"),
-            *("works in place", "assumes contiguous inputs"),
+            "interleaved",
+            "turns backwards",
+            "backward turns forwards",
+            "positions wrap at 32",
+            "works in place",
+            "assumes contiguous inputs",
         ),
         {"complex": in_float32(complex_rotary), "in its own dtype": rotary_reference},
     ),
@@ -337,8 +389,12 @@ FAMILIES = {
         loss_reference,
         chunked_loss,
         (
-            *("counts ignored labels", "mean of the chunks' means", "ignored rows get gradients"),
-            *("ignores the incoming gradient", "log of softmax", "drops the last words"),
+            "counts ignored labels",
+            "mean of the chunks' means",
+            "ignored rows get gradients",
+            "ignores the incoming gradient",
+            "log of softmax",
+            "drops the last words",
         ),
         {"by logsumexp": in_float32(loss_by_logsumexp), "in its own dtype": loss_reference},
     ),
@@ -347,8 +403,12 @@ FAMILIES = {
         torch.matmul,
         split_k,
         (
-            *("adds to an empty buffer", "drops the tail of K", "skips the last column of tiles"),
-            *("multiplies in float8", "accumulates in float16", "assumes contiguous inputs"),
+            "adds to an empty buffer",
+            "drops the tail of K",
+            "skips the last column of tiles",
+            "multiplies in float8",
+            "accumulates in float16",
+            "assumes contiguous inputs",
         ),
         {
             "transposed": lambda a, b: (b.T @ a.T).T,

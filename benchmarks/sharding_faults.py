@@ -22,10 +22,12 @@ def on_ranks(ranks: int, function: Callable[..., object], *args: Any) -> None:
     """Call `function` in that many processes, which meet over loopback."""
     with tempfile.TemporaryDirectory() as folder:
         store = Path(folder, "store")
-        torch.multiprocessing.spawn(_rank, (ranks, store, function, args), ranks)
+        torch.multiprocessing.spawn(_run_rank, (ranks, store, function, args), ranks)
 
 
-def _rank(rank: int, ranks: int, store: Path, function: Callable[..., object], args: Any) -> None:
+def _run_rank(
+    rank: int, ranks: int, store: Path, function: Callable[..., object], args: Any
+) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=ranks)
@@ -33,7 +35,7 @@ def _rank(rank: int, ranks: int, store: Path, function: Callable[..., object], a
     dist.destroy_process_group()
 
 
-def say(line: str) -> None:
+def print_once(line: str) -> None:
     if dist.get_rank() == 0:
         print(line, flush=True)
 
@@ -83,29 +85,35 @@ FAMILIES = {
 
 
 def count(families: list[str], seeds: list[int]) -> None:
+    """Run on every rank, and print the score of each family in each precision."""
     for family, autocast in itertools.product(families, (None, torch.bfloat16)):
-        faulty = named = innocent = healthy = alarms = 0
+        faulty = named_first = named_innocent = healthy = alarms = 0
         for seed in seeds:
             for trial in FAMILIES[family](seed):
-                models = trial.reference, trial.candidate
-                found = torchrig.compare(
-                    *models, trial.inputs, autocast=autocast, batch=trial.batch
+                diagnosis = torchrig.compare(
+                    trial.reference,
+                    trial.candidate,
+                    trial.inputs,
+                    autocast=autocast,
+                    batch=trial.batch,
                 )
                 if trial.site is None:
                     healthy += 1
-                    if not (found.ok and found.complete):
+                    if not (diagnosis.ok and diagnosis.complete):
                         alarms += 1
-                        say(f"  healthy {trial.kind}, seed {seed}: {found}")
+                        print_once(f"  healthy {trial.kind}, seed {seed}: {diagnosis}")
                     continue
                 faulty += 1
-                named += found.culprits[:1] == [trial.site]
-                innocent += bool(set(found.culprits) - {trial.site})
-                if found.culprits != [trial.site]:
-                    say(f"  {trial.kind} in {trial.site}, seed {seed}: named {found.culprits}")
-        say(
+                named_first += diagnosis.culprits[:1] == [trial.site]
+                named_innocent += bool(set(diagnosis.culprits) - {trial.site})
+                if diagnosis.culprits != [trial.site]:
+                    print_once(
+                        f"  {trial.kind} in {trial.site}, seed {seed}: named {diagnosis.culprits}"
+                    )
+        print_once(
             f"{family}, {dist.get_world_size()} ranks, {autocast or torch.float32}: named first"
-            f" {named}/{faulty}, named an innocent module {innocent}/{faulty}, healthy splits with"
-            f" an alarm or an unchecked call {alarms}/{healthy}"
+            f" {named_first}/{faulty}, named an innocent module {named_innocent}/{faulty}, healthy"
+            f" splits with an alarm or an unchecked call {alarms}/{healthy}"
         )
 
 

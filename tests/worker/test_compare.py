@@ -59,9 +59,9 @@ def test_a_planted_fault_is_named_alone(fault, autocast):
 @pytest.mark.parametrize("subject", ["resnet", "cyclegan", "mobilenet"])
 def test_a_healthy_model_is_sound_in_every_call(subject, options):
     model, inputs = SUBJECTS[subject]()
-    found = torchrig.compare(model, None, inputs, **options)
-    assert found.ok, str(found)
-    assert not found.not_checked
+    diagnosis = torchrig.compare(model, None, inputs, **options)
+    assert diagnosis.ok, str(diagnosis)
+    assert not diagnosis.not_checked
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
@@ -87,9 +87,10 @@ def test_cast_weights_are_sound_and_a_fault_in_them_is_found(dtype):
     ],
 )
 def test_the_verdict_says_where_and_the_reproducer_reproduces(fault, verdict, direction, tmp_path):
-    found = diagnose(case := planted(fault), reproducers=tmp_path)
-    assert (found.faults[0].verdict, found.faults[0].direction) == (verdict, direction)
-    script = found.reproducers[case.site]
+    case = planted(fault)
+    diagnosis = diagnose(case, reproducers=tmp_path)
+    assert (diagnosis.faults[0].verdict, diagnosis.faults[0].direction) == (verdict, direction)
+    script = diagnosis.reproducers[case.site]
     done = reproduce(script)
     assert (done.returncode, done.stderr) == (1, "")
     assert "import torchrig" not in script.read_text()
@@ -97,10 +98,10 @@ def test_the_verdict_says_where_and_the_reproducer_reproduces(fault, verdict, di
 
 def test_a_reproducer_passes_once_the_fault_is_gone(tmp_path):
     model = nn.Sequential(nn.Linear(4, 4))
-    found = torchrig.compare(
+    diagnosis = torchrig.compare(
         model, with_fault(model, "0", lambda x: 1.25 * x), torch.randn(3, 4), reproducers=tmp_path
     )
-    script = found.reproducers["0"]
+    script = diagnosis.reproducers["0"]
     script.write_text(script.read_text().replace("1.25", "1.0"))
     assert reproduce(script).returncode == 0
 
@@ -126,14 +127,14 @@ def test_torchs_own_layer_norm_fault_is_found_exactly_where_torch_has_it():
     half = copy.deepcopy(model).bfloat16()
     half(inputs.bfloat16()).sum().backward()
     is_wrong = abs(float(half[0].bias.grad[0]) / 4096 - 1) > 0.05
-    found = torchrig.compare(model, None, inputs, loss=torch.sum, dtype=torch.bfloat16)
-    assert [fault.tensor for fault in found.faults] == ["the gradient of 0.bias"] * is_wrong
+    diagnosis = torchrig.compare(model, None, inputs, loss=torch.sum, dtype=torch.bfloat16)
+    assert [fault.tensor for fault in diagnosis.faults] == ["the gradient of 0.bias"] * is_wrong
 
 
 def test_the_end_to_end_table_agrees_with_a_direct_computation():
     model, x = nn.Sequential(nn.Linear(5, 6), nn.ReLU(inplace=True)), torch.randn(7, 5)
-    found = torchrig.compare(model, with_fault(model, "0", lambda y: y + 0.25), x)
-    (row,) = [r for r in found.end_to_end if (r.name, r.kind) == ("0", "output")]
+    diagnosis = torchrig.compare(model, with_fault(model, "0", lambda y: y + 0.25), x)
+    (row,) = [r for r in diagnosis.end_to_end if (r.name, r.kind) == ("0", "output")]
     truth = model[0](x).detach().flatten()  # before the ReLU overwrites it
     assert (row.l1, row.maximum) == pytest.approx((0.25, 0.25), rel=1e-5)
     assert row.relative == pytest.approx(0.25 * math.sqrt(42) / float(truth.norm()), rel=1e-5)
@@ -144,12 +145,13 @@ def test_the_end_to_end_table_agrees_with_a_direct_computation():
 
 def test_the_caller_gets_everything_back_as_it_was():
     model, inputs = SUBJECTS["mobilenet"]()
-    state, given = copy.deepcopy(model.state_dict()), inputs.clone()
+    state = copy.deepcopy(model.state_dict())
+    original_inputs = inputs.clone()
     before = torch.get_rng_state(), random.getstate(), [set(vars(m)) for m in model.modules()]
     torchrig.compare(model, None, inputs, autocast=torch.bfloat16)
     assert all(torch.equal(state[name], tensor) for name, tensor in model.state_dict().items())
     assert all(p.grad is None for p in model.parameters())
-    assert torch.equal(inputs, given) and torch.equal(before[0], torch.get_rng_state())
+    assert torch.equal(inputs, original_inputs) and torch.equal(before[0], torch.get_rng_state())
     assert before[1:] == (random.getstate(), [set(vars(m)) for m in model.modules()])
 
 
@@ -181,12 +183,12 @@ class Awkward(nn.Module):
 @pytest.mark.parametrize("site", [None, "cached", "frozen", "fused.linear2"])
 def test_caches_dataclasses_dropout_and_frozen_or_fused_modules(site):
     model = Awkward()
-    found = torchrig.compare(
+    diagnosis = torchrig.compare(
         model, site and with_fault(model, site, lambda x: 1.01 * x), (torch.randn(3, 8), 2)
     )
-    assert found.culprits == [site] * bool(site), str(found)
-    assert "unused" in [call.name for call in found.not_checked if call.reason]
-    assert [call.call for call in found.calls if call.name == "cached"] == [0, 1]
+    assert diagnosis.culprits == [site] * bool(site), str(diagnosis)
+    assert "unused" in [call.name for call in diagnosis.not_checked if call.reason]
+    assert [call.call for call in diagnosis.calls if call.name == "cached"] == [0, 1]
 
 
 def test_a_fault_that_needs_a_storage_offset_survives_the_replay():
@@ -207,15 +209,16 @@ def test_a_layer_that_is_hopeless_in_its_dtype_is_ill_conditioned_not_sound():
         def forward(self, x):
             return (x + 300) - 300
 
-    found = torchrig.compare(
+    diagnosis = torchrig.compare(
         nn.Sequential(nn.Linear(8, 8), Cancels()), None, torch.randn(16, 8), dtype=torch.bfloat16
     )
-    assert found.ok
-    assert [call.name for call in found.ill_conditioned] == ["1"]
+    assert diagnosis.ok
+    assert [call.name for call in diagnosis.ill_conditioned] == ["1"]
 
 
 def test_spilling_to_disk_changes_no_verdict(monkeypatch):
-    spilled, close = [], Store.close
+    spilled = []
+    close = Store.close
     monkeypatch.setattr(Store, "close", lambda store: (spilled.append(store.spilled), close(store)))
     case = planted("input gradient 5% too large")
     assert str(diagnose(case, memory_mib=0.05)) == str(diagnose(case))

@@ -46,10 +46,10 @@ def cast_by(who, model, inputs):
 )
 def test_rounded_frequencies_are_named_with_their_cost(who, holds, verdict):
     model, x = model_with(holds), torch.randn(1024, 8)
-    found = cast_by(who, model, x)
-    (named,) = found.faults + found.ill_conditioned
+    diagnosis = cast_by(who, model, x)
+    (named,) = diagnosis.faults + diagnosis.ill_conditioned
     assert (named.name, named.verdict) == ("1", verdict)
-    assert f"the {holds.split()[-1]} 1.rates to bfloat16" in str(found)
+    assert f"the {holds.split()[-1]} 1.rates to bfloat16" in str(diagnosis)
     exact, rounded = (copy.deepcopy(model[1]).to(d).double() for d in (torch.float, torch.bfloat16))
     hidden = model[0](x).detach().double()
     cost = (rounded(hidden) - exact(hidden)).norm() / exact(hidden).norm()
@@ -57,16 +57,16 @@ def test_rounded_frequencies_are_named_with_their_cost(who, holds, verdict):
 
 
 def test_a_cast_that_costs_little_is_quiet():
-    found = cast_by("torchrig", model_with("buffer"), torch.randn(8, 8))
-    assert found.ok and found.complete and not found.ill_conditioned
+    diagnosis = cast_by("torchrig", model_with("buffer"), torch.randn(8, 8))
+    assert diagnosis.ok and diagnosis.complete and not diagnosis.ill_conditioned
 
 
 def test_a_buffer_that_is_kept_in_float32_is_quiet_and_one_cast_alone_is_not():
     model, x = model_with("buffer"), torch.randn(1024, 8)
     candidate = copy.deepcopy(model)
     candidate[0].bfloat16()
-    found = torchrig.compare(model, candidate, x)
-    assert found.ok and found.complete and not found.ill_conditioned
+    diagnosis = torchrig.compare(model, candidate, x)
+    assert diagnosis.ok and diagnosis.complete and not diagnosis.ill_conditioned
     candidate = copy.deepcopy(model)
     candidate[1].bfloat16()
     assert torchrig.compare(model, candidate, x).culprits == ["1"]
@@ -79,5 +79,5 @@ class Timestep(nn.Module):
 
 def test_an_input_that_its_cast_spoils_is_named():
     model = nn.Sequential(Timestep(), nn.Linear(8, 8))
-    found = cast_by("torchrig", model, torch.arange(960.0, 1000.0)[:, None])
-    assert found.culprits == ["0"] and "cast of its input[0] to bfloat16" in str(found)
+    diagnosis = cast_by("torchrig", model, torch.arange(960.0, 1000.0)[:, None])
+    assert diagnosis.culprits == ["0"] and "cast of its input[0] to bfloat16" in str(diagnosis)

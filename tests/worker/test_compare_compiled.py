@@ -81,10 +81,10 @@ def fresh_compiler():
 @pytest.mark.parametrize("way", WAYS)
 def test_a_compilers_fault_is_narrowed_to_its_layer(way, dropout):
     model, x = Net(dropout), torch.randn(16, 8)
-    found = torchrig.compare(model, WAYS[way](copy.deepcopy(model), loses_a_gradient), x)
-    assert found.culprits == ["body.1"] and found.complete, str(found)
-    assert "in its compiled code" in str(found)
-    assert max(row.relative for row in found.end_to_end) > 0.01
+    diagnosis = torchrig.compare(model, WAYS[way](copy.deepcopy(model), loses_a_gradient), x)
+    assert diagnosis.culprits == ["body.1"] and diagnosis.complete, str(diagnosis)
+    assert "in its compiled code" in str(diagnosis)
+    assert max(row.relative for row in diagnosis.end_to_end) > 0.01
 
 
 @pytest.mark.slow
@@ -94,16 +94,18 @@ def test_a_compilers_fault_is_narrowed_to_its_layer(way, dropout):
 def test_a_healthy_compiled_model_with_dropout_is_sound(backend, autocast):
     model = nn.Sequential(nn.Linear(8, 8), nn.Dropout(0.3))
     compiled = torch.compile(model, backend=backend)
-    found = torchrig.compare(compiled, None, torch.randn(16, 8), autocast=autocast)
-    assert found.ok and found.complete, str(found)
-    assert [call.name for call in found.calls if call.verdict == WITHIN] == ["0", "1"]
+    diagnosis = torchrig.compare(compiled, None, torch.randn(16, 8), autocast=autocast)
+    assert diagnosis.ok and diagnosis.complete, str(diagnosis)
+    assert [call.name for call in diagnosis.calls if call.verdict == WITHIN] == ["0", "1"]
 
 
 def test_a_fault_that_needs_fusion_is_said_to():
     model = Net()
-    found = torchrig.compare(model, torch.compile(model, backend=fuses_wrongly), torch.randn(16, 8))
-    assert found.culprits == ["body"]
-    assert "only when they are fused" in str(found)
+    diagnosis = torchrig.compare(
+        model, torch.compile(model, backend=fuses_wrongly), torch.randn(16, 8)
+    )
+    assert diagnosis.culprits == ["body"]
+    assert "only when they are fused" in str(diagnosis)
 
 
 def test_code_that_was_compiled_before_is_what_is_judged():
@@ -123,19 +125,23 @@ def test_a_fault_of_the_code_is_not_put_down_to_the_compiler():
     model = Net()
     candidate = copy.deepcopy(model)
     candidate.norm.eps = 0.1
-    found = torchrig.compare(model, torch.compile(candidate, backend="eager"), torch.randn(16, 8))
-    assert found.culprits == ["norm"]
-    assert "compiled code" not in str(found)
+    diagnosis = torchrig.compare(
+        model, torch.compile(candidate, backend="eager"), torch.randn(16, 8)
+    )
+    assert diagnosis.culprits == ["norm"]
+    assert "compiled code" not in str(diagnosis)
 
 
 def test_compiled_code_that_never_runs_is_not_checked():
     model = Net()
     candidate = copy.deepcopy(model)
     candidate.forward = torch.compiler.disable(candidate.forward)
-    found = torchrig.compare(model, torch.compile(candidate, backend="eager"), torch.randn(16, 8))
-    assert found.ok and not found.complete
-    assert str(found).startswith("Incomplete")
-    assert "compiled code did not run" in found.missed[0].reason
+    diagnosis = torchrig.compare(
+        model, torch.compile(candidate, backend="eager"), torch.randn(16, 8)
+    )
+    assert diagnosis.ok and not diagnosis.complete
+    assert str(diagnosis).startswith("Incomplete")
+    assert "compiled code did not run" in diagnosis.missed[0].reason
 
 
 def test_eager_models_leave_dynamo_alone(monkeypatch):
@@ -169,11 +175,11 @@ def test_code_that_forward_compiles_is_found(profiler):
     candidate = nn.Sequential(model[0], CompilesOnFirstCall())
     sys.setprofile(profiler)
     try:
-        found = torchrig.compare(model, candidate, torch.randn(16, 8))
+        diagnosis = torchrig.compare(model, candidate, torch.randn(16, 8))
         assert sys.getprofile() is profiler
     finally:
         sys.setprofile(None)
-    assert found.culprits == ["1"] and "in its compiled code" in str(found)
+    assert diagnosis.culprits == ["1"] and "in its compiled code" in str(diagnosis)
 
 
 def test_a_reference_that_compiles_only_in_backward_runs_eagerly():
@@ -186,5 +192,5 @@ def test_a_reference_that_compiles_only_in_backward_runs_eagerly():
 
     model = nn.Sequential(nn.Linear(8, 8), Gate())
     model[1].forward = Double.apply
-    found = torchrig.compare(model, None, torch.randn(16, 8))
-    assert found.ok and found.complete and not graphs
+    diagnosis = torchrig.compare(model, None, torch.randn(16, 8))
+    assert diagnosis.ok and diagnosis.complete and not graphs

@@ -19,9 +19,9 @@ def seeded():
 
 
 def named(reference, candidate, inputs, **options):
-    found = torchrig.compare(reference, candidate, inputs, **options)
-    assert found.complete, str(found)
-    return found.culprits
+    diagnosis = torchrig.compare(reference, candidate, inputs, **options)
+    assert diagnosis.complete, str(diagnosis)
+    return diagnosis.culprits
 
 
 def too_large(model, name):
@@ -65,9 +65,9 @@ def test_checkpointing_is_judged_under_the_models_own_generator(reentrant):
 
 def test_reentrant_checkpointing_of_the_first_layer_trains_nothing():
     candidate = Stack(lambda layer, x: checkpoint(layer, x, use_reentrant=True))
-    found = torchrig.compare(Stack(), candidate, torch.randn(16, 8))
-    assert found.culprits == [""]
-    assert "is missing" in str(found)
+    diagnosis = torchrig.compare(Stack(), candidate, torch.randn(16, 8))
+    assert diagnosis.culprits == [""]
+    assert "is missing" in str(diagnosis)
 
 
 def test_a_wrapper_that_loses_the_state_is_named_by_its_plain_name():
@@ -120,9 +120,9 @@ def test_a_forward_that_takes_a_gradient_has_its_second_derivatives_checked():
     assert named(model, None, x, autocast=torch.bfloat16) == []
     candidate = copy.deepcopy(model)
     candidate.energy[1].forward = FirstOrderTanh.apply
-    found = torchrig.compare(model, candidate, x)
-    assert found.culprits == ["energy.1"] and found.complete
-    assert "second derivative" in found.faults[0].tensor
+    diagnosis = torchrig.compare(model, candidate, x)
+    assert diagnosis.culprits == ["energy.1"] and diagnosis.complete
+    assert "second derivative" in diagnosis.faults[0].tensor
 
 
 class Jacobian(Forces):
@@ -259,5 +259,5 @@ def test_a_call_that_cannot_run_alone_is_judged_within_its_parent():
 
 
 def test_an_output_of_another_shape_is_a_fault():
-    found = torchrig.compare(nn.Linear(2, 4), nn.Linear(2, 2), torch.randn(3, 2))
-    assert found.faults[0].reason == "has the shape [3, 2], not [3, 4]"
+    diagnosis = torchrig.compare(nn.Linear(2, 4), nn.Linear(2, 2), torch.randn(3, 2))
+    assert diagnosis.faults[0].reason == "has the shape [3, 2], not [3, 4]"

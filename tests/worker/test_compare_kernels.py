@@ -46,15 +46,17 @@ def compared(family, kernel, **options):
     ],
 )
 def test_a_fault_is_found_with_its_place_and_its_input(family, fault, said):
-    found = compared(family, FAMILIES[family].make(fault))
-    assert not found.ok and [words for words in said if words not in str(found)] == [], found
+    diagnosis = compared(family, FAMILIES[family].make(fault))
+    assert not diagnosis.ok and [words for words in said if words not in str(diagnosis)] == [], (
+        diagnosis
+    )
 
 
 @pytest.mark.parametrize("dtype", [None, pytest.param(torch.bfloat16, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_healthy_kernel_is_quiet(family, dtype):
-    found = compared(family, FAMILIES[family].make(""), dtype=dtype)
-    assert found.ok and found.complete and len(found.calls) > 20, found
+    diagnosis = compared(family, FAMILIES[family].make(""), dtype=dtype)
+    assert diagnosis.ok and diagnosis.complete and len(diagnosis.calls) > 20, diagnosis
 
 
 def test_the_assertion_names_the_last_columns():
@@ -70,8 +72,10 @@ def test_a_refused_input_is_no_fault_and_tries_narrows_the_search():
         assert x.shape[-1] % 8 == 0 and x.dtype == torch.bfloat16, "the width must divide by 8"
         return torch.from_numpy(x.detach().float().numpy()).tanh().to(x.dtype)
 
-    found = torchrig.testing.assert_matches(torch.tanh, kernel, torch.randn(8, 16).bfloat16())
-    assert "no backward" in str(found) and "size 17 in dimension 1" in str(found.unsupported)
+    diagnosis = torchrig.testing.assert_matches(torch.tanh, kernel, torch.randn(8, 16).bfloat16())
+    assert "no backward" in str(diagnosis) and "size 17 in dimension 1" in str(
+        diagnosis.unsupported
+    )
     broken = FAMILIES["softmax"].make("pads with zeros")
     assert compared("softmax", broken, tries=["layouts", "repeats"]).ok
     with pytest.raises(RigError, match="Did you mean 'sizes'"):
@@ -86,8 +90,8 @@ def test_a_missing_gradient_is_a_fault_where_the_input_asks_for_one():
         torchrig.compare(torch.mul, lambda a, b: a * b.detach(), (x, weight))
     )
     asked = x.requires_grad_(), weight.requires_grad_()
-    found = torchrig.compare(torch.mul, lambda a, b: a * b.detach(), asked)
-    assert "the gradient of input[1] is missing" in str(found.faults[0]) and x.grad is None
+    diagnosis = torchrig.compare(torch.mul, lambda a, b: a * b.detach(), asked)
+    assert "the gradient of input[1] is missing" in str(diagnosis.faults[0]) and x.grad is None
 
 
 def test_a_custom_operator_with_no_backward_and_an_integer_size():
@@ -95,26 +99,28 @@ def test_a_custom_operator_with_no_backward_and_an_integer_size():
     def row_mean(x: torch.Tensor, width: int) -> torch.Tensor:
         return x.sum(-1) / width
 
-    found = torchrig.compare(lambda x, _: x.mean(-1), row_mean, (torch.randn(4, 24), 24))
-    assert found.ok and found.complete and "no backward" in str(found)
+    diagnosis = torchrig.compare(lambda x, _: x.mean(-1), row_mean, (torch.randn(4, 24), 24))
+    assert diagnosis.ok and diagnosis.complete and "no backward" in str(diagnosis)
 
 
 ON_TRITON = """
 import torch, torchrig, triton_kernels as own
 x = torch.randn(4, 32)
 for name in ("softmax", "softmax_padded_with_zeros", "softmax_of_any_strides"):
-    found = torchrig.compare(own.reference, getattr(own, name), x)
-    print(name, found.ok, found.complete, repr(str(found)))
+    diagnosis = torchrig.compare(own.reference, getattr(own, name), x)
+    print(name, diagnosis.ok, diagnosis.complete, repr(str(diagnosis)))
 for kernel in (own.SwiGlu, own.SwiGluOfWholeBlocks):
-    found = torchrig.compare(lambda g, u: torch.nn.functional.silu(g) * u, kernel, (x, x.flip(0)))
-    print(kernel.__name__, found.ok, found.complete, repr(str(found)))
+    reference = lambda gate, up: torch.nn.functional.silu(gate) * up
+    diagnosis = torchrig.compare(reference, kernel, (x, x.flip(0)))
+    print(kernel.__name__, diagnosis.ok, diagnosis.complete, repr(str(diagnosis)))
 """
 
 
 @needs_triton
 @pytest.mark.slow
 def test_triton_kernels_under_the_interpreter():
-    env, command = os.environ | {"TRITON_INTERPRET": "1"}, [sys.executable, "-c", ON_TRITON]
+    env = os.environ | {"TRITON_INTERPRET": "1"}
+    command = [sys.executable, "-c", ON_TRITON]
     lines = subprocess.check_output(command, cwd=TRITON.parent, env=env, text=True).splitlines()
     assert [line.split()[1:3] for line in lines] == [
         [str(ok), "True"] for ok in (True, False, False, True, False)
@@ -127,9 +133,9 @@ def test_triton_kernels_under_the_interpreter():
 def test_the_experiment_checks_a_triton_kernel_and_never_times_it(tmp_path):
     params = {"reference": f"{TRITON}:reference", "inputs": f"{TRITON}:inputs", "tries": ["values"]}
     params |= {"candidates": {"mine": f"{TRITON}:softmax"}, "sizes": [{"rows": 2}]}
-    found = run_ok(tmp_path, "kernels", params=params, env={"TRITON_INTERPRET": "1"})
-    assert rows(found, "relative_error", kernel="mine") and not rows(found, "time", kernel="mine")
-    assert "interpreter" in omitted(found)["the times of mine"]
+    record = run_ok(tmp_path, "kernels", params=params, env={"TRITON_INTERPRET": "1"})
+    assert rows(record, "relative_error", kernel="mine") and not rows(record, "time", kernel="mine")
+    assert "interpreter" in omitted(record)["the times of mine"]
 
 
 MATMULS = """
@@ -145,17 +151,17 @@ def test_the_experiment_times_only_what_has_passed(tmp_path):
     (tmp_path / "mm.py").write_text(MATMULS)
     names = {name: f"mm.py:{name}" for name in ("transposed", "wrong_if_wide")}
     params = {"reference": "mm.py:reference", "inputs": "mm.py:inputs", "candidates": names}
-    found = run_job(
+    record = run_job(
         tmp_path, "kernels", params=params | {"sizes": [{"k": 16}, {"k": 32}], "tries": []}
     )
-    assert found["status"] == "failed" and caught(found) == {"outputs doubled"}
-    assert {row["labels"]["k"] for row in rows(found, "time", kernel="wrong_if_wide")} == {16}
+    assert record["status"] == "failed" and caught(record) == {"outputs doubled"}
+    assert {row["labels"]["k"] for row in rows(record, "time", kernel="wrong_if_wide")} == {16}
     for direction, passes in (("forward", 1), ("backward", 2)):
         labels = {"kernel": "transposed", "direction": direction, "k": 32, "dtype": "float32"}
-        flops = 1e9 * value(found, "gflops", **labels) * value(found, "time", **labels)
+        flops = 1e9 * value(record, "gflops", **labels) * value(record, "time", **labels)
         assert flops == pytest.approx(passes * 2 * 8 * 32 * 4, rel=1e-4)
-        assert value(found, "speedup", **labels) == pytest.approx(
-            1 / value(found, "time_ratio", **labels)
+        assert value(record, "speedup", **labels) == pytest.approx(
+            1 / value(record, "time_ratio", **labels)
         )
-        assert value(found, "relative_error", **labels) < 1e-6
-    assert value(found, "peak_memory", kernel="reference", direction="forward", k=32) == 4 * 8 * 4
+        assert value(record, "relative_error", **labels) < 1e-6
+    assert value(record, "peak_memory", kernel="reference", direction="forward", k=32) == 4 * 8 * 4

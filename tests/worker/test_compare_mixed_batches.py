@@ -14,18 +14,18 @@ from torchrig.features.accuracy.sharded.joined_batch import JoinedBatch, Share
 
 
 @pytest.fixture(scope="module")
-def found(tmp_path_factory):
+def outcome_of(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     on_ranks(2, mixed_batch_cases.run_all, folder)
     by_rank = [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
 
-    def of(name):
-        first, second = (each[name] for each in by_rank)
+    def look_up(name):
+        first, second = (outcomes[name] for outcomes in by_rank)
         assert not isinstance(first, str), first
         assert repr(first) == repr(second)
         return first
 
-    return of
+    return look_up
 
 
 @pytest.mark.slow
@@ -52,8 +52,8 @@ def found(tmp_path_factory):
         "healthy twin: tokens returned in the wrong order",
     ],
 )
-def test_a_healthy_candidate_is_checked_whole_with_no_alarm(found, name):
-    diagnosis = found(name)
+def test_a_healthy_candidate_is_checked_whole_with_no_alarm(outcome_of, name):
+    diagnosis = outcome_of(name)
     assert diagnosis.ok and diagnosis.complete, str(diagnosis)
 
 
@@ -74,43 +74,43 @@ def test_a_healthy_candidate_is_checked_whole_with_no_alarm(found, name):
         ("a_policy_beside_dtensors", "0", "faulty in float32"),
     ],
 )
-def test_a_fault_is_named(found, name, culprit, words):
-    diagnosis = found(name)
+def test_a_fault_is_named(outcome_of, name, culprit, words):
+    diagnosis = outcome_of(name)
     assert diagnosis.culprits == [culprit], str(diagnosis)
     assert words in str(diagnosis)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["experts under_ddp", "joined under FSDP2", "a loss on each rank"])
-def test_the_end_to_end_table_holds_the_averaged_gradients(found, name):
-    rows = [row for row in found(name).end_to_end if row.kind == "parameter gradient"]
+def test_the_end_to_end_table_holds_the_averaged_gradients(outcome_of, name):
+    rows = [row for row in outcome_of(name).end_to_end if row.kind == "parameter gradient"]
     assert rows and max(row.relative for row in rows) < 1e-5
 
 
 @pytest.mark.slow
-def test_by_default_each_rank_is_judged_on_its_own_batch_and_the_other_way_is_named(found):
-    diagnosis = found("towers_on_their_own_batches")
+def test_by_default_each_rank_is_judged_on_its_own_batch_and_the_other_way_is_named(outcome_of):
+    diagnosis = outcome_of("towers_on_their_own_batches")
     assert sorted(diagnosis.culprits) == ["contrast", "norm"]
     assert 'pass batch="joined"' in str(diagnosis)
 
 
 @pytest.mark.slow
-def test_a_reference_that_gathers_gives_the_same_answer_every_time(found):
-    first, second = found("no_gradient_through_a_gather_twice")
+def test_a_reference_that_gathers_gives_the_same_answer_every_time(outcome_of):
+    first, second = outcome_of("no_gradient_through_a_gather_twice")
     assert repr(first) == repr(second)
     assert first.culprits == ["contrast"]
     assert first.faults[0].error == pytest.approx(0.5) and first.faults[0].explained < 1e-5
 
 
 @pytest.mark.slow
-def test_a_replay_that_fails_on_one_rank_stops_before_its_collective_on_the_other(found):
-    assert "already holds NaN" in found("one_rank_cannot_replay").missed[0].reason
+def test_a_replay_that_fails_on_one_rank_stops_before_its_collective_on_the_other(outcome_of):
+    assert "already holds NaN" in outcome_of("one_rank_cannot_replay").missed[0].reason
 
 
 @pytest.mark.slow
-def test_inputs_that_cannot_be_joined_are_refused_on_all_ranks(found):
+def test_inputs_that_cannot_be_joined_are_refused_on_all_ranks(outcome_of):
     causes = ["pad them", "no samples", "single number", "one-process", "reference raises"]
-    for cause, message in zip(causes, found("refusals"), strict=True):
+    for cause, message in zip(causes, outcome_of("refusals"), strict=True):
         assert cause in message
 
 
@@ -146,8 +146,8 @@ def test_a_ranks_share_lies_where_the_ranks_sizes_add_up(whole, shapes, share):
         ("tokens returned in the wrong order", "experts"),
     ],
 )
-def test_a_fault_in_split_tokens_or_experts_is_placed(found, kind, module):
-    assert [name.rpartition(".")[2] for name in found(kind).culprits] == [module]
+def test_a_fault_in_split_tokens_or_experts_is_placed(outcome_of, kind, module):
+    assert [name.rpartition(".")[2] for name in outcome_of(kind).culprits] == [module]
 
 
 @pytest.mark.parametrize(

@@ -59,9 +59,9 @@ WRONG_AFTER_ONE_STEP = {
 @pytest.mark.parametrize("name", WRONG_AFTER_ONE_STEP)
 @pytest.mark.parametrize("width", [24, 200])
 def test_a_rule_that_only_later_steps_show_is_named(name, width):
-    found = diagnose(*WRONG_AFTER_ONE_STEP[name], width)
-    assert found.culprits == ["0"]
-    assert found.faults[0].tensor == "the update of 0.weight over 8 steps"
+    diagnosis = diagnose(*WRONG_AFTER_ONE_STEP[name], width)
+    assert diagnosis.culprits == ["0"]
+    assert diagnosis.faults[0].tensor == "the update of 0.weight over 8 steps"
 
 
 HEALTHY = {
@@ -76,8 +76,8 @@ HEALTHY = {
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_optimizer_is_sound(name):
-    found = diagnose(*HEALTHY[name])
-    assert found.ok and found.complete, str(found)
+    diagnosis = diagnose(*HEALTHY[name])
+    assert diagnosis.ok and diagnosis.complete, str(diagnosis)
 
 
 def test_muon_computes_in_bfloat16_and_its_wrong_momentum_is_still_named():
@@ -115,8 +115,8 @@ def test_a_sparse_optimizer_is_checked_over_several_steps():
 
 @pytest.mark.slow
 def test_the_reproducer_takes_the_same_steps(tmp_path):
-    found = diagnose(*WRONG_AFTER_ONE_STEP["second beta"], reproducers=tmp_path)
-    command = [sys.executable, "-I", found.reproducers["0"]]
+    diagnosis = diagnose(*WRONG_AFTER_ONE_STEP["second beta"], reproducers=tmp_path)
+    command = [sys.executable, "-I", diagnosis.reproducers["0"]]
     done = subprocess.run(command, capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (1, "")
-    assert f"relative error {found.faults[0].error:.3g}," in done.stdout
+    assert f"relative error {diagnosis.faults[0].error:.3g}," in done.stdout

@@ -14,15 +14,33 @@ from torchrig.models import language
 SIZES = {"layers": 2, "width": 32, "heads": 4, "vocab": 48, "tokens": 12}
 TOKENS = torch.randint(48, (2, 12), generator=torch.Generator().manual_seed(0))
 LLAMA_NAMES = {
-    **{"embedding": "model.embed_tokens", "blocks": "model.layers", "head": "lm_head"},
-    **{"attention": "self_attn", "query": "q_proj", "key": "k_proj", "value": "v_proj"},
-    **{"out": "o_proj", "gate": "gate_proj", "up": "up_proj", "down": "down_proj"},
-    **{"norm1": "input_layernorm", "norm2": "post_attention_layernorm", "norm": "model.norm"},
+    "embedding": "model.embed_tokens",
+    "blocks": "model.layers",
+    "head": "lm_head",
+    "attention": "self_attn",
+    "query": "q_proj",
+    "key": "k_proj",
+    "value": "v_proj",
+    "out": "o_proj",
+    "gate": "gate_proj",
+    "up": "up_proj",
+    "down": "down_proj",
+    "norm1": "input_layernorm",
+    "norm2": "post_attention_layernorm",
+    "norm": "model.norm",
 }
 GPT_NAMES = {
-    **{"embedding": "transformer.wte", "positions": "transformer.wpe", "head": "lm_head"},
-    **{"blocks": "transformer.h", "attention": "attn", "out": "c_proj", "up": "c_fc"},
-    **{"down": "c_proj", "norm1": "ln_1", "norm2": "ln_2", "norm": "transformer.ln_f"},
+    "embedding": "transformer.wte",
+    "positions": "transformer.wpe",
+    "head": "lm_head",
+    "blocks": "transformer.h",
+    "attention": "attn",
+    "out": "c_proj",
+    "up": "c_fc",
+    "down": "c_proj",
+    "norm1": "ln_1",
+    "norm2": "ln_2",
+    "norm": "transformer.ln_f",
 }
 
 
@@ -64,9 +82,9 @@ def gpts():
 @pytest.mark.parametrize("order", [1, -1])
 @pytest.mark.parametrize("models", [llamas, gpts])
 def test_a_healthy_port_is_quiet_and_complete(models, order, dtype):
-    found = torchrig.compare(*models()[::order], TOKENS, dtype=dtype)
-    assert found.ok and found.complete, str(found)
-    assert sum(call.verdict == "sound" for call in found.calls) >= 20
+    diagnosis = torchrig.compare(*models()[::order], TOKENS, dtype=dtype)
+    assert diagnosis.ok and diagnosis.complete, str(diagnosis)
+    assert sum(call.verdict == "sound" for call in diagnosis.calls) >= 20
 
 
 def attending(change):
@@ -108,8 +126,8 @@ def exact_gelu(block):
 def test_a_fault_is_placed_in_its_module(models, plant, culprit):
     theirs, ours = models()
     plant(ours.blocks[1])
-    found = torchrig.compare(theirs, ours, TOKENS)
-    assert found.culprits == [f"blocks.1.{culprit}"], str(found)
+    diagnosis = torchrig.compare(theirs, ours, TOKENS)
+    assert diagnosis.culprits == [f"blocks.1.{culprit}"], str(diagnosis)
 
 
 def test_a_lost_tie_is_a_fault():
@@ -149,8 +167,8 @@ class Inside(nn.Module):
 def test_models_that_divide_their_work_differently():
     torch.manual_seed(0)
     reference, x = Outside(), torch.randn(4, 8)
-    found = torchrig.compare(reference, Inside(reference), x)
-    assert found.ok and found.complete, str(found)
+    diagnosis = torchrig.compare(reference, Inside(reference), x)
+    assert diagnosis.ok and diagnosis.complete, str(diagnosis)
     wrong = Inside(reference, squash=torch.tanh)
     assert "" in torchrig.compare(reference, wrong, x).culprits
     assert torchrig.compare(reference, wrong, x, names={"squash": "last"}).culprits == ["last"]

@@ -26,7 +26,7 @@ def ids():
 
 
 @pytest.fixture(scope="module")
-def kept(tmp_path_factory):
+def saved_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("reference")
     assert torchrig.compare(Net(0), None, ids(), save=folder).ok
     return folder
@@ -37,21 +37,25 @@ def kept(tmp_path_factory):
     [{}, {"autocast": torch.bfloat16}, {"autocast": torch.float16}, {"dtype": torch.bfloat16}],
     ids=str,
 )
-def test_other_random_weights_and_inputs_are_sound_in_any_precision(kept, options):
-    found = torchrig.compare(Net(1), None, ids(), against=kept, **options)
-    assert found.ok and found.complete, str(found)
-    assert options or max(row.maximum for row in found.end_to_end) < 1e-5
+def test_other_random_weights_and_inputs_are_sound_in_any_precision(saved_folder, options):
+    diagnosis = torchrig.compare(Net(1), None, ids(), against=saved_folder, **options)
+    assert diagnosis.ok and diagnosis.complete, str(diagnosis)
+    assert options or max(row.maximum for row in diagnosis.end_to_end) < 1e-5
 
 
-def test_a_library_that_has_changed_is_named_though_it_agrees_with_itself(kept, monkeypatch):
+def test_a_library_that_has_changed_is_named_though_it_agrees_with_itself(
+    saved_folder, monkeypatch
+):
     monkeypatch.setattr(nn.ReLU, "forward", lambda _, x: nn.functional.leaky_relu(x, 0.001))
     assert torchrig.compare(Net(1), None, ids()).ok
-    found = torchrig.compare(Net(1), None, ids(), against=kept)
-    assert found.culprits == ["body.2"] and found.complete
+    diagnosis = torchrig.compare(Net(1), None, ids(), against=saved_folder)
+    assert diagnosis.culprits == ["body.2"] and diagnosis.complete
 
 
 @pytest.mark.parametrize(("gain", "culprits"), [(1.0, []), (1.01, [""])])
-def test_a_version_that_no_longer_calls_a_module_is_judged_in_its_parent(kept, gain, culprits):
+def test_a_version_that_no_longer_calls_a_module_is_judged_in_its_parent(
+    saved_folder, gain, culprits
+):
     model = Net(1)
 
     def forward(ids):
@@ -59,12 +63,12 @@ def test_a_version_that_no_longer_calls_a_module_is_judged_in_its_parent(kept, g
         return {"logits": gain * pooled @ model.head.weight.T + model.head.bias}
 
     model.forward = forward
-    found = torchrig.compare(model, None, ids(), against=kept)
-    assert found.culprits == culprits and found.complete, str(found)
+    diagnosis = torchrig.compare(model, None, ids(), against=saved_folder)
+    assert diagnosis.culprits == culprits and diagnosis.complete, str(diagnosis)
 
 
-def test_the_folder_holds_json_and_plain_arrays_alone(kept):
-    files = [path for path in kept.rglob("*") if path.is_file()]
+def test_the_folder_holds_json_and_plain_arrays_alone(saved_folder):
+    files = [path for path in saved_folder.rglob("*") if path.is_file()]
     assert {path.suffix for path in files} == {".json", ".npy"}
     assert all(
         np.load(p, allow_pickle=False).dtype.kind in "fib" for p in files if p.suffix == ".npy"
@@ -109,21 +113,21 @@ def test_a_weight_that_only_one_side_has_or_trains_is_said(
     saved, candidate, said, culprits, tmp_path
 ):
     torchrig.compare(saved, None, torch.randn(4, 8), save=tmp_path)
-    found = torchrig.compare(candidate, None, torch.randn(4, 8), against=tmp_path)
-    assert f"Only the {said}" in str(found)
-    assert sorted(found.culprits) == culprits and not (found.ok and found.complete)
+    diagnosis = torchrig.compare(candidate, None, torch.randn(4, 8), against=tmp_path)
+    assert f"Only the {said}" in str(diagnosis)
+    assert sorted(diagnosis.culprits) == culprits and not (diagnosis.ok and diagnosis.complete)
 
 
 def test_a_tied_weight_is_not_taken_for_a_lost_one(tmp_path):
     model = nn.Sequential(nn.Linear(8, 8), nn.Tanh(), nn.Linear(8, 8))
     model[2].weight = model[0].weight
     torchrig.compare(model, None, torch.randn(4, 8), save=tmp_path)
-    found = torchrig.compare(model, None, torch.randn(4, 8), against=tmp_path)
-    assert found.ok and found.complete and "Only the" not in str(found)
+    diagnosis = torchrig.compare(model, None, torch.randn(4, 8), against=tmp_path)
+    assert diagnosis.ok and diagnosis.complete and "Only the" not in str(diagnosis)
 
 
-def test_an_interrupted_save_can_be_repeated(kept, tmp_path):
-    folder = shutil.copytree(kept, tmp_path / "killed")
+def test_an_interrupted_save_can_be_repeated(saved_folder, tmp_path):
+    folder = shutil.copytree(saved_folder, tmp_path / "killed")
     (folder / "reference.json").rename(folder / ".reference.json.123.tmp")
     for path in folder.rglob("*.npy"):
         path.write_bytes(path.read_bytes()[:40])
@@ -134,18 +138,18 @@ def test_an_interrupted_save_can_be_repeated(kept, tmp_path):
         torchrig.compare(Net(0), None, ids(), save=folder)
     (folder / "tensors/mine.npy").unlink()
     torchrig.compare(Net(0), None, ids(), save=folder)
-    found = torchrig.compare(Net(1), None, ids(), against=folder)
-    assert found.ok and found.complete, str(found)
+    diagnosis = torchrig.compare(Net(1), None, ids(), against=folder)
+    assert diagnosis.ok and diagnosis.complete, str(diagnosis)
 
 
-def test_bad_folders_and_other_models_are_refused(kept, tmp_path):
+def test_bad_folders_and_other_models_are_refused(saved_folder, tmp_path):
     with pytest.raises(RigError, match="not empty"):
-        torchrig.compare(Net(0), None, ids(), save=kept)
+        torchrig.compare(Net(0), None, ids(), save=saved_folder)
     with pytest.raises(RigError, match="no whole reference"):
         torchrig.compare(Net(0), None, ids(), against=tmp_path)
     with pytest.raises(RigError, match="another model"):
-        torchrig.compare(nn.Embedding(12, 8), None, ids(), against=kept)
-    damaged = shutil.copytree(kept, tmp_path / "damaged")
+        torchrig.compare(nn.Embedding(12, 8), None, ids(), against=saved_folder)
+    damaged = shutil.copytree(saved_folder, tmp_path / "damaged")
     for path in damaged.rglob("*.npy"):
         np.save(path, np.array([print], dtype=object))
     with pytest.raises(RigError, match="damaged"):

@@ -18,22 +18,22 @@ def by_rank(tmp_path_factory):
 
 
 @pytest.fixture
-def found(by_rank):
-    def of(name):
-        first, second = (each[name] for each in by_rank)
+def outcome_of(by_rank):
+    def look_up(name):
+        first, second = (outcomes[name] for outcomes in by_rank)
         assert not isinstance(first, str), first
         assert repr(first) == repr(second)
         return first
 
-    return of
+    return look_up
 
 
 def test_a_missing_sum_is_named_and_its_healthy_twin_is_sound(tmp_path):
     on_ranks(2, sharded_cases.run_one_pair, tmp_path)
-    found = pickle.loads((tmp_path / "0.pickle").read_bytes())
-    diagnosis, site = found["no sum forward"]
+    outcomes = pickle.loads((tmp_path / "0.pickle").read_bytes())
+    diagnosis, site = outcomes["no sum forward"]
     assert diagnosis.culprits == [site]
-    assert found["by hand"].ok and found["by hand"].complete
+    assert outcomes["by hand"].ok and outcome_of["by hand"].complete
 
 
 @pytest.mark.parametrize(
@@ -57,8 +57,8 @@ def test_a_missing_sum_is_named_and_its_healthy_twin_is_sound(tmp_path):
     ],
 )
 @pytest.mark.slow
-def test_a_healthy_split_is_checked_whole_with_no_alarm(found, name):
-    diagnosis = found(name)
+def test_a_healthy_split_is_checked_whole_with_no_alarm(outcome_of, name):
+    diagnosis = outcome_of(name)
     assert diagnosis.ok and diagnosis.complete, str(diagnosis)
 
 
@@ -78,9 +78,9 @@ def test_a_healthy_split_is_checked_whole_with_no_alarm(found, name):
 )
 @pytest.mark.slow
 def test_a_fault_in_a_split_by_hand_is_named_with_its_shape(
-    found, fault, direction, ranks, symptom
+    outcome_of, fault, direction, ranks, symptom
 ):
-    diagnosis, site = found(fault)
+    diagnosis, site = outcome_of(fault)
     assert diagnosis.culprits == [site] and diagnosis.complete, str(diagnosis)
     verdict = diagnosis.faults[0]
     assert (verdict.direction, verdict.ranks) == (direction, ranks)
@@ -99,8 +99,8 @@ def test_a_fault_in_a_split_by_hand_is_named_with_its_shape(
     ],
 )
 @pytest.mark.slow
-def test_a_fault_among_replicas_is_named(found, name, culprit, words):
-    diagnosis = found(name)
+def test_a_fault_among_replicas_is_named(outcome_of, name, culprit, words):
+    diagnosis = outcome_of(name)
     assert diagnosis.culprits == [culprit], str(diagnosis)
     assert words in str(diagnosis)
 
@@ -110,18 +110,20 @@ def test_a_fault_among_replicas_is_named(found, name, culprit, words):
     [("zero projection with no sum", "blocks.0.attention"), ("behind a zero gate", "blocks.0.mlp")],
 )
 @pytest.mark.slow
-def test_a_wrong_split_that_zero_weights_hide_is_named(found, name, culprit):
-    diagnosis = found(name)
+def test_a_wrong_split_that_zero_weights_hide_is_named(outcome_of, name, culprit):
+    diagnosis = outcome_of(name)
     assert diagnosis.culprits == [culprit] and diagnosis.complete, str(diagnosis)
     assert "sum over ranks is missing" in diagnosis.faults[0].symptom
 
 
 @pytest.mark.slow
-def test_a_shard_that_its_values_do_not_place_is_unchecked_until_it_is_stated(found, by_rank):
-    unclear = found("unclear")
+def test_a_shard_that_its_values_do_not_place_is_unchecked_until_it_is_stated(outcome_of, by_rank):
+    unclear = outcome_of("unclear")
     assert unclear.ok and not unclear.complete
     assert "`shards`" in unclear.missed[0].reason
-    assert all("0.weight cannot be cut as stated" in each["stated wrongly"] for each in by_rank)
+    assert all(
+        "0.weight cannot be cut as stated" in outcomes["stated wrongly"] for outcomes in by_rank
+    )
 
 
 @pytest.mark.slow

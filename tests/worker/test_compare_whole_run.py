@@ -23,9 +23,9 @@ def batch():
 
 
 def diagnose(reference, candidate, **options):
-    found = torchrig.compare(reference, candidate, batch(), **options)
-    assert found.complete, str(found)
-    return found
+    diagnosis = torchrig.compare(reference, candidate, batch(), **options)
+    assert diagnosis.complete, str(diagnosis)
+    return diagnosis
 
 
 class Doubling(torch.autograd.Function):
@@ -64,9 +64,9 @@ def test_only_the_kernels_whose_overwrite_does_harm_are_named(options):
         torch.manual_seed(2)
         return chain(Kernel(how), nn.Linear(8, 8), Kernel(how), nn.Tanh(), Kernel(how))
 
-    found = diagnose(make(None), make("input"), **options)
-    assert sorted(found.culprits) == ["2", "6"]
-    assert "overwrites its input[0]" in str(found)
+    diagnosis = diagnose(make(None), make("input"), **options)
+    assert sorted(diagnosis.culprits) == ["2", "6"]
+    assert "overwrites its input[0]" in str(diagnosis)
 
 
 def test_a_harmless_overwrite_is_sound():
@@ -77,16 +77,18 @@ def test_a_harmless_overwrite_is_sound():
 
 
 def test_an_overwrite_that_only_the_half_precision_kernel_makes():
-    found = diagnose(chain(Kernel()), chain(Kernel(torch.bfloat16)), dtype=torch.bfloat16)
-    assert found.culprits == ["2"] and found.faults[0].precision == "bfloat16"
+    diagnosis = diagnose(chain(Kernel()), chain(Kernel(torch.bfloat16)), dtype=torch.bfloat16)
+    assert diagnosis.culprits == ["2"] and diagnosis.faults[0].precision == "bfloat16"
 
 
 def test_a_gradient_that_a_residual_shares_is_overwritten():
     def make(how):
         return chain(Residual(nn.Sigmoid(), Kernel(how)))
 
-    found = diagnose(make(None), make("gradient"))
-    assert found.culprits == ["2.1"] and "overwrites the gradient of its output" in str(found)
+    diagnosis = diagnose(make(None), make("gradient"))
+    assert diagnosis.culprits == ["2.1"] and "overwrites the gradient of its output" in str(
+        diagnosis
+    )
 
 
 def test_a_parents_own_code_overwrites_what_its_child_saved():
@@ -121,8 +123,8 @@ class Square(nn.Module):
 def test_scratch_memory_that_two_modules_share():
     plain, scratch = chain(Square(), Square()), torch.zeros(16, 8)
     assert diagnose(plain, chain(Square(scratch), Square(scratch.clone()))).ok
-    found = diagnose(plain, chain(Square(scratch), Square(scratch)))
-    assert found.culprits == ["2"] and "state or memory" in str(found)
+    diagnosis = diagnose(plain, chain(Square(scratch), Square(scratch)))
+    assert diagnosis.culprits == ["2"] and "state or memory" in str(diagnosis)
 
 
 class SetsItsGradient(torch.autograd.Function):
@@ -147,38 +149,42 @@ def test_a_tied_weight_that_keeps_one_gradient():
     candidate = tied()
     for layer in (candidate[0], candidate[2]):
         layer.forward = lambda x, own=layer: SetsItsGradient.apply(x, own.weight) + own.bias
-    found = diagnose(tied(), candidate)
-    assert found.culprits == ["0"] and "keeps only one of its gradients" in str(found)
+    diagnosis = diagnose(tied(), candidate)
+    assert diagnosis.culprits == ["0"] and "keeps only one of its gradients" in str(diagnosis)
 
 
 @pytest.mark.parametrize("side", ["reference", "candidate"])
 def test_a_tie_that_only_one_side_has(side):
-    found = diagnose(tied(side == "reference"), tied(side == "candidate"))
-    assert found.culprits == ["2"]
-    assert f"2.weight is tied to 0.weight only in the {side}" in str(found)
+    diagnosis = diagnose(tied(side == "reference"), tied(side == "candidate"))
+    assert diagnosis.culprits == ["2"]
+    assert f"2.weight is tied to 0.weight only in the {side}" in str(diagnosis)
 
 
 @pytest.mark.parametrize("side", ["reference", "candidate"])
 def test_a_weight_that_only_one_side_has_or_trains(side):
     def culprits(more, less):
-        found = diagnose(*((more, less) if side == "reference" else (less, more)))
-        assert f"Only the {side}" in str(found)
-        return found.culprits
+        diagnosis = diagnose(*((more, less) if side == "reference" else (less, more)))
+        assert f"Only the {side}" in str(diagnosis)
+        return diagnosis.culprits
 
     norm, bare = nn.LayerNorm(8), nn.LayerNorm(8, elementwise_affine=False)
     assert culprits(chain(norm), chain(bare)) == ["2"]
     frozen = copy.deepcopy(norm).requires_grad_(False)
     assert culprits(chain(norm), chain(frozen)) == ["2"]
     models = (chain(frozen), chain(bare)) if side == "reference" else (chain(bare), chain(frozen))
-    found = torchrig.compare(*models, batch())
-    assert found.ok and not found.complete and f"Only the {side} has 2.weight" in str(found)
+    diagnosis = torchrig.compare(*models, batch())
+    assert (
+        diagnosis.ok
+        and not diagnosis.complete
+        and f"Only the {side} has 2.weight" in str(diagnosis)
+    )
 
 
 def test_a_weight_under_another_name_is_paired_and_judged():
     candidate = chain()
     nn.utils.parametrize.register_parametrization(candidate[0], "weight", nn.Identity())
-    found = torchrig.compare(chain(), candidate, batch())
-    assert found.ok and found.complete and "other names" in str(found)
+    diagnosis = torchrig.compare(chain(), candidate, batch())
+    assert diagnosis.ok and diagnosis.complete and "other names" in str(diagnosis)
     nn.utils.parametrize.register_parametrization(candidate[0], "weight", nn.Tanh())
     assert torchrig.compare(chain(), candidate, batch()).culprits == ["0"]
 
@@ -195,8 +201,8 @@ class Scaled(nn.Linear):
 
 def test_a_path_for_inputs_that_need_no_gradient():
     wrong = Scaled(lambda x: not x.requires_grad)
-    found = diagnose(nn.Sequential(Scaled(), chain()), nn.Sequential(wrong, chain()))
-    assert found.culprits == ["0"] and "only the real run takes" in str(found)
+    diagnosis = diagnose(nn.Sequential(Scaled(), chain()), nn.Sequential(wrong, chain()))
+    assert diagnosis.culprits == ["0"] and "only the real run takes" in str(diagnosis)
 
 
 def test_a_weight_that_gets_no_gradient_in_a_real_step():
@@ -205,8 +211,8 @@ def test_a_weight_that_gets_no_gradient_in_a_real_step():
     first.forward = lambda x: F.linear(
         x, first.weight if x.requires_grad else first.weight.detach(), first.bias
     )
-    found = diagnose(chain(), model)
-    assert found.culprits == ["0"] and "the gradient of 0.weight is missing" in str(found)
+    diagnosis = diagnose(chain(), model)
+    assert diagnosis.culprits == ["0"] and "the gradient of 0.weight is missing" in str(diagnosis)
 
 
 def test_a_path_under_no_grad_is_judged_where_the_user_takes_it():
@@ -215,8 +221,8 @@ def test_a_path_under_no_grad_is_judged_where_the_user_takes_it():
     for without_gradients in (torch.no_grad, torch.inference_mode):
         with without_gradients():
             assert diagnose(model, candidate).culprits == ["2"]
-    found = diagnose(model.eval(), candidate.eval())
-    assert found.culprits == ["2"] and "under no_grad" in str(found)
+    diagnosis = diagnose(model.eval(), candidate.eval())
+    assert diagnosis.culprits == ["2"] and "under no_grad" in str(diagnosis)
 
 
 def test_a_gradient_that_autocasts_cache_loses():
@@ -255,8 +261,8 @@ def test_a_cache_that_is_stale_in_the_second_call(caches, has_run):
     candidate = chain(Caching(caches))
     if has_run:
         candidate(batch())
-    found = diagnose(chain(Caching()), candidate)
-    assert found.culprits == ["2"] and "spoils the second" in str(found)
+    diagnosis = diagnose(chain(Caching()), candidate)
+    assert diagnosis.culprits == ["2"] and "spoils the second" in str(diagnosis)
 
 
 def test_a_cache_that_only_inference_fills():
@@ -274,8 +280,8 @@ def test_a_compiler_that_is_wrong_only_for_inference():
 
     candidate = chain(Square()).eval()
     candidate[2].compile(backend=backend)
-    found = diagnose(chain(Square()).eval(), candidate)
-    assert found.culprits == ["2"] and "right when run eagerly" in str(found)
+    diagnosis = diagnose(chain(Square()).eval(), candidate)
+    assert diagnosis.culprits == ["2"] and "right when run eagerly" in str(diagnosis)
 
 
 @PRECISIONS
@@ -290,16 +296,16 @@ def test_a_real_step_that_raises_is_a_fault():
         block.forward = lambda x: block[0](x).mul_(2) if inplace else block[0](x) * 2
         return chain(block)
 
-    found = diagnose(make(False), make(True))
-    assert not found.ok and "inplace operation" in str(found)
+    diagnosis = diagnose(make(False), make(True))
+    assert not diagnosis.ok and "inplace operation" in str(diagnosis)
 
 
 def test_flipped_relus_of_another_kernel_are_no_alarm():
     torch.manual_seed(0)
     model, images = SUBJECTS["resnet"]()
     candidate = copy.deepcopy(model).to(memory_format=torch.channels_last)
-    found = torchrig.compare(model, candidate, images)
-    assert found.ok and found.complete, str(found)
+    diagnosis = torchrig.compare(model, candidate, images)
+    assert diagnosis.ok and diagnosis.complete, str(diagnosis)
 
 
 class Mixture(nn.Module):
@@ -319,9 +325,9 @@ class Mixture(nn.Module):
 def test_flipped_routes_are_no_alarm():
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(8, 8), Mixture()), torch.randn(256, 8)
-    found = torchrig.compare(model, None, x, dtype=torch.bfloat16)
-    assert found.ok and found.complete, str(found)
-    assert any("other inputs" in call.reason for call in found.calls)  # so a route did flip
+    diagnosis = torchrig.compare(model, None, x, dtype=torch.bfloat16)
+    assert diagnosis.ok and diagnosis.complete, str(diagnosis)
+    assert any("other inputs" in call.reason for call in diagnosis.calls)  # so a route did flip
 
 
 class Logistic(nn.Module):
@@ -337,8 +343,10 @@ def test_a_model_too_chaotic_to_judge_is_incomplete_and_has_no_culprit():
     def make(expanded):
         return chain(nn.Sigmoid(), *(Logistic(expanded) for _ in range(40)))
 
-    found = torchrig.compare(make(False), make(True), batch())
-    assert found.ok and not found.complete and "ill-conditioned that" in found.skipped[0]
+    diagnosis = torchrig.compare(make(False), make(True), batch())
+    assert (
+        diagnosis.ok and not diagnosis.complete and "ill-conditioned that" in diagnosis.skipped[0]
+    )
 
 
 def test_a_float32_pass_that_cannot_run_leaves_the_diagnosis_incomplete():
@@ -347,12 +355,12 @@ def test_a_float32_pass_that_cannot_run_leaves_the_diagnosis_incomplete():
 
     candidate = chain()
     candidate[2].register_forward_pre_hook(half_only)
-    found = torchrig.compare(chain(), candidate, batch(), dtype=torch.bfloat16)
-    assert found.ok and not found.complete
-    assert str(found).startswith("Incomplete: There was no float32 pass")
+    diagnosis = torchrig.compare(chain(), candidate, batch(), dtype=torch.bfloat16)
+    assert diagnosis.ok and not diagnosis.complete
+    assert str(diagnosis).startswith("Incomplete: There was no float32 pass")
 
 
 def test_a_saved_reference_judges_the_whole_run_too(tmp_path):
     assert diagnose(chain(Kernel()), None, save=tmp_path / "saved").ok
-    found = diagnose(chain(Kernel("input")), None, against=tmp_path / "saved")
-    assert found.culprits == ["2"]
+    diagnosis = diagnose(chain(Kernel("input")), None, against=tmp_path / "saved")
+    assert diagnosis.culprits == ["2"]

@@ -71,8 +71,8 @@ def test_a_fault_behind_a_zero_is_named_and_the_zeros_are_put_back(block, head):
     candidate, before = with_wrong_backward(model), copy.deepcopy(model.state_dict())
     healthy = torchrig.compare(model, None, batch())
     assert healthy.ok and healthy.complete and "same random values" in str(healthy)
-    found = torchrig.compare(model, candidate, batch())
-    assert found.culprits == ["1.branch"] and "Zero weights hide this fault" in str(found)
+    diagnosis = torchrig.compare(model, candidate, batch())
+    assert diagnosis.culprits == ["1.branch"] and "Zero weights hide this fault" in str(diagnosis)
     for each in (model, candidate):
         assert all(torch.equal(before[name], t) for name, t in each.state_dict().items())
 
@@ -88,17 +88,18 @@ def test_a_zero_that_hides_only_the_modules_own_code():
 
 
 def test_zeros_that_are_only_added_cost_no_second_compare(monkeypatch):
-    compares, judge = [], api.judge_candidate
+    compares = []
+    judge = api.judge_candidate
     monkeypatch.setattr(api, "judge_candidate", lambda *args: compares.append(1) or judge(*args))
     model = stack(Gated)
     nn.init.zeros_(model[0].bias)
     model[1].forward = lambda x: model[1].gate + model[1].branch(x)
-    found = torchrig.compare(model, None, batch())
-    assert found.ok and found.complete and not found.notes and compares == [1]
+    diagnosis = torchrig.compare(model, None, batch())
+    assert diagnosis.ok and diagnosis.complete and not diagnosis.notes and compares == [1]
 
 
 def test_a_saved_reference_says_what_stays_hidden(tmp_path):
     assert torchrig.compare(stack(Gated), None, batch(), save=tmp_path / "saved").complete
-    found = torchrig.compare(stack(Gated), None, batch(), against=tmp_path / "saved")
-    assert found.ok and not found.complete
-    assert "zeros in 1.gate" in found.skipped[0] and "1.branch.weight" in found.skipped[0]
+    diagnosis = torchrig.compare(stack(Gated), None, batch(), against=tmp_path / "saved")
+    assert diagnosis.ok and not diagnosis.complete
+    assert "zeros in 1.gate" in diagnosis.skipped[0] and "1.branch.weight" in diagnosis.skipped[0]
