@@ -60,7 +60,10 @@ def main() -> None:
     sets["Megatron Bridge, Llama"] = [run for run in bridge if run.model != published.QWEN]
     sets["Megatron Bridge, Qwen3"] = [run for run in bridge if run.model == published.QWEN]
     found = {
-        name: {r: forecaster(r.model, r.gpu, r.precision, r.batch).one(r.layout) for r in runs}
+        name: {
+            r: forecaster(r.model, r.gpu, r.precision, r.batch).forecast_layout(r.layout)
+            for r in runs
+        }
         for name, runs in sets.items()
     }
     usual_mfu = median(each.ideal_s / run.step_s for run, each in found["llm-foundry"].items())

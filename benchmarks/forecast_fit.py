@@ -10,10 +10,11 @@ from scipy.optimize import least_squares
 
 from benchmarks import published
 from benchmarks.published import QWEN, Run
+from torchrig.core.bus_bandwidth import bus_factor
 from torchrig.features.forecast import fitted, machines
 from torchrig.features.forecast.fitted import EAGER, FUSED, Constants, Link, MatmulRate
 from torchrig.features.forecast.precisions import PRECISIONS
-from torchrig.features.forecast.step import Execution, TracedStep
+from torchrig.features.forecast.sizing import Execution, StepSizer
 from torchrig.features.forecast.step_time import StepTimeModel
 
 # (least, a prior guess, most). A constant that no run constrains stays at its guess, and one that
@@ -72,10 +73,10 @@ def fit_matmul_rate(table: pd.DataFrame, gpu: str, operand_bytes: int) -> Matmul
 
 def fit_link(table: pd.DataFrame, kind: str, ranks: int) -> Link:
     """Fit latency and bandwidth to messages of 1 MiB and more, as training sends."""
-    own = table[(table["op"] == kind) & (table["gpus"] == ranks) & (table["bytes"] >= 2**20)]
-    sent = (2 if kind == "all_reduce" else 1) * (ranks - 1) / ranks * own["bytes"]
-    seconds = own["time_ms"] / 1e3
-    slope, latency_s = np.polyfit(sent, seconds, 1, w=1 / seconds)
+    rows = table[(table["op"] == kind) & (table["gpus"] == ranks) & (table["bytes"] >= 2**20)]
+    bytes_on_a_link = bus_factor(kind, ranks) * rows["bytes"]
+    seconds = rows["time_ms"] / 1e3
+    slope, latency_s = np.polyfit(bytes_on_a_link, seconds, 1, w=1 / seconds)
     return Link(_short(latency_s), _short(1 / slope))
 
 
@@ -96,19 +97,21 @@ def fit_tables() -> None:
 
 
 @cache
-def _step(model: Any, software: str, precision: str) -> TracedStep:
-    execution = Execution(software == FUSED, PRECISIONS[precision].float8)
-    return published.traced_model(model).prime_batch_step.executed(execution)
+def _sizer(model: Any, software: str, precision: str) -> StepSizer:
+    execution = Execution(is_fused=software == FUSED, float8=PRECISIONS[precision].float8)
+    return StepSizer(published.traced_model(model).prime_batch_step, execution)
 
 
 def measured_over_forecast(runs: list[Run], software: str, constants: Constants) -> np.ndarray:
-    timers, ratios = {}, []
+    time_models = {}
+    ratios = []
     for run in runs:
-        if (key := (run.model, run.gpu)) not in timers:
+        key = (run.model, run.gpu)
+        if key not in time_models:
             machine = machines.built_in(run.gpu, None, None).running(software, constants)
-            step = _step(run.model, software, run.precision)
-            timers[key] = StepTimeModel(step, machine, PRECISIONS[run.precision])
-        ratios.append(run.step_s / timers[key].time(run.layout, run.micro_batches).total)
+            sizer = _sizer(run.model, software, run.precision)
+            time_models[key] = StepTimeModel(sizer, machine, PRECISIONS[run.precision])
+        ratios.append(run.step_s / time_models[key].time(run.layout, run.micro_batches).total)
     return np.array(ratios)
 
 

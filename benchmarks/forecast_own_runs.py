@@ -47,7 +47,7 @@ def main() -> None:
                 batch=BATCH,
                 precision="float32",
                 layouts=list(LAYOUTS.values()),
-                plan=api.load(family, MODEL).module.tp_plan,  # type: ignore[arg-type]
+                plan=api.load_model(family, MODEL).module.tp_plan,  # type: ignore[arg-type]
             )
         for strategy, each in zip(LAYOUTS, found, strict=True):
             (real_s,) = times[times["strategy"] == strategy]["value"]

@@ -8,6 +8,7 @@ from torchrig import Context
 from torchrig.features.forecast.layouts import ParallelLayout
 from torchrig.features.forecast.memory import MemoryModel
 from torchrig.features.forecast.precisions import PRECISIONS
+from torchrig.features.forecast.sizing import StepSizer
 from torchrig.features.forecast.traced_model import TracedModel
 from torchrig.features.parallel.data import fsdp
 from torchrig.features.parallel.mesh.layouts import MeshPlanner
@@ -28,7 +29,9 @@ def run(ctx: Context, *, model: list[Model], batch: Size = 8, pixels: Size = 64)
         if work.name.startswith("transformer"):
             plan = plans.BLOCK_PLAN
         traced = TracedModel(work, torch.float32, on_gpu=False, plan=plan)
-        memory_model = MemoryModel(traced.step(batch), PRECISIONS["float32"], fused_optimizer=False)
+        memory_model = MemoryModel(
+            StepSizer(traced.step(batch)), PRECISIONS["float32"], fused_optimizer=False
+        )
         layouts = {
             "one rank": ParallelLayout(1, 1, 1, batch),
             "FSDP2": ParallelLayout(2, 1, 1, batch, "fsdp"),
@@ -37,7 +40,7 @@ def run(ctx: Context, *, model: list[Model], batch: Size = 8, pixels: Size = 64)
             layouts = {"EP": ParallelLayout(2, 1, 1, batch // 2, ep=2)}
         elif plan:
             layouts["TP"] = ParallelLayout(1, 2, 1, batch)
-        if work.tokens and not traced.cannot_split_tokens(2):
+        if work.tokens and not traced.why_no_cp(2):
             layouts["CP"] = ParallelLayout(1, 1, 1, batch, cp=2)
         for name, layout in layouts.items():
             trainer = _trainer(ctx, work, layout, plan)

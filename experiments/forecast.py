@@ -54,19 +54,33 @@ def run(
     layouts: Each with keys such as `dp`, `tp` and `micro_batch`. By default all are searched.
     plan: Which linear layers tensor parallelism splits. By default the model's `tp_plan`.
     """
-    network = gpus_per_node, node_gbps, nvlink_domain
-    machine = api.choose_machine(gpu, records, precision, gpus, *network)
-    assumptions = api.assume(optimizer, float32_gradients, imbalance, anchor)
-    options: dict[str, Any] = {"software": software, "layouts": layouts, "assumptions": assumptions}
+    machine = api.choose_machine(
+        gpu, records, precision, gpus, gpus_per_node, node_gbps, nvlink_domain
+    )
+    assumptions = api.parse_assumptions(optimizer, float32_gradients, imbalance, anchor)
     ctx.found["environment"]["forecast_for"] = f"{gpus} x {machine.name}"
-    for name in [model] if isinstance(model, str) else dict.fromkeys(model):
+    is_search = layouts is None
+
+    names = [model] if isinstance(model, str) else dict.fromkeys(model)
+    for name in names:
         ctx.progress(f"{name}: tracing")
-        work = api.load(name, None, None, input_shape, samples, tokens_per_sample)
-        ctx.model(work)
-        forecaster = api.prepare(
-            work, machine, precision, batch, plan, progress=ctx.progress, **options
+        work = api.load_model(
+            name, input_shape=input_shape, samples=samples, tokens_per_sample=tokens_per_sample
         )
-        record_layouts(ctx, forecaster.answer(gpus, layouts), work.name, searched=layouts is None)
-        if layouts is None:
+        ctx.model(work)
+        forecaster = api.build_forecaster(
+            work,
+            machine,
+            precision,
+            batch,
+            plan,
+            software=software,
+            layouts=layouts,
+            assumptions=assumptions,
+            progress=ctx.progress,
+        )
+
+        record_layouts(ctx, forecaster.answer(gpus, layouts), work.name, searched=is_search)
+        if is_search:
             ctx.progress(f"{name}: scaling")
             record_scaling(ctx, forecaster.scaling(gpus), work.name)

@@ -25,12 +25,10 @@ def test_every_place_that_shows_a_forecast_says_so(smoke):
     for text in (section.where, *(plot.caption for plot in section.plots)):
         assert "16 x NVIDIA H100 80GB HBM3 (a forecast, not a measurement)" in text
     lines = csv.DictReader((smoke.results / "summary.csv").read_text().splitlines())
-    prime_batch_step = {
+    marked = {
         (line["device"], line["metric"][:9]) for line in lines if line["experiment"] == "forecast"
     }
-    assert prime_batch_step == {("forecast", "forecast_")} and not list(
-        verify_statistics.disagreements(own)
-    )
+    assert marked == {("forecast", "forecast_")} and not list(verify_statistics.disagreements(own))
     claim = {"name": "fast", "experiment": "mine", "metric": "forecast_time", "max": 100}
     judged = claims.judge(claim | {"labels": {"choice": 1}}, results(found["rows"]))
     assert "holds by forecast" in str(judged) and "not a measurement" in judged.found
@@ -69,7 +67,7 @@ def test_the_command_answers_a_layout_and_exits_with_1_if_it_does_not_fit():
 def test_megatrons_published_steps_are_within_a_tenth(shared):
     for run in published.sets()["Megatron"][:2]:
         machine = machines.built_in(run.gpu, 8, None)
-        found = Forecaster(published.traced_model(run.model), machine, "mixed", run.batch).one(
-            run.layout
-        )
+        found = Forecaster(
+            published.traced_model(run.model), machine, "mixed", run.batch
+        ).forecast_layout(run.layout)
         assert found.step_s == pytest.approx(run.step_s, rel=0.1) and found.fits != "no"

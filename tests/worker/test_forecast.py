@@ -14,7 +14,7 @@ from torchrig.features.forecast.forecaster import Forecaster
 from torchrig.features.forecast.layouts import ParallelLayout
 from torchrig.features.forecast.memory import MemoryModel
 from torchrig.features.forecast.precisions import PRECISIONS
-from torchrig.features.forecast.step import TensorSizing
+from torchrig.features.forecast.sizing import StepSizer, TensorSizing
 from torchrig.features.forecast.traced_model import TracedModel
 from torchrig.hardware import devices
 from torchrig.models import catalog
@@ -30,12 +30,12 @@ ON_A100S = {"gpu": "a100-80gb", "gpus": 8, "batch": 64}
 @cache
 def gpt(attention="fused"):
     shape = {"layers": LAYERS, "width": WIDTH, "heads": HEADS, "vocab": VOCAB, "tokens": TOKENS}
-    return TracedModel(api.load("gpt", shape | {"attention": attention}), torch.bfloat16)
+    return TracedModel(api.load_model("gpt", shape | {"attention": attention}), torch.bfloat16)
 
 
 def on(layout, batch=64, attention="fused", node_gbps=None, precision="mixed"):
     machine = machines.built_in("a100-80gb", 8, node_gbps)
-    return Forecaster(gpt(attention), machine, precision, batch).one(layout)
+    return Forecaster(gpt(attention), machine, precision, batch).forecast_layout(layout)
 
 
 def test_no_weight_is_allocated_and_flops_follow_the_formula():
@@ -54,7 +54,7 @@ def test_the_peak_and_the_flops_are_those_of_a_real_step(name, checkpointing):
     step = TracedModel(work, torch.float32, on_gpu=False).step(6)
     assert step.flops(6) == pytest.approx(count_flops(lambda: work.loss(work.forward()).backward()))
     work.module.zero_grad()
-    memory_model = MemoryModel(step, PRECISIONS["float32"], fused_optimizer=False)
+    memory_model = MemoryModel(StepSizer(step), PRECISIONS["float32"], fused_optimizer=False)
     forecast = memory_model.peak(ParallelLayout(1, 1, 1, 6, checkpointing=checkpointing), 1).total
     if checkpointing == "full":
         checkpoint_blocks(work)
@@ -67,8 +67,8 @@ def test_the_peak_and_the_flops_are_those_of_a_real_step(name, checkpointing):
 def test_recomputation_costs_what_torchs_own_does():
     work = catalog.load("llama_small")
     step = TracedModel(work, torch.float32, on_gpu=False).step(2)
-    own = step.work(TensorSizing(2))
-    runs = step.runs("full").sum(axis=0)
+    own = StepSizer(step).operator_work(TensorSizing(2))
+    runs = step.run_counts("full").sum(axis=0)
     products = 2 * own.matmuls.prod(axis=1) @ runs[step.matmul_operators]
     attention = sum(o.attention_flops * n for o, n in zip(step.trace.operators, runs, strict=True))
     checkpoint_blocks(work)
@@ -105,9 +105,11 @@ def test_state_follows_zeros_formula(sharding, bytes_each):
 def test_what_a_layer_keeps_follows_megatrons_formula(tp, by_tokens, checkpointing, per_element):
     """The first of two stages holds one more micro-batch of its layers when there are two."""
     layout = ParallelLayout(1, tp, 2, 16, "none", checkpointing, by_tokens)
-    memory_model = MemoryModel(gpt("unfused").step(16), PRECISIONS["mixed"], fused_optimizer=True)
-    first = memory_model._ranks(2, 1, checkpointing)[0]
-    one, two = (memory_model._of_rank(layout, count, *first) for count in (1, 2))
+    memory_model = MemoryModel(
+        StepSizer(gpt("unfused").step(16)), PRECISIONS["mixed"], fused_optimizer=True
+    )
+    first = memory_model._distinct_ranks(2, 1, checkpointing)[0]
+    one, two = (memory_model._rank_peak(layout, count, first) for count in (1, 2))
     extra = (two.activations - one.activations) / (16 * TOKENS * WIDTH)
     output = 2 / tp if by_tokens else 2
     assert extra == pytest.approx(LAYERS / 2 * per_element + output, rel=0.02)
@@ -115,8 +117,11 @@ def test_what_a_layer_keeps_follows_megatrons_formula(tp, by_tokens, checkpointi
 
 def test_tensor_parallelism_sums_twice_a_layer_in_each_pass_and_splits_the_products():
     step = gpt().step(4)
-    whole, split = step.work(TensorSizing(4)), step.work(TensorSizing(4, 8))
-    every = split.summed_bytes.repeat(step.repeats[step.block])
+    whole, split = (
+        StepSizer(step).operator_work(TensorSizing(4)),
+        StepSizer(step).operator_work(TensorSizing(4, 8)),
+    )
+    every = split.all_reduced_bytes.repeat(step.repeats[step.operator_block])
     sizes = every[every > 0]
     assert list(sizes) == [pytest.approx(2 * 4 * TOKENS * WIDTH)] * (4 * LAYERS + 2)
     assert split.matmuls.prod(axis=1) == pytest.approx(whole.matmuls.prod(axis=1) / 8)
@@ -199,7 +204,7 @@ class Experts(nn.Module):
 def test_data_dependent_code_and_operators_with_no_rule_are_named_with_their_shares():
     model, x = nn.Sequential(nn.Linear(64, 64, bias=False), Experts()).eval(), torch.randn(2, 64)
     machine = machines.built_in("h200", 8, None)
-    traced = TracedModel(api.load(model, inputs=x), torch.float32)
+    traced = TracedModel(api.load_model(model, inputs=x), torch.float32)
     found = Forecaster(traced, machine, "float32", 256).answer(1, [{"micro_batch": 256}])
     notes = "\n".join(found.notes)
     assert "fft_r2c has no cost rule" in notes and "depend on data in 1 (aten.nonzero" in notes

@@ -17,7 +17,7 @@ from torchrig.features.forecast.answers import side_by_side
 from torchrig.features.forecast.fitted import EAGER, FUSED, TIME_RANGES
 from torchrig.features.forecast.forecaster import Forecaster
 from torchrig.features.forecast.layouts import ParallelLayout
-from torchrig.features.forecast.step import TensorSizing
+from torchrig.features.forecast.sizing import StepSizer, TensorSizing
 from torchrig.features.forecast.traced_model import TracedModel
 
 LAYERS, WIDTH, FFN, TOKENS, EXPERTS, TOP_K = 6, 2048, 1024, 8192, 16, 4
@@ -28,7 +28,7 @@ IN_EXPERTS = LAYERS * EXPERTS * 3 * WIDTH * FFN
 
 @cache
 def traced(name):
-    return TracedModel(api.load(name, SHAPES[name]), torch.bfloat16)
+    return TracedModel(api.load_model(name, SHAPES[name]), torch.bfloat16)
 
 
 def weights(name):
@@ -38,13 +38,15 @@ def weights(name):
 def forecaster(name, gpu="h100-80gb", precision="mixed", software=FUSED, **assumed):
     usual = {"optimizer": None, "float32_gradients": False, "imbalance": 1, "anchor": None}
     machine = machines.built_in(gpu, None, None).running(software)
-    return Forecaster(traced(name), machine, precision, 64, api.assume(**usual | assumed))
+    return Forecaster(
+        traced(name), machine, precision, 64, api.parse_assumptions(**usual | assumed)
+    )
 
 
 @pytest.mark.parametrize("name", ["llama", "moe"])
 def test_equal_blocks_traced_once_give_what_tracing_them_all_gives(name, monkeypatch):
     once = forecaster(name)
-    monkeypatch.setattr(equal_blocks, "_TRACED", LAYERS)
+    monkeypatch.setattr(equal_blocks, "_TRACED_BLOCKS", LAYERS)
     whole = TracedModel(traced(name).work, torch.bfloat16)
     assert len(whole.step(1).trace.operators) > 1.5 * len(once.traced.step(1).trace.operators)
     every = Forecaster(whole, once.machine, "mixed", 64)
@@ -52,14 +54,14 @@ def test_equal_blocks_traced_once_give_what_tracing_them_all_gives(name, monkeyp
         ParallelLayout(8, sharding="fsdp", checkpointing="full"),
         ParallelLayout(2, 2, 2, 2, "zero1", sequence_parallel=True),
     ):
-        found, expected = once.one(layout), every.one(layout)
+        found, expected = once.forecast_layout(layout), every.forecast_layout(layout)
         assert found.step_s == pytest.approx(expected.step_s, rel=0.005)
         assert found.peak_bytes == pytest.approx(expected.peak_bytes, rel=0.005)
         assert found.ideal_s == pytest.approx(expected.ideal_s)
 
 
 def test_a_rank_holds_its_share_of_the_experts_and_mfu_counts_those_that_are_used():
-    found = forecaster("moe").one(ParallelLayout(8, ep=4))
+    found = forecaster("moe").forecast_layout(ParallelLayout(8, ep=4))
     assert found.memory.weights == 2 * (weights("moe") - IN_EXPERTS * 3 / 4)
     looked_up = traced("moe").work.module.get_parameter("embedding.weight").numel()
     used = weights("moe") - looked_up - IN_EXPERTS * (1 - TOP_K / EXPERTS)
@@ -69,25 +71,27 @@ def test_a_rank_holds_its_share_of_the_experts_and_mfu_counts_those_that_are_use
 
 def test_experts_multiply_their_own_rows_and_every_choice_travels_four_times():
     step = traced("moe").step(2)
-    work, rows = step.work(TensorSizing(2, ep=4)), 2 * TOKENS * TOP_K
-    of_experts = work.matmuls[step.experts[step.matmul_operators] > 0]
+    work, rows = StepSizer(step).operator_work(TensorSizing(2, ep=4)), 2 * TOKENS * TOP_K
+    of_experts = work.matmuls[step.operator_experts[step.matmul_operators] > 0]
     assert set(of_experts[:, 0]) == {EXPERTS / 4}
     assert all(rows / (EXPERTS / 4) in sizes for sizes in of_experts[:, 1:])
-    assert work.routed_bytes @ step.repeats[step.block] == 4 * LAYERS * rows * WIDTH * 2
+    assert work.routed_bytes @ step.repeats[step.operator_block] == 4 * LAYERS * rows * WIDTH * 2
 
 
 def test_imbalance_is_stated_and_costs_time_and_memory_only_with_ep():
     even, uneven = forecaster("moe"), forecaster("moe", imbalance=2)
     split, whole = ParallelLayout(8, micro_batch=8, ep=8), ParallelLayout(8, micro_batch=8)
-    assert uneven.one(split).step_s > 1.1 * even.one(split).step_s
-    assert uneven.one(split).peak_bytes > even.one(split).peak_bytes
-    assert uneven.one(whole) == even.one(whole)
+    assert uneven.forecast_layout(split).step_s > 1.1 * even.forecast_layout(split).step_s
+    assert uneven.forecast_layout(split).peak_bytes > even.forecast_layout(split).peak_bytes
+    assert uneven.forecast_layout(whole) == even.forecast_layout(whole)
     assert "2 times the mean" in " ".join(uneven.answer(8, [{"ep": 8}]).notes)
 
 
 def test_context_parallelism_divides_the_activations_and_not_the_weights():
     own = forecaster("llama")
-    whole, split = (own.one(ParallelLayout(8 // cp, micro_batch=8, cp=cp)).memory for cp in (1, 4))
+    whole, split = (
+        own.forecast_layout(ParallelLayout(8 // cp, micro_batch=8, cp=cp)).memory for cp in (1, 4)
+    )
     assert split.activations == pytest.approx(whole.activations / 4, rel=0.02)
     assert split.weights == whole.weights
 
@@ -100,7 +104,9 @@ def test_a_search_splits_experts_and_long_sequences():
 
 def test_float8_is_faster_by_less_than_its_matmuls_and_keeps_a_copy_of_the_weights():
     layout = ParallelLayout(8, micro_batch=4)
-    half, eighth = (forecaster("llama", "b200", each).one(layout) for each in ("mixed", "float8"))
+    half, eighth = (
+        forecaster("llama", "b200", each).forecast_layout(layout) for each in ("mixed", "float8")
+    )
     assert 1.05 < half.step_s / eighth.step_s < 2630 / 1560
     blocks = traced("llama").work.module.blocks.parameters()
     copies = sum(p.numel() for p in blocks if p.ndim == 2)
@@ -110,7 +116,11 @@ def test_float8_is_faster_by_less_than_its_matmuls_and_keeps_a_copy_of_the_weigh
 def test_a_rack_of_gb200s_needs_no_network():
     def step_s(gpu, gbps):
         machine = machines.built_in(gpu, None, gbps).running(FUSED)
-        return Forecaster(traced("moe"), machine, "mixed", 64).one(ParallelLayout(64, ep=16)).step_s
+        return (
+            Forecaster(traced("moe"), machine, "mixed", 64)
+            .forecast_layout(ParallelLayout(64, ep=16))
+            .step_s
+        )
 
     assert step_s("gb200", 1) == step_s("gb200", 3200)
     assert step_s("b200", 1) > 10 * step_s("b200", 3200)
@@ -126,14 +136,16 @@ def test_a_rack_of_gb200s_needs_no_network():
     ],
 )
 def test_memory_follows_the_optimizer_and_the_gradients_dtype(assumed, state, gradient):
-    found = forecaster("llama", **assumed).one(ParallelLayout(8))
+    found = forecaster("llama", **assumed).forecast_layout(ParallelLayout(8))
     assert found.memory.optimizer == state * weights("llama")
     assert found.memory.gradients == pytest.approx(gradient * weights("llama"), rel=0.01)
 
 
 def test_time_follows_the_optimizer_and_the_gradients_dtype():
     changes = [{"optimizer": "SGD"}, {}, {"float32_gradients": True}, {"optimizer": "Muon"}]
-    times = [forecaster("llama", **each).one(ParallelLayout(64)).step_s for each in changes]
+    times = [
+        forecaster("llama", **each).forecast_layout(ParallelLayout(64)).step_s for each in changes
+    ]
     assert times[0] < times[1] < min(times[2:])
 
 
@@ -179,18 +191,20 @@ def test_an_anchored_forecast_gives_the_measured_run_again(tmp_path):
     run = run_ok(tmp_path, "training", params={"model": ["llama_small"]})
     (file := tmp_path / "record.json").write_text(json.dumps(run))
     batch = round(value(run, "time") * value(run, "throughput"))
-    work = api.load("llama_small", {"tokens": 16})
+    work = api.load_model("llama_small", {"tokens": 16})
     name = run["environment"]["parts"][0]["hardware"]["name"]
     machine = replace(machines.built_in("h200", None, None), name=name)
-    anchored = api.assume(None, False, 1, file)
-    own = api.prepare(work, machine, "mixed", batch, None, assumptions=anchored)
+    anchored = api.parse_assumptions(None, False, 1, file)
+    own = api.build_forecaster(work, machine, "mixed", batch, None, assumptions=anchored)
     found = own.answer(1, [{"micro_batch": batch}])
     assert found[0].step_s == pytest.approx(value(run, "time"))
     assert "anchored on a measured run" in found.title
     with pytest.raises(RigError, match="the forecast is for NVIDIA H100"):
         torchrig.forecast("llama_small", {"tokens": 16}, anchor=file)
     with pytest.raises(RigError, match=r"a sample of .* takes"):
-        api.prepare(traced("llama").work, own.machine, "mixed", 8, None, assumptions=anchored)
+        api.build_forecaster(
+            traced("llama").work, own.machine, "mixed", 8, None, assumptions=anchored
+        )
 
 
 def test_transformers_mixture_of_experts_is_split_as_ours_is():
@@ -208,7 +222,7 @@ def test_published_float8_runs_fit_and_llamas_are_within_the_target(shared):
     for run in published.bridge():
         if run.release == "26.04":
             found = forecast_accuracy.forecaster(run.model, run.gpu, "float8", run.batch)
-            found = found.one(run.layout)
+            found = found.forecast_layout(run.layout)
             low, high = found.step_range_s
             assert low < run.step_s < high and found.fits != "no"
             if run.model != published.QWEN:

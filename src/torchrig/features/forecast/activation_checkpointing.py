@@ -1,109 +1,149 @@
-"""Models activation checkpointing: what is recomputed, and how long each storage lives."""
+"""Models activation checkpointing: what is recomputed, and how long each storage lives.
+
+The step is traced once, without checkpointing. A segment is a run of forward operators that keeps
+only its inputs and outputs, and that runs again just before its own backward.
+
+Times are indices of operators, and fractions put events between two operators. A storage is freed
+at i - 0.5, before operator i runs. The recomputation for operator i lies from i - 0.4 to i - 0.1.
+"""
 
 import math
 from collections import defaultdict
 from dataclasses import dataclass
 
-from torchrig.features.forecast.tracing import FakeTrace
+from torchrig.features.forecast.fake_trace import FakeTrace
 
-_REPLAY = 0.3  # a segment's recomputation takes this much of the gap between two operators
+_REPLAY_LEAD = 0.4  # a recomputation starts this long before its segment's backward
+_REPLAY_LENGTH = 0.3
 
 
 @dataclass(frozen=True)
 class Lifetime:
-    """When a storage is allocated and freed, as positions in the trace's list of operators."""
+    """When a storage is allocated and freed."""
 
     storage: int
     born: float
     freed: float
 
 
-def block_of_modules(trace: FakeTrace) -> dict[str, int]:
+def block_by_module(trace: FakeTrace) -> dict[str, int]:
     """Map each module to its repeated block, counted from 1, or to 0 if it is in none."""
     numbers = {name: number for number, name in enumerate(trace.blocks, start=1)}
 
-    def block(name: str) -> int:
-        return numbers.get(name) or (block(name.rpartition(".")[0]) if name else 0)
+    def enclosing_block(name: str) -> int:
+        while name and name not in numbers:
+            name = name.rpartition(".")[0]
+        return numbers.get(name, 0)
 
-    return {name: block(name) for name in {operator.module for operator in trace.operators}}
+    modules = {operator.module for operator in trace.operators}
+    return {name: enclosing_block(name) for name in modules}
 
 
 def segments(trace: FakeTrace, checkpointing: str) -> list[range]:
-    """The runs of forward operators that are computed again in backward."""
-    blocks, inside = block_of_modules(trace), defaultdict(list)
-    for index, operator in enumerate(trace.operators[: trace.backward_from]):
-        if block := blocks[operator.module]:
-            inside[block].append(index)
-    whole = [range(own[0], own[-1] + 1) for own in inside.values()]
-    if checkpointing == "attention":
-        return [core for block in whole for core in _attention_cores(trace, block)]
-    return whole if checkpointing == "full" else []
+    """Return the segments: whole blocks for `full`, and their attention for `attention`."""
+    if checkpointing == "none":
+        return []
+    blocks = block_by_module(trace)
+    operators_by_block = defaultdict(list)
+    for index, operator in enumerate(trace.forward_operators):
+        block = blocks[operator.module]
+        if block:
+            operators_by_block[block].append(index)
+    whole_blocks = [range(indices[0], indices[-1] + 1) for indices in operators_by_block.values()]
+    if checkpointing == "full":
+        return whole_blocks
+    return [core for block in whole_blocks for core in _attention_cores(trace, block)]
 
 
-def replayed(trace: FakeTrace, segment: range) -> range:
-    """Return the part of a segment that is recomputed.
+def recomputed_part(trace: FakeTrace, segment: range) -> range:
+    """Return the part of a segment that runs again.
 
     torch stops as soon as it has every tensor that backward needs.
     """
-    read = {place for index in segment for place in trace.operators[index].inputs}
-    made = [trace.storages[place] for place in read if trace.storages[place].born in segment]
-    needed = [storage.born for storage in made if storage.freed > trace.backward_from]
-    return range(segment.start, max(needed, default=segment.stop - 1) + 1)
+    makers_of_saved = []
+    for index in _inputs_of(trace, segment):
+        storage = trace.storages[index]
+        if storage.born in segment and storage.freed > trace.backward_from:
+            makers_of_saved.append(storage.born)
+    last = max(makers_of_saved, default=segment.stop - 1)
+    return range(segment.start, last + 1)
+
+
+def lifetimes(trace: FakeTrace, checkpointed: list[range]) -> list[Lifetime]:
+    """List each storage's lifetimes, given the segments that are checkpointed.
+
+    A segment keeps its inputs and outputs. Its other tensors are freed after their last use in
+    forward, and get a second lifetime in backward.
+    """
+    last_forward_read = {}
+    for index, operator in enumerate(trace.forward_operators):
+        for storage in operator.inputs:
+            last_forward_read[storage] = index
+    backward_by_origin = defaultdict(list)
+    for index, operator in enumerate(trace.backward_operators, start=trace.backward_from):
+        backward_by_origin[operator.origin].append(index)
+
+    freed = [storage.freed - 0.5 for storage in trace.storages]
+    second_lifetimes = []
+    for segment in checkpointed:
+        backward = [index for origin in segment for index in backward_by_origin[origin]]
+        if not backward:
+            continue
+        created = _created_in(trace, segment)
+        for storage in _inputs_of(trace, segment) - created:
+            freed[storage] = max(freed[storage], max(backward) + 0.5)
+
+        for storage in created:
+            born = trace.storages[storage].born
+            last_read = last_forward_read.get(storage, born)
+            if last_read >= segment.stop:
+                continue  # an output of the segment
+            traced = Lifetime(storage, born, freed[storage])
+            second_lifetimes.append(_second_lifetime(trace, traced, segment, min(backward)))
+            freed[storage] = min(freed[storage], last_read + 0.5)
+
+    first_lifetimes = [
+        Lifetime(index, storage.born, freed[index]) for index, storage in enumerate(trace.storages)
+    ]
+    return first_lifetimes + second_lifetimes
+
+
+def _second_lifetime(
+    trace: FakeTrace, traced: Lifetime, segment: range, backward_start: int
+) -> Lifetime:
+    """Move a lifetime into its segment's recomputation, which ends just before `backward_start`."""
+
+    def time_in_replay(time: float) -> float:
+        progress = (min(time, segment.stop) - segment.start) / len(segment)
+        return backward_start - _REPLAY_LEAD + _REPLAY_LENGTH * progress
+
+    is_saved_for_backward = trace.backward_from <= traced.freed < math.inf
+    if is_saved_for_backward:
+        freed = max(traced.freed, time_in_replay(segment.stop))
+    else:
+        freed = time_in_replay(traced.freed)
+    return Lifetime(traced.storage, time_in_replay(traced.born), freed)
 
 
 def _attention_cores(trace: FakeTrace, block: range) -> list[range]:
     """Find a block's attention: a fused kernel, or a softmax and the batched matmuls around it."""
     operators = trace.operators
-    matmuls = [index for index in block if operators[index].name in ("bmm", "baddbmm")]
     cores = [range(index, index + 1) for index in block if operators[index].attention_flops]
-    for index in (index for index in block if "softmax" in operators[index].name):
-        before, after = [i for i in matmuls if i < index], [i for i in matmuls if i > index]
+
+    matmuls = [index for index in block if operators[index].name in ("bmm", "baddbmm")]
+    softmaxes = [index for index in block if "softmax" in operators[index].name]
+    for softmax in softmaxes:
+        before = [index for index in matmuls if index < softmax]
+        after = [index for index in matmuls if index > softmax]
         if before and after:
             cores.append(range(before[-1], after[0] + 1))
     return cores
 
 
-def lifetimes(trace: FakeTrace, recomputed: list[range]) -> list[Lifetime]:
-    """List each storage's lifetimes.
-
-    A checkpointed segment keeps its inputs and outputs, and its other tensors get a second lifetime
-    in backward.
-    """
-    last_read = {
-        place: index
-        for index, operator in enumerate(trace.operators[: trace.backward_from])
-        for place in operator.inputs
-    }
-    backward_of = defaultdict(list)
-    for index, operator in enumerate(trace.operators):
-        if index >= trace.backward_from:
-            backward_of[operator.origin].append(index)
-    freed = [storage.freed - 0.5 for storage in trace.storages]
-    again = []
-    for segment in recomputed:
-        if not (backward := [index for own in segment for index in backward_of[own]]):
-            continue
-        operators = [trace.operators[index] for index in segment]
-        made = {use.storage for operator in operators for use in operator.writes}
-        made = {place for place in made if trace.storages[place].born in segment}
-        for place in {place for operator in operators for place in operator.inputs} - made:
-            freed[place] = max(freed[place], max(backward) + 0.5)
-        for place in made:
-            if last_read.get(place, 0) < segment.stop:
-                born = trace.storages[place].born
-                again.append(
-                    _replayed(Lifetime(place, born, freed[place]), segment, min(backward), trace)
-                )
-                freed[place] = min(freed[place], last_read.get(place, born) + 0.5)
-    first = [Lifetime(place, each.born, freed[place]) for place, each in enumerate(trace.storages)]
-    return first + again
+def _inputs_of(trace: FakeTrace, segment: range) -> set[int]:
+    return {storage for index in segment for storage in trace.operators[index].inputs}
 
 
-def _replayed(lifetime: Lifetime, segment: range, before: int, trace: FakeTrace) -> Lifetime:
-    def moved(time: float) -> float:
-        share = (min(time, segment.stop) - segment.start) / len(segment)
-        return before - 0.4 + _REPLAY * share
-
-    is_saved = trace.backward_from <= lifetime.freed < math.inf
-    freed = max(lifetime.freed, moved(segment.stop)) if is_saved else moved(lifetime.freed)
-    return Lifetime(lifetime.storage, moved(lifetime.born), freed)
+def _created_in(trace: FakeTrace, segment: range) -> set[int]:
+    written = {write.storage for index in segment for write in trace.operators[index].writes}
+    return {storage for storage in written if trace.storages[storage].born in segment}

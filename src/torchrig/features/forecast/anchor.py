@@ -3,65 +3,93 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from torchrig.core import record
 from torchrig.core.errors import RigError
 from torchrig.core.formatting import amount, label_text
 from torchrig.core.metrics import DATASHEET
-from torchrig.core.record import Record
-from torchrig.features.forecast.measured_machine import RecordPath, read_records, rows_of
+from torchrig.core.record import Record, doubt
+from torchrig.features.forecast.measured_machine import RecordPath, read_records, select_rows
 
-_SAME_FLOPS = 0.05
+_FLOPS_TOLERANCE = 0.05  # runs whose FLOPs for a sample are this close have the same model
 _FULL_PRECISION = ("float32", "tf32")
 
 
 @dataclass(frozen=True)
 class Anchor:
+    """One timed training step from a record."""
+
     name: str
+    hardware: str
     ranks: int
     samples: int  # in a step, over all ranks
     seconds: float
+    flops: float  # of a step
+    peak: str  # the source and dtype of the peak in its MFU
     warning: str | None
 
 
-def find_anchor(path: RecordPath, device: str, flops_per_sample: float, is_half: bool) -> Anchor:
-    """The fastest run of this model on this device, in a `training` or `script` record."""
-    records = read_records([path])
-    runs, reasons = [], []
-    for found in records:
-        for run, flops, peak in _runs(found) if found["status"] == "ok" else ():
-            hardware = found["environment"]["parts"][0]["hardware"]["name"]
-            if not device.startswith(hardware):
-                reasons.append(f"{run.name} ran on {hardware}, and the forecast is for {device}")
-            elif abs(flops / run.samples / flops_per_sample - 1) > _SAME_FLOPS:
-                sizes = amount(flops / run.samples, "FLOP"), amount(flops_per_sample, "FLOP")
-                reasons.append(
-                    f"a sample of {run.name} takes {sizes[0]}, and this model's {sizes[1]}"
-                )
-            elif peak.startswith(DATASHEET) and peak.endswith(_FULL_PRECISION) == is_half:
-                reasons.append(f"{run.name} ran in another precision")
+def find_anchor(path: RecordPath, device: str, flops_per_sample: float, *, is_half: bool) -> Anchor:
+    """Return the fastest run of this model on this device, in a `training` or `script` record."""
+    usable = []
+    reasons = []
+    for record in read_records([path]):
+        for run in _timed_runs(record):
+            reason = _why_unusable(run, device, flops_per_sample, is_half=is_half)
+            if reason:
+                reasons.append(reason)
             else:
-                runs.append(run)
-    if not runs:
-        reason = next(
-            iter(reasons), "it has no finished `training` or `script` run with a throughput"
-        )
+                usable.append(run)
+
+    if not usable:
+        no_runs = "it has no finished `training` or `script` run with a throughput"
+        reason = reasons[0] if reasons else no_runs
         raise RigError(f"anchor: {path} cannot anchor this forecast: {reason}.")
-    return max(runs, key=lambda run: run.samples / run.seconds)
+    return max(usable, key=lambda run: run.samples / run.seconds)
 
 
-def _runs(found: Record) -> Iterator[tuple[Anchor, float, str]]:
-    """Each timed step, with its FLOPs and the peak of its MFU."""
-    for mfu in rows_of(found, "mfu"):
-        own = {row["metric"]: row for row in found["rows"] if row["labels"] == mfu["labels"]}
-        if {"time", "throughput", "flops_per_step"} <= own.keys():
-            seconds = own["time"]["value"]
-            commands = found["tables"].get("Commands", [])
-            ranks = [c["ranks"] for c in commands if c["command"] == mfu["labels"].get("command")]
-            run = Anchor(
-                f"{found['name']} ({label_text(mfu['labels'])})",
-                next(iter(ranks), 1),
-                round(seconds * own["throughput"]["value"]),
-                seconds,
-                record.doubt(own["time"]),
-            )
-            yield run, own["flops_per_step"]["value"], mfu.get("peak", "")
+def _why_unusable(
+    run: Anchor, device: str, flops_per_sample: float, *, is_half: bool
+) -> str | None:
+    if not device.startswith(run.hardware):
+        return f"{run.name} ran on {run.hardware}, and the forecast is for {device}"
+
+    run_flops_per_sample = run.flops / run.samples
+    if abs(run_flops_per_sample / flops_per_sample - 1) > _FLOPS_TOLERANCE:
+        return (
+            f"a sample of {run.name} takes {amount(run_flops_per_sample, 'FLOP')}, and this model's"
+            f" {amount(flops_per_sample, 'FLOP')}"
+        )
+
+    ran_in_half = not run.peak.endswith(_FULL_PRECISION)
+    if run.peak.startswith(DATASHEET) and ran_in_half != is_half:
+        return f"{run.name} ran in another precision"
+    return None
+
+
+def _timed_runs(record: Record) -> Iterator[Anchor]:
+    """Yield each step of a finished record that has a time, a throughput, FLOPs and an MFU."""
+    if record["status"] != "ok":
+        return
+    for mfu in select_rows(record, "mfu"):
+        labels = mfu["labels"]
+        rows = {row["metric"]: row for row in record["rows"] if row["labels"] == labels}
+        if not {"time", "throughput", "flops_per_step"} <= rows.keys():
+            continue
+        seconds = rows["time"]["value"]
+        yield Anchor(
+            name=f"{record['name']} ({label_text(labels)})",
+            hardware=record["environment"]["parts"][0]["hardware"]["name"],
+            ranks=_count_ranks(record, labels.get("command")),
+            samples=round(seconds * rows["throughput"]["value"]),
+            seconds=seconds,
+            flops=rows["flops_per_step"]["value"],
+            peak=mfu.get("peak", ""),
+            warning=doubt(rows["time"]),
+        )
+
+
+def _count_ranks(record: Record, command: str | None) -> int:
+    """A script's record lists the ranks of each command. `training` runs on one."""
+    for line in record["tables"].get("Commands", []):
+        if line["command"] == command:
+            return line["ranks"]
+    return 1

@@ -11,9 +11,9 @@ from torchrig.features.forecast.memory import Memory
 from torchrig.features.forecast.step_time import Time
 
 RESERVE = 1.2  # the allocator's reserve was 15 to 20% above the tensors in published Llama runs
-FITS = ("yes", "tight", "no")
+FITS = ("yes", "tight", "no")  # the verdicts on memory, best first
 MOST_SHOWN = 10
-_LIMITS = {
+_OVERHEADS = {
     "communication": "communication that does not overlap with compute",
     "bubble": "the pipeline bubble",
     "host": "the host, which cannot launch operators fast enough",
@@ -27,7 +27,7 @@ class Forecast:
     chosen: ParallelLayout
     time: Time
     memory: Memory
-    fits: str
+    fits: str  # one of FITS
     samples: int  # in a step
     tokens: int | None
     ideal_s: float  # the step's FLOPs at the peak rate of all the GPUs
@@ -45,11 +45,16 @@ class Forecast:
 
     @property
     def step_range_s(self) -> tuple[float, float]:
-        return self.time_range[0] * self.step_s, self.time_range[1] * self.step_s
+        low, high = self.time_range
+        return low * self.step_s, high * self.step_s
 
     @property
     def tokens_per_s(self) -> float | None:
-        return self.tokens and self.tokens / self.step_s
+        return None if self.tokens is None else self.tokens / self.step_s
+
+    @property
+    def samples_per_s(self) -> float:
+        return self.samples / self.step_s
 
     @property
     def mfu(self) -> float:
@@ -57,8 +62,9 @@ class Forecast:
         return 100 * self.ideal_s / self.step_s
 
     def rate_range(self, rate: float) -> tuple[float, float]:
-        """Returns the range around `rate`, which is `tokens_per_s` or `mfu`."""
-        return rate / self.time_range[1], rate / self.time_range[0]
+        """Return the range around a `rate`, such as `tokens_per_s` or `mfu`."""
+        low, high = self.time_range
+        return rate / high, rate / low
 
     @property
     def peak_bytes(self) -> int:
@@ -72,16 +78,17 @@ class Forecast:
     def limit(self) -> str:
         """A sentence that names the step's largest overhead beside compute."""
         shares = {name: seconds / self.step_s for name, seconds in vars(self.time).items()}
-        worst = max(_LIMITS, key=shares.__getitem__)
+        worst = max(_OVERHEADS, key=lambda name: shares[name])
         text = f"compute takes {shares['compute']:.0%} of the step"
         if self.chosen.checkpointing != "none":
             text += " with its recomputation"
         if shares[worst] < 0.05:
             return f"It is bound by its arithmetic and memory traffic: {text}."
-        return f"It loses {shares[worst]:.0%} of the step to {_LIMITS[worst]}, and {text}."
+        return f"It loses {shares[worst]:.0%} of the step to {_OVERHEADS[worst]}, and {text}."
 
 
-def verdict(peak_bytes: float, memory_bytes: float) -> str:
+def memory_verdict(peak_bytes: float, memory_bytes: float) -> str:
+    """It is `tight` if the tensors fit, but perhaps not with the allocator's reserve."""
     if RESERVE * peak_bytes <= memory_bytes:
         return "yes"
     return "tight" if peak_bytes <= memory_bytes else "no"
@@ -94,25 +101,29 @@ class Forecasts(list[Forecast]):
     """
 
     def __init__(
-        self, found: Iterable[Forecast], title: str, advice: str, notes: list[str]
+        self, forecasts: Iterable[Forecast], title: str, advice: str, notes: list[str]
     ) -> None:
-        super().__init__(found)
-        self.title, self.advice, self.notes = title, advice, notes
+        super().__init__(forecasts)
+        self.title = title
+        self.advice = advice
+        self.notes = notes
 
     def __str__(self) -> str:
         lines = [f"A forecast, not a measurement: {self.title}."]
-        for each in self[:MOST_SHOWN]:
-            lines += ["", *_describe(each)]
+        for forecast in self[:MOST_SHOWN]:
+            lines += ["", *_describe(forecast)]
         if len(self) > MOST_SHOWN:
             lines += ["", f"... and {len(self) - MOST_SHOWN:,} more layouts."]
         return "\n".join([*lines, "", self.advice, *self.notes])
 
 
 def side_by_side(by_model: Mapping[str, Forecasts]) -> Iterator[str]:
-    """One table of each model's first layout."""
-    rows = [
-        [
-            name,
+    """Return the lines of one table, with each model's first layout."""
+    rows = []
+    for model, forecasts in by_model.items():
+        first = forecasts[0]
+        row = [
+            model,
             str(first.chosen),
             amount(first.step_s, "s", *first.step_range_s),
             amount(first.tokens_per_s, "tokens/s") if first.tokens_per_s else "",
@@ -120,27 +131,28 @@ def side_by_side(by_model: Mapping[str, Forecasts]) -> Iterator[str]:
             amount(first.peak_bytes, "B"),
             first.fits,
         ]
-        for name, (first, *_) in by_model.items()
-    ]
+        rows.append(row)
     return text_table(["Model", "Layout", "Step", "Tokens", "MFU", "Memory", "Fits"], rows, 2)
 
 
-def _describe(each: Forecast) -> list[str]:
-    speeds = [f"{amount(each.step_s, 's', *each.step_range_s)} per step"]
-    if rate := each.tokens_per_s:
-        speeds.append(amount(rate, "tokens/s", *each.rate_range(rate)))
-    speeds.append(
-        f"MFU {amount(each.mfu, '%', *each.rate_range(each.mfu))} of the {each.peak} peak"
-    )
-    low, high = (amount(size, "B") for size in each.peak_range_bytes)
-    times = (f"{name} {s / each.step_s:.0%}" for name, s in vars(each.time).items())
-    sizes = (f"{name} {amount(size, 'B')}" for name, size in vars(each.memory).items())
-    if each.offloaded_bytes:
-        fits = f"tight, with {amount(each.offloaded_bytes, 'B')} of activations offloaded"
-    else:
-        fits = each.fits
+def _describe(forecast: Forecast) -> list[str]:
+    """Return a forecast's lines: its layout, its speed, and the parts of its time and memory."""
+    step_s = forecast.step_s
+    speeds = [f"{amount(step_s, 's', *forecast.step_range_s)} per step"]
+    tokens_per_s = forecast.tokens_per_s
+    if tokens_per_s:
+        speeds.append(amount(tokens_per_s, "tokens/s", *forecast.rate_range(tokens_per_s)))
+    mfu = amount(forecast.mfu, "%", *forecast.rate_range(forecast.mfu))
+    speeds.append(f"MFU {mfu} of the {forecast.peak} peak")
+
+    times = [f"{name} {seconds / step_s:.0%}" for name, seconds in vars(forecast.time).items()]
+    sizes = [f"{name} {amount(size, 'B')}" for name, size in vars(forecast.memory).items()]
+    low, high = (amount(size, "B") for size in forecast.peak_range_bytes)
+    fits = forecast.fits
+    if forecast.offloaded_bytes:
+        fits = f"tight, with {amount(forecast.offloaded_bytes, 'B')} of activations offloaded"
     return [
-        f"{each.chosen}",
+        str(forecast.chosen),
         f"  {'; '.join(speeds)}",
         f"  time: {', '.join(times)}",
         f"  memory: {low} to {high}, fits: {fits} ({', '.join(sizes)})",

@@ -12,7 +12,6 @@ from torch import nn
 from torchrig.core.errors import RigError, nearest
 from torchrig.features.forecast import machines, measured_machine
 from torchrig.features.forecast.answers import Forecasts
-from torchrig.features.forecast.answers import side_by_side as side_by_side
 from torchrig.features.forecast.fitted import EAGER, FUSED, SOFTWARE
 from torchrig.features.forecast.forecaster import Assumptions, Forecaster
 from torchrig.features.forecast.layouts import whole_number
@@ -73,22 +72,38 @@ def forecast(
 
     Given `layouts` are forecast in order. Without them it searches, and returns the best first.
     """
-    gpus, batch = whole_number("gpus", gpus), whole_number("batch", batch)
+    gpus = whole_number("gpus", gpus)
+    batch = whole_number("batch", batch)
     machine = choose_machine(gpu, records, precision, gpus, gpus_per_node, node_gbps, nvlink_domain)
-    assumptions = assume(optimizer, float32_gradients, imbalance, anchor)
-    given: Any = layouts
-    if isinstance(given, Mapping) or not isinstance(given, Iterable | None):
-        given = [given]
-    given = None if given is None else list(given)
+    assumptions = parse_assumptions(optimizer, float32_gradients, imbalance, anchor)
+    user_layouts = _as_layout_list(layouts)
+
     progress("tracing")
-    work = load(model, model_args, inputs, input_shape, samples, tokens_per_sample)
-    options: dict[str, Any] = {"software": software, "layouts": given, "assumptions": assumptions}
-    return prepare(work, machine, precision, batch, plan, progress=progress, **options).answer(
-        gpus, given
+    work = load_model(model, model_args, inputs, input_shape, samples, tokens_per_sample)
+    forecaster = build_forecaster(
+        work,
+        machine,
+        precision,
+        batch,
+        plan,
+        software=software,
+        layouts=user_layouts,
+        assumptions=assumptions,
+        progress=progress,
     )
+    return forecaster.answer(gpus, user_layouts)
 
 
-def assume(
+def _as_layout_list(layouts: Any) -> list[Any] | None:
+    """Accept a single layout too. Anything that is no layout is refused when it is parsed."""
+    if layouts is None:
+        return None
+    if isinstance(layouts, Iterable) and not isinstance(layouts, Mapping):
+        return list(layouts)
+    return [layouts]
+
+
+def parse_assumptions(
     optimizer: Any, float32_gradients: bool, imbalance: float, anchor: RecordPath | None
 ) -> Assumptions:
     if not (isinstance(imbalance, Real) and 1 <= imbalance < math.inf):
@@ -96,11 +111,14 @@ def assume(
             f"imbalance is the fullest load over the mean, at least 1, not {imbalance!r}."
         )
     return Assumptions(
-        optimizer and OptimizerChoice.of(optimizer), float32_gradients, imbalance, anchor
+        optimizer=OptimizerChoice.of(optimizer) if optimizer else None,
+        float32_gradients=float32_gradients,
+        imbalance=imbalance,
+        anchor=anchor,
     )
 
 
-def prepare(
+def build_forecaster(
     work: Workload,
     machine: Machine,
     precision: str,
@@ -112,18 +130,28 @@ def prepare(
     assumptions: Assumptions | None = None,
     progress: Callable[[str], object] = lambda _: None,
 ) -> Forecaster:
-    """`layouts` are those that will be asked for, since the default `software` depends on them."""
+    """Trace `work`, and return its forecaster.
+
+    `layouts` are those that will be asked for, since the default `software` depends on them.
+    """
     if software is not None and software not in SOFTWARE:
         raise RigError(f"There is no software {software!r}. {nearest(str(software), SOFTWARE)}")
     traced = TracedModel(work, PRECISIONS[precision].dtype, on_gpu=machine.is_gpu, plan=plan)
+    if software is None:
+        # The published runs with any of these used fused software.
+        is_recent = precision == "float8" or machine.generation == "blackwell"
+        software = FUSED if is_recent or _splits_experts_or_tokens(traced, layouts) else EAGER
+    return Forecaster(traced, machine.running(software), precision, batch, assumptions, progress)
+
+
+def _splits_experts_or_tokens(traced: TracedModel, layouts: Sequence[Any] | None) -> bool:
+    """Whether any of the `layouts`, or else a search, has expert or context parallelism."""
     if layouts is None:
-        splits_anew = bool(traced.experts) or traced.sequence_length > _LONG_CONTEXT
-    else:
-        given = [each for each in layouts if isinstance(each, Mapping)]
-        splits_anew = any(each.get(axis, 1) != 1 for each in given for axis in ("ep", "cp"))
-    is_recent = splits_anew or precision == "float8" or machine.generation == "blackwell"
-    machine = machine.running(software or (FUSED if is_recent else EAGER))
-    return Forecaster(traced, machine, precision, batch, assumptions, progress)
+        return traced.experts > 0 or traced.sequence_length > _LONG_CONTEXT
+    for layout in layouts:
+        if isinstance(layout, Mapping) and (layout.get("ep", 1) != 1 or layout.get("cp", 1) != 1):
+            return True
+    return False
 
 
 def choose_machine(
@@ -135,12 +163,19 @@ def choose_machine(
     node_gbps: float | None,
     domain: int | None = None,
 ) -> Machine:
+    """Describe the machine from a built-in `gpu`, from the user's `records`, or from both.
+
+    With both, the records give only the network between nodes.
+    """
     if precision not in PRECISIONS:
         raise RigError(f"There is no precision {precision!r}. {nearest(precision, PRECISIONS)}")
-    per_node = None if per_node is None else whole_number("gpus_per_node", per_node)
-    domain = None if domain is None else whole_number("nvlink_domain", domain)
+    if per_node is not None:
+        per_node = whole_number("gpus_per_node", per_node)
+    if domain is not None:
+        domain = whole_number("nvlink_domain", domain)
     if node_gbps is not None and not (isinstance(node_gbps, Real) and 0 < node_gbps < math.inf):
         raise RigError(f"node_gbps must be a number above 0, not {node_gbps!r}.")
+
     paths = [records] if isinstance(records, str | os.PathLike) else records or []
     if paths and not gpu:
         dtype = dtype_name(PRECISIONS[precision].dtype)
@@ -151,8 +186,10 @@ def choose_machine(
         )
     else:
         machine = machines.built_in(str(gpu or "h100-80gb"), per_node, node_gbps, domain)
+
     if paths and gpu:
-        if not (measured := measured_machine.between_nodes(measured_machine.read_records(paths))):
+        measured = measured_machine.rates_between_nodes(measured_machine.read_records(paths))
+        if not measured:
             raise RigError(
                 "Give either `records` or a `gpu`, unless the records are of `collectives` on"
                 " several nodes."
@@ -163,7 +200,7 @@ def choose_machine(
     return machine
 
 
-def load(
+def load_model(
     model: Any,
     model_args: Mapping[str, Any] | None = None,
     inputs: Any = None,
@@ -171,12 +208,12 @@ def load(
     samples: int | None = None,
     tokens_per_sample: float | None = None,
 ) -> Workload:
+    """Build the workload of a name, a function or a module. The first two allocate no weights."""
     fake_device = FakeTensorRunner().as_probe_device()
 
-    def of_user(name: str, built: Any) -> Workload:
-        work = with_inferred_batch(
-            as_workload(name, built, None, SIZES.batch), samples, fake_device
-        )
+    def to_workload(name: str, built: Any) -> Workload:
+        work = as_workload(name, built, None, SIZES.batch)
+        work = with_inferred_batch(work, samples, fake_device)
         return with_stated_tokens(work, tokens_per_sample)
 
     if isinstance(model, nn.Module):
@@ -184,7 +221,8 @@ def load(
             raise RigError("A module is built already, and takes no `model_args`.")
         if inputs is None:
             raise RigError("A module needs `inputs`: a tensor, a tuple or a dict, of any batch.")
-        return of_user(type(model).__name__, (model, inputs))
+        return to_workload(type(model).__name__, (model, inputs))
+
     if not (isinstance(model, str) or callable(model)):
         raise RigError(f"A model is a name, a function or a module, not {model!r}.")
     if inputs is not None:
@@ -192,7 +230,7 @@ def load(
     with without_weights():
         if not isinstance(model, str):
             name = getattr(model, "__name__", "the model")
-            return of_user(name, model(**model_args or {}))
+            return to_workload(name, model(**(model_args or {})))
         args = dict(model_args or {}) | catalog.without_download(model)
         work = catalog.load(
             model,

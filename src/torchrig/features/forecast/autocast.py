@@ -26,6 +26,7 @@ _CAST_DOWN = {
 
 @contextmanager
 def in_forward(dtype: torch.dtype) -> Iterator[None]:
+    """A context for the forward pass, in which matmuls run in `dtype`."""
     if dtype == torch.float32:
         yield
         return
@@ -34,13 +35,18 @@ def in_forward(dtype: torch.dtype) -> Iterator[None]:
 
 
 def in_backward(dtype: torch.dtype) -> AbstractContextManager[None]:
-    """Activation checkpointing turns autocast on again, and must recompute in the same dtypes."""
+    """Return a context for the backward pass.
+
+    Activation checkpointing turns autocast on again there, and must recompute in the same dtypes.
+    """
     if dtype == torch.float32:
         return nullcontext()
     return autograd.around_each_backward(lambda *_: _OnlyCastingDown())
 
 
 class _OnlyCastingDown(TorchFunctionMode):
+    """Turns autocast off around every function that is not in `_CAST_DOWN`."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = getattr(func, "__name__", "").partition(".")[0].strip("_")
         if name in _CAST_DOWN or not torch.is_autocast_enabled("cpu"):

@@ -70,12 +70,15 @@ def forecast(
     """
     from torchrig.study.config.model_arguments import assignments
 
-    given = [assignments("--layout", text.split(",")) for text in layout or []]
-    defined, shape = [resolve_model(each, model_arg) for each in models], parse_shape(input_shape)
+    layouts = [assignments("--layout", text.split(",")) for text in layout or []]
+    names = [resolve_model(model, model_arg) for model in models]
+    shape = parse_shape(input_shape)
+
     require_torch("forecast")
     from torchrig.features.forecast import api
+    from torchrig.features.forecast.answers import side_by_side
 
-    found = {
+    by_model = {
         model: api.forecast(
             model,
             gpus=gpus,
@@ -91,17 +94,19 @@ def forecast(
             float32_gradients=float32_gradients,
             imbalance=imbalance,
             anchor=anchor,
-            layouts=given or None,
+            layouts=layouts or None,
             input_shape=shape,
             progress=partial(_show_progress, model),
         )
-        for model in defined
+        for model in names
     }
-    print_lines(["\n\n".join(map(str, found.values()))])
-    if len(found) > 1:
-        print_lines(["", "The first layout of each model, by forecast:", *api.side_by_side(found)])
-    all_fit = all(any(each.fits == "yes" for each in own) for own in found.values())
-    raise typer.Exit(0 if all_fit else 1)
+
+    print_lines(["\n\n".join(map(str, by_model.values()))])
+    if len(by_model) > 1:
+        print_lines(["", "The first layout of each model, by forecast:", *side_by_side(by_model)])
+    for forecasts in by_model.values():
+        if not any(result.fits == "yes" for result in forecasts):
+            raise typer.Exit(1)
 
 
 def _show_progress(model: str, text: str) -> None:

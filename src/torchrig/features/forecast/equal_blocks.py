@@ -1,9 +1,13 @@
-"""Traces a run of equal blocks once. The first two and the last run, and the others are skipped."""
+"""Traces a run of equal blocks once, so that a deep model takes no longer than a shallow one.
+
+The first two blocks and the last one run, and the others are skipped. The second stands for those
+that are skipped, since the first and the last have other neighbours.
+"""
 
 import itertools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -11,62 +15,87 @@ from torchrig.models.blocks import repeated_blocks
 from torchrig.models.functional_module import FunctionalModule
 from torchrig.models.pytree import named_tensors
 
-_TRACED = 3
+_TRACED_BLOCKS = 3
 
 
 class UnequalBlocks(Exception):
     """The blocks turned out to differ, or there is work between them, so all must be traced."""
 
 
+class _RepresentativeCall(NamedTuple):
+    input_shapes: dict[str, Any]
+    output: Any
+    operator_count: int  # in the trace, when it returned
+
+
 class EqualBlocks:
-    """The second block of the longest run stands for those that are skipped."""
+    """Skips most of the longest run of equal blocks. `representative` stands for the `skipped`."""
 
     def __init__(self, model: FunctionalModule, count_operators: Callable[[], int]) -> None:
-        root, names = model.modules[""], {module: name for name, module in model.modules.items()}
-        blocks = repeated_blocks(root, Counter(root.modules()), frozen_too=True)
-        runs = itertools.groupby((names[b] for b in blocks), lambda n: _form(n, model.modules[n]))
-        run = max((list(members) for _, members in runs), key=len, default=[])
-        self.skipped = run[_TRACED - 1 : -1]
-        self.repeated = run[1] if self.skipped else None
-        self._last = run[-1] if self.skipped else None
+        run = _longest_equal_run(model)
+        self.skipped = run[_TRACED_BLOCKS - 1 : -1]
+        self.representative = run[1] if self.skipped else None
+        self._last_block = run[-1] if self.skipped else None
         self._count_operators = count_operators
-        self._seen: tuple[Any, Any, int] | None = None  # its inputs' shapes, its output, its end
-        self._calls = 0
+        self._representative_call: _RepresentativeCall | None = None
+        self._skipped_calls = 0
 
     def call(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if name == self.repeated:
+        """Run module `name`. A skipped block returns the representative's output instead."""
+        if name == self.representative:
             output = forward(*args, **kwargs)
-            if not self._calls:  # or else this is a recomputation
-                self._seen = _shapes(args, kwargs), output, self._count_operators()
+            if not self._skipped_calls:  # or else this is a recomputation
+                self._representative_call = _RepresentativeCall(
+                    _input_shapes(args, kwargs), output, self._count_operators()
+                )
             return output
+
         if name in self.skipped:
-            if self._seen is None or self._seen[::2] != (
-                _shapes(args, kwargs),
-                self._count_operators(),
-            ):
+            earlier = self._representative_call
+            if earlier is None or earlier.input_shapes != _input_shapes(args, kwargs):
                 raise UnequalBlocks
-            self._calls += 1
-            return self._seen[1]
-        if name == self._last:
-            if self._calls != len(self.skipped):
+            if earlier.operator_count != self._count_operators():  # there is work between blocks
                 raise UnequalBlocks
-            self._seen = None  # which would keep that output alive
+            self._skipped_calls += 1
+            return earlier.output
+
+        if name == self._last_block:
+            if self._skipped_calls != len(self.skipped):
+                raise UnequalBlocks
+            self._representative_call = None  # which would keep that output alive
         return forward(*args, **kwargs)
 
 
-def _form(name: str, block: nn.Module) -> Any:
-    """All that may decide a block's work. An attribute that holds its own index does not."""
+def _longest_equal_run(model: FunctionalModule) -> list[str]:
+    root = model.modules[""]
+    names = {module: name for name, module in model.modules.items()}
+    blocks = repeated_blocks(root, Counter(root.modules()), frozen_too=True)
+
+    runs = []
+    for _, members in itertools.groupby(blocks, lambda block: _structure(names[block], block)):
+        runs.append([names[block] for block in members])
+    return max(runs, key=len, default=[])
+
+
+def _structure(name: str, block: nn.Module) -> Any:
+    """Return all that may decide a block's work. An attribute with its own index does not."""
     parent, _, index = name.rpartition(".")
-    settings = [
-        (key, value)
-        for part in block.modules()
-        for key, value in vars(part).items()
-        if isinstance(value, bool | int | str | None)
-        if not (str(value) == index and any(word in key for word in ("layer", "idx", "index")))
+    settings = []
+    for module in block.modules():
+        for key, value in vars(module).items():
+            if not isinstance(value, bool | int | str | None):
+                continue
+            is_named_as_index = any(word in key for word in ("layer", "idx", "index"))
+            if not (is_named_as_index and str(value) == index):
+                settings.append((key, value))
+
+    classes = [type(module) for module in block.modules()]
+    weights = [
+        (key, weight.shape, weight.requires_grad) for key, weight in block.named_parameters()
     ]
-    weights = [(key, w.shape, w.requires_grad) for key, w in block.named_parameters()]
-    return parent, [type(part) for part in block.modules()], weights, settings
+    return parent, classes, weights, settings
 
 
-def _shapes(args: Any, kwargs: Any) -> dict[str, Any]:
-    return {path: (t.shape, t.dtype) for path, t in named_tensors((args, kwargs)).items()}
+def _input_shapes(args: Any, kwargs: Any) -> dict[str, Any]:
+    tensors = named_tensors((args, kwargs))
+    return {path: (tensor.shape, tensor.dtype) for path, tensor in tensors.items()}

@@ -17,13 +17,17 @@ ALL_TO_ALL = "alias_copy"  # the operator that stands for one in a trace
 
 
 def stacked_experts(work: Workload) -> dict[str, int]:
-    """The number of experts in each stack that is called with a router's choices."""
+    """Return the number of experts in each stack, by its name. Lists of experts are left out."""
     try:
-        found = layers.find_experts(work, None, 1)
+        names = layers.find_experts(work, pattern=None, ranks=1)
     except CannotSplit:
         return {}
-    modules = {name: work.module.get_submodule(name) for name in found}
-    return {n: layers.count_of(m) for n, m in modules.items() if not isinstance(m, nn.ModuleList)}
+    counts = {}
+    for name in names:
+        experts = work.module.get_submodule(name)
+        if not isinstance(experts, nn.ModuleList):
+            counts[name] = layers.count_of(experts)
+    return counts
 
 
 def keep_one_expert(root: nn.Module, counts: dict[str, int]) -> None:
@@ -32,17 +36,29 @@ def keep_one_expert(root: nn.Module, counts: dict[str, int]) -> None:
 
 
 class _ToOneExpert:
-    """Allocates what a real dispatch does: a sorted copy, and what arrives."""
+    """A dispatch for the first of as many ranks as there are experts, which keeps every row.
+
+    It allocates what a real dispatch does: a sorted copy, and what arrives.
+    """
 
     def __init__(self, experts: int) -> None:
-        self.rank, self.ranks = 0, experts
+        self.rank = 0
+        self.ranks = experts
 
-    def __call__(self, _: str, rows: Tensor, __: Tensor, ___: Tensor, run: RunExperts) -> Tensor:
-        choices = torch.zeros(1, dtype=torch.int64).expand(len(rows))
-        return _AllToAll.apply(run(_AllToAll.apply(rows.clone()), choices, [0])).clone()
+    def __call__(
+        self, layer: str, rows: Tensor, choices: Tensor, called: Tensor, run: RunExperts
+    ) -> Tensor:
+        to_first_expert = torch.zeros(1, dtype=torch.int64).expand(len(rows))
+        # One name serves for every step, so that each tensor is freed as soon as it has been used.
+        rows = _AllToAll.apply(rows.clone())
+        rows = run(rows, to_first_expert, [0])
+        rows = _AllToAll.apply(rows)
+        return rows.clone()
 
 
 class _AllToAll(torch.autograd.Function):
+    """Leaves the operator ALL_TO_ALL in the trace, in forward and in backward."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor) -> Tensor:
         return torch.alias_copy(rows)

@@ -11,6 +11,8 @@ import numpy as np
 
 
 class MatmulRate(NamedTuple):
+    """A chip's matmul speed. A small matmul is slower, as if its result and its k were larger."""
+
     flops: float  # per second, for a very large matmul
     idle_area: float  # elements of the result that it takes to fill the chip
     idle_depth: float  # a tile's prologue and epilogue, as extra steps along k
@@ -32,7 +34,7 @@ class Link(NamedTuple):
 
 
 class Constants(NamedTuple):
-    """Of one kind of software."""
+    """How well one kind of software, eager or fused, uses a GPU."""
 
     sustained_share_a100: float  # of the burst matmul rate, under the power limit
     sustained_share_h100: float
@@ -50,19 +52,21 @@ class Constants(NamedTuple):
     exposed_share: float  # of the time of tensor, expert and pipeline parallelism's messages
 
 
-EAGER, FUSED = "eager", "fused"
+EAGER = "eager"
+FUSED = "fused"
 EXPERTS = "experts"  # a kind of model with a range of its own, in either software
 MATMUL_RATES = {
-    "a100": MatmulRate(249e12, 31_600, 88.7, 5.82e-6),
-    "h100": MatmulRate(794e12, 103_000, 0, 3e-6),
-    "b200": MatmulRate(1560e12, 216_000, 0, 2.65e-6),
-    "gb200": MatmulRate(1690e12, 238_000, 0, 2.52e-6),
+    "a100": MatmulRate(flops=249e12, idle_area=31_600, idle_depth=88.7, launch_s=5.82e-6),
+    "h100": MatmulRate(flops=794e12, idle_area=103_000, idle_depth=0, launch_s=3e-6),
+    "b200": MatmulRate(flops=1560e12, idle_area=216_000, idle_depth=0, launch_s=2.65e-6),
+    "gb200": MatmulRate(flops=1690e12, idle_area=238_000, idle_depth=0, launch_s=2.52e-6),
 }
 FLOAT8_RATES = {
-    "h100": MatmulRate(1340e12, 485_000, 0, 5.65e-6),
-    "b200": MatmulRate(2630e12, 844_000, 447, 5.41e-6),
-    "gb200": MatmulRate(2870e12, 933_000, 379, 5.45e-6),
+    "h100": MatmulRate(flops=1340e12, idle_area=485_000, idle_depth=0, launch_s=5.65e-6),
+    "b200": MatmulRate(flops=2630e12, idle_area=844_000, idle_depth=447, launch_s=5.41e-6),
+    "gb200": MatmulRate(flops=2870e12, idle_area=933_000, idle_depth=379, launch_s=5.45e-6),
 }
+# Within an NVLink domain: by chip, collective and number of ranks.
 LINKS = {
     "a100": {
         "all_reduce": {2: Link(36.1e-6, 188e9), 4: Link(27e-6, 196e9), 8: Link(34.7e-6, 201e9)},
@@ -88,8 +92,34 @@ LINKS = {
 # No published run has eager software on Blackwell or with experts, or fused software on an A100.
 # Those constants are the H100's, the fused ones, and prior guesses.
 SOFTWARE = {
-    EAGER: Constants(0.998, 0.764, 0.764, 0.465, 0.306, 0.179, 0.179, 42.6, 31.6, 1870, 0.499, 1),
-    FUSED: Constants(0.95, 0.899, 0.87, 0.8, 0.55, 0.635, 0.615, 20, 100, 1870, 0.05, 0.253),
+    EAGER: Constants(
+        sustained_share_a100=0.998,
+        sustained_share_h100=0.764,
+        sustained_share_blackwell=0.764,
+        elementwise_share=0.465,
+        attention_share_a100=0.306,
+        attention_share_h100=0.179,
+        attention_share_blackwell=0.179,
+        host_operator_us=42.6,
+        host_collective_us=31.6,
+        host_routing_us=1870,
+        overlap_cost=0.499,
+        exposed_share=1,
+    ),
+    FUSED: Constants(
+        sustained_share_a100=0.95,
+        sustained_share_h100=0.899,
+        sustained_share_blackwell=0.87,
+        elementwise_share=0.8,
+        attention_share_a100=0.55,
+        attention_share_h100=0.635,
+        attention_share_blackwell=0.615,
+        host_operator_us=20,
+        host_collective_us=100,
+        host_routing_us=1870,
+        overlap_cost=0.05,
+        exposed_share=0.253,
+    ),
 }
 # Measured over forecast step time: about 90% of the published runs lie within, when left out of the
 # fit. The fused runs have only two dense models, so that range is wider than their errors.

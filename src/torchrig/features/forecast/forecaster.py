@@ -2,31 +2,31 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 from torchrig.core.errors import RigError, counted
 from torchrig.core.formatting import amount
 from torchrig.features.forecast import layouts
 from torchrig.features.forecast.anchor import find_anchor
-from torchrig.features.forecast.answers import FITS, Forecast, Forecasts, verdict
-from torchrig.features.forecast.caveats import caveats
+from torchrig.features.forecast.answers import FITS, Forecast, Forecasts, memory_verdict
+from torchrig.features.forecast.caveats import list_caveats
 from torchrig.features.forecast.fitted import EXPERTS, FUSED, TIME_RANGES
-from torchrig.features.forecast.layouts import Choices, LayoutConstraints, ParallelLayout
+from torchrig.features.forecast.layouts import LayoutConstraints, ParallelLayout, SearchSpace
 from torchrig.features.forecast.machines import Machine
 from torchrig.features.forecast.measured_machine import RecordPath
-from torchrig.features.forecast.memory import MemoryModel
+from torchrig.features.forecast.memory import Memory, MemoryModel
 from torchrig.features.forecast.network import NETWORK_SHARE
-from torchrig.features.forecast.precisions import PRECISIONS, with_optimizer
-from torchrig.features.forecast.step import Execution, TensorSizing, TracedStep
+from torchrig.features.forecast.precisions import PRECISIONS, add_optimizer_costs
+from torchrig.features.forecast.sizing import Execution, StepSizer, TensorSizing
+from torchrig.features.forecast.step import TracedStep
 from torchrig.features.forecast.step_time import StepTimeModel, Time
 from torchrig.features.forecast.traced_model import TracedModel
 from torchrig.models.optimizers import OptimizerChoice
 
 _MOST_DOUBLINGS = 6  # of the GPUs, in looking for enough of them
-_MOST_TP = 8
+_MOST_TP = 8  # that a search tries, unless a node has more GPUs
 _FEWEST_TOKENS = 4096  # that a search leaves a context-parallel rank
-_SLOWER_NETWORK = 10
 _MOST_OFFLOADED = 0.6  # of the activations. NVIDIA's recipes offload up to half the layers
 _PROGRESS_EVERY = 2000  # layouts
 
@@ -41,7 +41,14 @@ class Assumptions:
     anchor: RecordPath | None = None
 
 
+class _CostModels(NamedTuple):
+    time: StepTimeModel
+    memory: MemoryModel
+
+
 class Forecaster:
+    """Forecasts one model on one kind of machine, at one precision and global batch."""
+
     def __init__(
         self,
         traced: TracedModel,
@@ -51,134 +58,178 @@ class Forecaster:
         assumptions: Assumptions | None = None,
         progress: Callable[[str], object] = lambda _: None,
     ) -> None:
-        self.traced, self.machine, self.precision, self.batch = traced, machine, precision, batch
-        self.assumptions = own = assumptions or Assumptions()
-        self.progress, self._is_fused = progress, machine.software == FUSED
-        self._costs = PRECISIONS[precision]._replace(float32_gradients=own.float32_gradients)
-        if own.optimizer:
-            self._costs = with_optimizer(self._costs, own.optimizer, traced.work.module)
-        self._cost_models, self.search = cache(self._cost_models_for), cache(self._search)
-        self._flops = cache(lambda batch: traced.step(batch).flops(batch))
-        self._anchor_factor, self._anchor_notes = 1.0, list[str]()
-        if own.anchor:
-            self._set_anchor(own.anchor)
+        assumptions = assumptions or Assumptions()
+        self.traced = traced
+        self.machine = machine
+        self.precision_name = precision
+        self.batch = batch
+        self.assumptions = assumptions
+        self.progress = progress
+        self._is_fused = machine.software == FUSED
 
-    def answer(self, gpus: int, given: Sequence[Any] | None) -> Forecasts:
-        """Forecast the given layouts in their order, or else all valid ones, the best first."""
-        if given is None:
-            found = self.search(gpus)
-        else:
-            parse = partial(
-                layouts.parse, constraints=self._constraints(gpus), is_fused=self._is_fused
-            )
-            found = [self.one(parse(each)) for each in given]
-        if not found:
-            raise RigError(self._why_none(gpus, searched=given is None))
-        best = min(found, key=_sort_key)
-        title = (
-            f"{self.traced.summary} on {gpus} x {self.machine.name}, with a batch of"
-            f" {self.batch:,} in {self.precision} precision"
+        self._precision = PRECISIONS[precision]._replace(
+            float32_gradients=assumptions.float32_gradients
         )
-        if self.assumptions.optimizer not in (None, OptimizerChoice()):
-            title += f" with {self.assumptions.optimizer}"
-        if self.machine.is_gpu:
-            title += f", on {self.machine.software} software"
-        if self._anchor_notes:
-            title += ", anchored on a measured run"
-        time_model, _ = self._cost_models(self.traced.step(best.chosen.micro_batch))
-        step = time_model.step
-        seconds = time_model.operator_s(TensorSizing.of(best.chosen)) * step.repeats[step.block]
-        notes = [*self._anchor_notes, *self._network_notes(best)]
-        notes += caveats(self.traced, step, seconds / seconds.sum(), self.machine)
-        advice = self._advice(best, gpus, searched=given is None)
-        return Forecasts(found, title, advice, notes)
+        if assumptions.optimizer:
+            self._precision = add_optimizer_costs(
+                self._precision, assumptions.optimizer, traced.work.module
+            )
 
-    def one(self, layout: ParallelLayout) -> Forecast:
-        traced, machine, work = self.traced, self.machine, self.traced.work
-        reasons = traced.cannot_split(layout.tp), traced.cannot_route(layout.ep)
-        if reason := next(filter(None, reasons), traced.cannot_split_tokens(layout.cp)):
+        self.search = cache(self._search)
+        self._cost_models_by_step = cache(self._build_cost_models)
+        self._flops = cache(lambda micro_batch: traced.step(micro_batch).flops(micro_batch))
+
+        self._anchor_factor = 1.0
+        self._anchor_notes: list[str] = []
+        if assumptions.anchor:
+            self._set_anchor(assumptions.anchor)
+
+    def answer(self, gpus: int, user_layouts: Sequence[Any] | None) -> Forecasts:
+        """Forecast the user's layouts in their order, or else all valid ones, the best first."""
+        searched = user_layouts is None
+        if user_layouts is None:
+            forecasts = self.search(gpus)
+        else:
+            forecasts = []
+            constraints = self._constraints(gpus)
+            for settings in user_layouts:
+                layout = layouts.parse_layout(settings, constraints, is_fused=self._is_fused)
+                forecasts.append(self.forecast_layout(layout))
+        if not forecasts:
+            raise RigError(self._why_no_layout(gpus, searched=searched))
+
+        best = min(forecasts, key=_sort_key)
+        notes = [*self._anchor_notes, *self._network_notes(best), *self._caveats(best.chosen)]
+        advice = self._advice(best, gpus, searched=searched)
+        return Forecasts(forecasts, self._title(gpus), advice, notes)
+
+    def forecast_layout(self, layout: ParallelLayout) -> Forecast:
+        traced = self.traced
+        machine = self.machine
+        reason = (
+            traced.why_no_tp(layout.tp)
+            or traced.why_no_ep(layout.ep)
+            or traced.why_no_cp(layout.cp)
+        )
+        if reason:
             raise RigError(f"The layout ({layout}) is impossible: {reason}.")
-        step = traced.step(layout.micro_batch)
+
         micro_batches = self._constraints(layout.gpus).micro_batches(layout)
-        time_model, memory_model = self._cost_models(step)
-        memory = memory_model.peak(layout, micro_batches)
-        offloaded = max(0.0, memory.total - machine.memory_bytes)
-        if not self._is_fused or offloaded > min(
-            machine.offload_bytes, _MOST_OFFLOADED * memory.activations
-        ):
-            offloaded = 0
+        models = self._cost_models(layout)
+        memory = models.memory.peak(layout, micro_batches)
+        offloaded_bytes = self._offloaded_bytes(memory)
+        fits = "tight" if offloaded_bytes else memory_verdict(memory.total, machine.memory_bytes)
+
+        work = traced.work
+        tokens = None if work.tokens is None else round(self.batch * work.tokens / work.batch)
         flops = self._flops(layout.micro_batch) * micro_batches * layout.dp
         return Forecast(
-            layout,
-            self._anchored(time_model.time(layout, micro_batches)),
-            replace(memory, activations=memory.activations - offloaded),
-            "tight" if offloaded else verdict(memory.total, machine.memory_bytes),
-            self.batch,
-            work.tokens and round(self.batch * work.tokens / work.batch),
-            flops / layout.gpus / machine.peak_flops,
-            machine.peak,
-            TIME_RANGES[EXPERTS if traced.experts else machine.software],
-            offloaded,
+            chosen=layout,
+            time=self._scale_by_anchor(models.time.time(layout, micro_batches)),
+            memory=replace(memory, activations=memory.activations - offloaded_bytes),
+            fits=fits,
+            samples=self.batch,
+            tokens=tokens,
+            ideal_s=flops / layout.gpus / machine.peak_flops,
+            peak=machine.peak,
+            time_range=TIME_RANGES[EXPERTS if traced.experts else machine.software],
+            offloaded_bytes=offloaded_bytes,
         )
 
     def scaling(self, most_gpus: int) -> dict[int, Forecast]:
-        """Find the best layout that fits on all the GPUs, half of them, and so on to one node."""
+        """Find the best layout that fits on all the GPUs, half of them, and so on to one node.
+
+        The halving goes on within a node if that is needed to get four sizes.
+        """
         counts = [most_gpus]
-        while counts[0] % 2 == 0 and (counts[0] > self.machine.network.per_node or len(counts) < 4):
-            counts.insert(0, counts[0] // 2)
-        best = {gpus: found[0] for gpus in counts if (found := self.search(gpus))}
-        return {gpus: found for gpus, found in best.items() if found.fits == "yes"}
+        while counts[-1] % 2 == 0:
+            if counts[-1] <= self.machine.network.per_node and len(counts) >= 4:
+                break
+            counts.append(counts[-1] // 2)
+
+        best_by_gpus = {}
+        for gpus in reversed(counts):
+            best = self._best_that_fits(gpus)
+            if best:
+                best_by_gpus[gpus] = best
+        return best_by_gpus
 
     def _search(self, gpus: int) -> list[Forecast]:
         """Forecast every candidate layout, the best first.
 
         Micro-batches stop growing once one runs out of memory.
         """
-        found, too_large = [], set()
-        for layout in layouts.candidates(self._constraints(gpus), self._choices()):
-            if (kind := replace(layout, micro_batch=1)) not in too_large:
-                found.append(self.one(layout))
-                if found[-1].fits == "no":
-                    too_large.add(kind)
-                if len(found) % _PROGRESS_EVERY == 0:
-                    self.progress(f"{len(found):,} layouts on {gpus:,} GPUs")
-        return sorted(found, key=_sort_key)
+        forecasts = []
+        out_of_memory = set()
+        for layout in layouts.candidates(self._constraints(gpus), self._search_space()):
+            at_any_micro_batch = replace(layout, micro_batch=1)
+            if at_any_micro_batch in out_of_memory:
+                continue
+            forecast = self.forecast_layout(layout)
+            forecasts.append(forecast)
+            if forecast.fits == "no":
+                out_of_memory.add(at_any_micro_batch)
+            if len(forecasts) % _PROGRESS_EVERY == 0:
+                self.progress(f"{len(forecasts):,} layouts on {gpus:,} GPUs")
+        return sorted(forecasts, key=_sort_key)
 
-    def _choices(self) -> Choices:
-        """Tensor parallelism stays within an NVLink domain."""
-        traced, network = self.traced, self.machine.network
-        tp = range(1, min(network.domain, max(network.per_node, _MOST_TP)) + 1)
-        most_cp = traced.sequence_length // _FEWEST_TOKENS if self._is_fused else 1
-        cp = [2**power for power in range(max(1, most_cp).bit_length())]
-        return Choices(
-            [size for size in tp if network.domain % size == 0 and not traced.cannot_split(size)],
-            [
-                size
-                for size in range(1, max(1, traced.experts) + 1)
-                if not traced.cannot_route(size)
-            ],
-            [size for size in cp if not traced.cannot_split_tokens(size)],
-            traced.checkpointings,
-            self._is_fused,
+    def _best_that_fits(self, gpus: int) -> Forecast | None:
+        forecasts = self.search(gpus)
+        return forecasts[0] if forecasts and forecasts[0].fits == "yes" else None
+
+    def _search_space(self) -> SearchSpace:
+        """Tensor parallelism stays within an NVLink domain, and only fused software tries cp."""
+        traced = self.traced
+        network = self.machine.network
+        most_tp = max(network.per_node, _MOST_TP)
+        tp_sizes = [size for size in range(1, most_tp + 1) if network.domain % size == 0]
+        ep_sizes = range(1, max(1, traced.experts) + 1)
+        cp_sizes = [1]
+        while self._is_fused and traced.sequence_length >= 2 * cp_sizes[-1] * _FEWEST_TOKENS:
+            cp_sizes.append(2 * cp_sizes[-1])
+
+        return SearchSpace(
+            tp=[size for size in tp_sizes if not traced.why_no_tp(size)],
+            ep=[size for size in ep_sizes if not traced.why_no_ep(size)],
+            cp=[size for size in cp_sizes if not traced.why_no_cp(size)],
+            checkpointings=traced.checkpointings,
+            is_fused=self._is_fused,
         )
 
     def _constraints(self, gpus: int) -> LayoutConstraints:
         return LayoutConstraints(gpus, self.batch, self.traced.blocks)
 
-    def _cost_models_for(self, traced: TracedStep) -> tuple[StepTimeModel, MemoryModel]:
-        costs, machine = self._costs, self.machine
-        step = traced.executed(Execution(self._is_fused, costs.float8, self.assumptions.imbalance))
-        memory_model = MemoryModel(step, costs, fused_optimizer=machine.is_gpu)
-        return StepTimeModel(step, machine, costs), memory_model
+    def _cost_models(self, layout: ParallelLayout) -> _CostModels:
+        return self._cost_models_by_step(self.traced.step(layout.micro_batch))
+
+    def _build_cost_models(self, step: TracedStep) -> _CostModels:
+        execution = Execution(
+            is_fused=self._is_fused,
+            float8=self._precision.float8,
+            imbalance=self.assumptions.imbalance,
+        )
+        sizer = StepSizer(step, execution)
+        return _CostModels(
+            time=StepTimeModel(sizer, self.machine, self._precision),
+            memory=MemoryModel(sizer, self._precision, fused_optimizer=self.machine.is_gpu),
+        )
+
+    def _offloaded_bytes(self, memory: Memory) -> float:
+        """Return the activations that must go to the host, if that would make the step fit."""
+        excess_bytes = memory.total - self.machine.memory_bytes
+        most_bytes = min(self.machine.offload_bytes, _MOST_OFFLOADED * memory.activations)
+        return excess_bytes if self._is_fused and 0 < excess_bytes <= most_bytes else 0
 
     def _set_anchor(self, path: RecordPath) -> None:
         """Forecast the measured run, as plain data parallelism, and keep the ratio of the two."""
-        is_half = self._costs.dtype.itemsize == 2
-        run = find_anchor(path, self.machine.name, self._flops(1), is_half)
-        layout = ParallelLayout(run.ranks, micro_batch=max(1, run.samples // run.ranks))
-        time = self._cost_models(self.traced.step(layout.micro_batch))[0].time(layout, 1)
-        own_s = max(run.seconds - time.communication, run.seconds / 2)
-        self._anchor_factor = own_s / (time.compute + time.host)
+        is_half = self._precision.dtype.itemsize == 2
+        run = find_anchor(path, self.machine.name, self._flops(1), is_half=is_half)
+        layout = ParallelLayout(dp=run.ranks, micro_batch=max(1, run.samples // run.ranks))
+        time = self._cost_models(layout).time.time(layout, micro_batches=1)
+
+        # The run's communication is known only by forecast, so at most half is put down to it.
+        measured_compute_s = max(run.seconds - time.communication, run.seconds / 2)
+        self._anchor_factor = measured_compute_s / (time.compute + time.host)
         self._anchor_notes = [
             f"It is anchored on {run.name}, whose step took {amount(run.seconds, 's')}, where the"
             f" forecast was {amount(time.total, 's')}. So all but communication is scaled by"
@@ -187,36 +238,70 @@ class Forecaster:
         if run.warning:
             self._anchor_notes.append(f"That run is marked: {run.warning}.")
 
-    def _anchored(self, time: Time) -> Time:
-        scaled = Time(*(self._anchor_factor * seconds for seconds in vars(time).values()))
-        return replace(scaled, communication=time.communication)
+    def _scale_by_anchor(self, time: Time) -> Time:
+        return Time(
+            compute=self._anchor_factor * time.compute,
+            communication=time.communication,
+            bubble=self._anchor_factor * time.bubble,
+            host=self._anchor_factor * time.host,
+        )
+
+    def _title(self, gpus: int) -> str:
+        title = (
+            f"{self.traced.summary} on {gpus} x {self.machine.name}, with a batch of"
+            f" {self.batch:,} in {self.precision_name} precision"
+        )
+        if self.assumptions.optimizer not in (None, OptimizerChoice()):
+            title += f" with {self.assumptions.optimizer}"
+        if self.machine.is_gpu:
+            title += f", on {self.machine.software} software"
+        if self._anchor_notes:
+            title += ", anchored on a measured run"
+        return title
+
+    def _caveats(self, layout: ParallelLayout) -> Iterator[str]:
+        time_model = self._cost_models(layout).time
+        step = time_model.step
+        seconds = time_model.operator_s(TensorSizing.from_layout(layout))
+        seconds = seconds * step.repeats[step.operator_block]
+        shares = seconds / seconds.sum()
+        return list_caveats(self.traced, step, shares, self.machine, self.assumptions.imbalance)
 
     def _network_notes(self, best: Forecast) -> Iterator[str]:
         """Say how much of the best layout's step rests on the network between nodes."""
-        network, layout = self.machine.network, best.chosen
+        network = self.machine.network
+        layout = best.chosen
         if layout.gpus <= network.domain:
             return
-        model, _ = self._cost_models(self.traced.step(layout.micro_batch))
-
-        def step_s(factor: float) -> float:
-            measured = {nodes: factor * rate for nodes, rate in network.measured.items()}
-            other = replace(network, node_gbps=factor * network.node_gbps, measured=measured)
-            timer = StepTimeModel(model.step, replace(self.machine, network=other), self._costs)
-            micro_batches = self._constraints(layout.gpus).micro_batches(layout)
-            return self._anchored(timer.time(layout, micro_batches)).total
 
         source = f"is assumed to give {NETWORK_SHARE:.0%} of {network.node_gbps:,g} Gbit/s a node"
         if network.measured:
-            source = f"was measured on up to {max(network.measured)} nodes"
-            if layout.gpus > max(network.measured) * network.per_node:
+            most_nodes = max(network.measured)
+            source = f"was measured on up to {most_nodes} nodes"
+            if layout.gpus > most_nodes * network.per_node:
                 source += ", and is assumed to be as fast on more"
+
+        with_free_network_s = self._step_s_at_network_speed(layout, factor=1e9)
+        with_slow_network_s = self._step_s_at_network_speed(layout, factor=0.1)
         yield (
-            f"The network between nodes {source}. It takes {1 - step_s(1e9) / best.step_s:.0%} of"
-            f" the best layout's step, and at a tenth of that rate the step would take"
-            f" {step_s(1 / _SLOWER_NETWORK) / best.step_s:.2f} times as long."
+            f"The network between nodes {source}. It takes"
+            f" {1 - with_free_network_s / best.step_s:.0%} of the best layout's step, and at a"
+            f" tenth of that rate the step would take {with_slow_network_s / best.step_s:.2f} times"
+            " as long."
         )
 
-    def _why_none(self, gpus: int, *, searched: bool) -> str:
+    def _step_s_at_network_speed(self, layout: ParallelLayout, factor: float) -> float:
+        """Forecast the step with the network between nodes `factor` times as fast."""
+        network = self.machine.network
+        measured = {nodes: factor * rate for nodes, rate in network.measured.items()}
+        network = replace(network, node_gbps=factor * network.node_gbps, measured=measured)
+        machine = replace(self.machine, network=network)
+
+        time_model = StepTimeModel(self._cost_models(layout).time.sizer, machine, self._precision)
+        micro_batches = self._constraints(layout.gpus).micro_batches(layout)
+        return self._scale_by_anchor(time_model.time(layout, micro_batches)).total
+
+    def _why_no_layout(self, gpus: int, *, searched: bool) -> str:
         if not searched:
             return "`layouts` is empty. Leave it out to search them all."
         return (
@@ -226,14 +311,17 @@ class Forecaster:
         )
 
     def _advice(self, best: Forecast, gpus: int, *, searched: bool) -> str:
+        """Say what limits the best layout, or else what would make the model fit."""
         if best.fits == "yes":
             return f"The best is {best.chosen}. {best.limit}"
-        largest = max(vars(best.memory).items(), key=lambda pair: pair[1])[0]
+
+        sizes = vars(best.memory)
+        largest_part = max(sizes, key=lambda name: sizes[name])
         low, high = (amount(size, "B") for size in best.peak_range_bytes)
         problem = (
             f"No layout {'' if searched else 'of these '}is sure to fit. The best needs"
             f" {low} to {high} of {amount(self.machine.memory_bytes, 'B')}, most of it for the"
-            f" {largest}."
+            f" {largest_part}."
         )
         remedies = self._remedies(gpus)
         if not remedies:
@@ -241,25 +329,30 @@ class Forecaster:
         return f"{problem} It would fit {'; or '.join(remedies)}."
 
     def _remedies(self, gpus: int) -> list[str]:
-        def first_that_fits(forecaster: Forecaster, count: int) -> ParallelLayout | None:
-            found = forecaster.search(count)
-            return found[0].chosen if found and found[0].fits == "yes" else None
+        """Look for another layout that fits, and failing that for more GPUs or less precision."""
+        best = self._best_that_fits(gpus)
+        if best:
+            return [f"as {best.chosen}"]
 
-        if layout := first_that_fits(self, gpus):
-            return [f"as {layout}"]
         remedies = []
-        if self.precision == "mixed":
-            leaner = Forecaster(self.traced, self.machine, "bfloat16", self.batch, self.assumptions)
-            if layout := first_that_fits(leaner, gpus):
-                remedies.append(f"in bfloat16 throughout, as {layout}")
-        for count in (gpus * 2**n for n in range(1, _MOST_DOUBLINGS + 1)):
-            if not self.machine.network.is_known_for(count):
+        for doublings in range(1, _MOST_DOUBLINGS + 1):
+            more_gpus = gpus * 2**doublings
+            if not self.machine.network.is_known_for(more_gpus):
                 break
-            if layout := first_that_fits(self, count):
-                return [f"on {count} GPUs, as {layout}", *remedies]
+            best = self._best_that_fits(more_gpus)
+            if best:
+                remedies.append(f"on {more_gpus} GPUs, as {best.chosen}")
+                break
+
+        if self.precision_name == "mixed":
+            leaner = Forecaster(self.traced, self.machine, "bfloat16", self.batch, self.assumptions)
+            best = leaner._best_that_fits(gpus)
+            if best:
+                remedies.append(f"in bfloat16 throughout, as {best.chosen}")
         return remedies
 
 
-def _sort_key(found: Forecast) -> tuple[int, float]:
+def _sort_key(forecast: Forecast) -> tuple[int, float]:
     """Sort layouts that fit first, by speed. Those that cannot fit come last, by memory."""
-    return FITS.index(found.fits), found.peak_bytes if found.fits == "no" else found.step_s
+    cost = forecast.peak_bytes if forecast.fits == "no" else forecast.step_s
+    return FITS.index(forecast.fits), cost

@@ -5,101 +5,145 @@ from collections import defaultdict
 import numpy as np
 
 from torchrig.features.forecast.experts import ALL_TO_ALL
-from torchrig.features.forecast.tracing import FakeTrace, TracedOperator
+from torchrig.features.forecast.fake_trace import FakeTrace, StorageAccess, TracedOperator
 
-_FLOAT8_ALIGNMENT = 16
-
-
-def kernel_of_operators(trace: FakeTrace, block: np.ndarray) -> np.ndarray:
-    """Number the kernels. Element-wise operators, norms and losses that follow each other fuse."""
-    stands_alone = np.array([_stands_alone(operator) for operator in trace.operators])
-    starts = stands_alone | np.roll(stands_alone, 1) | (block != np.roll(block, 1))
-    starts[trace.backward_from : trace.backward_from + 1] = True
-    return np.cumsum(starts)
+_FLOAT8_ALIGNMENT = 16  # a float8 matmul needs n and k to be multiples of this
+FLOAT8_SIZE = 0.5  # of a tensor in float8, over its traced size in bfloat16
 
 
-def fused_sizes(trace: FakeTrace, kernel: np.ndarray) -> np.ndarray:
-    """Each storage's share of its traced size.
+def kernel_starts(trace: FakeTrace, operator_block: np.ndarray) -> np.ndarray:
+    """For each operator, whether it begins a new kernel under fused software.
 
-    An element-wise result that only one fused kernel reads is never written. Backward computes it
-    again from its own inputs, so a kernel that saves no input keeps its last such tensor instead.
+    Element-wise operators, norms and losses that follow each other fuse, within one block and pass.
     """
-    sizes, readers = np.ones(len(trace.storages)), defaultdict(set)
-    saves_an_input, saved_inside = set(), {}
-    fused = {kernel[at] for at, each in enumerate(trace.operators) if not _stands_alone(each)}
-    for index, operator in enumerate(trace.operators):
-        for place in operator.inputs:
-            storage = trace.storages[place]
-            if (index < trace.backward_from) == (storage.born < trace.backward_from):
-                readers[place].add(kernel[index])
-            is_from_outside = storage.born >= 0 and kernel[storage.born] != kernel[index]
-            is_saved = storage.freed > trace.backward_from and storage.bytes % trace.batch == 0
-            if is_from_outside and is_saved:
-                saves_an_input.add(kernel[index])
-    for place, storage in enumerate(trace.storages):
+    stands_alone = np.array([_stands_alone(operator) for operator in trace.operators])
+    follows_one_that_does = np.roll(stands_alone, 1)
+    begins_block = operator_block != np.roll(operator_block, 1)
+    begins_pass = np.isin(np.arange(len(stands_alone)), [0, trace.backward_from])
+    return stands_alone | follows_one_that_does | begins_block | begins_pass
+
+
+def fused_size_factors(trace: FakeTrace, kernel: np.ndarray) -> np.ndarray:
+    """Return each storage's size under fused software, over its traced size.
+
+    `kernel` has the number of each operator's kernel. An element-wise result that only one fused
+    kernel reads is never written. Backward computes it again from its own inputs, so a kernel that
+    saves no input keeps its last such tensor instead.
+    """
+    fused_kernels = {
+        kernel[index]
+        for index, operator in enumerate(trace.operators)
+        if not _stands_alone(operator)
+    }
+    readers = _reading_kernels(trace, kernel)
+
+    factors = np.ones(len(trace.storages))
+    last_saved_by_kernel = {}
+    for index, storage in enumerate(trace.storages):
         is_temporary = storage.born >= 0 and storage.gradient_of is None
-        if (
-            is_temporary
-            and len(readers[place]) == 1
-            and {kernel[storage.born], *readers[place]} <= fused
-        ):
-            sizes[place] = 0
+        if not is_temporary or len(readers[index]) != 1:
+            continue
+        writer = kernel[storage.born]
+        if writer in fused_kernels and readers[index] <= fused_kernels:
+            factors[index] = 0
             if storage.born < trace.backward_from < storage.freed:
-                saved_inside[kernel[storage.born]] = place
-    for own in saved_inside.keys() - saves_an_input:
-        sizes[saved_inside[own]] = 1
-    for operator in trace.operators[: trace.backward_from]:
-        for place, size in keys_and_values(trace, operator):
-            sizes[place] = (
-                min(1.0, size / trace.storages[place].bytes) if _is_copy(trace, place) else 1
-            )
-    return sizes
+                last_saved_by_kernel[writer] = index
+
+    for writer in last_saved_by_kernel.keys() - _kernels_that_save_an_input(trace, kernel):
+        factors[last_saved_by_kernel[writer]] = 1
+
+    # Fused attention reads grouped keys and values as they are, with no copy that repeats them.
+    for operator in trace.forward_operators:
+        for read in key_value_reads(trace, operator):
+            factors[read.storage] = 1
+            if _is_clone(trace, read.storage):
+                factors[read.storage] = min(1.0, read.bytes / trace.storages[read.storage].bytes)
+    return factors
 
 
-def keys_and_values(trace: FakeTrace, operator: TracedOperator) -> list[tuple[int, int]]:
-    """The storages that a forward attention reads them from, and their bytes without repeats."""
+def key_value_reads(trace: FakeTrace, operator: TracedOperator) -> list[StorageAccess]:
+    """Return a forward attention's reads of its keys and values, without their repeated heads."""
     if not operator.attention_flops:
         return []
-    found = []
-    for place, size in operator.reads[1:3]:
-        if _is_copy(trace, place):
-            size = min(size, trace.operators[trace.storages[place].born].reads[0].bytes)
-        found.append((place, size))
-    return found
+    reads = []
+    for storage, size in operator.reads[1:3]:  # the queries come first
+        if _is_clone(trace, storage):
+            clone = trace.operators[trace.storages[storage].born]
+            size = min(size, clone.reads[0].bytes)
+        reads.append(StorageAccess(storage, size))
+    return reads
 
 
 def float8_operators(trace: FakeTrace, in_blocks: np.ndarray) -> np.ndarray:
-    """The blocks' linear layers, forward and backward. Attention and the head stay in bfloat16."""
+    """For each operator, whether it is a matmul of a block's linear layer, in either pass.
 
-    def is_linear(operator: TracedOperator) -> bool:
-        weights = (trace.storages[place].weight for place in operator.inputs)
-        sides = [side for gemm in operator.gemms for side in gemm[2:]]
-        return any(weights) and bool(sides) and not any(s % _FLOAT8_ALIGNMENT for s in sides)
+    Attention and the head stay in bfloat16.
+    """
 
-    forward = [is_linear(operator) for operator in trace.operators]
-    return in_blocks & [bool(each.gemms) and forward[each.origin] for each in trace.operators]
+    def is_aligned_linear(operator: TracedOperator) -> bool:
+        has_weight = any(trace.storages[storage].weight for storage in operator.inputs)
+        if not (has_weight and operator.gemms):
+            return False
+        return all(
+            n % _FLOAT8_ALIGNMENT == 0 and k % _FLOAT8_ALIGNMENT == 0
+            for _, _, n, k in operator.gemms
+        )
+
+    is_linear = np.array([is_aligned_linear(operator) for operator in trace.operators])
+    is_matmul = np.array([bool(operator.gemms) for operator in trace.operators])
+    origins = [operator.origin for operator in trace.operators]
+    return in_blocks & is_matmul & is_linear[origins]
 
 
-def float8_sizes(trace: FakeTrace, is_float8: np.ndarray) -> np.ndarray:
-    """Each storage's share of its traced size, with the float8 copy that a matmul saves of it.
+def float8_size_factors(trace: FakeTrace, is_float8: np.ndarray) -> np.ndarray:
+    """Return each storage's size with the float8 copy that a matmul saves, over its traced size.
 
     An activation that backward needs for nothing else is kept in float8 alone.
     """
-    sizes, needed = np.ones(len(trace.storages)), set()
-    for index in range(trace.backward_from, len(trace.operators)):
+    needed_in_bfloat16 = set()
+    for index, operator in enumerate(trace.backward_operators, start=trace.backward_from):
         if not is_float8[index]:
-            needed.update(trace.operators[index].inputs)
-    for index in np.flatnonzero(is_float8[: trace.backward_from]).tolist():
-        for place in trace.operators[index].inputs:
-            if trace.storages[place].born >= 0:
-                sizes[place] = 1.5 if place in needed else 0.5
-    return sizes
+            needed_in_bfloat16.update(operator.inputs)
+
+    factors = np.ones(len(trace.storages))
+    for index, operator in enumerate(trace.forward_operators):
+        if not is_float8[index]:
+            continue
+        for storage in operator.inputs:
+            if trace.storages[storage].born >= 0:
+                factors[storage] = 1 + FLOAT8_SIZE if storage in needed_in_bfloat16 else FLOAT8_SIZE
+    return factors
+
+
+def _reading_kernels(trace: FakeTrace, kernel: np.ndarray) -> dict[int, set[int]]:
+    """Map each storage to the kernels that read it in the pass that made it."""
+    readers = defaultdict(set)
+    for index, operator in enumerate(trace.operators):
+        is_forward = index < trace.backward_from
+        for storage in operator.inputs:
+            is_from_forward = trace.storages[storage].born < trace.backward_from
+            if is_forward == is_from_forward:
+                readers[storage].add(kernel[index])
+    return readers
+
+
+def _kernels_that_save_an_input(trace: FakeTrace, kernel: np.ndarray) -> set[int]:
+    """Return the kernels that read another kernel's activation which lives until backward."""
+    kernels = set()
+    for index, operator in enumerate(trace.operators):
+        for storage_index in operator.inputs:
+            storage = trace.storages[storage_index]
+            is_from_outside = storage.born >= 0 and kernel[storage.born] != kernel[index]
+            is_activation = storage.bytes % trace.batch == 0
+            if is_from_outside and is_activation and storage.freed > trace.backward_from:
+                kernels.add(kernel[index])
+    return kernels
 
 
 def _stands_alone(operator: TracedOperator) -> bool:
     return bool(operator.gemms or operator.attention_flops) or operator.name == ALL_TO_ALL
 
 
-def _is_copy(trace: FakeTrace, place: int) -> bool:
-    born = trace.storages[place].born
+def _is_clone(trace: FakeTrace, storage: int) -> bool:
+    born = trace.storages[storage].born
     return born >= 0 and trace.operators[born].name == "clone"

@@ -15,13 +15,14 @@ _ATTENTION = F.scaled_dot_product_attention  # torch's own, which `gpu_operators
 
 
 @contextmanager
-def training(module: nn.Module) -> Iterator[None]:
+def training_mode(module: nn.Module) -> Iterator[None]:
     """A context with dropout on and the key-value cache off, as in transformers' Trainer."""
     with ExitStack() as stack:
-        for part in module.modules():
-            stack.enter_context(patch.object(part, "training", True))
-            if getattr(getattr(part, "config", None), "use_cache", False):
-                stack.enter_context(patch.object(part.config, "use_cache", False))
+        for submodule in module.modules():
+            stack.enter_context(patch.object(submodule, "training", True))
+            config = getattr(submodule, "config", None)
+            if getattr(config, "use_cache", False):
+                stack.enter_context(patch.object(config, "use_cache", False))
         yield
 
 
@@ -71,4 +72,8 @@ def _fused_rms_norm(
 def _fused_dropout(
     input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False
 ) -> Tensor:
-    return torch.native_dropout(input, p, True)[0] if training and p else input
+    """Dropout that saves a mask of one byte for each element, as a GPU's does."""
+    if not training or p == 0:
+        return input
+    output, _ = torch.native_dropout(input, p, train=True)
+    return output

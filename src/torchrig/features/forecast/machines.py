@@ -24,13 +24,15 @@ class _BuiltInGpu(NamedTuple):
 
 
 GPUS = {
-    "a100-40gb": _BuiltInGpu("NVIDIA A100-SXM4-40GB", "a100", 40_339, 1600.0),
-    "a100-80gb": _BuiltInGpu("NVIDIA A100-SXM4-80GB", "a100", 81_050, 1600.0),
+    "a100-40gb": _BuiltInGpu("NVIDIA A100-SXM4-40GB", "a100", 40_339, node_gbps=1600.0),
+    "a100-80gb": _BuiltInGpu("NVIDIA A100-SXM4-80GB", "a100", 81_050, node_gbps=1600.0),
     "h100-80gb": _BuiltInGpu("NVIDIA H100 80GB HBM3", "h100", 81_008),
     "h200": _BuiltInGpu("NVIDIA H200", "h100", 143_166),
     # nvidia-smi shows 183,359 and 189,471 MiB, of which the driver keeps some.
     "b200": _BuiltInGpu("NVIDIA B200", "b200", 182_600),
-    "gb200": _BuiltInGpu("NVIDIA GB200", "gb200", 188_400, 1600.0, 4, 72, host_gib=200),
+    "gb200": _BuiltInGpu(
+        "NVIDIA GB200", "gb200", 188_400, node_gbps=1600.0, per_node=4, domain=72, host_gib=200
+    ),
 }
 _GENERATIONS = {"a100": "a100", "h100": "h100", "b200": "blackwell", "gb200": "blackwell"}
 BANDWIDTH_SHARE = 0.8  # of the datasheet's, which a good streaming kernel reaches
@@ -38,47 +40,57 @@ BANDWIDTH_SHARE = 0.8  # of the datasheet's, which a good streaming kernel reach
 
 @dataclass(frozen=True)
 class Machine:
+    """One device's memory and rates, its network, and the kind of software that runs on it."""
+
     name: str
     is_gpu: bool
     memory_bytes: float
     peak_flops: float  # the denominator of MFU
     peak: str  # its source and dtype
-    burst_matmul: MatmulRate
+    burst_matmul: MatmulRate  # in a short benchmark, before the power limit slows the clock
     burst_float8: MatmulRate | None
-    bytes_per_s: float
+    bytes_per_s: float  # of a good streaming kernel
     network: Network
     generation: str | None = None  # None for one from records, which takes the mean of them all
-    offload_bytes: float = 0
+    offload_bytes: float = 0  # of the host's memory, for activations
     warning: str | None = None  # from the records, if they were disturbed
     software: str = EAGER
     constants: Constants = fitted.SOFTWARE[EAGER]
 
     def running(self, software: str, constants: Constants | None = None) -> "Machine":
-        """A CPU has one kind of software, whose constants are not fitted."""
+        """Return this machine with `software`, and by default with that software's constants.
+
+        A CPU stays as it is. It has one kind of software, whose constants are not fitted.
+        """
         if not self.is_gpu:
             return self
         return replace(self, software=software, constants=constants or fitted.SOFTWARE[software])
 
-    def matmul(self, *, float8: bool = False) -> MatmulRate:
+    def sustained_matmul(self, *, float8: bool = False) -> MatmulRate:
+        """Return the matmul rate in a long training run."""
         burst = self.burst_float8 if float8 and self.burst_float8 else self.burst_matmul
-        return burst._replace(flops=self._share("sustained") * burst.flops)
+        return burst._replace(flops=self._fitted_share("sustained") * burst.flops)
 
     @property
     def attention_flops(self) -> float:
-        return self._share("attention") * self.peak_flops
+        """The FLOPs per second of fused attention."""
+        return self._fitted_share("attention") * self.peak_flops
 
     @property
     def elementwise_bytes_per_s(self) -> float:
+        """The fitted share is of the datasheet's bandwidth, which `bytes_per_s` is itself below."""
         return self.constants.elementwise_share / BANDWIDTH_SHARE * self.bytes_per_s
 
-    def _share(self, kind: str) -> float:
-        generations = [self.generation] if self.generation else {*_GENERATIONS.values()}
-        return fmean(getattr(self.constants, f"{kind}_share_{each}") for each in generations)
+    def _fitted_share(self, kind: str) -> float:
+        """Look up a constant that has a value for each generation of GPU."""
+        generations = [self.generation] if self.generation else set(_GENERATIONS.values())
+        return fmean(getattr(self.constants, f"{kind}_share_{name}") for name in generations)
 
 
 def built_in(
     gpu: str, per_node: int | None, node_gbps: float | None, domain: int | None = None
 ) -> Machine:
+    """Describe a built-in GPU. The other arguments replace those of its usual cluster."""
     key = re.sub(r"[ _]+", "-", str(gpu).strip().lower())
     if key not in GPUS:
         family = [name for name in GPUS if name.startswith(f"{key}-")]
@@ -87,19 +99,20 @@ def built_in(
             f"There is no built-in GPU {gpu!r}. {hint} For any other, give its "
             "`precision` and `collectives` results as `records`."
         )
-    own = GPUS[key]
-    per_node = per_node or own.per_node
-    domain = domain or max(own.domain or 0, per_node)
+
+    spec = GPUS[key]
+    per_node = per_node or spec.per_node
+    domain = domain or max(spec.domain or 0, per_node)
     return Machine(
-        name=own.name,
+        name=spec.name,
         is_gpu=True,
-        memory_bytes=own.memory_mib * 2**20,
-        peak_flops=1e9 * (datasheets.peak_gflops(own.name, "bfloat16") or 0),
+        memory_bytes=spec.memory_mib * 2**20,
+        peak_flops=1e9 * (datasheets.peak_gflops(spec.name, "bfloat16") or 0),
         peak=f"{DATASHEET} bfloat16",
-        burst_matmul=fitted.MATMUL_RATES[own.chip],
-        burst_float8=fitted.FLOAT8_RATES.get(own.chip),
-        bytes_per_s=BANDWIDTH_SHARE * 1e9 * (datasheets.peak_gb_per_s(own.name) or 0),
-        network=Network(fitted.LINKS[own.chip], per_node, domain, node_gbps or own.node_gbps),
-        generation=_GENERATIONS[own.chip],
-        offload_bytes=own.host_gib * 2**30,
+        burst_matmul=fitted.MATMUL_RATES[spec.chip],
+        burst_float8=fitted.FLOAT8_RATES.get(spec.chip),
+        bytes_per_s=BANDWIDTH_SHARE * 1e9 * (datasheets.peak_gb_per_s(spec.name) or 0),
+        network=Network(fitted.LINKS[spec.chip], per_node, domain, node_gbps or spec.node_gbps),
+        generation=_GENERATIONS[spec.chip],
+        offload_bytes=spec.host_gib * 2**30,
     )

@@ -7,19 +7,24 @@ from typing import Any
 
 import numpy as np
 
-from torchrig.core import record
 from torchrig.core.errors import RigError
-from torchrig.core.record import Record, Row
+from torchrig.core.record import Record, Row, doubt, read
 from torchrig.features.forecast.fitted import EAGER, SOFTWARE, Link, MatmulRate
 from torchrig.features.forecast.machines import Machine
 from torchrig.features.forecast.network import Network
 
 RecordPath = str | os.PathLike[str]
 _CPU_OPERATOR_S = 10e-6  # Python, autograd and the dispatcher, which run on the same core
-_CPU = SOFTWARE[EAGER]._replace(
-    **{f"sustained_share_{chip}": 1.0 for chip in ("a100", "h100", "blackwell")},
-    **{f"attention_share_{chip}": 0.5 for chip in ("a100", "h100", "blackwell")},
-    **dict.fromkeys(("host_operator_us", "host_collective_us", "host_routing_us"), 0.0),
+_CPU_CONSTANTS = SOFTWARE[EAGER]._replace(
+    sustained_share_a100=1.0,
+    sustained_share_h100=1.0,
+    sustained_share_blackwell=1.0,
+    attention_share_a100=0.5,
+    attention_share_h100=0.5,
+    attention_share_blackwell=0.5,
+    host_operator_us=0.0,
+    host_collective_us=0.0,
+    host_routing_us=0.0,
     overlap_cost=1.0,  # the cores that compute also send
 )
 
@@ -34,121 +39,171 @@ def from_records(
 ) -> Machine:
     """Describe a machine. Each path is a record, or a study or results folder with records."""
     records = read_records(paths)
-    precision = _only(records, "arithmetic_intensity", "precision")
+    precision = _find_only_record(records, "precision", metric="arithmetic_intensity")
     if precision is None:
         raise RigError(f"No finished `precision` record is in {', '.join(map(str, paths))}.")
-    part = precision["environment"]["parts"][0]
-    is_gpu, measured = part["device"] != "cpu", between_nodes(records)
-    on_one_node = [found for found in records if _nodes(found) == 1]
-    collectives = _only(on_one_node, "bus_bandwidth", "collectives")
+    on_one_node = [record for record in records if _count_nodes(record) == 1]
+    collectives = _find_only_record(on_one_node, "collectives", metric="bus_bandwidth")
+    used_records = [precision, collectives] if collectives else [precision]
+    environment = precision["environment"]["parts"][0]
+    is_gpu = environment["device"] != "cpu"
+
     per_node = per_node or (8 if is_gpu else gpus)
-    links = _links(collectives, part) if collectives else {}
-    network = Network(links, per_node, domain or per_node, node_gbps or 0.0, measured)
-    if gpus > network.domain and not (node_gbps or measured):
-        raise RigError(f"{gpus} GPUs need several nodes of {per_node}, so give `node_gbps`.")
-    share = 1.0 if is_gpu else _share_of_cores(precision, collectives, min(gpus, per_node))
-    peak = rows_of(precision, "peak", dtype=dtype)[:1]
-    matmul, has_float8 = (
-        _fit_matmul_rate(precision, dtype, share),
-        rows_of(precision, "time", dtype="float8"),
+    network = Network(
+        links=_read_links(collectives, environment) if collectives else {},
+        per_node=per_node,
+        domain=domain or per_node,
+        node_gbps=node_gbps or 0.0,
+        measured=rates_between_nodes(records),
     )
-    name = part["hardware"]["name"] + ("" if is_gpu else " (CPU ranks)")
-    if not (memory_bytes := part["hardware"]["memory_bytes"]):
+    if gpus > network.domain and not (node_gbps or network.measured):
+        raise RigError(f"{gpus} GPUs need several nodes of {per_node}, so give `node_gbps`.")
+
+    # A GPU rank has its device to itself, while CPU ranks share a node's cores and memory.
+    sharing_ranks = 1 if is_gpu else min(gpus, per_node)
+    rate_share = 1.0 if is_gpu else _share_of_cores(precision, used_records, sharing_ranks)
+    matmul = _fit_matmul_rate(precision, dtype, rate_share)
+    float8_matmul = None
+    if not is_gpu:
+        matmul = matmul._replace(launch_s=_CPU_OPERATOR_S)
+    elif select_rows(precision, "time", dtype="float8"):
+        float8_matmul = _fit_matmul_rate(precision, "float8", rate_share)
+
+    hardware = environment["hardware"]
+    name = hardware["name"] if is_gpu else f"{hardware['name']} (CPU ranks)"
+    if not hardware["memory_bytes"]:
         raise RigError(f"The records do not say how much memory {name} has.")
-    used = [row for found in (precision, collectives) if found for row in found["rows"]]
+    peak = select_rows(precision, "peak", dtype=dtype)[0]
+    gb_per_s = max(row["value"] for row in select_rows(precision, "bandwidth"))
     return Machine(
         name=name,
         is_gpu=is_gpu,
-        memory_bytes=memory_bytes if is_gpu else memory_bytes / min(gpus, per_node),
-        peak_flops=1e9 * share * peak[0]["value"],
-        peak=peak[0].get("peak") or f"{peak[0]['labels'].get('source', 'measured')} {dtype}",
-        burst_matmul=matmul if is_gpu else matmul._replace(launch_s=_CPU_OPERATOR_S),
-        burst_float8=_fit_matmul_rate(precision, "float8", share)
-        if has_float8 and is_gpu
-        else None,
-        bytes_per_s=1e9 * share * max(row["value"] for row in rows_of(precision, "bandwidth")),
+        memory_bytes=hardware["memory_bytes"] / sharing_ranks,
+        peak_flops=1e9 * rate_share * peak["value"],
+        peak=peak.get("peak") or f"{peak['labels'].get('source', 'measured')} {dtype}",
+        burst_matmul=matmul,
+        burst_float8=float8_matmul,
+        bytes_per_s=1e9 * rate_share * gb_per_s,
         network=network,
-        warning=next(filter(None, map(record.doubt, used)), None),
-        constants=SOFTWARE[EAGER] if is_gpu else _CPU,
+        warning=_first_warning(used_records),
+        constants=SOFTWARE[EAGER] if is_gpu else _CPU_CONSTANTS,
     )
 
 
 def read_records(paths: Sequence[RecordPath]) -> list[Record]:
-    return [record.read(file) for path in paths for file in _files(Path(path))]
+    return [read(file) for path in paths for file in _record_files(Path(path))]
 
 
-def between_nodes(records: list[Record]) -> dict[int, float]:
-    """By the number of nodes, a GPU's share of its node's bus bandwidth at the largest message."""
+def select_rows(record: Record, metric: str, **labels: Any) -> list[Row]:
+    rows = [row for row in record["rows"] if row["metric"] == metric]
+    return [row for row in rows if labels.items() <= row["labels"].items()]
+
+
+def rates_between_nodes(records: list[Record]) -> dict[int, float]:
+    """Return, by the number of nodes, one GPU's share of its node's all-reduce bus bandwidth.
+
+    The rates are in bytes per second, at the largest message that was measured.
+    """
     rates = {}
-    for found in records:
-        if found["status"] == "ok" and (nodes := _nodes(found)) > 1:
-            ranks = len(found["environment"]["parts"][-1]["ranks"])
-            if own := rows_of(found, "bus_bandwidth", operation="all_reduce", ranks=ranks):
-                largest = max(own, key=lambda row: row["labels"]["bytes"])
-                rates[nodes] = 1e9 * largest["value"] * nodes / ranks
+    for record in records:
+        if record["status"] != "ok" or _count_nodes(record) == 1:
+            continue
+        nodes = _count_nodes(record)
+        ranks = len(record["environment"]["parts"][-1]["ranks"])
+        rows = select_rows(record, "bus_bandwidth", operation="all_reduce", ranks=ranks)
+        if rows:
+            largest = max(rows, key=lambda row: row["labels"]["bytes"])
+            rates[nodes] = 1e9 * largest["value"] * nodes / ranks
     return rates
 
 
-def _nodes(found: Record) -> int:
-    parts = found["environment"].get("parts") or [{}]
-    return max(1, len({rank.get("host") for rank in parts[-1].get("ranks", [])}))
-
-
-def _files(path: Path) -> list[Path]:
+def _record_files(path: Path) -> list[Path]:
+    """List the records at `path`. Of the points of sweeps, only those over nodes are included."""
     if not path.exists():
         raise RigError(f"records: there is no {path}.")
     if path.is_file():
         return [path]
-    patterns = ("record.json", "*/record.json", "results/*/record.json")
-    files = [file for pattern in patterns for file in sorted(path.glob(pattern))]
-    swept = [*path.glob("*/*/record.json"), *path.glob("results/*/*/record.json")]
-    return [*files, *(file for file in sorted(swept) if "nodes=" in file.parent.name)]
+    files = []
+    for pattern in ("record.json", "*/record.json", "results/*/record.json"):
+        files += sorted(path.glob(pattern))
+    sweep_points = sorted([*path.glob("*/*/record.json"), *path.glob("results/*/*/record.json")])
+    return files + [file for file in sweep_points if "nodes=" in file.parent.name]
 
 
-def _only(records: list[Record], metric: str, kind: str) -> Record | None:
+def _count_nodes(record: Record) -> int:
+    parts = record["environment"].get("parts") or [{}]
+    hosts = {rank.get("host") for rank in parts[-1].get("ranks", [])}
+    return max(1, len(hosts))
+
+
+def _find_only_record(records: list[Record], experiment: str, metric: str) -> Record | None:
     """Find an experiment's one record by a metric that only it has, since entry names vary."""
-    own = [found for found in records if found["status"] == "ok" and rows_of(found, metric)]
-    if len(own) > 1:
-        names = ", ".join(found["name"] for found in own)
-        raise RigError(f"There are several `{kind}` records ({names}). Name the file of one.")
-    return own[0] if own else None
+    matches = [
+        record for record in records if record["status"] == "ok" and select_rows(record, metric)
+    ]
+    if len(matches) > 1:
+        names = ", ".join(record["name"] for record in matches)
+        raise RigError(f"There are several `{experiment}` records ({names}). Name the file of one.")
+    return matches[0] if matches else None
 
 
-def rows_of(found: Record, metric: str, **labels: Any) -> list[Row]:
-    rows = [row for row in found["rows"] if row["metric"] == metric]
-    return [row for row in rows if labels.items() <= row["labels"].items()]
+def _first_warning(records: list[Record]) -> str | None:
+    for record in records:
+        for row in record["rows"]:
+            warning = doubt(row)
+            if warning:
+                return warning
+    return None
 
 
-def _share_of_cores(precision: Record, collectives: Record | None, ranks: int) -> float:
+def _share_of_cores(precision: Record, records: list[Record], ranks: int) -> float:
     """Return one CPU rank's threads, as a fraction of those that `precision` ran with."""
-    cores = max(found["environment"]["threads"] for found in (precision, collectives) if found)
-    return float(max(1, cores // ranks) / precision["environment"]["threads"])
+    cores = max(record["environment"]["threads"] for record in records)
+    threads_per_rank = max(1, cores // ranks)
+    return float(threads_per_rank / precision["environment"]["threads"])
 
 
-def _fit_matmul_rate(precision: Record, dtype: str, share: float) -> MatmulRate:
-    """Fit launch + 2 n^2 (n + idle depth) / rate to the square matmuls, with no negative term."""
-    times = [row for row in rows_of(precision, "time", dtype=dtype) if "size" in row["labels"]]
-    if not times:
+def _fit_matmul_rate(precision: Record, dtype: str, rate_share: float) -> MatmulRate:
+    """Fit time = 2 n^2 (n + idle depth) / rate + launch to the record's square matmuls.
+
+    The fit is by least squares on the relative errors. If a coefficient comes out negative, or
+    there are too few sizes, the fit is tried again with fewer terms.
+    """
+    rows = [row for row in select_rows(precision, "time", dtype=dtype) if "size" in row["labels"]]
+    if not rows:
         raise RigError(f"The `precision` record has no {dtype}, which this precision computes in.")
-    sides, seconds = np.array([(row["labels"]["size"], row["value"]) for row in times], float).T
-    terms = np.stack([2 * sides**3, 2 * sides**2, np.ones_like(sides)], axis=1) / seconds[:, None]
-    for used in ([0, 1, 2], [0, 1], [0, 2], [0]):
-        weights = np.zeros(3)
-        weights[used] = np.linalg.lstsq(terms[:, used], np.ones_like(sides), rcond=None)[0]
-        if len(used) <= len(sides) and (weights[used] > 0).all():
+    n = np.array([row["labels"]["size"] for row in rows], float)
+    seconds = np.array([row["value"] for row in rows], float)
+
+    # Divided by its measured time, the terms of each row should add up to 1.
+    ones = np.ones_like(n)
+    terms = np.stack([2 * n**3, 2 * n**2, ones], axis=1) / seconds[:, None]
+    for used_terms in ([0, 1, 2], [0, 1], [0, 2], [0]):
+        coefficients = np.zeros(3)
+        coefficients[used_terms] = np.linalg.lstsq(terms[:, used_terms], ones, rcond=None)[0]
+        if len(used_terms) <= len(rows) and (coefficients[used_terms] > 0).all():
             break
-    per_flop_s, per_element_s, launch_s = weights
-    return MatmulRate(share / per_flop_s, 0, per_element_s / per_flop_s, launch_s)
+
+    per_flop_s, per_element_s, launch_s = coefficients
+    return MatmulRate(
+        flops=rate_share / per_flop_s,
+        idle_area=0,
+        idle_depth=per_element_s / per_flop_s,
+        launch_s=launch_s,
+    )
 
 
-def _links(collectives: Record, part: Record) -> dict[str, dict[int, Link]]:
-    """Read the links' latency and bandwidth, unless they were measured on another device."""
-    own = collectives["environment"]["parts"][-1]
-    if (own["device"], own["hardware"]["name"]) != (part["device"], part["hardware"]["name"]):
+def _read_links(collectives: Record, environment: Record) -> dict[str, dict[int, Link]]:
+    """Read the links' latency and bandwidth, if they were measured on `environment`'s device."""
+    measured_on = collectives["environment"]["parts"][-1]
+    is_same_kind = measured_on["device"] == environment["device"]
+    if not is_same_kind or measured_on["hardware"]["name"] != environment["hardware"]["name"]:
         return {}
+
     links: dict[str, dict[int, Link]] = {}
-    for rate in rows_of(collectives, "fitted_bus_bandwidth"):
-        (latency,) = rows_of(collectives, "fitted_latency", **rate["labels"])
-        by_ranks = links.setdefault(rate["labels"]["operation"], {})
-        by_ranks[rate["labels"]["ranks"]] = Link(max(0.0, latency["value"]), 1e9 * rate["value"])
+    for bandwidth in select_rows(collectives, "fitted_bus_bandwidth"):
+        labels = bandwidth["labels"]
+        (latency,) = select_rows(collectives, "fitted_latency", **labels)
+        link = Link(latency_s=max(0.0, latency["value"]), bytes_per_s=1e9 * bandwidth["value"])
+        links.setdefault(labels["operation"], {})[labels["ranks"]] = link
     return links

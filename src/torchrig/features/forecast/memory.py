@@ -1,18 +1,27 @@
-"""Predicts a layout's peak memory on its fullest rank, from the lifetimes of the storages."""
+"""Predicts a layout's peak memory on its fullest rank, from the lifetimes of the storages.
 
-from dataclasses import dataclass, replace
-from functools import cache
+The allocations and frees of one micro-batch are replayed at the layout's sizes. On top of them come
+the weights, the optimizer's state, and the activations of the other micro-batches in a pipeline.
+The peak lies either in that replay or in the optimizer's update.
+"""
+
+from dataclasses import dataclass
+from functools import cache, partial
 
 import numpy as np
 
-from torchrig.features.forecast import activation_checkpointing
-from torchrig.features.forecast.layouts import SHARDINGS, ParallelLayout
+from torchrig.features.forecast.fusion import FLOAT8_SIZE
+from torchrig.features.forecast.layouts import ParallelLayout
+from torchrig.features.forecast.memory_events import (
+    ACCUMULATED,
+    ACTIVATION,
+    GRADIENT,
+    SCATTERED,
+    MemoryEvents,
+    list_events,
+)
 from torchrig.features.forecast.precisions import Precision
-from torchrig.features.forecast.step import TensorSizing, TracedStep, stages_of_blocks
-
-# What an event does: an activation comes or goes, a gradient comes, is added to an earlier
-# micro-batch's, or is reduce-scattered at the end of its block's backward.
-ACTIVATION, GRADIENT, ADDED, SCATTERED = range(4)
+from torchrig.features.forecast.sizing import StepSizer, TensorSizing
 
 
 @dataclass(frozen=True)
@@ -30,177 +39,200 @@ class Memory:
 
 
 @dataclass(frozen=True)
-class _Events:
-    """Allocations and frees, in the order in which they happen."""
-
-    storage: np.ndarray
-    sign: np.ndarray
-    kind: np.ndarray
-    owner: np.ndarray  # the block that made the storage
-    during: np.ndarray  # the block that is running
-    is_backward: np.ndarray
-
-    def of(self, chosen: np.ndarray) -> "_Events":
-        return _Events(*(column[chosen] for column in vars(self).values()))
+class _PipelineRank:
+    index: int
+    blocks: np.ndarray  # a mask over the real blocks
+    events: MemoryEvents  # of the storages that those blocks make
 
 
 class MemoryModel:
-    def __init__(self, step: TracedStep, precision: Precision, *, fused_optimizer: bool) -> None:
-        self.step, self.precision, self._fused_optimizer = step, precision, fused_optimizer
-        self._events, self._ranks = cache(self._list_events), cache(self._unlike_ranks)
+    """Predicts the memory of one traced step, for any layout.
+
+    `fused_optimizer` is true for GPUs. A CPU's optimizer runs operator by operator.
+    """
+
+    def __init__(self, sizer: StepSizer, precision: Precision, *, fused_optimizer: bool) -> None:
+        self.sizer = sizer
+        self.step = sizer.step
+        self.precision = precision
+        self._fused_optimizer = fused_optimizer
+        self._events = cache(partial(list_events, self.step))
+        self._distinct_ranks = cache(self._find_distinct_ranks)
 
     def peak(self, layout: ParallelLayout, micro_batches: int) -> Memory:
         """Return the memory of the fullest rank."""
-        ranks = self._ranks(layout.pp, layout.stages_per_rank, layout.checkpointing)
-        peaks = [self._of_rank(layout, micro_batches, *rank) for rank in ranks]
+        ranks = self._distinct_ranks(layout.pp, layout.stages_per_rank, layout.checkpointing)
+        peaks = [self._rank_peak(layout, micro_batches, rank) for rank in ranks]
         return max(peaks, key=lambda memory: memory.total)
 
-    def _unlike_ranks(
+    def _find_distinct_ranks(
         self, pp: int, stages_per_rank: int, checkpointing: str
-    ) -> list[tuple[int, np.ndarray, _Events]]:
-        """Of ranks with equal blocks only the first, which holds the most micro-batches."""
-        layout = ParallelLayout(1, 1, pp, stages_per_rank=stages_per_rank)
-        ranks, events = stages_of_blocks(self.step.count, layout), self._events(checkpointing)
-        unlike: dict[tuple[float, ...], int] = {}
-        for rank in range(pp):
-            sizes = self.step.block_bytes[:, ranks == rank].sum(axis=1)
-            unlike.setdefault((rank == 0, *sizes), rank)  # the first receives nothing
-        return [(r, ranks == r, events.of(ranks[events.owner] == r)) for r in unlike.values()]
+    ) -> list[_PipelineRank]:
+        """Return the pipeline ranks that may be the fullest.
 
-    def _of_rank(
+        Among ranks with equal blocks that is only the first, which holds the most micro-batches.
+        """
+        block_ranks = self.step.pipeline_ranks(pp, stages_per_rank)
+        events = self._events(checkpointing)
+        distinct = {}
+        for index in range(pp):
+            blocks = block_ranks == index
+            weight_bytes, created_bytes = self.step.block_bytes[:, blocks].sum(axis=1)
+            receives_activations = index > 0
+            key = (receives_activations, weight_bytes, created_bytes)
+            if key not in distinct:
+                rank_events = events.select(blocks[events.owner_block])
+                distinct[key] = _PipelineRank(index, blocks, rank_events)
+        return list(distinct.values())
+
+    def _rank_peak(self, layout: ParallelLayout, micro_batches: int, rank: _PipelineRank) -> Memory:
+        step = self.step
+        is_weight = step.is_weight
+        events = rank.events
+        sizes = self.sizer.storage_bytes(TensorSizing.from_layout(layout))
+        changes = events.sign * sizes[events.storage]
+
+        # For each storage, the ranks over which ZeRO divides each kind of state.
+        dense, experts = layout.replicas
+        replicas = np.where(step.storage_experts > 0, experts.ranks, dense.ranks)
+        unsharded = np.ones_like(replicas)
+        state_shards = replicas if layout.shards_optimizer else unsharded
+        gradient_shards = replicas if layout.shards_gradients else unsharded
+        weight_shards = replicas if layout.shards_weights else unsharded
+
+        # What the rank holds at the end of backward, by ZeRO's formula.
+        held = sizes[is_weight] * step.weight_counts(rank.blocks)
+        trained = held * step.is_trained[is_weight]
+        held_with_float8 = held * (1 + FLOAT8_SIZE * self.sizer.has_float8_copy)
+        weight_bytes = (held_with_float8 / weight_shards[is_weight]).sum()
+        gradient_bytes = (
+            self.precision.gradient_factor * (trained / gradient_shards[is_weight]).sum()
+        )
+        state_bytes = self.precision.state_factor * (trained / state_shards[is_weight]).sum()
+
+        # What it holds after each event of a micro-batch.
+        activation_changes = changes * (events.kind == ACTIVATION)
+        saved_bytes = self._saved_bytes(layout, rank, sizes, activation_changes)
+        other_micro_batches = _micro_batches_in_flight(layout, micro_batches, rank.index) - 1
+        activations = np.cumsum(activation_changes) + other_micro_batches * saved_bytes
+
+        has_buffer = self._has_gradient_buffer(layout, micro_batches)
+        gradients = _new_gradient_bytes(events, changes, gradient_shards, has_buffer=has_buffer)
+        if has_buffer:
+            gradients += gradient_bytes
+
+        weights = np.full(len(changes), weight_bytes)
+        if (weight_shards > 1).any():
+            gathered, unreduced = self._fsdp_buffers(rank, (sizes * (weight_shards > 1))[is_weight])
+            weights += gathered
+            gradients += unreduced
+
+        fullest = int((weights + gradients + activations).argmax())
+        during_passes = Memory(
+            weights=weights[fullest],
+            gradients=gradients[fullest],
+            optimizer=state_bytes,
+            activations=activations[fullest],
+        )
+        updated_sizes = (sizes / state_shards)[is_weight][trained > 0]
+        during_update = Memory(
+            weights=weight_bytes,
+            gradients=gradient_bytes,
+            optimizer=state_bytes + self._update_temporaries(updated_sizes),
+            activations=max(0.0, activation_changes.sum()),  # those that outlive backward
+        )
+        return max(during_passes, during_update, key=lambda memory: memory.total)
+
+    def _saved_bytes(
         self,
         layout: ParallelLayout,
-        micro_batches: int,
-        rank: int,
-        blocks: np.ndarray,
-        events: _Events,
-    ) -> Memory:
-        step, precision, is_weight = self.step, self.precision, self.step.is_weight
-        sizes = step.storage_bytes(TensorSizing.of(layout))
-        changes = events.sign * sizes[events.storage]
-        counts = step.weight_counts(blocks)
-        held = sizes[is_weight] * counts
-        trained = held * step.is_trained[is_weight]
-        dense, of_experts = layout.replicas
-        replicas = np.where(step.storage_experts, of_experts.ranks, dense.ranks)
-        sharded = SHARDINGS.index(layout.sharding)
-        state_ways, gradient_ways, weight_ways = (replicas ** (sharded > n) for n in range(3))
-        state = precision.state * (trained / state_ways[is_weight]).sum()
-        own_gradients = precision.gradient * (trained / gradient_ways[is_weight]).sum()
-        own_weights = (held * (1 + 0.5 * step.has_float8_copy) / weight_ways[is_weight]).sum()
+        rank: _PipelineRank,
+        sizes: np.ndarray,
+        activation_changes: np.ndarray,
+    ) -> float:
+        """Return what a micro-batch keeps on a rank while it waits for its backward pass.
 
-        made = changes * (events.kind == ACTIVATION)
-        saved = made[~events.is_backward & (events.owner < step.count - 1)].sum()
-        if rank:  # the activations that it received from the previous stage
-            saved += sizes[step.stage_boundary_storages].sum() * layout.stages_per_rank
-        activations = np.cumsum(made) + (_in_flight(layout, micro_batches, rank) - 1) * saved
+        The head and the loss keep nothing, since their backward follows their forward at once.
+        """
+        events = rank.events
+        is_before_head = events.owner_block < self.step.block_count - 1
+        saved = activation_changes[~events.is_backward & is_before_head].sum()
+        if rank.index > 0:  # the activations that it received from the previous stage
+            saved += sizes[self.step.stage_boundary_storages].sum() * layout.stages_per_rank
+        return saved
+
+    def _has_gradient_buffer(self, layout: ParallelLayout, micro_batches: int) -> bool:
+        """Whether the gradients exist before backward, so that each new one is added and freed."""
+        if micro_batches > 1 or self.precision.gradient_factor > 1:
+            return True
         # DDP's buckets exist from the start. A CPU's expert and context parallelism have none.
         has_buckets = self._fused_optimizer or layout.ep == layout.cp == 1
-        is_kept = has_buckets and dense.ranks > 1 and layout.sharding in ("none", "zero1")
-        is_kept = is_kept or micro_batches > 1 or precision.gradient > 1
-        gradients = _gradients(events, changes, gradient_ways, is_kept) + is_kept * own_gradients
-        weights = np.full(len(changes), own_weights)
-        if (weight_ways > 1).any():
-            gathered, scattering = self._fsdp_buffers(
-                events, (sizes * (weight_ways > 1))[is_weight], blocks
-            )
-            weights, gradients = weights + gathered, gradients + scattering
-        at = int((weights + gradients + activations).argmax())
-        passing = Memory(weights[at], gradients[at], state, activations[at])
-        updated = (sizes / state_ways)[is_weight][trained > 0]
-        updating = Memory(
-            own_weights, own_gradients, state + self._update_bytes(updated), max(0.0, made.sum())
-        )
-        return max(passing, updating, key=lambda memory: memory.total)
+        return has_buckets and layout.replicas.dense.ranks > 1 and not layout.shards_gradients
 
-    def _update_bytes(self, trained: np.ndarray) -> float:
-        """Return unfused Adam's temporaries: two for a weight, and one left from the one before."""
-        if self._fused_optimizer or self.precision.moments < 2 or not len(trained):
+    def _update_temporaries(self, sizes: np.ndarray) -> float:
+        """Return the bytes of unfused Adam's temporaries, given each weight's size in order.
+
+        It has two for the weight that it updates, and one that is left from the weight before.
+        """
+        if self._fused_optimizer or self.precision.moments < 2 or not len(sizes):
             return 0.0
-        return float((2 * trained + np.append(0, trained[:-1])).max())
+        previous_sizes = np.append(0, sizes[:-1])
+        return float((2 * sizes + previous_sizes).max())
 
     def _fsdp_buffers(
-        self, events: _Events, sizes: np.ndarray, blocks: np.ndarray
+        self, rank: _PipelineRank, weight_sizes: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return FSDP2's gathered weights and unreduced gradients at each event.
 
         Weights outside the blocks stay gathered for the whole step. A block has its own weights and
-        one all-gather buffer: its own in forward, and the next block's in backward. In backward,
-        the previous block's gradients also wait to be reduce-scattered.
+        one all-gather buffer: its own in forward, and in backward that of the block which runs
+        next. In backward, the gradients of the block that just ran also wait to be reduce-scattered.
         """
-        weights_by_block, last = self.step.weights_by_block, self.step.count - 1
-        root = sizes[weights_by_block[[0, -1]][blocks[[0, last]]].any(axis=0)].sum()
-        units = (weights_by_block @ sizes)[self.step.traced_block] * blocks
-        units[[0, last]] = 0
-        earlier, own, later = (np.roll(units, shift)[events.during] for shift in (1, 0, -1))
-        buffer = np.where(events.is_backward | (events.during == last), earlier, own)
-        return root + own + buffer, np.where(events.is_backward, later, 0)
+        step = self.step
+        events = rank.events
+        ends = [0, -1]  # the embedding's block and the head's
+        is_root_weight = step.weights_by_block[ends][rank.blocks[ends]].any(axis=0)
+        root_bytes = weight_sizes[is_root_weight].sum()
 
-    def _list_events(self, checkpointing: str) -> _Events:
-        step, trace = self.step, self.step.trace
-        ends = {block: index for index, block in enumerate(step.block)}
-        end = len(trace.operators)
-        rows = []
-        for lifetime in activation_checkpointing.lifetimes(
-            trace, activation_checkpointing.segments(trace, checkpointing)
-        ):
-            if step.is_weight[lifetime.storage]:
-                continue
-            owner = step.block[trace.storages[lifetime.storage].born] if lifetime.born >= 0 else 0
-            if not step.is_gradient[lifetime.storage]:
-                changes = [(lifetime.born, 1, ACTIVATION), (lifetime.freed, -1, ACTIVATION)]
-            else:
-                scattered = ends[owner] + 0.5 if 0 < owner < len(step.repeats) - 1 else end
-                changes = [(lifetime.born, 1, GRADIENT), (lifetime.born + 0.5, -1, ADDED)]
-                changes.append((scattered, -1, SCATTERED))
-            rows += [
-                (t, lifetime.storage, sign, kind, owner) for t, sign, kind in changes if t <= end
-            ]
-        time, *columns = np.array(sorted(rows, key=lambda row: (row[0], row[2]))).T
-        running = np.clip(np.ceil(time), 0, end - 1).astype(int)
-        storage, sign, kind, owner = np.array(columns, int)
-        traced = _Events(storage, sign, kind, owner, step.block[running], step.is_backward[running])
-        return _with_skipped_blocks(step, traced, time)
+        block_bytes = (step.weights_by_block @ weight_sizes)[step.traced_block] * rank.blocks
+        block_bytes[ends] = 0
+        running_bytes = block_bytes[events.running_block]
+        earlier_block_bytes = np.roll(block_bytes, 1)[events.running_block]
+        later_block_bytes = np.roll(block_bytes, -1)[events.running_block]
+
+        is_in_head = events.running_block == step.block_count - 1
+        buffer_bytes = np.where(events.is_backward | is_in_head, earlier_block_bytes, running_bytes)
+        gathered = root_bytes + running_bytes + buffer_bytes
+        unreduced = np.where(events.is_backward, later_block_bytes, 0)
+        return gathered, unreduced
 
 
-def _with_skipped_blocks(step: TracedStep, events: _Events, time: np.ndarray) -> _Events:
-    """Repeat the events of the block that stands for several, at their places in the real step."""
-    block = int(step.repeats.argmax())
-    extra, is_own = int(step.repeats[block]) - 1, events.owner == block
-    if not extra:
-        return events
-    chosen = np.concatenate([np.arange(len(time)), np.tile(np.flatnonzero(is_own), extra)])
-    copy = np.concatenate([np.zeros(len(time), int), np.repeat(np.arange(extra) + 1, is_own.sum())])
-    events, time, is_own = events.of(chosen), time[chosen], is_own[chosen]
-    # How many real blocks later each event happens than its traced one.
-    later = extra * ((events.during > block) | ((events.during == block) & (events.owner > block)))
-    later = np.where(is_own & (abs(events.during - block) <= 1), copy, later)
-    forward, backward = (
-        np.sum((step.block == block) & (step.is_backward == each)) for each in (0, 1)
-    )
-    time = time + np.where(
-        events.is_backward, extra * forward + (extra - later) * backward, later * forward
-    )
-    owner = events.owner + copy + extra * (events.owner > block)
-    real = replace(events, owner=owner, during=events.during + later)
-    return real.of(np.lexsort((events.sign, time)))
+def _new_gradient_bytes(
+    events: MemoryEvents, changes: np.ndarray, shards: np.ndarray, *, has_buffer: bool
+) -> np.ndarray:
+    """Return the bytes of this micro-batch's own gradients after each event.
+
+    `shards` has, for each storage, the ranks over which it is reduce-scattered. With a buffer, a
+    gradient is freed whole once it is added or scattered. Without one, the rank keeps its shard.
+    """
+    is_created = events.kind == GRADIENT
+    is_added_to_buffer = has_buffer & (events.kind == ACCUMULATED)
+    if (shards == 1).all():
+        return np.cumsum(changes * (is_created | is_added_to_buffer))
+
+    event_shards = shards[events.storage]
+    is_freed = np.where(event_shards > 1, events.kind == SCATTERED, is_added_to_buffer)
+    freed_share = 1 if has_buffer else 1 - 1 / event_shards
+    return np.cumsum(changes * (is_created + is_freed * freed_share))
 
 
-def _gradients(events: _Events, changes: np.ndarray, ways: np.ndarray, is_kept: bool) -> np.ndarray:
-    """The bytes of new gradients at each event. With `is_kept`, they are added to earlier ones."""
-    if (ways == 1).all():
-        shares = 1.0 * (events.kind == GRADIENT) + is_kept * (events.kind == ADDED)
-        return np.cumsum(changes * shares)
-    ways = ways[events.storage]
-    freed = np.where(ways > 1, events.kind == SCATTERED, is_kept & (events.kind == ADDED))
-    return np.cumsum(
-        changes * ((events.kind == GRADIENT) + freed * (1 if is_kept else 1 - 1 / ways))
-    )
+def _micro_batches_in_flight(layout: ParallelLayout, micro_batches: int, rank: int) -> float:
+    """Return the micro-batches whose activations a rank holds at once, under 1F1B.
 
-
-def _in_flight(layout: ParallelLayout, micro_batches: int, rank: int) -> float:
-    """The micro-batches whose activations a rank holds at once, under 1F1B."""
-    later, each = layout.pp - rank - 1, layout.stages_per_rank
-    if each == 1:
-        return min(micro_batches, later + 1)
-    return min(micro_batches, (2 * later + (each - 1) * layout.pp + 1) / each)
+    A rank runs some forward passes to warm up, as many as in Megatron's schedules, and one more
+    before its first backward. An interleaved pass covers only one of the rank's stages.
+    """
+    later_ranks = layout.pp - rank - 1
+    stages = layout.stages_per_rank
+    warm_up_passes = later_ranks if stages == 1 else 2 * later_ranks + (stages - 1) * layout.pp
+    return min(micro_batches, (warm_up_passes + 1) / stages)

@@ -1,4 +1,8 @@
-"""The time of collectives, within an NVLink domain and between domains."""
+"""The time of collectives, within an NVLink domain and between domains.
+
+A message takes a latency plus its bytes over a bandwidth. Within a domain both are fitted to
+measurements of NCCL. Between domains they are assumed, unless the user's records give a bandwidth.
+"""
 
 import math
 from collections.abc import Mapping
@@ -6,6 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from torchrig.core.bus_bandwidth import bus_factor
 from torchrig.core.errors import RigError
 from torchrig.features.forecast.fitted import Link
 
@@ -25,56 +30,79 @@ class Network:
     measured: Mapping[int, float] = field(default_factory=dict)
 
     def is_known_for(self, gpus: int) -> bool:
-        return bool(self.links) and (gpus <= self.domain or bool(self.node_gbps or self.measured))
+        knows_other_domains = bool(self.node_gbps or self.measured)
+        return bool(self.links) and (gpus <= self.domain or knows_other_domains)
 
     def collective_s(self, kind: str, size: Size, ranks: int, stride: int) -> np.ndarray:
-        """`kind` is all_reduce, or all_gather, which also stands for reduce-scatter.
+        """Return the time of a ring collective over `ranks`, on a buffer of `size` bytes.
 
-        `stride` is the distance between the group's ranks. All such groups run at once, and
-        share each node's network.
+        `kind` is all_reduce, or all_gather, which also stands for reduce-scatter. `stride` is the
+        distance between the group's ranks. All such groups run at once, and share each node's
+        network.
         """
         if ranks == 1 or not np.any(size):
             return np.zeros_like(size, float)
-        inside = min(ranks, max(1, self.domain // stride))
-        passes, domains = (2 if kind == "all_reduce" else 1), math.ceil(ranks / inside)
-        latency_s, rate = self._link(kind, inside)
+        ranks_per_domain = min(ranks, max(1, self.domain // stride))
+        domains = math.ceil(ranks / ranks_per_domain)
+        latency_s, bandwidth = self._link(kind, ranks_per_domain)
+
         if domains > 1:
-            rate = min(rate, inside * self._rate_per_gpu(domains))
-            latency_s += passes * NETWORK_HOP_S * (domains - 1)
-        return np.where(size > 0, latency_s + passes * (ranks - 1) / ranks * size / rate, 0.0)
+            # The group leaves a domain through the network cards of all its ranks there.
+            bandwidth = min(bandwidth, ranks_per_domain * self._network_rate_per_gpu(domains))
+            rounds = 2 if kind == "all_reduce" else 1  # a reduce-scatter, and then an all-gather
+            latency_s += rounds * NETWORK_HOP_S * (domains - 1)
+        return np.where(size > 0, latency_s + bus_factor(kind, ranks) * size / bandwidth, 0.0)
 
     def all_to_all_s(self, size: np.ndarray, ranks: int, copies: float) -> np.ndarray:
-        """`size` has `copies` rows of each token, which cross to another domain only once."""
+        """Return the time of an all-to-all in which each rank sends `size` bytes to the experts.
+
+        Those have `copies` rows of each token, which cross to any other domain only once.
+        """
         if ranks == 1:
             return np.zeros_like(size)
-        inside, domains = min(ranks, self.domain), math.ceil(ranks / self.domain)
-        latency_s, rate = self._link(
-            "all_to_all" if "all_to_all" in self.links else "all_gather", inside
-        )
-        seconds = (inside - 1) / inside * size / rate
+        ranks_per_domain = min(ranks, self.domain)
+        domains = math.ceil(ranks / self.domain)
+        measured_kind = "all_to_all" if "all_to_all" in self.links else "all_gather"
+        latency_s, bandwidth = self._link(measured_kind, ranks_per_domain)
+        seconds = bus_factor("all_to_all", ranks_per_domain) * size / bandwidth
+
         if domains > 1:
-            reached = (domains - 1) * (1 - (1 - 1 / domains) ** copies)
-            crossing_s = size / copies * reached / self._rate_per_gpu(domains)
+            # A token's experts are taken to lie in random domains.
+            chance_to_miss_a_domain = (1 - 1 / domains) ** copies
+            other_domains_reached = (domains - 1) * (1 - chance_to_miss_a_domain)
+            crossing_bytes = size / copies * other_domains_reached
+            crossing_s = crossing_bytes / self._network_rate_per_gpu(domains)
             seconds = NETWORK_HOP_S + np.maximum(seconds, crossing_s)
         return np.where(size > 0, latency_s + seconds, 0.0)
 
     def send_s(self, size: Size, *, crosses_domains: bool) -> Size:
-        latency_s, rate = self._link("all_gather", 2)
+        """Return the time to send `size` bytes to one rank, at the rate of a two-rank all-gather."""
+        latency_s, bandwidth = self._link("all_gather", 2)
         if crosses_domains:
-            latency_s, rate = latency_s + NETWORK_HOP_S, min(rate, self._rate_per_gpu(2))
-        return latency_s + size / rate
+            latency_s += NETWORK_HOP_S
+            bandwidth = min(bandwidth, self._network_rate_per_gpu(domains=2))
+        return latency_s + size / bandwidth
 
-    def _rate_per_gpu(self, domains: int) -> float:
-        """Past the most nodes that were measured, the last rate is taken to hold."""
+    def _network_rate_per_gpu(self, domains: int) -> float:
+        """Return one GPU's share of its node's network, in bytes per second.
+
+        Measured rates are interpolated on log scales. Past the most nodes that were measured, the
+        last rate is taken to hold.
+        """
         if not self.measured:
-            return NETWORK_SHARE * self.node_gbps * 1e9 / 8 / self.per_node
-        nodes, rates = np.log(sorted(self.measured.items())).T
-        return math.exp(np.interp(math.log(domains * self.domain / self.per_node), nodes, rates))
+            node_bytes_per_s = NETWORK_SHARE * self.node_gbps * 1e9 / 8
+            return node_bytes_per_s / self.per_node
+        nodes = domains * self.domain / self.per_node
+        log_nodes, log_rates = np.log(sorted(self.measured.items())).T
+        return math.exp(np.interp(math.log(nodes), log_nodes, log_rates))
 
     def _link(self, kind: str, ranks: int) -> Link:
-        if not (known := self.links.get(kind)):
+        """Return the link that was measured with the nearest number of ranks."""
+        links_by_ranks = self.links.get(kind)
+        if not links_by_ranks:
             raise RigError(
                 f"These records have no {kind} between two such devices, so only one can be"
                 " forecast. Run `collectives` on a machine with several."
             )
-        return known[min(known, key=lambda measured: abs(measured - ranks))]
+        nearest_ranks = min(links_by_ranks, key=lambda measured: abs(measured - ranks))
+        return links_by_ranks[nearest_ranks]

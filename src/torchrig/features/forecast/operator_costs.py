@@ -18,12 +18,13 @@ def _names(text: str) -> frozenset[str]:
 _RECOMPUTED_SCORES = 1.25  # a fused backward has four matmuls, and computes the scores again
 # Their scalar result keeps the storage of the loss of each element, which fake tensors do not show.
 KEEP_UNREDUCED = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
+# These move no data.
 FREE = _names(
     "empty empty_strided new_empty new_empty_strided unsafe_view local_scalar_dense"
     " lift_fresh lift_fresh_copy unsafe_split scalar_tensor"
 )
 # These read only the shape of their first argument, or only the rows of it that they return.
-_SKIP_FIRST = _names(
+_SKIP_FIRST_INPUT = _names(
     "copy fill zero zeros_like ones_like full_like new_zeros new_ones new_full rand_like randn_like"
     " empty_like embedding index index_select gather nll_loss_forward"
 )
@@ -41,18 +42,19 @@ _STREAMING_FAMILIES = ("norm", "softmax", "pool", "upsample", "pad", "cross_entr
 
 
 def has_rule(func: Any, name: str) -> bool:
+    """Whether an operator's cost is known: it has a formula for its FLOPs, or only moves memory."""
     if func.namespace != "aten":
         return False
-    if flop_rules.has_rule(full_name(func)):
+    if flop_rules.has_rule(full_name(func)) or torch.Tag.pointwise in func.tags:
         return True
-    plain = name.removesuffix("_data").removesuffix("_backward")
-    streams = plain in _STREAMING | _SKIP_FIRST or any(part in name for part in _STREAMING_FAMILIES)
-    return streams or torch.Tag.pointwise in func.tags
+    forward_name = name.removesuffix("_data").removesuffix("_backward")
+    if forward_name in _STREAMING or forward_name in _SKIP_FIRST_INPUT:
+        return True
+    return any(family in name for family in _STREAMING_FAMILIES)
 
 
-def moved(name: str, given: list[Tensor]) -> list[Tensor]:
-    """The inputs that the operator reads in full."""
-    return given[1:] if name in _SKIP_FIRST else given
+def inputs_read_in_full(name: str, inputs: list[Tensor]) -> list[Tensor]:
+    return inputs[1:] if name in _SKIP_FIRST_INPUT else inputs
 
 
 def gemms(func: Any, args: Any) -> list[Gemm]:
@@ -60,11 +62,18 @@ def gemms(func: Any, args: Any) -> list[Gemm]:
 
 
 def attention_flops(func: Any, args: Any) -> tuple[int, float]:
-    """The FLOPs as MFU counts them, and the multiple of those that a fused kernel executes."""
-    name, shapes = full_name(func), argument_shapes(args)
-    if flop_rules.kind_of(name) != "attention" or not (
-        full := flop_rules.flops(name, shapes, args)
-    ):
+    """Return attention's FLOPs as MFU counts them, and the multiple of those that its kernel does.
+
+    A fused kernel skips the masked half of causal attention. Any other operator gives zeros.
+    """
+    name = full_name(func)
+    if flop_rules.kind_of(name) != "attention":
         return 0, 0.0
+    shapes = argument_shapes(args)
+    counted = flop_rules.flops(name, shapes, args)
+    if not counted:
+        return 0, 0.0
+
     executed = flop_rules.flops(name, shapes, args, executed=True) or 0
-    return full, executed / full * (_RECOMPUTED_SCORES if name.endswith("backward") else 1)
+    recomputation = _RECOMPUTED_SCORES if name.endswith("backward") else 1
+    return counted, executed / counted * recomputation

@@ -11,6 +11,8 @@ from torchrig.models.optimizers import OptimizerChoice, optimizer_state
 
 
 class Precision(NamedTuple):
+    """How training stores its numbers. Its factors are bytes for each byte of trained weights."""
+
     dtype: torch.dtype  # of the weights, gradients and activations that a step computes with
     has_master_weights: bool = False  # in float32, as the optimizer's state then is
     float8: bool = False  # in the blocks' linear layers
@@ -19,24 +21,32 @@ class Precision(NamedTuple):
     float32_gradients: bool = False
 
     @property
-    def state(self) -> float:
-        """The optimizer's bytes, for each byte of weights."""
-        return 2 + 2 * self.moments if self.has_master_weights else self.moments
-
-    @property
-    def gradient(self) -> float:
-        """A gradient's bytes, likewise."""
-        return 4 / self.dtype.itemsize if self.float32_gradients else 1
-
-    @property
-    def traffic(self) -> float:
-        """The bytes that a fused update reads and writes, likewise.
-
-        With master weights, the gradient is widened first, and the weight narrowed last.
-        """
+    def state_factor(self) -> float:
+        """The size of the optimizer's state, with any master weights."""
         if self.has_master_weights:
-            return (9 if self.float32_gradients else 12) + 4 * self.moments
-        return 2 + self.gradient + 2 * self.moments
+            return self._float32_factor * (1 + self.moments)
+        return self.moments
+
+    @property
+    def gradient_factor(self) -> float:
+        return self._float32_factor if self.float32_gradients else 1
+
+    @property
+    def update_traffic_factor(self) -> float:
+        """What a fused update moves: it reads the gradient, and reads and writes all the rest."""
+        if not self.has_master_weights:
+            return self.gradient_factor + 2 * (1 + self.moments)
+
+        float32 = self._float32_factor
+        cast = 1 + float32  # reads one dtype and writes the other
+        widen_gradient = 0 if self.float32_gradients else cast
+        update = float32 + 2 * self.state_factor
+        narrow_weight = cast
+        return widen_gradient + update + narrow_weight
+
+    @property
+    def _float32_factor(self) -> float:
+        return torch.float32.itemsize / self.dtype.itemsize
 
 
 PRECISIONS = {
@@ -45,33 +55,43 @@ PRECISIONS = {
     "float32": Precision(torch.float32),
     "float8": Precision(torch.bfloat16, has_master_weights=True, float8=True),
 }
-LOOP_TRAFFIC = 18 / 7  # a CPU's Adam is seven operators, which move this much more than a fused one
-_TRIAL_SIDE = 128
+# A CPU's Adam is seven operators, which move this much more than a fused one.
+UNFUSED_UPDATE_TRAFFIC = 18 / 7
+_TRIAL_WIDTH = 128
 
 
-def with_optimizer(precision: Precision, choice: OptimizerChoice, model: nn.Module) -> Precision:
-    """Measure the optimizer on one small layer, and count any matmuls at the model's own shapes."""
-    layer = nn.Linear(_TRIAL_SIDE, _TRIAL_SIDE, bias=False)
-    optimizer = _with_gradient(choice, layer)
-    has_matmuls = count_flops(optimizer.step) > 0
-    state = sum(tensor.nbytes for tensor in optimizer_state(optimizer))
-    precision = precision._replace(moments=round(state / layer.weight.nbytes, 1))
-    if not has_matmuls:
+def add_optimizer_costs(
+    precision: Precision, choice: OptimizerChoice, model: nn.Module
+) -> Precision:
+    """Return `precision` with the state and FLOPs of an optimizer, from a step on a small layer."""
+    layer = nn.Linear(_TRIAL_WIDTH, _TRIAL_WIDTH, bias=False)
+    optimizer = _optimizer_ready_to_step(choice, layer)
+    trial_flops = count_flops(optimizer.step)  # the step also creates the state
+    state_bytes = sum(tensor.nbytes for tensor in optimizer_state(optimizer))
+    precision = precision._replace(moments=round(state_bytes / layer.weight.nbytes, 1))
+    if not trial_flops:
         return precision
-    tables = {part.weight for part in model.modules() if isinstance(part, nn.Embedding)}
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-    shapes = Counter[tuple[int, ...]]()
-    for weight in trained:
-        if weight.ndim > 1 and weight not in tables:
-            shapes[tuple(weight.shape[-2:])] += weight.shape[:-2].numel()
+
+    trained_weights = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    trained_bytes = precision.dtype.itemsize * trained_weights
+    return precision._replace(optimizer_flops=_count_update_flops(choice, model) / trained_bytes)
+
+
+def _count_update_flops(choice: OptimizerChoice, model: nn.Module) -> float:
+    """Count the optimizer's matmuls on each of the model's trained matrices, but its embeddings."""
+    embeddings = {module.weight for module in model.modules() if isinstance(module, nn.Embedding)}
+    matrices_by_shape: Counter[tuple[int, ...]] = Counter()
+    for weight in model.parameters():
+        if weight.requires_grad and weight.ndim > 1 and weight not in embeddings:
+            matrices_by_shape[tuple(weight.shape[-2:])] += weight.shape[:-2].numel()
+
     flops = 0
-    for (outputs, inputs), count in shapes.items():
-        layer = nn.Linear(inputs, outputs, bias=False, device="meta")
-        flops += count * count_flops(_with_gradient(choice, layer).step)
-    size = precision.dtype.itemsize * sum(weight.numel() for weight in trained)
-    return precision._replace(optimizer_flops=flops / size)
+    for (out_features, in_features), count in matrices_by_shape.items():
+        layer = nn.Linear(in_features, out_features, bias=False, device="meta")
+        flops += count * count_flops(_optimizer_ready_to_step(choice, layer).step)
+    return flops
 
 
-def _with_gradient(choice: OptimizerChoice, layer: nn.Linear) -> torch.optim.Optimizer:
+def _optimizer_ready_to_step(choice: OptimizerChoice, layer: nn.Linear) -> torch.optim.Optimizer:
     layer.weight.grad = torch.ones_like(layer.weight)
     return choice.build(list(layer.parameters()), layer)

@@ -16,55 +16,75 @@ PEAK_MEMORY = Metric("forecast_peak_memory", "B", "lower")
 BEST_THROUGHPUT = Metric("forecast_best_throughput", "samples/s", "higher")
 
 
-def record_layouts(ctx: Context, found: Forecasts, model: str, *, searched: bool) -> None:
+def record_layouts(ctx: Context, forecasts: Forecasts, model: str, *, searched: bool) -> None:
     """Record the layouts. The label `choice` counts from 1, best first or in the order given."""
-    for choice, each in enumerate(found[:MOST_SHOWN] if searched else found, start=1):
-        labels = {"model": model, "choice": choice, "layout": str(each.chosen)}
-        _record(ctx, TIME, each.step_s, each.step_range_s, labels)
-        rates = {THROUGHPUT: each.samples / each.step_s, TOKENS_PER_S: each.tokens_per_s}
-        for metric, rate in (rates | {MFU: each.mfu}).items():
-            if rate is not None:
-                row = _record(ctx, metric, rate, each.rate_range(rate), labels)
-                if metric is MFU:
-                    row["peak"] = each.peak
-        _record(ctx, PEAK_MEMORY, each.peak_bytes, each.peak_range_bytes, labels)
-        parts = {f"{name}_s": float(seconds) for name, seconds in vars(each.time).items()}
-        parts |= {f"{name}_bytes": round(size) for name, size in vars(each.memory).items()}
-        if each.offloaded_bytes:
-            parts["offloaded_bytes"] = round(each.offloaded_bytes)
-        ctx.table("Forecast parts", [labels | {"fits": each.fits} | parts])
-    spaced = found[:MOST_SHOWN] + found[MOST_SHOWN :: 1 + len(found) // MOST_LISTED]
+    recorded = forecasts[:MOST_SHOWN] if searched else forecasts
+    for choice, forecast in enumerate(recorded, start=1):
+        labels = {"model": model, "choice": choice, "layout": str(forecast.chosen)}
+        _record_layout(ctx, forecast, labels)
+
+    # The plot gets the best layouts, and evenly spaced ones of the rest.
+    spacing = 1 + len(forecasts) // MOST_LISTED
+    plotted = forecasts[:MOST_SHOWN] + forecasts[MOST_SHOWN::spacing]
     lines = [
         {
             "model": model,
-            "fits": e.fits,
-            "step_s": e.step_s,
-            "peak_bytes": e.peak_bytes,
-            "mfu": e.mfu,
+            "fits": forecast.fits,
+            "step_s": forecast.step_s,
+            "peak_bytes": forecast.peak_bytes,
+            "mfu": forecast.mfu,
         }
-        for e in spaced
+        for forecast in plotted
     ]
     ctx.table("Forecast layouts", lines)
-    ctx.table("Forecast advice", [{"model": model, "title": found.title, "advice": found.advice}])
-    if all(each.fits != "yes" for each in found):
-        ctx.finding(f"{model}, by forecast: {found.advice}", alarm=True)
-    for note in found.notes:
+
+    advice = forecasts.advice
+    ctx.table("Forecast advice", [{"model": model, "title": forecasts.title, "advice": advice}])
+    if all(forecast.fits != "yes" for forecast in forecasts):
+        ctx.finding(f"{model}, by forecast: {advice}", alarm=True)
+    for note in forecasts.notes:
         ctx.finding(f"{model}: {note}")
 
 
-def record_scaling(ctx: Context, best: dict[int, Forecast], model: str) -> None:
-    for gpus, each in best.items():
-        rate, labels = each.samples / each.step_s, {"model": model, "gpus": gpus}
-        _record(ctx, BEST_THROUGHPUT, rate, each.rate_range(rate), labels)
-        ctx.table(
-            "Forecast of the best layout at each size", [labels | {"layout": str(each.chosen)}]
-        )
+def record_scaling(ctx: Context, best_by_gpus: dict[int, Forecast], model: str) -> None:
+    for gpus, forecast in best_by_gpus.items():
+        labels = {"model": model, "gpus": gpus}
+        _record_rate(ctx, BEST_THROUGHPUT, forecast.samples_per_s, forecast, labels)
+        line = labels | {"layout": str(forecast.chosen)}
+        ctx.table("Forecast of the best layout at each size", [line])
 
 
-def _record(
+def _record_layout(ctx: Context, forecast: Forecast, labels: dict[str, Any]) -> None:
+    _record_with_range(ctx, TIME, forecast.step_s, forecast.step_range_s, labels)
+    _record_rate(ctx, THROUGHPUT, forecast.samples_per_s, forecast, labels)
+    if forecast.tokens_per_s is not None:
+        _record_rate(ctx, TOKENS_PER_S, forecast.tokens_per_s, forecast, labels)
+    mfu_row = _record_rate(ctx, MFU, forecast.mfu, forecast, labels)
+    mfu_row["peak"] = forecast.peak
+    _record_with_range(ctx, PEAK_MEMORY, forecast.peak_bytes, forecast.peak_range_bytes, labels)
+
+    line = labels | {"fits": forecast.fits}
+    for name, seconds in vars(forecast.time).items():
+        line[f"{name}_s"] = float(seconds)
+    for name, size in vars(forecast.memory).items():
+        line[f"{name}_bytes"] = round(size)
+    if forecast.offloaded_bytes:
+        line["offloaded_bytes"] = round(forecast.offloaded_bytes)
+    ctx.table("Forecast parts", [line])
+
+
+def _record_rate(
+    ctx: Context, metric: Metric, rate: float, forecast: Forecast, labels: dict[str, Any]
+) -> Row:
+    return _record_with_range(ctx, metric, rate, forecast.rate_range(rate), labels)
+
+
+def _record_with_range(
     ctx: Context, metric: Metric, value: float, ends: tuple[float, float], labels: dict[str, Any]
 ) -> Row:
+    """Record a row whose interval is a forecast's range, and mark it as not measured."""
+    low, high = ends
     row = ctx.record(metric, value, **labels)
-    row.update({"low": ends[0], "high": ends[1], "interval": FORECAST})
+    row.update({"low": low, "high": high, "interval": FORECAST})
     set_warning(row, f"{FORECAST}: this was not measured")
     return row

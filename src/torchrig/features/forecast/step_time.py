@@ -1,14 +1,25 @@
-"""A layout's step time, from its operators' times and its collectives."""
+"""A layout's step time, from its operators' times and its collectives.
+
+An operator's time comes from its FLOPs and its memory traffic, as in a roofline model. Those are
+summed for each pipeline rank, along with the communication that compute does not hide and the time
+that the host takes to launch it all. The busiest rank sets the pace of the micro-batches. The
+pipeline's bubble, the reduction of the gradients and the optimizer's update come once a step.
+
+Arrays have a column for each pipeline rank. Seconds have a row for forward and one for backward.
+Bytes of weights have a row for the dense weights and one for the experts, as `layout.replicas` has.
+"""
 
 from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
 
-from torchrig.features.forecast.layouts import ParallelLayout, Replicas
+from torchrig.features.forecast.fusion import FLOAT8_SIZE
+from torchrig.features.forecast.layouts import ParallelLayout
 from torchrig.features.forecast.machines import Machine
-from torchrig.features.forecast.precisions import LOOP_TRAFFIC, Precision
-from torchrig.features.forecast.step import TensorSizing, TracedStep, stages_of_blocks
+from torchrig.features.forecast.precisions import UNFUSED_UPDATE_TRAFFIC, Precision
+from torchrig.features.forecast.sizing import StepSizer, TensorSizing
+from torchrig.features.forecast.step import BACKWARD
 from torchrig.features.parallel.context.attention import ring_traffic
 
 # To cast an operand to float8 is to read it for its largest value, to read it again, and to write
@@ -31,174 +42,218 @@ class Time:
 
 
 class StepTimeModel:
-    def __init__(self, step: TracedStep, machine: Machine, precision: Precision) -> None:
-        self.step, self.machine, self.precision = step, machine, precision
-        self.network, self.constants = machine.network, machine.constants
-        self.is_fused = step.execution.is_fused
-        self.operator_s, self._by_block = cache(self._operator_s), cache(self._sum_by_block)
-        self._weight_bytes = cache(self._weight_bytes_by_rank)
+    """Predicts the time of one traced step on one machine, for any layout."""
+
+    def __init__(self, sizer: StepSizer, machine: Machine, precision: Precision) -> None:
+        self.sizer = sizer
+        self.step = sizer.step
+        self.is_fused = sizer.execution.is_fused
+        self.machine = machine
+        self.network = machine.network
+        self.constants = machine.constants
+        self.precision = precision
+
+        # A search asks for thousands of layouts, most of which share these.
+        self.operator_s = cache(self._time_operators)
+        self._block_s = cache(self._time_blocks)
+        self._weight_bytes = cache(self._count_weight_bytes)
 
     def time(self, layout: ParallelLayout, micro_batches: int) -> Time:
-        """Predict a step's time.
-
-        Arrays have a column for each pipeline rank, and some have a row each for forward and
-        backward.
-        """
-        step, shape = self.step, TensorSizing.of(layout)
-        on_rank = np.eye(layout.pp)[stages_of_blocks(step.count, layout)]
-        compute, waiting, launching = self._by_block(shape, layout.checkpointing) @ on_rank
-        weights, trained = self._weight_bytes(
+        """Predict the time of a step of `micro_batches` micro-batches."""
+        sizing = TensorSizing.from_layout(layout)
+        block_ranks = self.step.pipeline_ranks(layout.pp, layout.stages_per_rank)
+        is_on_rank = np.eye(layout.pp)[block_ranks]  # (blocks, pipeline ranks)
+        weight_bytes, trained_bytes = self._weight_bytes(
             layout.tp, layout.ep, layout.pp, layout.stages_per_rank
         )
-        groups, is_sharded = layout.replicas, layout.sharding in ("zero2", "fsdp")
-        ways = np.array([[group.ranks] for group in groups])
-        gradients = self.precision.gradient * trained
-        # A gradient is added to the earlier micro-batches'. Fused, the matmul only reads those too.
-        adding = (gradients / ways if is_sharded else gradients).sum(axis=0)
-        adding *= 1 if self.is_fused else 3
-        if self.precision.gradient == 1:  # the first micro-batch's are then kept as they are
-            adding *= 1 - 1 / micro_batches
-        compute[1] += adding / self.machine.bytes_per_s
-        if is_sharded:
-            waiting += self._sharding_s(layout, compute, weights, gradients)
-        waiting += self._sending_s(layout)
-        collective_s = 1e-6 * self.constants.host_collective_us
-        if layout.pp > 1:
-            launching += layout.stages_per_rank * collective_s
-        if is_sharded and ways[0] > 1:  # an all-gather for each block, and a reduce-scatter too
-            launching += np.outer([1, 2], on_rank.sum(axis=0)) * collective_s
-        each = _slower(compute + waiting, launching).sum(axis=0)
-        busiest = int(each.argmax())
-        closing = self._reducing_s(layout, compute, trained, gradients)[busiest]
-        updated = trained if layout.sharding == "none" else trained / ways
+        gradient_bytes = self.precision.gradient_factor * trained_bytes
+
+        # One micro-batch.
+        compute_s, exposed_s, launch_s = self._block_s(sizing, layout.checkpointing) @ is_on_rank
+        compute_s[BACKWARD] += self._accumulation_s(layout, gradient_bytes, micro_batches)
+        if layout.shards_gradients:
+            exposed_s += self._sharding_s(layout, compute_s, weight_bytes, gradient_bytes)
+        exposed_s += self._pipeline_send_s(layout)
+        launch_s += self._collective_launch_s(layout, blocks_by_rank=is_on_rank.sum(axis=0))
+
+        device_s = compute_s + exposed_s
+        micro_batch_s = _soft_maximum(device_s, launch_s).sum(axis=0)
+        busiest = int(micro_batch_s.argmax())
+        waiting_for_host_s = (micro_batch_s - device_s.sum(axis=0))[busiest]
+
+        # Once a step. While the pipeline fills and drains, one micro-batch passes through one stage
+        # of each of the other ranks. With equal stages, that is GPipe's bubble.
+        bubble_s = (micro_batch_s.sum() - micro_batch_s[busiest]) / layout.stages_per_rank
+        reduction_s = self._reduction_s(layout, compute_s, trained_bytes, gradient_bytes)[busiest]
+        update_s = self._update_s(layout, trained_bytes)
         return Time(
-            compute=micro_batches * compute[:, busiest].sum() + self._update_s(updated, trained),
-            communication=micro_batches * waiting[:, busiest].sum() + closing,
-            bubble=(each.sum() - each[busiest]) / layout.stages_per_rank,
-            host=micro_batches * (each - (compute + waiting).sum(axis=0))[busiest],
+            compute=micro_batches * compute_s[:, busiest].sum() + update_s,
+            communication=micro_batches * exposed_s[:, busiest].sum() + reduction_s,
+            bubble=bubble_s,
+            host=micro_batches * waiting_for_host_s,
         )
 
-    def _operator_s(self, shape: TensorSizing) -> np.ndarray:
-        step, machine, work = self.step, self.machine, self.step.work(shape)
-        matmul, is_float8 = machine.matmul(), step.is_float8[step.matmul_operators]
-        matmul_s = matmul.arithmetic_s(work.matmuls)
-        matmul_s[is_float8] = machine.matmul(float8=True).arithmetic_s(work.matmuls[is_float8])
+    def _time_operators(self, sizing: TensorSizing) -> np.ndarray:
+        """Return the device's seconds for each operator."""
+        step = self.step
+        machine = self.machine
+        work = self.sizer.operator_work(sizing)
+        rate = machine.sustained_matmul()
+
+        matmul_s = rate.arithmetic_s(work.matmuls)
+        in_float8 = self.sizer.is_float8[step.matmul_operators]
+        float8_rate = machine.sustained_matmul(float8=True)
+        matmul_s[in_float8] = float8_rate.arithmetic_s(work.matmuls[in_float8])
         arithmetic_s = work.attention_flops / machine.attention_flops
         np.add.at(arithmetic_s, step.matmul_operators, matmul_s)
-        rates = np.where(step.is_elementwise, machine.elementwise_bytes_per_s, machine.bytes_per_s)
-        memory_s = work.traffic_bytes * np.where(step.is_float8, 0.5, 1) / rates
+
+        bandwidth = np.where(
+            step.is_elementwise, machine.elementwise_bytes_per_s, machine.bytes_per_s
+        )
+        memory_s = work.traffic_bytes * np.where(self.sizer.is_float8, FLOAT8_SIZE, 1) / bandwidth
         if machine.is_gpu:  # Megatron's kernel and torch.compile's fuse these into the softmax
             memory_s[step.is_attention_scale_or_mask] = 0
-        seconds = matmul.kernel_s(arithmetic_s, memory_s) + matmul.launch_s * (
-            self._launches(shape) - 1
-        )
+
+        further_launches = self._count_launches(sizing) - 1  # `kernel_s` has one launch
+        seconds = rate.kernel_s(arithmetic_s, memory_s) + rate.launch_s * further_launches
         if self.precision.float8:
-            seconds += _CAST_TRAFFIC * step.quantized_bytes(shape) / machine.bytes_per_s
+            seconds += _CAST_TRAFFIC * self.sizer.quantized_bytes(sizing) / machine.bytes_per_s
         return seconds
 
-    def _launches(self, shape: TensorSizing) -> np.ndarray:
-        """Each operator's kernels. Eager experts run one by one, and fused ones as a group."""
-        step = self.step
-        if self.is_fused:
-            return step.starts_a_kernel + 1.0 * step.is_float8
-        each = np.where(step.is_elementwise, 1, np.maximum(1, step.experts / shape.ep))
-        return each + 2.0 * step.is_float8
+    def _count_launches(self, sizing: TensorSizing) -> np.ndarray:
+        """Return the number of kernels that each operator launches.
 
-    def _sum_by_block(self, shape: TensorSizing, checkpointing: str) -> np.ndarray:
-        """The device's, the layers' own collectives' and the host's seconds, by pass and block."""
-        step, work, constants = self.step, self.step.work(shape), self.constants
-        if shape.sequence_parallel:  # a reduce-scatter and an all-gather
-            summing = 2 * self.network.collective_s("all_gather", work.summed_bytes, shape.tp, 1)
-        else:
-            summing = self.network.collective_s("all_reduce", work.summed_bytes, shape.tp, 1)
-        copies = step.choices_per_token if self.is_fused else 1
-        routing = self.network.all_to_all_s(work.routed_bytes, shape.ep, copies)
-        if shape.ep <= self.network.domain:  # only there do fused kernels hide a part of it
-            routing = constants.exposed_share * routing
-        waiting = constants.exposed_share * summing + routing + self._ring_s(shape)
-        launching = 1e-6 * (
-            constants.host_operator_us * self._launches(shape)
-            + constants.host_collective_us * (work.summed_bytes > 0)
+        Eager experts run one by one, and fused ones as a group. A cast to float8 takes two eager
+        kernels, or one fused kernel.
+        """
+        if self.is_fused:
+            return self.sizer.starts_a_kernel + 1.0 * self.sizer.is_float8
+        local_experts = np.maximum(1, self.step.operator_experts / sizing.ep)
+        return np.where(self.step.is_elementwise, 1, local_experts) + 2.0 * self.sizer.is_float8
+
+    def _time_blocks(self, sizing: TensorSizing, checkpointing: str) -> np.ndarray:
+        """Return the seconds of one micro-batch, with the shape (3, passes, real blocks).
+
+        The three are compute, the exposed time of the layers' own collectives, and launches.
+        """
+        step = self.step
+        constants = self.constants
+        exposed_s = (
+            self._tensor_parallel_s(sizing)
+            + self._expert_parallel_s(sizing)
+            + self._context_parallel_s(sizing)
+        )
+        has_all_reduce = self.sizer.operator_work(sizing).all_reduced_bytes > 0
+        launch_s = 1e-6 * (
+            constants.host_operator_us * self._count_launches(sizing)
+            + constants.host_collective_us * has_all_reduce
             + constants.host_routing_us * step.is_all_to_all
         )
-        by_traced_block = np.array(
-            [
-                [
-                    np.bincount(step.block, runs * seconds, len(step.repeats))
-                    for runs in step.runs(checkpointing)
-                ]
-                for seconds in (self.operator_s(shape), waiting, launching)
+
+        def sum_by_pass_and_block(seconds: np.ndarray) -> list[np.ndarray]:
+            return [
+                np.bincount(step.operator_block, runs * seconds, minlength=len(step.repeats))
+                for runs in step.run_counts(checkpointing)
             ]
-        )
+
+        kinds = (self.operator_s(sizing), exposed_s, launch_s)
+        by_traced_block = np.array([sum_by_pass_and_block(seconds) for seconds in kinds])
         return by_traced_block[..., step.traced_block]
 
-    def _ring_s(self, shape: TensorSizing) -> np.ndarray | float:
-        """Context parallelism's exposed time. Keys and values travel while attention runs."""
-        if shape.cp == 1:
-            return 0.0
-        own, crosses = (
-            self.step.work(shape).key_value_bytes,
-            shape.tp * shape.cp > self.network.domain,
-        )
-        passes = []
-        for traffic in ring_traffic(2, self.precision.dtype.itemsize, shape.cp):
-            hops, size = traffic["all_to_all"]
-            passes.append(
-                hops * self.network.send_s(own * size / 2 / hops, crosses_domains=crosses)
-            )
-        seconds = np.where(self.step.is_backward, passes[1], passes[0]) * (own > 0)
-        return self._exposed_s(seconds, self.operator_s(shape), shape.cp)
+    def _tensor_parallel_s(self, sizing: TensorSizing) -> np.ndarray:
+        """Return, for each operator, the exposed time of summing its result over the ranks."""
+        size = self.sizer.operator_work(sizing).all_reduced_bytes
+        if sizing.sequence_parallel:  # a reduce-scatter and an all-gather
+            seconds = 2 * self.network.collective_s("all_gather", size, sizing.tp, stride=1)
+        else:
+            seconds = self.network.collective_s("all_reduce", size, sizing.tp, stride=1)
+        return self.constants.exposed_share * seconds
 
-    def _weight_bytes_by_rank(
+    def _expert_parallel_s(self, sizing: TensorSizing) -> np.ndarray:
+        """Return, for each operator, the exposed time of its all-to-all."""
+        size = self.sizer.operator_work(sizing).routed_bytes
+        copies = self.step.choices_per_token if self.is_fused else 1
+        seconds = self.network.all_to_all_s(size, sizing.ep, copies)
+        if sizing.ep > self.network.domain:  # fused kernels hide a part only within a domain
+            return seconds
+        return self.constants.exposed_share * seconds
+
+    def _context_parallel_s(self, sizing: TensorSizing) -> np.ndarray | float:
+        """Return, for each operator, the ring's exposed time. Keys travel while attention runs."""
+        if sizing.cp == 1:
+            return 0.0
+        key_value_bytes = self.sizer.operator_work(sizing).key_value_bytes
+        crosses_domains = sizing.tp * sizing.cp > self.network.domain
+
+        # The ring's traffic is linear in the keys and values, so ask for that of one element.
+        itemsize = self.precision.dtype.itemsize
+        pass_seconds = []
+        for traffic in ring_traffic(key_value_bytes=itemsize, itemsize=itemsize, ranks=sizing.cp):
+            hops, sent_per_element = traffic["all_to_all"]
+            hop_bytes = key_value_bytes * sent_per_element / itemsize / hops
+            hop_s = self.network.send_s(hop_bytes, crosses_domains=crosses_domains)
+            pass_seconds.append(hops * hop_s)
+
+        forward_s, backward_s = pass_seconds
+        ring_s = np.where(self.step.is_backward, backward_s, forward_s) * (key_value_bytes > 0)
+        return self._exposed_s(ring_s, self.operator_s(sizing), pieces=sizing.cp)
+
+    def _count_weight_bytes(
         self, tp: int, ep: int, pp: int, stages_per_rank: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Each rank's weights, and those that are trained. The second row has the experts."""
-        step, is_weight = self.step, self.step.is_weight
-        ranks = stages_of_blocks(
-            step.count, ParallelLayout(1, 1, pp, stages_per_rank=stages_per_rank)
-        )
-        held = np.array([step.weight_counts(ranks == rank) for rank in range(pp)]).T
-        sizes = step.storage_bytes(TensorSizing(1, tp, ep=ep))[is_weight]
-        is_expert = step.storage_experts[is_weight] > 0
-        by_kind = np.stack([sizes * ~is_expert, sizes * is_expert])
-        return by_kind @ held, (by_kind * step.is_trained[is_weight]) @ held
+        """Return the bytes of each rank's weights before sharding, and of those that are trained."""
+        step = self.step
+        block_ranks = step.pipeline_ranks(pp, stages_per_rank)
+        copies = np.array([step.weight_counts(block_ranks == rank) for rank in range(pp)]).T
 
-    def _gather_s(
-        self, sizes: np.ndarray, groups: tuple[Replicas, ...], kind: str = "all_gather"
+        sizes = self.sizer.storage_bytes(TensorSizing(micro_batch=1, tp=tp, ep=ep))[step.is_weight]
+        is_expert = step.storage_experts[step.is_weight] > 0
+        weight_bytes = np.stack([sizes * ~is_expert, sizes * is_expert])
+        trained_bytes = weight_bytes * step.is_trained[step.is_weight]
+        return weight_bytes @ copies, trained_bytes @ copies
+
+    def _accumulation_s(
+        self, layout: ParallelLayout, gradient_bytes: np.ndarray, micro_batches: int
     ) -> np.ndarray:
-        pairs = zip(sizes, groups, strict=True)
-        return np.sum([self.network.collective_s(kind, size, *group) for size, group in pairs], 0)
+        """Return the time to add a micro-batch's gradients to those of the earlier ones."""
+        if layout.shards_gradients:
+            gradient_bytes = gradient_bytes / _replica_counts(layout)
+        # An eager addition reads both and writes the sum. A fused matmul only reads the old sum.
+        traffic = gradient_bytes.sum(axis=0) * (1 if self.is_fused else 3)
+        if self.precision.gradient_factor == 1:  # the first micro-batch's are then kept as they are
+            traffic *= 1 - 1 / micro_batches
+        return traffic / self.machine.bytes_per_s
 
     def _sharding_s(
         self,
         layout: ParallelLayout,
-        compute: np.ndarray,
-        weights: np.ndarray,
-        gradients: np.ndarray,
+        compute_s: np.ndarray,
+        weight_bytes: np.ndarray,
+        gradient_bytes: np.ndarray,
     ) -> np.ndarray:
         """Return ZeRO-2's or FSDP's exposed time for a micro-batch.
 
-        One block's collectives overlap with the next block's compute.
+        Both reduce-scatter the gradients in backward, and FSDP all-gathers the weights in both
+        passes. One block's collectives overlap with the next block's compute.
         """
-        units, groups = max(1, (self.step.count - 2) // layout.pp) + 1, layout.replicas
-        is_shared = np.array([[group.ranks > 1] for group in groups])
-        gathered, scattered = (
-            weights * is_shared * (layout.sharding == "fsdp"),
-            gradients * is_shared,
-        )
-        gather_s, scatter_s = (
-            units * self._gather_s(s / units, groups) for s in (gathered, scattered)
-        )
-        copied = np.stack([gathered, gathered + scattered]).sum(axis=1)
-        seconds = np.stack([gather_s, gather_s + scatter_s])
-        return 2 * copied / self.machine.bytes_per_s + self._exposed_s(seconds, compute, units)
+        has_replicas = _replica_counts(layout) > 1
+        gathered_bytes = weight_bytes * has_replicas * layout.shards_weights
+        scattered_bytes = gradient_bytes * has_replicas
 
-    def _exposed_s(self, seconds: np.ndarray, beside: np.ndarray, pieces: int) -> np.ndarray:
-        """Return the communication time that compute does not hide. One piece never overlaps."""
-        hidden = np.minimum(seconds, beside) * (1 - 1 / pieces)
-        return seconds - (1 - self.constants.overlap_cost) * hidden
+        blocks_per_rank = max(1, (self.step.block_count - 2) // layout.pp)
+        units = blocks_per_rank + 1  # the weights outside the blocks are one more
+        gather_s = units * self._replica_collective_s("all_gather", gathered_bytes / units, layout)
+        scatter_s = units * self._replica_collective_s(
+            "all_gather", scattered_bytes / units, layout
+        )
+        collective_s = np.stack([gather_s, gather_s + scatter_s])
 
-    def _sending_s(self, layout: ParallelLayout) -> np.ndarray | float:
+        # Each message is also copied, with a read and a write, to or from one flat buffer.
+        copied_bytes = np.stack([gathered_bytes, gathered_bytes + scattered_bytes]).sum(axis=1)
+        copy_s = 2 * copied_bytes / self.machine.bytes_per_s
+        return copy_s + self._exposed_s(collective_s, compute_s, pieces=units)
+
+    def _pipeline_send_s(self, layout: ParallelLayout) -> np.ndarray | float:
         """Return the pipeline's exposed send time in one pass.
 
         Each tensor-parallel rank sends its share, as in Megatron. If any boundary crosses domains,
@@ -206,49 +261,93 @@ class StepTimeModel:
         """
         if layout.pp == 1:
             return 0.0
-        size = self.step.boundary_bytes(TensorSizing.of(layout)) / layout.tp
+        size = self.sizer.boundary_bytes(TensorSizing.from_layout(layout)) / layout.tp
         seconds = self.network.send_s(size, crosses_domains=layout.gpus > self.network.domain)
         return self.constants.exposed_share * layout.stages_per_rank * seconds
 
-    def _reducing_s(
+    def _collective_launch_s(
+        self, layout: ParallelLayout, blocks_by_rank: np.ndarray
+    ) -> np.ndarray | float:
+        """Return the host's time to launch a pass's pipeline sends and sharding collectives."""
+        launches: np.ndarray | float = layout.stages_per_rank if layout.pp > 1 else 0
+        if layout.shards_gradients and layout.replicas.dense.ranks > 1:
+            # Each block has an all-gather in both passes, and a reduce-scatter in backward.
+            launches = launches + np.outer([1, 2], blocks_by_rank)
+        return launches * (1e-6 * self.constants.host_collective_us)
+
+    def _reduction_s(
         self,
         layout: ParallelLayout,
-        compute: np.ndarray,
-        trained: np.ndarray,
-        gradients: np.ndarray,
+        compute_s: np.ndarray,
+        trained_bytes: np.ndarray,
+        gradient_bytes: np.ndarray,
     ) -> np.ndarray:
-        """Return the exposed time of the gradient reduction and what follows it, once a step.
+        """Return the exposed time of reducing the gradients and gathering the updated weights.
 
         DDP overlaps the reduction with the last backward pass, and eager Megatron does not. Fused
         software always does, and gathers the weights during the next forward pass.
         """
-        groups, pieces = layout.replicas, self.step.count
-        reduce_s = after_s = np.zeros(layout.pp)
-        if layout.sharding in ("none", "zero1"):
-            kind = "all_reduce" if layout.sharding == "none" else "all_gather"
-            reduce_s = self._gather_s(gradients, groups, kind)
+        reduce_s = gather_s = np.zeros(layout.pp)
+        if layout.sharding == "none":
+            reduce_s = self._replica_collective_s("all_reduce", gradient_bytes, layout)
+        elif layout.sharding == "zero1":  # a reduce-scatter
+            reduce_s = self._replica_collective_s("all_gather", gradient_bytes, layout)
         if layout.sharding in ("zero1", "zero2"):
-            after_s = self._gather_s(trained, groups)
+            gather_s = self._replica_collective_s("all_gather", trained_bytes, layout)
+
+        pieces = self.step.block_count
         if self.is_fused:
             # The last micro-batches of a pipeline's ranks overlap, as do the first.
-            beside = compute * layout.pp
-            return self._exposed_s(np.stack([after_s, reduce_s]), beside, pieces).sum(axis=0)
+            overlapping_s = compute_s * layout.pp
+            by_pass_s = np.stack([gather_s, reduce_s])
+            return self._exposed_s(by_pass_s, overlapping_s, pieces).sum(axis=0)
         if layout.tp == layout.pp == 1:
-            reduce_s = self._exposed_s(reduce_s, compute[1], pieces)
-        return reduce_s + after_s
+            reduce_s = self._exposed_s(reduce_s, compute_s[BACKWARD], pieces)
+        return reduce_s + gather_s
 
-    def _update_s(self, updated: np.ndarray, trained: np.ndarray) -> float:
-        """`updated` is a rank's share of the `trained` bytes, which float8 casts each step."""
-        machine, precision, own = self.machine, self.precision, updated.sum(axis=0).max()
-        seconds = precision.optimizer_flops * own / machine.matmul().flops
+    def _update_s(self, layout: ParallelLayout, trained_bytes: np.ndarray) -> float:
+        """Return the time of the optimizer's update, on the rank that has the most to update."""
+        machine = self.machine
+        precision = self.precision
+        shards = _replica_counts(layout) if layout.shards_optimizer else 1
+        updated_bytes = (trained_bytes / shards).sum(axis=0).max()
+        arithmetic_s = precision.optimizer_flops * updated_bytes / machine.sustained_matmul().flops
+
         if not machine.is_gpu:
-            return (
-                seconds + LOOP_TRAFFIC * precision.traffic * own / machine.elementwise_bytes_per_s
-            )
-        cast = _CAST_TRAFFIC * trained.sum(axis=0).max() * precision.float8
-        return float(seconds + (precision.traffic * own + cast) / machine.bytes_per_s)
+            traffic = UNFUSED_UPDATE_TRAFFIC * precision.update_traffic_factor * updated_bytes
+            return arithmetic_s + traffic / machine.elementwise_bytes_per_s
+        traffic = precision.update_traffic_factor * updated_bytes
+        if precision.float8:  # all the new weights are cast again, and not only this rank's shard
+            traffic += _CAST_TRAFFIC * trained_bytes.sum(axis=0).max()
+        return float(arithmetic_s + traffic / machine.bytes_per_s)
+
+    def _replica_collective_s(
+        self, kind: str, sizes: np.ndarray, layout: ParallelLayout
+    ) -> np.ndarray:
+        """Return the time of one collective among the dense replicas, and one among the experts'."""
+        dense, experts = layout.replicas
+        dense_bytes, expert_bytes = sizes
+        dense_s = self.network.collective_s(kind, dense_bytes, dense.ranks, dense.stride)
+        expert_s = self.network.collective_s(kind, expert_bytes, experts.ranks, experts.stride)
+        return dense_s + expert_s
+
+    def _exposed_s(
+        self, communication_s: np.ndarray, compute_s: np.ndarray, pieces: int
+    ) -> np.ndarray:
+        """Return what communication adds to the compute that runs beside it.
+
+        It is sent in `pieces`, of which one never overlaps. What does overlap still slows the
+        compute, by the fitted `overlap_cost`.
+        """
+        hidden_s = np.minimum(communication_s, compute_s) * (1 - 1 / pieces)
+        return communication_s - (1 - self.constants.overlap_cost) * hidden_s
 
 
-def _slower(device_s: np.ndarray, host_s: np.ndarray) -> np.ndarray:
-    """A soft maximum: where the two are alike, each waits for the other in parts of the pass."""
+def _replica_counts(layout: ParallelLayout) -> np.ndarray:
+    """Return a column with the number of ranks that share the dense weights, and the experts."""
+    return np.array([[group.ranks] for group in layout.replicas])
+
+
+def _soft_maximum(device_s: np.ndarray, host_s: np.ndarray) -> np.ndarray:
+    """A pass takes the longer of the two. Where they are alike, each waits in parts of the pass."""
     return (device_s**4 + host_s**4) ** 0.25

@@ -1,4 +1,8 @@
-"""Models tensor parallelism: which storages of a trace are split, and where ranks all-reduce."""
+"""Models tensor parallelism: which storages of a trace are split, and where ranks all-reduce.
+
+As in Megatron, a `column` layer splits its outputs over the ranks. A `row` layer splits its inputs,
+so each rank gets a partial result, and an all-reduce sums them. In backward the two swap roles.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,83 +10,113 @@ from dataclasses import dataclass
 import numpy as np
 from torch import nn
 
-from torchrig.features.forecast.tracing import FakeTrace, TracedOperator
+from torchrig.features.forecast.fake_trace import FakeTrace, TracedOperator
 
 VOCABULARY = "vocabulary"  # the style of an embedding that is split by its rows
+
+# The axes of `batch` matmuls of (m, k) by (k, n), in the order in which their sizes are listed.
+BATCH_AXIS, M_AXIS, N_AXIS, K_AXIS = range(4)
+NOT_SPLIT = -1
 
 
 @dataclass(frozen=True)
 class TensorParallelSplit:
-    storages: np.ndarray  # whether each is split
-    summed: np.ndarray  # for each operator, the bytes of its result that the ranks sum
-    axes: np.ndarray  # for each operator, which of batch, m, n and k is split, or -1
+    is_split: np.ndarray  # for each storage
+    all_reduced_bytes: np.ndarray  # for each operator, the bytes of its result that the ranks sum
+    axes: np.ndarray  # for each operator, the axis that is split, or NOT_SPLIT
 
 
 def styles_by_weight(
-    module: nn.Module, plan: Mapping[str, str], *, vocabulary: bool
+    module: nn.Module, plan: Mapping[str, str], *, splits_vocabulary: bool
 ) -> dict[str, str]:
-    """With `vocabulary`, the largest embedding and the head are split too, as Megatron's are."""
-    styles = {f"{name}.weight": style for name, style in plan.items()}
-    styles |= {f"{name}.bias": style for name, style in plan.items() if style == "column"}
+    """Map the name of each weight that is split to its style, given a `plan` of linear layers.
+
+    With `splits_vocabulary`, the token embedding and the head are split too, as Megatron's are.
+    """
+    styles = {}
+    for name, style in plan.items():
+        styles[f"{name}.weight"] = style
+        if style == "column":
+            styles[f"{name}.bias"] = style
+
     layers = dict(module.named_modules())
-    sizes = {n: m.num_embeddings for n, m in layers.items() if isinstance(m, nn.Embedding)}
-    if not (vocabulary and sizes):
+    table_rows = {
+        name: layer.num_embeddings
+        for name, layer in layers.items()
+        if isinstance(layer, nn.Embedding)
+    }
+    if not (splits_vocabulary and table_rows):
         return styles
-    embedding = next(iter(sizes)) if len(sizes) == 2 else max(sizes, key=sizes.__getitem__)
+
+    if len(table_rows) == 2:  # tokens and then positions, of which there may be more
+        embedding = next(iter(table_rows))
+    else:
+        embedding = max(table_rows, key=lambda name: table_rows[name])
     for name, layer in layers.items():
-        if isinstance(layer, nn.Linear) and layer.out_features == sizes[embedding]:
+        if isinstance(layer, nn.Linear) and layer.out_features == table_rows[embedding]:
             styles.setdefault(f"{name}.weight", "column")
-    return styles | {f"{embedding}.weight": VOCABULARY}
+    styles[f"{embedding}.weight"] = VOCABULARY
+    return styles
 
 
-def split(trace: FakeTrace, styles: Mapping[str, str]) -> TensorParallelSplit:
+def propagate_split(trace: FakeTrace, styles: Mapping[str, str]) -> TensorParallelSplit:
     """Propagate the weights' sharding through the trace.
 
     A result of a shard is a shard, until a matmul reduces over the split dimension.
     """
-    style_of = {
-        i: styles[str(s.weight)] for i, s in enumerate(trace.storages) if s.weight in styles
+    style_by_storage = {
+        index: styles[str(storage.weight)]
+        for index, storage in enumerate(trace.storages)
+        if storage.weight in styles
     }
     is_split = np.zeros(len(trace.storages), bool)
-    is_split[list(style_of)] = True
-    summed, axes = np.zeros(len(trace.operators), int), np.full(len(trace.operators), -1)
-    inputs_summed = set()
+    is_split[list(style_by_storage)] = True
+    all_reduced_bytes = np.zeros(len(trace.operators), int)
+    axes = np.full(len(trace.operators), NOT_SPLIT)
+    inputs_with_reduced_gradient = set()
+
     for index, operator in enumerate(trace.operators):
         origin = trace.operators[operator.origin]
-        from_shard = is_split[operator.inputs].any()
-        if operator.name == "embedding_dense_backward":
-            from_shard = is_split[origin.inputs].any()
-        if not from_shard:
+        # An embedding's backward does not read the table, but its result is split like the table.
+        sources = origin.inputs if operator.name == "embedding_dense_backward" else operator.inputs
+        if not is_split[sources].any():
             continue
-        style = next((style_of[place] for place in operator.inputs if place in style_of), None)
-        sums = _sums(operator, style, is_backward=index >= trace.backward_from)
-        axes[index] = _axis(operator, sums=sums, has_weight=style is not None)
-        if not sums:
-            is_split[[use.storage for use in operator.writes]] = True
+
+        weights = [storage for storage in operator.inputs if storage in style_by_storage]
+        style = style_by_storage[weights[0]] if weights else None
+        is_partial = _has_partial_result(operator, style, is_backward=index >= trace.backward_from)
+        axes[index] = _split_axis(operator, is_partial=is_partial, has_weight=bool(weights))
+        if not is_partial:
+            is_split[[write.storage for write in operator.writes]] = True
             continue
-        # Query, key and value share an input, whose three gradients are added before the sum.
-        shared = frozenset(p for p in origin.inputs if trace.storages[p].weight is None)
-        if operator is origin or shared not in inputs_summed:
-            summed[index] = operator.writes[0].bytes
+
         if operator is not origin:
-            inputs_summed.add(shared)
-    return TensorParallelSplit(is_split, summed, axes)
+            # Query, key and value share an input, whose three gradients are added before the sum.
+            layer_inputs = frozenset(
+                storage for storage in origin.inputs if trace.storages[storage].weight is None
+            )
+            if layer_inputs in inputs_with_reduced_gradient:
+                continue
+            inputs_with_reduced_gradient.add(layer_inputs)
+        all_reduced_bytes[index] = operator.writes[0].bytes
+    return TensorParallelSplit(is_split, all_reduced_bytes, axes)
 
 
-def _sums(operator: TracedOperator, style: str | None, *, is_backward: bool) -> bool:
+def _has_partial_result(operator: TracedOperator, style: str | None, *, is_backward: bool) -> bool:
+    """Whether the ranks must sum the result of an operator whose weight has this `style`."""
     if style is None:
         return False
     if operator.gemms:
-        return (style == "row") != is_backward
+        return style != "row" if is_backward else style == "row"
     return operator.name == "embedding"
 
 
-def _axis(operator: TracedOperator, *, sums: bool, has_weight: bool) -> int:
+def _split_axis(operator: TracedOperator, *, is_partial: bool, has_weight: bool) -> int:
     if not operator.gemms:
-        return 0
-    batch, m, n, _ = operator.gemms[0]
+        return BATCH_AXIS
     if has_weight:
-        return 3 if sums else 2
+        return K_AXIS if is_partial else N_AXIS
+    batch, m, n, _ = operator.gemms[0]
     if batch > 1:
-        return 0  # attention's heads
-    return 1 if m >= n else 2  # a weight's gradient
+        return BATCH_AXIS  # attention's heads
+    return M_AXIS if m >= n else N_AXIS  # a weight's gradient

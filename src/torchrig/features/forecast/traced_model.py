@@ -15,10 +15,17 @@ from torchrig.models.architectures import TransformerBlock
 from torchrig.models.workload import Workload
 from torchrig.torch_internals.lookup import MissingInTorch
 
-_FOLLOWING = 0.98  # the share of the FLOPs that must grow with the batch, for one trace to serve
+# The most of one sample's FLOPs that may fail to grow with the batch, for one trace to serve.
+_MOST_FIXED_FLOPS = 0.02
 
 
 class TracedModel:
+    """Traces a model once, and gives its step for any micro-batch.
+
+    A `plan` says which linear layers tensor parallelism splits, and only those are split. Without
+    one the model's own plan is used, and the vocabulary is split too.
+    """
+
     def __init__(
         self,
         work: Workload,
@@ -27,73 +34,74 @@ class TracedModel:
         on_gpu: bool = True,
         plan: Mapping[str, str] | None = None,
     ) -> None:
-        """A given `plan` splits only its layers.
-
-        The model's own plan also splits the vocabulary.
-        """
-        self.work, self._dtype, self._on_gpu = work, dtype, on_gpu
-        own = plans.BLOCK_PLAN if isinstance(work.module, TransformerBlock) else None
-        self._plan, self._splits_vocabulary = plan or own or plans.own_plan(work.module), not plan
-        self._layers, self._at_batch = cache(self._resolve), cache(self._traced)
+        self.work = work
+        self._dtype = dtype
+        self._on_gpu = on_gpu
+        self._plan = plan or _default_plan(work.module)
+        self._splits_vocabulary = not plan
+        self._resolved_plan = cache(self._resolve_plan)
+        self._step_at_batch = cache(self._trace)
         if plan and len(set(plans.resolve(plan, work.module, 1).values())) < 2:
             raise RigError("plan: a column layer needs a row layer after it, to sum its shards.")
-        primes = tracing.marking_batches(work)
-        self.prime_batch_step = self._traced(next(primes), follows_batch=True)
-        if (
-            self.prime_batch_step.has_quadratic_sizes
-        ):  # the prime may be one of the model's own sizes
-            self.prime_batch_step = self._traced(next(primes), follows_batch=True)
-        self._is_linear = self.prime_batch_step.flops(0) <= (
-            1 - _FOLLOWING
-        ) * self.prime_batch_step.flops(1)
-        self.blocks = self.prime_batch_step.count - 2
-        self.experts = math.gcd(*self.prime_batch_step.trace.experts.values())  # or else 0
+
+        primes = tracing.prime_batches(work)
+        step = self._trace(next(primes), follows_batch=True)
+        if step.has_quadratic_sizes:  # the prime may be one of the model's own sizes
+            step = self._trace(next(primes), follows_batch=True)
+        self.prime_batch_step = step
+        self._is_linear = step.flops(0) <= _MOST_FIXED_FLOPS * step.flops(1)
+
+        self.blocks = step.block_count - 2  # without the model's two ends
+        self.experts = math.gcd(*step.trace.experts.values())  # or else 0
         self.sequence_length = (work.tokens or 0) // work.batch
 
     def step(self, micro_batch: int) -> TracedStep:
         """Return the step for a micro-batch.
 
-        A model whose work is not linear in the batch, as with experts, is traced again at each
-        size.
+        A model whose work is not linear in the batch, as with a list of experts, is traced again
+        at each size.
         """
-        return (
-            self.prime_batch_step
-            if self._is_linear
-            else self._at_batch(micro_batch, follows_batch=False)
-        )
+        if self._is_linear:
+            return self.prime_batch_step
+        return self._step_at_batch(micro_batch, follows_batch=False)
 
     @property
     def summary(self) -> str:
         """The model's name and size, and the shape of the largest input of one sample."""
-        millions = sum(p.numel() for p in self.work.module.parameters()) / 1e6
-        shapes, dims = self.work.sample_shapes, self.work.batch_description.dims
-        own = [shape for path, shape in shapes.items() if path in dims] or shapes.values()
-        shape = "x".join(map(str, max(own, key=math.prod))) or "1"
-        return f"{self.work.name} ({millions:,.1f} M weights, samples of {shape})"
+        work = self.work
+        millions = sum(weight.numel() for weight in work.module.parameters()) / 1e6
+        shapes = work.sample_shapes
+        batched_shapes = [shapes[path] for path in shapes if path in work.batch_description.dims]
+        largest = max(batched_shapes or shapes.values(), key=math.prod)
+        shape = "x".join(map(str, largest)) or "1"
+        return f"{work.name} ({millions:,.1f} M weights, samples of {shape})"
 
     @property
     def checkpointings(self) -> list[str]:
-        """The checkpointing modes worth searching.
-
-        With fused attention, `attention` saves nothing.
-        """
+        """The checkpointing modes worth searching. `attention` saves nothing in a fused kernel."""
         cores = activation_checkpointing.segments(self.prime_batch_step.trace, "attention")
-        return ["none", *(["attention"] if any(len(core) > 1 for core in cores) else []), "full"]
+        has_unfused_attention = any(len(core) > 1 for core in cores)
+        return ["none", "attention", "full"] if has_unfused_attention else ["none", "full"]
 
-    def cannot_split(self, tp: int) -> str | None:
+    def why_no_tp(self, tp: int) -> str | None:
+        """Return the reason why the layers cannot be split over `tp` ranks, if there is one."""
         if tp == 1:
             return None
-        layers = self._layers(tp)
-        return layers if isinstance(layers, str) else None
+        styles_or_reason = self._resolved_plan(tp)
+        return styles_or_reason if isinstance(styles_or_reason, str) else None
 
-    def cannot_route(self, ep: int) -> str | None:
+    def why_no_ep(self, ep: int) -> str | None:
+        """Return the reason why the experts cannot be split over `ep` ranks, if there is one."""
         if ep == 1:
             return None
         if not (self.experts and self._is_linear):
             return "ep needs modules called `experts` whose weights are stacked"
-        return f"{self.experts} experts do not divide by {ep}" if self.experts % ep else None
+        if self.experts % ep:
+            return f"{self.experts} experts do not divide by {ep}"
+        return None
 
-    def cannot_split_tokens(self, cp: int) -> str | None:
+    def why_no_cp(self, cp: int) -> str | None:
+        """Return the reason why the tokens cannot be split over `cp` ranks, if there is one."""
         if cp == 1:
             return None
         if not (self.prime_batch_step.has_fused_attention and self._is_linear):
@@ -102,7 +110,8 @@ class TracedModel:
             return f"{self.sequence_length} tokens do not divide into {2 * cp} equal runs"
         return None
 
-    def _resolve(self, tp: int) -> dict[str, str] | str:
+    def _resolve_plan(self, tp: int) -> dict[str, str] | str:
+        """Return the style of each layer that `tp` ranks split, or the reason why they cannot."""
         if not self._plan:
             return "the model has no `tp_plan`, and no `plan` says which linear layers to split"
         try:
@@ -112,10 +121,19 @@ class TracedModel:
         except (RigError, CannotSplit) as reason:
             return str(reason).rstrip(".")
 
-    def _traced(self, batch: int, *, follows_batch: bool) -> TracedStep:
-        trace = tracing.trace(self.work, batch, self._dtype, on_gpu=self._on_gpu)
-        layers, styles = self._layers(1), {}
-        if not isinstance(layers, str):
-            module, vocabulary = self.work.module, self._splits_vocabulary
-            styles = tensor_parallel.styles_by_weight(module, layers, vocabulary=vocabulary)
-        return TracedStep(trace, tensor_parallel.split(trace, styles), follows_batch=follows_batch)
+    def _trace(self, batch: int, *, follows_batch: bool) -> TracedStep:
+        trace = tracing.trace_step(self.work, batch, self._dtype, on_gpu=self._on_gpu)
+        layer_styles = self._resolved_plan(1)
+        weight_styles = {}
+        if not isinstance(layer_styles, str):
+            weight_styles = tensor_parallel.styles_by_weight(
+                self.work.module, layer_styles, splits_vocabulary=self._splits_vocabulary
+            )
+        split = tensor_parallel.propagate_split(trace, weight_styles)
+        return TracedStep(trace, split, follows_batch=follows_batch)
+
+
+def _default_plan(module: torch.nn.Module) -> Mapping[str, str] | None:
+    if isinstance(module, TransformerBlock):
+        return plans.BLOCK_PLAN
+    return plans.own_plan(module)
