@@ -186,7 +186,7 @@ class MemoryModel:
 
         Weights outside the blocks stay gathered for the whole step. A block has its own weights and
         one all-gather buffer: its own in forward, and in backward that of the block which runs
-        next. In backward, the gradients of the block that just ran also wait to be reduce-scattered.
+        next. In backward, the gradients of the block that just ran also await their reduce-scatter.
         """
         step = self.step
         events = rank.events

@@ -76,7 +76,7 @@ class Network:
         return np.where(size > 0, latency_s + seconds, 0.0)
 
     def send_s(self, size: Size, *, crosses_domains: bool) -> Size:
-        """Return the time to send `size` bytes to one rank, at the rate of a two-rank all-gather."""
+        """Return the time to send `size` bytes to one rank, at a two-rank all-gather's rate."""
         latency_s, bandwidth = self._link("all_gather", 2)
         if crosses_domains:
             latency_s += NETWORK_HOP_S

@@ -42,7 +42,7 @@ class TensorSizing:
 
     @property
     def samples(self) -> float:
-        """The batch that one rank's work equals. A part of each sequence counts as fewer samples."""
+        """A rank's part of each sequence is taken to cost what that part of the samples would."""
         return self.micro_batch / self.cp
 
 

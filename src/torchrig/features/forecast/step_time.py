@@ -201,7 +201,7 @@ class StepTimeModel:
     def _count_weight_bytes(
         self, tp: int, ep: int, pp: int, stages_per_rank: int
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the bytes of each rank's weights before sharding, and of those that are trained."""
+        """Return the bytes of each rank's weights before sharding, and of the trained ones."""
         step = self.step
         block_ranks = step.pipeline_ranks(pp, stages_per_rank)
         copies = np.array([step.weight_counts(block_ranks == rank) for rank in range(pp)]).T
@@ -324,7 +324,7 @@ class StepTimeModel:
     def _replica_collective_s(
         self, kind: str, sizes: np.ndarray, layout: ParallelLayout
     ) -> np.ndarray:
-        """Return the time of one collective among the dense replicas, and one among the experts'."""
+        """Return the time of two collectives: among the dense replicas, and the experts'."""
         dense, experts = layout.replicas
         dense_bytes, expert_bytes = sizes
         dense_s = self.network.collective_s(kind, dense_bytes, dense.ranks, dense.stride)

@@ -14,32 +14,40 @@ IDENTIFIED_BY = ("result is exact", "fitted_bus_bandwidth")
 
 def view(part: RecordPart) -> Iterator[Item]:
     for ranks in reversed(part.values("ranks", "bus_bandwidth")):
-        rows = part.rows("bus_bandwidth", ranks=ranks)
-        preferred = part.select("bus_bandwidth", ranks=ranks, operation="all_reduce")
-        if preferred.empty:
-            preferred = part.select("bus_bandwidth", ranks=ranks)
-        best = frames.largest(preferred)
-        operation = best["labels"]["operation"]
-        said = (
-            f"{operation} over {best['resources']} reaches a bus bandwidth of {quantity(best)} at"
-            f" {amount(best['labels']['bytes'], 'B')}"
-        )
-        if latency := part.one("fitted_latency", ranks=ranks, operation=operation):
-            said += f", with a fitted latency of {quantity(latency)}"
-        yield said + "."
+        finding = _describe_best_bandwidth(part, ranks)
+        yield finding
         yield plots.lines(
             f"bandwidth-{ranks}-ranks",
-            said + ".",
-            rows,
-            "bytes",
-            lambda r: r["operation"],
-            "Bus bandwidth",
+            finding,
+            part.rows("bus_bandwidth", ranks=ranks),
+            x="bytes",
+            series=lambda labels: labels["operation"],
+            axis="Bus bandwidth",
             x_axis="Message size",
             title=f"Bus bandwidth on {ranks} ranks",
         )
+
     if part.checks:
         yield f"Checks of the exact results: {row_tables.tally(part.checks)}."
-    if fits := part.rows("fitted_latency") + part.rows("fitted_bus_bandwidth"):
-        yield row_tables.pivot(
-            "Latency and bandwidth from a linear fit of time to size", fits, shown=True
-        )
+    fits = part.rows("fitted_latency") + part.rows("fitted_bus_bandwidth")
+    if fits:
+        title = "Latency and bandwidth from a linear fit of time to size"
+        yield row_tables.pivot(title, fits, shown=True)
+
+
+def _describe_best_bandwidth(part: RecordPart, ranks: int) -> str:
+    """State the all-reduce's best bandwidth, or any collective's if no all-reduce was timed."""
+    candidates = part.select("bus_bandwidth", ranks=ranks, operation="all_reduce")
+    if candidates.empty:
+        candidates = part.select("bus_bandwidth", ranks=ranks)
+    best = frames.largest(candidates)
+    operation = best["labels"]["operation"]
+
+    sentence = (
+        f"{operation} over {best['resources']} reaches a bus bandwidth of {quantity(best)} at"
+        f" {amount(best['labels']['bytes'], 'B')}"
+    )
+    latency = part.one("fitted_latency", ranks=ranks, operation=operation)
+    if latency:
+        sentence += f", with a fitted latency of {quantity(latency)}"
+    return f"{sentence}."

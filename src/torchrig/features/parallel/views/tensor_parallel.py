@@ -21,14 +21,16 @@ def view(part: RecordPart) -> Iterator[Item]:
     if not all(check["control"] for check in compared):
         checks = pd.DataFrame([check["labels"] | dict(check) for check in compared])
         checks["error"] = checks["error"].astype(float)
-        yield (verdict := _verdict(checks[~checks["control"]]))
-        yield _errors(checks, verdict)
+        verdict = _describe_errors(checks[~checks["control"]])
+        yield verdict
+        yield _plot_errors(checks, verdict)
     yield from parallel.speeds(part)
-    yield from parallel.collectives(part)
+    yield from parallel.collectives_table(part)
 
 
-def _verdict(checks: pd.DataFrame) -> str:
-    if failed := (~checks["passed"]).sum():
+def _describe_errors(checks: pd.DataFrame) -> str:
+    failed = (~checks["passed"]).sum()
+    if failed:
         return f"{failed} of {len(checks)} comparisons with the dense model fail."
     first_step = checks[~checks["name"].str.contains("after")]
     worst = first_step.groupby("dtype", sort=False)["error"].max()
@@ -36,19 +38,21 @@ def _verdict(checks: pd.DataFrame) -> str:
     return f"Every split matches the dense model: outputs and gradients are within {sizes}."
 
 
-def _errors(checks: pd.DataFrame, said: str) -> Plot:
+def _plot_errors(checks: pd.DataFrame, verdict: str) -> Plot:
+    """Plot the worst error over its tolerance, for each split or control and each dtype."""
+    # An error of zero has no place on a log axis.
     checks = checks[checks["error"] != 0].sort_values("control", kind="stable")
     splits = checks["model"] + ", " + checks["strategy"]
     checks["line"] = splits.mask(checks["control"], "control: " + checks["name"])
     checks["share"] = (checks["error"] / checks["tolerance"]).fillna(math.inf)
-    worst = checks.pivot_table("share", "line", "dtype", aggfunc="max", sort=False)
+    worst = checks.pivot_table("share", index="line", columns="dtype", aggfunc="max", sort=False)
 
     def draw(axes: Any) -> None:
         for dtype in worst.columns:
             style = {"linestyle": "none", "markerfacecolor": "none", "markersize": 4.5}
             axes.plot(worst[dtype], range(len(worst)), label=dtype, **plots.marked(dtype), **style)
-        for line, is_lost in enumerate((worst == math.inf).any(axis=1)):
-            if is_lost:
+        for line, is_not_finite in enumerate((worst == math.inf).any(axis=1)):
+            if is_not_finite:
                 place = {"transform": axes.get_yaxis_transform(), "ha": "right", "va": "center"}
                 axes.text(1, line, "NaN or ∞", fontweight="bold", **place)
         axes.axvline(1, color="black", linewidth=0.7, linestyle="--")
@@ -60,9 +64,9 @@ def _errors(checks: pd.DataFrame, said: str) -> Plot:
 
     return Plot(
         "errors",
-        f"{said} A control is broken on purpose, and must lie right of the line.",
+        f"{verdict} A control is broken on purpose, and must lie right of the line.",
         draw,
-        0.8 + 0.17 * len(worst),
-        f"Error against the dense model: {', '.join(checks['model'].dropna().unique())}",
+        height_in=0.8 + 0.17 * len(worst),
+        title=f"Error against the dense model: {', '.join(checks['model'].dropna().unique())}",
         names_subject=True,
     )
