@@ -1,6 +1,7 @@
 """Fits the forecast's constants in fitted.py, and gives the errors of runs that are left out."""
 
 import argparse
+import math
 from functools import cache
 from typing import Any
 
@@ -50,24 +51,23 @@ COLLECTIVES = {"all_reduce": "all_reduce", "all_gather": "all_gather", "alltoall
 
 
 def fit_matmul_rate(table: pd.DataFrame, gpu: str, operand_bytes: int) -> MatmulRate:
+    """Fit a chip's matmul rate by least squares, on logarithms so that no term is negative."""
     m, n, k = table[["m", "n", "k"]].to_numpy(float).T
     sizes = np.stack([np.ones_like(m), m, n, k], axis=1)
-    moved = operand_bytes * (m * k + n * k) + 2 * m * n
-    memory_s = moved / machines.built_in(gpu, None, None).bytes_per_s
+    moved_bytes = operand_bytes * (m * k + n * k) + 2 * m * n  # the result is in bfloat16
+    memory_s = moved_bytes / machines.built_in(gpu, None, None).bytes_per_s
+    # The float8 times include a cast of the input, at its own rate.
+    cast_elements = m * k if operand_bytes == 1 else 0
 
-    is_cast = operand_bytes == 1  # the float8 times include a cast of the input, at its own rate
-
-    def errors(logarithms: np.ndarray) -> np.ndarray:
-        *rates, cast_rate = np.exp(logarithms)
-        matmul = MatmulRate(*rates)
-        seconds = (
-            matmul.kernel_s(matmul.arithmetic_s(sizes), memory_s) + is_cast * m * k / cast_rate
-        )
+    def log_errors(logarithms: np.ndarray) -> np.ndarray:
+        *fields, cast_rate = np.exp(logarithms)
+        rate = MatmulRate(*fields)
+        seconds = rate.kernel_s(rate.arithmetic_s(sizes), memory_s) + cast_elements / cast_rate
         return np.log(1e3 * seconds / table["time_ms"])
 
-    found = least_squares(errors, np.log([3e14, 1e5, 50, 3e-6, 1e12]))
-    print(f"# {gpu}, {8 * operand_bytes} bits: matmuls are off by {np.abs(found.fun).mean():.1%}")
-    flops, idle_area, idle_depth, launch_s, _ = map(_short, np.exp(found.x))
+    fit = least_squares(log_errors, np.log([3e14, 1e5, 50, 3e-6, 1e12]))
+    print(f"# {gpu}, {8 * operand_bytes} bits: matmuls are off by {np.abs(fit.fun).mean():.1%}")
+    flops, idle_area, idle_depth, launch_s, _ = map(_three_digits, np.exp(fit.x))
     return MatmulRate(flops, idle_area, round(idle_depth, 1), launch_s)
 
 
@@ -77,21 +77,26 @@ def fit_link(table: pd.DataFrame, kind: str, ranks: int) -> Link:
     bytes_on_a_link = bus_factor(kind, ranks) * rows["bytes"]
     seconds = rows["time_ms"] / 1e3
     slope, latency_s = np.polyfit(bytes_on_a_link, seconds, 1, w=1 / seconds)
-    return Link(_short(latency_s), _short(1 / slope))
+    return Link(_three_digits(latency_s), _three_digits(1 / slope))
 
 
 def fit_tables() -> None:
-    matmuls, float8, links = {}, {}, {}
+    matmuls = {}
+    float8 = {}
+    links = {}
     for name, table in published.tables().groupby("gpu"):
-        chip, gpu = str(name).removesuffix("_sxm"), CHIPS[str(name)]
-        gemms, is_float8 = table["op"] == "gemm", table["dtype"] == "fp8"
-        matmuls[chip] = fit_matmul_rate(table[gemms & ~is_float8], gpu, 2)
+        chip = str(name).removesuffix("_sxm")
+        gpu = CHIPS[str(name)]
+        is_matmul = table["op"] == "gemm"
+        is_float8 = table["dtype"] == "fp8"
+        matmuls[chip] = fit_matmul_rate(table[is_matmul & ~is_float8], gpu, operand_bytes=2)
         if is_float8.any():
-            float8[chip] = fit_matmul_rate(table[is_float8], gpu, 1)
-        counts = sorted(map(int, table[~gemms]["gpus"].unique()))
+            float8[chip] = fit_matmul_rate(table[is_float8], gpu, operand_bytes=1)
+
+        rank_counts = sorted(map(int, table[~is_matmul]["gpus"].unique()))
         links[chip] = {
-            ours: {ranks: fit_link(table, kind, ranks) for ranks in counts}
-            for kind, ours in COLLECTIVES.items()
+            our_name: {ranks: fit_link(table, table_name, ranks) for ranks in rank_counts}
+            for table_name, our_name in COLLECTIVES.items()
         }
     print(f"MATMUL_RATES = {matmuls}\nFLOAT8_RATES = {float8}\nLINKS = {links}", flush=True)
 
@@ -118,76 +123,108 @@ def measured_over_forecast(runs: list[Run], software: str, constants: Constants)
 def fit_constants(software: str, sets: list[list[Run]]) -> Constants:
     """Fit the constants, with the same weight for each set of runs, whatever its size."""
     least, guess, most = np.array([*BOUNDS[software].values()]).T
-    chosen = [runs[:: -(-len(runs) // MOST_FITTED)] for runs in sets if runs]
+    fitted_sets = [runs[:: math.ceil(len(runs) / MOST_FITTED)] for runs in sets if runs]
 
-    def constants(values: Any) -> Constants:
-        return fitted.SOFTWARE[software]._replace(
-            **dict(zip(BOUNDS[software], values, strict=True))
-        )
+    def to_constants(values: Any) -> Constants:
+        by_name = dict(zip(BOUNDS[software], values, strict=True))
+        return fitted.SOFTWARE[software]._replace(**by_name)
 
-    def errors(values: np.ndarray) -> np.ndarray:
-        ratios = [measured_over_forecast(runs, software, constants(values)) for runs in chosen]
+    def residuals(values: np.ndarray) -> np.ndarray:
+        errors = []
+        for runs in fitted_sets:
+            ratios = measured_over_forecast(runs, software, to_constants(values))
+            errors.append(np.log(ratios) / np.sqrt(len(runs)))
         prior = PRIOR_WEIGHTS[software] * (values - guess) / (most - least)
-        return np.concatenate([*(np.log(own) / np.sqrt(len(own)) for own in ratios), prior])
+        return np.concatenate([*errors, prior])
 
-    found = least_squares(errors, guess, bounds=(least, most), x_scale=most - least, ftol=1e-4)
-    return constants(map(_short, found.x))
+    fit = least_squares(residuals, guess, bounds=(least, most), x_scale=most - least, ftol=1e-4)
+    return to_constants(map(_three_digits, fit.x))
 
 
 def fit_eager() -> None:
-    sets, left_out = published.sets(), []
+    """Print the eager constants, and a range from leaving each source's runs out of the fit."""
+    sets = published.sets()
     constants = fit_constants(EAGER, list(sets.values()))
     print(f"EAGER: {constants}")
+
+    left_out_ratios = []
     for name, runs in sets.items():
-        without = fit_constants(EAGER, [others for others in sets.values() if others is not runs])
-        ratios = [measured_over_forecast(runs, EAGER, each) for each in (constants, without)]
-        within, outside = map(_mean_error, ratios)
-        print(f"# {name}: mean error {within:.1%}, and {outside:.1%} when left out of the fit")
-        left_out.append(ratios[1])
-    weights = np.concatenate([np.full(len(own), 1 / len(own)) for own in left_out])
-    ends = np.quantile(
-        np.concatenate(left_out), [0.05, 0.95], weights=weights, method="inverted_cdf"
+        other_sets = [other for other in sets.values() if other is not runs]
+        ratios = measured_over_forecast(runs, EAGER, fit_constants(EAGER, other_sets))
+        left_out_ratios.append(ratios)
+        fitted_error = _mean_error(measured_over_forecast(runs, EAGER, constants))
+        print(
+            f"# {name}: mean error {fitted_error:.1%}, and {_mean_error(ratios):.1%} when left out"
+            " of the fit"
+        )
+
+    weights = np.concatenate([np.full(len(ratios), 1 / len(ratios)) for ratios in left_out_ratios])
+    low, high = np.quantile(
+        np.concatenate(left_out_ratios), [0.05, 0.95], weights=weights, method="inverted_cdf"
     )
-    print(f"EAGER: ({ends[0]:.2f}, {ends[1]:.2f})")
+    print(f"EAGER: ({low:.2f}, {high:.2f})")
 
 
 def fit_fused() -> None:
-    """The constants are for today's software, so Qwen3's layouts have their last run of 2026."""
+    """Print the fused constants, and the errors with each Llama, or each GPU's Qwen3, left out.
+
+    The constants are for today's software, so each of Qwen3's layouts has its last run of 2026.
+    """
     runs = published.bridge()
-    qwen = [run for run in reversed(runs) if run.model == QWEN]
-    newest = [*{(run.gpu, run.layout): run for run in qwen if run.release >= "26"}.values()]
-    llamas = {
-        name: [r for r in runs if r.model == name] for name in published.MODELS if name != QWEN
+    llama_runs = {
+        name: [run for run in runs if run.model == name]
+        for name in published.MODELS
+        if name != QWEN
     }
-    print(f"FUSED: {fit_constants(FUSED, [*llamas.values(), newest])}")
-    dense, sparse, newest_errors = [], [], []
-    for name, own in llamas.items():
-        constants = fit_constants(FUSED, [*(r for r in llamas.values() if r is not own), newest])
-        dense += [*(ratios := measured_over_forecast(own, FUSED, constants))]
+    qwen_runs = [run for run in runs if run.model == QWEN]
+    newest_by_layout = {}
+    for run in reversed(qwen_runs):
+        if run.release >= "26":
+            newest_by_layout[run.gpu, run.layout] = run
+    newest_qwen = list(newest_by_layout.values())
+    print(f"FUSED: {fit_constants(FUSED, [*llama_runs.values(), newest_qwen])}")
+
+    llama_ratios: list[float] = []
+    for name, left_out in llama_runs.items():
+        other_llamas = [others for others in llama_runs.values() if others is not left_out]
+        constants = fit_constants(FUSED, [*other_llamas, newest_qwen])
+        ratios = measured_over_forecast(left_out, FUSED, constants)
+        llama_ratios.extend(ratios)
         print(f"# {name}, left out: mean error {_mean_error(ratios):.1%}")
-    for gpu in dict.fromkeys(run.gpu for run in qwen):
-        constants = fit_constants(FUSED, [*llamas.values(), [r for r in newest if r.gpu != gpu]])
-        own = [run for run in reversed(qwen) if run.gpu == gpu]
-        sparse += [*(ratios := measured_over_forecast(own, FUSED, constants))]
-        newest_errors.append(ratios[0])
+
+    qwen_ratios: list[float] = []
+    newest_ratios = []
+    for gpu in dict.fromkeys(run.gpu for run in reversed(qwen_runs)):
+        on_other_gpus = [run for run in newest_qwen if run.gpu != gpu]
+        constants = fit_constants(FUSED, [*llama_runs.values(), on_other_gpus])
+        left_out = [run for run in qwen_runs if run.gpu == gpu]
+        ratios = measured_over_forecast(left_out, FUSED, constants)
+        qwen_ratios.extend(ratios)
+        newest_ratios.append(ratios[0])
         print(f"# Qwen3 on {gpu}, left out: its newest run is off by {1 / ratios[0] - 1:+.1%}")
+
     print(
-        f"# Mean: Llama {_mean_error(dense):.1%}, Qwen3's newest {_mean_error(newest_errors):.1%}"
+        f"# Mean: Llama {_mean_error(llama_ratios):.1%},"
+        f" Qwen3's newest {_mean_error(newest_ratios):.1%}"
     )
-    for kind, found in ((FUSED, dense), (fitted.EXPERTS, sparse)):
-        low, high = fitted.TIME_RANGES[kind]
-        inside = sum(low <= ratio <= high for ratio in found)
-        print(
-            f"# {kind}: measured over forecast is {np.round(sorted(found), 2)}, of which {inside}"
-            f" of {len(found)} lie within {low} to {high}"
-        )
+    _report_coverage(FUSED, llama_ratios)
+    _report_coverage(fitted.EXPERTS, qwen_ratios)
+
+
+def _report_coverage(kind: str, ratios: list[float]) -> None:
+    low, high = fitted.TIME_RANGES[kind]
+    inside = sum(low <= ratio <= high for ratio in ratios)
+    print(
+        f"# {kind}: measured over forecast is {np.round(sorted(ratios), 2)}, of which {inside}"
+        f" of {len(ratios)} lie within {low} to {high}"
+    )
 
 
 def _mean_error(measured_over_forecast: Any) -> float:
     return float(np.abs(1 / np.array(measured_over_forecast) - 1).mean())
 
 
-def _short(value: float) -> float:
+def _three_digits(value: float) -> float:
     return float(f"{value:.3g}")
 
 

@@ -29,17 +29,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("families", nargs="*", default=["gpt", "llama"])
     for family in parser.parse_args().families:
-        entries = {
-            name: entry | ({"model": "net", "batch": BATCH} if name.endswith("parallel") else {})
-            for name, entry in ENTRIES.items()
-        }
+        entries = dict(ENTRIES)
+        for name in ("data_parallel", "tensor_parallel", "model_parallel"):
+            entries[name] = ENTRIES[name] | {"model": "net", "batch": BATCH}
         config = {"preset": "quick", "device": "cpu", "runtime": "host", "experiments": entries}
         with study(json.dumps(config | {"models": {"net": MODEL | {"uses": family}}})) as folder:
             snakemake(folder, *entries)
             times = torchrig.load(folder).query(
                 "metric == 'time' and ranks == 2 and scaling != 'weak'"
             )
-            found = torchrig.forecast(
+            forecasts = torchrig.forecast(
                 family,
                 MODEL,
                 records=folder,
@@ -49,12 +48,11 @@ def main() -> None:
                 layouts=list(LAYOUTS.values()),
                 plan=api.load_model(family, MODEL).module.tp_plan,  # type: ignore[arg-type]
             )
-        for strategy, each in zip(LAYOUTS, found, strict=True):
+        for strategy, forecast in zip(LAYOUTS, forecasts, strict=True):
             (real_s,) = times[times["strategy"] == strategy]["value"]
-            print(
-                f"{family}, {strategy}: {each.step_s / real_s:.2f} of the measured {real_s:.3f} s"
-            )
-        print(*found.notes, sep="\n")
+            ratio = forecast.step_s / real_s
+            print(f"{family}, {strategy}: {ratio:.2f} of the measured {real_s:.3f} s")
+        print(*forecasts.notes, sep="\n")
 
 
 if __name__ == "__main__":

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 import torch
@@ -29,9 +29,20 @@ MODELS: dict[str, tuple[str, dict[str, int]]] = {
 _GPUS = {"DGX-H100": "h100-80gb", "DGX-B200": "b200", "DGX-GB200": "gb200"}
 
 
+class Gpt(NamedTuple):
+    """The arguments of the built-in `gpt`."""
+
+    layers: int
+    width: int
+    heads: int
+    vocab: int
+    tokens: int
+    attention: str
+
+
 @dataclass(frozen=True)
 class Run:
-    model: Any  # a name in MODELS, or a GPT's layers, width, heads, vocab, tokens and attention
+    model: str | Gpt  # a name is one in MODELS
     gpu: str
     batch: int
     layout: ParallelLayout
@@ -49,47 +60,66 @@ class Run:
 
 
 @cache
-def traced_model(model: Any) -> TracedModel:
-    names = ("layers", "width", "heads", "vocab", "tokens", "attention")
-    family, args = MODELS.get(model) or ("gpt", dict(zip(names, model, strict=True)))
+def traced_model(model: str | Gpt) -> TracedModel:
+    family, args = MODELS[model] if isinstance(model, str) else ("gpt", model._asdict())
     with without_weights():
         work = catalog.load(family, model_args=args)
     return TracedModel(work, torch.bfloat16)
 
 
 def sets() -> dict[str, list[Run]]:
+    """Return the runs on eager software, by their source."""
     return {"llm-foundry": _foundry(), "vTrain": _vtrain(), "Megatron": _megatron()}
 
 
 def tables() -> pd.DataFrame:
+    """Return the measured times of single matmuls and collectives."""
     files = ("gemm_nccl.csv", "gemm_nccl_fp8_blackwell.csv")
     return pd.concat([pd.read_csv(FOLDER / file) for file in files])
 
 
 def bridge() -> list[Run]:
-    """Megatron Bridge's float8 runs, the newest first."""
+    """Return Megatron Bridge's float8 runs, the newest first."""
+    table = pd.read_csv(FOLDER / "megatron_bridge.csv", dtype={"release": str})
     runs = []
-    for row in pd.read_csv(FOLDER / "megatron_bridge.csv", dtype={"release": str}).to_dict(
-        "records"
-    ):
-        tp, pp, cp, gpus, batch = (row[key] for key in ("tp", "pp", "cp", "gpus", "global_batch"))
-        sharding, dp = "fsdp" if row["fsdp"] else "zero1", gpus // (tp * pp * cp)
+    for row in table.to_dict("records"):
         layout = ParallelLayout(
-            dp, tp, pp, row["micro_batch"], sharding, "none", tp > 1, row["vp"], row["ep"], cp
+            dp=row["gpus"] // (row["tp"] * row["pp"] * row["cp"]),
+            tp=row["tp"],
+            pp=row["pp"],
+            micro_batch=row["micro_batch"],
+            sharding="fsdp" if row["fsdp"] else "zero1",
+            sequence_parallel=row["tp"] > 1,
+            stages_per_rank=row["vp"],
+            ep=row["ep"],
+            cp=row["cp"],
         )
-        step_s = batch * row["seq_len"] / (gpus * row["tokens_per_s_per_gpu"])
-        runs.append(
-            Run(row["model"], _GPUS[row["system"]], batch, layout, step_s, "float8", row["release"])
+        tokens = row["global_batch"] * row["seq_len"]
+        run = Run(
+            model=row["model"],
+            gpu=_GPUS[row["system"]],
+            batch=row["global_batch"],
+            layout=layout,
+            step_s=tokens / (row["gpus"] * row["tokens_per_s_per_gpu"]),
+            precision="float8",
+            release=row["release"],
         )
+        runs.append(run)
     return runs
 
 
 def _foundry() -> list[Run]:
     runs = []
     for row in pd.read_csv(FOLDER / "llm_foundry.csv").to_dict("records"):
-        model = (row["layers"], row["d_model"], row["heads"], row["vocab"], row["seq_len"], "fused")
-        checkpointing = "full" if row["activation_checkpointing"] else "none"
-        layout = ParallelLayout(row["gpus"], 1, 1, row["micro_batch"], "fsdp", checkpointing)
+        model = Gpt(
+            row["layers"], row["d_model"], row["heads"], row["vocab"], row["seq_len"], "fused"
+        )
+        layout = ParallelLayout(
+            dp=row["gpus"],
+            micro_batch=row["micro_batch"],
+            sharding="fsdp",
+            checkpointing="full" if row["activation_checkpointing"] else "none",
+        )
         step_s = row["global_batch"] * row["seq_len"] / row["tokens_per_s"]
         runs.append(Run(model, row["gpu"].replace("_", "-"), row["global_batch"], layout, step_s))
     return runs
@@ -99,23 +129,32 @@ def _vtrain() -> list[Run]:
     """Read vTrain's runs, all with the smallest padded vocabulary. They differ by under 2%."""
     runs = []
     for row in pd.read_csv(FOLDER / "vtrain_one_node.csv").to_dict("records"):
-        model = (row["layers"], row["hidden"], row["heads"], 50304, row["seq_len"], "unfused")
-        layout = ParallelLayout(row["dp"], row["tp"], row["pp"], row["micro_batch"], "none", "full")
+        model = Gpt(row["layers"], row["hidden"], row["heads"], 50304, row["seq_len"], "unfused")
+        layout = ParallelLayout(
+            row["dp"], row["tp"], row["pp"], row["micro_batch"], checkpointing="full"
+        )
         runs.append(Run(model, "a100-40gb", row["global_batch"], layout, row["iteration_ms"] / 1e3))
     return runs
 
 
 def _megatron() -> list[Run]:
-    """Read Megatron's runs from the table in the folder's README."""
-    lines = [
-        line.strip("| ").split(" | ") for line in (FOLDER / "README.md").read_text().splitlines()
-    ]
+    """Read Megatron's runs from the table in the folder's README. Each line has two runs."""
     runs = []
-    for cells in (cells for cells in lines if len(cells) == 9 and cells[0].isdigit()):
-        width, heads, layers, pp, stages, batch, micro_batch = map(int, cells[:7])
-        model = (layers, width, heads, 51200, 2048, "unfused")
+    for line in (FOLDER / "README.md").read_text().splitlines():
+        cells = line.strip("| ").split(" | ")
+        if len(cells) != 9 or not cells[0].isdigit():
+            continue
+        width, heads, layers, pp, stages_per_rank, batch, micro_batch = map(int, cells[:7])
+        model = Gpt(layers, width, heads, vocab=51200, tokens=2048, attention="unfused")
         for checkpointing, seconds in (("full", cells[7]), ("attention", cells[8])):
-            by_tokens = checkpointing == "attention"
-            layout = ParallelLayout(1, 8, pp, micro_batch, "none", checkpointing, by_tokens, stages)
+            layout = ParallelLayout(
+                dp=1,
+                tp=8,
+                pp=pp,
+                micro_batch=micro_batch,
+                checkpointing=checkpointing,
+                sequence_parallel=checkpointing == "attention",
+                stages_per_rank=stages_per_rank,
+            )
             runs.append(Run(model, "a100-80gb", batch, layout, float(seconds)))
     return runs

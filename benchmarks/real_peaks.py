@@ -33,15 +33,15 @@ def run(ctx: Context, *, model: list[Model], batch: Size = 8, pixels: Size = 64)
             StepSizer(traced.step(batch)), PRECISIONS["float32"], fused_optimizer=False
         )
         layouts = {
-            "one rank": ParallelLayout(1, 1, 1, batch),
-            "FSDP2": ParallelLayout(2, 1, 1, batch, "fsdp"),
+            "one rank": ParallelLayout(dp=1, micro_batch=batch),
+            "FSDP2": ParallelLayout(dp=2, micro_batch=batch, sharding="fsdp"),
         }
         if traced.experts:
-            layouts = {"EP": ParallelLayout(2, 1, 1, batch // 2, ep=2)}
+            layouts = {"EP": ParallelLayout(dp=2, micro_batch=batch // 2, ep=2)}
         elif plan:
-            layouts["TP"] = ParallelLayout(1, 2, 1, batch)
+            layouts["TP"] = ParallelLayout(dp=1, tp=2, micro_batch=batch)
         if work.tokens and not traced.why_no_cp(2):
-            layouts["CP"] = ParallelLayout(1, 1, 1, batch, cp=2)
+            layouts["CP"] = ParallelLayout(dp=1, micro_batch=batch, cp=2)
         for name, layout in layouts.items():
             trainer = _trainer(ctx, work, layout, plan)
             # torch's profiler can miss what gloo's threads free, which only ever adds.
@@ -55,8 +55,8 @@ def run(ctx: Context, *, model: list[Model], batch: Size = 8, pixels: Size = 64)
 def _trainer(ctx: Context, work: Workload, layout: ParallelLayout, plan: dict[str, str]) -> Trainer:
     if layout.ep * layout.cp > 1:
         planner = MeshPlanner(ctx, work, Mesh(ep=layout.ep, cp=layout.cp))
-        (own,) = planner.layouts("mesh", fsdp=False)
-        return own.build(dist.group.WORLD)  # type: ignore[arg-type, return-value]
+        (mesh_layout,) = planner.layouts("mesh", fsdp=False)
+        return mesh_layout.build(dist.group.WORLD)  # type: ignore[arg-type, return-value]
     if layout.tp > 1:
         split = Split(work, "own", plans.resolve(plan, work.module, 2), ctx.device)
         for tensor in split.work.tensors.values():
