@@ -26,73 +26,99 @@ _OPTIONAL = {
 
 def study_in(root: Path) -> Study:
     """Load the study in `root`, or the default one if it has no config."""
-    own = root / "config/config.yaml"
-    return make_study(
-        load_settings([own if own.is_file() else BUNDLE / "config/config.yaml"]), root
-    )
+    config = root / "config/config.yaml"
+    if not config.is_file():
+        config = BUNDLE / "config/config.yaml"
+    return make_study(load_settings([config]), root)
 
 
 def lines(root: Path) -> Iterator[str]:
     """Yield the report line by line. Raises RigError at the point where a run would be refused."""
-    own = root / "config/config.yaml"
-    yield f"Config:   {own if own.is_file() else 'the default (`torchrig init .` writes it here)'}"
+    config = root / "config/config.yaml"
+    source = config if config.is_file() else "the default (`torchrig init .` writes it here)"
+    yield f"Config:   {source}"
+
     study = study_in(root)
     cores = min(machine.allowed_cores(), study.settings.threads or machine.allowed_cores())
-    yield (
-        f"Host:     {machine.cpu_name()}, {cores} cores to use,"
-        f" {formatting.amount(machine.memory_bytes(), 'B')}"
-    )
-    gpus = machine.gpus_to_use()
-    listed = [f"{gpu.index}: {gpu.name} (driver {gpu.driver})" for gpu in gpus]
-    listed += [
-        f"{gpu.name} (ROCm may not support it)" for gpu in amd.gpus() if not gpu.is_supported
-    ]
-    yield f"GPUs:     {', '.join(listed) or 'no NVIDIA GPU, and no AMD one'}"
-    if not _can_write(cache := Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()):
-        yield f"Missing:  Snakemake cannot write to {cache}. Set XDG_CACHE_HOME to another folder."
-    chosen = engines.choose(study)
-    yield f"Runtime:  {chosen.name}" + (
-        f" ({chosen.note or chosen.image})" if chosen.note or chosen.image else ""
-    )
-    engines.require_suitable(study, chosen)
-    if chosen.name in spec.ENGINES and engines.is_ours(study.settings.container):
-        yield f"CUDA:     {cuda.choose(study.settings.container).version}"
-    if chosen.needs_build:
-        gpu_access.require(study, chosen.name, may_pull=False)
-        yield (
-            "Missing:  the image. The first run builds it, and so does `snakemake --cores 1 image`."
-        )
-        if gpus and study.settings.device != "cpu" and not shutil.which("nvidia-ctk"):
-            yield f"Missing:  nvidia-ctk. {chosen.name} needs the NVIDIA Container Toolkit."
+    yield from _host_lines(cores)
+
+    runtime = engines.choose(study)
+    yield from _runtime_lines(study, runtime)
+    if runtime.needs_build:  # without the image, there is no torch to ask
         return
-    found = attempt.describe_devices(study, chosen)
-    yield f"Device:   {found['device']} x {found['count']}, through torch {found['torch']}"
-    for name, value in found["hardware"].items():
-        text = (
-            formatting.amount(value, "B")
-            if name == "memory_bytes" and value
-            else formatting.plain(value)
-        )
-        yield f"  {name.removesuffix('_bytes').replace('_', ' ')}: {text or 'none'}"
-    attempt.require_gpu_in_use(study, found)
+
+    devices = attempt.describe_devices(study, runtime)
+    yield from _device_lines(devices)
+    attempt.require_gpu_in_use(study, devices)
+
     yield "Ranks:"
-    placed = (f"  {job.name}: {_ranks(study, job, found, cores)}" for job in study.jobs)
-    yield from dict.fromkeys(placed)
+    placements = [
+        f"  {job.name}: {_describe_ranks(study, job, devices, cores)}" for job in study.jobs
+    ]
+    yield from dict.fromkeys(placements)
+
     for module, purpose in _OPTIONAL.items():
         if importlib.util.find_spec(module) is None:
             yield f"Optional: `pip install {module.replace('_', '-')}` for {purpose}"
 
 
-def _ranks(study: Study, job: Job, found: dict[str, Any], cores: int) -> str:
-    kind, available, parts = found["device"], found["count"] * job.nodes, []
-    if kind == "xla" and job.ranks > 1:
+def _host_lines(cores: int) -> Iterator[str]:
+    memory = formatting.amount(machine.memory_bytes(), "B")
+    yield f"Host:     {machine.cpu_name()}, {cores} cores to use, {memory}"
+
+    gpus = [f"{gpu.index}: {gpu.name} (driver {gpu.driver})" for gpu in machine.gpus_to_use()]
+    gpus += [f"{gpu.name} (ROCm may not support it)" for gpu in amd.gpus() if not gpu.is_supported]
+    yield f"GPUs:     {', '.join(gpus) or 'no NVIDIA GPU, and no AMD one'}"
+
+    cache = Path(os.environ.get("XDG_CACHE_HOME", "~/.cache")).expanduser()
+    if not _can_write(cache):
+        yield f"Missing:  Snakemake cannot write to {cache}. Set XDG_CACHE_HOME to another folder."
+
+
+def _runtime_lines(study: Study, runtime: engines.Runtime) -> Iterator[str]:
+    detail = runtime.note or runtime.image
+    yield f"Runtime:  {runtime.name} ({detail})" if detail else f"Runtime:  {runtime.name}"
+    engines.require_suitable(study, runtime)
+    if runtime.name in spec.ENGINES and engines.is_ours(study.settings.container):
+        yield f"CUDA:     {cuda.choose(study.settings.container).version}"
+
+    if runtime.needs_build:
+        gpu_access.require(study, runtime.name, may_pull=False)
+        yield (
+            "Missing:  the image. The first run builds it, and so does `snakemake --cores 1 image`."
+        )
+        uses_gpus = machine.gpus_to_use() and study.settings.device != "cpu"
+        if uses_gpus and not shutil.which("nvidia-ctk"):
+            yield f"Missing:  nvidia-ctk. {runtime.name} needs the NVIDIA Container Toolkit."
+
+
+def _device_lines(devices: dict[str, Any]) -> Iterator[str]:
+    yield f"Device:   {devices['device']} x {devices['count']}, through torch {devices['torch']}"
+    for name, value in devices["hardware"].items():
+        if name == "memory_bytes" and value:
+            text = formatting.amount(value, "B")
+        else:
+            text = formatting.plain(value)
+        yield f"  {name.removesuffix('_bytes').replace('_', ' ')}: {text or 'none'}"
+
+
+def _describe_ranks(study: Study, job: Job, devices: dict[str, Any], cores: int) -> str:
+    """Say where a job's ranks would run, as in `1 on cuda (full), then 2 on cpu (smoke)`."""
+    main_device = devices["device"]
+    available = devices["count"] * job.nodes
+    if main_device == "xla" and job.ranks > 1:
         return "skipped, since XLA runs one rank"
-    for device, count in spec.placements(kind, available, job.ranks):
-        preset = spec.preset_for(device, study.settings.preset, stands_in=device != kind)
-        further = spec.further_counts(device, preset, available, count) if job.every_gpu else []
-        parts.append(f"{', '.join(map(str, [count, *further]))} on {device} ({preset})")
+
+    parts = []
+    for device, count in spec.placements(main_device, available, job.ranks):
+        preset = spec.preset_for(device, study.settings.preset, stands_in=device != main_device)
+        counts = [count]
+        if job.every_gpu:
+            counts += spec.further_counts(device, preset, available, count)
+        part = f"{', '.join(map(str, counts))} on {device} ({preset})"
         if device == "cpu" and count > cores * job.nodes:
-            parts[-1] += ", too many for the cores to be timed"
+            part += ", too many for the cores to be timed"
+        parts.append(part)
     return ", then ".join(parts)
 
 

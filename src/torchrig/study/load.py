@@ -27,12 +27,13 @@ def load(source: str | os.PathLike[str]) -> "pd.DataFrame":
 
     with tempfile.TemporaryDirectory() as scratch:
         results = open_results(Path(source).expanduser(), Path(scratch))
-    for key, found in results.records.items():
-        if found["status"] == "failed":
-            warnings.warn(f"{key} failed, and its rows are here: {found['reason']}", stacklevel=2)
-        elif found["status"] == "crashed":
-            warnings.warn(f"{key} crashed, and has no rows: {found['reason']}", stacklevel=2)
-        if busy := busy_note(key, found):
+    for key, job in results.records.items():
+        if job["status"] == "failed":
+            warnings.warn(f"{key} failed, and its rows are here: {job['reason']}", stacklevel=2)
+        elif job["status"] == "crashed":
+            warnings.warn(f"{key} crashed, and has no rows: {job['reason']}", stacklevel=2)
+        busy = busy_note(key, job)
+        if busy:
             warnings.warn(f"{key}: {busy}", stacklevel=2)
     if results.left_out:
         warnings.warn(left_out_note(results), stacklevel=2)
@@ -44,9 +45,10 @@ def left_out_note(results: Results) -> str:
 
 
 def of_study(study: Study) -> Results:
+    """Read the latest record of each of the study's jobs."""
     records = {job.key: record.read(study.results / job.key / "record.json") for job in study.jobs}
-    found = Results(study.results, records, presentation=study.presentation)
-    return _with_config(found, study.settings, study.root)
+    results = Results(study.results, records, presentation=study.presentation)
+    return _add_config(results, study.settings, study.root)
 
 
 def open_results(source: Path, scratch: Path) -> Results:
@@ -55,19 +57,23 @@ def open_results(source: Path, scratch: Path) -> Results:
         raise RigError(f"There is no file or folder {source}.")
     if not source.is_dir():
         return archive_zip.open_intact(source, scratch)
+
     config = source / "config/config.yaml"
-    if not config.is_file():
+    if not config.is_file():  # a results folder, which may lie in a study
         root = source.resolve().parent
         is_in_study = (root / "config/config.yaml").is_file()
         return listing.current(of_folder(source), root if is_in_study else None)
+
     settings = load_settings([config])
     folder = locations.expand(settings.results, source)
-    found = listing.current(of_folder(folder), source)
-    own = presentation.within(presentation.of_settings(settings, source), set(found.entries()))
-    return _with_config(replace(found, presentation=own), settings, source)
+    results = listing.current(of_folder(folder), source)
+    authored = presentation.of_settings(settings, source)
+    authored = presentation.within(authored, entries=set(results.entries()))
+    return _add_config(replace(results, presentation=authored), settings, source)
 
 
-def _with_config(results: Results, settings: Settings, root: Path) -> Results:
+def _add_config(results: Results, settings: Settings, root: Path) -> Results:
+    """Add the config's claims and traces to the results."""
     entries = results.entries()
     return replace(
         results,

@@ -20,8 +20,8 @@ from torchrig.study.load import of_study
 def is_current(study: Study) -> bool:
     """Say whether the report's files all exist and were drawn from the present inputs."""
     note = read_json_or_empty(study.results / NOTE)
-    whole = all((study.results / name).is_file() for name in note.get("files", []))
-    return whole and note.get("inputs") == _inputs(study)
+    has_all_files = all((study.results / name).is_file() for name in note.get("files", []))
+    return has_all_files and note.get("inputs") == _inputs_digest(study)
 
 
 def closing_lines(study: Study) -> tuple[list[str], list[str]]:
@@ -34,14 +34,19 @@ def refresh(study: Study) -> None:
     """Write the report, and note what it was drawn from."""
     from torchrig.report import build, claims
 
-    inputs, found = _inputs(study), of_study(study)
+    inputs = _inputs_digest(study)
+    results = of_study(study)
     (study.results / NOTE).unlink(missing_ok=True)
-    document = build.write_report(found, study.results)
-    figures = [f"figures/{plot.name}.png" for each in document.all_sections for plot in each.plots]
+    document = build.write_report(results, study.results)
+
+    files = ["report.html", "report.md", "summary.csv"]
+    for section in document.all_sections:
+        files += [f"figures/{plot.name}.png" for plot in section.plots]
+    judgements = claims.judge_all(results)
     note = {
         "inputs": inputs,
-        "files": ["report.html", "report.md", "summary.csv", *figures],
-        "claims": [str(j) for j in claims.judge_all(found) if j.verdict != claims.ERROR],
+        "files": files,
+        "claims": [str(judgement) for judgement in judgements if judgement.verdict != claims.ERROR],
         "not_drawn": document.not_drawn + document.name_warnings,
         "problems": document.problems,
     }
@@ -66,7 +71,7 @@ def refresh_paper(study: Study) -> list[str]:
         return [f"The paper files in {folder} were out of date, and are removed."]
 
 
-def _inputs(study: Study) -> str:
+def _inputs_digest(study: Study) -> str:
     return digest(
         [
             [[job.key, file_digest(study.results / job.key / "record.json")] for job in study.jobs],

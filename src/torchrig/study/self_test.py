@@ -26,69 +26,84 @@ _LOG_LINES = 80
 
 class SelfTest:
     def __init__(self, root: Path, names: Sequence[str] = locations.EXPERIMENT_NAMES) -> None:
-        self.root, self.names, self.passed = root, names, False
+        self.root = root
+        self.names = names  # of the built-in experiments to run
+        self.passed = False
         self._records: dict[str, Record] = {}
         self._details: list[str] = []
 
     def lines(self) -> Iterator[str]:
         """Yield lines for the terminal as the test runs. The file is written even on an error."""
-        said = [f"torchrig {__version__}"]
+        printed = [f"torchrig {__version__}"]
         with tempfile.TemporaryDirectory(prefix="torchrig-self-test-") as results:
             try:
                 for line in self._run(results):
-                    said.append(line)
+                    printed.append(line)
                     yield line
             except RigError as error:
-                said.append(f"Refused: {error}")
-                yield said[-1]
+                printed.append(f"Refused: {error}")
+                yield printed[-1]
             finally:
                 scrubber = scrubber_for(Results(Path(results), self._records), self.root)
-                text = "\n".join([*said, *self._details, ""])
+                text = "\n".join([*printed, *self._details, ""])
                 write_atomic(self.root / FILE, scrubber.text(text.encode()))
         yield f"To report a bug, attach {self.root / FILE}"
 
     def _run(self, results: str) -> Iterator[str]:
         yield from doctor.lines(self.root)
-        users = doctor.study_in(self.root)
-        if engines.choose(users).needs_build:
-            yield engines.build(users)
-        found = attempt.describe_devices(users, engines.choose(users))
-        study = self._study(users, results, several_devices=found["count"] > 1)
+        users_study = doctor.study_in(self.root)
+        if engines.choose(users_study).needs_build:
+            yield engines.build(users_study)
+        devices = attempt.describe_devices(users_study, engines.choose(users_study))
+
+        study = self._make_study(users_study, results, several_devices=devices["count"] > 1)
+        failed = []
         for job in study.jobs:
-            self._records[job.key] = own = attempt.run_job(study, job, scheduled=False)
-            self._details += _details(job.key, own, study.results / job.key)
-            yield summary.line(job.key, own)
-        bad = [key for key, own in self._records.items() if own["status"] in ("failed", "crashed")]
-        self.passed = not bad
-        if bad:
-            yield f"The self-test FAILED in {', '.join(bad)}."
-        elif found["device"] == "cpu":
+            record = attempt.run_job(study, job, scheduled=False)
+            self._records[job.key] = record
+            self._details += _detail_lines(job.key, record, study.results / job.key)
+            if record["status"] in ("failed", "crashed"):
+                failed.append(job.key)
+            yield summary.line(job.key, record)
+
+        self.passed = not failed
+        if failed:
+            yield f"The self-test FAILED in {', '.join(failed)}."
+        elif devices["device"] == "cpu":
             yield "The self-test passed on the CPU. No GPU was tested."
         else:
-            yield f"The self-test passed on {found['hardware']['name']}."
+            yield f"The self-test passed on {devices['hardware']['name']}."
 
-    def _study(self, users: Study, results: str, *, several_devices: bool) -> Study:
+    def _make_study(self, users_study: Study, results: str, *, several_devices: bool) -> Study:
         """Build the test's study in the user's runtime.
 
         With one device it uses one rank, since CPU ranks would test no GPU.
         """
-        entry: dict[str, Any] = {"timeout_s": 300} | ({} if several_devices else {"ranks": 1})
+        entry: dict[str, Any] = {"timeout_s": 300}
+        if not several_devices:
+            entry["ranks"] = 1
         experiments = {"gpu_checks": {"uses": str(_CHECKS)}} | dict.fromkeys(self.names, entry)
-        kept = users.settings.model_dump(include={"device", "runtime", "threads", "container"})
-        own = {"preset": "smoke", "results": results, "experiments": experiments}
-        return make_study(Settings.model_validate(kept | own), self.root)
+
+        inherited_keys = {"device", "runtime", "threads", "container"}
+        config = users_study.settings.model_dump(include=inherited_keys)
+        config |= {"preset": "smoke", "results": results, "experiments": experiments}
+        return make_study(Settings.model_validate(config), self.root)
 
 
-def _details(key: str, found: Record, folder: Path) -> Iterator[str]:
-    yield f"\n== {key}: {found['status']}"
+def _detail_lines(key: str, record: Record, folder: Path) -> Iterator[str]:
+    """Yield what the file says about a job, beyond the terminal's summary."""
+    yield f"\n== {key}: {record['status']}"
     if key == "gpu_checks":
-        yield from (f"{name}: {value}" for name, value in setup.facts(found).items())
-        for row in found["rows"]:
+        yield from (f"{name}: {value}" for name, value in setup.facts(record).items())
+        for row in record["rows"]:
             labels = formatting.label_text(row["labels"])
             yield f"{row['metric']} ({labels}): {formatting.quantity(row)}"
-    yield from (f"Failed: {check}" for check in found["checks"] if not check["passed"])
-    yield from (f"Alarm: {each['text']}" for each in found["findings"] if each["alarm"])
-    yield from (f"Skipped: {each['what']}: {each['reason']}" for each in found["omitted"])
-    if found["status"] == "crashed":
+    yield from (f"Failed: {check}" for check in record["checks"] if not check["passed"])
+    for finding in record["findings"]:
+        if finding["alarm"]:
+            yield f"Alarm: {finding['text']}"
+    for omission in record["omitted"]:
+        yield f"Skipped: {omission['what']}: {omission['reason']}"
+    if record["status"] == "crashed":
         for log in folder.glob("attempts/*/log.txt"):
             yield from log.read_text(errors="replace").splitlines()[-_LOG_LINES:]

@@ -16,9 +16,8 @@ def warnings(source: Path, results: Results) -> list[str]:
     An archive or a copy of the results has no study to differ from. A result from another machine
     is not stale either.
     """
-    roots = (source.resolve(), source.resolve().parent)
-    root = next((each for each in roots if (each / "config/config.yaml").is_file()), None)
-    if root is None or not source.is_dir():
+    root = _study_root(source)
+    if root is None:
         return []
     try:
         settings = load_settings([root / "config/config.yaml"])
@@ -27,14 +26,26 @@ def warnings(source: Path, results: Results) -> list[str]:
         study = make_study(settings, root)
     except RigError as error:
         return [f"the results may be stale, since the study can no longer run: {error}"]
-    fingerprints, jobs = Fingerprints(study, None), {job.key: job for job in study.jobs}
-    found = []
+
+    fingerprints = Fingerprints(study, runtime=None)
+    jobs = {job.key: job for job in study.jobs}
+    messages = []
     for key, record in results.records.items():
         if key not in jobs:
-            found.append(f"{key} is stale, since the config no longer has it.")
+            messages.append(f"{key} is stale, since the config no longer has it.")
         elif record.get("inputs"):
             changes = fingerprints.changes(jobs[key], record)
             packages = record["environment"].get("packages", {})
-            if changed := changes.work + [name for name in changes.machine if name in packages]:
-                found.append(f"{key} is stale (changed since it ran: {', '.join(changed)}).")
-    return found
+            changed = changes.work + [name for name in changes.machine if name in packages]
+            if changed:
+                messages.append(f"{key} is stale (changed since it ran: {', '.join(changed)}).")
+    return messages
+
+
+def _study_root(source: Path) -> Path | None:
+    if not source.is_dir():
+        return None
+    for folder in (source.resolve(), source.resolve().parent):
+        if (folder / "config/config.yaml").is_file():
+            return folder
+    return None

@@ -40,61 +40,87 @@ class RunPlan(BaseModel):
 
 
 def write_error_message(error: OSError, results: Path) -> str:
+    """Word an error that came from writing to the results folder."""
     cause = "The disk is full" if error.errno in (errno.ENOSPC, errno.EDQUOT) else error.strerror
     return f"Cannot write to {results}: {cause}. Earlier results are untouched."
 
 
 def _run(plan: RunPlan, stamp: Path) -> None:
-    key = "/".join(stamp.parts[stamp.parts.index("jobs") + 1 :]).replace(".sweep/", "/")
+    """Run the job that has this stamp, which is .../jobs/NAME or .../jobs/NAME.sweep/POINT."""
+    below_jobs = stamp.parts[stamp.parts.index("jobs") + 1 :]
+    key = "/".join(below_jobs).replace(".sweep/", "/")
     job = next(job for job in plan.study.jobs if job.key == key)
+
     print(f"  {key}: {plan.reasons.get(key, 'asked for')}", flush=True)
-    found = run_job(
+    result = run_job(
         plan.study, job, scheduled=plan.scheduled, submitted=plan.submitted, run_id=plan.run_id
     )
-    print(f"  {summary.headline(key, found)}", flush=True)
+    print(f"  {summary.headline(key, result)}", flush=True)
 
 
 def _write(step: str, plan: RunPlan, plan_file: Path) -> None:
-    messages: list[str] = []  # shown after all that Snakemake prints
+    """Do a step other than `run`, and leave its messages to follow all that Snakemake prints."""
     if step in _STEP_MESSAGES:
         print(f"  {_STEP_MESSAGES[step]}", flush=True)
-    if step == "image":
-        if set(plan.targets) != {"image"} and not plan.scheduled:  # jobs will run here with it
-            gpu_access.require(plan.study, engines.choose_if_any(plan.study).name, may_pull=True)
-        print(engines.build(plan.study))
-    elif step == "fetch_models":
-        downloads.fetch_all(plan.study.jobs)
-        models = dict.fromkeys(model for job in plan.study.jobs for model in job.named.hub)
-        messages = [
-            f"In the cache: {', '.join(models)}" if models else "The study has no hub models."
-        ]
-    elif step == "summary":  # Snakemake deletes a rule's output before it runs the rule
-        from torchrig.report.tables.row_tables import summary_csv
-
-        write_atomic(plan.study.results / "summary.csv", summary_csv(of_study(plan.study)))
-    elif step == "report":
-        report_freshness.refresh(plan.study)
-        if "paper" not in plan.targets:
-            messages = report_freshness.refresh_paper(plan.study)
-    elif step == "paper":
-        from torchrig.report.paper import write_paper
-
-        messages = write_paper(of_study(plan.study), plan.study.results / "paper")
-        has_report = (plan.study.results / "report.html").exists()
-        if has_report and not report_freshness.is_current(plan.study):
-            report_freshness.refresh(plan.study)  # or it would show other numbers than the paper
-    else:
-        from torchrig.study.publish.pack import write_archive
-
-        messages = write_archive(
-            plan.study,
-            scheduled=plan.scheduled,
-            submitted=plan.submitted,
-            snakefiles=plan.snakefiles,
-        )
+    messages = _STEPS[step](plan)
     if messages:
         with plan_file.with_suffix(".messages").open("a") as file:
             file.writelines(f"{json.dumps(text)}\n" for text in messages)  # each may span lines
+
+
+def _build_image(plan: RunPlan) -> list[str]:
+    jobs_will_run_here = set(plan.targets) != {"image"} and not plan.scheduled
+    if jobs_will_run_here:
+        gpu_access.require(plan.study, engines.choose_if_any(plan.study).name, may_pull=True)
+    print(engines.build(plan.study))
+    return []
+
+
+def _fetch_models(plan: RunPlan) -> list[str]:
+    downloads.fetch_all(plan.study.jobs)
+    models = dict.fromkeys(model for job in plan.study.jobs for model in job.named.hub)
+    return [f"In the cache: {', '.join(models)}" if models else "The study has no hub models."]
+
+
+def _write_summary(plan: RunPlan) -> list[str]:
+    """Write summary.csv again, since Snakemake deletes a rule's output before it runs the rule."""
+    from torchrig.report.tables.row_tables import summary_csv
+
+    write_atomic(plan.study.results / "summary.csv", summary_csv(of_study(plan.study)))
+    return []
+
+
+def _write_report(plan: RunPlan) -> list[str]:
+    report_freshness.refresh(plan.study)
+    return [] if "paper" in plan.targets else report_freshness.refresh_paper(plan.study)
+
+
+def _write_paper(plan: RunPlan) -> list[str]:
+    from torchrig.report.paper import write_paper
+
+    messages = write_paper(of_study(plan.study), plan.study.results / "paper")
+    has_report = (plan.study.results / "report.html").exists()
+    if has_report and not report_freshness.is_current(plan.study):
+        report_freshness.refresh(plan.study)  # or it would show other numbers than the paper
+    return messages
+
+
+def _write_archive(plan: RunPlan) -> list[str]:
+    from torchrig.study.publish.pack import write_archive
+
+    return write_archive(
+        plan.study, scheduled=plan.scheduled, submitted=plan.submitted, snakefiles=plan.snakefiles
+    )
+
+
+_STEPS = {
+    "image": _build_image,
+    "fetch_models": _fetch_models,
+    "summary": _write_summary,
+    "report": _write_report,
+    "paper": _write_paper,
+    "archive": _write_archive,
+}
 
 
 def main(step: str, plan_file: str, stamp: str | None = None) -> None:
@@ -110,11 +136,10 @@ def main(step: str, plan_file: str, stamp: str | None = None) -> None:
     except KeyboardInterrupt:
         sys.exit(130)
     except (RigError, OSError) as error:
-        text = (
-            write_error_message(error, plan.study.results)
-            if isinstance(error, OSError)
-            else str(error)
-        )
+        if isinstance(error, OSError):
+            text = write_error_message(error, plan.study.results)
+        else:
+            text = str(error)
         try:
             Path(plan_file).with_suffix(".error").write_text(text)  # printed at the very end
         except OSError:

@@ -93,10 +93,11 @@ def quieten_logging(workflow: Any, is_ours: Callable[[str], bool]) -> None:
     """Hide Snakemake's banner and its messages about our rules, unless `--verbose` is given."""
 
     def is_shown(message: logging.LogRecord) -> bool:
-        asked = workflow.output_settings.verbose or workflow.output_settings.printshellcmds
-        if asked or not workflow.execution_settings or workflow.dryrun or is_scheduled(workflow):
+        is_verbose = workflow.output_settings.verbose or workflow.output_settings.printshellcmds
+        if is_verbose or is_dry_run(workflow) or is_scheduled(workflow):
             return True
-        if rule := getattr(message, "rule_name", None):
+        rule = getattr(message, "rule_name", None)
+        if rule:
             return not is_ours(rule)
         text = message.getMessage()
         if message.levelno > logging.INFO:
@@ -110,10 +111,9 @@ def quieten_logging(workflow: Any, is_ours: Callable[[str], bool]) -> None:
 
 def snakefiles(workflow: Any) -> list[Path]:
     """List the workflow's Snakefiles, the main one first."""
-    included = [Path(file.get_path_or_uri(secret_free=True)) for file in workflow.included]
-    return list(
-        dict.fromkeys(path.absolute() for path in [Path(workflow.main_snakefile), *included])
-    )
+    files = [Path(workflow.main_snakefile)]
+    files += [Path(file.get_path_or_uri(secret_free=True)) for file in workflow.included]
+    return list(dict.fromkeys(file.absolute() for file in files))
 
 
 def planned_rules(workflow: Any) -> set[str]:
@@ -131,6 +131,10 @@ def is_scheduled(workflow: Any) -> bool:
     return plugin is not None and plugin.common_settings.non_local_exec
 
 
+def is_dry_run(workflow: Any) -> bool:
+    return not workflow.execution_settings or workflow.dryrun
+
+
 def is_touching(workflow: Any) -> bool:
     plugin = workflow.executor_plugin
     return plugin is not None and plugin.common_settings.touch_exec
@@ -142,24 +146,33 @@ def is_forced(workflow: Any) -> bool:
 
 
 def profile(workflow: Any) -> dict[str, str]:
-    """Return the resources, from the profile or the command line, that select a kind of node."""
-    settings, chosen = workflow.resource_settings, {}
-    scopes = {"": settings.default_resources or {}, **settings.overwrite_resources}
-    for rule, resources in scopes.items():
+    """Return the resources, from the profile or the command line, that select a kind of node.
+
+    A default resource is under its name, and one rule's under RULE:NAME.
+    """
+    settings = workflow.resource_settings
+    resources_by_rule = {"": settings.default_resources or {}, **settings.overwrite_resources}
+    selectors = {}
+    for rule, resources in resources_by_rule.items():
         for name in _NODE_SELECTORS & set(resources):
-            value = resources[name]
-            chosen[f"{rule}:{name}".lstrip(":")] = str(getattr(value, "raw", value))
-    return chosen
+            key = f"{rule}:{name}" if rule else name
+            selectors[key] = _resource_text(resources[name])
+    return selectors
 
 
 def profile_defaults(workflow: Any) -> dict[str, str]:
     """Return the user's default resources, without Snakemake's own, which use `input.size`."""
-    defaults = workflow.resource_settings.default_resources or {}
-    typed = {name: str(getattr(defaults[name], "raw", defaults[name])) for name in defaults}
-    own = {name: text for name, text in typed.items() if "input.size" not in text}
-    if own.keys() & {"mem", "mem_mb_per_cpu"}:
-        own.setdefault("mem_mb", "")
-    return own
+    resources = workflow.resource_settings.default_resources or {}
+    texts = {name: _resource_text(resources[name]) for name in resources}
+    defaults = {name: text for name, text in texts.items() if "input.size" not in text}
+    if defaults.keys() & {"mem", "mem_mb_per_cpu"}:  # then we must not request `mem_mb` too
+        defaults.setdefault("mem_mb", "")
+    return defaults
+
+
+def _resource_text(resource: Any) -> str:
+    """Return a resource as the user wrote it, which may be an expression."""
+    return str(getattr(resource, "raw", resource))
 
 
 def configure_reruns(workflow: Any, sweep_rules: dict[str, str]) -> set[str]:

@@ -42,6 +42,7 @@ class Invocation:
         """Lock the results folder against other runs, until this process ends."""
         try:
             results.mkdir(parents=True, exist_ok=True)
+            # A full or read-only disk is found here, before anything is measured.
             with tempfile.TemporaryFile(dir=results, buffering=0) as probe:
                 probe.write(bytes(4096))
             self._results_lock = parent_watchdog.acquire_lock(results / ".lock")
@@ -76,12 +77,16 @@ class Invocation:
             signal.signal(signal.SIGINT, stop)
 
     def _end(self) -> None:
-        if (messages := self.plan_file.with_suffix(".messages")).exists():
-            self.closing_messages += map(json.loads, messages.read_text().splitlines())
-            messages.unlink()
+        """Print the messages and any error that the rules' commands left, and remove our files."""
+        messages_file = self.plan_file.with_suffix(".messages")
+        if messages_file.exists():
+            self.closing_messages += map(json.loads, messages_file.read_text().splitlines())
+            messages_file.unlink()
         self.plan_file.unlink(missing_ok=True)
         if self.closing_messages:
             print("", *dict.fromkeys(self.closing_messages), sep="\n", flush=True)
-        if (error := self.plan_file.with_suffix(".error")).exists():
-            print(f"\ntorchrig: {error.read_text()}", file=sys.stderr)
-            error.unlink()
+
+        error_file = self.plan_file.with_suffix(".error")
+        if error_file.exists():
+            print(f"\ntorchrig: {error_file.read_text()}", file=sys.stderr)
+            error_file.unlink()

@@ -19,25 +19,25 @@ class Stamps:
         self.study = study
         self.folder = STATE / digest(str(study.results))[:8]
 
-    def of_step(self, step: str) -> Path:
+    def for_step(self, step: str) -> Path:
         return self.folder / step
 
-    def of_job(self, job: Job) -> Path:
-        return self.of_step("jobs/" + job.key.replace("/", ".sweep/"))
+    def for_job(self, job: Job) -> Path:
+        return self.for_step("jobs/" + job.key.replace("/", ".sweep/"))
 
     def match(self, stale: set[str]) -> None:
         """Remove the stamps of the jobs in `stale`, and create those of all other jobs."""
         for job in self.study.jobs:
-            _set(self.of_job(job), is_current=job.key not in stale)
+            _set_stamp(self.for_job(job), is_current=job.key not in stale)
         is_current = not stale and report_freshness.is_current(self.study)
-        _set(self.of_step("report"), is_current=is_current)
+        _set_stamp(self.for_step("report"), is_current=is_current)
         # If summary.csv exists, Snakemake does not rebuild its missing inputs. It does react to a
         # newer input, so this file is rewritten to force the update.
-        if not (is_current and self.of_step("changed").exists()):
-            write_atomic(self.of_step("changed"), str(time.time_ns()))  # contents count too
+        if not (is_current and self.for_step("changed").exists()):
+            write_atomic(self.for_step("changed"), str(time.time_ns()))  # contents count too
 
 
-def _set(stamp: Path, *, is_current: bool) -> None:
+def _set_stamp(stamp: Path, *, is_current: bool) -> None:
     if not is_current:
         stamp.unlink(missing_ok=True)
     elif not stamp.exists():

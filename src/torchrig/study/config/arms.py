@@ -1,4 +1,8 @@
-"""Splits an entry that compares arms over seeds into one run for each arm and seed."""
+"""Splits an entry that compares arms over seeds into one run for each arm and seed.
+
+An arm is one of the things compared: a model, a variant or optimizer, a strategy, or a command. The
+first arm is the baseline.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,7 +11,7 @@ from typing import Any
 from torchrig.core.errors import RigError
 from torchrig.params import ONE_DEVICE, PLAIN, optimizer_text, split_optimizer
 
-_OF_THE_VERDICT = ("seeds", "margin", "target")  # no run depends on these
+_VERDICT_KEYS = ("seeds", "margin", "target")  # no run depends on these
 _NOT_FOR_COMMANDS = (
     *("model", "model_args", "optimizer", "weights", "batch", "input_shape", "autocast"),
     *("schedule", "warmup", "clip", "accumulate", "eval_batches"),
@@ -27,53 +31,70 @@ class ArmRun:
 def runs_of(
     params: dict[str, Any], defaults: dict[str, Any], first_seed: int, prefix: str
 ) -> Iterator[ArmRun]:
-    """`params` are the entry's own, as checked."""
+    """Yield the entry's runs. `params` are its checked parameters, and `prefix` its config key."""
     params = {key: value for key, value in params.items() if value is not None}
-    label, arms = _arms(params, defaults, prefix)
+    label, arms = _find_arms(params, defaults, prefix)
     seeds = (defaults | params)["seeds"]
-    seeds = range(first_seed, first_seed + seeds) if isinstance(seeds, int) else seeds
-    shared = {key: value for key, value in params.items() if key not in _OF_THE_VERDICT}
-    if "optimizer" in shared:
-        shared["optimizer"] = shared["optimizer"][:1]
-    goals = {"baseline": next(iter(arms)), "margin": params.get("margin")}
-    goals["target"] = params.get("target")
-    for name, own in arms.items():
+    if isinstance(seeds, int):
+        seeds = range(first_seed, first_seed + seeds)
+
+    shared_params = {key: value for key, value in params.items() if key not in _VERDICT_KEYS}
+    if "optimizer" in shared_params:  # each further optimizer is an arm
+        shared_params["optimizer"] = shared_params["optimizer"][:1]
+    verdict_settings = {
+        "baseline": next(iter(arms)),
+        "margin": params.get("margin"),
+        "target": params.get("target"),
+    }
+
+    for name, arm_params in arms.items():
         for seed in seeds:
-            arm = {"label": label, "name": name, "seed": seed} | goals
-            yield ArmRun(shared | own | {"seeds": [seed]}, arm)
+            yield ArmRun(
+                params=shared_params | arm_params | {"seeds": [seed]},
+                arm={"label": label, "name": name, "seed": seed} | verdict_settings,
+            )
 
 
-def _arms(
+def _find_arms(
     params: dict[str, Any], defaults: dict[str, Any], prefix: str
 ) -> tuple[str, dict[str, dict[str, Any]]]:
-    """Return the label, and each arm's own parameters by its name."""
-    models, optimizers = (defaults | params)["model"], params.get("optimizer", [])[1:]
-    given = {
+    """Return the label that tells the arms apart, and each arm's parameters by the arm's name."""
+    models = (defaults | params)["model"]
+    further_optimizers = params.get("optimizer", [])[1:]
+    has_variants = "variants" in params or bool(further_optimizers)
+    is_present = {
         "several models": len(models) > 1,
-        "variants or several optimizers": "variants" in params or bool(optimizers),
+        "variants or several optimizers": has_variants,
         "strategies": "strategies" in params,
         "commands": "commands" in params,
     }
-    if len(kinds := [kind for kind in given if given[kind]]) > 1:
+    kinds = [kind for kind in is_present if is_present[kind]]
+    if len(kinds) > 1:
         raise RigError(
             f"Config: {prefix} has {kinds[0]} and also {kinds[1]}. Its arms may differ in only one "
             "of those, so use two entries or a `sweep`."
         )
+
     if "commands" in params:
-        for key in params.keys() & _NOT_FOR_COMMANDS:
-            raise RigError(f"Config: {prefix}.{key} has no effect on `commands`. Remove it.")
-        return "command", {name: {"commands": {name: c}} for name, c in params["commands"].items()}
+        for key in params:
+            if key in _NOT_FOR_COMMANDS:
+                raise RigError(f"Config: {prefix}.{key} has no effect on `commands`. Remove it.")
+        commands = params["commands"]
+        return "command", {name: {"commands": {name: commands[name]}} for name in commands}
     if "strategies" in params:
-        names = _with_baseline(ONE_DEVICE, params["strategies"])
-        return "strategy", {name: {"strategies": [name]} for name in names}
-    if "model" in params and not given["variants or several optimizers"]:
+        strategies = _include_baseline(ONE_DEVICE, params["strategies"])
+        return "strategy", {name: {"strategies": [name]} for name in strategies}
+    if "model" in params and not has_variants:
         return "model", {name: {"model": [name]} for name in models}
-    names = _with_baseline(PLAIN, params.get("variants", [] if optimizers else ["autocast"]))
-    arms: dict[str, dict[str, Any]] = {name: {"variants": [name]} for name in names}
-    for each in optimizers:
-        arms[optimizer_text(*split_optimizer(each))] = {"variants": [PLAIN], "optimizer": [each]}
+
+    default_variants = [] if further_optimizers else ["autocast"]
+    variants = _include_baseline(PLAIN, params.get("variants", default_variants))
+    arms: dict[str, dict[str, Any]] = {name: {"variants": [name]} for name in variants}
+    for optimizer in further_optimizers:
+        name = optimizer_text(*split_optimizer(optimizer))
+        arms[name] = {"variants": [PLAIN], "optimizer": [optimizer]}
     return "variant", arms
 
 
-def _with_baseline(baseline: str, names: list[str]) -> list[str]:
+def _include_baseline(baseline: str, names: list[str]) -> list[str]:
     return names if baseline in names else [baseline, *names]

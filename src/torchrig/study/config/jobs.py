@@ -1,4 +1,8 @@
-"""Expands settings into jobs, refusing what could not run."""
+"""Expands settings into jobs, refusing what could not run.
+
+An entry of `experiments` is one job, or one job for each point of its sweep. If the experiment
+compares arms over seeds, each of those jobs is split again, into one for each arm and seed.
+"""
 
 import itertools
 import math
@@ -11,10 +15,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from torchrig.core import locations
 from torchrig.core.errors import RigError, nearest
-from torchrig.core.files import digest, from_strict_json
 from torchrig.core.signature import read_signature
 from torchrig.params import Mesh
-from torchrig.study.config import arms, presentation
+from torchrig.study.config import arms, presentation, sweeps
 from torchrig.study.config.parameters import (
     Dependencies,
     ParameterChecker,
@@ -26,9 +29,8 @@ from torchrig.study.config.values import as_typed, as_used, explain, refusal
 
 MAX_JOBS = 2000
 RESERVED_NAMES = {"all", "report", "image", "paper", "archive", "archives", "figures", "traces"}
-_MODEL_ARG = "model_args."
-_OWN_AXES = {"tensor_parallel": "tp", "expert_parallel": "ep", "context_parallel": "cp"}
-_SWEPT_BY_RIG = ("ranks", "nodes")
+_REQUIRED_MESH_AXES = {"tensor_parallel": "tp", "expert_parallel": "ep", "context_parallel": "cp"}
+_SWEEPABLE_ENTRY_KEYS = ("ranks", "nodes")  # torchrig's own keys, not the experiment's parameters
 
 
 class Job(BaseModel):
@@ -43,7 +45,7 @@ class Job(BaseModel):
     repeats: int
     timeout_s: float
     resources: Resources
-    every_gpu: bool = False
+    every_gpu: bool = False  # whether it may use more ranks than `ranks`, if there are more GPUs
     arm: dict[str, Any] = {}  # as in its record, if it is one run of an arm with a seed
 
 
@@ -69,39 +71,67 @@ def experiment_file(uses: str, root: Path) -> Path:
 
 
 def make_study(settings: Settings, root: Path) -> Study:
+    """Check the settings against the files in `root`, and expand them into jobs."""
+    _check_entry_references(settings)
+    _check_traces(settings, root)
+    _check_archive_files(settings, root)
+
+    entries = {}
+    for name, keys in settings.experiments.items():
+        _check_entry_name(name, all_names=list(settings.experiments))
+        entries[name] = _parse_entry(name, keys)
+    job_count = sum(math.prod(map(len, entry.sweep.values())) for entry in entries.values())
+    if job_count > MAX_JOBS:
+        raise RigError(
+            f"Config: the sweeps make {job_count:,} jobs, and the limit is {MAX_JOBS:,}."
+        )
+
+    jobs = []
+    for name, entry in entries.items():
+        entry_jobs = _expand_entry(name, entry, settings, root)  # checked even if it is not to run
+        if not settings.only or name in settings.only:
+            jobs += entry_jobs
+
+    # Only the checks have found out which of YAML's numbers are meant as text.
+    claims = [
+        claim.model_copy(update={"labels": as_typed(claim.labels)}) for claim in settings.claims
+    ]
+    settings = settings.model_copy(
+        update={
+            "experiments": as_used(settings.experiments),
+            "models": as_used(settings.models),
+            "claims": claims,
+        }
+    )
+    authored = presentation.of_settings(settings, root)
+    authored = presentation.within(authored, entries={job.name for job in jobs})
+    return Study(root=root, settings=settings, jobs=jobs, presentation=authored)
+
+
+def _check_entry_references(settings: Settings) -> None:
+    """Check that there is something to run, and that `only` and the claims name real entries."""
     names = list(settings.experiments)
     if not names and not settings.traces:
         raise RigError("Config: `experiments` is empty. Add an entry, such as `precision: {}`.")
     for name in settings.only:
         if name not in names:
             raise refusal("only", name, f"no entry has that name. {nearest(name, names)}")
+
+    claim_names = [claim.name for claim in settings.claims]
     for index, claim in enumerate(settings.claims):
         if claim.experiment not in names:
             hint = f"no entry has that name. {nearest(claim.experiment, names)}"
             raise refusal(f"claims[{index}].experiment", claim.experiment, hint)
-        if [other.name for other in settings.claims].count(claim.name) > 1:
+        if claim_names.count(claim.name) > 1:
             raise refusal(f"claims[{index}].name", claim.name, "two claims have this name.")
-    _check_traces(settings, root)
+
+
+def _check_archive_files(settings: Settings, root: Path) -> None:
     for index, name in enumerate(settings.archive.files):
         try:
             existing_data(name, root)
         except ValueError as error:
             raise refusal(f"archive.files[{index}]", name, str(error)) from None
-    entries = {name: _entry(name, given, names) for name, given in settings.experiments.items()}
-    total = sum(math.prod(map(len, entry.sweep.values())) for entry in entries.values())
-    if total > MAX_JOBS:
-        raise RigError(f"Config: the sweeps make {total:,} jobs, and the limit is {MAX_JOBS:,}.")
-    jobs = [
-        job
-        for name, entry in entries.items()
-        for job in _jobs(name, entry, settings, root)
-        if not settings.only or name in settings.only
-    ]
-    claims = [c.model_copy(update={"labels": as_typed(c.labels)}) for c in settings.claims]
-    as_checked = {"experiments": as_used(settings.experiments), "models": as_used(settings.models)}
-    checked = settings.model_copy(update=as_checked | {"claims": claims})
-    own = presentation.within(presentation.of_settings(checked, root), {job.name for job in jobs})
-    return Study(root=root, settings=checked, jobs=jobs, presentation=own)
 
 
 def _check_traces(settings: Settings, root: Path) -> None:
@@ -109,39 +139,48 @@ def _check_traces(settings: Settings, root: Path) -> None:
         raise RigError("Config: `traces_against` needs `traces`, the newer ones to compare.")
     for key in ("traces", "traces_against"):
         for index, trace in enumerate(getattr(settings, key)):
-            if not (path := locations.expand(trace, root)).exists():
+            path = locations.expand(trace, root)
+            if not path.exists():
                 raise refusal(f"{key}[{index}]", trace, f"there is no file or folder {path}.")
 
 
-def _entry(name: str, given: dict[str, Any], names: list[str]) -> Entry:
-    key, low = f"experiments.{name}", name.lower()
+def _check_entry_name(name: str, all_names: list[str]) -> None:
+    """Refuse a name that cannot be both a folder and a Snakemake target."""
+    key = f"experiments.{name}"
+    lowercase = name.lower()
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
         safe = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_-")[:64] or "mine"
         raise RigError(
             f"Config: the name {name!r} in `experiments` is not safe as a folder. "
             f"Use up to 64 letters, digits, _ and -, as in {safe!r}."
         )
-    if low in RESERVED_NAMES or low.startswith("torchrig_"):
+    if lowercase in RESERVED_NAMES or lowercase.startswith("torchrig_"):
         raise RigError(
-            f"Config: {key}: torchrig has a target or folder of that name. Try my_{low}."
+            f"Config: {key}: torchrig has a target or folder of that name. Try my_{lowercase}."
         )
-    if [other.lower() for other in names].count(low) > 1:
+    if [other.lower() for other in all_names].count(lowercase) > 1:
         raise RigError(
             f"Config: {key}: another name differs only in case, and may share its folder."
         )
+
+
+def _parse_entry(name: str, keys: dict[str, Any]) -> Entry:
+    """Validate torchrig's own keys in an entry. The other keys are the experiment's parameters."""
+    entry_keys = {key: value for key, value in keys.items() if key in Entry.model_fields}
     try:
-        return Entry.model_validate({k: v for k, v in given.items() if k in Entry.model_fields})
+        return Entry.model_validate(entry_keys)
     except ValidationError as error:
-        raise explain(error, key, Entry.keys_at) from None
+        raise explain(error, f"experiments.{name}", Entry.keys_at) from None
 
 
-def _uses(name: str, entry: Entry, root: Path) -> str:
-    uses, builtins = entry.uses or name, locations.EXPERIMENT_NAMES
-    if uses in builtins:
+def _find_experiment(name: str, entry: Entry, root: Path) -> str:
+    """Return the built-in experiment or the file that an entry uses."""
+    uses = entry.uses or name
+    if uses in locations.EXPERIMENT_NAMES:
         return uses
     if not uses.endswith(".py"):
-        key = f"experiments.{name}" + (".uses" if entry.uses else "")
-        hint = f"{nearest(uses, builtins)} For your own, add `uses: FILE.py`."
+        key = f"experiments.{name}.uses" if entry.uses else f"experiments.{name}"
+        hint = f"{nearest(uses, locations.EXPERIMENT_NAMES)} For your own, add `uses: FILE.py`."
         raise refusal(key, uses, f"unknown experiment. {hint}")
     try:
         return existing_file(uses, root)
@@ -149,52 +188,88 @@ def _uses(name: str, entry: Entry, root: Path) -> str:
         raise refusal(f"experiments.{name}.uses", uses, str(error)) from None
 
 
-def _jobs(name: str, entry: Entry, settings: Settings, root: Path) -> Iterator[Job]:
-    given = settings.experiments[name]
-    prefix, uses = f"experiments.{name}", _uses(name, entry, root)
+def _expand_entry(name: str, entry: Entry, settings: Settings, root: Path) -> list[Job]:
+    keys = settings.experiments[name]
+    prefix = f"experiments.{name}"
+    uses = _find_experiment(name, entry, root)
     signature = read_signature(experiment_file(uses, root))
-    if clash := sorted(signature.parameters.keys() & Entry.model_fields):
-        raise RigError(f"{uses}: `{clash[0]}` is one of the rig's keys. Rename that parameter.")
-    if twice := sorted(entry.sweep.keys() & _dotted_keys(given)):
-        raise RigError(f"Config: {prefix}.{twice[0]} is given both alone and in `sweep`.")
-    fixed = {key: value for key, value in given.items() if key not in Entry.model_fields}
-    checker, seen = ParameterChecker(signature, root, prefix, settings.models), set()
+
+    clashes = signature.parameters.keys() & Entry.model_fields
+    if clashes:
+        raise RigError(f"{uses}: `{min(clashes)}` is one of the rig's keys. Rename that parameter.")
+    given_twice = entry.sweep.keys() & sweeps.dotted_keys(keys)
+    if given_twice:
+        raise RigError(f"Config: {prefix}.{min(given_twice)} is given both alone and in `sweep`.")
+
+    checker = ParameterChecker(signature, root, prefix, settings.models)
+    jobs: dict[str, Job] = {}
     for combination in itertools.product(*entry.sweep.values()):
         point = dict(zip(entry.sweep, combination, strict=True))
-        by_rig = {key: point.pop(key) for key in _SWEPT_BY_RIG if key in point}
-        own = _entry(name, given | by_rig | {"sweep": None}, [name]) if by_rig else entry
-        params, named = checker.check(
-            _nested(fixed | point), [] if point else list(Entry.model_fields)
-        )
-        if uses == "forecast":  # it needs a hub model's config alone
-            named.pretrained.clear()
+        point_job = _make_job(name, uses, entry, keys, point, checker)
+        runs = _split_by_arms(point_job, checker, settings) if signature.has_arms else [point_job]
+        for job in runs:
+            if job.key in jobs:
+                raise refusal(f"{prefix}.sweep", job.sweep, "this combination comes twice.")
+            jobs[job.key] = job
+    return list(jobs.values())
+
+
+def _make_job(
+    name: str,
+    uses: str,
+    entry: Entry,
+    keys: dict[str, Any],
+    point: dict[str, Any],
+    checker: ParameterChecker,
+) -> Job:
+    """Make the job for one point of a sweep. An entry without a sweep has one empty point.
+
+    `keys` is the whole entry as the config has it, and `entry` holds torchrig's own keys of it.
+    """
+    swept_entry_keys = {key: point[key] for key in _SWEEPABLE_ENTRY_KEYS if key in point}
+    if swept_entry_keys:
+        entry = _parse_entry(name, keys | swept_entry_keys | {"sweep": None})
+
+    fixed_params = {key: value for key, value in keys.items() if key not in Entry.model_fields}
+    swept_params = {key: value for key, value in point.items() if key not in swept_entry_keys}
+    params, named = checker.check(
+        sweeps.nest_model_args(fixed_params | swept_params),
+        other_keys=[] if swept_params else list(Entry.model_fields),
+    )
+    if uses == "forecast":  # it needs a hub model's config alone
+        named.pretrained.clear()
+
+    signature = checker.signature
+    mesh = params.get("mesh") if signature.has("mesh", "MeshSizes") else None
+    if mesh:
+        ranks = entry.ranks or Mesh(**mesh).ranks
+        _check_mesh(f"{checker.prefix}.mesh", mesh, ranks, uses)
+    else:
         usual_ranks = 2 if signature.has_arms and params.get("strategies") else signature.ranks
-        mesh = params.get("mesh") if signature.has("mesh", "MeshSizes") else None
-        ranks = own.ranks or (Mesh(**mesh).ranks if mesh else max(usual_ranks, own.nodes))
-        if mesh:
-            _check_mesh(f"{prefix}.mesh", mesh, ranks, uses)
-        if ranks % own.nodes:
-            raise refusal(f"{prefix}.ranks", ranks, f"must be a multiple of nodes ({own.nodes}).")
-        sweep = _labels(list(entry.sweep), params | {"ranks": ranks, "nodes": own.nodes})
-        job = Job(
-            name=name,
-            key=f"{name}/{_folder(sweep)}" if sweep else name,
-            uses=uses,
-            params=params,
-            sweep=sweep,
-            named=named,
-            ranks=ranks,
-            nodes=own.nodes,
-            repeats=own.repeats,
-            timeout_s=own.timeout_s,
-            resources=own.resources,
-            every_gpu=signature.every_gpu and own.ranks is None and own.nodes == 1 and not mesh,
-        )
-        for each in _runs_of_arms(job, checker, settings) if signature.has_arms else [job]:
-            if each.key in seen:
-                raise refusal(f"{prefix}.sweep", each.sweep, "this combination comes twice.")
-            seen.add(each.key)
-            yield each
+        ranks = entry.ranks or max(usual_ranks, entry.nodes)
+    if ranks % entry.nodes:
+        problem = f"must be a multiple of nodes ({entry.nodes})."
+        raise refusal(f"{checker.prefix}.ranks", ranks, problem)
+
+    sweep = sweeps.point_labels(list(point), params | {"ranks": ranks, "nodes": entry.nodes})
+    return Job(
+        name=name,
+        key=_job_key(name, sweep),
+        uses=uses,
+        params=params,
+        sweep=sweep,
+        named=named,
+        ranks=ranks,
+        nodes=entry.nodes,
+        repeats=entry.repeats,
+        timeout_s=entry.timeout_s,
+        resources=entry.resources,
+        every_gpu=signature.every_gpu and entry.ranks is None and entry.nodes == 1 and not mesh,
+    )
+
+
+def _job_key(name: str, sweep: dict[str, Any]) -> str:
+    return f"{name}/{sweeps.folder_name(sweep)}" if sweep else name
 
 
 def _check_mesh(key: str, sizes: dict[str, int], ranks: int, uses: str) -> None:
@@ -202,72 +277,35 @@ def _check_mesh(key: str, sizes: dict[str, int], ranks: int, uses: str) -> None:
         Mesh.of(sizes, ranks)
     except ValueError as problem:
         raise refusal(key, sizes, f"it {problem}. Remove `ranks`, or change the mesh.") from None
-    if (axis := _OWN_AXES.get(uses)) and sizes.get(axis, 1) < 2:
+    axis = _REQUIRED_MESH_AXES.get(uses)
+    if axis and sizes.get(axis, 1) < 2:
         raise refusal(key, sizes, f"{uses} needs an `{axis}` of 2 or more.")
 
 
-def _runs_of_arms(job: Job, checker: ParameterChecker, settings: Settings) -> Iterator[Job]:
-    signature, prefix = checker.signature, checker.prefix
+def _split_by_arms(job: Job, checker: ParameterChecker, settings: Settings) -> Iterator[Job]:
+    """Yield a copy of the job for each arm and seed."""
+    prefix = checker.prefix
     if job.repeats > 1:
-        raise refusal(
-            f"{prefix}.repeats", job.repeats, "each run is a process already. Add `seeds`."
-        )
-    defaults = signature.defaults | signature.presets.get(settings.preset, {})
-    every_run = arms.runs_of(job.params, defaults, settings.seed, prefix)
-    if len(runs := list(itertools.islice(every_run, MAX_JOBS + 1))) > MAX_JOBS:
+        problem = "each run is a process already. Add `seeds`."
+        raise refusal(f"{prefix}.repeats", job.repeats, problem)
+
+    defaults = checker.signature.defaults | checker.signature.presets.get(settings.preset, {})
+    all_runs = arms.runs_of(job.params, defaults, settings.seed, prefix)
+    runs = list(itertools.islice(all_runs, MAX_JOBS + 1))  # `seeds` may be a huge number
+    if len(runs) > MAX_JOBS:
         raise RigError(f"Config: {prefix}: its arms and seeds make over {MAX_JOBS:,} jobs.")
+
     for run in runs:
         if run.arm["label"] in job.sweep:
             raise RigError(f"Config: {prefix}: list its arms outside `sweep`.")
-        params, named = checker.check(run.params, [])
+        params, named = checker.check(run.params, other_keys=[])
         sweep = job.sweep | run.labels
-        own = {"key": f"{job.name}/{_folder(sweep)}", "sweep": sweep, "arm": run.arm}
-        yield job.model_copy(update=own | {"params": params, "named": named})
-
-
-def _dotted_keys(given: dict[str, Any]) -> set[str]:
-    model_args = given.get("model_args")
-    inner = model_args if isinstance(model_args, dict) else {}
-    return {*given, *(f"{_MODEL_ARG}{name}" for name in inner)}
-
-
-def _nested(params: dict[str, Any]) -> dict[str, Any]:
-    """Move each `model_args.NAME` key into the `model_args` mapping."""
-    nested = {key: value for key, value in params.items() if not str(key).startswith(_MODEL_ARG)}
-    for key in [key for key in params if key not in nested]:
-        if isinstance(others := nested.get("model_args") or {}, dict):
-            nested["model_args"] = others | {key.removeprefix(_MODEL_ARG): params[key]}
-    return nested
-
-
-def _labels(swept: list[str], params: dict[str, Any]) -> dict[str, Any]:
-    """Turn a sweep point's values into labels.
-
-    `model_args.NAME` is shortened to NAME, unless a swept parameter has that name.
-    """
-    labels = {}
-    for key in swept:
-        name = key.removeprefix(_MODEL_ARG)
-        if name == key:
-            labels[key] = _scalar(params.get(key))
-        else:
-            labels[key if name in swept else name] = _scalar(params["model_args"][name])
-    return labels
-
-
-def _scalar(value: Any) -> Any:
-    value = from_strict_json(value)
-    if isinstance(value, float) and not math.isfinite(value):
-        return str(value)
-    if isinstance(value, dict) and list(value) == ["name"]:  # an optimizer with no options
-        return value["name"]
-    if isinstance(value, list):
-        return _scalar(value[0]) if len(value) == 1 else ", ".join(map(str, value))
-    return value if isinstance(value, bool | int | float | str) else str(value)
-
-
-def _folder(point: dict[str, Any]) -> str:
-    """Name a sweep point's folder from its values alone, so that adding a point moves no other."""
-    text = "+".join(f"{key}={value}" for key, value in sorted(point.items()))
-    safe = re.sub(r"[^a-z0-9_.=+-]", "_", text.lower())[:80]
-    return safe if safe == text else f"{safe}-{digest(point)[:8]}"
+        yield job.model_copy(
+            update={
+                "key": _job_key(job.name, sweep),
+                "sweep": sweep,
+                "arm": run.arm,
+                "params": params,
+                "named": named,
+            }
+        )

@@ -19,20 +19,21 @@ _ONE_MODEL = Signature({"model": Parameter(ast.Name("Model"), None)}, takes_any=
 
 
 def assignments(option: str, words: list[str]) -> dict[str, Any]:
-    """Parse NAME=VALUE words. Each value is read as YAML."""
-    given = {}
+    """Parse the NAME=VALUE words of a command-line option. Each value is read as YAML."""
+    values = {}
     for word in words:
-        name, has_value, value = word.partition("=")
-        if not has_value:
+        name, equals_sign, value = word.partition("=")
+        name = name.strip()
+        if not equals_sign:
             raise RigError(f"{option} {word}: write it as NAME=VALUE.")
-        if name.strip() in given:
-            twice = f"{option} gives {name.strip()} more than once, and {word!r} wins."
-            print(f"torchrig: warning: {twice}", file=sys.stderr)
+        if name in values:
+            warning = f"{option} gives {name} more than once, and {word!r} wins."
+            print(f"torchrig: warning: {warning}", file=sys.stderr)
         try:
-            given[name.strip()] = read_text(value)
+            values[name] = read_text(value)
         except yaml.YAMLError:
-            given[name.strip()] = value
-    return given
+            values[name] = value
+    return values
 
 
 def defined_model(model: str, words: list[str], root: Path) -> DefinedModel:
@@ -44,6 +45,8 @@ def defined_model(model: str, words: list[str], root: Path) -> DefinedModel:
         settings = load_settings([config])
         definitions = settings.models
         secret_values.set_for_job(settings.secrets)
+
     checker = ParameterChecker(_ONE_MODEL, root, "compare", definitions)
-    params, named = checker.check({"model": model, "model_args": model_args}, [])
-    return DefinedModel(params["model"], **from_strict_json(named.models.get(params["model"], {})))
+    params, named = checker.check({"model": model, "model_args": model_args}, other_keys=[])
+    definition = named.models.get(params["model"], {})
+    return DefinedModel(params["model"], **from_strict_json(definition))

@@ -20,54 +20,57 @@ def of_settings(settings: Settings, root: Path) -> dict[str, dict[str, Any]]:
 
     The config overrides an experiment file's figure or table of the same name.
     """
-    users: dict[str, list[str]] = {}
+    entries_by_file: dict[str, list[str]] = {}
     for name, entry in settings.experiments.items():
         if str(entry.get("uses")).endswith(".py"):
-            users.setdefault(entry["uses"], []).append(name)
+            entries_by_file.setdefault(entry["uses"], []).append(name)
+
     presentation: dict[str, dict[str, Any]] = {"names": settings.names}
     for kind in _KINDS:
-        specs = dict(getattr(settings, kind))
-        for file, entries in users.items():
-            for name, spec in _of_file(kind, file, entries, root).items():
-                if name in specs and name not in getattr(settings, kind):
+        configured = getattr(settings, kind)
+        specs = dict(configured)
+        for file, entries in entries_by_file.items():
+            for name, spec in _read_file_specs(kind, file, entries, root).items():
+                if name in specs and name not in configured:
                     raise RigError(f"{file}: another experiment file has {kind.upper()}[{name!r}].")
                 specs.setdefault(name, spec)
+
         for name, spec in specs.items():
-            _check(f"{kind}.{name}", spec, list(settings.experiments), list(specs))
+            _check(f"{kind}.{name}", spec, entries=list(settings.experiments), names=list(specs))
         presentation[kind] = {name: spec.model_dump() for name, spec in specs.items()}
     return presentation
 
 
 def within(presentation: dict[str, dict[str, Any]], entries: set[str]) -> dict[str, dict[str, Any]]:
     """Keep only the figures and tables whose experiments are all in `entries`."""
-    return presentation | {
-        kind: {
-            name: spec
-            for name, spec in presentation[kind].items()
-            if {*spec["experiment"]} <= entries
-        }
-        for kind in _KINDS
-    }
+    narrowed = dict(presentation)
+    for kind in _KINDS:
+        specs = presentation[kind].items()
+        narrowed[kind] = {name: spec for name, spec in specs if set(spec["experiment"]) <= entries}
+    return narrowed
 
 
-def _of_file(kind: str, file: str, entries: list[str], root: Path) -> dict[str, RowSelection]:
+def _read_file_specs(
+    kind: str, file: str, entries: list[str], root: Path
+) -> dict[str, RowSelection]:
     """Read an experiment file's FIGURES or TABLES.
 
     If several entries use the file, each gets a copy named ENTRY-NAME.
     """
-    if not (path := locations.expand(file, root)).is_file():
+    path = locations.expand(file, root)
+    if not path.is_file():
         return {}  # stored results are still drawn, and a run says that the file is missing
+
+    schema = _KINDS[kind]
     specs = {}
-    for name, given in getattr(read_signature(path), kind).items():
+    for name, keys in getattr(read_signature(path), kind).items():
         for entry in entries:
-            own = {"experiment": entry} | given if isinstance(given, dict) else given
+            completed = {"experiment": entry} | keys if isinstance(keys, dict) else keys
             try:
-                spec = _KINDS[kind].model_validate(own)
+                spec = schema.model_validate(completed)
             except ValidationError as error:
-                raise explain(
-                    error, f"{file}: {kind.upper()}.{name}", _KINDS[kind].keys_at
-                ) from None
-            is_shared = len(entries) > 1 and "experiment" not in given
+                raise explain(error, f"{file}: {kind.upper()}.{name}", schema.keys_at) from None
+            is_shared = len(entries) > 1 and "experiment" not in keys
             specs[f"{entry}-{name}" if is_shared else str(name)] = spec
     return specs
 

@@ -18,13 +18,14 @@ class _Loader(yaml.SafeLoader):
     """A YAML loader that refuses duplicate keys, and remembers how numbers were spelled."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        lines: dict[str, int] = {}
+        line_of_key: dict[str, int] = {}
         for key, _ in node.value:
             if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in lines:
-                    problem = f"duplicate key {key.value!r}, first given on line {lines[key.value]}"
+                if key.value in line_of_key:
+                    first_line = line_of_key[key.value]
+                    problem = f"duplicate key {key.value!r}, first given on line {first_line}"
                     raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                lines[key.value] = key.start_mark.line + 1
+                line_of_key[key.value] = key.start_mark.line + 1
         return super().construct_mapping(node, deep)
 
     def construct_number(self, node: yaml.ScalarNode) -> Any:
@@ -53,7 +54,7 @@ def read_text(text: str) -> Any:
 
 def read_file(path: Path) -> dict[str, Any]:
     try:
-        found = yaml.load(path.read_bytes(), _Loader)  # bytes, so that YAML sees a byte-order mark
+        config = yaml.load(path.read_bytes(), _Loader)  # bytes, so that YAML sees a byte-order mark
     except OSError as error:
         raise RigError(f"Cannot read the config {path}: {error.strerror}.") from None
     except yaml.MarkedYAMLError as error:
@@ -64,9 +65,9 @@ def read_file(path: Path) -> dict[str, Any]:
         raise RigError(f"Config: {path}{line}: {error.problem}.{hint}") from None
     except yaml.YAMLError as error:
         raise RigError(f"Config: {path} is not UTF-8 text: {error}") from None
-    if not isinstance(found, dict | None):
+    if not isinstance(config, dict | None):
         raise RigError(f"Config: {path} must hold keys and values, such as `preset: quick`.")
-    return found or {}
+    return config or {}
 
 
 def load_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Settings:
@@ -79,46 +80,53 @@ def load_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = N
     for layer in map(read_file, files):
         merged = _merge(merged, layer)
         if "experiments" in layer:
-            merged["experiments"] = _entries(layer["experiments"])
-    typed = _typed(dict(overrides or {}))
-    if "experiments" in typed:
-        typed["experiments"] = _entries(typed["experiments"])
-        before = merged.get("experiments", {})
-        merged["experiments"] = {name: before.get(name, {}) for name in typed["experiments"]}
+            merged["experiments"] = _normalize_entries(layer["experiments"])
+
+    command_line = _parse_strings(dict(overrides or {}))
+    if "experiments" in command_line:
+        command_line["experiments"] = _normalize_entries(command_line["experiments"])
+        from_files = merged.get("experiments", {})
+        merged["experiments"] = {
+            name: from_files.get(name, {}) for name in command_line["experiments"]
+        }
     try:
-        return Settings.model_validate(_merge(merged, typed))
+        return Settings.model_validate(_merge(merged, command_line))
     except ValidationError as error:
         raise explain(error, "", Settings.keys_at) from None
 
 
 def entry_names(path: Path) -> list[str]:
-    return [str(name) for name in _entries(read_file(path).get("experiments"))]
+    return [str(name) for name in _normalize_entries(read_file(path).get("experiments"))]
 
 
-def _entries(given: Any) -> dict[str, Any]:
-    if not isinstance(given, dict):
-        names = comma_listed(given)
+def _normalize_entries(experiments: Any) -> dict[str, Any]:
+    """Return `experiments` as a mapping of mappings. It may also be written as a list of names."""
+    if not isinstance(experiments, dict):
+        names = comma_listed(experiments)
         if not all(isinstance(name, str) for name in names):
-            raise refusal("experiments", given, "write each entry as `name: {...}`, with no dash.")
-        given = dict.fromkeys(names)
-    return {name: {} if entry in (None, "") else entry for name, entry in given.items()}
+            raise refusal(
+                "experiments", experiments, "write each entry as `name: {...}`, with no dash."
+            )
+        experiments = dict.fromkeys(names)
+    return {name: {} if entry in (None, "") else entry for name, entry in experiments.items()}
 
 
-def _merge(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    return base | {
-        key: _merge(base[key], value)
-        if isinstance(value, dict) and isinstance(base.get(key), dict)
-        else value
-        for key, value in over.items()
-    }
+def _merge(base: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in overrides.items():
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            merged[key] = _merge(base[key], value)
+        else:
+            merged[key] = value
+    return merged
 
 
-def _typed(value: Any) -> Any:
+def _parse_strings(value: Any) -> Any:
     """Convert strings to numbers, booleans and None. `--config` passes nested values as strings."""
     if isinstance(value, dict):
-        return {key: _typed_unless_verbatim(key, item) for key, item in value.items()}
+        return {key: _parse_unless_verbatim(key, item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_typed(item) for item in value]
+        return [_parse_strings(item) for item in value]
     if not isinstance(value, str):
         return value
     if value.lower() in _WORDS:
@@ -132,7 +140,7 @@ def _typed(value: Any) -> Any:
     return value
 
 
-def _typed_unless_verbatim(key: str, value: Any) -> Any:
+def _parse_unless_verbatim(key: str, value: Any) -> Any:
     """Leave command-line words as they are: in `--network none`, none is not null."""
     verbatim = key in ("build_args", "run_args", "launcher") and isinstance(value, list)
-    return value if verbatim else _typed(value)
+    return value if verbatim else _parse_strings(value)

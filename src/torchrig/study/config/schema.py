@@ -34,26 +34,34 @@ class ConfigSection(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _empty_means_default(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        return {k: v for k, v in given.items() if v is not None or k not in cls.model_fields}
+    def _empty_means_default(cls, section: Any) -> Any:
+        if not isinstance(section, dict):
+            return section
+        # An unknown key stays even if it is empty, so that it is refused.
+        return {
+            key: value
+            for key, value in section.items()
+            if value is not None or key not in cls.model_fields
+        }
 
     @classmethod
-    def keys_at(cls, place: tuple[Any, ...]) -> Iterable[str]:
-        if not place:
+    def keys_at(cls, location: tuple[Any, ...]) -> Iterable[str]:
+        """List the valid keys at one of pydantic's error locations, such as ("claims", 0)."""
+        if not location:
             return cls.model_fields
-        if isinstance(place[0], int):
-            return cls.keys_at(place[1:])
-        kind: Any = cls.model_fields[place[0]].annotation
-        if get_origin(kind) is dict:
-            return get_args(kind)[1].keys_at(place[2:])
-        inner: type[ConfigSection] = (get_args(kind) or [kind])[0]
-        return inner.keys_at(place[1:])
+        if isinstance(location[0], int):  # an index into a list of sections
+            return cls.keys_at(location[1:])
+
+        annotation: Any = cls.model_fields[location[0]].annotation
+        if get_origin(annotation) is dict:  # the next step is a name that the user chose
+            return get_args(annotation)[1].keys_at(location[2:])
+        item_types = get_args(annotation)
+        section: type[ConfigSection] = item_types[0] if item_types else annotation
+        return section.keys_at(location[1:])
 
 
-def _cuda_version(given: Any) -> Any:
-    word = str(given).strip().lower()
+def _cuda_version(value: Any) -> Any:
+    word = str(value).strip().lower()
     spellings = {"13": "13.0", "cu130": "13.0", "cu126": "12.6"}
     return one_of(("auto", "13.0", "12.6"))(spellings.get(word, word))
 
@@ -144,36 +152,39 @@ class Claim(ConfigSection):
 
     @model_validator(mode="before")
     @classmethod
-    def _verdict_is_of_the_loss(cls, given: Any) -> Any:
-        if isinstance(given, dict) and given.get("verdict") and not given.get("metric"):
-            return given | {"metric": "loss_difference"}
-        return given
+    def _verdict_is_of_the_loss(cls, claim: Any) -> Any:
+        if isinstance(claim, dict) and claim.get("verdict") and not claim.get("metric"):
+            return claim | {"metric": "loss_difference"}
+        return claim
 
     @model_validator(mode="after")
     def _has_one_test(self) -> Self:
-        bounded = self.min is not None or self.max is not None
-        tests = bounded + (self.value is not None) + (self.verdict is not None)
-        if (self.value is None) != (self.tolerance is None) or tests != 1:
+        has_bounds = self.min is not None or self.max is not None
+        has_value = self.value is not None
+        has_tolerance = self.tolerance is not None
+        tests = [has_bounds, has_value, self.verdict is not None]
+        if has_value != has_tolerance or tests.count(True) != 1:
             raise ValueError("needs `min` or `max`, or else `value` with `tolerance`, or `verdict`")
         if self.min is not None and self.max is not None and self.min > self.max:
             raise ValueError("has a `min` above its `max`")
         return self
 
 
-def _kind(given: Any) -> Any:
-    word = re.sub(r"[ _-]", "", str(given)).removesuffix("s")
+def _figure_kind(value: Any) -> Any:
+    word = re.sub(r"[ _-]", "", str(value)).removesuffix("s")
     return one_of(("line", "bar", "scatter", "heatmap"))(word)
 
 
-def _columns(given: Any) -> Any:
-    return one_of((1, 2))({"one": 1, "single": 1, "two": 2, "double": 2}.get(str(given), given))
+def _width_in_columns(value: Any) -> Any:
+    words = {"one": 1, "single": 1, "two": 2, "double": 2}
+    return one_of((1, 2))(words.get(str(value), value))
 
 
-def _printed_names(given: Any) -> Any:
+def _printed_names(value: Any) -> Any:
     """Turn boolean keys into text, since YAML reads a key such as `no` as a boolean."""
-    if not isinstance(given, dict):
-        return given
-    return {str(key) if isinstance(key, bool) else key: name for key, name in given.items()}
+    if not isinstance(value, dict):
+        return value
+    return {str(key) if isinstance(key, bool) else key: name for key, name in value.items()}
 
 
 Names = Annotated[dict[Text, Text], BeforeValidator(_printed_names)]
@@ -194,17 +205,19 @@ class RowSelection(ConfigSection):
     """Printed names for this figure or table only."""
     caption: Text | None = None
     """Replaces the generated caption. The hardware and any warning still follow it."""
-    width: Annotated[int, BeforeValidator(_columns)] = 1
+    width: Annotated[int, BeforeValidator(_width_in_columns)] = 1
     """Its width in the paper's columns: 1 or 2."""
 
     @model_validator(mode="before")
     @classmethod
-    def _baseline_by_value(cls, given: Any) -> Any:
+    def _baseline_by_value(cls, spec: Any) -> Any:
         """Expand `baseline: ours` to `{LABEL: ours}`, with the label of the series or rows."""
-        if not isinstance(given, dict) or isinstance(given.get("baseline"), dict | list | None):
-            return given
-        labels = listed(given.get("series") or given.get("rows") or given.get("x"))
-        return given | {"baseline": {labels[0]: given["baseline"]}} if len(labels) == 1 else given
+        if not isinstance(spec, dict) or isinstance(spec.get("baseline"), dict | list | None):
+            return spec
+        labels = listed(spec.get("series") or spec.get("rows") or spec.get("x"))
+        if len(labels) != 1:
+            return spec
+        return spec | {"baseline": {labels[0]: spec["baseline"]}}
 
 
 class FigureSpec(RowSelection):
@@ -214,7 +227,7 @@ class FigureSpec(RowSelection):
     """A label. For a scatter plot it may be a second metric."""
     series: Words = []
     """Labels that tell lines or bars apart, or that name a heat map's lines."""
-    kind: Annotated[str, BeforeValidator(_kind)] | None = None
+    kind: Annotated[str, BeforeValidator(_figure_kind)] | None = None
     """`line`, `bar`, `scatter` or `heatmap`. The default is `line` if x is numeric, else `bar`."""
     x_scale: Scale | None = None
     """`linear` or `log`. By default a wide range is `log`."""
@@ -248,11 +261,14 @@ class Archive(ConfigSection):
     """Also save the container image, beside the zip."""
 
 
-def _as_definition(given: Any) -> Any:
-    return {"uses": given} if isinstance(given, str) else given or {}
+def _as_definition(value: Any) -> Any:
+    """Expand a model's short form, `name: USES`, and let an empty one use its name."""
+    if isinstance(value, str):
+        return {"uses": value}
+    return value or {}
 
 
-def _patterns(texts: list[str]) -> list[str]:
+def _check_patterns(texts: list[str]) -> list[str]:
     for text in texts:
         try:
             compile_pattern(text)
@@ -261,11 +277,11 @@ def _patterns(texts: list[str]) -> list[str]:
     return texts
 
 
-def _by_dtype(given: Any) -> Any:
-    if not isinstance(given, dict):
+def _rates_by_dtype(value: Any) -> Any:
+    if not isinstance(value, dict):
         raise ValueError("must give TFLOP/s for each dtype, as in {bfloat16: 989, float32: 67}")
     rates = {}
-    for word, rate in given.items():
+    for word, rate in value.items():
         try:
             dtype = one_of(tuple(DTYPES))(word)
         except ValueError as error:
@@ -276,14 +292,14 @@ def _by_dtype(given: Any) -> Any:
     return rates
 
 
-def _in_tflops(rate: float) -> float:
+def _check_tflops(rate: float) -> float:
     if rate > 1e5:
         raise ValueError("is more than any device reaches. The unit is TFLOP/s, for one device")
     return rate
 
 
 PeakRates = Annotated[
-    dict[str, Annotated[Positive, AfterValidator(_in_tflops)]], BeforeValidator(_by_dtype)
+    dict[str, Annotated[Positive, AfterValidator(_check_tflops)]], BeforeValidator(_rates_by_dtype)
 ]
 
 
@@ -316,7 +332,7 @@ class Settings(ConfigSection):
     """Profiler traces from elsewhere, as files or folders, to analyse in the report."""
     traces_against: Words = []
     """An older trace or job. The report says why the step time in `traces` differs."""
-    communication_kernels: Annotated[Words, AfterValidator(_patterns)] = []
+    communication_kernels: Annotated[Words, AfterValidator(_check_patterns)] = []
     """Regular expressions for the names of further kernels that are communication."""
     claims: Annotated[list[Claim], BeforeValidator(listed)] = []
     """A paper's claims, each judged from one row."""
@@ -339,8 +355,8 @@ class Settings(ConfigSection):
 
     @model_validator(mode="before")
     @classmethod
-    def _set_secrets_apart(cls, given: Any) -> Any:
-        return with_placeholders(given) if isinstance(given, dict) else given
+    def _set_secrets_apart(cls, config: Any) -> Any:
+        return with_placeholders(config) if isinstance(config, dict) else config
 
     def revealed(self, words: list[str]) -> list[str]:
         """Put the secrets back into the words of a command that is about to run."""

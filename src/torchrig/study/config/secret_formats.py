@@ -19,7 +19,7 @@ _DETECTORS = {  # of detect-secrets. Only their patterns are used, so nothing is
     "slack": "SlackDetector",
     "stripe": "StripeDetector",
 }
-_FORMATS_THAT_IT_LACKS = (
+_FURTHER_FORMATS = (  # which detect-secrets lacks
     r"hf_[A-Za-z0-9]{34}\b",
     r"github_pat_\w{60,}",
     r"sk-(?:ant|proj)-[\w-]{20,}",
@@ -41,7 +41,7 @@ def find(text: str) -> Iterator[Secret]:
 
 @cache
 def _patterns() -> list[re.Pattern[str]]:
-    patterns = [re.compile(pattern) for pattern in _FORMATS_THAT_IT_LACKS]
+    patterns = [re.compile(pattern) for pattern in _FURTHER_FORMATS]
     for module, detector in _DETECTORS.items():
         patterns += getattr(import_module(f"detect_secrets.plugins.{module}"), detector).denylist
     return patterns

@@ -19,83 +19,98 @@ _WITH_FREE_KEYS = ("commands", "experiments", "figures", "models", "names", "tab
 
 
 def anonymous(value: Any) -> Any:
-    """Make two values equal if they differ only in their secrets, or in whether they hold them."""
-    return map_text(lambda text: PLACEHOLDER.sub("{secret}", text), _Collector({}).hide(value))
+    """Replace each secret, and each placeholder for one, with the same text.
+
+    Two values that differ only in their secrets then compare equal.
+    """
+    hidden = _SecretCollector({}).hide(value)
+    return map_text(lambda text: PLACEHOLDER.sub("{secret}", text), hidden)
 
 
 def with_placeholders(config: dict[str, Any]) -> dict[str, Any]:
+    """Return the config with all its secrets under the key `secrets`."""
     stated = config.get("secrets") or {}
     if not isinstance(stated, dict):
         return config  # the schema refuses it
-    collector = _Collector(stated)
+    collector = _SecretCollector(stated)
     rest = {key: value for key, value in config.items() if key != "secrets"}
-    return collector.hide(rest) | {"secrets": collector.values}
+    return collector.hide(rest) | {"secrets": collector.secrets}
 
 
-class _Collector:
-    def __init__(self, values: dict[str, str]) -> None:
-        self.values = dict(values)
+class _SecretCollector:
+    def __init__(self, secrets: dict[str, str]) -> None:
+        self.secrets = dict(secrets)
 
     def hide(self, value: Any, key: str = "") -> Any:
-        """`key` is the name under which `value` stands."""
+        """Return `value` with placeholders for its secrets. `key` is the name it stands under."""
         if isinstance(value, dict):
             hidden = {}
             for name, item in value.items():
-                says_nothing = key in _WITH_FREE_KEYS and not isinstance(item, dict)
-                hidden[self.hide(name)] = self.hide(item, "" if says_nothing else str(name))
+                name_says_nothing = key in _WITH_FREE_KEYS and not isinstance(item, dict)
+                hidden[self.hide(name)] = self.hide(item, "" if name_says_nothing else str(name))
             return hidden
         if isinstance(value, list):
-            pairs = zip(["", *value], value, strict=False)
-            return [self.hide(item, _as_flag(before) or key) for before, item in pairs]
+            # In a list of a command's words, a flag names the word after it.
+            pairs = itertools.pairwise(["", *value])
+            return [self.hide(item, _as_flag(previous) or key) for previous, item in pairs]
+
         text = value.text if isinstance(value, YamlNumber) else value
         if isinstance(text, str) and secret_rules.is_secret(key, text):
-            return self._keep(key, text)
+            return self._collect(key, text)
         return self._hide_in_command(value) if isinstance(value, str) else value
 
     def _hide_in_command(self, command: str) -> str:
-        """Any text may be a command. Only the words that hold a secret are respelled."""
-        previous = ""
+        """Hide the secrets in any text, as if it were a command. Other words keep their quotes."""
+        previous_word = ""
 
-        def respelled(match: re.Match[str]) -> str:
-            nonlocal previous
+        def replace_word(match: re.Match[str]) -> str:
+            nonlocal previous_word
             word = match[0]
             with contextlib.suppress(ValueError):
                 (word,) = shlex.split(word)
-            hidden = self._hide_in_word(word, _as_flag(previous))
-            previous = word
+            hidden = self._hide_in_word(word, _as_flag(previous_word))
+            previous_word = word
             if hidden == word:
                 return match[0]
-            return shlex.quote(hidden) if re.search(r"""[\s'"\\]""", hidden) else hidden
+            needs_quotes = re.search(r"""[\s'"\\]""", hidden)
+            return shlex.quote(hidden) if needs_quotes else hidden
 
-        return _SHELL_WORD.sub(respelled, command)
+        return _SHELL_WORD.sub(replace_word, command)
 
     def _hide_in_word(self, word: str, flag: str) -> str:
+        """Hide the secrets in one word of a command. `flag` is the flag before it, if any."""
         if not _as_flag(word) and secret_rules.is_secret(flag, word, in_command=True):
-            return self._keep(flag, word)
+            return self._collect(flag, word)
+
         name, _, value = word.partition("=")
         is_assignment = re.fullmatch(r"[+-]*[\w.-]+", name)
         if is_assignment and secret_rules.is_secret(name, value, in_command=True):
-            return f"{name}={self._keep(name, value)}"
+            return f"{name}={self._collect(name, value)}"
+
         # A URL, or a whole command as `bash -c` takes one. Work backwards, to keep the offsets.
-        found = [*secret_rules.find(word, in_command=True), *secret_formats.find(word)]
-        found.sort(key=lambda secret: -secret.start)
-        hidden, untouched = word, len(word)
-        for secret in found:
-            if secret.end <= untouched:
-                stand_in = self._keep(secret.name, word[secret.start : secret.end])
+        secrets = [*secret_rules.find(word, in_command=True), *secret_formats.find(word)]
+        secrets.sort(key=lambda secret: -secret.start)
+        hidden = word
+        replaced_from = len(word)
+        for secret in secrets:
+            if secret.end <= replaced_from:
+                stand_in = self._collect(secret.name, word[secret.start : secret.end])
                 hidden = hidden[: secret.start] + stand_in + hidden[secret.end :]
-                untouched = secret.start
+                replaced_from = secret.start
         return hidden
 
-    def _keep(self, name: str, value: str) -> str:
-        """Two values under one name become NAME and NAME_2."""
-        first = secret_rules.variable_name(name)
-        names = itertools.chain([first], (f"{first}_{count}" for count in itertools.count(2)))
-        free = next(each for each in names if self.values.get(each, value) == value)
-        self.values[free] = value
-        return placeholder(free)
+    def _collect(self, name: str, value: str) -> str:
+        """Store a secret and return its placeholder. A second value for NAME becomes NAME_2."""
+        stem = secret_rules.variable_name(name)
+        variable = stem
+        count = 1
+        while variable in self.secrets and self.secrets[variable] != value:
+            count += 1
+            variable = f"{stem}_{count}"
+        self.secrets[variable] = value
+        return placeholder(variable)
 
 
 def _as_flag(word: Any) -> str:
-    """The word, if it is a flag that the next word may be the value of."""
+    """Return the word if it is a flag whose value may be the next word, and otherwise ""."""
     return word if isinstance(word, str) and re.fullmatch(r"--?[A-Za-z][\w.-]*", word) else ""

@@ -67,6 +67,7 @@ def as_typed(value: Any) -> Any:
 
 
 def as_text(value: Any) -> Any:
+    """Turn a number into text, as the config spelled it. Any other value is left to pydantic."""
     if isinstance(value, YamlNumber):
         value.is_text = True
         return value.text
@@ -83,6 +84,7 @@ def untyped(value: Any) -> Any:
 
 
 def listed(value: Any) -> Any:
+    """Accept a single value, or none, where a list is expected."""
     if value is None:
         return []
     return value if isinstance(value, list | tuple) else [value]
@@ -129,24 +131,31 @@ def one_of(choices: Sequence[Any]) -> Callable[[Any], Any]:
 
 
 def refusal(key: str, value: Any, problem: str) -> RigError:
+    """Return the error for a config key whose value is wrong."""
     return RigError(f"Config: {key} = {value!r:.100}: {problem}")
 
 
 def explain(
-    error: ValidationError, prefix: str, keys_at: Callable[[tuple[Any, ...]], Iterable[str]]
+    error: ValidationError,
+    prefix: str,
+    keys_at: Callable[[tuple[Any, ...]], Iterable[str]] = lambda _: (),
 ) -> RigError:
     """Turn pydantic's first error into ours.
 
-    `keys_at` lists the valid keys at a location in the config.
+    `prefix` is the config key of the value that was validated. `keys_at` lists the valid keys at a
+    location within that value.
     """
     first = error.errors()[0]
-    place = first["loc"]
-    key = prefix + "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place)
-    key = key.lstrip(".")
+    location = first["loc"]
+    steps = [f"[{step}]" if isinstance(step, int) else f".{step}" for step in location]
+    key = (prefix + "".join(steps)).lstrip(".")
+
     if first["type"] in ("extra_forbidden", "invalid_key"):
-        return RigError(f"Config: unknown key {key}. {nearest(place[-1], keys_at(place[:-1]))}")
+        hint = nearest(location[-1], keys_at(location[:-1]))
+        return RigError(f"Config: unknown key {key}. {hint}")
     if first["type"] == "missing":
         return RigError(f"Config: {key} is required.")
+
     problem = first["msg"].removeprefix("Value error, ").replace("Input should be", "must be")
     if first["type"] == "model_type":
         problem = "must be a mapping of keys to values"

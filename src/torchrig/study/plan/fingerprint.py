@@ -1,4 +1,10 @@
-"""Fingerprints: the inputs that a result depends on, and which of them have changed."""
+"""Fingerprints: the inputs that a result depends on, and which of them have changed.
+
+A record stores its job's inputs. Some are known before the job runs, such as its parameters and the
+hardware. Others are known only afterwards: the code that it imported and the files that it read. A
+record is stale if any of them differs today. Each change is either to the work or to the machine,
+since a result from another machine may still be reused.
+"""
 
 import importlib.metadata
 import os
@@ -30,6 +36,7 @@ _MACHINE_INPUTS = (
     *("hardware", "threads", "resources", "profile", "hosts"),
     *("runtime", "image", "run_args", "python", "variables", "LD_PRELOAD"),
 )
+_LEFT_OUT_IF_EMPTY = ("commits", "models", "every GPU", "peak_tflops")
 _MOST_NAMED = 50  # changes, of which a data set may have thousands
 
 
@@ -42,6 +49,7 @@ class InputChanges:
 
 
 def threads(study: Study, job: Job) -> int:
+    """Return the number of cores that a job may use on this host."""
     limits = (_allowed_cores(), study.settings.threads, job.resources.cpus)
     return min(limit for limit in limits if limit)
 
@@ -66,6 +74,8 @@ def code_digest(file: Path) -> str:
 
 
 class Fingerprints:
+    """Takes today's fingerprints of a study's jobs, and compares them with stored records."""
+
     def __init__(
         self, study: Study, runtime: Runtime | None, submitted: Mapping[str, Any] | None = None
     ) -> None:
@@ -73,17 +83,20 @@ class Fingerprints:
 
         `submitted` then holds the inputs that only the submitting process knows.
         """
-        self.study, self.runtime, self.submitted = study, runtime, dict(submitted or {})
-        self._digest, self._measuring_digest = cache(self._read_digest), cache(measuring_digest)
-        self._version, self._build = cache(_installed_version), cache(sources.build_of)
+        self.study = study
+        self.runtime = runtime
+        self.submitted = dict(submitted or {})
+
+        # Jobs share most of their inputs, so each is looked up once.
+        self._digest = cache(self._read_digest)
+        self._measuring_digest = cache(measuring_digest)
+        self._version = cache(_installed_version)
+        self._build = cache(sources.build_of)
         self._commit = cache(checkouts.resolve)
         self._read_files = ReadFiles(study)
 
     def inputs(self, job: Job) -> dict[str, Any]:
-        """Return the inputs that are known before the job runs.
-
-        Its imports are known only after.
-        """
+        """Return the inputs that are known before the job runs."""
         settings = self.study.settings
         files = [*job.named.code, *job.named.data]
         inputs: dict[str, Any] = {
@@ -97,7 +110,7 @@ class Fingerprints:
             },
             "commits": {name: self._commit(name, self.study.root) for name in job.named.commits},
         }
-        for optional in ("commits", "models", "every GPU", "peak_tflops"):
+        for optional in _LEFT_OUT_IF_EMPTY:
             if not inputs[optional]:
                 del inputs[optional]
         if self.runtime is None:
@@ -129,33 +142,44 @@ class Fingerprints:
         return f"changed: {listed(changed, _MOST_NAMED)}" if changed else None
 
     def changes(self, job: Job, old: Record) -> InputChanges:
-        now, then = self.inputs(job), old.get("inputs", {})
-        changed = [name for name in now | then if now.get(name) != then.get(name)]
-        only_redrawn = "experiment code" not in changed  # so at most FIGURES or TABLES did
-        changed = [name for name in changed if name != "experiment code"]
-        if only_redrawn and "experiment file" in changed:
-            changed.remove("experiment file")
-        of_machine = set(_MACHINE_INPUTS)
-        for kind in ("hub revisions", "commits"):
-            revisions = now.get(kind, {}).items()
-            if all(new in (None, then.get(kind, {}).get(name)) for name, new in revisions):
-                of_machine.add(kind)  # no revision changed, but this machine lacks one
-        changes = InputChanges(
-            work=[name for name in changed if name not in of_machine],
-            machine=[name for name in changed if name in of_machine],
-        )
-        if any(self.worker_code.get(name) != was for name, was in old.get("code", {}).items()):
-            changes.work.append("worker code")
-        for name, was in old.get("sources", {}).items():
-            if only_redrawn and was == then.get("experiment file") and name == job.uses:
+        """Name everything that differs between the job as it would run today and a record."""
+        now = self.inputs(job)
+        then = old.get("inputs", {})
+        # An edit to an experiment file's FIGURES or TABLES changes the input "experiment file",
+        # but not "experiment code", and so leaves its measurements current.
+        measures_the_same = now.get("experiment code") == then.get("experiment code")
+
+        changes = InputChanges(work=[], machine=[])
+        for name in now | then:
+            if now.get(name) == then.get(name) or name == "experiment code":
                 continue
-            content = self._source_digest(name, old)
-            if content is None and name.startswith(("/", "~")):
-                changes.machine.append(name)  # code outside the study, which this machine lacks
-            elif content != was:
+            if name == "experiment file" and measures_the_same:
+                continue
+            if name in _MACHINE_INPUTS or _only_lacks_revisions(name, now, then):
+                changes.machine.append(name)
+            else:
                 changes.work.append(name)
+
+        old_code = old.get("code", {})
+        if any(self.worker_code.get(name) != old_code[name] for name in old_code):
+            changes.work.append("worker code")
+
+        for name, old_digest in old.get("sources", {}).items():
+            is_experiment_file = name == job.uses and old_digest == then.get("experiment file")
+            if is_experiment_file and measures_the_same:
+                continue
+            new_digest = self._source_digest(name, old)
+            if new_digest is None and name.startswith(("/", "~")):
+                changes.machine.append(name)  # code outside the study, which this machine lacks
+            elif new_digest != old_digest:
+                changes.work.append(name)
+
         for name, is_here in dict.fromkeys(self._read_files.changed(old)):
-            (changes.work if is_here else changes.machine).append(name)
+            if is_here:
+                changes.work.append(name)
+            else:
+                changes.machine.append(name)
+
         changes.work.extend(self._changed_secrets(job, old))
         changes.machine.extend(self._changed_packages(old["environment"]))
         return changes
@@ -166,39 +190,44 @@ class Fingerprints:
         return {name: code_digest(file) for name, file in locations.code_files().items()}
 
     def _source_digest(self, name: str, old: Record) -> str | None:
-        """Hash a file that a job imported, looking it up on Python's search path again."""
-        root = old.get("roots", {}).get(name)
-        if root not in old.get("searched", []) or old["environment"].get("runtime") != "host":
-            digests = [*map(self._named_digest, self._read_files.places_of(name, old))]
-            return next((each for each in digests if each != old["sources"][name]), digests[0])
-        relative = Path(name).relative_to(root)
-        for folder in self._search_path:
-            if (file := self.study.root / folder / relative).is_file():
-                return self._digest(file)
-        return None if name.startswith(("/", "~")) else self._named_digest(name)
+        """Hash the file that the job would import today in place of its source file `name`."""
+        import_root = old.get("roots", {}).get(name)
+        was_on_search_path = import_root in old.get("searched", [])
+        if was_on_search_path and old["environment"].get("runtime") == "host":
+            # Another file may shadow it today, so it is looked up as Python would.
+            relative = Path(name).relative_to(import_root)
+            for folder in self._search_path:
+                file = self.study.root / folder / relative
+                if file.is_file():
+                    return self._digest(file)
+            return None if name.startswith(("/", "~")) else self._named_digest(name)
+
+        old_digest: str = old["sources"][name]
+        for place in self._read_files.places_of(name, old):
+            if self._named_digest(place) != old_digest:
+                return self._named_digest(place)
+        return old_digest
 
     @cached_property
     def _search_path(self) -> list[str]:
-        """The `sys.path` that a job gets.
-
-        It runs with `python -P`, which omits the script's folder.
-        """
-        given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-        return [
-            folder for folder in (*given, *sys.path[0 if sys.flags.safe_path else 1 :]) if folder
-        ]
+        """The `sys.path` that a job gets. Under `python -P` it lacks the script's folder."""
+        python_path = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+        inherited = sys.path if sys.flags.safe_path else sys.path[1:]
+        return [folder for folder in (*python_path, *inherited) if folder]
 
     def _changed_secrets(self, job: Job, old: Record) -> list[str]:
         then = old.get("secrets", {})
         if not then:
             return []
-        now = job_secrets.fingerprints(self.study, job, salt_of(min(then.values())))  # one for all
-        return [f"the secret {name}" for name in then if now.get(name, then[name]) != then[name]]
+        salt = salt_of(min(then.values()))  # a record's secrets share their salt
+        now = job_secrets.fingerprints(self.study, job, salt)
+        return [f"the secret {name}" for name in then if name in now and now[name] != then[name]]
 
     def _changed_packages(self, environment: Record) -> list[str]:
         if environment.get("runtime") != "host":
             return []
-        changed, builds = [], environment.get("builds", {})
+        changed = []
+        builds = environment.get("builds", {})
         for name, version in environment.get("packages", {}).items():
             if self.runtime is None and self._version(name) is None:
                 continue  # a scheduler's submitting host need not have the nodes' packages
@@ -208,28 +237,25 @@ class Fingerprints:
 
     @cached_property
     def _platform(self) -> dict[str, Any]:
-        settings, runtime = self.study.settings, self.runtime
-        name = runtime.name if runtime else settings.runtime
-        found: dict[str, Any] = {"runtime": name, "variables": recorded_variables()}
-        if name != "host":
-            found["run_args"] = digest(settings.container.run_args)
-            found["image"] = runtime.image_id if runtime else self._image_on_nodes()
-        if runtime is None:
-            return found | self.submitted
-        if name == "host":
-            found["python"] = platform.python_version()
-            if preloaded := os.environ.get("LD_PRELOAD", "").replace(":", " ").split():
-                found["LD_PRELOAD"] = [[Path(n).name, self._named_digest(n)] for n in preloaded]
-        gpus = [] if settings.device == "cpu" else machine.gpus_to_use()
-        cards = Path("/sys/class/drm").glob("card?/device/device")
-        found["hardware"] = {
-            "cpu": machine.cpu_name(),
-            "flags": digest(sorted(machine.cpu_flags()))[:12],
-            "memory_gib": round(machine.memory_bytes() / 2**30),
-            "gpus": [[gpu.name, gpu.driver, gpu.memory_mib] for gpu in gpus],
-            "cards": sorted(card.read_text().strip() for card in cards),
-        }
-        return found
+        """The inputs that say where jobs run. They are the same for all of a study's jobs."""
+        settings = self.study.settings
+        runtime_name = self.runtime.name if self.runtime else settings.runtime
+        inputs: dict[str, Any] = {"runtime": runtime_name, "variables": recorded_variables()}
+        if runtime_name != "host":
+            inputs["run_args"] = digest(settings.container.run_args)
+            inputs["image"] = self.runtime.image_id if self.runtime else self._image_on_nodes()
+        if self.runtime is None:
+            return inputs | self.submitted
+
+        if runtime_name == "host":
+            inputs["python"] = platform.python_version()
+            preloaded = os.environ.get("LD_PRELOAD", "").replace(":", " ").split()
+            if preloaded:
+                inputs["LD_PRELOAD"] = [
+                    [Path(library).name, self._named_digest(library)] for library in preloaded
+                ]
+        inputs["hardware"] = _describe_hardware(settings.device)
+        return inputs
 
     def _image_on_nodes(self) -> str:
         container = self.study.settings.container
@@ -244,6 +270,29 @@ class Fingerprints:
 
 
 _allowed_cores = cache(machine.allowed_cores)
+
+
+def _only_lacks_revisions(name: str, now: dict[str, Any], then: dict[str, Any]) -> bool:
+    """Say whether an input differs only because this machine lacks a hub model or a commit."""
+    if name not in ("hub revisions", "commits"):
+        return False
+    old_revisions = then.get(name, {})
+    return all(
+        revision is None or revision == old_revisions.get(key)
+        for key, revision in now.get(name, {}).items()
+    )
+
+
+def _describe_hardware(device: str) -> dict[str, Any]:
+    gpus = [] if device == "cpu" else machine.gpus_to_use()
+    cards = Path("/sys/class/drm").glob("card?/device/device")
+    return {
+        "cpu": machine.cpu_name(),
+        "flags": digest(sorted(machine.cpu_flags()))[:12],
+        "memory_gib": round(machine.memory_bytes() / 2**30),
+        "gpus": [[gpu.name, gpu.driver, gpu.memory_mib] for gpu in gpus],
+        "cards": sorted(card.read_text().strip() for card in cards),
+    }
 
 
 def _installed_version(package: str) -> str | None:

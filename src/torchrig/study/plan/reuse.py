@@ -23,17 +23,24 @@ class ReusePolicy(Enum):
 
 def update_arms(study: Study) -> None:
     """Put today's baseline, margin and target into the runs' records. No run depends on them."""
-    for job in (job for job in study.jobs if job.arm):
+    for job in study.jobs:
+        if not job.arm:
+            continue
         file = study.results / job.key / "record.json"
-        if (found := read_json_or_empty(file)).get("arm", job.arm) != job.arm:
-            write_json(file, found | {"arm": job.arm})
+        stored = read_json_or_empty(file)
+        if "arm" in stored and stored["arm"] != job.arm:
+            write_json(file, stored | {"arm": job.arm})
 
 
 class RecordReuse:
+    """Decides for each job whether a stored record will do, or the job must run."""
+
     def __init__(
         self, fingerprints: Fingerprints, accept: ReusePolicy, *, dry_run: bool = False
     ) -> None:
-        self.fingerprints, self.accept, self.dry_run = fingerprints, accept, dry_run
+        self.fingerprints = fingerprints
+        self.accept = accept
+        self.dry_run = dry_run
         self.notes: dict[str, str] = {}  # for the terminal, by job
 
     def why_run(self, job: Job, *, from_history: bool = True) -> str | None:
@@ -41,8 +48,10 @@ class RecordReuse:
 
         If a record can be reused, make it the latest and return None.
         """
-        if (reason := self.fingerprints.why_stale(job)) is None:
+        reason = self.fingerprints.why_stale(job)
+        if reason is None:
             return None
+
         folder = self.fingerprints.study.results / job.key
         try:
             latest = record.read(folder / "record.json")
@@ -53,49 +62,62 @@ class RecordReuse:
                 return reason  # it crashed with these same inputs, so it is tried again
         elif self._is_reusable(job, latest):
             return None
-        if not from_history:
-            return reason
+
+        if from_history and self._restore_earlier(job, folder):
+            return None
+        return reason
+
+    def _restore_earlier(self, job: Job, folder: Path) -> bool:
+        """Make the newest reusable record in history/ the latest. Say whether there was one."""
         for file, earlier in _history(folder):
             if self._is_reusable(job, earlier):
                 self.notes.setdefault(job.key, f"the matching result of {earlier['started'][:10]}")
                 if not self.dry_run:
                     record.restore(folder, file)
-                return None
-        return reason
+                return True
+        return False
 
-    def _is_reusable(self, job: Job, found: Record) -> bool:
-        if not found.get("inputs"):
+    def _is_reusable(self, job: Job, stored: Record) -> bool:
+        """Say whether a record will do for the job. One from another machine gets a note."""
+        if not stored.get("inputs"):
             return False
-        changes = self.fingerprints.changes(job, found)
-        if changes.work or (changes.machine and not self._accepts(found, changes)):
+        changes = self.fingerprints.changes(job, stored)
+        if changes.work:
             return False
-        if changes.machine:
-            where = "; ".join(all_hardware([found]))
-            if found["environment"].get("scheduled"):
-                where += ", under a scheduler"
-            if absent := [name for name in changes.machine if name in found.get("reads", {})]:
-                where += f", with {listed(absent)}, which is not here"
-            self.notes[job.key] = f"measured on {where}; --force measures here"
+        if not changes.machine:
+            return True
+        if not self._accepts_other_machine(stored, changes):
+            return False
+
+        origin = "; ".join(all_hardware([stored]))
+        if stored["environment"].get("scheduled"):
+            origin += ", under a scheduler"
+        absent_files = [name for name in changes.machine if name in stored.get("reads", {})]
+        if absent_files:
+            origin += f", with {listed(absent_files)}, which is not here"
+        self.notes[job.key] = f"measured on {origin}; --force measures here"
         return True
 
-    def _accepts(self, found: Record, changes: InputChanges) -> bool:
+    def _accepts_other_machine(self, stored: Record, changes: InputChanges) -> bool:
         if self.accept is ReusePolicy.ANY:
             return True
         if self.fingerprints.runtime is None:  # the scheduler can measure it again
             return False
-        device = found["environment"].get("device")
-        is_here = device == "cpu" or "hardware" not in changes.machine
-        if device == "cuda" and not is_here:
-            is_here = bool(machine.gpus_to_use())
-        return bool(found["environment"].get("scheduled")) or not is_here
+
+        device = stored["environment"].get("device")
+        has_device = device == "cpu" or "hardware" not in changes.machine
+        if device == "cuda" and not has_device:
+            has_device = bool(machine.gpus_to_use())
+        return bool(stored["environment"].get("scheduled")) or not has_device
 
 
 def _history(folder: Path) -> Iterator[tuple[Path, Record]]:
     """Yield the earlier records that did not crash and still have their files, newest first."""
     for file in sorted(folder.glob("history/*.json"), reverse=True):
         try:
-            found = record.read(file)
+            earlier = record.read(file)
         except record.RecordError:
             continue
-        if found["status"] != "crashed" and all((folder / a).is_file() for a in found["artifacts"]):
-            yield file, found
+        has_its_files = all((folder / name).is_file() for name in earlier["artifacts"])
+        if earlier["status"] != "crashed" and has_its_files:
+            yield file, earlier

@@ -46,59 +46,99 @@ def run_job(
     submitted: dict[str, Any] | None = None,
     run_id: str = "",
 ) -> record.Record:
-    folder, attempt = study.results / job.key, record.new_attempt()
+    """Run a job, and publish and return its record.
+
+    `scheduled` says that a scheduler started this process, and `submitted` then has the inputs
+    that only the submitting process knows. `run_id` is the same for all jobs of one command.
+    """
+    folder = study.results / job.key
     record.require_replaceable(folder)
+    _remove_unfinished_attempts(folder)
+    attempt = record.new_attempt()
     out = folder / "attempts" / attempt
-    for unfinished in folder.glob("attempts/*/.work"):
-        if not _is_published(folder, unfinished.parent.name):
-            shutil.rmtree(unfinished.parent, ignore_errors=True)
     (out / ".work").mkdir(parents=True)
+
     try:
-        runtime = engines.choose(study)
-        if runtime.needs_build:
-            version = cuda.choose(study.settings.container).version
-            raise RigError(
-                f"{runtime.name} has no image here. Run `snakemake --cores 1 image`, with "
-                f"`container.cuda: {version}` if that is on another machine."
-            )
-        engines.require_suitable(study, runtime)
-        downloads.fetch_all([job])
-        # Read before the run: an edit made meanwhile must leave this result stale.
-        fingerprints = fingerprint.Fingerprints(study, None if scheduled else runtime, submitted)
-        inputs, code = fingerprints.inputs(job), fingerprints.worker_code
-        commits = provenance.commits(study.root, study.results)
-        variables = tuning_variables() | (downloads.offline() if job.named.hub else {})
-        variables |= _chosen_guard()
-        secrets = job_secrets.needed_by(study, job)
-        start = WorkerLaunch(
-            study=study.model_copy(update={"jobs": []}),
-            job=job,
-            runtime=runtime,
-            out=out,
-            variables=variables,
-            # A scheduler sets this variable on each node.
-            visible_gpus=None if scheduled else os.environ.get("CUDA_VISIBLE_DEVICES"),
-        )
-        with _private_folder(start) as private:
-            found = _launch(start, Secrets(secrets), private, scheduled=scheduled)
-        if secret_digests := job_secrets.fingerprints(study, job, salt=attempt):
-            found["secrets"] = secret_digests
-        found |= {"inputs": inputs, "fingerprint": digest(inputs)}
-        found["code"] = {name: code[name] for name in found.get("code", []) if name in code}
-        found["environment"] |= commits | _about(study, runtime, scheduled)
+        result = _measure(study, job, out, scheduled=scheduled, submitted=submitted)
     except RigError as error:
-        found = record.blank(job.name, "crashed", str(error))
-    found |= {"uses": job.uses, "sweep": job.sweep, "params": found["params"] | job.params}
-    for part in found["environment"].get("parts", []):
+        result = record.blank(job.name, "crashed", str(error))
+    _describe_job(result, job)
+
+    shared_peak.share(result, study.results, run_id, is_rerun=(folder / "record.json").exists())
+    record.publish(folder, result, attempt)
+    shutil.rmtree(out / ".work", ignore_errors=True)
+    return result
+
+
+def _remove_unfinished_attempts(folder: Path) -> None:
+    """Remove what killed runs left. An attempt has a .work folder until it has finished."""
+    for work in folder.glob("attempts/*/.work"):
+        if not _is_published(folder, work.parent.name):
+            shutil.rmtree(work.parent, ignore_errors=True)
+
+
+def _measure(
+    study: Study, job: Job, out: Path, *, scheduled: bool, submitted: dict[str, Any] | None
+) -> record.Record:
+    """Run the worker in the attempt's folder `out`, and add the fingerprint to its record."""
+    runtime = _ready_runtime(study)
+    downloads.fetch_all([job])
+
+    # Read before the run: an edit made meanwhile must leave this result stale.
+    fingerprints = fingerprint.Fingerprints(study, None if scheduled else runtime, submitted)
+    inputs = fingerprints.inputs(job)
+    code_digests = fingerprints.worker_code
+    commits = provenance.commits(study.root, study.results)
+
+    variables = tuning_variables()
+    if job.named.hub:
+        variables |= downloads.offline()
+    variables |= _chosen_guard()
+    secrets = Secrets(job_secrets.needed_by(study, job))
+    launch = WorkerLaunch(
+        study=study.model_copy(update={"jobs": []}),
+        job=job,
+        runtime=runtime,
+        out=out,
+        variables=variables,
+        # A scheduler sets this variable on each node.
+        visible_gpus=None if scheduled else os.environ.get("CUDA_VISIBLE_DEVICES"),
+    )
+    with _private_folder(launch) as private:
+        result = _run_worker(launch, secrets, private, scheduled=scheduled)
+
+    secret_digests = job_secrets.fingerprints(study, job, salt=out.name)
+    if secret_digests:
+        result["secrets"] = secret_digests
+    result |= {"inputs": inputs, "fingerprint": digest(inputs)}
+    imported = result.get("code", [])
+    result["code"] = {name: code_digests[name] for name in imported if name in code_digests}
+    result["environment"] |= commits | _describe_runtime(study, runtime, scheduled)
+    return result
+
+
+def _ready_runtime(study: Study) -> Runtime:
+    """Return the study's runtime, or raise if a job cannot start in it on this host."""
+    runtime = engines.choose(study)
+    if runtime.needs_build:
+        version = cuda.choose(study.settings.container).version
+        raise RigError(
+            f"{runtime.name} has no image here. Run `snakemake --cores 1 image`, with "
+            f"`container.cuda: {version}` if that is on another machine."
+        )
+    engines.require_suitable(study, runtime)
+    return runtime
+
+
+def _describe_job(result: record.Record, job: Job) -> None:
+    """Add what the config says about the job to its record, even to one of a crash."""
+    result |= {"uses": job.uses, "sweep": job.sweep, "params": result["params"] | job.params}
+    for part in result["environment"].get("parts", []):
         part["params"] |= job.params
     if job.arm:
-        found["arm"] = job.arm
+        result["arm"] = job.arm
     if job.named.models:
-        found["models"] = job.named.models
-    shared_peak.share(found, study.results, run_id, is_rerun=(folder / "record.json").exists())
-    record.publish(folder, found, attempt)
-    shutil.rmtree(out / ".work", ignore_errors=True)
-    return found
+        result["models"] = job.named.models
 
 
 def describe_devices(study: Study, runtime: Runtime) -> dict[str, Any]:
@@ -106,14 +146,14 @@ def describe_devices(study: Study, runtime: Runtime) -> dict[str, Any]:
     require_torch(runtime)
     container = access(study, f"torchrig-{record.new_attempt()}")
     command = worker_command(runtime, container, "describe", f"--device={study.settings.device}")
-    done = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
+    process = subprocess.run(command, capture_output=True, text=True, stdin=subprocess.DEVNULL)
     try:
-        found: dict[str, Any] = json.loads(done.stdout.splitlines()[-1])
+        devices: dict[str, Any] = json.loads(process.stdout.splitlines()[-1])
     except (IndexError, ValueError):
-        raise RigError(f"The worker does not start. {_diagnose(done.stderr)}") from None
-    if "error" in found:
-        raise RigError(f"Config: {found['error']}")
-    return found
+        raise RigError(f"The worker does not start. {_diagnose(process.stderr)}") from None
+    if "error" in devices:
+        raise RigError(f"Config: {devices['error']}")
+    return devices
 
 
 def require_runnable(study: Study, jobs: list[Job], runtime: Runtime) -> None:
@@ -128,16 +168,21 @@ def require_runnable(study: Study, jobs: list[Job], runtime: Runtime) -> None:
             checkouts.require(commit, study.root)
     if runtime.needs_build:
         gpu_access.require(study, runtime.name, may_pull=False)
+        return
+
     device = study.settings.device
-    if device == "cpu" or runtime.needs_build or (device == "auto" and not machine.gpus_to_use()):
+    if device == "cpu" or (device == "auto" and not machine.gpus_to_use()):
         return
     require_gpu_in_use(study, describe_devices(study, runtime))
 
 
-def require_gpu_in_use(study: Study, found: dict[str, Any]) -> None:
-    """Raise if the host has a GPU that torch cannot use. `found` is from `describe_devices`."""
-    if found["device"] == "cpu" and (gpu := _expected_gpu(study)):
-        build = {"torch": found["torch"], "is_rocm_build": found.get("is_rocm_build", False)}
+def require_gpu_in_use(study: Study, devices: dict[str, Any]) -> None:
+    """Raise if the host has a GPU that torch cannot use. `devices` is from `describe_devices`."""
+    if devices["device"] != "cpu":
+        return
+    gpu = _expected_gpu(study)
+    if gpu:
+        build = {"torch": devices["torch"], "is_rocm_build": devices.get("is_rocm_build", False)}
         raise RigError(machine.unused_gpu(*gpu, **build))
 
 
@@ -155,8 +200,9 @@ def require_torch(runtime: Runtime) -> None:
 
 
 def _chosen_guard() -> dict[str, str]:
-    """Pass the user's choice on to containers and to other hosts."""
-    if not (guard := os.environ.get(GUARD_VARIABLE)):
+    """Return the variable with the user's choice of guard, for containers and other hosts."""
+    guard = os.environ.get(GUARD_VARIABLE)
+    if not guard:
         return {}
     if guard not in GUARDS:
         raise RigError(
@@ -165,111 +211,131 @@ def _chosen_guard() -> dict[str, str]:
     return {GUARD_VARIABLE: guard}
 
 
-def _private_folder(start: WorkerLaunch) -> AbstractContextManager[Path]:
+def _private_folder(launch: WorkerLaunch) -> AbstractContextManager[Path]:
     """A folder for whatever holds secrets. Containers and other hosts can see only the study."""
-    if start.runtime.name == "host" and start.job.nodes == 1:
+    if launch.runtime.name == "host" and launch.job.nodes == 1:
         return temporary_folder()
-    (start.study.root / STATE).mkdir(parents=True, exist_ok=True)
-    return temporary_folder(start.study.root / STATE)
+    (launch.study.root / STATE).mkdir(parents=True, exist_ok=True)
+    return temporary_folder(launch.study.root / STATE)
 
 
-def _launch(
-    start: WorkerLaunch, secrets: Secrets, private: Path, *, scheduled: bool
+def _run_worker(
+    launch: WorkerLaunch, secrets: Secrets, private: Path, *, scheduled: bool
 ) -> record.Record:
-    study, job, out = start.study, start.job, start.out
-    require_torch(start.runtime)
-    spec = _spec(start, cluster.hosts(study, job, scheduled=scheduled))
+    """Run the worker on each of the job's hosts, and return its record without any secret."""
+    study = launch.study
+    job = launch.job
+    log = launch.out / "log.txt"
+    require_torch(launch.runtime)
+
+    spec = _make_spec(launch, cluster.hosts(study, job, scheduled=scheduled))
     if secrets.values:
         spec = replace(spec, secrets_file=str(private / "secrets.json"))
         write_json(Path(spec.secrets_file), secrets.values)
     write_json(spec.scratch / "spec.json", asdict(spec))
-    if job.nodes == 1:
-        commands = [start.command(0)]
-    else:
-        write_atomic(file := private / "start.json", start.model_dump_json())
-        program = [sys.executable, "-P", "-m", "torchrig.study.run.node", str(file)]
-        commands = [
-            cluster.on_host(study, job, host, [*program, str(node)], scheduled=scheduled)
-            for node, host in enumerate(spec.hosts)
-        ]
+    commands = _host_commands(launch, spec.hosts, private, scheduled=scheduled)
+
     try:
-        start.remove_container(0)  # a killed run may have left one
-        with start.watching_gpus(0) if job.nodes == 1 else nullcontext():
+        launch.remove_container(0)  # a killed run may have left one
+        with launch.watching_gpus(0) if job.nodes == 1 else nullcontext():
             problem = supervise(
                 commands,
                 cwd=study.root,
-                variables=start.variables,
-                log=out / "log.txt",
+                variables=launch.variables,
+                log=log,
                 redact=secrets.redacted_log,
                 timeout_s=job.timeout_s + START_UP_S,
                 lock=spec.lock,
-                progress=Progress.of(study, job),
+                progress=Progress.for_job(study, job),
             )
     finally:
-        start.remove_container(0)
+        launch.remove_container(0)
+
     # An engine's exit status cannot be trusted, so a job is judged by its record alone.
     if (spec.scratch / "record.json").exists():
-        found = record.read(spec.scratch / "record.json")
+        result = record.read(spec.scratch / "record.json")
     else:
-        log = (out / "log.txt").read_text(errors="replace")
-        reason = f"{problem or 'The worker left no record.'} {_diagnose(log)}"
-        found = record.blank(job.name, "crashed", reason)
-    used_files.describe(found, study, job, start.on_host, secrets, salt=out.name)
-    ran_users_code = bool(found["sources"] or job.named.commits or found["status"] == "crashed")
-    job_secrets.redact_artifacts(out, secrets, ran_users_code=ran_users_code)
-    return record.without_secrets(found, secrets)
+        diagnosis = _diagnose(log.read_text(errors="replace"))
+        reason = f"{problem or 'The worker left no record.'} {diagnosis}"
+        result = record.blank(job.name, "crashed", reason)
+
+    used_files.describe(result, study, job, launch.on_host, secrets, salt=launch.out.name)
+    ran_users_code = bool(result["sources"] or job.named.commits or result["status"] == "crashed")
+    job_secrets.redact_artifacts(launch.out, secrets, ran_users_code=ran_users_code)
+    return record.without_secrets(result, secrets)
 
 
-def _spec(start: WorkerLaunch, hosts: list[str]) -> Spec:
-    study, job, settings = start.study, start.job, start.study.settings
-    local = job.nodes == 1  # other hosts may have other numbers of cores
-    limits = [limit for limit in (settings.threads, job.resources.cpus) if limit]
+def _host_commands(
+    launch: WorkerLaunch, hosts: list[str], private: Path, *, scheduled: bool
+) -> list[list[str]]:
+    """Return the command that starts the worker on each host."""
+    if launch.job.nodes == 1:
+        return [launch.command(0)]
+
+    launch_file = private / "start.json"
+    write_atomic(launch_file, launch.model_dump_json())
+    program = [sys.executable, "-P", "-m", "torchrig.study.run.node", str(launch_file)]
+    return [
+        cluster.on_host(launch.study, launch.job, host, [*program, str(node)], scheduled=scheduled)
+        for node, host in enumerate(hosts)
+    ]
+
+
+def _make_spec(launch: WorkerLaunch, hosts: list[str]) -> Spec:
+    """Describe the job to the worker, and write out the commits that the job names."""
+    study = launch.study
+    job = launch.job
+    settings = study.settings
+    is_local = job.nodes == 1  # other hosts may have other numbers of cores
+    core_limits = [limit for limit in (settings.threads, job.resources.cpus) if limit]
+    files = [*job.named.code, *job.named.data]
     return Spec(
         name=job.name,
-        file=str(as_seen_inside(start.runtime, study.file(job))),
+        file=str(as_seen_inside(launch.runtime, study.file(job))),
         root=str(study.root),
-        out=str(start.out),
-        params=_without_home(job.params, [*job.named.code, *job.named.data]),
+        out=str(launch.out),
+        params=_expand_home(job.params, files),
         preset=settings.preset,
         device=settings.device,
         seed=settings.seed,
         ranks=job.ranks,
         repeats=job.repeats,
-        threads=fingerprint.threads(study, job) if local else min(limits, default=0),
-        cpus=machine.allowed_cpus() if local else [],
+        threads=fingerprint.threads(study, job) if is_local else min(core_limits, default=0),
+        cpus=machine.allowed_cpus() if is_local else [],
         timeout_s=job.timeout_s,
         hosts=hosts,
         expected_gpu=_expected_gpu(study),
         every_gpu=job.every_gpu,
         peak_tflops=settings.peak_tflops,
-        models=_without_home(job.named.models, [*job.named.code, *job.named.data]),
+        models=_expand_home(job.named.models, files),
         checkouts={
-            name: checkouts.export(name, study.root, start.out / f".work/commit-{index}")
+            name: checkouts.export(name, study.root, launch.out / f".work/commit-{index}")
             for index, name in enumerate(dict.fromkeys(job.named.commits))
         },
     )
 
 
-def _about(study: Study, runtime: Runtime, scheduled: bool) -> dict[str, Any]:
+def _describe_runtime(study: Study, runtime: Runtime, scheduled: bool) -> dict[str, Any]:
     return {
         "runtime": runtime.name,
         "runtime_note": runtime.note,
-        "image": runtime.image and locations.shorten(Path(runtime.image), study.root),
+        "image": locations.shorten(Path(runtime.image), study.root) if runtime.image else None,
         "image_id": runtime.image_id,
         "scheduled": scheduled,
         "variables": recorded_variables(),
     }
 
 
-def _without_home(value: Any, files: list[str]) -> Any:
+def _expand_home(value: Any, files: list[str]) -> Any:
     """Expand `~` in file names, since a container has another home folder."""
     if isinstance(value, dict):
-        return {key: _without_home(item, files) for key, item in value.items()}
+        return {key: _expand_home(item, files) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_home(item, files) for item in value]
-    for file in files if isinstance(value, str) else ():
-        if file.startswith("~/"):
-            value = value.replace(file, str(Path.home()) + file[1:])
+        return [_expand_home(item, files) for item in value]
+    if isinstance(value, str):
+        for file in files:
+            if file.startswith("~/"):
+                value = value.replace(file, str(Path.home()) + file[1:])
     return value
 
 
@@ -280,7 +346,12 @@ def _is_published(folder: Path, attempt: str) -> bool:
 
 
 def _diagnose(log: str) -> str:
-    hints = [hint for sign, hint in _HINTS.items() if sign in log]
-    hints += filter(None, [gpu_access.remedy(log)])
-    last = [line.strip() for line in log.splitlines() if line.strip()][-3:]
-    return " ".join([*hints, f"Its last output: {' | '.join(last)[-600:]}" if last else ""]).strip()
+    """Explain a crash from the worker's output: any cause that we know, and its last lines."""
+    sentences = [hint for symptom, hint in _HINTS.items() if symptom in log]
+    remedy = gpu_access.remedy(log)
+    if remedy:
+        sentences.append(remedy)
+    lines = [line.strip() for line in log.splitlines() if line.strip()]
+    if lines:
+        sentences.append(f"Its last output: {' | '.join(lines[-3:])[-600:]}")
+    return " ".join(sentences)

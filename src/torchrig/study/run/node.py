@@ -32,14 +32,19 @@ class WorkerLaunch(BaseModel):
 
     @property
     def readable(self) -> list[Path]:
-        root, job = self.study.root, self.job
-        code = [*job.named.code, *([job.uses] if job.uses.endswith(".py") else [])]
-        return [
-            root,
-            *(locations.expand(name, root).parent for name in code),
-            *(locations.expand(name, root) for name in job.named.data),
-            *(folder for model in job.named.hub for folder in downloads.folders(model)),
-        ]
+        """The files and folders that the job's container may read."""
+        root = self.study.root
+        named = self.job.named
+        code = list(named.code)
+        if self.job.uses.endswith(".py"):
+            code.append(self.job.uses)
+
+        paths = [root]
+        paths += [locations.expand(name, root).parent for name in code]
+        paths += [locations.expand(name, root) for name in named.data]
+        for model in named.hub:
+            paths += downloads.folders(model)
+        return paths
 
     def on_host(self, path: Path) -> Path | None:
         """Where a file that the job saw lies on this host, unless it is the image's own."""
@@ -52,15 +57,18 @@ class WorkerLaunch(BaseModel):
 
     @cached_property
     def _mounts(self) -> dict[Path, Path]:
-        given = mounts.given_in(self.study.settings.container.run_args)
-        own = {path: path for path in self.readable}
-        return own | {inside: self.study.root / source for inside, source in given.items()}
+        """The host's path for each path that is mounted in the container."""
+        users_mounts = mounts.given_in(self.study.settings.container.run_args)
+        our_mounts = {path: path for path in self.readable}
+        root = self.study.root
+        return our_mounts | {inside: root / source for inside, source in users_mounts.items()}
 
     def command(self, node: int) -> list[str]:
-        (home := self.out / f".work/home-{node}").mkdir(parents=True, exist_ok=True)
+        home = self.out / f".work/home-{node}"
+        home.mkdir(parents=True, exist_ok=True)
         container = access(
             self.study,
-            self._container(node),
+            self._container_name(node),
             read=self.readable,
             write=[self.out],
             variables=self.variables,
@@ -79,9 +87,9 @@ class WorkerLaunch(BaseModel):
     def remove_container(self, node: int) -> None:
         if self.runtime.name in ENGINES:
             at_once = ["--time=0"] if machine.is_podman(self.runtime.name) else []
-            machine.ask(self.runtime.name, "rm", "--force", *at_once, self._container(node))
+            machine.ask(self.runtime.name, "rm", "--force", *at_once, self._container_name(node))
 
-    def _container(self, node: int) -> str:
+    def _container_name(self, node: int) -> str:
         """Name the container.
 
         Every attempt uses the same name, so that it can remove one that a killed run left.
@@ -89,33 +97,40 @@ class WorkerLaunch(BaseModel):
         return f"torchrig-{digest(str(self.out.parents[1]))[:12]}-{node}"
 
 
-def access(study: Study, name: str, **more: Any) -> ContainerAccess:
+def access(study: Study, name: str, **fields: Any) -> ContainerAccess:
+    """Describe a container with the study's GPUs and `run_args`.
+
+    `fields` has further fields of ContainerAccess.
+    """
     gpus = [] if study.settings.device == "cpu" else machine.selected_gpus()
-    more.setdefault("variables", tuning_variables())
-    more["read"] = [*more.get("read", []), *named_files(more["variables"])]
+    fields.setdefault("variables", tuning_variables())
+    fields["read"] = [*fields.get("read", []), *named_files(fields["variables"])]
     run_args = study.settings.container.run_args
     if study.settings.runtime != "host":
         run_args = study.settings.revealed(run_args)
-    return ContainerAccess(name, gpus=gpus, run_args=run_args, **more)
+    return ContainerAccess(name, gpus=gpus, run_args=run_args, **fields)
 
 
 def main(file: str, index: str) -> None:
-    start = WorkerLaunch.model_validate_json(Path(file).read_bytes())
-    runtime = start.runtime
-    if start.visible_gpus is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = start.visible_gpus
+    launch = WorkerLaunch.model_validate_json(Path(file).read_bytes())
+    runtime = launch.runtime
+    node = int(index)
+    if launch.visible_gpus is not None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = launch.visible_gpus
+
     try:
         if runtime.name in ENGINES and not image_id(runtime.name, str(runtime.image_id)):
             raise RigError(
                 f"{runtime.name} on {os.uname().nodename} lacks the image {runtime.image}."
             )
-        start.remove_container(int(index))
-        command = start.command(int(index))
+        launch.remove_container(node)
+        command = launch.command(node)
     except RigError as error:
         sys.exit(f"torchrig: {error}")
-    os.chdir(start.study.root)
-    with start.watching_gpus(int(index)):
-        os.execvpe(command[0], command, os.environ | start.variables)
+
+    os.chdir(launch.study.root)
+    with launch.watching_gpus(node):
+        os.execvpe(command[0], command, os.environ | launch.variables)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,9 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 from torchrig.core import parent_watchdog
 from torchrig.core.spec import PROGRESS
@@ -29,62 +31,104 @@ def supervise(
     lock: Path,
     progress: Progress | None = None,
 ) -> str | None:
-    """Run the commands until the first ends. Return the reason if it had to be stopped.
+    """Run one command for each node, until node 0's ends. Return the reason if it was stopped.
 
-    The log gets whole lines, so that `redact` sees whole secrets.
     The workers watch `lock` to know that this process lives.
     """
-    processes: list[subprocess.Popen[bytes]] = []
     progress = progress or Progress("so far")
     progress.show("starting")
-    deadline, problem = time.monotonic() + timeout_s, "It did not stop at timeout_s."
+    deadline = time.monotonic() + timeout_s
+    reason_to_stop = "It did not stop at timeout_s."
+
+    processes: list[subprocess.Popen[bytes]] = []
     try:
         with (
             parent_watchdog.acquire_lock(lock) or contextlib.nullcontext(),
             selectors.DefaultSelector() as selector,
             log.open("ab", buffering=0) as file,
         ):
+            output = _OutputLog(selector, file, redact, progress)
             for command in commands:
-                process = subprocess.Popen(
-                    command,
-                    cwd=cwd,
-                    env=os.environ | variables,
-                    stdin=subprocess.DEVNULL,
-                    stdout=subprocess.PIPE,
-                    stderr=subprocess.STDOUT,
-                    start_new_session=True,
-                    preexec_fn=parent_watchdog.die_with_parent,
-                )
-                processes.append(process)
-                assert process.stdout is not None
-                selector.register(process.stdout, selectors.EVENT_READ, bytearray())
+                processes.append(_start(command, cwd, variables))
+                output.follow(processes[-1])
+
             while True:
-                ended = processes[0].poll() is not None
-                for key, _ in (ready := selector.select(0 if ended else 0.1)):
-                    if not (data := os.read(key.fd, 2**16)):
-                        selector.unregister(key.fileobj)
-                    lines = redact(_whole_lines(key.data, data))
-                    if file.tell() < LOG_LIMIT_BYTES:
-                        file.write(lines)
-                    _show_progress(progress, lines)
-                if ended and not ready:
-                    file.writelines(redact(bytes(key.data)) for key in selector.get_map().values())
+                has_ended = processes[0].poll() is not None
+                had_output = output.copy_available(wait_s=0 if has_ended else 0.1)
+                if has_ended and not had_output:
+                    output.write_unfinished_lines()
                     return None
                 parent_watchdog.answer(lock)
                 progress.tick()
+
+                # If another node fails, node 0 gets a moment to write a record of that.
                 for node, peer in enumerate(processes[1:], start=1):
                     if peer.poll() and deadline > time.monotonic() + PEER_GRACE_S:
                         deadline = time.monotonic() + PEER_GRACE_S
-                        problem = f"The worker on node {node} exited with status {peer.returncode}."
+                        reason_to_stop = (
+                            f"The worker on node {node} exited with status {peer.returncode}."
+                        )
                 if time.monotonic() > deadline:
-                    return problem
+                    return reason_to_stop
     finally:
         for process in processes:
             _stop(process)
 
 
-def _whole_lines(pending: bytearray, data: bytes) -> bytes:
-    """Take the lines that `data` completes. Empty data is the end, which completes the last."""
+def _start(command: Sequence[str], cwd: Path, variables: dict[str, str]) -> subprocess.Popen[bytes]:
+    return subprocess.Popen(
+        command,
+        cwd=cwd,
+        env=os.environ | variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        start_new_session=True,
+        preexec_fn=parent_watchdog.die_with_parent,
+    )
+
+
+@dataclass
+class _OutputLog:
+    """Copies the processes' output to a log in whole lines, so that `redact` sees whole secrets."""
+
+    selector: selectors.BaseSelector  # a pipe's `data` is its unfinished line
+    file: IO[bytes]
+    redact: Callable[[bytes], bytes]
+    progress: Progress
+
+    def follow(self, process: subprocess.Popen[bytes]) -> None:
+        assert process.stdout is not None
+        self.selector.register(process.stdout, selectors.EVENT_READ, data=bytearray())
+
+    def copy_available(self, wait_s: float) -> bool:
+        """Log the lines that have arrived, and say whether any pipe was ready."""
+        ready = self.selector.select(wait_s)
+        for pipe, _ in ready:
+            data = os.read(pipe.fd, 2**16)
+            if not data:
+                self.selector.unregister(pipe.fileobj)
+            lines = self.redact(_take_whole_lines(pipe.data, data))
+            if self.file.tell() < LOG_LIMIT_BYTES:
+                self.file.write(lines)
+            self._show_progress(lines)
+        return bool(ready)
+
+    def write_unfinished_lines(self) -> None:
+        for pipe in self.selector.get_map().values():
+            self.file.write(self.redact(bytes(pipe.data)))
+
+    def _show_progress(self, lines: bytes) -> None:
+        for line in lines.split(b"\n"):
+            if line.startswith(PROGRESS.encode()):
+                self.progress.show(line[len(PROGRESS) :].decode(errors="replace"))
+
+
+def _take_whole_lines(pending: bytearray, data: bytes) -> bytes:
+    """Append `data` to `pending`, and remove and return the complete lines.
+
+    Empty data is the end of the output, which completes the last line.
+    """
     pending += data
     end = max(pending.rfind(b"\n"), pending.rfind(b"\r")) + 1
     if not data or len(pending) > _LONGEST_LINE_BYTES:
@@ -94,17 +138,11 @@ def _whole_lines(pending: bytearray, data: bytes) -> bytes:
     return lines
 
 
-def _show_progress(progress: Progress, lines: bytes) -> None:
-    for line in lines.split(b"\n"):
-        if line.startswith(PROGRESS.encode()):
-            progress.show(line[len(PROGRESS) :].decode(errors="replace"))
-
-
 def _stop(process: subprocess.Popen[bytes]) -> None:
     """Kill the whole process group, including DataLoader workers that outlived their rank."""
-    for sign, wait_s in ((signal.SIGTERM, 2), (signal.SIGKILL, 5)):
+    for stop_signal, wait_s in ((signal.SIGTERM, 2), (signal.SIGKILL, 5)):
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(process.pid, sign)
+            os.killpg(process.pid, stop_signal)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(wait_s)
     if process.stdout:

@@ -13,19 +13,24 @@ QUIET_S = 30  # after this long with no news, the last line is repeated
 
 
 class Progress:
+    """Prints lines such as `[0:12 of about 1:30] timing`, in which `expected` follows the clock."""
+
     def __init__(self, expected: str) -> None:
-        self.expected, self.text = expected, "running"
-        self.started = self.shown = time.monotonic()
+        self.expected = expected
+        self.text = "running"
+        self.started_at = time.monotonic()
+        self.shown_at = self.started_at
 
     @staticmethod
-    def of(study: Study, job: Job) -> "Progress":
+    def for_job(study: Study, job: Job) -> "Progress":
         """Estimate the job's time from its last run, another point of its sweep, or EXPECTED_S."""
-        folder = study.results / job.name
-        for file in (study.results / job.key / "record.json", *folder.glob("*/record.json")):
+        sweep_records = (study.results / job.name).glob("*/record.json")
+        for file in (study.results / job.key / "record.json", *sweep_records):
             with contextlib.suppress(OSError, RigError):
                 last = record.read(file)
                 if last["status"] == "ok" and "duration_s" in last:
                     return Progress(f"of about {_clock(last['duration_s'])}")
+
         on_gpu = study.settings.device != "cpu" and machine.gpus_to_use()
         preset = spec.preset_for("cuda" if on_gpu else "cpu", study.settings.preset)
         usual_s = read_signature(study.file(job)).expected_s.get(preset)
@@ -35,11 +40,13 @@ class Progress:
         return Progress(f"{usual} for the defaults" if job.params else usual)
 
     def show(self, text: str) -> None:
-        self.text, self.shown = text, time.monotonic()
-        print(f"    [{_clock(self.shown - self.started)} {self.expected}] {text}", flush=True)
+        self.text = text
+        self.shown_at = time.monotonic()
+        elapsed = _clock(self.shown_at - self.started_at)
+        print(f"    [{elapsed} {self.expected}] {text}", flush=True)
 
     def tick(self) -> None:
-        if time.monotonic() - self.shown > QUIET_S:
+        if time.monotonic() - self.shown_at > QUIET_S:
             self.show(self.text)
 
 

@@ -11,22 +11,29 @@ from torchrig.hardware import machine
 
 def commits(root: Path, results: Path) -> dict[str, Any]:
     """The study's commit and dirty state, and torchrig's own. Each is null outside git."""
-    commit, dirty = _state(root, results)
-    if locations.BUNDLE.is_relative_to(locations.PACKAGE):
-        own, own_dirty = _installed_commit(), None
+    commit, dirty = _git_state(root, results)
+    if locations.BUNDLE.is_relative_to(locations.PACKAGE):  # installed, and not a checkout
+        torchrig_commit = _installed_commit()
+        torchrig_dirty = None
     else:
-        own, own_dirty = _state(locations.BUNDLE, results)
-    return {"commit": commit, "dirty": dirty, "torchrig_commit": own, "torchrig_dirty": own_dirty}
+        torchrig_commit, torchrig_dirty = _git_state(locations.BUNDLE, results)
+    return {
+        "commit": commit,
+        "dirty": dirty,
+        "torchrig_commit": torchrig_commit,
+        "torchrig_dirty": torchrig_dirty,
+    }
 
 
-def _state(folder: Path, results: Path) -> tuple[str | None, bool | None]:
+def _git_state(folder: Path, results: Path) -> tuple[str | None, bool | None]:
+    """Return a folder's commit, and whether it has uncommitted edits other than our outputs."""
     git = ("git", "--no-optional-locks", "-C", str(folder))
     commit = machine.ask(*git, "rev-parse", "HEAD")
     if commit is None:
         return None, None
     outputs = [path for path in (results, folder / ".snakemake") if folder in path.parents]
-    others = [f":(exclude,literal){path.relative_to(folder)}" for path in outputs]
-    changes = machine.ask(*git, "status", "--porcelain", "--", ".", *others)
+    exclusions = [f":(exclude,literal){path.relative_to(folder)}" for path in outputs]
+    changes = machine.ask(*git, "status", "--porcelain", "--", ".", *exclusions)
     return commit, None if changes is None else bool(changes)
 
 

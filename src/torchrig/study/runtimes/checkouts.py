@@ -16,8 +16,10 @@ def resolve(commit: str, root: Path) -> str | None:
 
 
 def require(commit: str, root: Path) -> str:
-    if found := resolve(commit, root):
-        return found
+    """Return a commit's hash, or raise if git does not know it."""
+    commit_hash = resolve(commit, root)
+    if commit_hash:
+        return commit_hash
     if resolve("HEAD", root) is None:
         raise RigError(
             f"A command names the commit {commit!r}, but {root} is in no git repository."
@@ -27,25 +29,27 @@ def require(commit: str, root: Path) -> str:
 
 def export(commit: str, root: Path, folder: Path) -> dict[str, Any]:
     """Write a commit's files to `folder`, and describe them as the worker's Spec does."""
-    found = require(commit, root)
+    commit_hash = require(commit, root)
     repository = Path(_git(root, "rev-parse", "--show-toplevel").removesuffix("\n"))
+
     folder.mkdir(parents=True)
-    own_index = {"GIT_INDEX_FILE": f"{folder}.index"}
-    _git(repository, "read-tree", found, **own_index)
-    _git(repository, "checkout-index", "--all", f"--prefix={folder}/", **own_index)
-    then = _git(repository, "ls-files", "-z", **own_index).split("\0")
-    today = _git(repository, "ls-files", "-z").split("\0")
+    private_index = {"GIT_INDEX_FILE": f"{folder}.index"}  # so that the user's is not touched
+    _git(repository, "read-tree", commit_hash, **private_index)
+    _git(repository, "checkout-index", "--all", f"--prefix={folder}/", **private_index)
+
+    files_then = _git(repository, "ls-files", "-z", **private_index).split("\0")
+    files_today = _git(repository, "ls-files", "-z").split("\0")
     return {
-        "commit": found,
+        "commit": commit_hash,
         "folder": str(folder),
         "repository": str(repository),
-        "added_since": sorted(set(today) - set(then)),
+        "added_since": sorted(set(files_today) - set(files_then)),
     }
 
 
 def _git(folder: Path, *words: str, **variables: str) -> str:
     command = ["git", "--no-optional-locks", "-C", str(folder), *words]
-    done = subprocess.run(command, capture_output=True, env=os.environ | variables)
-    if done.returncode:
-        raise RigError(f"git {words[0]} failed: {os.fsdecode(done.stderr).strip()}")
-    return os.fsdecode(done.stdout)
+    process = subprocess.run(command, capture_output=True, env=os.environ | variables)
+    if process.returncode:
+        raise RigError(f"git {words[0]} failed: {os.fsdecode(process.stderr).strip()}")
+    return os.fsdecode(process.stdout)

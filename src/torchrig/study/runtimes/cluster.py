@@ -17,7 +17,8 @@ from torchrig.study.config.schema import Resources
 Profile = Mapping[str, str]  # a Snakemake profile's default resources, as text
 _NO_PROFILE: Profile = {}
 # What a job gets for each of its GPUs, or in all if it has none.
-DEFAULT_CPUS, DEFAULT_MEM_MB = 4, Resources().mem_mb
+DEFAULT_CPUS = 4
+DEFAULT_MEM_MB = Resources().mem_mb
 _USABLE_MEMORY = 0.9  # of a node's, since a site may reserve some for the system
 
 
@@ -44,112 +45,147 @@ class SlurmNode:
     def has(self, wanted: SlurmGpus) -> bool:
         if self.gpus is None:
             return True
-        suitable = (own.count for own in self.gpus if wanted.type in (None, own.type))
+        suitable = (gpus.count for gpus in self.gpus if wanted.type in (None, gpus.type))
         return sum(suitable) >= wanted.count
 
 
 @cache
 def slurm_nodes() -> list[SlurmNode]:
-    """List the cluster's nodes. The list is empty without Slurm."""
-    listed = machine.ask("sinfo", "--noheader", "--Node", "--exact", "--format=%N %P %c %m %G")
+    """List the cluster's nodes, each once for every partition it is in. Without Slurm, none."""
+    output = machine.ask("sinfo", "--noheader", "--Node", "--exact", "--format=%N %P %c %m %G")
     nodes = []
-    for name, partition, cores, mem_mb, *gres in map(str.split, (listed or "").splitlines()):
-        sizes, gpus = (int(cores), int(mem_mb)), _gpus_in(gres[0]) if gres else None
-        nodes.append(SlurmNode(name, partition.removesuffix("*"), *sizes, "*" in partition, gpus))
+    for line in (output or "").splitlines():
+        name, partition, cores, mem_mb, *gres = line.split()
+        node = SlurmNode(
+            name=name,
+            partition=partition.removesuffix("*"),
+            cpus=int(cores),
+            mem_mb=int(mem_mb),
+            is_default="*" in partition,
+            gpus=_parse_gres(gres[0]) if gres else None,
+        )
+        nodes.append(node)
     return nodes
 
 
-def _gpus_in(gres: str) -> list[SlurmGpus]:
+def _parse_gres(gres: str) -> list[SlurmGpus]:
     """Read the GPUs from generic resources, such as `gpu:a100:4(S:0-1),shard:8` or `(null)`."""
-    found = []
-    for item in re.sub(r"\(.*?\)", "", gres).strip("'\"").split(","):
-        name, *words = (word for word in item.split(":") if word != "no_consume")
+    without_sockets = re.sub(r"\(.*?\)", "", gres).strip("'\"")
+    gpus = []
+    for resource in without_sockets.split(","):  # NAME[:TYPE][:COUNT]
+        name, *words = (word for word in resource.split(":") if word != "no_consume")
         count = int(words.pop()) if words and words[-1].isdecimal() else 1
         if name == "gpu":
-            found.append(SlurmGpus(count, words[0] if words else None))
-    return found
+            gpus.append(SlurmGpus(count, type=words[0] if words else None))
+    return gpus
 
 
-def _own_gpus(study: Study, job: Job, profile: Profile) -> SlurmGpus:
+def _requested_gpus(study: Study, job: Job, profile: Profile) -> SlurmGpus:
     """Return the GPUs that we request. There are none if the entry leaves that to the profile."""
-    asked = job.resources
-    if asked.gpus is not None:
-        return SlurmGpus(asked.gpus, asked.gpu_type)
-    is_left = bool(profile.keys() & {"gres", "gpu"})
-    if asked.gpu_type or (study.settings.device == "cuda" and not is_left):
-        return SlurmGpus(job.ranks // job.nodes, asked.gpu_type)
+    configured = job.resources
+    if configured.gpus is not None:
+        return SlurmGpus(configured.gpus, configured.gpu_type)
+    profile_requests_gpus = "gres" in profile or "gpu" in profile
+    if configured.gpu_type or (study.settings.device == "cuda" and not profile_requests_gpus):
+        return SlurmGpus(job.ranks // job.nodes, configured.gpu_type)
     return SlurmGpus()
 
 
 def _gpus_per_node(study: Study, job: Job, profile: Profile) -> SlurmGpus:
     """Return the GPUs that we request, or else the profile's, unless those are an expression."""
-    if (own := _own_gpus(study, job, profile)).count:
-        return own
-    if (total := profile.get("gpu", "")).isdecimal():
+    requested = _requested_gpus(study, job, profile)
+    if requested.count:
+        return requested
+
+    total = profile.get("gpu", "")
+    if total.isdecimal():
         model = profile.get("gpu_model", "").strip("'\"")
         is_name = re.fullmatch(r"[\w.]+", model)
         return SlurmGpus(math.ceil(int(total) / job.nodes), model if is_name else None)
+
     gres = profile.get("gres", "").strip("'\"")
-    return next(iter(_gpus_in(gres) if re.fullmatch(r"[\w.:,-]+", gres) else []), SlurmGpus())
+    is_literal = re.fullmatch(r"[\w.:,-]+", gres)
+    gpus = _parse_gres(gres) if is_literal else []
+    return gpus[0] if gpus else SlurmGpus()
 
 
 def cpus(job: Job, profile: Profile = _NO_PROFILE, *, ask_slurm: bool = True) -> int:
     """Return the CPUs per node that a job requests, not counting any for its GPUs."""
-    return _default_size(job, SlurmGpus(), _nodes_for(job, profile) if ask_slurm else [])[0]
+    nodes = _nodes_for(job, profile) if ask_slurm else []
+    cores, _ = _default_size(job, SlurmGpus(), nodes)
+    return cores
 
 
 def _default_size(job: Job, gpus: SlurmGpus, nodes: list[SlurmNode]) -> tuple[int, int]:
     """Return a job's CPUs and memory. They grow with its GPUs, as far as enough nodes have them."""
-    cores, mem_mb = (max(1, gpus.count) * each for each in (DEFAULT_CPUS, DEFAULT_MEM_MB))
+    cores = max(1, gpus.count) * DEFAULT_CPUS
+    mem_mb = max(1, gpus.count) * DEFAULT_MEM_MB
+
     offers = {
         node.name: (min(cores, node.cpus), min(mem_mb, int(_USABLE_MEMORY * node.mem_mb)))
         for node in nodes
         if node.has(gpus)
     }
-    if best := sorted(offers.values(), reverse=True)[: job.nodes]:
-        cores, mem_mb = map(min, zip(*best, strict=True))
-    return job.resources.cpus or max(cores, job.ranks // job.nodes), max(mem_mb, DEFAULT_MEM_MB)
+    best_offers = sorted(offers.values(), reverse=True)[: job.nodes]
+    for offered_cores, offered_mem_mb in best_offers:  # each of the job's nodes must have them
+        cores = min(cores, offered_cores)
+        mem_mb = min(mem_mb, offered_mem_mb)
+
+    cores = job.resources.cpus or max(cores, job.ranks // job.nodes)
+    return cores, max(mem_mb, DEFAULT_MEM_MB)
 
 
 def require_room(study: Study, job: Job, profile: Profile) -> None:
     """Refuse a job that fits no node, since Slurm may queue it for ever."""
     if not slurm_nodes():
         return
-    key, nodes = f"experiments.{job.name}.resources", _nodes_for(job, profile)
+    key = f"experiments.{job.name}.resources"
+    nodes = _nodes_for(job, profile)
     if not nodes:
         partitions = {node.partition for node in slurm_nodes()}
         hint = nearest(job.resources.partition, partitions)
         raise RigError(f"Config: {key}.partition: Slurm has no {job.resources.partition!r}. {hint}")
-    if (gpus := _gpus_per_node(study, job, profile)).count:
-        nodes = _with_gpus(job, gpus, nodes, key)
-    asked = {name: int(text) for name, text in profile.items() if text.isdecimal()}
-    asked |= resources(study, job, profile)
-    cores, mem_mb = asked.get("cpus_per_task", 1), asked.get("mem_mb", 0)
-    large_enough = {node.name for node in nodes if node.cpus >= cores and node.mem_mb >= mem_mb}
-    if len(large_enough) < job.nodes:
+
+    gpus = _gpus_per_node(study, job, profile)
+    if gpus.count:
+        nodes = _require_gpus(job, gpus, nodes, key)
+
+    requested = {name: int(text) for name, text in profile.items() if text.isdecimal()}
+    requested |= resources(study, job, profile)
+    cores = requested.get("cpus_per_task", 1)
+    mem_mb = requested.get("mem_mb", 0)
+    large_enough = [node for node in nodes if node.cpus >= cores and node.mem_mb >= mem_mb]
+    if _count_nodes(large_enough) < job.nodes:
         largest = max(nodes, key=lambda node: (node.cpus, node.mem_mb))
-        which = f"{len({node.name for node in nodes})}{f' with {gpus}' if gpus.count else ''}"
+        with_gpus = f" with {gpus}" if gpus.count else ""
         raise RigError(
             f"{job.name} can never start: it needs {counted(job.nodes, 'node')} with {cores} CPUs"
-            f" and {mem_mb} MB, and the largest of {which} has"
+            f" and {mem_mb} MB, and the largest of {_count_nodes(nodes)}{with_gpus} has"
             f" {largest.cpus} CPUs and {largest.mem_mb} MB. Change {key}."
         )
 
 
-def _with_gpus(job: Job, gpus: SlurmGpus, nodes: list[SlurmNode], key: str) -> list[SlurmNode]:
+def _require_gpus(job: Job, gpus: SlurmGpus, nodes: list[SlurmNode], key: str) -> list[SlurmNode]:
     """Return those of `nodes` that have the GPUs, or raise if there are too few."""
     suitable = [node for node in nodes if node.has(gpus)]
-    if (count := len({node.name for node in suitable})) >= job.nodes:
+    count = _count_nodes(suitable)
+    if count >= job.nodes:
         return suitable
+
     partitions = ", ".join(sorted({node.partition for node in nodes}))
-    offers = sorted(
-        {f"{own} in {node.partition}" for node in slurm_nodes() for own in node.gpus or ()}
-    )
+    offers: set[str] = set()
+    for node in slurm_nodes():
+        offers |= {f"{node_gpus} in {node.partition}" for node_gpus in node.gpus or ()}
     raise RigError(
         f"{job.name} can never start: it needs {counted(job.nodes, 'node')} with {gpus}, and the"
         f" partition {partitions} has {count or 'none'}. Slurm's nodes have"
-        f" {', '.join(offers[:12]) or 'no GPUs'}. Change {key}."
+        f" {', '.join(sorted(offers)[:12]) or 'no GPUs'}. Change {key}."
     )
+
+
+def _count_nodes(nodes: list[SlurmNode]) -> int:
+    """Count nodes by their names, since one node may be listed in several partitions."""
+    return len({node.name for node in nodes})
 
 
 def _nodes_for(job: Job, profile: Profile) -> list[SlurmNode]:
@@ -171,58 +207,70 @@ def resources(
     The entry's values come first, then the profile's, then our defaults. With `ask_slurm`, the
     default CPUs and memory are limited to what a node has.
     """
-    asked, nodes = job.resources, _nodes_for(job, profile) if ask_slurm else []
+    nodes = _nodes_for(job, profile) if ask_slurm else []
     cores, mem_mb = _default_size(job, _gpus_per_node(study, job, profile), nodes)
-    defaults = {"cpus_per_task": cores, "mem_mb": mem_mb}
-    defaults["runtime"] = math.ceil(job.timeout_s / 60) + 5
-    given = {
-        "cpus_per_task": asked.cpus,
-        "mem_mb": asked.mem_mb if "mem_mb" in asked.model_fields_set else None,
-        "runtime": asked.runtime,
-        "slurm_partition": asked.partition,
-        "slurm_account": asked.account,
+    defaults = {
+        "cpus_per_task": cores,
+        "mem_mb": mem_mb,
+        "runtime": math.ceil(job.timeout_s / 60) + 5,
+    }
+    configured = {
+        "cpus_per_task": job.resources.cpus,
+        "mem_mb": job.resources.mem_mb if "mem_mb" in job.resources.model_fields_set else None,
+        "runtime": job.resources.runtime,
+        "slurm_partition": job.resources.partition,
+        "slurm_account": job.resources.account,
         "nodes": job.nodes,
     }
-    found: dict[str, Any] = {name: value for name, value in defaults.items() if name not in profile}
-    found |= {name: value for name, value in given.items() if value is not None}
-    if (gpus := _own_gpus(study, job, profile)).count:
-        kind = f"{gpus.type}:" if gpus.type else ""
+    request: dict[str, Any] = {name: defaults[name] for name in defaults if name not in profile}
+    request |= {name: value for name, value in configured.items() if value is not None}
+
+    gpus = _requested_gpus(study, job, profile)
+    if gpus.count:
+        gres = f"gpu:{gpus.type}:{gpus.count}" if gpus.type else f"gpu:{gpus.count}"
         # `gres` counts per node, unlike `gpu`. The plugin's default of one task for each GPU
         # would leave our single task only one GPU.
-        found |= {"gres": f"gpu:{kind}{gpus.count}", "tasks_per_gpu": 0}
+        request |= {"gres": gres, "tasks_per_gpu": 0}
     if job.nodes > 1:
-        found |= {"tasks": job.nodes, "mpi": "srun"}  # with `mpi`, the plugin leaves srun to us
-    return found
+        request |= {"tasks": job.nodes, "mpi": "srun"}  # with `mpi`, the plugin leaves srun to us
+    return request
 
 
 def hosts(study: Study, job: Job, *, scheduled: bool) -> list[str]:
+    """Return the job's hosts: this one, the config's `hosts`, or those that Slurm granted."""
     if job.nodes == 1:
         return [os.uname().nodename]
     if not scheduled:
-        if len(given := study.settings.hosts) < job.nodes:
+        configured = study.settings.hosts
+        if len(configured) < job.nodes:
             raise RigError(
                 f"Config: experiments.{job.name}.nodes = {job.nodes}, but `hosts` lists "
-                f"{len(given)}. List their addresses, or run under Slurm."
+                f"{len(configured)}. List their addresses, or run under Slurm."
             )
-        return given[: job.nodes]
-    # The plugin removes SLURM_JOB_NODELIST from a job's environment.
-    packed = machine.ask(
-        "squeue", "--noheader", f"--jobs={os.environ.get('SLURM_JOB_ID')}", "--format=%N"
-    )
-    names = ((packed and machine.ask("scontrol", "show", "hostnames", packed)) or "").split()
+        return configured[: job.nodes]
+
+    names = _granted_hosts()
     if len(names) < job.nodes:
         raise RigError(f"{job.name} needs {job.nodes} nodes, and Slurm gave it {names or 'none'}.")
     return names[: job.nodes]
 
 
+def _granted_hosts() -> list[str]:
+    # The plugin removes SLURM_JOB_NODELIST from a job's environment.
+    job_id = os.environ.get("SLURM_JOB_ID")
+    node_list = machine.ask("squeue", "--noheader", f"--jobs={job_id}", "--format=%N")
+    if not node_list:
+        return []
+    return (machine.ask("scontrol", "show", "hostnames", node_list) or "").split()
+
+
 def on_host(
     study: Study, job: Job, host: str, command: Sequence[str], *, scheduled: bool
 ) -> list[str]:
+    """Wrap a command so that it runs on `host`, through srun or the config's `launcher`."""
     if scheduled:
         granted = os.environ.get("SLURM_CPUS_PER_TASK") or cpus(job)
         step = ["--nodes=1", "--ntasks=1", f"--nodelist={host}", f"--cpus-per-task={granted}"]
         return ["srun", *step, "--overlap", *command]
-    launcher = [
-        word.replace("{host}", host) for word in study.settings.revealed(study.settings.launcher)
-    ]
-    return [*launcher, f"exec {shlex.join(command)}"]
+    launcher = study.settings.revealed(study.settings.launcher)
+    return [*(word.replace("{host}", host) for word in launcher), f"exec {shlex.join(command)}"]

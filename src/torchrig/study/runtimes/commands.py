@@ -35,6 +35,7 @@ class ContainerAccess:
 
 
 def as_seen_inside(runtime: Runtime, path: Path) -> Path:
+    """Return the path that a host's file has for the worker. Only torchrig's own files move."""
     if runtime.name != "host":
         for source, target in _code_mounts():
             if path.is_relative_to(source):
@@ -43,51 +44,58 @@ def as_seen_inside(runtime: Runtime, path: Path) -> Path:
 
 
 def worker_command(runtime: Runtime, access: ContainerAccess, *arguments: str) -> list[str]:
+    """Return the command that runs `python -m torchrig.worker ARGUMENTS` in the runtime."""
     worker = ["-u", "-m", "torchrig.worker", *arguments]
     if runtime.name == "host":
         # -P keeps the study's files, which may have any name, from shadowing the worker's imports.
         return [sys.executable, "-P", *worker]
-    mounts = [(source, target, True) for source, target in _code_mounts()]
-    mounts += [(folder, folder, True) for folder in _outermost(access.read)]
-    mounts += [(folder, folder, False) for folder in access.write]
+
+    mounts = [_mount(source, target, read_only=True) for source, target in _code_mounts()]
+    mounts += [_mount(folder, folder, read_only=True) for folder in _outermost(access.read)]
+    mounts += [_mount(folder, folder, read_only=False) for folder in access.write]
+
     variables = access.variables | {"PYTHONPATH": str(_PACKAGE_INSIDE.parent)}
     # Indexes start again from 0 inside, but UUIDs keep the user's order. Without one, CUDA puts
     # the fastest GPU first.
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in access.gpus)
-    options = [
-        "--mount=" + _csv("type=bind", f"src={s}", f"dst={t}", *["readonly"] * ro)
-        for s, t, ro in mounts
-    ]
+
     if runtime.name in APPTAINERS:
-        start = _apptainer(runtime, access, variables)
-        return [*start, *options, *access.run_args, str(runtime.image), "python3", *worker]
-    options += [f"--env={name}={value}" for name, value in variables.items()]
-    return [
-        *_engine(runtime.name, access),
-        *options,
-        *access.run_args,
-        str(runtime.image_id),
-        *worker,
-    ]
+        start = _apptainer_exec(runtime, access, variables)
+        return [*start, *mounts, *access.run_args, str(runtime.image), "python3", *worker]
+    start = _engine_run(runtime.name, access)
+    environment = [f"--env={name}={value}" for name, value in variables.items()]
+    return [*start, *mounts, *environment, *access.run_args, str(runtime.image_id), *worker]
+
+
+def _mount(source: Path, target: Path, *, read_only: bool) -> str:
+    """Return a `--mount` option. Its value is CSV, so a path with a comma needs quotes."""
+    fields = ["type=bind", f"src={source}", f"dst={target}"]
+    if read_only:
+        fields.append("readonly")
+    line = io.StringIO()
+    csv.writer(line, lineterminator="").writerow(fields)
+    return f"--mount={line.getvalue()}"
 
 
 def probe_command(engine: str, access: ContainerAccess, image: str, *, pull: bool) -> list[str]:
     """Return a command that starts `image` as a job's container is started, and does nothing."""
-    start = _engine(engine, access, program="true", pull="missing" if pull else "never")
+    start = _engine_run(engine, access, program="true", pull="missing" if pull else "never")
     # Our image sets this too, since its wheels run on drivers that the base image refuses.
     return [*start, "--env=NVIDIA_DISABLE_REQUIRE=1", *access.run_args, image]
 
 
-def _engine(
+def _engine_run(
     engine: str, access: ContainerAccess, *, program: str = "python3", pull: str = "never"
 ) -> list[str]:
+    """Return `docker run` or `podman run`, with the options that do not depend on files."""
     command = [engine, "run", "--rm", "--init", f"--pull={pull}", f"--name={access.name}"]
     is_podman = machine.is_podman(engine)
-    given = {word.partition("=")[0] for word in access.run_args}  # engines refuse these twice
-    if not given & {"--network", "--net"}:
+    # Engines refuse these options twice, so ours yield to the user's.
+    users_options = {word.partition("=")[0] for word in access.run_args}
+    if not users_options & {"--network", "--net"}:
         command.append(f"--network={'host' if access.host_network else 'none'}")
-    if not given & {"--shm-size", "--ipc"}:
+    if not users_options & {"--shm-size", "--ipc"}:
         # DataLoader and NCCL need shared memory. This is a limit, and allocates nothing.
         command.append(f"--shm-size={machine.memory_bytes() // 2}")
     command += [
@@ -96,14 +104,14 @@ def _engine(
         # The image has no account for this user, and torch asks for a name and a home.
         "--env=USER=torchrig",
         "--env=HOME=/tmp/torchrig-home",
-        *_as_caller(is_podman),
+        *_user_options(is_podman),
     ]
     if access.host_network:
-        command += _infiniband(is_podman)
-    return command + _gpus(access.gpus, is_podman)
+        command += _infiniband_options(is_podman)
+    return command + _gpu_options(access.gpus, is_podman)
 
 
-def _gpus(gpus: Sequence[machine.Gpu], is_podman: bool) -> list[str]:
+def _gpu_options(gpus: Sequence[machine.Gpu], is_podman: bool) -> list[str]:
     """Select GPUs by UUID, since in a Slurm job nvidia-smi's indexes differ from the CDI file's."""
     if not gpus:
         return []
@@ -115,7 +123,7 @@ def _gpus(gpus: Sequence[machine.Gpu], is_podman: bool) -> list[str]:
     return ["--gpus", f'"device={",".join(gpu.uuid for gpu in gpus)}"']
 
 
-def _infiniband(is_podman: bool) -> list[str]:
+def _infiniband_options(is_podman: bool) -> list[str]:
     """Pass in InfiniBand and allow pinned memory, or NCCL silently falls back to TCP."""
     devices = [f"--device={path}" for path in machine.infiniband_devices()]
     if not devices:
@@ -126,7 +134,8 @@ def _infiniband(is_podman: bool) -> list[str]:
     return [*devices, f"--ulimit=memlock={limit}:{limit}"]
 
 
-def _as_caller(is_podman: bool) -> list[str]:
+def _user_options(is_podman: bool) -> list[str]:
+    """Run the container as the calling user, who then owns the files that it writes."""
     user = f"--user={os.getuid()}:{os.getgid()}"
     if not _is_rootless(is_podman):
         return [user]
@@ -141,7 +150,9 @@ def _is_rootless(is_podman: bool) -> bool:
     return "rootless" in (machine.ask("docker", "info", "--format", "{{.SecurityOptions}}") or "")
 
 
-def _apptainer(runtime: Runtime, access: ContainerAccess, variables: dict[str, str]) -> list[str]:
+def _apptainer_exec(
+    runtime: Runtime, access: ContainerAccess, variables: dict[str, str]
+) -> list[str]:
     command = [
         runtime.name,
         "exec",
@@ -153,8 +164,8 @@ def _apptainer(runtime: Runtime, access: ContainerAccess, variables: dict[str, s
     ]
     # The image is read-only, and torch, Triton and CUDA keep their caches in the home folder.
     command.append(f"--home={access.home}:/torchrig-home" if access.home else "--no-home")
-    is_given = any(word.startswith("--net") for word in access.run_args)
-    if not (access.host_network or is_given) and _can_disable_network(runtime):
+    user_chose_network = any(word.startswith("--net") for word in access.run_args)
+    if not (access.host_network or user_chose_network) and _can_disable_network(runtime):
         command += _NO_NETWORK
     if access.gpus:
         command.append("--nv")
@@ -180,10 +191,5 @@ def _code_mounts() -> list[tuple[Path, Path]]:
 
 
 def _outermost(paths: Sequence[Path]) -> list[Path]:
+    """Drop each path that lies within another, since the outer mount covers it."""
     return sorted({path for path in paths if not any(other in path.parents for other in paths)})
-
-
-def _csv(*fields: str) -> str:
-    line = io.StringIO()
-    csv.writer(line, lineterminator="").writerow(fields)
-    return line.getvalue()

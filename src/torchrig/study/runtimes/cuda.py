@@ -21,20 +21,27 @@ class CudaBuild:
         capability = _capabilities().get(gpu.uuid)
         if capability and not self.least_capability <= capability <= self.most_capability:
             return f"CUDA {self.version} has no kernels for compute capability {capability}"
-        if (major := gpu.driver.partition(".")[0]).isdigit() and int(major) < self.least_driver:
+        major = gpu.driver.partition(".")[0]
+        if major.isdigit() and int(major) < self.least_driver:
             return f"CUDA {self.version} needs driver {self.least_driver}, not {gpu.driver}"
         return None
 
 
 BUILDS = {
-    "13.0": CudaBuild("13.0", 580, 7.5, float("inf"), "requirements.txt"),
+    "13.0": CudaBuild(
+        version="13.0",
+        least_driver=580,
+        least_capability=7.5,
+        most_capability=float("inf"),
+        pins="requirements.txt",
+    ),
     "12.6": CudaBuild(
-        "12.6",
-        525,
-        5.0,
-        9.0,
-        "requirements-cu126.txt",
-        "docker.io/nvidia/cuda:12.6.3-base-ubuntu24.04"
+        version="12.6",
+        least_driver=525,
+        least_capability=5.0,
+        most_capability=9.0,
+        pins="requirements-cu126.txt",
+        base_image="docker.io/nvidia/cuda:12.6.3-base-ubuntu24.04"
         "@sha256:c87e78933f4c16e3272123bf2f75537306596d0fbaa395a29696a22786e5ee0e",
     ),
 }
@@ -48,8 +55,12 @@ def allowed(container: Container) -> list[CudaBuild]:
 
 def choose(container: Container) -> CudaBuild:
     """Choose the newest build that suits every selected GPU. If none does, `require_one` raises."""
-    builds, gpus = allowed(container), machine.selected_gpus()
-    return next((build for build in builds if not any(map(build.why_unsuitable, gpus))), builds[0])
+    builds = allowed(container)
+    gpus = machine.selected_gpus()
+    for build in builds:
+        if not any(build.why_unsuitable(gpu) for gpu in gpus):
+            return build
+    return builds[0]
 
 
 def base_image(container: Container) -> str:
@@ -60,6 +71,7 @@ def base_image(container: Container) -> str:
 
 
 def require_one(container: Container) -> None:
+    """Raise unless one of the allowed builds suits every selected GPU."""
     reasons = []
     for build in allowed(container):
         unsuited = [gpu for gpu in machine.selected_gpus() if build.why_unsuitable(gpu)]

@@ -19,8 +19,10 @@ def cache() -> Path:
 
 def offline() -> dict[str, str]:
     """Return variables that keep the worker offline, so that no download disturbs a timing."""
-    pins = {HUB_PINS: os.environ[HUB_PINS]} if HUB_PINS in os.environ else {}
-    return {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache())} | pins
+    variables = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache())}
+    if HUB_PINS in os.environ:
+        variables[HUB_PINS] = os.environ[HUB_PINS]
+    return variables
 
 
 def folder(model: str) -> Path:
@@ -30,16 +32,18 @@ def folder(model: str) -> Path:
 
 def folders(model: str) -> list[Path]:
     """List the folders of a model's files. Weights may be links into a shared store."""
-    own = folder(model)
-    targets = {path.resolve().parent for path in own.rglob("*") if path.is_symlink()}
-    elsewhere = sorted(path for path in targets if not path.is_relative_to(own))
-    return [path for path in (own, *elsewhere) if path.is_dir()]
+    model_folder = folder(model)
+    targets = {path.resolve().parent for path in model_folder.rglob("*") if path.is_symlink()}
+    elsewhere = sorted(path for path in targets if not path.is_relative_to(model_folder))
+    return [path for path in (model_folder, *elsewhere) if path.is_dir()]
 
 
 def fetch_all(jobs: Iterable[Job]) -> None:
-    wanted = [(model, model in job.named.pretrained) for job in jobs for model in job.named.hub]
-    for model, weights in dict.fromkeys(wanted):
-        fetch(model, weights=weights)
+    wanted = []
+    for job in jobs:
+        wanted += [(model, model in job.named.pretrained) for model in job.named.hub]
+    for model, needs_weights in dict.fromkeys(wanted):
+        fetch(model, weights=needs_weights)
 
 
 def _hub() -> Any:
@@ -52,7 +56,8 @@ def _hub() -> Any:
 
 def revision(model: str, *, weights: bool = True) -> str | None:
     """Return the cached commit of a model, or None if its config or wanted weights are missing."""
-    if (config := _cached(model, "config.json")) is None or (weights and not _has_weights(model)):
+    config = _cached(model, "config.json")
+    if config is None or (weights and not _has_weights(model)):
         return None
     return config.parent.name
 
@@ -71,7 +76,8 @@ def _has_weights(model: str) -> bool:
     for name in ("model.safetensors", "pytorch_model.bin"):
         if _cached(model, name):
             return True
-        if index := _cached(model, f"{name}.index.json"):
+        index = _cached(model, f"{name}.index.json")
+        if index:
             shards = set(json.loads(index.read_bytes())["weight_map"].values())
             if all(_cached(model, shard) for shard in shards):
                 return True
@@ -91,16 +97,19 @@ def fetch(model: str, *, weights: bool = True) -> None:
             f"{model} needs {package}: run `pip install {package}`. If jobs run in a container, "
             "`pip install huggingface-hub` is enough here."
         ) from None
+
     repository = hub_repository(model)
     print(f"Downloading {repository}", flush=True)
-    choices = ["model*.safetensors*", "pytorch_model*.bin*"] if weights else ["config.json"]
+    # A repository may have its weights in both formats, and one of them is enough.
+    patterns = ["model*.safetensors*", "pytorch_model*.bin*"] if weights else ["config.json"]
     try:
-        for files in choices:
-            wanted: Any = {
-                "revision": hub_revision(model),
-                "allow_patterns": ["config.json", files],
-            }
-            snapshot_download(repository, cache_dir=cache(), **wanted)
+        for pattern in patterns:
+            snapshot_download(
+                repository,
+                cache_dir=cache(),
+                revision=hub_revision(model),
+                allow_patterns=["config.json", pattern],
+            )
             if revision(model, weights=weights):
                 break
     except GatedRepoError:

@@ -33,6 +33,7 @@ class Runtime:
 
 
 def is_ours(container: Container) -> bool:
+    """Say whether torchrig builds the image, as opposed to using one that the config names."""
     return container.image is None or container.base_image is not None
 
 
@@ -47,31 +48,43 @@ def image_name(container: Container, build: cuda.CudaBuild | None = None) -> str
 
 
 def choose(study: Study) -> Runtime:
-    wanted, container = study.settings.runtime, study.settings.container
+    """Return the runtime that the config names, or for `auto` the best one on this host."""
+    wanted = study.settings.runtime
+    container = study.settings.container
     if container.packages and not is_ours(container):
         raise RigError(
             "Config: container.packages are added to our image only. To add them to "
             f"{container.image}, name it as container.base_image instead."
         )
+
+    if wanted == "auto":
+        return _choose_automatically(study)
     if wanted == "host":
         return Runtime("host")
     if wanted in APPTAINERS:
-        return _apptainer(study)
-    if wanted == "auto" and study.settings.device == "xla" and is_ours(container):
+        return _apptainer_runtime(study)
+    return _engine_runtime(wanted, container)
+
+
+def _choose_automatically(study: Study) -> Runtime:
+    """Prefer an engine that has the image. Only a run on GPUs is worth building the image for."""
+    container = study.settings.container
+    if is_ours(container) and study.settings.device == "xla":
         return Runtime("host", note="our image has no torch-xla")
-    if wanted == "auto" and is_ours(container) and _amd_gpu(study):
+    if is_ours(container) and _amd_gpu(study):
         return Runtime("host", note="our image has no ROCm for the AMD GPU")
+
     image = image_name(container)
-    if wanted != "auto":
-        return _engine(wanted, container)
     for engine in ENGINES:
-        if found := image_id(engine, image):
-            return Runtime(engine, image, found)
+        identifier = image_id(engine, image)
+        if identifier:
+            return Runtime(engine, image, identifier)
+
     working = next((engine for engine in ENGINES if _why_unusable(engine) is None), None)
-    if working and study.settings.device != "cpu" and machine.selected_gpus():
-        return _engine(working, container)
     if not working:
         return Runtime("host", note="no container engine answers")
+    if study.settings.device != "cpu" and machine.selected_gpus():
+        return _engine_runtime(working, container)
     remedy = "`snakemake --cores 1 image` builds it" if is_ours(container) else "pull it to use it"
     return Runtime("host", note=f"{working} has no image {image}; {remedy}")
 
@@ -85,32 +98,36 @@ def choose_if_any(study: Study) -> Runtime:
 
 
 def build(study: Study) -> str:
-    container, wanted = study.settings.container, study.settings.runtime
+    """Build our image with the first engine that works. Return a message for the terminal."""
+    container = study.settings.container
     if not is_ours(container):
         raise RigError(
             f"container.image names {container.image}, which torchrig does not build. "
             "Pull it, or remove that key."
         )
-    problems = {
-        engine: _why_unusable(engine) for engine in ([wanted] if wanted in ENGINES else ENGINES)
-    }
-    engine = next((engine for engine, problem in problems.items() if problem is None), None)
-    if engine is None:
+
+    candidates = [study.settings.runtime] if study.settings.runtime in ENGINES else ENGINES
+    problems = {engine: _why_unusable(engine) for engine in candidates}
+    working = [engine for engine in candidates if problems[engine] is None]
+    if not working:
         raise RigError(" ".join(["Cannot build the image.", *map(str, problems.values())]))
+
+    engine = working[0]
     command = study.settings.revealed(build_command(engine, container))
     # Attestations hold the time of the build, and would give a cached rebuild a new image id.
     variables = os.environ | {"BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
-    if subprocess.run(
-        command, input=_dockerfile_with_secret(), text=True, env=variables
-    ).returncode:
+    process = subprocess.run(command, input=_dockerfile_with_secret(), text=True, env=variables)
+    if process.returncode:
         raise RigError(f"{engine} could not build the image. Its output is above.")
-    return f"Built {image_name(container)} with {engine}: {image_id(engine, image_name(container))}"
+    image = image_name(container)
+    return f"Built {image} with {engine}: {image_id(engine, image)}"
 
 
 def build_command(engine: str, container: Container) -> list[str]:
     command = [engine, "build", "--tag", image_name(container)]
     build = cuda.choose(container)
-    if base_image := container.base_image or build.base_image:
+    base_image = container.base_image or build.base_image
+    if base_image:
         command += ["--build-arg", f"BASE_IMAGE={base_image}"]
     if build != cuda.DEFAULT:
         command += ["--build-arg", f"PINS={build.pins}"]
@@ -133,13 +150,15 @@ def _dockerfile_with_secret() -> str:
 def require_suitable(study: Study, runtime: Runtime) -> None:
     """Raise if the driver is broken, or our image cannot use the GPUs. This needs no image."""
     settings = study.settings
-    if settings.device in ("auto", "cuda") and (fault := machine.driver_fault()):
+    fault = machine.driver_fault() if settings.device in ("auto", "cuda") else None
+    if fault:
         raise RigError(
             f"The NVIDIA driver does not work. nvidia-smi: {fault}. After an upgrade, reboot. To"
             " measure the CPU, set `device: cpu`."
         )
     if runtime.name in ENGINES and settings.device != "cpu" and is_ours(settings.container):
-        if gpu := _amd_gpu(study):
+        gpu = _amd_gpu(study)
+        if gpu:
             raise RigError(
                 f"This machine has the GPU {gpu}, but our image has CUDA and no ROCm. Set `runtime:"
                 " host` with a ROCm build of torch. To measure the CPU instead, set `device: cpu`."
@@ -154,11 +173,14 @@ def _amd_gpu(study: Study) -> str | None:
     return next((gpu.name for gpu in amd.selected_gpus()), None)
 
 
-def _engine(engine: str, container: Container) -> Runtime:
+def _engine_runtime(engine: str, container: Container) -> Runtime:
     image = image_name(container)
-    if found := image_id(engine, image):
-        return Runtime(engine, image, found)
-    if problem := _why_unusable(engine):
+    identifier = image_id(engine, image)
+    if identifier:
+        return Runtime(engine, image, identifier)
+
+    problem = _why_unusable(engine)
+    if problem:
         raise RigError(f"runtime: {engine}. {problem} Start it, or set `runtime: host`.")
     if not is_ours(container):
         raise RigError(f"{engine} has no image {image}. Get it with `{engine} pull {image}`.")
@@ -170,22 +192,29 @@ def _why_unusable(engine: str) -> str | None:
     if shutil.which(engine) is None:
         return f"{engine} is not installed."
     try:
-        done = subprocess.run([engine, "images", "-q"], capture_output=True, text=True, timeout=20)
+        process = subprocess.run(
+            [engine, "images", "-q"], capture_output=True, text=True, timeout=20
+        )
     except subprocess.TimeoutExpired:
         return f"{engine} did not answer within 20 s."
-    said = done.stderr.strip().splitlines()[-1:] or ["no message"]
-    return f"{engine} does not answer: {said[0].rstrip('.?')}." if done.returncode else None
+    if process.returncode == 0:
+        return None
+    lines = process.stderr.strip().splitlines() or ["no message"]
+    return f"{engine} does not answer: {lines[-1].rstrip('.?')}."
 
 
-def _apptainer(study: Study) -> Runtime:
-    wanted, image = study.settings.runtime, study.settings.container.image
+def _apptainer_runtime(study: Study) -> Runtime:
+    wanted = study.settings.runtime
     # They are one program under two names, and a cluster may have either.
-    program = next(filter(shutil.which, (wanted, *APPTAINERS)), None)
-    if program is None:
+    installed = [program for program in (wanted, *APPTAINERS) if shutil.which(program)]
+    if not installed:
         raise RigError(f"runtime: {wanted}, but neither apptainer nor singularity is installed.")
-    if image is None or not (path := locations.expand(image, study.root)).is_file():
+
+    image = study.settings.container.image
+    path = None if image is None else locations.expand(image, study.root)
+    if path is None or not path.is_file():
         raise RigError(
             f"runtime: {wanted} needs container.image to name a .sif file, not {image!r}. "
             "docs/runtimes.md says how to make one."
         )
-    return Runtime(program, str(path), f"sha256:{cached_digest(path, study.root)}")
+    return Runtime(installed[0], str(path), f"sha256:{cached_digest(path, study.root)}")

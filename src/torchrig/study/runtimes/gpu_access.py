@@ -37,7 +37,8 @@ REMEDIES = {
 
 
 def remedy(output: str) -> str | None:
-    return next((text for sign, text in REMEDIES.items() if sign in output), None)
+    """Return what to do if an engine's output says that it cannot pass a GPU in."""
+    return next((text for symptom, text in REMEDIES.items() if symptom in output), None)
 
 
 def require(study: Study, engine: str, *, may_pull: bool) -> None:
@@ -57,14 +58,16 @@ def require(study: Study, engine: str, *, may_pull: bool) -> None:
     pull = may_pull and "--pull=never" not in container.build_args
     command = probe_command(engine, access, cuda.base_image(container), pull=pull)
     try:
-        done = subprocess.run(
+        probe = subprocess.run(
             command, capture_output=True, errors="replace", timeout=300, stdin=subprocess.DEVNULL
         )
     except (OSError, subprocess.TimeoutExpired):
         return
-    if advice := remedy(done.stderr):
-        said = " ".join(line for line in done.stderr.splitlines() if remedy(line))
+
+    advice = remedy(probe.stderr)
+    if advice:
+        complaint = " ".join(line for line in probe.stderr.splitlines() if remedy(line))
         raise RigError(
             f"{engine} cannot give a container the GPUs. {advice} Or set `runtime: host`. "
-            f"It said: {said[-400:]}"
+            f"It said: {complaint[-400:]}"
         )

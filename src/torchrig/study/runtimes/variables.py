@@ -14,6 +14,8 @@ _TUNING = (
     *("HIPBLASLT_", "HSA_", "MIOPEN_", "RCCL_", "ROCBLAS_"),
 )
 _NAMES_AN_OUTPUT_FILE = re.compile("DEBUG|DUMP|LOG|TUNABLE")  # files that a job writes
+# Stricter than `secret_rules.is_secret`, which also weighs the value: it must not mistake a model's
+# settings for secrets. No setting that we record has such a name, so here the name alone decides.
 _SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)(API)?KEY($|_)")
 # Anybody may name a variable TORCH_*. Of those, only these are known to hold a setting.
 _KNOWN_TORCH_SETTING = re.compile(
@@ -24,14 +26,15 @@ _KNOWN_TORCH_SETTING = re.compile(
 def tuning_variables() -> dict[str, str]:
     """Return the variables to pass to a job. Folders such as CUDA_HOME stay on the host."""
     ignored = (*THREAD_VARIABLES, "CUDA_VISIBLE_DEVICES", "CUDA_VERSION")
-    chosen = {}
+    variables = {}
     for name, value in sorted(os.environ.items()):
-        if name.startswith(_TUNING) and name not in ignored:
-            if not _is_path(value):
-                chosen[name] = value
-            elif Path(value).is_file() and not _NAMES_AN_OUTPUT_FILE.search(name):
-                chosen[name] = str(Path(value).resolve())
-    return chosen
+        if not name.startswith(_TUNING) or name in ignored:
+            continue
+        if not _is_path(value):
+            variables[name] = value
+        elif Path(value).is_file() and not _NAMES_AN_OUTPUT_FILE.search(name):
+            variables[name] = str(Path(value).resolve())
+    return variables
 
 
 def named_files(variables: dict[str, str]) -> list[Path]:
@@ -48,15 +51,18 @@ def recorded_variables() -> dict[str, str]:
             continue
         if _is_path(value):  # its path may name the user, and it is its contents that count
             recorded[name] = f"a file ({file_digest(Path(value))[:12]})"
-            continue
-        is_plain = re.fullmatch(r"-?\d{0,6}|true|false|on|off", value, re.IGNORECASE)
-        is_unknown = name.startswith(("TORCH_", "PYTORCH_")) and not _KNOWN_TORCH_SETTING.match(
-            name
-        )
-        if "/" in value or (is_unknown and not is_plain):
-            value = f"hidden ({digest(value)[:6]})"
-        recorded[name] = value
+        elif _may_be_private(name, value):
+            recorded[name] = f"hidden ({digest(value)[:6]})"
+        else:
+            recorded[name] = value
     return recorded
+
+
+def _may_be_private(name: str, value: str) -> bool:
+    """Say whether a value holds a path, or is free text in a variable that we do not know."""
+    is_unknown = name.startswith(("TORCH_", "PYTORCH_")) and not _KNOWN_TORCH_SETTING.match(name)
+    is_number_or_switch = re.fullmatch(r"-?\d{0,6}|true|false|on|off", value, re.IGNORECASE)
+    return "/" in value or (is_unknown and not is_number_or_switch)
 
 
 def _is_path(value: str) -> bool:

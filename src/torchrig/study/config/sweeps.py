@@ -1,0 +1,63 @@
+"""Turns a sweep's values into a job's parameters, its labels and the name of its folder."""
+
+import math
+import re
+from typing import Any
+
+from torchrig.core.files import digest, from_strict_json
+
+_MODEL_ARG = "model_args."
+
+
+def dotted_keys(entry: dict[str, Any]) -> set[str]:
+    """Return an entry's keys as a sweep would spell them, which includes `model_args.NAME`."""
+    keys = set(entry)
+    if isinstance(entry.get("model_args"), dict):
+        keys |= {f"{_MODEL_ARG}{name}" for name in entry["model_args"]}
+    return keys
+
+
+def nest_model_args(params: dict[str, Any]) -> dict[str, Any]:
+    """Move each `model_args.NAME` key into the `model_args` mapping."""
+    dotted = [key for key in params if str(key).startswith(_MODEL_ARG)]
+    nested = {key: value for key, value in params.items() if key not in dotted}
+    for key in dotted:
+        model_args = nested.get("model_args") or {}
+        if isinstance(model_args, dict):  # anything else is refused when it is checked
+            nested["model_args"] = model_args | {key.removeprefix(_MODEL_ARG): params[key]}
+    return nested
+
+
+def point_labels(swept: list[str], params: dict[str, Any]) -> dict[str, Any]:
+    """Return a label for each of the swept keys, with its value from a job's checked `params`.
+
+    `model_args.NAME` is shortened to NAME, unless a swept parameter has that name.
+    """
+    labels = {}
+    for key in swept:
+        if key.startswith(_MODEL_ARG):
+            name = key.removeprefix(_MODEL_ARG)
+            label = key if name in swept else name
+            labels[label] = _label_value(params["model_args"][name])
+        else:
+            labels[key] = _label_value(params.get(key))
+    return labels
+
+
+def _label_value(value: Any) -> Any:
+    """Reduce a parameter's value to a finite number, a boolean or text."""
+    value = from_strict_json(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, dict) and list(value) == ["name"]:  # an optimizer with no options
+        return value["name"]
+    if isinstance(value, list):
+        return _label_value(value[0]) if len(value) == 1 else ", ".join(map(str, value))
+    return value if isinstance(value, bool | int | float | str) else str(value)
+
+
+def folder_name(point: dict[str, Any]) -> str:
+    """Name a sweep point's folder from its values alone, so that adding a point moves no other."""
+    text = "+".join(f"{key}={value}" for key, value in sorted(point.items()))
+    safe = re.sub(r"[^a-z0-9_.=+-]", "_", text.lower())[:80]
+    return safe if safe == text else f"{safe}-{digest(point)[:8]}"
