@@ -161,7 +161,7 @@ def test_a_swept_value_never_becomes_shell_syntax_or_a_path(folder):
 )
 def test_full_takes_every_gpu_unless_the_entry_names_its_ranks(folder, entry, preset, said):
     study = folder.config(f"experiments: {{data_parallel: {entry}}}", f"preset: {preset}\n").study()
-    assert doctor._ranks(study, study.jobs[0], {"device": "cuda", "count": 8}, 64) == said
+    assert doctor._describe_ranks(study, study.jobs[0], {"device": "cuda", "count": 8}, 64) == said
 
 
 def test_a_mesh_sets_the_ranks_and_check_args_are_typed_like_model_args(folder):

@@ -19,10 +19,10 @@ _SALTING_ROUNDS = 20_000
 def cached_digest(path: Path, root: Path) -> str:
     """The digest of a file's content, or of the names and contents of a folder's files."""
     if path.is_dir():
-        return _remembered(files_below(path).values(), root, lambda: content_digest(path))
+        return _compute_once(files_below(path).values(), root, lambda: content_digest(path))
     if path.stat().st_size < LARGE_BYTES:
         return file_digest(path)
-    return _remembered([path], root, lambda: file_digest(path))
+    return _compute_once([path], root, lambda: file_digest(path))
 
 
 def content_digest(path: Path) -> str:
@@ -32,7 +32,7 @@ def content_digest(path: Path) -> str:
 
 
 def salted(plain_digest: str, salt: str) -> str:
-    """For a file that holds a secret, whose plain digest would let guesses be tried quickly."""
+    """Hash a secret's digest slowly, since the plain digest would let guesses be tried quickly."""
     key = hashlib.pbkdf2_hmac("sha256", plain_digest.encode(), salt.encode(), _SALTING_ROUNDS)
     return f"{SALTED}{salt}:{key.hex()}"
 
@@ -43,19 +43,26 @@ def salt_of(salted_digest: str) -> str:
 
 def files_below(folder: Path, skip: Callable[[Path], bool] = lambda _: False) -> dict[str, Path]:
     """List a folder's files by their names within it. Each folder is entered once, links or not."""
-    files, entered = {}, set()
-    for top, folders, names in os.walk(folder, followlinks=True):
+    files = {}
+    entered = set()
+    for top, subfolders, names in os.walk(folder, followlinks=True):
         entered.add(Path(top).resolve())
-        inner = (Path(top, name) for name in sorted(folders) if name not in _NOT_CONTENT)
-        folders[:] = [each.name for each in inner if not (each.resolve() in entered or skip(each))]
-        within = Path(top).relative_to(folder).as_posix()
+        paths = [Path(top, name) for name in sorted(subfolders) if name not in _NOT_CONTENT]
+        # os.walk enters only the folders that remain in its list.
+        subfolders[:] = [
+            path.name for path in paths if not (path.resolve() in entered or skip(path))
+        ]
+
+        prefix = Path(top).relative_to(folder).as_posix()
         for name in names:
-            if (file := Path(top, name)).is_file() and not skip(file):
-                files[f"{within}/{name}".removeprefix("./")] = file
+            file = Path(top, name)
+            if file.is_file() and not skip(file):
+                files[f"{prefix}/{name}".removeprefix("./")] = file
     return dict(sorted(files.items()))
 
 
-def _remembered(files: Iterable[Path], root: Path, compute: Callable[[], str]) -> str:
+def _compute_once(files: Iterable[Path], root: Path, compute: Callable[[], str]) -> str:
+    """Return `compute()`, from a cache on disk for as long as none of `files` has changed."""
     stats = {str(file): file.stat() for file in files}
     # A file changed within the clock's resolution could change again under the same times.
     if any(time.time() - stat.st_ctime < 2 for stat in stats.values()):
@@ -64,10 +71,10 @@ def _remembered(files: Iterable[Path], root: Path, compute: Callable[[], str]) -
         f"{path} {stat.st_ino} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
         for path, stat in stats.items()
     ]
-    note = root / STATE / "digests" / digest(identity)
-    if note.exists():
-        return note.read_text()
+    cache_file = root / STATE / "digests" / digest(identity)
+    if cache_file.exists():
+        return cache_file.read_text()
     computed = compute()
     with contextlib.suppress(OSError):
-        write_atomic(note, computed)
+        write_atomic(cache_file, computed)
     return computed

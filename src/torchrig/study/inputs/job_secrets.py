@@ -25,26 +25,40 @@ def needed_by(study: Study, job: Job) -> dict[str, str]:
 
 
 def fingerprints(study: Study, job: Job, salt: str) -> dict[str, str]:
-    """A value may only look like a secret, so another one must make the result stale."""
+    """Return a salted digest of each of the job's secrets.
+
+    A value may only look like a secret, so changing it must make the result stale.
+    """
     available = os.environ | study.settings.secrets
     names = secret_values.names_in([job.params, job.named.models])
-    return {n: digests.salted(digest(available[n]), salt) for n in names if n in available}
+    return {
+        name: digests.salted(digest(available[name]), salt) for name in names if name in available
+    }
 
 
 def redact_artifacts(folder: Path, secrets: Secrets, *, ran_users_code: bool) -> None:
-    """`secrets` learns those that the logs hold, and those of the copies of a commit's files."""
+    """Remove the known secrets from the files in an attempt's folder.
+
+    If the user's code ran, `secrets` first learns those in the logs and in a commit's copied files.
+    """
     files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
     files = [path for path in files if ".work" not in path.relative_to(folder).parts]
-    for file in files if ran_users_code else ():
-        if _is_log(file) or COMMIT_FOLDER in file.relative_to(folder).parts:
-            for value, name in secret_files.secrets_in(file).items():
-                secrets.learn(name, value)
+    if ran_users_code:
+        for file in files:
+            if _is_log(file) or COMMIT_FOLDER in file.relative_to(folder).parts:
+                for value, name in secret_files.secrets_in(file).items():
+                    secrets.learn(name, value)
+
     # The logs go first, since a secret that is found there is then known for the others.
-    for file in sorted(files, key=lambda each: not _is_log(each)):
-        if _is_log(file):
-            log = file.read_bytes()
-            _rewrite(file, log, secrets.redacted_log(log))
-        elif secrets.knows_any and file.stat().st_size <= _LARGEST_SEARCHED_BYTES:
+    for file in filter(_is_log, files):
+        log = file.read_bytes()
+        _rewrite(file, log, secrets.redacted_log(log))
+    for file in files:
+        if (
+            secrets.knows_any
+            and not _is_log(file)
+            and file.stat().st_size <= _LARGEST_SEARCHED_BYTES
+        ):
             _mask(file, secrets)
 
 
@@ -59,7 +73,8 @@ def _mask(file: Path, secrets: Secrets) -> None:
         return
     with contextlib.suppress(gzip.BadGzipFile, EOFError):
         plain = gzip.decompress(data)
-        if (masked := secrets.masked(plain)) != plain:
+        masked = secrets.masked(plain)
+        if masked != plain:
             write_atomic(file, gzip.compress(masked))
 
 

@@ -17,9 +17,10 @@ from torchrig.study.inputs import digests
 
 BY_SIZE_AND_TIME = "size-and-time:"
 CHANGED_WHILE_RUNNING = "changed while the job ran"  # a fingerprint that no file has
-# What a folder's fingerprint covers: the names of its files with one ending, their sizes and times
-# too, or the names, sizes and times of all the study's files.
-NAMES, FILES, STUDY = "names", "files", "study"
+# What a folder's fingerprint covers:
+NAMES = "names"  # the names of its files with one ending
+FILES = "files"  # their names, sizes and times
+STUDY = "study"  # the names, sizes and times of all the study's files
 FOLDERS = "/"  # as an ending, this stands for the folders within a folder
 
 
@@ -46,8 +47,8 @@ def pattern(folder: str, ending: str) -> str:
 
 def files_in(folder: Path, ending: str) -> "list[os.DirEntry[str]]":
     with os.scandir(folder) as entries:
-        alike = [each for each in entries if os.path.splitext(each.name)[1] == ending]  # noqa: PTH122
-    return sorted((each for each in alike if each.is_file()), key=lambda each: each.name)
+        alike = [entry for entry in entries if os.path.splitext(entry.name)[1] == ending]  # noqa: PTH122
+    return sorted((entry for entry in alike if entry.is_file()), key=lambda entry: entry.name)
 
 
 class ReadFiles:
@@ -61,9 +62,14 @@ class ReadFiles:
         """Yield the name of all that has changed since `record`, and whether it is still there."""
         for recorded_name, then in record.get("reads", {}).items():
             for name in self.places_of(recorded_name, record):
-                if (now := self.of_file(name, like=then)) != then:
+                now = self.of_file(name, like=then)
+                if now != then:
                     yield recorded_name, now is not None or then == CHANGED_WHILE_RUNNING
-        yield from ((name, True) for name in record.get("absent", []) if self.path(name).is_file())
+
+        for name in record.get("absent", []):
+            if self.path(name).is_file():
+                yield name, True
+
         for read in record.get("read_folders", []):
             for name in self.places_of(read["folder"], record):
                 now = self.of_folder(name, read["ending"], read["covers"])
@@ -71,12 +77,16 @@ class ReadFiles:
                     yield label(read), now is not None
 
     def places_of(self, name: str, record: Record) -> list[str]:
-        """Where a job might find a file today. In a copy of the study, `../data` is another one."""
+        """List where the job might find a recorded file today.
+
+        A record has the absolute name of a file outside the study. The job may have opened it as
+        `../data`, which is another file if the study has been copied elsewhere.
+        """
         old_root = self.path(record.get("study", ""))
         if old_root == self._study.root or not name.startswith(("/", "~")):
             return [name]
         relative = os.path.relpath(self.path(name), old_root)
-        return [each for each in (name, relative) if self.path(each).exists()] or [name]
+        return [place for place in (name, relative) if self.path(place).exists()] or [name]
 
     def of_file(self, name: str, like: str) -> str | None:
         """Take a fingerprint of the same kind as `like`. A file that is not here has none."""
@@ -89,21 +99,22 @@ class ReadFiles:
         return content
 
     def of_folder(self, name: str, ending: str, covers: str) -> str | None:
+        """Take a folder's fingerprint. A folder that is not here has none."""
+
         def fingerprint() -> str:
             files: dict[str, Any]
             if covers == STUDY:
-                files = digests.files_below(self._study.root, self._is_no_input)
+                files = digests.files_below(self._study.root, skip=self._is_no_input)
             elif ending == FOLDERS:
-                files = {
-                    inner.name: inner
-                    for inner in sorted(self.path(name).glob("*/"))
-                    if inner.is_dir()
-                }
+                subfolders = sorted(self.path(name).glob("*/"))
+                files = {folder.name: folder for folder in subfolders if folder.is_dir()}
             else:
                 files = {entry.name: entry for entry in files_in(self.path(name), ending)}
+
             if covers == NAMES:
                 return digest("\n".join(files))
-            return digest("\n".join(f"{n} {by_size_and_time(f.stat())}" for n, f in files.items()))
+            lines = [f"{key} {by_size_and_time(file.stat())}" for key, file in files.items()]
+            return digest("\n".join(lines))
 
         return self._once(fingerprint, name, ending, covers)
 

@@ -48,8 +48,9 @@ def where(file: Path, secrets: dict[str, str]) -> str:
     """Name a file's first secret and its line, without its value."""
     with file.open(errors="replace") as lines:
         for number, line in enumerate(lines, start=1):
-            for value in filter(line.__contains__, secrets):
-                return f"{secrets[value]}, on line {number}"
+            for value, name in secrets.items():
+                if value in line:
+                    return f"{name}, on line {number}"
     return min(secrets.values())
 
 
@@ -63,22 +64,29 @@ def _by_names(file: Path, text: str) -> _Named:
     if file.suffix in (".json", ".yaml", ".yml") and len(text) <= _LARGEST_PARSED_BYTES:
         with contextlib.suppress(yaml.YAMLError, RecursionError):
             for document in yaml.compose_all(text.replace("\t", " "), yaml.BaseLoader):
-                yield from _in_mapping(document, "", "", set())
+                yield from _in_mapping(document, key="", outer_key="", seen=set())
 
 
 def _by_file_name(file: Path, text: str) -> _Named:
-    """`hf_token.txt` holds nothing but its secret, and `secrets.yaml` may call its own anything."""
+    """Find the secrets that a file's name gives away.
+
+    `hf_token.txt` holds nothing but its secret, and `secrets.yaml` may call its own anything.
+    """
     if re.fullmatch(r"[\w+/=.-]+", text.strip()):
         if is_secret(file.stem, text.strip(), in_command=True):
             yield file.stem, text.strip()
     elif _MADE_FOR_SECRETS.fullmatch(file.stem.lower()):
-        yield from (
-            (file.stem, word) for word in re.findall(r"[\w+/.-]{8,}", text) if is_mixed(word)
-        )
+        for word in re.findall(r"[\w+/.-]{8,}", text):
+            if is_mixed(word):
+                yield file.stem, word
 
 
 def _in_mapping(node: Any, key: str, outer_key: str, seen: set[int]) -> _Named:
-    """`seen` keeps YAML's aliases from being followed again and again."""
+    """Find the secrets in a YAML node that stands under `key`, which stands under `outer_key`.
+
+    The outer key may name a group, such as `tokens`. `seen` keeps an alias from being followed
+    again and again.
+    """
     if isinstance(node, yaml.ScalarNode):
         value = node.value.strip()
         is_in_group = is_mixed(value) and is_secret(outer_key.removesuffix("s"), value)
@@ -100,36 +108,57 @@ def _in_mapping(node: Any, key: str, outer_key: str, seen: set[int]) -> _Named:
 def _in_python(source: str) -> _Named:
     with warnings.catch_warnings(action="ignore"):  # of the user's invalid escapes
         tree = ast.parse(source)
-    texts = re.findall("#.*", source)
+
+    texts = re.findall("#.*", source)  # the comments, and then every string
     for node in ast.walk(tree):
         texts += _literal(node)
-        for name, value in _named_expressions(node):
-            # In `KEY = os.getenv("KEY") or "..."`, only the last text looks like a key.
-            inner = [text for each in ast.walk(value) for text in _literal(each) if is_mixed(text)]
-            yield from ((name, text) for text in _literal(value) or inner if is_secret(name, text))
+        for name, expression in _named_expressions(node):
+            for text in _possible_values(expression):
+                if is_secret(name, text):
+                    yield name, text
+
     for text in texts:  # such as a shell's command
-        yield from (pair for pair in _spans(text, secret_rules.find(text)) if is_mixed(pair[1]))
+        for name, value in _spans(text, secret_rules.find(text)):
+            if is_mixed(value):
+                yield name, value
+
+
+def _possible_values(expression: ast.expr) -> list[str]:
+    """Return a string literal's text, or else the strings within that look like keys.
+
+    In `KEY = os.getenv("KEY") or "..."`, only the last string does.
+    """
+    if _literal(expression):
+        return _literal(expression)
+    strings = [text for node in ast.walk(expression) for text in _literal(node)]
+    return [text for text in strings if is_mixed(text)]
 
 
 def _named_expressions(node: ast.AST) -> Iterator[tuple[str, ast.expr]]:
+    """Yield each expression to which this node gives a name, with that name."""
     match node:
         case ast.Assign(targets=[target, *_], value=value) | ast.AnnAssign(target, value=value):
-            yield from [(ast.unparse(target), value)] if value else []
+            if value:
+                yield ast.unparse(target), value
         case ast.keyword(arg=str(name), value=value):
             yield name, value
         case ast.Dict(keys, values):
             for key, value in zip(keys, values, strict=True):
-                yield from ((name, value) for name in _literal(key))
+                for name in _literal(key):
+                    yield name, value
         case ast.arguments(args=arguments, defaults=defaults):
-            pairs = zip(reversed(arguments), reversed(defaults), strict=False)
-            yield from ((argument.arg, default) for argument, default in pairs)
+            for argument, default in zip(reversed(arguments), reversed(defaults), strict=False):
+                yield argument.arg, default
         case ast.Call(args=[ast.Constant(str(name)), *others], keywords=keywords):
             # As in `os.environ.setdefault(NAME, ...)` and `add_argument(NAME, default=...)`.
-            defaults = [*others, *(each.value for each in keywords if each.arg == "default")]
-            yield from ((name, each) for each in defaults if any(map(is_mixed, _literal(each))))
+            defaults = [keyword.value for keyword in keywords if keyword.arg == "default"]
+            for candidate in [*others, *defaults]:
+                if any(map(is_mixed, _literal(candidate))):
+                    yield name, candidate
 
 
 def _literal(node: ast.AST | None) -> list[str]:
+    """Return a list with the node's text if it is a string literal, and otherwise an empty one."""
     return [node.value] if isinstance(node, ast.Constant) and isinstance(node.value, str) else []
 
 
@@ -138,7 +167,7 @@ def _spans(text: str, secrets: Iterable[secret_rules.Secret]) -> _Named:
 
 
 def _pieces(file: Path, is_small: bool) -> Iterator[str]:
-    """The pieces overlap, so that no secret is cut in two."""
+    """Yield a file's text in pieces that overlap, so that no secret is cut in two."""
     with file.open("rb") as stream:
         piece = stream.read(_PIECE_BYTES)
         if b"\0" in piece[:8192] and not is_small:
@@ -147,4 +176,6 @@ def _pieces(file: Path, is_small: bool) -> Iterator[str]:
         while piece:
             yield piece.decode(encoding, errors="replace")
             more = stream.read(_PIECE_BYTES)
-            piece = more and piece[-_LONGEST_SECRET:] + more
+            if not more:
+                break
+            piece = piece[-_LONGEST_SECRET:] + more

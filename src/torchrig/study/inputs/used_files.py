@@ -5,6 +5,7 @@ import os
 import stat
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -23,75 +24,95 @@ _MOST_SEARCHED_BYTES = 2**23  # for secrets; the smallest files come first
 OnHost = Callable[[Path], Path | None]
 
 
+@dataclass(frozen=True)
+class _ReadFile:
+    status: os.stat_result
+    has_changed_since: bool  # since the job first read it
+
+
+@dataclass(frozen=True)
+class _Folder:
+    """A folder that gets a fingerprint. `ending` and `covers` are as in a ReadFolder."""
+
+    path: Path
+    ending: str
+    covers: str
+
+
 def describe(
-    found: Record, study: Study, job: Job, on_host: OnHost, secrets: Secrets, salt: str
+    record: Record, study: Study, job: Job, on_host: OnHost, secrets: Secrets, salt: str
 ) -> None:
     """Name the record's files as the study does, and fingerprint those that it has read.
 
     `on_host` gives None for a container image's own files, which the image id covers. `secrets`
     learns the secrets in the files, since the job may have printed them.
     """
-    opened = found.pop("opened", None) or file_use.joined([])
-    loaded = {on_host(Path(path)) for path in found.get("sources", {})}
-    _shorten_sources(found, study, on_host)
-    known = loaded | {locations.expand(name, study.root) for name in job.named.data}
+    opened = record.pop("opened", None) or file_use.joined([])
+    imported = {on_host(Path(path)) for path in record.get("sources", {})}
+    _shorten_sources(record, study, on_host)
     files = _files_read(opened["read"], study, job, on_host)
     holding_secrets = _learn_secrets(files, secrets)
 
+    # Imported code and declared data have fingerprints already.
+    covered = imported | {locations.expand(name, study.root) for name in job.named.data}
     undeclared = {
-        path: file for path, file in files.items() if known.isdisjoint((path, *path.parents))
+        path: file for path, file in files.items() if covered.isdisjoint((path, *path.parents))
     }
+
     listed = {on_host(Path(path)) for path in opened["listed"]}
     # Python lists the folders that it imports from, whatever the script does with their files.
-    listed -= {study.root, *(path.parent for path in loaded if path)}
-    listed |= {on_host(Path(path)) for path in found.pop("globbed", [])}
-    folders, single = _by_folder(undeclared, listed, study)
-    if not opened["is_complete"]:
-        folders.append((study.root, "", read_files.STUDY))
+    listed -= {study.root, *(path.parent for path in imported if path)}
+    listed |= {on_host(Path(path)) for path in record.pop("globbed", [])}
+    folders, single_files = _group_by_folder(undeclared, listed, study)
+    if not opened["is_complete"]:  # it may have read any of the study's files
+        folders.append(_Folder(study.root, ending="", covers=read_files.STUDY))
 
-    fingerprints = _fingerprints(single)
+    fingerprints = _fingerprints(single_files)
     for path in holding_secrets & fingerprints.keys():
         if fingerprints[path] != read_files.CHANGED_WHILE_RUNNING:
             fingerprints[path] = digests.salted(file_digest(path), salt)
-    found["reads"] = {
+
+    record["reads"] = {
         locations.shorten(path, study.root): fingerprints[path] for path in sorted(fingerprints)
     }
-    found["absent"] = _absent(opened["sought"], study)
-    found["study"] = str(study.root)
-    found["read_folders"] = [_read_folder(study, *folder) for folder in folders]
+    record["absent"] = _absent(opened["sought"], study)
+    record["study"] = str(study.root)
+    record["read_folders"] = [_fingerprint_folder(study, folder) for folder in folders]
 
 
-class _ReadFile:
-    def __init__(self, status: os.stat_result, first_read: float | None) -> None:
-        self.status = status
-        self.has_changed_since = first_read is not None and status.st_ctime > first_read
+def _shorten_sources(record: Record, study: Study, on_host: OnHost) -> None:
+    """Give the imported files their names in the study, and drop those of a container's image."""
 
-
-def _shorten_sources(found: Record, study: Study, on_host: OnHost) -> None:
-    def short(path: str) -> str:
+    def shorten(path: str) -> str:
         return locations.shorten(on_host(Path(path)) or Path(path), study.root)
 
-    kept = {
-        path: digest for path, digest in found.get("sources", {}).items() if on_host(Path(path))
-    }
-    roots = found.get("roots", {})
-    found["sources"] = {short(path): digest for path, digest in kept.items()}
-    found["roots"] = {short(path): short(roots[path]) for path in kept if path in roots}
-    found["searched"] = [short(root) for root in found.get("searched", [])]
+    sources = record.get("sources", {})
+    roots = record.get("roots", {})
+    paths = [path for path in sources if on_host(Path(path))]
+    record["sources"] = {shorten(path): sources[path] for path in paths}
+    record["roots"] = {shorten(path): shorten(roots[path]) for path in paths if path in roots}
+    record["searched"] = [shorten(root) for root in record.get("searched", [])]
 
 
 def _files_read(
     first_reads: dict[str, Any], study: Study, job: Job, on_host: OnHost
 ) -> dict[Path, _ReadFile]:
-    """Keep the regular files. The others were folders, devices, or tried and not found."""
-    files, own_folder, experiment = {}, study.results / job.key, study.file(job)
+    """Keep the regular files. The others were folders, devices, or tried and not found.
+
+    `first_reads` has the time at which the job first opened each path.
+    """
+    job_folder = study.results / job.key
+    experiment = study.file(job)
+    files = {}
     for name, first_read in first_reads.items():
         path = on_host(Path(name))
-        if path is None or path == experiment or name.startswith(f"{own_folder}/"):
+        if path is None or path == experiment or name.startswith(f"{job_folder}/"):
             continue
         with contextlib.suppress(OSError):
-            if stat.S_ISREG((status := path.stat()).st_mode) and os.access(path, os.R_OK):
-                files[path] = _ReadFile(status, first_read)
+            status = path.stat()
+            if stat.S_ISREG(status.st_mode) and os.access(path, os.R_OK):
+                has_changed = first_read is not None and status.st_ctime > first_read
+                files[path] = _ReadFile(status, has_changed_since=has_changed)
     return files
 
 
@@ -104,8 +125,9 @@ def _absent(sought: list[str], study: Study) -> list[str]:
 
 def _learn_secrets(files: dict[Path, _ReadFile], secrets: Secrets) -> set[Path]:
     """Return the files that hold a secret."""
-    holding_secrets, searched_bytes = set(), 0
-    for path in sorted(files, key=lambda each: files[each].status.st_size):
+    holding_secrets = set()
+    searched_bytes = 0
+    for path in sorted(files, key=lambda path: files[path].status.st_size):
         searched_bytes += max(files[path].status.st_size, 4096)
         if searched_bytes > _MOST_SEARCHED_BYTES:
             break
@@ -115,36 +137,43 @@ def _learn_secrets(files: dict[Path, _ReadFile], secrets: Secrets) -> set[Path]:
     return holding_secrets
 
 
-def _by_folder(
+def _group_by_folder(
     files: dict[Path, _ReadFile], listed: set[Path | None], study: Study
-) -> tuple[list[tuple[Path, str, str]], dict[Path, _ReadFile]]:
+) -> tuple[list[_Folder], dict[Path, _ReadFile]]:
     """Return the folders that get a fingerprint, and the files that get one of their own.
 
     If the job listed a folder of data, then a new file there would change what it reads. So would
     a new folder beside it, if the job listed the folder above too.
     """
-    alike = defaultdict(list)
+    groups = defaultdict(list)
     for path in files:
-        alike[path.parent, path.suffix].append(path)
+        groups[path.parent, path.suffix].append(path)
+
     folders = []
-    single: dict[Path, _ReadFile] = {}
-    for (folder, ending), paths in sorted(alike.items()):
+    single_files: dict[Path, _ReadFile] = {}
+    for (folder, ending), paths in sorted(groups.items()):
         name = Path(locations.shorten(paths[0], study.root))
         if len(paths) > _MOST_LISTED_SINGLY and not file_kinds.is_code_or_settings(paths[0], name):
-            folders.append((folder, ending, read_files.FILES))
+            folders.append(_Folder(folder, ending, covers=read_files.FILES))
+            # One file that changed during the run is enough to make the result stale.
             paths = [path for path in paths if files[path].has_changed_since][:1]
         elif folder in listed:
-            folders.append((folder, ending, read_files.NAMES))
-        single |= {path: files[path] for path in paths}
-    above = {each for folder, _ in alike if folder in listed for each in folder.parents}
-    folders += [
-        (each, read_files.FOLDERS, read_files.NAMES) for each in sorted(above) if each in listed
-    ]
-    return folders, single
+            folders.append(_Folder(folder, ending, covers=read_files.NAMES))
+        single_files |= {path: files[path] for path in paths}
+
+    listed_parents: set[Path] = set()
+    for folder, _ in groups:
+        if folder in listed:
+            listed_parents |= {parent for parent in folder.parents if parent in listed}
+    for parent in sorted(listed_parents):
+        folders.append(_Folder(parent, read_files.FOLDERS, covers=read_files.NAMES))
+    return folders, single_files
 
 
 def _fingerprints(files: dict[Path, _ReadFile]) -> dict[Path, str]:
-    fingerprints, hashed_bytes = {}, 0
+    """Fingerprint small files by content, until the budget is spent, and the rest more cheaply."""
+    fingerprints = {}
+    hashed_bytes = 0
     for path, file in sorted(files.items(), key=lambda pair: pair[1].status.st_size):
         hashed_bytes += max(file.status.st_size, 2**16)  # opening a file costs as much as that
         if file.has_changed_since:
@@ -156,7 +185,12 @@ def _fingerprints(files: dict[Path, _ReadFile]) -> dict[Path, str]:
     return fingerprints
 
 
-def _read_folder(study: Study, folder: Path, ending: str, covers: str) -> ReadFolder:
-    name = locations.shorten(folder, study.root)
-    digest = ReadFiles(study).of_folder(name, ending, covers) or read_files.CHANGED_WHILE_RUNNING
-    return {"folder": name, "ending": ending, "covers": covers, "digest": digest}
+def _fingerprint_folder(study: Study, folder: _Folder) -> ReadFolder:
+    name = locations.shorten(folder.path, study.root)
+    digest = ReadFiles(study).of_folder(name, folder.ending, folder.covers)
+    return {
+        "folder": name,
+        "ending": folder.ending,
+        "covers": folder.covers,
+        "digest": digest or read_files.CHANGED_WHILE_RUNNING,
+    }

@@ -14,8 +14,9 @@ from torchrig.study.publish.not_held import DATA, OUTSIDE, WITHHELD, NotHeld
 
 
 class ChosenFiles:
-    """The config names some files, and the user has declared others. Jobs used the rest unasked.
+    """Sorts the user's files into code, data, and those that are only listed.
 
+    The files that the config names or the user has declared are held. Jobs used the rest unasked.
     Of those, only the study's own code and settings are held, since anything else may be private.
     """
 
@@ -28,23 +29,35 @@ class ChosenFiles:
         self.notes: list[str] = []  # for the terminal
         self._not_held: dict[str, NotHeld] = {}
 
-        names = [name for job in study.jobs for name in job.named.data]
-        self.declared = {self._resolved(name) for name in names + study.settings.archive.files}
+        data_names = [name for job in study.jobs for name in job.named.data]
+        self.declared = set(map(self._resolved, data_names + study.settings.archive.files))
         for path in sorted(self.declared):
             self._hold_declared(path)
-        names = [name for job in study.jobs for name in job.named.code]
-        names += [job.uses for job in study.jobs if job.uses.endswith(".py")]
-        for path in sorted({*map(self._resolved, names), *snakefiles}):
+
+        code_names = [name for job in study.jobs for name in job.named.code]
+        code_names += [job.uses for job in study.jobs if job.uses.endswith(".py")]
+        for path in sorted({*map(self._resolved, code_names), *snakefiles}):
             self._hold_code(path)
-        imported = {name: value for each in records for name, value in each["sources"].items()}
-        read = {name: value for each in records for name, value in each.get("reads", {}).items()}
+
+        self._consider_used_files(records)
+
+    def _consider_used_files(self, records: list[Record]) -> None:
+        """Hold or list each file and folder that the jobs imported or read."""
+        imported: dict[str, str] = {}
+        read: dict[str, str] = {}
+        for record in records:
+            imported |= record["sources"]
+            read |= record.get("reads", {})
+
         for name, fingerprint in sorted((read | imported).items()):
-            self._consider(name, fingerprint, is_imported=name in imported)
+            self._consider_file(name, fingerprint, is_imported=name in imported)
         for record in records:
             for folder in not_held.folders_read(record):
                 self._consider_folder(folder)
-        settings = [name for name in sorted(read) if self._unresolved(name) in self.code]
-        if settings := [name for name in settings if Path(name).suffix not in file_kinds.CODE]:
+
+        held = [name for name in sorted(read) if self._unresolved(name) in self.code]
+        settings = [name for name in held if Path(name).suffix not in file_kinds.CODE]
+        if settings:
             self.notes.append(f"Archived as settings: {listed(settings, 20)}.")
 
     @property
@@ -53,8 +66,10 @@ class ChosenFiles:
 
     def _hold_declared(self, path: Path) -> None:
         _require(path)
-        for file in digests.files_below(path).values() if path.is_dir() else [path]:
-            if secrets := secret_files.secrets_in(file):
+        files = digests.files_below(path).values() if path.is_dir() else [path]
+        for file in files:
+            secrets = secret_files.secrets_in(file)
+            if secrets:
                 raise RigError(
                     f"Nothing was archived: {self._name(file)} is declared, and holds a secret "
                     f"({secret_files.where(file, secrets)}). Take it out, or do not declare the "
@@ -66,51 +81,62 @@ class ChosenFiles:
         if path in self.code or path in self.data:
             return
         _require(path)
-        if secrets := secret_files.secrets_in(path):
+        secrets = secret_files.secrets_in(path)
+        if secrets:
             self._withhold(path, secrets)
         else:
             self.code.add(path)
 
-    def _consider(self, name: str, fingerprint: str, *, is_imported: bool) -> None:
+    def _consider_file(self, name: str, fingerprint: str, *, is_imported: bool) -> None:
         path = self._unresolved(name)  # a file keeps the name that it was found under
-        is_in_study = path.is_relative_to(self._study.root)
         if path in self.code or path in self.data:
             return
+
+        is_in_study = path.is_relative_to(self._study.root)
         if is_in_study and (is_imported or self._is_code_or_settings(path)):
             self._hold_code(path)
         elif path.resolve() in self.data or path.resolve() in self.code:
             self.data.add(path)  # a link to a file that is held
         elif fingerprint.startswith(digests.SALTED):
             self._list({"name": name, "reason": WITHHELD, "digest": fingerprint})
-        elif _is_small(path) and (secrets := secret_files.secrets_in(path)):
-            self._withhold(path, secrets)
         else:
-            if fingerprint.startswith(read_files.BY_SIZE_AND_TIME) and path.is_file():
-                fingerprint = digests.cached_digest(path, self._study.root)
-            reason = DATA if is_in_study else OUTSIDE
-            self._list({"name": name, "reason": reason, "digest": fingerprint})
+            self._list_file(name, path, fingerprint, reason=DATA if is_in_study else OUTSIDE)
+
+    def _list_file(self, name: str, path: Path, fingerprint: str, reason: str) -> None:
+        """List a file by its content's digest, or as withheld if it holds a secret."""
+        secrets = secret_files.secrets_in(path) if _is_small(path) else {}
+        if secrets:
+            self._withhold(path, secrets)
+            return
+        if fingerprint.startswith(read_files.BY_SIZE_AND_TIME) and path.is_file():
+            fingerprint = digests.cached_digest(path, self._study.root)
+        self._list({"name": name, "reason": reason, "digest": fingerprint})
 
     def _consider_folder(self, read: read_files.ReadFolder) -> None:
-        folder, ending = self._unresolved(read["folder"]), read["ending"]
-        if not self.declared.isdisjoint((folder.resolve(), *folder.resolve().parents)):
-            if not self.declared.intersection((folder, *folder.parents)):  # it is reached by a link
+        folder = self._unresolved(read["folder"])
+        ending = read["ending"]
+        if self._is_declared(folder.resolve()):
+            if not self._is_declared(folder):  # it is reached by a link
                 self.data.update(Path(file.path) for file in read_files.files_in(folder, ending))
             return
-        fingerprint = (
-            not_held.digest_of_folder(folder, ending) if folder.is_dir() else read["digest"]
-        )
+
+        fingerprint = read["digest"]
+        if folder.is_dir():
+            fingerprint = not_held.digest_of_folder(folder, ending)
         reason = DATA if folder.is_relative_to(self._study.root) else OUTSIDE
         self._list(
             {"name": read["folder"], "ending": ending, "reason": reason, "digest": fingerprint}
         )
 
+    def _is_declared(self, folder: Path) -> bool:
+        return folder in self.declared or any(parent in self.declared for parent in folder.parents)
+
     def _is_code_or_settings(self, path: Path) -> bool:
-        """A link may lead to a private folder. And the archive has a config of its own."""
         root = self._study.root
         if not path.is_file() or not path.resolve().is_relative_to(root):
-            return False
+            return False  # a link may lead to a private folder
         if path == root / "config/config.yaml":
-            return False
+            return False  # the archive has a config of its own
         return file_kinds.is_code_or_settings(path, path.relative_to(root))
 
     def _withhold(self, path: Path, secrets: dict[str, str]) -> None:

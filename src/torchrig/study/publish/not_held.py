@@ -10,7 +10,9 @@ from torchrig.core.files import digest, file_digest
 from torchrig.study.inputs import read_files
 from torchrig.study.inputs.read_files import ReadFolder
 
-DATA, OUTSIDE, WITHHELD = "data", "outside", "withheld"
+DATA = "data"
+OUTSIDE = "outside"
+WITHHELD = "withheld"
 REASONS = {
     DATA: "data that is not declared",
     OUTSIDE: "outside the study's folder",
@@ -29,10 +31,12 @@ class NotHeld(TypedDict, total=False):
 
 
 def digest_of_folder(folder: Path, ending: str) -> str:
-    """Times would tell a reviewer nothing, and the contents of a data set take too long to read."""
-    return digest(
-        [[each.name, each.stat().st_size] for each in read_files.files_in(folder, ending)]
-    )
+    """Hash the names and sizes of a folder's files with one ending.
+
+    Times would tell a reviewer nothing, and the contents of a data set take too long to read.
+    """
+    files = read_files.files_in(folder, ending)
+    return digest([[file.name, file.stat().st_size] for file in files])
 
 
 def label(entry: NotHeld) -> str:
@@ -47,12 +51,14 @@ def folders_read(record: dict[str, Any]) -> list[ReadFolder]:
 
 def needs(manifest: dict[str, Any]) -> Iterator[str]:
     """Say what a rerun needs, in lines for the terminal."""
+    entries = manifest.get("not_held", [])
     for reason, text in REASONS.items():
-        names = [label(each) for each in manifest.get("not_held", []) if each["reason"] == reason]
+        names = [label(entry) for entry in entries if entry["reason"] == reason]
         if names:
             files = listed(names, _MOST_NAMED)
             yield f"A rerun needs what the archive does not hold ({text}): {files}."
-    if secrets := manifest.get("secrets"):
+    secrets = manifest.get("secrets")
+    if secrets:
         yield f"A rerun needs these secrets, as environment variables: {', '.join(secrets)}."
 
 
@@ -61,7 +67,8 @@ def supply(manifest: dict[str, Any], source: Path | None, study: Path) -> list[s
 
     Return the names of the data that differ from what was measured. Raise if any is missing.
     """
-    missing, different = [], []
+    missing = []
+    different = []
     for entry in manifest.get("not_held", []):
         name = Path(entry["name"])
         if entry["name"].startswith(("/", "~")) or ".." in name.parts:
@@ -83,7 +90,10 @@ def supply(manifest: dict[str, Any], source: Path | None, study: Path) -> list[s
 
 
 def _link(entry: NotHeld, original: Path, place: Path) -> None:
-    """Code is copied, since Python would look for its siblings where a link leads."""
+    """Link a file, or a folder's files, into the study.
+
+    Withheld code is copied instead, since Python would look for its siblings where a link leads.
+    """
     if "ending" in entry:
         for file in read_files.files_in(original, entry["ending"]):
             _link({}, Path(file.path), place / file.name)

@@ -19,21 +19,29 @@ SCRIPT_PATH = re.compile(r"(?<=[\s:'\"])~?/[^\s:'\"]+\.(py|sh)\b")  # absolute, 
 
 def archived_name(name: str) -> str:
     """Map a file's name in a record to its path within the archive's study/."""
-    if not name.startswith(("/", "~")):
-        return name
-    return Path("external", name.replace("~", "home", name.startswith("~")).lstrip("/")).as_posix()
+    if name.startswith("~"):
+        return Path("external", "home" + name[1:]).as_posix()
+    if name.startswith("/"):
+        return Path("external", name.lstrip("/")).as_posix()
+    return name
 
 
 class StudyFiles:
     def __init__(
         self, study: Study, records: list[Record], chosen: ChosenFiles, scrubber: Scrubber
     ) -> None:
-        self.study, self._scrubber = study, scrubber
-        self._roots = {root for found in records for root in found.get("roots", {}).values()}
-        self.listed = [self._path(name) for name in study.settings.traces]
-        self.against = [self._path(name) for name in study.settings.traces_against]
-        self.traces = [file for path in self.listed + self.against for file in files_in(path)]
-        self._known = {*chosen.code, *chosen.declared, *self.listed, *self.against}
+        self.study = study
+        self._scrubber = scrubber
+        self._import_roots: set[str] = set()
+        for record in records:
+            self._import_roots.update(record.get("roots", {}).values())
+
+        # The config may list a trace as a file or as a folder.
+        self.traces = [self._path(name) for name in study.settings.traces]
+        self.traces_against = [self._path(name) for name in study.settings.traces_against]
+        listed = self.traces + self.traces_against
+        self.trace_files = [file for path in listed for file in files_in(path)]
+        self._archived = {*chosen.code, *chosen.declared, *listed}
 
     def place(self, path: Path) -> str:
         """Return a file's path within the archive's study/. External files keep their folders."""
@@ -44,63 +52,65 @@ class StudyFiles:
         return archived_name(f"{folder}/{path.name}")
 
     def python_path(self) -> list[str]:
-        """The folders within study/ under which imports were found."""
-        folders = (
-            self.place(locations.unresolved(root, self.study.root) / "file") for root in self._roots
-        )
-        return sorted({Path(name).parent.as_posix() for name in folders} - {"."})
+        """List the folders within study/ under which imports were found."""
+        folders = set()
+        for root in self._import_roots:
+            # `place` takes a file, so it is asked about an imaginary one in that folder.
+            file = self.place(locations.unresolved(root, self.study.root) / "file")
+            folders.add(Path(file).parent.as_posix())
+        return sorted(folders - {"."})
 
     def config(self) -> bytes:
-        """Return the config as it ran: overrides merged, defaults filled in, unused entries
-        dropped.
-        """
-        given = self.study.settings.model_dump(exclude=set(_LOCAL))
-        names = {job.name for job in self.study.jobs}
-        entries = {
-            name: self._moved(entry)
-            for name, entry in given["experiments"].items()
-            if name in names
+        """Return the config as it ran, with overrides and defaults, and without unused entries."""
+        config = self.study.settings.model_dump(exclude=set(_LOCAL))
+        used = {
+            "experiments": {job.name for job in self.study.jobs},
+            "models": {name for job in self.study.jobs for name in job.named.models},
         }
-        used = {name for job in self.study.jobs for name in job.named.models}
-        models = {name: model for name, model in given["models"].items() if name in used}
-        given |= {
-            "models": self._moved(models),
-            "experiments": entries,
-            "traces": self._moved(given["traces"]),
-            "traces_against": self._moved(given["traces_against"]),
-        }
-        given["claims"] = [
-            {key: value for key, value in claim.items() if value is not None}
-            for claim in given["claims"]
-            if claim["experiment"] in names
-        ]
-        given |= self.study.presentation
-        public = {"archive": given.pop("archive")}  # the authors are meant to be named
-        public["archive"]["files"] = self._moved(public["archive"]["files"])
-        return _yaml(self._scrubber.data(given)) + _yaml(public)
+        for key, names in used.items():
+            config[key] = {name: value for name, value in config[key].items() if name in names}
+        for key in ("experiments", "models", "traces", "traces_against"):
+            config[key] = self._relocate(config[key])
+
+        claims = []
+        for claim in config["claims"]:
+            if claim["experiment"] in used["experiments"]:
+                claims.append({key: value for key, value in claim.items() if value is not None})
+        config["claims"] = claims
+        config |= self.study.presentation
+
+        archive = config.pop("archive")  # not scrubbed, since the authors are meant to be named
+        archive["files"] = self._relocate(archive["files"])
+        return _yaml(self._scrubber.data(config)) + _yaml({"archive": archive})
+
+    def _relocate(self, value: Any) -> Any:
+        """Make the names of files in a config's value point to their archived copies."""
+        if isinstance(value, dict):
+            return {key: self._relocate(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._relocate(item) for item in value]
+        if not isinstance(value, str):
+            return value
+
+        # The text may be FILE, FILE:FUNCTION, or a command that names a script.
+        before_colon, _, after_colon = value.strip().rpartition(":")
+        for file, function in ((value, ""), (before_colon, after_colon)):
+            try:
+                if file and self._path(file) in self._archived:
+                    new_name = self.place(self._path(file))
+                    if new_name == Path(file).as_posix():
+                        return value  # `./run.sh` must stay a command
+                    return f"{new_name}:{function}" if function else new_name
+            except (RuntimeError, ValueError, OSError):  # it is not a path
+                continue
+        return SCRIPT_PATH.sub(self._relocate_script, value)
+
+    def _relocate_script(self, match: re.Match[str]) -> str:
+        path = self._path(match[0])
+        return self.place(path) if path in self._archived else match[0]
 
     def _path(self, name: str) -> Path:
         return locations.expand(name, self.study.root)
-
-    def _moved(self, value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: self._moved(item) for key, item in value.items()}
-        if isinstance(value, list):
-            return [self._moved(item) for item in value]
-        if not isinstance(value, str):
-            return value
-        for file, function in ((value, ""), value.strip().rpartition(":")[::2]):
-            try:
-                if file and (path := self._path(file)) in self._known:
-                    if self.place(path) == Path(file).as_posix():
-                        return value  # `./run.sh` must stay a command
-                    return ":".join(filter(None, [self.place(path), function]))
-            except (RuntimeError, ValueError, OSError):  # it is not a path
-                continue
-        return SCRIPT_PATH.sub(lambda found: self._moved_script(found[0]), value)
-
-    def _moved_script(self, file: str) -> str:
-        return self.place(path) if (path := self._path(file)) in self._known else file
 
 
 def _yaml(value: Any) -> bytes:

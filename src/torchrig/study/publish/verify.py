@@ -34,85 +34,99 @@ def verify(
     config: Sequence[str] = (),
     files: Path | None = None,
 ) -> bool:
-    """`files` is a folder with the files that a rerun needs, and that the archive does not hold."""
+    """Check an archive, print what was found through `say`, and return whether all is well.
+
+    For a rerun, `config` has overrides as `--config` takes them, and `files` is a folder with the
+    files that the archive does not hold.
+    """
     with tempfile.TemporaryDirectory(prefix="torchrig-verify-") as scratch:
-        manifest = archive_zip.unpack(archive, folder := Path(scratch))
-        if not _passes(
-            say,
-            archive_zip.tampering(folder),
-            f"Checksums: all {len(archive_zip.files_of(folder)) - 1} files match.",
-        ):
+        folder = Path(scratch)
+        manifest = archive_zip.unpack(archive, folder)
+        intact = f"Checksums: all {len(archive_zip.files_of(folder)) - 1} files match."
+        if not _report_check(say, archive_zip.tampering(folder), success=intact):
             return False
-        found = archive_zip.results_in(folder, manifest)
+
+        results = archive_zip.results_in(folder, manifest)
         try:
-            agrees = _agrees_with_itself(found, manifest, say)
-            holds = _judge(found, say)
+            is_consistent = _check_consistency(results, manifest, say)
+            claims_hold = _judge_claims(results, say)
             for line in not_held.needs(manifest):
                 say(line)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise RigError(f"{archive} holds a malformed record or claim: {error!r}") from None
-    if not agrees:
+
+    if not is_consistent:
         return False
-    if rerun and not _rerun(archive, found, manifest, say, config, files):
+    if rerun and not _rerun(archive, results, manifest, say, config, files):
         return False
-    return holds
+    return claims_hold
 
 
-def _agrees_with_itself(found: Results, manifest: dict[str, Any], say: LinePrinter) -> bool:
-    count = sum(bool(row.get("samples")) for _, _, row in found.rows())
-    recomputed = f"Statistics: {count} recomputed from their raw samples."
-    agrees = _passes(say, list(verify_statistics.disagreements(found)), recomputed)
+def _check_consistency(results: Results, manifest: dict[str, Any], say: LinePrinter) -> bool:
+    """Check that the statistics, the config, the code and the report agree with the records."""
+    count = sum(bool(row.get("samples")) for _, _, row in results.rows())
+    statistics_agree = _report_check(
+        say,
+        list(verify_statistics.disagreements(results)),
+        success=f"Statistics: {count} recomputed from their raw samples.",
+    )
+
+    folder = results.folder.parent
     try:
-        settings = load_settings([found.folder.parent / "study/config/config.yaml"])
+        settings = load_settings([folder / "study/config/config.yaml"])
     except RigError as error:
         say(f"Its config cannot be read. {error}")
         return False
+
     about = Citation(settings.archive.title, settings.archive.authors, settings.archive.license)
-    same_release = verify_outputs.is_of_this_release(found.folder.parent)
-    inputs = verify_inputs.check(found, settings, manifest, same_release=same_release)
-    outputs = verify_outputs.check(found, manifest, about, same_release=same_release)
-    agrees &= _passes(say, inputs.problems, "Config, code and data: as the records give them.")
-    what = "Report, tables and paper files" if same_release else "Tables"
-    agrees &= _passes(say, outputs.problems, f"{what}: redrawn from the records.")
+    same_release = verify_outputs.is_of_this_release(folder)
+    inputs = verify_inputs.check(results, settings, manifest, same_release=same_release)
+    outputs = verify_outputs.check(results, manifest, about, same_release=same_release)
+
+    inputs_agree = _report_check(
+        say, inputs.problems, success="Config, code and data: as the records give them."
+    )
+    redrawn = "Report, tables and paper files" if same_release else "Tables"
+    outputs_agree = _report_check(
+        say, outputs.problems, success=f"{redrawn}: redrawn from the records."
+    )
     for text in [*outputs.unchecked, *inputs.unchecked]:
         say(f"Not checked: {text}.")
-    return agrees
+    return statistics_agree and inputs_agree and outputs_agree
 
 
-def _passes(say: LinePrinter, problems: list[str], otherwise: str) -> bool:
-    for line in problems[:MOST_NAMED] or [otherwise]:
-        say(line)
+def _report_check(say: LinePrinter, problems: list[str], success: str) -> bool:
+    """Print a check's problems, or else the line `success`. Return whether it passed."""
+    if not problems:
+        say(success)
+        return True
+    for problem in problems[:MOST_NAMED]:
+        say(problem)
     if len(problems) > MOST_NAMED:
         say(f"... and {len(problems) - MOST_NAMED} more.")
-    return not problems
+    return False
 
 
-def _judge(found: Results, say: LinePrinter, incomparable: Mapping[str, str] = {}) -> bool:
+def _judge_claims(results: Results, say: LinePrinter, incomparable: Mapping[str, str] = {}) -> bool:
     """Print each claim's verdict, and return whether all hold and no job failed.
 
     `incomparable` maps an entry to the reason why its claims cannot be judged.
     """
-    judged = [
-        (
-            replace(
-                each,
-                verdict=claims.INCONCLUSIVE,
-                reason=incomparable[each.claim["experiment"]],
-            )
-            if each.claim["experiment"] in incomparable
-            else each
-        )
-        for each in claims.judge_all(found)
+    judgements = []
+    for judgement in claims.judge_all(results):
+        reason = incomparable.get(judgement.claim["experiment"])
+        if reason:
+            judgement = replace(judgement, verdict=claims.INCONCLUSIVE, reason=reason)
+        judgements.append(judgement)
+
+    failures = [
+        f"{key}: {job['status']}. {job['reason']}"
+        for key, job in results.records.items()
+        if job["status"] in ("failed", "crashed")
     ]
-    bad = {
-        key: each for key, each in found.records.items() if each["status"] in ("failed", "crashed")
-    }
-    for line in [
-        *(f"{key}: {each['status']}. {each['reason']}" for key, each in bad.items()),
-        *map(str, judged),
-    ]:
+    for line in [*failures, *map(str, judgements)]:
         say(line)
-    return not bad and all(each.verdict == claims.HOLDS for each in judged)
+    return not failures and all(judgement.verdict == claims.HOLDS for judgement in judgements)
 
 
 def _rerun(
@@ -127,63 +141,69 @@ def _rerun(
     folder = Path(tempfile.mkdtemp(prefix="torchrig-rerun-"))
     unpacked = archive_zip.open_intact(archive, folder)
     try:
-        Secrets({}).require([each["params"] for each in before.records.values()])
-        other_data = not_held.supply(manifest, files, folder / "study")
+        Secrets({}).require([job["params"] for job in before.records.values()])
+        changed_data = not_held.supply(manifest, files, folder / "study")
     except RigError:
         shutil.rmtree(folder)
         raise
+
     say(f"\nThis now runs the archive's own code, with your permissions, in {folder}.")
     out = folder / "rerun"
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "snakemake",
-        "--cores",
-        "1",
-        "report",
-        "--config",
-        f"results={out}",
-        *config,
-    ]
-    search_path = [folder / "code/src", *archive_zip.python_path(folder)]
-    search_path += map(Path, filter(None, os.environ.get("PYTHONPATH", "").split(os.pathsep)))
-    variables = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, search_path)),
-        HUB_PINS: json.dumps({m: at for r in before.records.values() for m, at in _hub(r).items()}),
-    }
-    subprocess.run(command, cwd=folder / "study", env=variables, stdin=subprocess.DEVNULL)
-    if absent := [key for key in before.records if not (out / key / "record.json").is_file()]:
+    _run_snakemake(folder, out, config, before)
+
+    record_files = {key: out / key / "record.json" for key in before.records}
+    absent = [key for key, file in record_files.items() if not file.is_file()]
+    if absent:
         raise RigError(f"The rerun left no record of {', '.join(absent[:5])}. Its output is above.")
-    after = replace(
-        unpacked,
-        folder=out,
-        records={k: record.read(out / k / "record.json") for k in before.records},
-    )
+    records = {key: record.read(file) for key, file in record_files.items()}
+    after = replace(unpacked, folder=out, records=records)
+
     say("\nHow this run differs from the archived one:")
     differences = [
         f"{fact}: {then} -> {now}" for fact, then, now in diff.environments(before, after)
     ]
-    differences += [f"{name}: other content" for name in other_data]
+    differences += [f"{name}: other content" for name in changed_data]
     for line in differences or ["in nothing that the records hold"]:
         say(f"  {line}")
+
     say(f"The rerun, whose report is {out / 'report.html'}:")
-    incomparable = _incomparable(before, after)
-    if other_data:
-        incomparable |= dict.fromkeys(after.entries(), f"it read another {other_data[0]}")
-    return _judge(after, say, incomparable)
+    incomparable = _incomparable_entries(before, after)
+    if changed_data:
+        incomparable |= dict.fromkeys(after.entries(), f"it read another {changed_data[0]}")
+    return _judge_claims(after, say, incomparable)
 
 
-def _incomparable(before: Results, after: Results) -> dict[str, str]:
+def _run_snakemake(folder: Path, out: Path, config: Sequence[str], before: Results) -> None:
+    """Run an unpacked archive's study with its own torchrig, and with the same hub revisions."""
+    search_path = [folder / "code/src", *archive_zip.python_path(folder)]
+    inherited = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+    search_path += [Path(entry) for entry in inherited if entry]
+
+    revisions: dict[str, str] = {}
+    for job in before.records.values():
+        revisions |= _hub_revisions(job)
+    variables = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, search_path)),
+        HUB_PINS: json.dumps(revisions),
+    }
+
+    command = [sys.executable, "-P", "-m", "snakemake", "--cores", "1", "report"]
+    command += ["--config", f"results={out}", *config]
+    subprocess.run(command, cwd=folder / "study", env=variables, stdin=subprocess.DEVNULL)
+
+
+def _incomparable_entries(before: Results, after: Results) -> dict[str, str]:
+    """Return the reason for each entry whose rerun measured other work than the archive did."""
     reasons = {}
     for key, now in after.records.items():
         then = before.records[key]
+        revisions = _hub_revisions(now)
         if now["environment"].get("preset") not in (then["environment"].get("preset"), None):
             reasons[now["name"]] = "it ran with another preset, and so other sizes"
-        elif _hub(now) and _hub(now) != _hub(then):  # release 0.1.0's code takes no pins
+        elif revisions and revisions != _hub_revisions(then):  # release 0.1.0's code takes no pins
             reasons[now["name"]] = "it ran with another revision of a hub model"
     return reasons
 
 
-def _hub(found: record.Record) -> dict[str, str]:
-    return dict((found.get("inputs") or {}).get("hub revisions", {}))
+def _hub_revisions(job: record.Record) -> dict[str, str]:
+    return dict((job.get("inputs") or {}).get("hub revisions", {}))

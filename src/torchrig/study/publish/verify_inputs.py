@@ -1,6 +1,6 @@
 """Checks that an archive's config, code and data are those that its records were made with."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -23,114 +23,131 @@ from torchrig.study.publish.verify_outputs import CheckResult
 def check(
     results: Results, settings: Settings, manifest: dict[str, Any], *, same_release: bool
 ) -> CheckResult:
-    folder, findings = results.folder.parent, CheckResult()
+    """Compare the archive's files, and then its config, with what its records say."""
+    folder = results.folder.parent
     not_held = {entry["name"]: entry for entry in manifest.get("not_held", [])}
-    changed = [
-        name
-        for found in results.records.values()
-        for name in _changed_files(found, folder, not_held)
-    ]
-    findings.problems += [
-        f"Is not what the records were measured with: {n}" for n in dict.fromkeys(changed)
-    ]
-    if not all(isinstance(found.get("code"), dict) for found in results.records.values()):
+    findings = CheckResult()
+
+    changed: list[str] = []
+    for record in results.records.values():
+        changed += _changed_files(record, folder, not_held)
+    for name in dict.fromkeys(changed):
+        findings.problems.append(f"Is not what the records were measured with: {name}")
+    if not all(isinstance(record.get("code"), dict) for record in results.records.values()):
         findings.unchecked.append("code/src/, of which its records hold no digests by file")
+
     try:
         study = make_study(settings, folder / "study")
     except RigError as error:
         withheld = [name for name, entry in not_held.items() if entry["reason"] == WITHHELD]
-        if needed := [name for name in withheld if name in str(error)]:
+        needed = [name for name in withheld if name in str(error)]
+        if needed:
             findings.unchecked.append(f"its config, which needs the withheld {needed[0]}")
         elif same_release:
             findings.problems.append(f"The config cannot be that of these records. {error}")
         else:
             findings.unchecked.append(f"its config, which this release refuses ({error})")
         return findings
-    findings.problems += [
-        f"The config does not agree with the records: {what}"
-        for what in _disagreements(study, results)
-    ]
+
+    for subject in _disagreements(study, results):
+        findings.problems.append(f"The config does not agree with the records: {subject}")
     return findings
 
 
-def _changed_files(found: Record, folder: Path, not_held: dict[str, NotHeld]) -> Iterator[str]:
-    """Each file that a job used must be either held or listed, with the record's digest."""
-    inputs, uses = found.get("inputs") or {}, found.get("uses") or ""
-    users = (
-        found.get("reads", {}) | found.get("sources", {}) | inputs.get("model or data files", {})
-    )
-    digests = {}
-    for name, digest in users.items():
+def _changed_files(record: Record, folder: Path, not_held: dict[str, NotHeld]) -> Iterator[str]:
+    """Yield each file that a job used, and that is neither held nor listed with the same digest."""
+    inputs = record.get("inputs") or {}
+    uses = record.get("uses") or ""
+    users_files = record.get("reads", {}) | record.get("sources", {})
+    users_files |= inputs.get("model or data files", {})
+
+    expected_digests = {}  # by the files' names in the archive
+    for name, digest in users_files.items():
         is_by_content = digest and not digest.startswith((BY_SIZE_AND_TIME, SALTED))
         if name in not_held:
             if is_by_content and not_held[name]["digest"] != digest and name != uses:
                 yield f"{name}, as the manifest lists it"
         elif is_by_content:
-            digests[f"study/{archived_name(name)}"] = digest
+            expected_digests[f"study/{archived_name(name)}"] = digest
         elif digest and not (folder / "study" / archived_name(name)).exists():
             yield f"{name}, which is neither held nor listed"
-    file = f"study/{archived_name(uses)}" if uses.endswith(".py") else f"code/experiments/{uses}.py"
-    if uses in not_held:
-        pass
-    elif "experiment code" in inputs:  # its FIGURES and TABLES may have changed since
-        digests.pop(file, None)
-        yield from _if_changed(folder, file, inputs["experiment code"], measuring_digest)
-    elif "experiment file" in inputs:
-        digests[file] = inputs["experiment file"]
-    for name, digest in digests.items():
-        yield from _if_changed(folder, name, digest, content_digest)
-    if isinstance(found.get("code"), dict):
-        for name, digest in found["code"].items():
-            yield from _if_changed(folder, f"code/src/torchrig/{name}", digest, code_digest)
+
+    if uses not in not_held:
+        is_builtin = not uses.endswith(".py")
+        file = f"code/experiments/{uses}.py" if is_builtin else f"study/{archived_name(uses)}"
+        if "experiment code" in inputs:  # its FIGURES and TABLES may have changed since
+            expected_digests.pop(file, None)
+            if not _has_digest(folder, file, inputs["experiment code"], measuring_digest):
+                yield file
+        elif "experiment file" in inputs:
+            expected_digests[file] = inputs["experiment file"]
+
+    for name, digest in expected_digests.items():
+        if not _has_digest(folder, name, digest, content_digest):
+            yield name
+
+    if isinstance(record.get("code"), dict):
+        for name, digest in record["code"].items():
+            file = f"code/src/torchrig/{name}"
+            if not _has_digest(folder, file, digest, code_digest):
+                yield file
 
 
-def _if_changed(folder: Path, name: str, digest: str, digest_of: Any) -> Iterator[str]:
+def _has_digest(folder: Path, name: str, digest: str, digest_of: Callable[[Path], Any]) -> bool:
+    """Say whether a file lies within the archive's folder, can be read, and has the digest."""
     path = (folder / name).resolve()
     try:
-        if not path.is_relative_to(folder.resolve()) or digest_of(path) != digest:
-            yield name
+        return path.is_relative_to(folder.resolve()) and digest_of(path) == digest
     except (OSError, ValueError, RigError):
-        yield name
+        return False
 
 
 def _disagreements(study: Study, results: Results) -> Iterator[str]:
-    claims = [claim.model_dump() for claim in study.settings.claims]
-    # An earlier release has fewer keys in a claim.
-    if [*map(_given, plain(claims))] != [*map(_given, results.claims)]:
+    """Yield each part of the config that differs from the manifest or from a record."""
+    claims = plain([claim.model_dump() for claim in study.settings.claims])
+    if list(map(_comparable_claim, claims)) != list(map(_comparable_claim, results.claims)):
         yield "claims"
-    for kind, own in study.presentation.items():
-        if list(plain(own).items()) != list(results.presentation.get(kind, {}).items()):
+    for kind, specs in study.presentation.items():
+        if list(plain(specs).items()) != list(results.presentation.get(kind, {}).items()):
             yield kind
+
     entries = by_entry(results.records)
     for name in dict.fromkeys([*entries, *(job.name for job in study.jobs)]):
-        jobs, records = [job for job in study.jobs if job.name == name], entries.get(name, {})
+        jobs = [job for job in study.jobs if job.name == name]
+        records = entries.get(name, {})
         if len(jobs) != len(records):
             yield f"{name} has {len(jobs)} jobs in it, and {len(records)} records"
             continue
-        for job, (key, found) in zip(jobs, records.items(), strict=True):
-            then = (found.get("inputs") or {}) | {"uses": found.get("uses")}
-            if _comparable(job.arm) != _comparable(found.get("arm", {})):
+
+        for job, (key, record) in zip(jobs, records.items(), strict=True):
+            if _comparable(job.arm) != _comparable(record.get("arm", {})):
                 yield f"{key}: its arm, baseline, margin or target"
-            for what, now in plain(asked_for(study, job) | {"uses": job.uses}).items():
-                if what in then and _comparable(now) != _comparable(then[what]):
-                    yield f"{key}: {what}"
+            recorded = (record.get("inputs") or {}) | {"uses": record.get("uses")}
+            configured = plain(asked_for(study, job) | {"uses": job.uses})
+            for subject, value in configured.items():
+                if subject in recorded and _comparable(value) != _comparable(recorded[subject]):
+                    yield f"{key}: {subject}"
 
 
-def _given(claim: dict[str, Any]) -> dict[str, Any]:
+def _comparable_claim(claim: dict[str, Any]) -> dict[str, Any]:
+    """Drop a claim's empty keys, since an earlier release has fewer keys."""
     return {key: anonymous(value) for key, value in claim.items() if value is not None}
 
 
 def _comparable(value: Any) -> Any:
-    """The records of earlier releases hold the secrets that a config now loses as it is read."""
-    return anonymous(_placed(value))
+    """Normalize file names and secrets, so that a record and the config can be compared.
+
+    The records of earlier releases hold secrets, which a config loses as it is read.
+    """
+    return anonymous(_use_archived_names(value))
 
 
-def _placed(value: Any) -> Any:
+def _use_archived_names(value: Any) -> Any:
     """Map original file names, as records have them, to the archived ones in the config."""
     if isinstance(value, dict):
-        return {_placed(key): _placed(item) for key, item in value.items()}
+        return {_use_archived_names(key): _use_archived_names(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_placed(item) for item in value]
+        return [_use_archived_names(item) for item in value]
     if not isinstance(value, str):
         return value
-    return SCRIPT_PATH.sub(lambda found: archived_name(found[0]), archived_name(value))
+    return SCRIPT_PATH.sub(lambda match: archived_name(match[0]), archived_name(value))

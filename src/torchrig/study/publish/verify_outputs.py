@@ -53,39 +53,41 @@ def is_of_this_release(folder: Path) -> bool:
 def check(
     results: Results, manifest: dict[str, Any], about: metadata.Citation, *, same_release: bool
 ) -> CheckResult:
-    folder = results.folder.parent
-    held = {name: path.read_bytes() for name, path in _generated(results).items()}
-    findings = CheckResult(_mismatched_figures(held))
+    """Compare the generated files that the archive holds with the same files drawn again."""
+    held = _read_generated_files(results)
+    findings = CheckResult(problems=_mismatched_figures(held))
     if not same_release:
         _check_tables(results, manifest, held, findings)
         return findings
-    expected = _redrawn(results)
-    if others := _other_libraries(manifest):
+
+    expected = _redraw(results)
+    other_libraries = _other_libraries(manifest)
+    if other_libraries:
         findings.unchecked.append(
-            f"what its figures show, since they were drawn with {others}. Their names, titles and"
-            " captions were checked"
+            f"what its figures show, since they were drawn with {other_libraries}. Their names,"
+            " titles and captions were checked"
         )
-        held, expected = _without_pictures(held), _without_pictures(expected)
-    findings.problems += _differences(held, expected, "results/")
-    described = _described(folder, results, about, manifest)
-    files = {name: (folder / name).read_bytes() for name in described if (folder / name).is_file()}
-    findings.problems += _differences(files, described, "")
+        held = _without_pictures(held)
+        expected = _without_pictures(expected)
+    findings.problems += _differences(held, expected, prefix="results/")
+
+    folder = results.folder.parent
+    expected = _rewrite_metadata(folder, results, about, manifest)
+    held = {name: (folder / name).read_bytes() for name in expected if (folder / name).is_file()}
+    findings.problems += _differences(held, expected, prefix="")
     return findings
 
 
-def _generated(results: Results) -> dict[str, Path]:
-    """List everything under results/, except the records and their artifacts."""
-    measured = {
-        f"{key}/{name}"
-        for key, found in results.records.items()
-        for name in ("record.json", *found["artifacts"])
-    }
-    return {
-        n: path for n, path in archive_zip.files_of(results.folder).items() if n not in measured
-    }
+def _read_generated_files(results: Results) -> dict[str, bytes]:
+    """Read everything under results/, except the records and their artifacts."""
+    measured: set[str] = set()
+    for key, record in results.records.items():
+        measured |= {f"{key}/{name}" for name in ("record.json", *record["artifacts"])}
+    files = archive_zip.files_of(results.folder)
+    return {name: path.read_bytes() for name, path in files.items() if name not in measured}
 
 
-def _redrawn(results: Results) -> dict[str, bytes]:
+def _redraw(results: Results) -> dict[str, bytes]:
     with tempfile.TemporaryDirectory(prefix="torchrig-redraw-") as scratch:
         write_report(results, Path(scratch))
         with suppress(RigError):  # a claim or a figure picks no row, which the report now says
@@ -94,24 +96,27 @@ def _redrawn(results: Results) -> dict[str, bytes]:
         return {name: path.read_bytes() for name, path in files if path.name != LISTING}
 
 
-def _described(
+def _rewrite_metadata(
     folder: Path, results: Results, about: metadata.Citation, manifest: dict[str, Any]
 ) -> dict[str, bytes]:
-    day, files = metadata.day_of(results), archive_zip.files_of(folder)
-    listed = [name for name in files if name not in (archive_zip.SUMS, metadata.CRATE)]
-    crate = metadata.crate(
-        about, results, day, {name: files[name].stat().st_size for name in listed}
-    )
-    texts = metadata.citation_files(about, results, day, manifest) | {metadata.CRATE: crate}
+    """Return the README, the citation files and the RO-Crate, as they should be."""
+    day = metadata.day_of(results)
+    sizes = {
+        name: path.stat().st_size
+        for name, path in archive_zip.files_of(folder).items()
+        if name not in (archive_zip.SUMS, metadata.CRATE)
+    }
+    texts = metadata.citation_files(about, results, day, manifest)
+    texts[metadata.CRATE] = metadata.crate(about, results, day, sizes)
     return {name: text.encode() for name, text in texts.items()}
 
 
 def _other_libraries(manifest: dict[str, Any]) -> str:
     theirs = manifest.get("drawn_with", {})
     return ", ".join(
-        f"{name} {theirs.get(name, 'of an unknown version')} (here {own})"
-        for name, own in libraries().items()
-        if theirs.get(name) != own
+        f"{name} {theirs.get(name, 'of an unknown version')} (here {ours})"
+        for name, ours in libraries().items()
+        if theirs.get(name) != ours
     )
 
 
@@ -129,10 +134,11 @@ def _differences(held: dict[str, bytes], expected: dict[str, bytes], prefix: str
 
 def _mismatched_figures(held: dict[str, bytes]) -> list[str]:
     """Check that report.html embeds the files that report.md links, as every release does."""
-    names = re.findall(rb"(?m)^!\[.*\]\((figures/[\w-]+\.png)\)$", held.get("report.md", b""))
-    files = [base64.b64encode(held.get(name.decode(), b"")) for name in names]
-    is_listed = {name.decode() for name in names} == {n for n in held if n.startswith("figures/")}
-    if is_listed and files == _PICTURE.findall(held.get("report.html", b"")):
+    links = re.findall(rb"(?m)^!\[.*\]\((figures/[\w-]+\.png)\)$", held.get("report.md", b""))
+    linked = [link.decode() for link in links]
+    figure_files = {name for name in held if name.startswith("figures/")}
+    pictures = [base64.b64encode(held.get(name, b"")) for name in linked]
+    if set(linked) == figure_files and pictures == _PICTURE.findall(held.get("report.html", b"")):
         return []
     return ["The figures in results/report.html are not those in results/figures/."]
 
@@ -141,25 +147,25 @@ def _check_tables(
     results: Results, manifest: dict[str, Any], held: dict[str, bytes], findings: CheckResult
 ) -> None:
     """Check another release's archive, of which only the tables can be redrawn."""
-    expected, layout = (
-        {"summary.csv": row_tables.summary_csv(results)},
-        manifest.get("table_layout"),
-    )
     unchecked = ["the text of report.html and report.md", "what its figures show", "their captions"]
     unchecked += ["paper/setup.tex and appendix.tex", "README.md and the citation files"]
+    expected = {"summary.csv": row_tables.summary_csv(results).encode()}
+
+    layout = manifest.get("table_layout")
     if paper.can_redraw(results, layout):
-        expected |= {
-            f"paper/{name}": text for name, text in paper.number_files(results, layout).items()
-        }
+        for name, text in paper.number_files(results, layout).items():
+            expected[f"paper/{name}"] = text.encode()
         names = [name for name in held if name in expected or name.startswith("paper/tables/")]
     else:
         unchecked.append("paper/tables/ and numbers.tex")
         names = [name for name in held if name in expected]
-    wanted = {name: text.encode() for name, text in expected.items()}
+
     for name in names:
         # Earlier releases had no LaTeX for letters such as the Greek ones.
-        if name in wanted and b"{[}U+" in held[name] and held[name] != wanted[name]:
+        if name in expected and b"{[}U+" in held[name] and held[name] != expected[name]:
             unchecked.append(name)
-            wanted[name] = held[name]
-    findings.problems += _differences({name: held[name] for name in names}, wanted, "results/")
+            expected[name] = held[name]
+
+    held_tables = {name: held[name] for name in names}
+    findings.problems += _differences(held_tables, expected, prefix="results/")
     findings.unchecked.append(f"{'; '.join(unchecked)}. Another release of torchrig wrote them")

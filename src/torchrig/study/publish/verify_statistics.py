@@ -9,36 +9,38 @@ from torchrig.core.record import FORECAST, Row
 from torchrig.report.results.records import Results
 
 
-def disagreements(found: Results) -> Iterator[str]:
-    for key, each in found.records.items():
-        for row in each["rows"]:
-            if not _follows(row):
+def disagreements(results: Results) -> Iterator[str]:
+    for key, record in results.records.items():
+        for row in record["rows"]:
+            if not _follows_from_samples(row):
                 yield (
                     f"Does not follow from its samples: {key}: {row['metric']}"
                     f" ({formatting.label_text(row['labels'])})"
                 )
-        for check in each["checks"]:
+        for check in record["checks"]:
             within = check["error"] is not None and check["error"] <= check["tolerance"]
-            if check["passed"] != (within != check["control"]):
+            should_pass = within != check["control"]  # a control passes if it is caught
+            if check["passed"] != should_pass:
                 yield f"Does not follow from its error: {key}: check {check['name']!r}"
-        if each["status"] == "ok" and not all(check["passed"] for check in each["checks"]):
+        if record["status"] == "ok" and not all(check["passed"] for check in record["checks"]):
             yield f"{key} is marked ok, with a check that did not pass."
 
 
-def _follows(row: Row) -> bool:
+def _follows_from_samples(row: Row) -> bool:
     if row.get("interval") == FORECAST:
         return not row.get("samples") and row["low"] <= row["value"] <= row["high"]
     if not row.get("samples"):
         return row.get("low") is None and row.get("high") is None
+
     discrete = row.get("interval") == metrics.RANGE
-    again = metrics.summarize(row["samples"], row.get("runs"), discrete=discrete)
-    size = max(map(abs, row["samples"]))
-    pairs: list[tuple[Any, Any]] = [
-        (again[name], row.get(name)) for name in ("value", "low", "high")
-    ]
-    same = all(
-        a is b if a is None or b is None else math.isclose(a, b, abs_tol=1e-12 * size)
-        for a, b in pairs
-    )
-    verdict = metrics.verdict({**row, **again})
-    return same and row.get("verdict", verdict) == verdict
+    recomputed = metrics.summarize(row["samples"], row.get("runs"), discrete=discrete)
+    tolerance = 1e-12 * max(map(abs, row["samples"]))
+
+    def is_same(a: Any, b: Any) -> bool:
+        if a is None or b is None:
+            return a is b
+        return math.isclose(a, b, abs_tol=tolerance)
+
+    same_numbers = all(is_same(recomputed[key], row.get(key)) for key in ("value", "low", "high"))
+    verdict = metrics.verdict({**row, **recomputed})
+    return same_numbers and row.get("verdict", verdict) == verdict
