@@ -29,7 +29,7 @@ import traceback, torch
 def note(*_):
     callers = {frame.f_code.co_name for frame, _ in traceback.walk_stack(None)}
     with open("seen", "a") as file:
-        for caller, what in (("_block", "timed"), ("run_backward", "checked")):
+        for caller, what in (("_time_block", "timed"), ("run_backward", "checked")):
             if caller in callers:
                 print(what, torch.backends.cudnn.allow_tf32, file=file)
 
