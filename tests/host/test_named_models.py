@@ -5,12 +5,10 @@ import shutil
 import zipfile
 
 import pytest
-from jobs import rows
 from studies import ROOT, torchrig
 
 import torchrig as package
 from torchrig.core.errors import RigError
-from torchrig.core.record import doubt
 from torchrig.study.plan.fingerprint import Fingerprints
 from torchrig.study.runtimes.engines import Runtime
 
@@ -108,12 +106,7 @@ def test_the_new_block_example_runs_and_all_its_mfu_is_over_one_peak(folder):
     )
     assert list(training.index) == [(n, m) for n in (32, 128) for m in ("baseline", "ours")]
     peaks = frame.query("metric == 'peak'").set_index("tokens")["value"]
-    marks = {
-        bool(doubt(r))
-        for n in (32, 128)
-        for r in rows(folder.record(f"training/tokens={n}"), "peak")
-    }
-    assert peaks.nunique() == len(marks)  # a busy peak gives way to a quiet one
+    assert peaks.nunique() == 1
     expected = (100 * training["flops_per_step"] / training["time"] / 1e9).div(
         peaks, level="tokens"
     )

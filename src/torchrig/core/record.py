@@ -67,6 +67,7 @@ class Row(_RequiredRowFields, total=False):
     subject: str  # what was measured, where that is none of the job's models
     tf32: str  # "off", or what ran in TF32 while it was timed
     peak: str  # of a peak rate and of an MFU over it: its source and dtype, as in "stated bfloat16"
+    peak_candidate: str  # a dtype, for which the study's measured peak is at least this rate
     calls_per_sample: int
     device_state: dict[str, Any]
     # From the record's `metrics`, added as the host reads it.

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict
 
-from torchrig.core import parent_watchdog, record
+from torchrig.core import parent_watchdog
 from torchrig.core.errors import RigError
 from torchrig.core.files import write_atomic
 from torchrig.study import report_freshness, summary
@@ -31,7 +31,6 @@ class RunPlan(BaseModel):
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
     study: Study
-    run_id: str = Field(default_factory=record.new_attempt)  # of this `snakemake` command
     scheduled: bool  # the jobs go to a scheduler's nodes
     reasons: dict[str, str] = {}  # why each stale job runs
     submitted: dict[str, Any] = {}  # the inputs that only a scheduler's submitting process knows
@@ -52,9 +51,7 @@ def _run(plan: RunPlan, stamp: Path) -> None:
     job = next(job for job in plan.study.jobs if job.key == key)
 
     print(f"  {key}: {plan.reasons.get(key, 'asked for')}", flush=True)
-    result = run_job(
-        plan.study, job, scheduled=plan.scheduled, submitted=plan.submitted, run_id=plan.run_id
-    )
+    result = run_job(plan.study, job, scheduled=plan.scheduled, submitted=plan.submitted)
     print(f"  {summary.headline(key, result)}", flush=True)
 
 

@@ -1,4 +1,8 @@
-"""The one rule for a device's peak rate, which MFU and every percent of peak are a share of."""
+"""The rule for a device's peak rate, which MFU and every percent of peak are a share of.
+
+The peak for a dtype is the rate that the config states, or else the datasheet's, or else a measured
+one. A job measures a peak of its own, and `study_peak.py` gives all of a study's jobs the best one.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -14,9 +18,12 @@ from torchrig.models.workload import Workload
 from torchrig.worker.context import Context
 
 # No preset changes these: a small GEMM is far from the peak, and would inflate every share of it.
-_CPU_SIDE, _ACCELERATOR_SIDE, _SMALLEST_SIDE = 1024, 4096, 128
+_CPU_SIDE = 1024
+_ACCELERATOR_SIDE = 4096
+_SMALLEST_SIDE = 128
 LONGEST_GEMM_S = 0.1  # an emulated dtype gets a smaller GEMM
-_BUDGET_S, _MIN_ROUNDS = 0.3, 5
+_BUDGET_S = 0.3
+_MIN_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -28,11 +35,19 @@ class PeakRate:
     busy: str | None = None  # the warning, if other programs disturbed that timing
 
     def record(self, ctx: Context, measured_source: str, unit: str = "", **labels: Any) -> Row:
+        """Record this peak. If it was measured, its `source` label is `measured_source`."""
         source = measured_source if self.source == MEASURED else self.source
         row = ctx.record(PEAK, self.gflops, unit=unit, **labels, source=source)
         row["peak"] = f"{self.source} {self.dtype}"
+        if self.source != STATED:
+            offer_as_peak(row, self.dtype)
         set_warning(row, self.busy)
         return row
+
+
+def offer_as_peak(rate: Row, dtype: str) -> None:
+    """Mark a rate as one that the device reaches in `dtype`, so the study's peak is no lower."""
+    rate["peak_candidate"] = dtype
 
 
 def peak_rate(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRate:
@@ -48,11 +63,13 @@ def known_peak(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRat
     """Return the rate that the config states, or else the datasheet's, if there is one."""
     if dtype in ctx.peak_tflops:
         return PeakRate(1e3 * ctx.peak_tflops[dtype], STATED, dtype)
-    name = devices.describe(ctx.device)["name"]
-    published = datasheets.peak_gflops(name, dtype)
-    if published and not 1 < reached_gflops / published <= datasheets.headroom(name):
-        return PeakRate(published, DATASHEET, dtype)
-    return None
+
+    device_name = devices.describe(ctx.device)["name"]
+    published = datasheets.peak_gflops(device_name, dtype)
+    if not published:
+        return None
+    boosts_past_datasheet = 1 < reached_gflops / published <= datasheets.headroom(device_name)
+    return None if boosts_past_datasheet else PeakRate(published, DATASHEET, dtype)
 
 
 def measured_peak(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRate:
@@ -63,15 +80,16 @@ def measured_peak(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> Peak
         if max(ctx.gather(predicted_s)) <= LONGEST_GEMM_S:
             break
         side //= 2
+
     shape = (side, side, side)
     variant = gemm.Matmul(dtype, shape, ctx.device).variant()
     timings = ctx.time({dtype: variant}, _BUDGET_S, min_rounds=_MIN_ROUNDS)
     gflops = gemm.flops(shape) / 1e9 / min(timings.samples[dtype])
-    return PeakRate(max(gflops, reached_gflops), MEASURED, dtype, side, timings.busy)
+    return PeakRate(max(gflops, reached_gflops), MEASURED, dtype, side=side, busy=timings.busy)
 
 
 def convolution_dtype(work: Workload, autocast: torch.dtype | None, device: torch.device) -> str:
-    """The dtype of the model's convolutions, or of its matmuls if it has none."""
+    """Return the dtype of the model's convolutions, or of its matmuls if it has none."""
     dtype = dtype_name(autocast or work.dtype)
     if dtype == "float32" and work.convolves and "tf32" in devices.native_dtypes(device):
         return "tf32"  # which cuDNN uses by default
@@ -79,17 +97,27 @@ def convolution_dtype(work: Workload, autocast: torch.dtype | None, device: torc
 
 
 def record_percent_of_peak(ctx: Context, device_name: str) -> None:
-    """Set each GEMM rate that the job has recorded against the peak for its dtype."""
-    rates = [row for row in ctx.found["rows"] if row["metric"] == GFLOPS.name]
-    for dtype in dict.fromkeys(row["labels"]["dtype"] for row in rates):
-        own = [row for row in rates if row["labels"]["dtype"] == dtype]
-        best = max(row["value"] for row in own)
-        peak = peak_rate(ctx, dtype, best).record(ctx, "best measured", own[0]["unit"], dtype=dtype)
-        for row in own:
-            shares = [100 * rate / peak["value"] for rate in row["samples"]]
-            labels = row["labels"] | {"source": peak["labels"]["source"]}
-            share = ctx.record(PERCENT_OF_PEAK, samples=shares, **labels)
-            set_warning(share, doubt(row) or doubt(peak))
-        if published := datasheets.peak_gflops(device_name, dtype):
-            headroom = datasheets.headroom(device_name)
-            ctx.check("rate is at most the datasheet's", best / published, headroom, dtype=dtype)
+    """Record each GEMM rate that the job has so far as a share of the peak for its dtype."""
+    rates_by_dtype: dict[str, list[Row]] = {}
+    for row in ctx.found["rows"]:
+        if row["metric"] == GFLOPS.name:
+            rates_by_dtype.setdefault(row["labels"]["dtype"], []).append(row)
+
+    for dtype, rates in rates_by_dtype.items():
+        best_gflops = max(rate["value"] for rate in rates)
+        peak = peak_rate(ctx, dtype, best_gflops)
+        peak_row = peak.record(ctx, "best measured", unit=rates[0]["unit"], dtype=dtype)
+        for rate in rates:
+            percentages = [100 * gflops / peak_row["value"] for gflops in rate["samples"]]
+            labels = rate["labels"] | {"source": peak_row["labels"]["source"]}
+            share = ctx.record(PERCENT_OF_PEAK, samples=percentages, **labels)
+            set_warning(share, doubt(rate) or doubt(peak_row))
+
+        published = datasheets.peak_gflops(device_name, dtype)
+        if published:
+            ctx.check(
+                "rate is at most the datasheet's",
+                best_gflops / published,
+                datasheets.headroom(device_name),
+                dtype=dtype,
+            )

@@ -8,6 +8,7 @@ from torchrig.checks.tensor_error import relative_error, tolerance
 from torchrig.core.metrics import GFLOPS, Metric
 from torchrig.core.record import Labels
 from torchrig.features.precision import gemm
+from torchrig.features.precision.peak import offer_as_peak
 from torchrig.hardware import devices
 from torchrig.models import architectures
 from torchrig.models.padding import pad_hidden
@@ -48,7 +49,9 @@ def _measure_widths(ctx: Context, dtype: str, widths: dict[int, int]) -> None:
         width = widths[multiple]
         labels: Labels = {"dtype": dtype, "width": width, "multiple_of": multiple}
         flops = gemm.flops((widths[ALIGNED], width, width))
-        ctx.record_rate(GFLOPS, flops / 1e9, gemm.rate_unit(dtype), timings, multiple, **labels)
+        unit = gemm.rate_unit(dtype)
+        rate = ctx.record_rate(GFLOPS, flops / 1e9, unit, timings, multiple, **labels)
+        offer_as_peak(rate, dtype)
         if multiple != ALIGNED:
             relative_work = (width / widths[ALIGNED]) ** 2
             pairs = zip(timings.samples[ALIGNED], timings.samples[multiple], strict=True)

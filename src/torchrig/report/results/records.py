@@ -31,12 +31,19 @@ class Results:
 
     @cached_property
     def reported(self) -> dict[str, Record]:
-        """The records to show. One with the verdicts replaces the runs of arms and seeds."""
-        if not any("arm" in job for job in self.records.values()):
-            return self.records
+        """The records as a report shows them.
+
+        They share the study's peak rates, and one record that holds the verdicts stands in place of
+        the runs of arms and seeds.
+        """
+        from torchrig.features.precision.study_peak import share_peaks  # which imports this module
+
+        records = share_peaks(self.records)
+        if not any("arm" in record for record in records.values()):
+            return records
         from torchrig.features.convergence.curves.arms import joined  # which is slow to import
 
-        return joined(self.records)
+        return joined(records)
 
     def entries(self) -> dict[str, dict[str, Record]]:
         """Returns what is reported of each entry: one record, or one for each point of a sweep."""

@@ -22,7 +22,7 @@ from torchrig.study.config.jobs import Job, Study
 from torchrig.study.inputs import job_secrets, used_files
 from torchrig.study.inputs.digests import STATE
 from torchrig.study.plan import fingerprint
-from torchrig.study.run import provenance, shared_peak
+from torchrig.study.run import provenance
 from torchrig.study.run.node import WorkerLaunch, access
 from torchrig.study.run.process import supervise
 from torchrig.study.run.progress import Progress
@@ -44,12 +44,11 @@ def run_job(
     *,
     scheduled: bool,
     submitted: dict[str, Any] | None = None,
-    run_id: str = "",
 ) -> record.Record:
     """Run a job, and publish and return its record.
 
     `scheduled` says that a scheduler started this process, and `submitted` then has the inputs
-    that only the submitting process knows. `run_id` is the same for all jobs of one command.
+    that only the submitting process knows.
     """
     folder = study.results / job.key
     record.require_replaceable(folder)
@@ -64,7 +63,6 @@ def run_job(
         result = record.blank(job.name, "crashed", str(error))
     _describe_job(result, job)
 
-    shared_peak.share(result, study.results, run_id, is_rerun=(folder / "record.json").exists())
     record.publish(folder, result, attempt)
     shutil.rmtree(out / ".work", ignore_errors=True)
     return result

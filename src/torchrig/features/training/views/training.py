@@ -33,8 +33,9 @@ def view(part: RecordPart) -> Iterator[Item]:
         effect = f", and changes the gradients by {quantity(error)}" if error else ""
         yield f"Compiling {_name(compiling['labels'])} took {quantity(compiling)}{effect}."
     for peak in part.rows("peak"):
-        dtype = f" for {peak['labels']['dtype']}" if "dtype" in peak["labels"] else ""
-        yield f"MFU is a share of {quantity(peak)}{dtype} ({peak['labels']['source']})."
+        dtype = peak["labels"].get("dtype") or peak.get("peak_candidate")
+        for_dtype = f" for {dtype}" if dtype else ""
+        yield f"MFU is a share of {quantity(peak)}{for_dtype} ({peak['labels']['source']})."
 
     axis = "Time of a step" if metric == "time" else "Training throughput"
     yield _bars("speed", headline, part.rows(metric), axis)
