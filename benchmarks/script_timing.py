@@ -17,8 +17,8 @@ from typing import Any
 
 from benchmarks.studies import snakemake, study
 from torchrig.core import stats
-from torchrig.features.script.names import WARM_UP_STEPS
-from torchrig.features.script.turns import are_enough
+from torchrig.features.script.rounds import has_enough_rounds
+from torchrig.features.script.steps import WARM_UP_STEPS
 
 SCRIPT = Path(__file__).with_name("timed_script.py")
 PAIRS, POOL, TRIALS = 4, 32, 20
@@ -62,7 +62,7 @@ def verdicts() -> None:
         found = []
         for _ in range(TRIALS):
             order, count = rng.sample(row["samples"], POOL), 0
-            while not are_enough([order[:count]]):
+            while not has_enough_rounds([order[:count]]):
                 count += 1
             ratio = stats.estimate(order[:count], [1] * count)
             found.append(stats.verdict(ratio.value, ratio.low, ratio.high))

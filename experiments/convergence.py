@@ -5,7 +5,7 @@ share a seed share their first weights and their order of data, and are compared
 first arm. The verdict is drawn from all those jobs, so `seeds`, `margin` and `target` rerun none.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -100,19 +100,41 @@ def run(
     """
     seed = seeds[0] if isinstance(seeds, list) else ctx.seed
     if commands:
-        command = ScriptCommand.of(*next(iter(commands.items())))
-        record_curve(ctx, train_command(ctx, command, steps, eval_every, seed, stall_s))
+        name = next(iter(commands))
+        command = ScriptCommand.parse(name, commands[name])
+        command_curve = train_command(
+            ctx, command, steps=steps, eval_every=eval_every, seed=seed, stall_s=stall_s
+        )
+        record_curve(ctx, command_curve)
         return
+
     if strategies and ctx.world_size == 1:
         ctx.skip("A strategy needs several ranks.")
     half = devices.autocast_dtype(ctx.device) if autocast == "auto" else getattr(torch, autocast)
-    options: dict[str, Any] = {"batch": batch, "input_shape": input_shape, "weights": weights}
-    sizes = SIZES[ctx.preset].in_parts(2 * ctx.world_size)
-    work = catalog.load(model[0], sizes, optimizer=optimizer[0], seed=seed, **options)
+    work = catalog.load(
+        model[0],
+        SIZES[ctx.preset].in_parts(2 * ctx.world_size),
+        optimizer=optimizer[0],
+        seed=seed,
+        batch=batch,
+        input_shape=input_shape,
+        weights=weights,
+    )
     ctx.table("Models", [work.describe()])
+
     data = batches_for(work, getattr(model[0], "uses", model[0]), batch, eval_batches, seed)
-    recipe = Recipe(Schedule(schedule, steps, warmup), clip, accumulate, eval_every)
-    variant, strategy = variants[0] if variants else "plain", strategies[0] if strategies else None
-    arm: dict[str, Any] = {"variant": variant, "strategy": strategy, "half": half}
-    if curve := train_model(ctx, work, data, recipe, seed=seed, **arm):
+    recipe = Recipe(
+        Schedule(schedule, steps, warmup), clip=clip, accumulate=accumulate, eval_every=eval_every
+    )
+    curve = train_model(
+        ctx,
+        work,
+        data,
+        recipe,
+        seed=seed,
+        variant=variants[0] if variants else "plain",
+        strategy=strategies[0] if strategies else None,
+        half=half,
+    )
+    if curve:  # which only rank 0 has
         record_curve(ctx, curve)

@@ -6,8 +6,8 @@ those. With several ranks the training step runs under DDP, and each rank keeps 
 On a GPU it also keeps memory snapshots, of its first steps and of an allocation that fails.
 """
 
-from pathlib import Path
-from typing import Literal
+from collections import Counter
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -48,65 +48,81 @@ def run(
     works += large_llama(ctx, optimizer)
     for work in works:
         ctx.model(work)
-    cases = [(index, mode) for index in range(len(works)) for mode in dict.fromkeys(modes)]
-    peaks = operators.OperatorPeaks(ctx)
+
+    cases = []
+    for model_index, work in enumerate(works):
+        cases += [_Case(work, model_index, mode, half) for mode in dict.fromkeys(modes)]
+
     with devices.torch_defaults():
-        if ctx.device.type == "cuda" and snapshots.are_possible():
-            failed = ctx.out / snapshot_name(OUT_OF_MEMORY, 0, ctx.rank_if_several)
-            snapshots.save_when_out_of_memory(lambda: failed)
-            for index, mode in cases:
-                file = ctx.out / snapshot_name(mode, index, ctx.rank_if_several)
-                _snapshot(ctx, works[index], mode, half, file)
+        if ctx.device.type == "cuda" and snapshots.can_record():
+            failure_file = ctx.out / snapshot_name(OUT_OF_MEMORY, 0, ctx.rank_if_several)
+            snapshots.save_when_out_of_memory(lambda: failure_file)
+            for case in cases:
+                _save_snapshot(ctx, case)
+
         # Times come before traces: once a profiler has attached, a GPU's launches stay slower.
-        plain_s = {case: _time(ctx, works[case[0]], case[1], half) for case in cases}
-        for index, mode in cases:
-            file = ctx.out / trace_name(mode, index, ctx.rank_if_several)
-            _trace(ctx, works[index], mode, half, steps, peaks, plain_s[index, mode], file)
+        plain_times_s = [_time_step(ctx, case) for case in cases]
+        peaks = operators.OperatorPeaks(ctx)
+        for case, plain_s in zip(cases, plain_times_s, strict=True):
+            _trace_step(ctx, case, peaks, steps=steps, plain_s=plain_s)
 
 
-def _snapshot(
-    ctx: Context, work: Workload, mode: str, half: torch.dtype | None, file: Path
-) -> None:
+class _Case(NamedTuple):
+    """One model in one mode."""
+
+    work: Workload
+    model_index: int
+    mode: str
+    half: torch.dtype | None  # the dtype for autocast
+
+    @property
+    def labels(self) -> Labels:
+        return {"model": self.work.name, "mode": self.mode}
+
+
+def _save_snapshot(ctx: Context, case: _Case) -> None:
     snapshots.start_history()
-    step, _, _ = phases.prepare(ctx, work.copy(ctx.device), mode, half)
+    step = phases.prepare_step(ctx, case.work.copy(ctx.device), case.mode, case.half)
     for _ in range(snapshots.STEPS):
-        step()
-    snapshots.save_history(file)
+        step.run()
+    name = snapshot_name(case.mode, case.model_index, ctx.rank_if_several)
+    snapshots.save_history(ctx.out / name)
 
 
-def _time(ctx: Context, work: Workload, mode: str, half: torch.dtype | None) -> float:
-    ctx.progress(f"{work.name}: {mode}")
-    labels: Labels = {"model": work.name, "mode": mode}
-    step, peak_bytes, parts = phases.prepare(ctx, work.copy(ctx.device), mode, half)
-    if peak_bytes is not None:
-        ctx.record(PEAK_MEMORY, peak_bytes, **labels)
-    timings = ctx.time({"step": step, **parts})
-    for phase in ("step", *parts):
-        ctx.record_time(timings, phase, **labels, phase=phase)
+def _time_step(ctx: Context, case: _Case) -> float:
+    """Record the unprofiled times of the step and its phases, and return the step's."""
+    ctx.progress(f"{case.work.name}: {case.mode}")
+    step = phases.prepare_step(ctx, case.work.copy(ctx.device), case.mode, case.half)
+    if step.peak_bytes is not None:
+        ctx.record(PEAK_MEMORY, step.peak_bytes, **case.labels)
+
+    timings = ctx.time({"step": step.run, **step.phases})
+    for phase in ("step", *step.phases):
+        ctx.record_time(timings, phase, **case.labels, phase=phase)
     return timings["step"].value
 
 
-def _trace(
-    ctx: Context,
-    work: Workload,
-    mode: str,
-    half: torch.dtype | None,
-    steps: int,
-    peaks: operators.OperatorPeaks,
-    plain_s: float,
-    file: Path,
+def _trace_step(
+    ctx: Context, case: _Case, peaks: operators.OperatorPeaks, *, steps: int, plain_s: float
 ) -> None:
-    ctx.progress(f"{work.name}: tracing {mode}")
-    labels: Labels = {"model": work.name, "mode": mode}
-    own_peaks, work = peaks.of(work, half), work.copy(ctx.device)
-    recomputed = operators.recomputed_flops(work, ctx.device, half) if mode == "training" else None
-    step, peak_bytes, _ = phases.prepare(ctx, work, mode, half)
-    if ctx.device.type == "cpu" and peak_bytes:
+    """Save a trace, and record its operators and how much the profiler slows the step."""
+    ctx.progress(f"{case.work.name}: tracing {case.mode}")
+    peak_by_kind = peaks.by_kind(case.work, case.half)
+    work = case.work.copy(ctx.device)
+    recomputed = Counter[str]()
+    if case.mode == "training":
+        recomputed = operators.recomputed_flops(work, ctx.device, case.half)
+
+    step = phases.prepare_step(ctx, work, case.mode, case.half)
+    if ctx.device.type == "cpu" and step.peak_bytes:
         # The profiler's own records fragment the heap, which then grows in every step.
-        heap.warm(steps * peak_bytes // ctx.world_size)
+        heap.warm(steps * step.peak_bytes // ctx.world_size)
+    file = ctx.out / trace_name(case.mode, case.model_index, ctx.rank_if_several)
     with profiler.naming_modules(work.module):
-        trace = profiler.trace(step, ctx.device, file, steps)
+        recording = profiler.trace(step.run, ctx.device, file, steps)
+
     if ctx.rank == 0:
-        events = profiler.Events(trace, ctx.device, steps)
-        operators.record_events(ctx, events, own_peaks, labels, recomputed)
-    operators.record_overhead(ctx, work, step, plain_s, labels)
+        events = profiler.Events(recording, ctx.device, steps)
+        operators.record_operator_times(ctx, events, case.labels)
+        operators.record_rates(ctx, events, peak_by_kind, recomputed, case.labels)
+    operators.record_overhead(ctx, work, step.run, plain_s, case.labels)

@@ -7,8 +7,8 @@ with an evaluation or a checkpoint are left out of the times, and listed apart.
 
 from torchrig import Context
 from torchrig.features.script.launch import ScriptCommand
+from torchrig.features.script.rounds import run_interleaved
 from torchrig.features.script.rows import record_commands
-from torchrig.features.script.turns import in_turns
 from torchrig.params import Command, Data, Positive, Size
 
 EXPECTED_S = {"smoke": 15, "quick": 30}
@@ -36,6 +36,7 @@ def run(
     """
     if ctx.device.type == "xla":
         ctx.skip("A script's phases cannot be timed on XLA, which runs them as one graph.")
-    chosen = [ScriptCommand.of(name, given) for name, given in commands.items()]
-    measured = in_turns(ctx, chosen, steps, processes, stall_s)
-    record_commands(ctx, measured, samples, tokens_per_sample)
+
+    parsed = [ScriptCommand.parse(name, command) for name, command in commands.items()]
+    measured = run_interleaved(ctx, parsed, steps=steps, processes=processes, stall_s=stall_s)
+    record_commands(ctx, measured, samples=samples, tokens_per_sample=tokens_per_sample)

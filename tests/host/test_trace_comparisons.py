@@ -1,6 +1,7 @@
 """Traces side by side: a run against an older one, and the ranks of a job."""
 
 import time
+from collections import OrderedDict
 
 import pytest
 import torch
@@ -68,6 +69,39 @@ def test_a_planted_slow_layer_is_the_largest_part_of_two_real_runs(tmp_path, how
     assert pair["difference_us"] == pytest.approx(new_us - old_us, rel=0.1)
     assert next(iter(by_name(pair["parts"]))) == culprit
     assert against(old, new)["parts"][0]["difference_us"] == -pair["parts"][0]["difference_us"]
+
+
+class SlowInBothPasses(nn.Module):
+    FORWARD_S = 0.05
+    BACKWARD_S = 0.15
+
+    def forward(self, x):
+        time.sleep(self.FORWARD_S)
+        y = 2 * x
+        y.grad_fn.register_hook(lambda *_: time.sleep(self.BACKWARD_S))
+        return y
+
+
+def test_a_modules_time_is_what_it_slept_and_what_torchs_own_events_say(tmp_path):
+    layers = OrderedDict(first=nn.Linear(8, 8), slow=SlowInBothPasses(), last=nn.Linear(8, 2))
+    model = nn.Sequential(layers)
+    file = tmp_path / "trace.json.gz"
+    with profiler.naming_modules(model):
+        recorded = profiler.trace(
+            lambda: model(torch.ones(4, 8)).sum().backward(), torch.device("cpu"), file, steps=2
+        )
+
+    def torchs_seconds(name):
+        return sum(e.cpu_time_total for e in recorded.events() if e.name == name) / 2 / 1e6
+
+    slow, *others = analyse_all([file], modules=True)["modules"]
+    assert slow["module"] == "slow"
+    assert slow["forward_s"] >= SlowInBothPasses.FORWARD_S
+    assert slow["backward_s"] >= SlowInBothPasses.BACKWARD_S
+    assert slow["forward_s"] == pytest.approx(torchs_seconds("module::slow"), rel=1e-3)
+    node = "autograd::engine::evaluate_function: MulBackward0"
+    assert slow["backward_s"] == pytest.approx(torchs_seconds(node), rel=1e-3)
+    assert {"first", "last"} <= {line["module"] for line in others if line["backward_s"] > 0}
 
 
 def gpu_run(file, gpu, steps, step_us, work):

@@ -120,7 +120,7 @@ def test_held_out_samples_are_never_trained_on_and_dropout_leaves_the_order_alon
     work = as_workload("net", (nn.Linear(1, 1), data), None, 4)
     orders = []
     for draws in (0, 1):
-        found, order = batches.of_data(work, None, 2, seed=0), []
+        found, order = batches.from_model_data(work, None, 2, seed=0), []
         for (batch,) in itertools.islice(found.training, 60):
             order += batch.flatten().tolist()
             torch.rand(draws)

@@ -30,7 +30,7 @@ def wide():
 """
 
 
-def test_two_models_differ_by_what_their_own_tables_and_their_activations_say(tmp_path):
+def test_two_models_differ_by_what_their_own_traces_and_their_activations_say(tmp_path):
     analyze = pytest.importorskip("torchrig.features.profiler.traces.analyze", exc_type=ImportError)
     (tmp_path / "nets.py").write_text(NETS)
     models = [f"{tmp_path}/nets.py:{name}" for name in ("narrow", "wide")]
@@ -43,10 +43,11 @@ def test_two_models_differ_by_what_their_own_tables_and_their_activations_say(tm
         assert sum(x["difference_us"] for x in lines.values()) == pytest.approx(
             pair["difference_us"]
         )
-    wide = found["tables"]["Models"][1]["model"]
-    own = [x for x in found["tables"]["Modules"] if x["model"] == wide and ".up" in x["module"]]
-    in_operators_us = 1e6 * sum(line["forward_s"] + line["backward_s"] for line in own)
-    assert in_operators_us <= 1.001 * modules["*.up"]["new_us"] < 2 * in_operators_us
+    assert "Modules" not in found["tables"]
+    alone = {line["module"]: line for line in analyze.analyse_all([new], modules=True)["modules"]}
+    for name in ("*.up", "*.act", "*.down"):
+        alone_us = 1e6 * (alone[name]["forward_s"] + alone[name]["backward_s"])
+        assert alone_us == pytest.approx(modules[name]["new_us"])
     # Both Tanhs save their output, and the peak comes as the last one makes its gradient.
     assert modules["*.act"]["old_bytes"] == 3 * 64 * 64 * 4
     assert modules["*.act"]["new_bytes"] % (64 * 1024 * 4) == 0 < modules["*.act"]["new_bytes"]

@@ -1,4 +1,4 @@
-"""A run's training batches and its held-out ones, in an order that depends on the seed alone."""
+"""Draws a run's training and held-out batches, in an order that depends on the seed alone."""
 
 import itertools
 import random
@@ -23,97 +23,130 @@ class Batches:
     source: str  # of the held-out batches, for the report
 
 
-def of_task(task: Task, batch: int, eval_batches: int) -> Batches:
+def from_task(task: Task, batch: int, eval_batches: int) -> Batches:
     held_out = [task(batch) for _ in range(eval_batches)]
     return Batches(map(task, itertools.repeat(batch)), held_out, "a generated task")
 
 
-def of_data(work: Workload, batch: int | None, eval_batches: int, seed: int) -> Batches:
+def from_model_data(work: Workload, batch: int | None, eval_batches: int, seed: int) -> Batches:
     """Iterate the model's own data. Without a split of its own, some of it is held out."""
-    training, *own_split = (_as_loader(data, batch, work) for data in work.data)
+    loaders = [_as_loader(data, batch, work) for data in work.data]
+    training = loaders[0]
     if isinstance(training.sampler, DistributedSampler) and training.sampler.num_replicas > 1:
         raise RigError(
             f"{work.name}: return a loader of whole batches, which the ranks then split."
         )
-    skipped = 0
-    if own_split:
-        evaluation, source = own_split[0], "its own held-out data"
+
+    skipped_batches = 0
+    if len(loaders) > 1:
+        evaluation = loaders[1]
+        source = "its own held-out data"
     elif isinstance(training.dataset, IterableDataset):
-        evaluation, skipped, source = training, eval_batches, "the first batches of its stream"
+        evaluation = training
+        skipped_batches = eval_batches
+        source = "the first batches of its stream"
     else:
         training, evaluation = _split(training, eval_batches, work.samples or 1)
         source = "samples of its data that are never trained on"
+
     with seeded(seed):
         held_out = list(itertools.islice(evaluation, eval_batches))
     if not held_out:
         raise RigError(f"{work.name}: its data is too small to hold a batch out.")
-    return Batches(_epochs(work.name, training, skipped, seed), held_out, source)
+    return Batches(_endless_epochs(work.name, training, skipped_batches, seed), held_out, source)
 
 
 def _as_loader(data: Any, batch: int | None, work: Workload) -> DataLoader[Any]:
+    """Return a loader for a Dataset or a DataLoader, with batches of `batch` if that is set."""
     if not isinstance(data, DataLoader):
-        size, shuffle = batch or work.samples or 1, not isinstance(data, IterableDataset)
-        return DataLoader(data, size, shuffle, drop_last=not shuffle or len(data) >= size)
+        size = batch or work.samples or 1
+        is_stream = isinstance(data, IterableDataset)
+        drop_last = is_stream or len(data) >= size  # a tiny data set keeps its only batch
+        return DataLoader(data, batch_size=size, shuffle=not is_stream, drop_last=drop_last)
+
     if batch and data.batch_size not in (None, batch):
         sampler = None if isinstance(data.dataset, IterableDataset) else data.sampler
-        return _like(data, data.dataset, batch_size=batch, sampler=sampler, drop_last=True)
+        return _copy_loader(data, data.dataset, batch_size=batch, sampler=sampler, drop_last=True)
     return data
 
 
-def _like(loader: DataLoader[Any], dataset: Any, **order: Any) -> DataLoader[Any]:
-    kept = ("collate_fn", "num_workers", "worker_init_fn", "generator", "pin_memory")
-    return DataLoader(dataset, **order, **{name: getattr(loader, name) for name in kept})
+def _copy_loader(loader: DataLoader[Any], dataset: Any, **batching: Any) -> DataLoader[Any]:
+    """Return a loader that loads as `loader` does, with another data set and batching."""
+    return DataLoader(
+        dataset,
+        collate_fn=loader.collate_fn,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        generator=loader.generator,
+        pin_memory=loader.pin_memory,
+        **batching,
+    )
 
 
 def _split(
-    loader: DataLoader[Any], eval_batches: int, samples: int
+    loader: DataLoader[Any], eval_batches: int, default_batch_size: int
 ) -> tuple[DataLoader[Any], DataLoader[Any]]:
-    """Every arm and seed holds the same samples out. The rest keep the loader's own order."""
-    size = None if loader.batch_sampler is None else loader.batch_size or samples
-    total = len(loader.dataset)  # type: ignore[arg-type]
-    count = min(eval_batches * (size or 1), int(_MOST_HELD_OUT * total))
-    held = random.Random(0).sample(range(total), count)
-    order: dict[str, Any]
-    if loader.batch_sampler is None:  # each item is a batch
-        order = {"batch_size": None, "sampler": _Without(loader.sampler, set(held))}
-    elif loader.batch_size is None:
-        order = {"batch_sampler": _Without(loader.batch_sampler, set(held))}
+    """Return a loader for training and one for evaluation.
+
+    Every arm and seed holds the same samples out. The rest keep the loader's own order.
+    """
+    items_are_batches = loader.batch_sampler is None
+    batch_size = None if items_are_batches else loader.batch_size or default_batch_size
+    item_count = len(loader.dataset)  # type: ignore[arg-type]
+    held_out_count = min(eval_batches * (batch_size or 1), int(_MOST_HELD_OUT * item_count))
+    held_out = random.Random(0).sample(range(item_count), held_out_count)
+    evaluation = _copy_loader(loader, Subset(loader.dataset, held_out), batch_size=batch_size)
+
+    sampler = _SamplerWithout(loader.sampler, set(held_out))
+    batching: dict[str, Any]
+    if loader.batch_sampler is None:
+        batching = {"batch_size": None, "sampler": sampler}
+    elif loader.batch_size is None:  # the loader was given a batch sampler
+        batching = {"batch_sampler": _SamplerWithout(loader.batch_sampler, set(held_out))}
     else:
-        kept = _Without(loader.sampler, set(held))
-        order = {"batch_sampler": BatchSampler(kept, loader.batch_size, drop_last=True)}
-    evaluation = _like(loader, Subset(loader.dataset, held), batch_size=size)
-    return _like(loader, loader.dataset, **order), evaluation
+        batching = {"batch_sampler": BatchSampler(sampler, loader.batch_size, drop_last=True)}
+    return _copy_loader(loader, loader.dataset, **batching), evaluation
 
 
 @dataclass
-class _Without:
+class _SamplerWithout:
     """A sampler, or a batch sampler, without the held-out indices."""
 
     sampler: Iterable[Any]
-    held: set[int]
+    held_out: set[int]
     epoch: int = 0
 
     def __iter__(self) -> Iterator[Any]:
-        getattr(self.sampler, "set_epoch", lambda _: None)(self.epoch)
+        if hasattr(self.sampler, "set_epoch"):
+            self.sampler.set_epoch(self.epoch)
         self.epoch += 1
+
         for item in self.sampler:
-            if not isinstance(item, list | tuple):
-                yield from [item] if int(item) not in self.held else []
-            elif kept := [index for index in item if int(index) not in self.held]:
-                yield kept
+            if isinstance(item, list | tuple):
+                batch = [index for index in item if int(index) not in self.held_out]
+                if batch:
+                    yield batch
+            elif int(item) not in self.held_out:
+                yield item
 
 
-def _epochs(name: str, loader: DataLoader[Any], skipped: int, seed: int) -> Iterator[Any]:
+def _endless_epochs(
+    model_name: str, loader: DataLoader[Any], skipped_batches: int, seed: int
+) -> Iterator[Any]:
     """Each fetch has a seed of its own, so that a model's dropout cannot change the data."""
-    seeds, end = random.Random(seed), object()
+    seeds = random.Random(seed)
+    end_of_epoch = object()
     while True:
         with seeded(seeds.getrandbits(32)):
-            epoch = itertools.islice(loader, skipped, None)
-        for count in itertools.count():
+            epoch = itertools.islice(loader, skipped_batches, None)
+
+        batch_count = 0
+        while True:
             with seeded(seeds.getrandbits(32)):
-                batch = next(epoch, end)
-            if batch is end and not count:
-                raise RigError(f"{name}: its data leaves no whole batch to train on.")
-            if batch is end:
+                batch = next(epoch, end_of_epoch)
+            if batch is end_of_epoch:
                 break
+            batch_count += 1
             yield batch
+        if batch_count == 0:
+            raise RigError(f"{model_name}: its data leaves no whole batch to train on.")

@@ -42,24 +42,29 @@ def curves(
     from torchrig.report.render import pages
 
     frame, metric = readers.read_curves(sources, metric)
-    groups = runs.groups_of(frame)
+    groups = runs.group_runs(frame)
     verdict.require_baseline(groups, baseline)
-    found, verdicts = rows.record_of(groups, "group", baseline, margin, target)
-    sizes = ", ".join(f"{name} has {counted(len(own), 'run')}" for name, own in groups.items())
+    record, verdicts = rows.make_record(
+        groups, label="group", baseline=baseline, margin=margin, target=target
+    )
+
+    sizes = ", ".join(f"{name} has {counted(len(groups[name]), 'run')}" for name in groups)
     lead = f"The loss is `{metric}`; {sizes}."
-    section = sections.of_rows_alone("curves", "convergence", found)
+    section = sections.of_rows_alone("curves", "convergence", record)
     if html:
         document = Document("Loss curves", [lead], [section])
         pages.write_html(document, html)
     if as_json:
-        extra = ("time_ratio", "speedup_survives")
-        fields = {
-            n: asdict(v) | {key: getattr(v, key) for key in extra} for n, v in verdicts.items()
-        }
+        fields = {}
+        for name, result in verdicts.items():
+            fields[name] = asdict(result)
+            fields[name]["time_ratio"] = result.time_ratio
+            fields[name]["speedup_survives"] = result.speedup_survives
         print(json.dumps(plain(fields), indent=1))
     else:
         print_lines([lead, *section_lines(section)])
-    if any(each.verdict == verdict.WORSE for each in verdicts.values()):
+
+    if any(result.verdict == verdict.WORSE for result in verdicts.values()):
         raise typer.Exit(1)
 
 

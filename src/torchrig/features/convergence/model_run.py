@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torchrig.core.errors import RigError
 from torchrig.features.convergence import batches
 from torchrig.features.convergence.batches import Batches
-from torchrig.features.convergence.curve import Curve, evaluation_steps
+from torchrig.features.convergence.curve import Curve, Point, evaluation_steps
 from torchrig.features.parallel import ranks
 from torchrig.features.parallel.data import replica
 from torchrig.features.parallel.graph import CannotSplit
@@ -49,12 +49,18 @@ class Recipe:
 def batches_for(
     work: Workload, uses: str, batch: int | None, eval_batches: int, seed: int
 ) -> Batches:
-    """`uses` is the model's own name, without the config's."""
+    """Return batches of the model's own data, or of a generated task for a stock model.
+
+    `uses` is the model's own name, such as `torchvision:resnet18`, and not the config's for it.
+    """
     if work.data:
-        return batches.of_data(work, batch, eval_batches, seed)
+        return batches.from_model_data(work, batch, eval_batches, seed)
     source, _ = split_model(uses)
-    if source in ("builtin", "torchvision", "timm") and (task := task_for(work, seed)):
-        return batches.of_task(task, work.batch, eval_batches)
+    if source in ("builtin", "torchvision", "timm"):
+        task = task_for(work, seed)
+        if task:
+            return batches.from_task(task, work.batch, eval_batches)
+
     remedy = "Write a function that returns (module, data, loss), with a Dataset or a DataLoader"
     if source == SCRIPT:
         remedy = "To train the script itself, list it under `commands`"
@@ -72,88 +78,137 @@ def train_model(
     strategy: str | None,
     half: torch.dtype,
 ) -> Curve | None:
-    """Return the curve on rank 0. On a single device, the other ranks are idle."""
-    is_split = strategy not in (None, ONE_DEVICE)
-    if ctx.rank and not is_split:
+    """Train one arm with one seed. Rank 0 returns the curve, and the other ranks None.
+
+    Without a parallel strategy, only rank 0 trains.
+    """
+    is_parallel = strategy not in (None, ONE_DEVICE)
+    if ctx.rank != 0 and not is_parallel:
         return None
+
     work = _with_real_learning_rate(work)
-    curve = Curve({"loss": f"held-out, on {data.source}"})
-    first = next(data.training)
-    data = replace(data, training=itertools.chain([first], data.training))
-    curve.facts |= {"weights": _checksum([*work.module.parameters()]), "data": _checksum(first)}
+    first_batch = next(data.training)
+    data = replace(data, training=itertools.chain([first_batch], data.training))
+    facts: dict[str, Any] = {
+        "loss": f"held-out, on {data.source}",
+        "weights": _checksum(list(work.module.parameters())),
+        "data": _checksum(first_batch),
+    }
     if strategy:
-        curve.facts["resources"] = ranks.resources(ctx, ctx.world_size if is_split else 1)
+        facts["resources"] = ranks.resources(ctx, ctx.world_size if is_parallel else 1)
         freeze_unused(work, ctx.device)
+
     work.module.train()
-    run = _Run(ctx, work, variant, strategy if is_split else None, half)
-    torch.manual_seed(seed + 2**31 * run.rank)  # ranks that share a batch share its dropout masks
-    steps = (
-        run.shares(itertools.islice(data.training, recipe.accumulate)) for _ in itertools.count()
-    )
-    losses, done, seconds = train(run.trainer, steps, recipe.schedule, recipe.clip), 0, 0.0
+    arm = _Arm(ctx, work, variant, strategy if is_parallel else None, half)
+    # Ranks that share a batch must also share its dropout masks.
+    torch.manual_seed(seed + 2**31 * arm.data_rank)
+    curve = Curve(facts)
     with devices.torch_defaults():
-        for step in (0, *evaluation_steps(recipe.schedule.steps, recipe.eval_every)):
-            start = time.perf_counter()
-            for _ in itertools.islice(losses, step - done):
-                pass
-            devices.synchronize(ctx.device)
-            done, seconds = step, seconds + (time.perf_counter() - start if step else 0)
-            if ctx.contention and (busy := ctx.contention.since_last_asked()) and step:
-                curve.busy = busy
-            curve.points.append((step, loss := run.evaluate(data.held_out), seconds))
-            if is_split:
-                loss = sum(ctx.gather(loss))
-            if not math.isfinite(loss):
-                break
-    return None if ctx.rank else curve
+        _train_and_evaluate(ctx, arm, data, recipe, curve, is_parallel=is_parallel)
+    return curve if ctx.rank == 0 else None
 
 
-class _Run:
+def _train_and_evaluate(
+    ctx: Context, arm: "_Arm", data: Batches, recipe: Recipe, curve: Curve, *, is_parallel: bool
+) -> None:
+    """Add a point to `curve` before training and at each evaluation, until a loss is not finite.
+
+    Evaluation does not count towards the time.
+    """
+
+    def micro_batches_by_step() -> Iterator[list[Workload]]:
+        while True:
+            yield arm.micro_batches(itertools.islice(data.training, recipe.accumulate))
+
+    training = train(arm.trainer, micro_batches_by_step(), recipe.schedule, recipe.clip)
+    steps_done = 0
+    seconds = 0.0
+    for step in (0, *evaluation_steps(recipe.schedule.steps, recipe.eval_every)):
+        start = time.perf_counter()
+        for _ in itertools.islice(training, step - steps_done):
+            pass  # each item is one optimizer step
+        devices.synchronize(ctx.device)
+        elapsed_s = time.perf_counter() - start
+        busy = ctx.contention.since_last_asked() if ctx.contention else None
+        steps_done = step
+        if step > 0:
+            seconds += elapsed_s
+            curve.busy = busy or curve.busy
+
+        loss = arm.evaluate(data.held_out)
+        curve.points.append(Point(step, loss, seconds))
+        if is_parallel:
+            loss = sum(ctx.gather(loss))  # so that all ranks stop together
+        if not math.isfinite(loss):
+            break
+
+
+class _Arm:
     """This rank's model and optimizer. Every rank draws the whole batch, and takes its share."""
 
     def __init__(
         self, ctx: Context, work: Workload, variant: str, strategy: str | None, half: torch.dtype
     ) -> None:
-        self.device, self.rank, self.ranks, self.parts = ctx.device, ctx.rank, 1, 1
+        self.device = ctx.device
+        self.data_rank = 0  # which share of a batch this rank takes
+        self.data_rank_count = 1
+        self.micro_batches_per_share = 1
         self.trainer: Trainer
-        if strategy == DTENSOR:
-            self.trainer = split = Split(work, strategy, _plan(work, ctx.world_size), ctx.device)
-            self.work, self.rank = split.work, 0
-            return
-        if strategy:
-            how = replica.strategy(strategy, half)
-            self.trainer = own = replica.Replica(work, how, ctx.device, dist.group.WORLD)
-            self.work, self.ranks, self.parts = own.whole, ctx.world_size, how.accumulate
-            return
-        options = options_of(variant, half)
-        if "checkpointing" in options and not blocks_of(work):
-            raise RigError(f"{work.name} has no list of blocks for checkpointing to recompute.")
-        tuned = Tuned(work, Setting(variant, (), options), ctx.device)
-        self.trainer, self.work = tuned.trainer(), tuned.work
 
-    def shares(self, raw_batches: Iterator[Any]) -> list[Workload]:
-        whole = [self._with(raw) for raw in raw_batches]
-        return [part for w in whole for part in w.chunks(self.ranks)[self.rank].chunks(self.parts)]
+        if strategy == DTENSOR:
+            plan = _tensor_parallel_plan(work, ctx.world_size)
+            split = Split(work, strategy, plan, ctx.device)
+            self.trainer = split
+            self.work = split.work
+        elif strategy:
+            data_parallelism = replica.strategy(strategy, half)
+            model_replica = replica.Replica(work, data_parallelism, ctx.device, dist.group.WORLD)
+            self.trainer = model_replica
+            self.work = model_replica.whole
+            self.data_rank = ctx.rank
+            self.data_rank_count = ctx.world_size
+            self.micro_batches_per_share = data_parallelism.accumulate
+        else:
+            options = options_of(variant, half)
+            if "checkpointing" in options and not blocks_of(work):
+                raise RigError(f"{work.name} has no list of blocks for checkpointing to recompute.")
+            tuned = Tuned(work, Setting(variant, (), options), ctx.device)
+            self.trainer = tuned.trainer()
+            self.work = tuned.work
+
+    def micro_batches(self, loaded_batches: Iterator[Any]) -> list[Workload]:
+        """Return this rank's micro-batches for a step with these batches."""
+        micro_batches = []
+        for batch in loaded_batches:
+            share = self._as_workload(batch).chunks(self.data_rank_count)[self.data_rank]
+            micro_batches += share.chunks(self.micro_batches_per_share)
+        return micro_batches
 
     def evaluate(self, held_out: list[Any]) -> float:
-        total, samples = 0.0, 0
-        modes = {part: part.training for part in self.work.module.modules()}
+        """Return the mean loss of a held-out sample, and leave every module in its own mode."""
+        was_training = {module: module.training for module in self.work.module.modules()}
         self.work.module.eval()
+
+        loss_sum = 0.0
+        sample_count = 0
         with torch.no_grad(), seeded(0), autocast_to(self.device, self.trainer.autocast):
-            for batch in map(self._with, held_out):
-                if not has_real_loss(batch, output := batch.forward()):
+            for batch in map(self._as_workload, held_out):
+                output = batch.forward()
+                if not has_real_loss(batch, output):
                     raise RigError(f"{batch.name} has no loss. Return (module, data, loss).")
-                total += float(batch.loss(output)) * (batch.samples or 1)
-                samples += batch.samples or 1
-        for part, mode in modes.items():
-            part.training = mode
-        return total / samples
+                samples = batch.samples or 1
+                loss_sum += float(batch.loss(output)) * samples
+                sample_count += samples
 
-    def _with(self, raw: Any) -> Workload:
-        return with_batch(self.work, move(raw, self.device))
+        for module, training in was_training.items():
+            module.training = training
+        return loss_sum / sample_count
+
+    def _as_workload(self, loaded_batch: Any) -> Workload:
+        return with_batch(self.work, move(loaded_batch, self.device))
 
 
-def _plan(work: Workload, ranks: int) -> dict[str, str]:
+def _tensor_parallel_plan(work: Workload, ranks: int) -> dict[str, str]:
     try:
         return plans.resolve(plans.given_or_own(work, None), work.module, ranks)
     except CannotSplit as reason:
@@ -165,11 +220,13 @@ def _with_real_learning_rate(work: Workload) -> Workload:
     choice = work.optimizer
     if not choice.is_torchs or "lr" in choice.options:
         return work
-    rate = inspect.signature(choice.torch_class).parameters["lr"].default
-    return replace(work, optimizer=replace(choice, options=choice.options | {"lr": rate}))
+    learning_rate = inspect.signature(choice.torch_class).parameters["lr"].default
+    return replace(work, optimizer=replace(choice, options=choice.options | {"lr": learning_rate}))
 
 
 def _checksum(value: Any) -> float:
-    """It does not depend on the tensors' names or order."""
-    tensors = [elements(tensor.detach()) for tensor in named_tensors(value).values()]
-    return float(f"{sum(float(t.cpu().abs().double().sum()) for t in tensors):.10g}")
+    """Sum the magnitudes of all tensors in `value`, so that their names and order do not matter."""
+    total = 0.0
+    for tensor in named_tensors(value).values():
+        total += float(elements(tensor.detach()).cpu().abs().double().sum())
+    return float(f"{total:.10g}")

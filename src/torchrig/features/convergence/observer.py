@@ -1,12 +1,36 @@
-"""The sandbox's entry point for a command whose loss curve is wanted."""
+"""The sandbox's entry point for a command whose loss curve is wanted.
 
-from torchrig.features.script.observer import with_first_optimizer
+Every Python process of the command imports this module, so it must stay light. Only a process that
+makes an optimizer imports the step hooks.
+"""
+
+import itertools
+
+from torchrig.features.script.observer import before_first_optimizer
+from torchrig.sandbox import inside
 
 
 def install(steps: int) -> None:
-    def start() -> None:
-        from torchrig.features.convergence.loss_watcher import LossWatcher
+    before_first_optimizer(lambda: _watch_losses(steps))
 
-        LossWatcher(steps).install()
 
-    with_first_optimizer(start)
+def _watch_losses(steps: int) -> None:
+    """After `steps` steps, report each one's loss and the time so far, and stop the script."""
+    from torchrig.features.script.step_hooks import StepHooks
+    from torchrig.hardware import devices
+
+    def step_ends() -> None:
+        if len(hooks.logs) == 1:  # the first update has shown the device
+            hooks.phases.use_device(hooks.device)
+        if len(hooks.logs) == steps:
+            devices.synchronize(hooks.device)
+            step_seconds = [sum(log.seconds().values()) for log in hooks.logs]
+            report = {
+                "device": hooks.device.type,
+                "losses": [log.loss() for log in hooks.logs],
+                "seconds": list(itertools.accumulate(step_seconds)),
+            }
+            inside.finish(report)
+
+    hooks = StepHooks(on_step_end=step_ends)
+    hooks.install()

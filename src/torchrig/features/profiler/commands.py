@@ -28,19 +28,19 @@ def trace(
     """Analyse traces of PyTorch's profiler or of Nsight Systems."""
     from torchrig.features.profiler.traces import analyze, terminal
 
-    found = analyze.analyse_all(
+    results = analyze.analyse_all(
         paths, pictures=html is not None, communication=communication or [], against=against or []
     )
-    if html and found["traces"]:
-        _write_trace_page(found, html)
-        for each in found["traces"]:
-            del each["pictures"]
+    if html and results["traces"]:
+        _write_trace_page(results, html)
+        for analysis in results["traces"]:
+            del analysis["pictures"]
     if as_json:
-        print(json.dumps(found, indent=1))
+        print(json.dumps(results, indent=1))
     else:
-        print_lines(terminal.lines(found))
-    if found["errors"]:
-        raise RigError("\ntorchrig: ".join(found["errors"]))
+        print_lines(terminal.lines(results))
+    if results["errors"]:
+        raise RigError("\ntorchrig: ".join(results["errors"]))
 
 
 def memory(
@@ -56,26 +56,26 @@ def memory(
     """Say what fills a GPU's memory, and why it ran out."""
     from torchrig.features.profiler.memory import analyze, terminal
 
-    found = analyze.analyse(snapshot, against=against, pictures=html is not None)
+    analysis = analyze.analyse(snapshot, against=against, pictures=html is not None)
     if html:
-        _write_memory_page(found, html)
-        for each in found["devices"]:
-            del each["pictures"]
+        _write_memory_page(analysis, html)
+        for device in analysis["devices"]:
+            del device["pictures"]
     if as_json:
-        print(json.dumps(found, indent=1))
+        print(json.dumps(analysis, indent=1))
     else:
-        print_lines(terminal.lines(found))
+        print_lines(terminal.lines(analysis))
 
 
-def _write_trace_page(analysis: dict[str, list[Any]], file: Path) -> None:
+def _write_trace_page(results: dict[str, list[Any]], file: Path) -> None:
     from torchrig.features.profiler.views import trace as view
     from torchrig.report import sections
     from torchrig.report.document import Document
     from torchrig.report.render import pages
 
-    lead = [finding["text"] for finding in analysis["slowest_ranks"]]
-    parts = sections.named(view.sections(analysis))
-    pages.write_html(Document("Profiler traces", lead, parts, problems=analysis["errors"]), file)
+    lead = [slowest["text"] for slowest in results["slowest_ranks"]]
+    parts = sections.named(view.sections(results))
+    pages.write_html(Document("Profiler traces", lead, parts, problems=results["errors"]), file)
 
 
 def _write_memory_page(analysis: dict[str, Any], file: Path) -> None:

@@ -1,4 +1,4 @@
-"""Records a profiled step's time by operator and by module, and its rates against the peak."""
+"""Records a profiled step's time by operator, and its operators' rates against the peak."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -31,18 +31,20 @@ OVERHEAD = Metric("profiler_overhead", "%", "lower", difference=True)
 
 
 class OperatorPeaks:
-    """The peak rate for each kind of operator. Each dtype's is recorded when it is first needed."""
+    """Measures and records the peak rate of each dtype once, when it is first needed."""
 
     def __init__(self, ctx: Context) -> None:
-        self.ctx, self._of_dtype = ctx, cache(partial(record_peak_rate, ctx))
+        self.ctx = ctx
+        self._peak_in_dtype = cache(partial(_record_peak_rate, ctx))
 
-    def of(self, work: Workload, half: torch.dtype | None) -> dict[str, Row]:
-        matmul = self._of_dtype(dtype_name(half or work.dtype))
-        convolution = self._of_dtype(convolution_dtype(work, half, self.ctx.device))
+    def by_kind(self, work: Workload, half: torch.dtype | None) -> dict[str, Row]:
+        """Return the row of the peak that each kind of operator is compared with."""
+        matmul = self._peak_in_dtype(dtype_name(half or work.dtype))
+        convolution = self._peak_in_dtype(convolution_dtype(work, half, self.ctx.device))
         return {"matmul": matmul, "attention": matmul, "convolution": convolution}
 
 
-def record_peak_rate(ctx: Context, dtype: str) -> Row:
+def _record_peak_rate(ctx: Context, dtype: str) -> Row:
     peak = peak_rate(ctx, dtype)
     size = {"size": peak.side} if peak.side else {}
     return peak.record(ctx, "fastest sample", "", dtype=dtype, **size)
@@ -51,7 +53,10 @@ def record_peak_rate(ctx: Context, dtype: str) -> Row:
 def recomputed_flops(
     work: Workload, device: torch.device, half: torch.dtype | None
 ) -> Counter[str]:
-    """The FLOPs that a training step recomputes, by kind of operator, which no profile tells."""
+    """Count the FLOPs that a training step recomputes, by kind of operator.
+
+    A profile does not tell a recomputed operator from one that runs for the first time.
+    """
 
     def step() -> None:
         with autocast_to(device, half):
@@ -67,35 +72,45 @@ def recomputed_flops(
     return by_kind
 
 
-def record_events(
+def record_operator_times(ctx: Context, events: profiler.Events, labels: dict[str, Any]) -> None:
+    timed_on = ctx.device.type if events.on_device else "cpu"
+    operators = events.by_operator()
+    total_s = sum(operator["self_s"] for operator in operators)
+    lines = [
+        {**labels, "on": timed_on, **operator, "share": operator["self_s"] / total_s}
+        for operator in operators
+    ]
+    ctx.table("Operators", lines)
+
+
+def record_rates(
     ctx: Context,
     events: profiler.Events,
     peaks: dict[str, Row],
+    recomputed: Counter[str],
     labels: dict[str, Any],
-    recomputed: Counter[str] | None = None,
 ) -> None:
-    clock = ctx.device.type if events.on_device else "cpu"
-    operators = events.by_operator()
-    total_s = sum(row["self_s"] for row in operators)
-    rows = [labels | {"on": clock} | row | {"share": row["self_s"] / total_s} for row in operators]
-    ctx.table("Operators", rows)
-    ctx.table("Modules", [labels | row for row in events.by_module()])
-    if clock != ctx.device.type:
+    """Record the FLOPs of each kind of operator, its FLOP/s, and its share of the peak."""
+    if ctx.device.type != "cpu" and not events.on_device:
         ctx.omit(
             "achieved FLOP/s", f"the profiler gives no times on {ctx.device.type}, only launches"
         )
         return
-    in_full = events.work()
+
+    # A causal attention kernel skips half of its FLOPs. A step's count has them, a rate does not.
+    counted_work = events.work()
     for kind, steps in events.work(executed=True).items():
-        executed = in_full[kind][0][0]
-        own = executed - recomputed[kind] if recomputed else executed
-        ctx.record(FLOPS_PER_STEP, own, **labels, operators=kind)
-        ctx.record(EXECUTED_FLOPS_PER_STEP, executed, **labels, operators=kind)
-        if rates := [flops / seconds / 1e9 for flops, seconds in steps if seconds > 0]:
-            ctx.record(GFLOPS, samples=rates, **labels, operators=kind)
-            shares = [100 * rate / peaks[kind]["value"] for rate in rates]
-            share = ctx.record(PERCENT_OF_PEAK, samples=shares, **labels, operators=kind)
-            warn(share, doubt(peaks[kind]))
+        kind_labels: dict[str, Any] = labels | {"operators": kind}
+        flops_with_recomputation, _ = counted_work[kind][0]
+        ctx.record(FLOPS_PER_STEP, flops_with_recomputation - recomputed[kind], **kind_labels)
+        ctx.record(EXECUTED_FLOPS_PER_STEP, flops_with_recomputation, **kind_labels)
+
+        rates = [flops / seconds / 1e9 for flops, seconds in steps if seconds > 0]
+        if rates:
+            ctx.record(GFLOPS, samples=rates, **kind_labels)
+            percents = [100 * rate / peaks[kind]["value"] for rate in rates]
+            row = ctx.record(PERCENT_OF_PEAK, samples=percents, **kind_labels)
+            warn(row, doubt(peaks[kind]))
 
 
 def record_overhead(
@@ -109,12 +124,14 @@ def record_overhead(
 
     @contextmanager
     def profiled() -> Iterator[None]:
-        with profiler.naming_modules(work.module), profiler.profiler(ctx.device):
+        with profiler.naming_modules(work.module), profiler.make_profiler(ctx.device):
             yield
 
     variants = {"profiled": Variant(step, context=profiled)}
     if ctx.device.type == "cpu":
         variants["plain"] = Variant(step)
     seconds = ctx.time(variants).samples
+
     pairs = zip(seconds["profiled"], seconds.get("plain") or repeat(plain_s), strict=False)
-    ctx.record(OVERHEAD, samples=[100 * (a / b - 1) for a, b in pairs], **labels)
+    overheads = [100 * (slowed / plain - 1) for slowed, plain in pairs]
+    ctx.record(OVERHEAD, samples=overheads, **labels)

@@ -2,8 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from functools import partial
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -15,38 +14,49 @@ from torchrig.models.workload import Workload, freeze_unused
 from torchrig.worker.context import Context
 from torchrig.worker.timing.engine import Variant
 
-Prepared = tuple[Callable[[], object], int | None, dict[str, Variant]]  # step, peak bytes, phases
+Action = Callable[[], object]
 
 
-def prepare(ctx: Context, work: Workload, mode: str, half: torch.dtype | None) -> Prepared:
+@dataclass(frozen=True)
+class PreparedStep:
+    run: Action
+    peak_bytes: int | None
+    phases: dict[str, Variant] = field(default_factory=dict)  # inference has none
+
+
+def prepare_step(ctx: Context, work: Workload, mode: str, half: torch.dtype | None) -> PreparedStep:
+    """`mode` is `training` or `inference`, and `half` is the dtype for autocast, if any."""
     work.module.train(mode == "training")
-    return training(ctx, work, half) if mode == "training" else inference(ctx, work, half)
+    if mode == "training":
+        return _prepare_training(ctx, work, half)
+    return _prepare_inference(ctx, work, half)
 
 
-def inference(ctx: Context, work: Workload, half: torch.dtype | None) -> Prepared:
+def _prepare_inference(ctx: Context, work: Workload, half: torch.dtype | None) -> PreparedStep:
     def step() -> None:
         with torch.no_grad(), autocast_to(ctx.device, half):
             work.forward()
 
     step()
-    held = replace(work, targets=None).held_bytes
-    extra = devices.extra_peak_bytes(ctx.device, step)
-    return step, None if extra is None else held + extra, {}
+    held_bytes = replace(work, targets=None).held_bytes
+    extra_bytes = devices.extra_peak_bytes(ctx.device, step)
+    return PreparedStep(step, None if extra_bytes is None else held_bytes + extra_bytes)
 
 
-def training(ctx: Context, work: Workload, half: torch.dtype | None) -> Prepared:
+def _prepare_training(ctx: Context, work: Workload, half: torch.dtype | None) -> PreparedStep:
     if ctx.world_size > 1:
         freeze_unused(work, ctx.device)
         work = work.using(DistributedDataParallel(work.module))
-    trainer, losses = Trainer([work], ctx.device, half, scale_loss=half == torch.float16), []
+    trainer = Trainer([work], ctx.device, half, scale_loss=half == torch.float16)
+    pending_losses = []
 
     def forward() -> None:
         with record_function("forward"), autocast_to(ctx.device, half):
-            losses.append(work.loss(work.forward()))
+            pending_losses.append(work.loss(work.forward()))
 
     def backward() -> None:
         with record_function("backward"):
-            trainer.scaler.scale(losses.pop()).backward()
+            trainer.scaler.scale(pending_losses.pop()).backward()
 
     def step() -> None:
         forward()
@@ -54,23 +64,24 @@ def training(ctx: Context, work: Workload, half: torch.dtype | None) -> Prepared
         with record_function("optimizer"):
             trainer.update()
 
-    @contextmanager
-    def rest_of_step(
-        before: list[Callable[[], object]], after: list[Callable[[], object]]
-    ) -> Iterator[None]:
-        """The rest of the step runs around the timed phase, so each phase sees its usual state."""
-        for phase in before:
-            phase()
-        yield
-        for phase in after:
-            phase()
-
-    order: list[Callable[[], object]] = [forward, backward, trainer.update]
-    # Any set-up, even an empty one, makes the timer run one call in each block.
     phases = {
-        name: Variant(
-            order[i], setup=lambda: None, context=partial(rest_of_step, order[:i], order[i + 1 :])
-        )
-        for i, name in enumerate(("forward", "backward", "optimizer"))
+        "forward": _phase_alone(forward, before=[], after=[backward, trainer.update]),
+        "backward": _phase_alone(backward, before=[forward], after=[trainer.update]),
+        "optimizer": _phase_alone(trainer.update, before=[forward, backward], after=[]),
     }
-    return step, trainer.peak_bytes(), phases
+    return PreparedStep(step, trainer.peak_bytes(), phases)
+
+
+def _phase_alone(phase: Action, *, before: list[Action], after: list[Action]) -> Variant:
+    """Time only `phase`. The rest of the step runs around it, so that it sees its usual state."""
+
+    @contextmanager
+    def rest_of_step() -> Iterator[None]:
+        for earlier_phase in before:
+            earlier_phase()
+        yield
+        for later_phase in after:
+            later_phase()
+
+    # Any set-up, even an empty one, makes the timer run one call in each block.
+    return Variant(phase, setup=lambda: None, context=rest_of_step)

@@ -13,7 +13,7 @@ STEPS = 4  # enough to see memory grow
 _MOST_EVENTS = 200_000  # about 40 MB
 
 
-def are_possible() -> bool:
+def can_record() -> bool:
     """Whether CUDA has torch's own caching allocator. cudaMallocAsync has no history."""
     return torch.cuda.get_allocator_backend() == "native"
 
@@ -23,18 +23,21 @@ def start_history() -> None:
 
 
 def save_history(file: Path) -> None:
-    """It also stops the recording, which slows every allocation."""
+    """Write a snapshot with its history, and stop the recording, which slows every allocation."""
     write_atomic(file, pickle.dumps(cuda_memory.snapshot()))
     cuda_memory.stop_history()
 
 
 def save_when_out_of_memory(file: Callable[[], Path]) -> None:
-    """From now on, and before the error frees anything."""
+    """Write a snapshot to `file()` whenever an allocation fails, before the error frees memory."""
 
-    def save(device: int, asked: int, _: int, free: int) -> None:
+    def save(device: int, asked_bytes: int, _: int, free_bytes: int) -> None:
         snapshot = cuda_memory.snapshot()
-        if not (events := snapshot["device_traces"][device]):  # no history is being recorded
-            events.append({"action": "oom", "size": asked, "device_free": free, "frames": []})
+        events = snapshot["device_traces"][device]
+        if not events:  # no history is being recorded
+            events.append(
+                {"action": "oom", "size": asked_bytes, "device_free": free_bytes, "frames": []}
+            )
         write_atomic(file(), pickle.dumps(snapshot))
 
     cuda_memory.on_out_of_memory(save)

@@ -16,7 +16,7 @@ from torchrig.worker.context import Context
 
 NOTABLE_SHARE = 0.05
 _STEPS = 3  # the least time of these counts, since one step may be preempted anywhere
-_OPERATOR = "torchrig::"
+_OPERATOR_PREFIX = "torchrig::"
 # On a CPU, an autograd.Function's own time includes its Python code. This much is allowed for the
 # call itself and for each operator that it calls, and only the rest is taken for a kernel's.
 _PYTHON_US = 40
@@ -26,7 +26,7 @@ _CONVERSIONS = ("detach", "to", "resolve_conj", "resolve_neg", "lift_fresh")  # 
 def uncounted_shares(
     step: Callable[[], object], step_s: float, count: FlopCount, device: torch.device
 ) -> dict[str, float]:
-    """Each such operator's share of a step that takes `step_s`, the largest first.
+    """Return each uncounted operator's share of a step that takes `step_s`, the largest first.
 
     Call it after all timing, since a GPU's launches stay slower once a profiler has attached.
     """
@@ -34,21 +34,27 @@ def uncounted_shares(
         return {}
     if device.type == "xla":  # its profile has only the tracing, and not the graph's work
         return {}
-    steps = [_uncounted_us(step, count, device) for _ in range(_STEPS)]
-    return notable({name: min(each[name] for each in steps) / 1e6 / step_s for name in steps[0]})
+    steps = [_profile_one_step(step, count, device) for _ in range(_STEPS)]
+    least_us = {name: min(times_us[name] for times_us in steps) for name in steps[0]}
+    return notable_shares({name: time_us / 1e6 / step_s for name, time_us in least_us.items()})
 
 
 def uncounted_in_profile(events: profiler.Events, count: FlopCount) -> dict[str, float]:
-    """Each such operator's seconds in a step, from a profile that has been taken already."""
-    micros = _micros_by_name(events, count, prefix="")
-    return {name: each / 1e6 / events.steps for name, each in micros.items()}
+    """Return each uncounted operator's seconds in a step, from a profile that exists already."""
+    times_us = _uncounted_us_by_name(events, count, prefix="")
+    return {name: time_us / 1e6 / events.steps for name, time_us in times_us.items()}
 
 
-def notable(shares: dict[str, float]) -> dict[str, float]:
-    if sum(shares.values()) < NOTABLE_SHARE:  # small ones add up, as forward and backward do
+def notable_shares(shares: dict[str, float]) -> dict[str, float]:
+    """Return the shares that are worth naming, the largest first.
+
+    The threshold applies to their sum, since small ones add up, as forward and backward do.
+    """
+    if sum(shares.values()) < NOTABLE_SHARE:
         return {}
-    named = [name for name in shares if shares[name] >= max(shares.values()) / 10]
-    return {name: min(shares[name], 1) for name in sorted(named, key=lambda name: -shares[name])}
+    least_named = max(shares.values()) / 10
+    largest_first = sorted(shares, key=lambda name: -shares[name])
+    return {name: min(shares[name], 1) for name in largest_first if shares[name] >= least_named}
 
 
 class _OperatorNamer(dispatch.OperatorMode):
@@ -57,31 +63,34 @@ class _OperatorNamer(dispatch.OperatorMode):
     eager = sees_all = True
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        with record_function(_OPERATOR + dispatch.full_name(func)):
+        with record_function(_OPERATOR_PREFIX + dispatch.full_name(func)):
             return func(*args, **kwargs)
 
 
-def _uncounted_us(
+def _profile_one_step(
     step: Callable[[], object], count: FlopCount, device: torch.device
 ) -> dict[str, float]:
-    with profiler.profiler(device, details=False) as found, _OperatorNamer():
+    with profiler.make_profiler(device, details=False) as recording, _OperatorNamer():
         step()
         devices.synchronize(device)
-    return _micros_by_name(profiler.Events(found, device, 1), count, _OPERATOR)
+    return _uncounted_us_by_name(profiler.Events(recording, device, 1), count, _OPERATOR_PREFIX)
 
 
-def _micros_by_name(events: profiler.Events, count: FlopCount, prefix: str) -> dict[str, float]:
+def _uncounted_us_by_name(
+    events: profiler.Events, count: FlopCount, prefix: str
+) -> dict[str, float]:
     operators = {prefix + name: name for name in count.operators_without_rule}
-    micros: dict[str, float] = defaultdict(float)
+    times_us: dict[str, float] = defaultdict(float)
     for event in events.all:
-        if name := operators.get(event.name):
-            micros[name] += event.device_time_total if events.on_device else event.cpu_time_total
+        if event.name in operators:
+            name = operators[event.name]
+            times_us[name] += event.device_time_total if events.on_device else event.cpu_time_total
         elif event.name in count.functions_without_count:
-            micros[event.name] += _own_kernels_us(event, on_device=events.on_device)
-    return micros
+            times_us[event.name] += _time_outside_operators_us(event, on_device=events.on_device)
+    return times_us
 
 
-def _own_kernels_us(function: Any, *, on_device: bool) -> float:
+def _time_outside_operators_us(function: Any, *, on_device: bool) -> float:
     """The time that an autograd.Function spends outside torch's operators."""
     if on_device:
         return float(function.self_device_time_total)

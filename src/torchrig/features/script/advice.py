@@ -1,75 +1,98 @@
 """Says what to fix in a script, from one run's evidence, with its share of the step."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchrig.core import locations
 from torchrig.core.errors import counted, listed
 from torchrig.core.formatting import amount, percent
-from torchrig.features.script.names import COMPILATION, DATA, ORDINARY, REST
-from torchrig.features.script.steps import NOTABLE_SHARE, ScriptRun
+from torchrig.features.script.steps import (
+    COMPILATION,
+    DATA,
+    NOTABLE_SHARE,
+    ORDINARY,
+    REST,
+    ScriptRun,
+)
 
 _LEAST_GROWTH_BYTES = 2**14  # in a step. The watcher's own log and a list of losses take less
-_LARGE_REST = 0.25
-Advice = tuple[str, bool]  # a sentence, and whether it is an alarm
+_LARGE_REST = 0.25  # of a step
+_LEAST_GROWING_SHARE = 0.85  # of the intervals between readings of the memory
 
 
-def advice(run: ScriptRun) -> Iterator[Advice]:
-    rules = (_recompilations, _straggler, _loader, _rest, _synchronisations, _memory, _uneven)
-    for rule in rules:
-        yield from rule(run)
+class Advice(NamedTuple):
+    text: str  # without the command's name before it, or a full stop after it
+    is_alarm: bool
 
 
-def _of_step(seconds: float, run: ScriptRun) -> str:
+def advise(run: ScriptRun) -> Iterator[Advice]:
+    yield from _recompilations(run)
+    yield from _straggler(run)
+    yield from _slow_loader(run)
+    yield from _large_rest(run)
+    yield from _synchronisations(run)
+    yield from _memory_growth(run)
+    yield from _uneven_steps(run)
+
+
+def _time_and_share(seconds: float, run: ScriptRun) -> str:
     return f"{amount(seconds, 's')} ({percent(max(1e-4, seconds / run.step_s))} of a step)"
 
 
-def _place(found: dict[str, Any]) -> str:
-    file = found["file"].rpartition("site-packages/")[2]
-    return f"{locations.shorten(Path(file), Path.cwd())}:{found['line']}"
+def _file_and_line(call: dict[str, Any]) -> str:
+    file = call["file"].rpartition("site-packages/")[2]
+    return f"{locations.shorten(Path(file), Path.cwd())}:{call['line']}"
 
 
-def _loader(run: ScriptRun) -> Iterator[Advice]:
-    if (wait_s := run.phase_medians()[DATA]) < NOTABLE_SHARE * run.step_s:
+def _slow_loader(run: ScriptRun) -> Iterator[Advice]:
+    wait_s = run.phase_medians()[DATA]
+    if wait_s < NOTABLE_SHARE * run.step_s:
         return
-    remedy = "It has no workers, so set num_workers to load batches while the model runs"
     if run.workers:
         remedy = f"It has {counted(run.workers, 'worker')}: add more, or make a sample cheaper"
-    text = f"the data loader cannot keep up: waiting for it takes {_of_step(wait_s, run)}"
-    yield f"{text}. {remedy}", True
+    else:
+        remedy = "It has no workers, so set num_workers to load batches while the model runs"
+    text = f"the data loader cannot keep up: waiting for it takes {_time_and_share(wait_s, run)}"
+    yield Advice(f"{text}. {remedy}", is_alarm=True)
 
 
-def _rest(run: ScriptRun) -> Iterator[Advice]:
-    if (rest_s := run.phase_medians()[REST]) < _LARGE_REST * run.step_s:
+def _large_rest(run: ScriptRun) -> Iterator[Advice]:
+    rest_s = run.phase_medians()[REST]
+    if rest_s < _LARGE_REST * run.step_s:
         return
     causes = "logging, metrics and gradient clipping"
     if not run.has_loader:
         causes = f"making batches without a DataLoader, {causes}"
-    text = f"{_of_step(rest_s, run)} is spent outside the model and the optimizer"
-    yield f"{text}. That includes {causes}, and the trace shows its operators", False
+    text = (
+        f"{_time_and_share(rest_s, run)} is spent outside the model and the optimizer. That"
+        f" includes {causes}, and the trace shows its operators"
+    )
+    yield Advice(text, is_alarm=False)
 
 
 def _synchronisations(run: ScriptRun) -> Iterator[Advice]:
-    report = run.reports[run.shown_rank]
-    by_call: dict[str, dict[str, Any]] = {}  # only rank 0 may log
-    for each in (report, *run.reports):
-        for found in each.get("synchronisations", []):
-            by_call.setdefault(f"{found['call']} at {_place(found)}", found)
-    if not by_call:
+    shown_report = run.reports[run.shown_rank]
+    wait_s_by_call: dict[str, float] = {}
+    for report in (shown_report, *run.reports):  # a script may log on rank 0 alone
+        for call in report.get("synchronisations", []):
+            wait_s_by_call.setdefault(f"{call['call']} at {_file_and_line(call)}", call["wait_s"])
+    if not wait_s_by_call:
         return
-    calls = listed(sorted(by_call, key=lambda name: -by_call[name]["wait_s"]))
-    wait = _of_step(sum(found["wait_s"] for found in by_call.values()), run)
-    remedy = "Keep the value on the device, and read it every few steps"
-    if report["device"] == "cpu":
+
+    calls = listed(sorted(wait_s_by_call, key=lambda name: -wait_s_by_call[name]))
+    wait = _time_and_share(sum(wait_s_by_call.values()), run)
+    is_cpu = shown_report["device"] == "cpu"
+    if is_cpu:
         cost = f"On this CPU that takes {wait}, but on a GPU the host would wait for it"
-        yield f"{calls} is a synchronisation in every step. {cost}. {remedy}", False
     else:
         cost = f"The host waits {wait} there, and cannot queue work ahead"
-        yield f"{calls} is a synchronisation in every step. {cost}. {remedy}", True
+    remedy = "Keep the value on the device, and read it every few steps"
+    text = f"{calls} is a synchronisation in every step. {cost}. {remedy}"
+    yield Advice(text, is_alarm=not is_cpu)
 
 
 def _recompilations(run: ScriptRun) -> Iterator[Advice]:
@@ -82,41 +105,72 @@ def _recompilations(run: ScriptRun) -> Iterator[Advice]:
         f"torch.compile recompiled in {len(times)} of {counted(len(run.times), 'step')}, which "
         f"took {amount(lost_s, 's')} ({percent(lost_s / sum(run.times))} of their time)"
     )
-    for found in [each for report in run.reports for each in report["recompilations"]][:1]:
-        text += f". {found['function']} at {_place(found)} failed the guard `{found['reason']}`"
-    yield f"{text}. Keep shapes and Python values fixed, or mark them as dynamic", True
+
+    causes = [cause for report in run.reports for cause in report["recompilations"]]
+    if causes:
+        cause = causes[0]
+        where = f"{cause['function']} at {_file_and_line(cause)}"
+        text += f". {where} failed the guard `{cause['reason']}`"
+    text += ". Keep shapes and Python values fixed, or mark them as dynamic"
+    yield Advice(text, is_alarm=True)
 
 
 def _straggler(run: ScriptRun) -> Iterator[Advice]:
-    if late := run.straggler:
-        text = f"rank {late.rank} is a straggler: the others wait {_of_step(late.late_s, run)}"
-        yield f"{text} for it, most of which it loses in the {late.phase} phase", True
+    straggler = run.straggler
+    if straggler:
+        text = (
+            f"rank {straggler.rank} is a straggler: the others wait"
+            f" {_time_and_share(straggler.late_s, run)} for it, most of which it loses in the"
+            f" {straggler.phase} phase"
+        )
+        yield Advice(text, is_alarm=True)
 
 
-def _memory(run: ScriptRun) -> Iterator[Advice]:
+def _memory_growth(run: ScriptRun) -> Iterator[Advice]:
+    """Name the first rank whose memory grows steadily."""
     for report in run.reports:
-        growth = [(b - a) / (end - start) for (start, a), (end, b) in pairwise(report["memory"])]
-        is_steady = len(growth) >= 4 and fmean(each > 0 for each in growth) >= 0.85
-        if is_steady and (per_step := median(growth)) >= _LEAST_GROWTH_BYTES:
-            where = f" on rank {report['rank']}" if len(run.reports) > 1 else ""
-            share = percent(per_step / report["memory"][-1][1])
-            text = f"memory grows by {amount(per_step, 'B')} in every step{where} ({share} of"
-            yield f"{text} what is in use). Look for tensors that are kept in a list or a sum", True
-            return
+        readings = report["memory"]  # pairs of a step's number and the bytes in use
+        growths = [
+            (later_bytes - earlier_bytes) / (later_step - earlier_step)
+            for (earlier_step, earlier_bytes), (later_step, later_bytes) in pairwise(readings)
+        ]
+        if len(growths) < 4 or fmean(growth > 0 for growth in growths) < _LEAST_GROWING_SHARE:
+            continue
+        bytes_per_step = median(growths)
+        if bytes_per_step < _LEAST_GROWTH_BYTES:
+            continue
+
+        _, in_use_bytes = readings[-1]
+        where = f" on rank {report['rank']}" if len(run.reports) > 1 else ""
+        text = (
+            f"memory grows by {amount(bytes_per_step, 'B')} in every step{where}"
+            f" ({percent(bytes_per_step / in_use_bytes)} of what is in use). Look for tensors that"
+            " are kept in a list or a sum"
+        )
+        yield Advice(text, is_alarm=True)
+        return
 
 
-def _uneven(run: ScriptRun) -> Iterator[Advice]:
+def _uneven_steps(run: ScriptRun) -> Iterator[Advice]:
     """The median hides steps that are rare and slow, which a whole run still pays for."""
     if ORDINARY not in run.kinds:
         kinds = listed(list(dict.fromkeys(run.kinds)))
-        yield f"no step was an ordinary one, so its times include {kinds}", True
-    extra = Counter[str]()
+        yield Advice(f"no step was an ordinary one, so its times include {kinds}", is_alarm=True)
+
+    extra_s_by_kind: dict[str, float] = defaultdict(float)
     for time, kind in zip(run.times, run.kinds, strict=True):
-        if kind != COMPILATION:
-            extra[kind] += time - run.step_s  # type: ignore[assignment]
-    steps = len(run.times) - run.kinds.count(COMPILATION)
-    if steps and (mean_extra_s := extra.total() / steps) >= NOTABLE_SHARE * run.step_s:
-        kind = extra.most_common(1)[0][0]
+        if kind != COMPILATION:  # which has advice of its own
+            extra_s_by_kind[kind] += time - run.step_s
+    if not extra_s_by_kind:
+        return
+
+    step_count = len(run.times) - run.kinds.count(COMPILATION)
+    mean_extra_s = sum(extra_s_by_kind.values()) / step_count
+    if mean_extra_s >= NOTABLE_SHARE * run.step_s:
+        kind = max(extra_s_by_kind, key=lambda kind: extra_s_by_kind[kind])
         cause = "slow steps of no known kind" if kind == ORDINARY else f"steps with {kind}"
-        text = f"the mean step takes {_of_step(mean_extra_s, run)} longer than the median"
-        yield f"{text}, mostly because of {cause}", False
+        text = (
+            f"the mean step takes {_time_and_share(mean_extra_s, run)} longer than the median,"
+            f" mostly because of {cause}"
+        )
+        yield Advice(text, is_alarm=False)

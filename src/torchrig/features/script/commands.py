@@ -49,38 +49,55 @@ def script(
     from torchrig.study.run import attempt
 
     require_torch("script")
-    text = _as_the_shell_would_run(command)
-    name = Path(next(iter(script_files(text)), "script")).name
-    entry = {"commands": {name: text}, "steps": steps, "processes": processes}
-    entry |= {"samples": samples, "stall_s": stall_s}
+    command_line = _pin_to_callers_shell(command)
+    files = script_files(command_line)
+    name = Path(files[0]).name if files else "script"
+    entry = {
+        "commands": {name: command_line},
+        "steps": steps,
+        "processes": processes,
+        "samples": samples,
+        "stall_s": stall_s,
+    }
+
+    # The command runs as the only job of a study that exists just for this call.
     with temporary_folder() as scratch:
         settings = {"runtime": "host", "device": device, "results": str(out or scratch)}
         study = make_study(Settings(**settings, experiments={"script": entry}), Path.cwd())  # type: ignore[arg-type]
         with redirect_stdout(sys.stderr):  # its progress
-            found = attempt.run_job(study, study.jobs[0], scheduled=False)
-        if found["status"] != "ok":
-            raise RigError(found["reason"])
-        document = sections.document(Results(study.results, {"script": found}))
+            record = attempt.run_job(study, study.jobs[0], scheduled=False)
+        if record["status"] != "ok":
+            raise RigError(record["reason"])
+
+        document = sections.document(Results(study.results, {"script": record}))
         (section,) = document.sections
         if html:
             section.files.clear()  # the page lies elsewhere
             pages.write_html(document, html)
+
     if as_json:
-        print(json.dumps(found, indent=1))
+        print(json.dumps(record, indent=1))
     else:
         print_lines([f"On {section.where}.", *section_lines(section, hidden_columns=1)])
 
 
-def _as_the_shell_would_run(words: list[str]) -> str:
-    """A job has its own threads and its own Python. Here the caller's are meant."""
+def _pin_to_callers_shell(words: list[str]) -> str:
+    """Return the command with the caller's thread settings and the program on the caller's PATH.
+
+    A job would otherwise use its own threads and its own Python.
+    """
     try:
         variables, words = split_command(words[0] if len(words) == 1 else shlex.join(words))
     except ValueError as error:
         raise RigError(f"The command {error}.") from None
-    variables = {k: os.environ[k] for k in THREAD_VARIABLES if k in os.environ} | variables
-    if (found := shutil.which(words[0])) and Path(found).parent != Path(sys.executable).parent:
-        words[0] = found
-    return " ".join([*(f"{k}={shlex.quote(v)}" for k, v in variables.items()), shlex.join(words)])
+
+    program = shutil.which(words[0])
+    if program and Path(program).parent != Path(sys.executable).parent:
+        words[0] = program
+
+    threads = {name: os.environ[name] for name in THREAD_VARIABLES if name in os.environ}
+    assignments = [f"{name}={shlex.quote(value)}" for name, value in (threads | variables).items()]
+    return " ".join([*assignments, shlex.join(words)])
 
 
 COMMANDS = [script]

@@ -4,43 +4,56 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
+from torchrig.features.script.advice import Advice
+from torchrig.features.script.rounds import MeasuredCommand
 from torchrig.features.script.steps import ScriptRun
-from torchrig.features.script.turns import Measured
 
 # The relative difference that rounding explains, by the dtype of the matmuls.
 _ROUNDING = {"tf32": 2e-3, "float16": 2e-3, "bfloat16": 1e-2, "float8": 5e-2}
 _FLOAT32_ROUNDING = 1e-5
 
 
-def of_run(run: ScriptRun) -> float | None:
-    """What backward was called on in the first step, summed within a rank and averaged over all."""
+def first_loss(run: ScriptRun) -> float | None:
+    """Return what backward was called on in the first step, as the mean over the ranks.
+
+    A rank's loss is the sum over its micro-batches.
+    """
     losses = [report["first_loss"] for report in run.reports if report["first_loss"] is not None]
     return fmean(losses) if losses else None
 
 
-def caveat(
-    measured: Measured, baseline: Measured, dtypes: Sequence[str]
-) -> tuple[str, bool] | None:
-    """A sentence for their ratio, and whether it is an alarm."""
+def compare_first_losses(
+    measured: MeasuredCommand, baseline: MeasuredCommand, dtypes: Sequence[str]
+) -> Advice | None:
+    """Return a caveat for the ratio of two commands' times, unless their first losses agree."""
     name = baseline.command.name
-    own, theirs = (
-        [loss for run in each.runs if (loss := of_run(run)) is not None]
-        for each in (measured, baseline)
-    )
-    if not (own and theirs):
-        return f"its first loss was not compared with that of {name}, since one was not seen", False
-    rounding = max((_ROUNDING.get(dtype, 0) for dtype in dtypes), default=0) or _FLOAT32_ROUNDING
-    allowed = rounding * max(map(abs, own + theirs))
-    spread = max(max(losses) - min(losses) for losses in (own, theirs))
-    difference = abs(fmean(own) - fmean(theirs))
-    if not math.isfinite(difference) or difference > allowed + 2 * spread:
-        return (
-            f"its first loss ({fmean(own):.6g}) and that of {name} ({fmean(theirs):.6g}) differ by "
-            "more than rounding, so the two may not train the same thing"
-        ), True
-    if spread > allowed:
-        return (
+    losses = _first_losses(measured)
+    baseline_losses = _first_losses(baseline)
+    if not losses or not baseline_losses:
+        text = f"its first loss was not compared with that of {name}, since one was not seen"
+        return Advice(text, is_alarm=False)
+
+    roundings = [_ROUNDING.get(dtype, _FLOAT32_ROUNDING) for dtype in dtypes]
+    tolerance = max(roundings, default=_FLOAT32_ROUNDING) * max(map(abs, losses + baseline_losses))
+    spread = max(max(losses) - min(losses), max(baseline_losses) - min(baseline_losses))
+    difference = abs(fmean(losses) - fmean(baseline_losses))
+
+    if not math.isfinite(difference) or difference > tolerance + 2 * spread:
+        text = (
+            f"its first loss ({fmean(losses):.6g}) and that of {name}"
+            f" ({fmean(baseline_losses):.6g}) differ by more than rounding, so the two may not"
+            " train the same thing"
+        )
+        return Advice(text, is_alarm=True)
+    if spread > tolerance:
+        text = (
             f"its first loss cannot be compared with that of {name}, since it changes from run "
             "to run for want of a seed"
-        ), False
+        )
+        return Advice(text, is_alarm=False)
     return None
+
+
+def _first_losses(measured: MeasuredCommand) -> list[float]:
+    losses = [first_loss(run) for run in measured.runs]
+    return [loss for loss in losses if loss is not None]

@@ -1,4 +1,8 @@
-"""Runs one of a job's commands once, in the sandbox, on each of the job's hosts."""
+"""Runs one of a job's commands once, in the sandbox, on each of the job's hosts.
+
+The command starts its own ranks. So only the job's first rank on each host runs it, and the job's
+other ranks wait for the outcome.
+"""
 
 import os
 import shutil
@@ -27,11 +31,11 @@ class ScriptCommand:
     commit: str | None = None
 
     @staticmethod
-    def of(name: str, given: str | Mapping[str, str]) -> "ScriptCommand":
+    def parse(name: str, value: str | Mapping[str, str]) -> "ScriptCommand":
         """Parse the value of a `Command` parameter."""
-        if isinstance(given, str):
-            return ScriptCommand(name, given)
-        return ScriptCommand(name, given["run"], given.get("commit"))
+        if isinstance(value, str):
+            return ScriptCommand(name, value)
+        return ScriptCommand(name, value["run"], value.get("commit"))
 
 
 @dataclass(frozen=True)
@@ -55,36 +59,52 @@ def launch(
     stall_s: float,
     out: Path,
 ) -> Outcome:
-    """Every rank of the job calls this, and gets the same outcome. Artifacts go to `out`."""
-    _keep_to_own_cores(ctx)
+    """Run `command`. Every rank of the job calls this, and gets the same outcome.
+
+    `observer` is the module whose `install(**options)` runs in each of the command's processes.
+    Other programs' load is watched during the steps in `timed`. Artifacts go to `out`.
+    """
+    _limit_to_allowed_cores(ctx)
     checkout = Checkout(**ctx.checkouts[command.commit]) if command.commit else None
     failure_sign = ctx.out / ".work/command-failed"
     if ctx.rank == 0:
         failure_sign.parent.mkdir(exist_ok=True)
         failure_sign.unlink(missing_ok=True)
         out.mkdir(exist_ok=True)
-    node, place_on_node = divmod(ctx.rank, ctx.world_size // len(ctx.hosts))
-    places = _places(ctx, node)
-    if place_on_node:
-        ctx.gather(None)  # as the first rank of each host does, before it stops the command
-        return _joined(ctx, command, [*filter(None, ctx.gather(None))])
-    run = command.run
-    for name, value in places.items():
-        run = run.replace(f"{{{name}}}", value)
-    variables = _variables(places) if len(ctx.hosts) > 1 else {}
-    sandbox = Sandbox(run, Path.cwd(), observer, options, variables, checkout, failure_sign)
-    output = out / (f"output-node{node}.txt" if node else "output.txt")
-    outcome = _run_on_host(ctx, sandbox, timed, stall_s, output)
-    return _joined(ctx, command, [*filter(None, ctx.gather(outcome))])
+
+    node, local_rank = divmod(ctx.rank, ctx.world_size // len(ctx.hosts))
+    placeholders = _placeholder_values(ctx, node)
+    host_outcome = None
+    if local_rank == 0:
+        command_line = command.run
+        for name, value in placeholders.items():
+            command_line = command_line.replace("{" + name + "}", value)
+        sandbox = Sandbox(
+            command_line,
+            Path.cwd(),
+            observer,
+            options,
+            variables=_launcher_variables(placeholders) if len(ctx.hosts) > 1 else {},
+            checkout=checkout,
+            failure_sign=failure_sign,
+        )
+        output = out / (f"output-node{node}.txt" if node else "output.txt")
+        host_outcome = _run_on_host(ctx, sandbox, timed, stall_s, output)
+    else:
+        ctx.gather(None)  # matches the gather in _run_on_host
+
+    by_host = [outcome for outcome in ctx.gather(host_outcome) if outcome is not None]
+    return _merge_outcomes(ctx, command, by_host)
 
 
-def _keep_to_own_cores(ctx: Context) -> None:
+def _limit_to_allowed_cores(ctx: Context) -> None:
     """A script chooses its own threads, so the config's limit applies as an affinity."""
     if ctx.cores < machine.allowed_cores():
         os.sched_setaffinity(0, machine.allowed_cpus()[: ctx.cores])
 
 
-def _places(ctx: Context, node: int) -> dict[str, str]:
+def _placeholder_values(ctx: Context, node: int) -> dict[str, str]:
+    """Return what stands for `{nodes}` and the like in a command. All ranks must call this."""
     nodes = len(ctx.hosts)
     return {
         "nodes": str(nodes),
@@ -94,25 +114,38 @@ def _places(ctx: Context, node: int) -> dict[str, str]:
     }
 
 
-def _variables(places: dict[str, str]) -> dict[str, str]:
-    """torchrun reads its options from PET_*. A script with one process a host reads the others."""
-    shared = {name.upper(): places[name] for name in ("node_rank", "master_addr", "master_port")}
-    for_torchrun = {f"PET_{name}": value for name, value in shared.items()}
-    ranks = {"RANK": places["node_rank"], "LOCAL_RANK": "0", "WORLD_SIZE": places["nodes"]}
-    return shared | for_torchrun | ranks | {"PET_NNODES": places["nodes"]}
+def _launcher_variables(placeholders: dict[str, str]) -> dict[str, str]:
+    """Return the environment variables that tell a command on several hosts where it runs."""
+    return {
+        # A script with one process on each host reads these.
+        "NODE_RANK": placeholders["node_rank"],
+        "MASTER_ADDR": placeholders["master_addr"],
+        "MASTER_PORT": placeholders["master_port"],
+        "RANK": placeholders["node_rank"],
+        "LOCAL_RANK": "0",
+        "WORLD_SIZE": placeholders["nodes"],
+        # torchrun reads its options from these.
+        "PET_NODE_RANK": placeholders["node_rank"],
+        "PET_MASTER_ADDR": placeholders["master_addr"],
+        "PET_MASTER_PORT": placeholders["master_port"],
+        "PET_NNODES": placeholders["nodes"],
+    }
 
 
 def _run_on_host(
     ctx: Context, sandbox: Sandbox, timed: range, stall_s: float, output: Path
 ) -> Outcome:
-    """The command's artifacts go to the folder of `output`."""
-    error, edges = None, [timed.start, timed.stop]
-    warnings: list[str | None] = [None]
+    """Run the command on this host. Its artifacts go to the folder of `output`."""
+    error = None
+    busy = None
+    steps_to_ask_at = [timed.start, timed.stop]
 
     def on_steps(steps: int) -> None:
-        while ctx.contention and edges and steps >= edges[0]:
-            del edges[0]
-            warnings.append(ctx.contention.since_last_asked())
+        # The second answer replaces the first, and covers exactly the timed steps.
+        nonlocal busy
+        while ctx.contention and steps_to_ask_at and steps >= steps_to_ask_at[0]:
+            del steps_to_ask_at[0]
+            busy = ctx.contention.since_last_asked()
 
     with sandbox.running():
         try:
@@ -121,11 +154,12 @@ def _run_on_host(
             error = str(stopped)
         ctx.gather(None)  # stopping any sooner would break the other hosts' connections
         sandbox.stop()
+
         output.write_bytes(sandbox.without_secrets(sandbox.output.read_bytes()))
         shutil.copytree(sandbox.artifacts, output.parent, dirs_exist_ok=True)
         committed = used_files.include(sandbox)
         if sandbox.checkout:
-            _keep_committed(committed, sandbox.checkout, output.parent)
+            _copy_committed_files(committed, sandbox.checkout, output.parent)
         return Outcome(
             reports=[_without_used_files(report) for report in sandbox.reports()],
             error=error,
@@ -133,11 +167,11 @@ def _run_on_host(
             written=sandbox.set_aside(),
             denials=sandbox.denials(),
             guard=sandbox.summary().get("guard") or "",
-            busy=warnings[-1],
+            busy=busy,
         )
 
 
-def _keep_committed(files: list[Path], checkout: Checkout, out: Path) -> None:
+def _copy_committed_files(files: list[Path], checkout: Checkout, out: Path) -> None:
     """An archive has no repository, so it gets a commit's code and settings as artifacts."""
     for file in files:
         name = file.relative_to(checkout.folder)
@@ -151,31 +185,39 @@ def _without_used_files(report: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in report.items() if key != "used"}
 
 
-def _joined(ctx: Context, command: ScriptCommand, by_host: list[Outcome]) -> Outcome:
-    reports = sorted((r for host in by_host for r in host.reports), key=lambda r: r["rank"])
-    error = next((host.error for host in by_host if host.error), None)
-    ranks, world_size = [r["rank"] for r in reports], reports[0]["world_size"] if reports else 0
-    if ranks != list(range(world_size)):
-        if not error:
+def _merge_outcomes(ctx: Context, command: ScriptCommand, by_host: list[Outcome]) -> Outcome:
+    errors = [host.error for host in by_host if host.error]
+    busy_warnings = [host.busy for host in by_host if host.busy]
+    reports = [report for host in by_host for report in host.reports]
+    reports.sort(key=lambda report: report["rank"])
+
+    world_size = reports[0]["world_size"] if reports else 0
+    if [report["rank"] for report in reports] != list(range(world_size)):
+        if not errors:
             hint = "Several trainings at once cannot be told apart."
             if len(ctx.hosts) > 1:
                 hint = "Give its launcher {nodes}, {node_rank}, {master_addr} and {master_port}."
             raise RigError(
-                f"`{command.run}` trained in {len(ranks)} processes that are not the ranks of one "
-                f"process group. {hint}"
+                f"`{command.run}` trained in {len(reports)} processes that are not the ranks of "
+                f"one process group. {hint}"
             )
         reports = []
-    for device in {report["device"] for report in reports} - {ctx.device.type}:
-        raise RigError(
-            f"The script trains on {device}, but the job's device is {ctx.device.type}, which its "
-            f"numbers would be labelled with. Set `device` to {device}, or change the script's."
-        )
+
+    for report in reports:
+        device = report["device"]
+        if device != ctx.device.type:
+            raise RigError(
+                f"The script trains on {device}, but the job's device is {ctx.device.type}, which "
+                f"its numbers would be labelled with. Set `device` to {device}, or change the "
+                "script's."
+            )
+
     return Outcome(
         reports=reports,
-        error=error,
+        error=errors[0] if errors else None,
         steps=max(host.steps for host in by_host),
         written=sorted({name for host in by_host for name in host.written}),
         denials=sorted({denial for host in by_host for denial in host.denials}),
         guard=by_host[0].guard,
-        busy=next((host.busy for host in by_host if host.busy), None),
+        busy=busy_warnings[0] if busy_warnings else None,
     )

@@ -1,7 +1,8 @@
-"""The memory that a running script holds."""
+"""Runs inside the script: reads how much memory it holds."""
 
 import ctypes
 import gc
+from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
@@ -15,47 +16,64 @@ class _MallocInfo(ctypes.Structure):
     _fields_ = (("counts", ctypes.c_size_t * 10),)  # the fields of glibc's mallinfo2
 
 
-_MAPPED, _IN_USE = 4, 7
+_MAPPED = 4  # the index of `hblkhd`, the bytes in blocks that have a mapping of their own
+_IN_USE = 7  # the index of `uordblks`, the bytes in use on the heap
 
 
 def in_use_bytes(device: torch.device) -> int:
-    """What is allocated now, or 0 where that is unknown. The resident size would hide a leak."""
+    """Return what is allocated now, or 0 if that is unknown. Resident size would hide a leak."""
     if device.type != "cpu":
-        return getattr(devices.module_of(device), "memory_allocated", lambda _: 0)(device)
-    if (read := getattr(ctypes.CDLL(None), "mallinfo2", None)) is None:
+        backend = devices.module_of(device)
+        return backend.memory_allocated(device) if hasattr(backend, "memory_allocated") else 0
+
+    mallinfo = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if mallinfo is None:
         return 0
-    read.restype = _MallocInfo
-    counts = read().counts
+    mallinfo.restype = _MallocInfo
+    counts = mallinfo().counts
     return counts[_MAPPED] + counts[_IN_USE]
 
 
 def accelerator_peak_bytes(device: torch.device) -> int | None:
-    return getattr(devices.module_of(device), "max_memory_allocated", lambda _: None)(device)
+    backend = devices.module_of(device)
+    if not hasattr(backend, "max_memory_allocated"):
+        return None
+    return backend.max_memory_allocated(device)
 
 
 def cpu_peak_bytes(profile: Any) -> int:
-    """The most tensor memory in the last step of a profile that has just ended.
+    """Return the most tensor memory in the last step of a profile that has just ended.
 
-    It goes back from what is held now, since a profile misses the freeing of older tensors.
+    A profile misses the freeing of older tensors, so its own total is wrong. Instead, this starts
+    from what is held now, and undoes the step's allocations and frees from the last to the first.
     """
     events = profile.profiler.kineto_results.events()
-    start = max(e.start_ns() for e in events if e.name().startswith("ProfilerStep"))
-    changes = [e for e in events if e.name() == "[memory]" and e.start_ns() >= start]
+    step_marks = [event for event in events if event.name().startswith("ProfilerStep")]
+    last_step_ns = max(mark.start_ns() for mark in step_marks)
+    changes = [
+        event for event in events if event.name() == "[memory]" and event.start_ns() >= last_step_ns
+    ]
     changes.sort(key=lambda event: -event.start_ns())
     return max(accumulate((-event.nbytes() for event in changes), initial=_held_bytes()))
 
 
 def _held_bytes() -> int:
-    """The tensors that Python can reach, without data that is mapped from a file or from NumPy."""
-    tensors = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    """Sum the tensors that Python can reach, without data mapped from a file or from NumPy."""
+    tensors = [value for value in gc.get_objects() if issubclass(type(value), Tensor)]
     weights = [tensor for tensor in tensors if isinstance(tensor, torch.nn.Parameter)]
-    trained = [*weights, *(weight.grad for weight in weights if weight.grad is not None)]
-    sizes: dict[int, int] = {}
-    for group, is_any_counted in ((trained, True), (tensors, False)):
-        for tensor in group:
-            is_plain = type(tensor) in (Tensor, torch.nn.Parameter)  # a DTensor's shard is plain
-            if is_plain and tensor.is_cpu and tensor.layout == torch.strided:
-                storage = tensor.untyped_storage()
-                if is_any_counted or storage.resizable():
-                    sizes[storage.data_ptr()] = storage.nbytes()
-    return sum(sizes.values())
+    gradients = [weight.grad for weight in weights if weight.grad is not None]
+
+    # Mapped storage cannot be resized. Weights count even so, as when a checkpoint is mapped.
+    storages = _cpu_storages(weights + gradients)
+    storages += [storage for storage in _cpu_storages(tensors) if storage.resizable()]
+    size_by_address = {storage.data_ptr(): storage.nbytes() for storage in storages}
+    return sum(size_by_address.values())
+
+
+def _cpu_storages(tensors: Sequence[Tensor]) -> list[torch.UntypedStorage]:
+    storages = []
+    for tensor in tensors:
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter)  # a DTensor's shard is plain
+        if is_plain and tensor.is_cpu and tensor.layout == torch.strided:
+            storages.append(tensor.untyped_storage())
+    return storages

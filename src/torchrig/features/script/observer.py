@@ -1,4 +1,8 @@
-"""The sandbox's entry point. Only a process that makes an optimizer pays for the watcher."""
+"""The sandbox's entry point for a command that is timed.
+
+Every Python process of the command imports this module, so it must stay light. Only a process that
+makes an optimizer imports the watcher.
+"""
 
 import functools
 from collections.abc import Callable
@@ -13,28 +17,32 @@ from torchrig.torch_internals import cuda_memory
 
 
 def install(steps: int, counts_work: bool) -> None:
-    def start() -> None:
+    def watch_steps() -> None:
         from torchrig.features.script.watcher import Watcher
 
         Watcher(steps, counts_work).install()
 
     def watch_memory() -> None:
-        if snapshots.are_possible():
+        if snapshots.can_record():
             snapshots.save_when_out_of_memory(lambda: inside.snapshot(OUT_OF_MEMORY))
             if counts_work:
                 snapshots.start_history()
 
     cuda_memory.once_cuda_starts(watch_memory)
-    with_first_optimizer(start)
+    before_first_optimizer(watch_steps)
 
 
-def with_first_optimizer(start: Callable[[], None]) -> None:
-    initialize, waiting = Optimizer.__init__, [start]
+def before_first_optimizer(callback: Callable[[], None]) -> None:
+    """Run `callback` once, just before this process makes its first optimizer."""
+    initialize = Optimizer.__init__
+    has_run = False
 
     @functools.wraps(initialize)
-    def watching(*args: Any, **kwargs: Any) -> None:
-        if waiting:
-            waiting.pop()()
+    def run_callback_and_initialize(*args: Any, **kwargs: Any) -> None:
+        nonlocal has_run
+        if not has_run:
+            has_run = True
+            callback()
         initialize(*args, **kwargs)
 
-    Optimizer.__init__ = watching  # type: ignore[method-assign]
+    Optimizer.__init__ = run_callback_and_initialize  # type: ignore[method-assign]

@@ -1,6 +1,7 @@
 """Records what was measured of each command: its rows, its tables and its findings."""
 
 from collections.abc import Callable, Sequence
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -19,163 +20,221 @@ from torchrig.core.metrics import (
     Metric,
 )
 from torchrig.core.record import Row, set_warning, warn
-from torchrig.features.profiler.uncounted import notable, warn_of_uncounted
-from torchrig.features.script import first_loss
-from torchrig.features.script.advice import advice
-from torchrig.features.script.names import DATA, PHASES, WARM_UP, WARM_UP_STEPS
+from torchrig.features.profiler.uncounted import notable_shares, warn_of_uncounted
+from torchrig.features.script.advice import Advice, advise
+from torchrig.features.script.first_loss import compare_first_losses, first_loss
+from torchrig.features.script.rounds import MeasuredCommand, time_ratios
 from torchrig.features.script.step_work import StepWork
-from torchrig.features.script.steps import ScriptRun
-from torchrig.features.script.turns import Measured, ratios
+from torchrig.features.script.steps import DATA, PHASES, WARM_UP, WARM_UP_STEPS, ScriptRun
 from torchrig.features.training.mfu import MfuPeaks, mark_peak
 from torchrig.worker.context import Context
 
 DATA_WAIT = Metric("data_wait", "s", "lower")
 PHASE_TIME = Metric("phase_time", "s", "lower")
-OfStep = Callable[[ScriptRun, int], float]
+StepAmount = Callable[[ScriptRun, int], float]  # such as the samples in a run's step at an index
 
 
 def record_commands(
     ctx: Context,
-    all_measured: Sequence[Measured],
+    all_measured: Sequence[MeasuredCommand],
+    *,
     samples: int | None,
     tokens_per_sample: float | None,
 ) -> None:
-    peaks, recorders = MfuPeaks(ctx), []
+    """Record each command, and each later command's ratio to the first."""
+    peaks = MfuPeaks(ctx)
+    recorders = []
     for measured in all_measured:
-        work = StepWork.of(measured.first.reports, samples, tokens_per_sample)
-        recorders.append(recorder := _Recorder(ctx, measured, work))
+        work = StepWork.from_reports(measured.first_outcome.reports, samples, tokens_per_sample)
+        recorder = _Recorder(ctx, measured, work)
         recorder.record_times()
         recorder.record_work(peaks)
         recorder.record_tables()
         recorder.record_findings()
+        recorders.append(recorder)
+
     for recorder in recorders[1:]:
-        recorder.record_ratio(recorders[0])
+        recorder.record_ratio(baseline=recorders[0])
 
 
 class _Recorder:
-    def __init__(self, ctx: Context, measured: Measured, work: StepWork | None) -> None:
-        self.ctx, self.measured, self.work = ctx, measured, work
-        self.name, self.runs, self.first = measured.command.name, measured.runs, measured.runs[0]
+    """Records one command. Its times come from all its runs, and the rest from the first run.
+
+    `work` is None if the command ended before a step was counted.
+    """
+
+    def __init__(self, ctx: Context, measured: MeasuredCommand, work: StepWork | None) -> None:
+        self.ctx = ctx
+        self.measured = measured
+        self.work = work
+        self.name = measured.command.name
+        self.runs = measured.runs
+        self.first_run = measured.runs[0]
 
     def record_times(self) -> None:
-        self._row(TIME, [run.samples(run.times.__getitem__) for run in self.runs])
+        has_loader = self.first_run.has_loader
+        self._record_samples(TIME, [run.time_samples() for run in self.runs])
         for phase in PHASES:
-            if phase != DATA or self.first.has_loader:
-                self._row(PHASE_TIME, [r.phase_samples([phase]) for r in self.runs], phase=phase)
-        if self.first.has_loader:
-            self._row(DATA_WAIT, [run.phase_samples([DATA]) for run in self.runs])
+            if phase != DATA or has_loader:
+                by_run = [run.phase_samples([phase]) for run in self.runs]
+                self._record_samples(PHASE_TIME, by_run, phase=phase)
+
+        if has_loader:
+            self._record_samples(DATA_WAIT, [run.phase_samples([DATA]) for run in self.runs])
         else:
             reason = "it uses no torch DataLoader, so making its batches counts as `rest`"
             self.ctx.omit(f"data_wait of {self.name}", reason)
-        if peaks := [report["peak_bytes"] for report in self.first.reports if report["peak_bytes"]]:
-            self.ctx.record(PEAK_MEMORY, max(peaks), command=self.name)
+
+        peak_bytes = max(report["peak_bytes"] or 0 for report in self.first_run.reports)
+        if peak_bytes:
+            self.ctx.record(PEAK_MEMORY, peak_bytes, command=self.name)
 
     def record_work(self, peaks: MfuPeaks) -> None:
-        ctx, work = self.ctx, self.work
+        """Record the throughput, the FLOPs and the MFU."""
+        ctx = self.ctx
+        work = self.work
         if work is None:
-            reason = f"they are counted after the timed steps, and {self.measured.first.error}"
+            error = self.measured.first_outcome.error
+            reason = f"they are counted after the timed steps, and {error}"
             ctx.omit(f"the throughput and FLOPs of {self.name}", reason)
             return
+
         if work.has_samples:
-            self._rate(THROUGHPUT, work.samples)
+            self._record_rate(THROUGHPUT, work.samples)
         if work.has_tokens:
-            self._rate(TOKENS_PER_S, work.tokens)
-        flops = round(self._mean(work.flops))
-        executed = round(self._mean(lambda run, index: work.flops(run, index, "executed_flops")))
-        rows = [
-            ctx.record(FLOPS_PER_STEP, flops, command=self.name),
-            ctx.record(EXECUTED_FLOPS_PER_STEP, executed, command=self.name),
-        ]
+            self._record_rate(TOKENS_PER_S, work.tokens)
+
+        flops = round(self._mean_per_step(work.flops))
+        executed_flops = round(self._mean_per_step(work.executed_flops))
+        flops_row = ctx.record(FLOPS_PER_STEP, flops, command=self.name)
+        executed_row = ctx.record(EXECUTED_FLOPS_PER_STEP, executed_flops, command=self.name)
+
         # A CPU's peak is measured on one of the job's ranks, whose cores the script's ranks share.
-        devices = ctx.world_size if ctx.device.type == "cpu" else len(self.first.reports)
+        device_count = ctx.world_size if ctx.device.type == "cpu" else len(self.first_run.reports)
         peak = peaks.of_dtype(work.dtype)
-        rows.append(self._rate(GFLOPS, work.flops, 1e-9 / devices))
-        rows.append(self._rate(MFU, work.flops, 100e-9 / devices / peak["value"]))
-        mark_peak(rows[-1], peak)
-        uncounted_s = self.first.reports[0]["uncounted_s"]
-        shares = notable({name: each / self.first.step_s for name, each in uncounted_s.items()})
-        warn_of_uncounted(ctx, self.name, shares, rows)
+        rate_row = self._record_rate(GFLOPS, work.flops, factor=1e-9 / device_count)
+        mfu_row = self._record_rate(MFU, work.flops, factor=100e-9 / device_count / peak["value"])
+        mark_peak(mfu_row, peak)
+
+        uncounted_s = self.first_run.reports[0]["uncounted_s"]
+        shares = {name: seconds / self.first_run.step_s for name, seconds in uncounted_s.items()}
+        rows = [flops_row, executed_row, rate_row, mfu_row]
+        warn_of_uncounted(ctx, self.name, notable_shares(shares), rows)
 
     def record_ratio(self, baseline: "_Recorder") -> None:
-        by_round = [[ratio] for ratio in ratios(self.measured, baseline.measured)]
-        row = self._row(TIME_RATIO, by_round, baseline=baseline.name)
-        warn(row, baseline._busy)
+        by_round = [[ratio] for ratio in time_ratios(self.measured, baseline.measured)]
+        row = self._record_samples(TIME_RATIO, by_round, baseline=baseline.name)
+        warn(row, baseline._busy_warning)
         row["verdict"] = metrics.verdict(row)
-        dtypes = [each.work.dtype for each in (self, baseline) if each.work]
-        caveats = [first_loss.caveat(self.measured, baseline.measured, dtypes)]
-        own, theirs = self._samples_per_step, baseline._samples_per_step
-        if own and theirs and abs(own / theirs - 1) > 0.01:
-            text = f"its step has {own:,.0f} samples, and that of {baseline.name} has {theirs:,.0f}"
-            caveats.append((f"{text}, so compare their throughput", True))
-        for text, is_alarm in filter(None, caveats):
-            warn(row, text)
-            self._finding(text, is_alarm)
+
+        dtypes = [work.dtype for work in (self.work, baseline.work) if work]
+        loss_caveat = compare_first_losses(self.measured, baseline.measured, dtypes)
+        for caveat in (loss_caveat, self._compare_batch_sizes(baseline)):
+            if caveat:
+                warn(row, caveat.text)
+                self._add_finding(caveat.text, is_alarm=caveat.is_alarm)
 
     def record_tables(self) -> None:
-        command, report = self.measured.command, self.first.reports[0]
-        facts: dict[str, Any] = {"command": self.name, "runs": command.run}
-        if command.commit:
-            facts["commit"] = self.ctx.checkouts[command.commit]["commit"]
-        facts |= {"torch": report["torch"], "python": report["python"]}
-        if self.work:
-            facts["dtype"] = self.work.dtype
-        facts |= {"ranks": len(self.first.reports), "threads": report["threads"]}
-        facts |= {"processes": len(self.runs), "first_loss": first_loss.of_run(self.first)}
-        if self.work:
-            facts["micro_batches"] = self.work.counted[0]["micro_batches"]
-            facts["samples"] = self._samples_per_step
-        self.ctx.table("Commands", [facts])
-        by_kind = {WARM_UP: [report["warm_up_s"] / WARM_UP_STEPS] * WARM_UP_STEPS}
-        for time, kind in zip(self.first.times, self.first.kinds, strict=True):
-            by_kind.setdefault(kind, []).append(time)
-        for kind, times in by_kind.items():
-            if kind == WARM_UP and report["warm_up_compilations"]:
-                kind = f"{WARM_UP} with compilation"
-            line = {"kind": kind, "steps": len(times), "mean_s": fmean(times)}
-            self.ctx.table("Kinds of steps", [{"command": self.name} | line])
-        for rank in range(len(self.first.reports)) if len(self.first.reports) > 1 else ():
-            line = {f"{phase}_s": each for phase, each in self.first.phase_medians(rank).items()}
-            self.ctx.table("Phases by rank", [{"command": self.name, "rank": rank} | line])
+        self.ctx.table("Commands", [self._describe_command()])
+
+        for kind, times in self._times_by_kind().items():
+            line = {"command": self.name, "kind": kind, "steps": len(times), "mean_s": fmean(times)}
+            self.ctx.table("Kinds of steps", [line])
+
+        rank_count = len(self.first_run.reports)
+        if rank_count > 1:
+            for rank in range(rank_count):
+                medians = self.first_run.phase_medians(rank)
+                columns = {f"{phase}_s": seconds for phase, seconds in medians.items()}
+                self.ctx.table("Phases by rank", [{"command": self.name, "rank": rank, **columns}])
 
     def record_findings(self) -> None:
-        for text, is_alarm in advice(self.first):
-            self._finding(text, is_alarm)
-        for note in self.work.notes(self.first) if self.work else ():
-            self._finding(note)
-        if written := self.measured.first.written:
-            self._finding(f"what it wrote was set aside and then discarded: {listed(written)}")
-        for denial in self.measured.first.denials:
-            self._finding(denial.replace("The", "the", 1).removesuffix("."), True)
-        if self.measured.first.guard == "off":
-            self._finding("the guard was switched off, so its writes were real")
+        for advice in advise(self.first_run):
+            self._add_finding(advice.text, is_alarm=advice.is_alarm)
+        if self.work:
+            for note in self.work.notes(self.first_run):
+                self._add_finding(note)
+
+        outcome = self.measured.first_outcome
+        if outcome.written:
+            files = listed(outcome.written)
+            self._add_finding(f"what it wrote was set aside and then discarded: {files}")
+        for denial in outcome.denials:
+            self._add_finding(denial.replace("The", "the", 1).removesuffix("."), is_alarm=True)
+        if outcome.guard == "off":
+            self._add_finding("the guard was switched off, so its writes were real")
+
+    def _compare_batch_sizes(self, baseline: "_Recorder") -> Advice | None:
+        samples = self._samples_per_step
+        baseline_samples = baseline._samples_per_step
+        if not samples or not baseline_samples or abs(samples / baseline_samples - 1) <= 0.01:
+            return None
+        text = (
+            f"its step has {samples:,.0f} samples, and that of {baseline.name} has"
+            f" {baseline_samples:,.0f}, so compare their throughput"
+        )
+        return Advice(text, is_alarm=True)
+
+    def _describe_command(self) -> dict[str, Any]:
+        command = self.measured.command
+        report = self.first_run.reports[0]
+        line: dict[str, Any] = {"command": self.name, "runs": command.run}
+        if command.commit:
+            line["commit"] = self.ctx.checkouts[command.commit]["commit"]
+        line["torch"] = report["torch"]
+        line["python"] = report["python"]
+        if self.work:
+            line["dtype"] = self.work.dtype
+        line["ranks"] = len(self.first_run.reports)
+        line["threads"] = report["threads"]
+        line["processes"] = len(self.runs)
+        line["first_loss"] = first_loss(self.first_run)
+        if self.work:
+            line["micro_batches"] = self.work.counted[0]["micro_batches"]
+            line["samples"] = self._samples_per_step
+        return line
+
+    def _times_by_kind(self) -> dict[str, list[float]]:
+        """Group the first run's step times. The warm-up is timed only as a whole."""
+        report = self.first_run.reports[0]
+        warm_up = f"{WARM_UP} with compilation" if report["warm_up_compilations"] else WARM_UP
+        by_kind = {warm_up: [report["warm_up_s"] / WARM_UP_STEPS] * WARM_UP_STEPS}
+        for time, kind in zip(self.first_run.times, self.first_run.kinds, strict=True):
+            by_kind.setdefault(kind, []).append(time)
+        return by_kind
 
     @property
-    def _busy(self) -> str | None:
+    def _busy_warning(self) -> str | None:
         return next((run.busy for run in self.runs if run.busy), None)
 
     @property
     def _samples_per_step(self) -> float | None:
-        return self._mean(self.work.samples) if self.work and self.work.has_samples else None
+        if self.work and self.work.has_samples:
+            return self._mean_per_step(self.work.samples)
+        return None
 
-    def _mean(self, of_step: OfStep) -> float:
-        return fmean(of_step(self.first, index) for index in self.first.ordinary)
+    def _mean_per_step(self, amount: StepAmount) -> float:
+        return fmean(amount(self.first_run, index) for index in self.first_run.ordinary_steps)
 
-    def _finding(self, text: str, is_alarm: bool = False) -> None:
+    def _add_finding(self, text: str, *, is_alarm: bool = False) -> None:
         self.ctx.finding(f"{self.name}: {text}.", alarm=is_alarm)
 
-    def _rate(self, metric: Metric, of_step: OfStep, factor: float = 1.0) -> Row:
+    def _record_rate(self, metric: Metric, amount: StepAmount, factor: float = 1.0) -> Row:
+        """Record `factor` times `amount` per second."""
+
         def rates(run: ScriptRun) -> list[float]:
-            amounts = run.samples(lambda index: factor * of_step(run, index))
-            return [a / s for a, s in zip(amounts, run.samples(run.times.__getitem__), strict=True)]
+            amounts = run.samples(lambda index: factor * amount(run, index))
+            pairs = zip(amounts, run.time_samples(), strict=True)
+            return [step_amount / seconds for step_amount, seconds in pairs]
 
-        return self._row(metric, [rates(run) for run in self.runs])
+        return self._record_samples(metric, [rates(run) for run in self.runs])
 
-    def _row(self, metric: Metric, by_process: list[list[float]], **labels: Any) -> Row:
-        """The interval of several processes is over their medians."""
-        samples = [float(f"{sample:.7g}") for each in by_process for sample in each]
+    def _record_samples(self, metric: Metric, by_run: list[list[float]], **labels: Any) -> Row:
+        """Record each run's samples as one row. With several runs, its interval is over them."""
+        samples = [float(f"{sample:.7g}") for sample in chain(*by_run)]
         row = self.ctx.record(metric, samples=samples, command=self.name, **labels)
-        if len(by_process) > 1:
-            row["runs"] = [len(each) for each in by_process]
+        if len(by_run) > 1:
+            row["runs"] = [len(run_samples) for run_samples in by_run]
             row.update(metrics.summarize(samples, row["runs"], discrete=False))
-        set_warning(row, self._busy)
+        set_warning(row, self._busy_warning)
         return row

@@ -19,7 +19,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torchrig.features.script.names import (
+from torchrig.features.script.phases import PhaseTracker, StepLog
+from torchrig.features.script.steps import (
     CHECKPOINT,
     COMPILATION,
     EVALUATION,
@@ -28,137 +29,150 @@ from torchrig.features.script.names import (
     REST,
     SKIPPED,
 )
-from torchrig.features.script.phases import PhaseTracker, StepLog
 from torchrig.sandbox import inside, saves
 from torchrig.torch_internals import dynamo
+from torchrig.torch_internals.grad_scaler import UnscaledLosses
 
-_MOST_OTHER_STEPS = 16  # of another optimizer in a row; after that the first one is out of use
+# After this many steps of another optimizer in a row, the first one is taken to be out of use.
+_MOST_OTHER_STEPS = 16
 
 
 class StepHooks:
-    def __init__(self) -> None:
-        self.phases, self.device = PhaseTracker(), torch.device("cpu")
-        self.logs: list[StepLog] = []
-        self._first: Optimizer | None = None
-        self._others: Counter[int] = Counter()
-        self._unscaled_loss: Tensor | None = None
-        self._depth, self._compiled = 0, dynamo.compiled_frames()
-        self._counter = inside.step_counter()
+    """Collects a log of each step in `logs`.
 
-    def step_ends(self) -> None:
-        """Called between two steps, outside the time of both."""
-        raise NotImplementedError
+    `on_step_end` is called between two steps, outside the time of both.
+    """
+
+    def __init__(self, on_step_end: Callable[[], None]) -> None:
+        self.phases = PhaseTracker()
+        self.device = torch.device("cpu")  # of the main optimizer's weights, once it has stepped
+        self.logs: list[StepLog] = []
+        self._on_step_end = on_step_end
+        self._main_optimizer: Optimizer | None = None  # the one whose updates end the steps
+        self._updates_in_step: Counter[int] = Counter()  # by the optimizer's id
+        self._update_depth = 0
+        self._unscaled_losses = UnscaledLosses()
+        self._compiled_frames = dynamo.compiled_frames()
+        self._step_counter = inside.step_counter()  # a file, by whose size progress is watched
 
     def install(self) -> None:
         self.phases.install()
-        self.phases.on_backward = self._keep_loss
+        self.phases.on_backward = self._keep_losses
         self.phases.start_step()
+
         register_optimizer_step_pre_hook(torch.compiler.disable(self._update_starts))
         register_optimizer_step_post_hook(torch.compiler.disable(self._update_ends))
-        scaler: Any = torch.amp.GradScaler
-        scaler.step, scaler.scale = self._noting_skips(scaler.step), self._unscaled(scaler.scale)
-        torch.nn.Module.eval = self._noting_evaluation(torch.nn.Module.eval)  # type: ignore[method-assign]
-        saves.on_save(lambda: self._note(CHECKPOINT))
+        self._unscaled_losses.install()
+        self._watch_skipped_updates()
+        self._watch_evaluations()
+        saves.on_save(lambda: self._note_event(CHECKPOINT))
         # A DataLoader's forked worker must not record events on its parent's GPU.
         os.register_at_fork(after_in_child=lambda: setattr(self.phases, "thread", None))
 
-    def _note(self, event: str) -> None:
-        if self.phases.is_own_thread:
+    def _note_event(self, event: str) -> None:
+        if self.phases.is_training_thread:
             self.phases.step.events[event] += 1
 
     def _update_starts(self, _: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._first is None and self.phases.thread is not None:
-            self.phases.thread = threading.get_ident()
-        if not self.phases.is_own_thread:
+        """Enter the optimizer's phase. If the step has a closure, return its new arguments."""
+        is_forked_child = self.phases.thread is None
+        if self._main_optimizer is None and not is_forked_child:
+            self.phases.thread = threading.get_ident()  # the first thread to update is followed
+        if not self.phases.is_training_thread:
             return None
-        self._depth += 1
-        if self._depth > 1:  # an optimizer that wraps another, or calls its base class
+        self._update_depth += 1
+        if self._update_depth > 1:  # an optimizer that wraps another, or calls its base class
             return None
+
         self.phases.enter(OPTIMIZER)
         if callable(kwargs.get("closure")):
-            return args, kwargs | {"closure": self._outside_optimizer(kwargs["closure"])}
-        if args[1:] and callable(args[1]):
-            return (args[0], self._outside_optimizer(args[1]), *args[2:]), kwargs
+            return args, kwargs | {"closure": self._wrap_closure(kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            optimizer, closure, *rest = args
+            return (optimizer, self._wrap_closure(closure), *rest), kwargs
         return None
 
-    def _outside_optimizer(self, closure: Callable[[], Any]) -> Callable[[], Any]:
-        """Lightning and L-BFGS run forward and backward within the optimizer's step."""
+    def _wrap_closure(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        """Keep a closure out of the optimizer's phase.
 
-        def call() -> Any:
-            with self.phases.within(REST):
+        Lightning and L-BFGS run forward and backward in it, within the optimizer's step.
+        """
+
+        def call_outside_optimizer() -> Any:
+            with self.phases.in_phase(REST):
                 return closure()
 
-        return call
+        return call_outside_optimizer
 
     def _update_ends(self, optimizer: Optimizer, *_: Any) -> None:
-        if not self.phases.is_own_thread:
+        if not self.phases.is_training_thread:
             return
-        self._depth -= 1
-        if self._depth == 0:
+        self._update_depth -= 1
+        if self._update_depth == 0:
             self.phases.leave()
-            self._updated(optimizer)
+            self._count_update(optimizer)
 
-    def _noting_skips(self, step: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(step)
-        def noting(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
-            before = self.phases.updates
-            result = step(scaler, optimizer, *args, **kwargs)
-            if self.phases.updates == before and self.phases.is_own_thread:
-                self._note(SKIPPED)
-                self._updated(optimizer)
+    def _watch_skipped_updates(self) -> None:
+        """End a step also when a GradScaler skips the update, so that no optimizer hook runs."""
+        scaler_step = torch.amp.GradScaler.step
+
+        @functools.wraps(scaler_step)
+        def step(scaler: Any, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            updates_before = self.phases.updates
+            result = scaler_step(scaler, optimizer, *args, **kwargs)
+            if self.phases.updates == updates_before and self.phases.is_training_thread:
+                self._note_event(SKIPPED)
+                self._count_update(optimizer)
             return result
 
-        return noting
+        torch.amp.GradScaler.step = step  # type: ignore[method-assign,assignment]
 
-    def _unscaled(self, scale: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(scale)
-        def keeping(scaler: Any, outputs: Any) -> Any:
-            if isinstance(outputs, Tensor):
-                self._unscaled_loss = outputs.detach()
-            return scale(scaler, outputs)
+    def _watch_evaluations(self) -> None:
+        module_eval = torch.nn.Module.eval
 
-        return keeping
-
-    def _noting_evaluation(self, switch: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(switch)
-        def noting(module: torch.nn.Module) -> Any:
+        @functools.wraps(module_eval)
+        def note_and_eval(module: torch.nn.Module) -> Any:
             if not torch.compiler.is_compiling():
-                self._note(EVALUATION)
-            return switch(module)
+                self._note_event(EVALUATION)
+            return module_eval(module)
 
-        return noting
+        torch.nn.Module.eval = note_and_eval  # type: ignore[method-assign,assignment]
 
-    def _keep_loss(self, outputs: list[Any]) -> None:
-        losses = outputs if self._unscaled_loss is None else [self._unscaled_loss]
-        self._unscaled_loss = None
-        # A copy, since CUDA graphs write each step's loss to the same memory.
-        self.phases.step.losses += [
-            loss.detach().clone()
-            for loss in losses
-            if isinstance(loss, Tensor) and loss.numel() == 1
-        ]
+    def _keep_losses(self, backward_roots: list[Any]) -> None:
+        for loss in self._unscaled_losses.take(backward_roots):
+            if isinstance(loss, Tensor) and loss.numel() == 1:
+                # A copy, since CUDA graphs write each step's loss to the same memory.
+                self.phases.step.losses.append(loss.detach().clone())
 
-    def _updated(self, optimizer: Optimizer) -> None:
+    def _count_update(self, optimizer: Optimizer) -> None:
         self.phases.updates += 1
-        self._others[id(optimizer)] += 1
-        if self._first is None or self._others[id(optimizer)] > _MOST_OTHER_STEPS:
+        self._updates_in_step[id(optimizer)] += 1
+        has_taken_over = self._updates_in_step[id(optimizer)] > _MOST_OTHER_STEPS
+        if self._main_optimizer is None or has_taken_over:
             self._follow(optimizer)
-        if optimizer is self._first:
-            self._others.clear()
+
+        if optimizer is self._main_optimizer:
+            self._updates_in_step.clear()
             self._close_step()
         else:
-            self._note(OTHER_OPTIMIZER)
+            self._note_event(OTHER_OPTIMIZER)
 
     def _follow(self, optimizer: Optimizer) -> None:
-        self._first, self.logs = optimizer, []
-        weights = (weight for group in optimizer.param_groups for weight in group["params"])
-        self.device = next((weight.device for weight in weights), self.device)
+        """Make `optimizer` the main one, and count the steps from the start."""
+        self._main_optimizer = optimizer
+        self.logs = []
+        for group in optimizer.param_groups:
+            if group["params"]:
+                self.device = group["params"][0].device
+                break
 
     def _close_step(self) -> None:
         log = self.phases.end_step()
-        os.write(self._counter, b".")
-        compiled, self._compiled = self._compiled, dynamo.compiled_frames()
-        log.events[COMPILATION] += self._compiled - compiled
+        os.write(self._step_counter, b".")
+        compiled_frames = dynamo.compiled_frames()
+        log.events[COMPILATION] += compiled_frames - self._compiled_frames
+        self._compiled_frames = compiled_frames
+
         self.logs.append(log)
-        self.step_ends()
+        self._on_step_end()
         self.phases.start_step()

@@ -15,18 +15,23 @@ Shapes = list[list[int]]  # of the first input of each of a step's micro-batches
 
 @dataclass(frozen=True)
 class StepWork:
-    counted: list[dict[str, Any]]  # by rank, as `work.py` gives it
+    counted: list[dict[str, Any]]  # by rank, from `WorkCounter.totals`
     stated_samples: int | None = None
     tokens_per_sample: float | None = None
 
     @staticmethod
-    def of(
+    def from_reports(
         reports: list[Report], samples: int | None, tokens_per_sample: float | None
     ) -> "StepWork | None":
+        """Take the counted step with the fewest events. Return None if a rank has counted none."""
         if not all("work" in report for report in reports):
             return None
-        by_step = zip(*(report["work"] for report in reports), strict=True)
-        plainest = min(by_step, key=lambda ranks: sum(sum(w["events"].values()) for w in ranks))
+
+        def count_events(by_rank: tuple[dict[str, Any], ...]) -> int:
+            return sum(sum(work["events"].values()) for work in by_rank)
+
+        counted_steps = zip(*(report["work"] for report in reports), strict=True)
+        plainest = min(counted_steps, key=count_events)
         return StepWork(list(plainest), samples, tokens_per_sample)
 
     @property
@@ -35,20 +40,24 @@ class StepWork:
 
     @property
     def has_samples(self) -> bool:
-        return bool(self.stated_samples) or all(self.counted[r]["samples"] for r in self._fed)
+        return bool(self.stated_samples) or all(
+            self.counted[rank]["samples"] for rank in self._reading_ranks
+        )
 
     @property
     def has_tokens(self) -> bool:
         if self.tokens_per_sample:
             return self.has_samples
-        return any(self.counted[rank]["tokens"] for rank in self._fed)
+        return any(self.counted[rank]["tokens"] for rank in self._reading_ranks)
 
     def samples(self, run: ScriptRun, index: int) -> float:
+        """Return the samples in the timed step at `index`, over all ranks."""
         if self.stated_samples:
             return self.stated_samples
         total = 0.0
-        for rank in self._fed:
-            work, shapes = self.counted[rank], run.reports[rank]["steps"][index]["shapes"]
+        for rank in self._reading_ranks:
+            work = self.counted[rank]
+            shapes = run.reports[rank]["steps"][index]["shapes"]
             total += _samples_in(shapes, work) / work["ranks_per_batch"]
         return total
 
@@ -57,65 +66,80 @@ class StepWork:
             return self.tokens_per_sample * self.samples(run, index)
         return sum(
             self._scaled("tokens", run, index, rank) / self.counted[rank]["ranks_per_batch"]
-            for rank in self._fed
+            for rank in self._reading_ranks
         )
 
-    def flops(self, run: ScriptRun, index: int, key: str = "flops") -> float:
-        return sum(self._scaled(key, run, index, rank) for rank in range(len(self.counted)))
+    def flops(self, run: ScriptRun, index: int) -> float:
+        return sum(self._scaled("flops", run, index, rank) for rank in range(len(self.counted)))
+
+    def executed_flops(self, run: ScriptRun, index: int) -> float:
+        """Return the FLOPs including those that checkpointing recomputes."""
+        ranks = range(len(self.counted))
+        return sum(self._scaled("executed_flops", run, index, rank) for rank in ranks)
 
     def shapes_vary(self, run: ScriptRun) -> bool:
-        return any(
-            _size_ratio(report["steps"][index]["shapes"], work["shapes"]) != 1
-            for report, work in zip(run.reports, self.counted, strict=True)
-            for index in run.ordinary
-        )
+        for report, work in zip(run.reports, self.counted, strict=True):
+            for index in run.ordinary_steps:
+                if _size_ratio(report["steps"][index]["shapes"], work["shapes"]) != 1:
+                    return True
+        return False
 
     def notes(self, run: ScriptRun) -> Iterator[str]:
-        """What was assumed, or is unusual, in the batch."""
-        fed = [self.counted[rank] for rank in self._fed]
+        """Say what was assumed about the batch, and what is unusual in it."""
+        readers = [self.counted[rank] for rank in self._reading_ranks]
         if not self.has_samples:
             yield (
                 "rows per sample are left out, since its inputs do not tell how many samples a "
                 "step has. State that with `samples`"
             )
-        elif not self.stated_samples and not all(work["is_confirmed"] for work in fed):
-            shape = " x ".join(map(str, next(iter(fed[0]["shapes"]), [])))
+        elif not self.stated_samples and not all(work["is_confirmed"] for work in readers):
+            shapes = readers[0]["shapes"]
+            shape = " x ".join(map(str, shapes[0])) if shapes else ""
+            samples = self.samples(run, run.ordinary_steps[0])
             yield (
-                f"a step is taken to have {self.samples(run, run.ordinary[0]):,.0f} samples, from "
-                f"the shape of the model's input ({shape}). If that is wrong, state `samples`"
+                f"a step is taken to have {samples:,.0f} samples, from the shape of the model's "
+                f"input ({shape}). If that is wrong, state `samples`"
             )
+
         if self.shapes_vary(run):
             yield (
                 "its inputs change shape from step to step. Each step's FLOPs are estimated from "
                 "one counted step, in proportion to the size of its inputs"
             )
-        checksums = [work["checksum"] for work in fed if work["ranks_per_batch"] == 1]
-        if len(checksums) > 1 and any(checksums[0]) and all(c == checksums[0] for c in checksums):
+
+        checksums = [work["checksum"] for work in readers if work["ranks_per_batch"] == 1]
+        are_all_equal = all(checksum == checksums[0] for checksum in checksums)
+        if len(checksums) > 1 and are_all_equal and any(checksums[0]):
             yield (
                 "all ranks had the same inputs, and each rank's samples are counted. If they "
                 "should differ, use a DistributedSampler. If ranks share a batch, state `samples`"
             )
 
     @property
-    def _fed(self) -> list[int]:
+    def _reading_ranks(self) -> list[int]:
         """The ranks that read samples. A pipeline's later stages get activations."""
         ranks = range(len(self.counted))
-        return [rank for rank in ranks if not self.counted[rank]["gets_activations"]] or [*ranks]
+        readers = [rank for rank in ranks if not self.counted[rank]["gets_activations"]]
+        return readers or list(ranks)
 
     def _scaled(self, key: str, run: ScriptRun, index: int, rank: int) -> float:
-        work, step = self.counted[rank], run.reports[rank]["steps"][index]
+        """Scale one of a rank's counts to the size of its inputs in the step at `index`."""
+        work = self.counted[rank]
+        step = run.reports[rank]["steps"][index]
         return float(work[key] * _size_ratio(step["shapes"], work["shapes"]))
 
 
 def _size_ratio(shapes: Shapes, counted: Shapes) -> float:
-    size, counted_size = sum(map(math.prod, shapes)), sum(map(math.prod, counted))
+    size = sum(map(math.prod, shapes))
+    counted_size = sum(map(math.prod, counted))
     return size / counted_size if size and counted_size else 1.0
 
 
 def _samples_in(shapes: Shapes, work: dict[str, Any]) -> float:
     """Follow the dimension that held the samples in the counted step, if one did."""
     for dim in (0, 1):
-        now, then = (sum(s[dim] for s in each if s[dim:]) for each in (shapes, work["shapes"]))
-        if now and then == work["samples"]:
-            return now
+        size = sum(shape[dim] for shape in shapes if len(shape) > dim)
+        counted_size = sum(shape[dim] for shape in work["shapes"] if len(shape) > dim)
+        if size and counted_size == work["samples"]:
+            return size
     return float(work["samples"])

@@ -1,4 +1,4 @@
-"""Joins the ranks' reports from one run of a script into its steps."""
+"""The steps of one run of a script: their phases, their kinds, and their times over all ranks."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -6,22 +6,39 @@ from functools import cached_property
 from statistics import fmean, median
 from typing import Any
 
-from torchrig.features.script.names import (
-    COMPILATION,
-    DATA,
-    EVENTS,
-    FORWARD,
-    OPTIMIZER,
-    ORDINARY,
-    PHASES,
-    REST,
-)
+# A run warms up, makes its timed steps, and then makes these further steps that are not timed.
+WARM_UP_STEPS = 5
+TRACED_STEPS = 2
+COUNTED_STEPS = 2
+
+# The phases of a step.
+DATA = "data"
+FORWARD = "forward"
+BACKWARD = "backward"
+OPTIMIZER = "optimizer"
+REST = "rest"
+PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, REST)
+
+# The events that set a step apart. A step that holds several is named after the first in EVENTS.
+COMPILATION = "compilation"
+EVALUATION = "evaluation"
+CHECKPOINT = "checkpoint"
+SKIPPED = "skipped update"
+OTHER_OPTIMIZER = "another optimizer"
+NEW_EPOCH = "new epoch"
+EVENTS = (COMPILATION, EVALUATION, CHECKPOINT, SKIPPED, OTHER_OPTIMIZER, NEW_EPOCH)
+
+# The other kinds of step.
+ORDINARY = "ordinary"
+WARM_UP = "warm-up"
 
 NOTABLE_SHARE = 0.1  # of a step, for anything that is worth fixing
-Report = dict[str, Any]  # one rank's, as `watcher.py` and `untimed.py` write it
+Report = dict[str, Any]  # one rank's, as `watcher.py` writes it
+
 # A rank waits for others in backward, and under FSDP in forward too. So a late rank is looked for
 # first in the phases that are the least likely to hold a collective.
-_OWN_PHASES = ((DATA,), (DATA, REST, OPTIMIZER), (DATA, REST, OPTIMIZER, FORWARD))
+_PHASES_TO_SEARCH = ((DATA,), (DATA, REST, OPTIMIZER), (DATA, REST, OPTIMIZER, FORWARD))
+_STEADY_SHARE = 0.8  # of the samples, in which a straggler must be late
 
 
 @dataclass(frozen=True)
@@ -33,37 +50,38 @@ class Straggler:
 
 @dataclass(frozen=True)
 class ScriptRun:
+    """The timed steps of one run of a command, joined from its ranks' reports."""
+
     reports: list[Report]  # by rank
     busy: str | None = None  # the warning, if other programs were at work
 
     @cached_property
     def times(self) -> list[float]:
-        """The slowest rank's steps. The slowest of each step would add up the ranks' jitter."""
-        by_rank = [[sum(step["seconds"].values()) for step in r["steps"]] for r in self.reports]
-        return max(by_rank, key=sum)
+        """The slowest rank's step times. The slowest of each step would add up the jitter."""
+        return self._step_times(self._slowest_rank)
 
     @cached_property
     def kinds(self) -> list[str]:
         """What sets each step apart. An event that every step has, such as an eval(), does not."""
         kinds = [ORDINARY] * len(self.times)
-        for event in reversed(EVENTS):
+        for event in reversed(EVENTS):  # so that the earlier events overwrite the later ones
             for report in self.reports:
                 counts = [step["events"].get(event, 0) for step in report["steps"]]
-                usual = 0 if event == COMPILATION else min(counts)
+                usual_count = 0 if event == COMPILATION else min(counts)
                 for index, count in enumerate(counts):
-                    if count > usual:
+                    if count > usual_count:
                         kinds[index] = event
         return kinds
 
     @cached_property
-    def ordinary(self) -> list[int]:
-        """The steps that the rows are of: the ordinary ones, or all if there are none."""
-        chosen = [index for index, kind in enumerate(self.kinds) if kind == ORDINARY]
-        return chosen or list(range(len(self.kinds)))
+    def ordinary_steps(self) -> list[int]:
+        """The indices of the steps that the rows describe: the ordinary ones, or else all."""
+        ordinary = [index for index, kind in enumerate(self.kinds) if kind == ORDINARY]
+        return ordinary or list(range(len(self.kinds)))
 
     @cached_property
     def step_s(self) -> float:
-        return median(self.samples(self.times.__getitem__))
+        return median(self.time_samples())
 
     @cached_property
     def workers(self) -> int:
@@ -75,40 +93,59 @@ class ScriptRun:
 
     @cached_property
     def straggler(self) -> Straggler | None:
+        """The rank that is steadily and notably later than the others, if there is one."""
         if len(self.reports) == 1:
             return None
-        for phases in _OWN_PHASES:
-            leads = [self._leads(rank, phases) for rank in range(len(self.reports))]
-            rank = max(range(len(leads)), key=lambda rank: median(leads[rank]))
-            is_steady = fmean(lead > 0 for lead in leads[rank]) >= 0.8
-            if is_steady and (late_s := median(leads[rank])) >= NOTABLE_SHARE * self.step_s:
-                phase = max(phases, key=lambda phase: median(self._leads(rank, [phase])))
-                return Straggler(rank, late_s, phase)
+        for phases in _PHASES_TO_SEARCH:
+            delays = [self._delays(rank, phases) for rank in range(len(self.reports))]
+            median_delays = [median(rank_delays) for rank_delays in delays]
+            late_s = max(median_delays)
+            rank = median_delays.index(late_s)
+
+            is_steady = fmean(delay > 0 for delay in delays[rank]) >= _STEADY_SHARE
+            if is_steady and late_s >= NOTABLE_SHARE * self.step_s:
+                worst_phase = max(phases, key=lambda phase: median(self._delays(rank, [phase])))
+                return Straggler(rank, late_s, worst_phase)
         return None
 
     @property
     def shown_rank(self) -> int:
         """The rank whose phases explain the step: the one that the others wait for."""
-        if self.straggler:
-            return self.straggler.rank
-        totals = [sum(sum(s["seconds"].values()) for s in r["steps"]) for r in self.reports]
-        return totals.index(max(totals))
+        return self.straggler.rank if self.straggler else self._slowest_rank
 
-    def samples(self, of_step: Callable[[int], float]) -> list[float]:
-        """Means over as many steps as the loader has workers, which deliver in bursts."""
-        size = min(max(1, self.workers), len(self.ordinary))
-        starts = range(0, len(self.ordinary) - size + 1, size)
-        return [fmean(map(of_step, self.ordinary[start : start + size])) for start in starts]
+    def samples(self, step_value: Callable[[int], float]) -> list[float]:
+        """Return samples of a quantity, which `step_value` gives for the index of a step.
+
+        A loader's workers deliver in bursts, so a sample is the mean of one step for each worker.
+        """
+        steps = self.ordinary_steps
+        size = min(max(1, self.workers), len(steps))
+        starts = range(0, len(steps) - size + 1, size)
+        return [fmean(map(step_value, steps[start : start + size])) for start in starts]
+
+    def time_samples(self) -> list[float]:
+        return self.samples(lambda index: self.times[index])
 
     def phase_samples(self, phases: Sequence[str], rank: int | None = None) -> list[float]:
+        """Return samples of the time that a rank spends in `phases`. The default is shown_rank."""
         steps = self.reports[self.shown_rank if rank is None else rank]["steps"]
-        return self.samples(lambda index: sum(steps[index]["seconds"][name] for name in phases))
+        return self.samples(lambda index: sum(steps[index]["seconds"][phase] for phase in phases))
 
     def phase_medians(self, rank: int | None = None) -> dict[str, float]:
         return {phase: median(self.phase_samples([phase], rank)) for phase in PHASES}
 
-    def _leads(self, rank: int, phases: Sequence[str]) -> list[float]:
-        """In each sample, how much longer than the other ranks this one spends in `phases`."""
-        others = [self.phase_samples(phases, r) for r in range(len(self.reports)) if r != rank]
-        own = self.phase_samples(phases, rank)
-        return [mine - median(theirs) for mine, *theirs in zip(own, *others, strict=True)]
+    @cached_property
+    def _slowest_rank(self) -> int:
+        return max(range(len(self.reports)), key=lambda rank: sum(self._step_times(rank)))
+
+    def _step_times(self, rank: int) -> list[float]:
+        return [sum(step["seconds"].values()) for step in self.reports[rank]["steps"]]
+
+    def _delays(self, rank: int, phases: Sequence[str]) -> list[float]:
+        """For each sample, how much longer than the other ranks `rank` spends in `phases`."""
+        by_rank = [self.phase_samples(phases, other) for other in range(len(self.reports))]
+        rank_samples = by_rank.pop(rank)
+        return [
+            seconds - median(others)
+            for seconds, *others in zip(rank_samples, *by_rank, strict=True)
+        ]

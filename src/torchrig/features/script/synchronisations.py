@@ -1,76 +1,100 @@
-"""Finds the lines that read a tensor's value, and so make the host wait for an accelerator."""
+"""Runs inside the script: finds the lines that read a tensor's value in every step.
+
+Such a line makes the host wait for an accelerator.
+"""
 
 import inspect
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor
 
 from torchrig.core import locations, sources
-from torchrig.features.script.names import DATA, OPTIMIZER
 from torchrig.features.script.phases import PhaseTracker
+from torchrig.features.script.steps import DATA, OPTIMIZER
 
+# The methods of a tensor that read its value, and how a script spells each call.
 _METHODS = {
-    **{name: f".{name}()" for name in ("item", "tolist", "cpu", "numpy", "nonzero")},
-    **{f"__{name}__": f"{name}()" for name in ("bool", "float", "int", "format", "repr")},
+    "item": ".item()",
+    "tolist": ".tolist()",
+    "cpu": ".cpu()",
+    "numpy": ".numpy()",
+    "nonzero": ".nonzero()",
+    "__bool__": "bool()",
+    "__float__": "float()",
+    "__int__": "int()",
+    "__format__": "format()",
+    "__repr__": "repr()",
 }
 _OUR_FOLDERS = (str(Path(torch.__file__).parent), str(locations.PACKAGE))
-Place = tuple[str, int, str]  # a file, a line, and the call
+
+
+class CallSite(NamedTuple):
+    file: str
+    line: int
+    call: str
 
 
 class Synchronisations:
     def __init__(self, phases: PhaseTracker, device: torch.device) -> None:
-        self.phases, self.device, self._is_inside = phases, device, False
-        self._steps: list[Counter[Place]] = []  # the seconds at each place
+        self.phases = phases
+        self.device = device
+        self._is_in_timed_call = False
+        self._seconds_by_step: list[dict[CallSite, float]] = []
 
     @contextmanager
     def watching(self) -> Iterator[None]:
         with ExitStack() as stack:
             for name, call in _METHODS.items():
-                timed = self._timed(getattr(Tensor, name), call)
+                timed = self._add_timer(getattr(Tensor, name), call)
                 stack.enter_context(mock.patch.object(Tensor, name, timed))
-            timed = self._timed(torch.cuda.synchronize, "torch.cuda.synchronize()")
+            timed = self._add_timer(torch.cuda.synchronize, "torch.cuda.synchronize()")
             stack.enter_context(mock.patch.object(torch.cuda, "synchronize", timed))
             yield
 
     def start_step(self) -> None:
-        self._steps.append(Counter())
+        self._seconds_by_step.append(defaultdict(float))
 
     def in_every_step(self) -> list[dict[str, Any]]:
-        found = []
-        for place in self._steps[0]:
-            if all(place in step for step in self._steps):
-                seconds = min(step[place] for step in self._steps)
-                found.append(
-                    dict(zip(("file", "line", "call"), place, strict=True), wait_s=seconds)
-                )
-        return found
+        """Return the call sites that every step reached, each with its least wait in a step."""
+        steps = self._seconds_by_step
+        return [
+            site._asdict() | {"wait_s": min(step[site] for step in steps)}
+            for site in steps[0]
+            if all(site in step for step in steps)
+        ]
 
-    def _timed(self, function: Callable[..., Any], call: str) -> Callable[..., Any]:
+    def _add_timer(self, function: Callable[..., Any], call: str) -> Callable[..., Any]:
         @torch.compiler.disable
         def timed(*args: Any, **kwargs: Any) -> Any:
-            if not self._counts(args):
+            if not self._should_time(args):
                 return function(*args, **kwargs)
-            self._is_inside, start = True, time.perf_counter()
+            self._is_in_timed_call = True
+            start = time.perf_counter()
             try:
                 return function(*args, **kwargs)
             finally:
-                self._is_inside, seconds = False, time.perf_counter() - start
-                file, line = _caller()
-                # On a CPU, nothing tells which of a library's tensors would be on an accelerator.
-                if self.device.type != "cpu" or str(sources.as_imported(file)) in sources.loaded:
-                    self._steps[-1][file, line, call] += seconds  # type: ignore[assignment]
+                seconds = time.perf_counter() - start
+                self._is_in_timed_call = False
+                self._add_wait(call, seconds)
 
         return timed
 
-    def _counts(self, args: tuple[Any, ...]) -> bool:
-        if self._is_inside or not self.phases.is_own_thread:
+    def _add_wait(self, call: str, seconds: float) -> None:
+        file, line = _caller()
+        # On a CPU, nothing tells which of a library's tensors would be on an accelerator. So only
+        # the script's own files count there.
+        if self.device.type != "cpu" or str(sources.as_imported(file)) in sources.loaded:
+            self._seconds_by_step[-1][CallSite(file, line, call)] += seconds
+
+    def _should_time(self, args: tuple[Any, ...]) -> bool:
+        if self._is_in_timed_call or not self.phases.is_training_thread:
             return False
         if args and isinstance(args[0], Tensor) and args[0].device.type != self.device.type:
             return False
@@ -79,6 +103,7 @@ class Synchronisations:
 
 
 def _caller() -> tuple[str, int]:
+    """Return the file and line of the innermost frame outside torch and torchrig."""
     frame = inspect.currentframe()
     while frame and frame.f_back and frame.f_code.co_filename.startswith(_OUR_FOLDERS):
         frame = frame.f_back

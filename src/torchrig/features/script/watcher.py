@@ -1,4 +1,8 @@
-"""Runs inside the script: times its steps after a warm-up, and reports them."""
+"""Runs inside the script: times its steps after a warm-up, and reports them.
+
+A command's first process then goes on for a few untimed steps. In those it takes a trace, and
+counts the FLOPs, samples and tokens of a step.
+"""
 
 import platform
 import time
@@ -6,13 +10,23 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.profiler import ProfilerAction
 
 from torchrig.core.record import FIRST_STEPS
-from torchrig.features.profiler import snapshots
-from torchrig.features.script import memory, untimed
-from torchrig.features.script.names import COMPILATION, WARM_UP_STEPS
-from torchrig.features.script.phases import StepLog
+from torchrig.features.profiler import profiler, snapshots
+from torchrig.features.profiler.uncounted import uncounted_in_profile
+from torchrig.features.script import memory
+from torchrig.features.script.phases import PhaseTracker, StepLog
 from torchrig.features.script.step_hooks import StepHooks
+from torchrig.features.script.steps import (
+    COMPILATION,
+    COUNTED_STEPS,
+    TRACED_STEPS,
+    WARM_UP_STEPS,
+    Report,
+)
+from torchrig.features.script.synchronisations import Synchronisations
+from torchrig.features.script.work_counter import WorkCounter
 from torchrig.hardware import devices
 from torchrig.sandbox import inside
 from torchrig.torch_internals import dynamo
@@ -20,61 +34,113 @@ from torchrig.torch_internals import dynamo
 _MEMORY_READINGS = 8
 
 
-class Watcher(StepHooks):
+class Watcher:
     def __init__(self, steps: int, counts_work: bool) -> None:
-        """With `counts_work`, untimed steps follow the timed ones."""
-        super().__init__()
-        self.steps, self.counts_work = steps, counts_work
-        self._memory: list[tuple[int, int]] = []
-        self._untimed: Iterator[None] | None = None
-        self._started, self._warm_up_s = time.perf_counter(), 0.0
+        """`steps` are timed. With `counts_work`, the untimed steps follow them."""
+        self.steps = steps
+        self.counts_work = counts_work
+        self._hooks = StepHooks(on_step_end=self._step_ends)
+        self._memory_readings: list[tuple[int, int]] = []  # timed steps so far, and bytes in use
+        self._untimed_steps: Iterator[None] | None = None
+        self._started_at = time.perf_counter()
+        self._warm_up_s = 0.0
 
-    def step_ends(self) -> None:
-        timed = len(self.logs) - WARM_UP_STEPS
-        if timed == -1 and self.counts_work:
+    def install(self) -> None:
+        self._hooks.install()
+
+    def _step_ends(self) -> None:
+        device = self._hooks.device
+        timed_so_far = len(self._hooks.logs) - WARM_UP_STEPS
+        if timed_so_far == -1 and self.counts_work:  # one step of warm-up is left
             self._save_snapshot()
-        if timed == 0:
-            self.phases.use_device(self.device)
-            self._warm_up_s, self._memory = time.perf_counter() - self._started, []
-        if 0 <= timed <= self.steps and timed % max(1, self.steps // _MEMORY_READINGS) == 0:
-            self._memory.append((timed, memory.in_use_bytes(self.device)))
-        if timed == self.steps:
-            self._timing_ends()
-        if self._untimed is not None:
-            next(self._untimed)
+
+        if timed_so_far == 0:
+            self._hooks.phases.use_device(device)
+            self._warm_up_s = time.perf_counter() - self._started_at
+            self._memory_readings = []
+
+        reading_interval = max(1, self.steps // _MEMORY_READINGS)
+        if 0 <= timed_so_far <= self.steps and timed_so_far % reading_interval == 0:
+            self._memory_readings.append((timed_so_far, memory.in_use_bytes(device)))
+
+        if timed_so_far == self.steps:
+            report = self._report_timed_steps()
+            if not self.counts_work:
+                inside.finish(report)  # which does not return
+            self._untimed_steps = _trace_and_count(self._hooks.phases, device, report)
+
+        if self._untimed_steps is not None:
+            next(self._untimed_steps)
 
     def _save_snapshot(self) -> None:
-        """The history has run since CUDA started. Saving it does not count as warm-up."""
-        if torch.cuda.is_initialized() and snapshots.are_possible():
+        """Save the memory history since CUDA started. The saving does not count as warm-up."""
+        if torch.cuda.is_initialized() and snapshots.can_record():
             saving_from = time.perf_counter()
             snapshots.save_history(inside.snapshot(FIRST_STEPS))
-            self._started += time.perf_counter() - saving_from
+            self._started_at += time.perf_counter() - saving_from
 
-    def _timing_ends(self) -> None:
-        devices.synchronize(self.device)
-        found = {
-            "device": self.device.type,
+    def _report_timed_steps(self) -> Report:
+        device = self._hooks.device
+        warm_up_logs = self._hooks.logs[:WARM_UP_STEPS]
+        timed_logs = self._hooks.logs[WARM_UP_STEPS:]
+        devices.synchronize(device)
+        return {
+            "device": device.type,
             "threads": torch.get_num_threads(),
             "torch": str(torch.__version__),
             "python": platform.python_version(),
-            "first_loss": self.logs[0].loss(),
+            "first_loss": warm_up_logs[0].loss(),
             "warm_up_s": self._warm_up_s,
-            "warm_up_compilations": sum(x.events[COMPILATION] for x in self.logs[:WARM_UP_STEPS]),
-            "steps": [_described(log) for log in self.logs[WARM_UP_STEPS:]],
-            "memory": self._memory,
-            "peak_bytes": memory.accelerator_peak_bytes(self.device),
+            "warm_up_compilations": sum(log.events[COMPILATION] for log in warm_up_logs),
+            "steps": [_describe_step(log) for log in timed_logs],
+            "memory": self._memory_readings,
+            "peak_bytes": memory.accelerator_peak_bytes(device),
             "recompilations": dynamo.recompilations(),
         }
-        if not self.counts_work:
-            inside.finish(found)
-        self._untimed = untimed.steps(self.phases, self.device, found)
 
 
-def _described(log: StepLog) -> dict[str, Any]:
+def _describe_step(log: StepLog) -> dict[str, Any]:
     return {
         "seconds": log.seconds(),
-        "events": +log.events,
+        "events": +log.events,  # the plus drops the counts of zero
         "shapes": log.shapes,
-        "fetches": len(log.batches),
+        "fetches": len(log.batch_sizes),
         "workers": log.workers,
     }
+
+
+def _trace_and_count(phases: PhaseTracker, device: torch.device, report: Report) -> Iterator[None]:
+    """Add the results of the untimed steps to `report`, and then stop the script.
+
+    The script makes one step at each `yield`. The report is sent after each stage, in case the
+    script fails or ends during the next.
+    """
+    inside.report(report)
+
+    synchronisations = Synchronisations(phases, device)
+    wait_for_device = devices.waiter(device)
+    with profiler.make_profiler(device, schedule=lambda _: ProfilerAction.RECORD) as profile:
+        for index in range(TRACED_STEPS):
+            if index > 0:
+                profile.step()
+            synchronisations.start_step()
+            with synchronisations.watching():
+                yield
+            wait_for_device()  # so that a step's kernels lie inside it
+
+    report["synchronisations"] = synchronisations.in_every_step()
+    if device.type == "cpu":
+        report["peak_bytes"] = memory.cpu_peak_bytes(profile)
+    rank, _ = inside.rank_of_world()
+    profiler.save_trace(profile, inside.artifact(f"trace-rank{rank}.json.gz"))
+    inside.report(report)
+
+    counted_steps = []
+    for _ in range(COUNTED_STEPS):  # more than one, since a step may hold an evaluation
+        counter = WorkCounter(phases, device)
+        with counter.counting() as flop_count:
+            yield
+        counted_steps.append(counter.totals())
+
+    uncounted_s = uncounted_in_profile(profiler.Events(profile, device, TRACED_STEPS), flop_count)
+    inside.finish(report | {"work": counted_steps, "uncounted_s": uncounted_s})

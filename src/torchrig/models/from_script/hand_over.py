@@ -3,7 +3,7 @@
 import inspect
 import marshal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any
@@ -21,7 +21,7 @@ from torchrig.models.from_script.loss_tape import (
     LossTape,
     NotReplayable,
     make_tape,
-    without_accumulation,
+    undo_accumulation,
 )
 from torchrig.models.optional import need
 from torchrig.models.pytree import map_tensors, named_tensors
@@ -31,7 +31,7 @@ from torchrig.params import OPTIMIZERS
 from torchrig.sandbox import inside
 
 _REPLAY_TOLERANCE = 0.02  # the script's loss may have run under autocast
-_NOT_OPTIONS = ("lr", "capturable", "differentiable")
+_NOT_OPTIONS = ("params", "lr", "capturable", "differentiable")
 
 
 @dataclass
@@ -53,117 +53,180 @@ class FirstStep:
 
 
 def hand_over(step: FirstStep, optimizer: Optimizer) -> str | None:
-    """Write the first step for `load.py`, or return why that cannot be done."""
+    """Write the first step for `load.py`, or return why that cannot be done.
+
+    The model is the module with the most trained weights, among those that the script called.
+    """
     if not step.modules:
         return "it calls no nn.Module with trained weights before its first backward"
-    call = max(step.modules, key=lambda each: _trained(each.module))
+    call = max(step.modules, key=lambda call: _count_trained(call.module.parameters()))
     if any(map(is_sharded, call.module.parameters())):
         return "its weights are sharded. Give a command that trains in one process"
-    if inside.rank_of_world()[0]:
+    rank, _ = inside.rank_of_world()
+    if rank != 0:
         return None
-    notes = list(_notes(step, call, optimizer))
-    found: dict[str, Any] = {"module": call.module, "is_divisible": True}
-    try:
-        tape, targets = _checked_tape(step, call)
-        found |= {"criterion": tape, "is_divisible": _is_divisible(tape, call.output, targets)}
-    except NotReplayable as error:
-        found["criterion"], targets = projection, None
-        notes.append(f"the script's loss was not taken, since {error}. A projection stands in")
-    # With this count of a whole step's tokens, a transformers model's loss is no mean of its batch.
-    call.inputs[1].pop("num_items_in_batch", None)
-    found |= {"args": call.inputs[0], "kwargs": call.inputs[1], "targets": targets}
-    found |= {"optimizer": _described(optimizer), "notes": notes}
+
+    contents = _collect_contents(step, call, optimizer)
     if "_original_forward" in vars(call.module):  # accelerate's autocast, which holds its state
-        del vars(call.module)["forward"], vars(call.module)["_original_forward"]
-    cloudpickle = need("cloudpickle", "cloudpickle")
-    for module in list(sys.modules.values()):
-        file = vars(module).get("__file__") if inspect.ismodule(module) else None
-        if file and str(sources.as_imported(file)) in sources.loaded:
-            cloudpickle.register_pickle_by_value(module)
-    cloudpickle.Pickler.dispatch_table[CodeType] = _code_with_its_file
+        del vars(call.module)["forward"]
+        del vars(call.module)["_original_forward"]
+
+    pickler = _pickler_for_script_code()
     try:
-        torch.save(found, inside.artifact(FIRST_STEP), pickle_module=cloudpickle)
+        torch.save(contents, inside.artifact(FIRST_STEP), pickle_module=pickler)
     except Exception as error:
         return f"its module holds something that cannot be copied ({error!s:.200})"
     return None
 
 
-def _code_with_its_file(code: CodeType) -> tuple[Any, ...]:
-    """cloudpickle drops a function's file name, by which the compare names a faulty line."""
+def _collect_contents(step: FirstStep, call: ModuleCall, optimizer: Optimizer) -> dict[str, Any]:
+    notes = list(_notes(step, call, optimizer))
+    criterion: Callable[..., Tensor]
+    try:
+        criterion, targets = _make_checked_tape(step, call)
+        is_divisible = _is_divisible(criterion, call.output, targets)
+    except NotReplayable as error:
+        criterion = projection
+        targets = None
+        is_divisible = True
+        notes.append(f"the script's loss was not taken, since {error}. A projection stands in")
+
+    args, kwargs = call.inputs
+    # With this count of a whole step's tokens, a transformers model's loss is no mean of its batch.
+    kwargs.pop("num_items_in_batch", None)
+    return {
+        "module": call.module,
+        "args": args,
+        "kwargs": kwargs,
+        "targets": targets,
+        "criterion": criterion,
+        "is_divisible": is_divisible,
+        "optimizer": _describe_optimizer(optimizer),
+        "notes": notes,
+    }
+
+
+def _pickler_for_script_code() -> Any:
+    """Return cloudpickle, set up to save the script's own modules as code and not by name."""
+    cloudpickle = need("cloudpickle", "cloudpickle")
+    for module in list(sys.modules.values()):
+        file = vars(module).get("__file__") if inspect.ismodule(module) else None
+        if file and str(sources.as_imported(file)) in sources.loaded:
+            cloudpickle.register_pickle_by_value(module)
+    cloudpickle.Pickler.dispatch_table[CodeType] = _reduce_code
+    return cloudpickle
+
+
+def _reduce_code(code: CodeType) -> tuple[Any, ...]:
+    """Pickle a function's code with its file name, which cloudpickle would drop.
+
+    The accuracy compare needs that name to point at a faulty line.
+    """
     return marshal.loads, (marshal.dumps(code),)
 
 
-def _trained(module: nn.Module) -> int:
-    return sum(p.numel() for p in module.parameters() if p.requires_grad)
+def _count_trained(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights if weight.requires_grad)
 
 
 def _notes(step: FirstStep, call: ModuleCall, optimizer: Optimizer) -> Iterator[str]:
+    """Say in what ways the workload differs from the script's training."""
     note = "every step uses the script's first batch, without its loading, clipping or schedule"
     if step.micro_batches > 1:
         note += f". That is one of the {step.micro_batches} micro-batches of its step"
     yield note
-    own = set(call.module.parameters())
-    others = {p for each in step.modules for p in each.module.parameters()}
-    others |= {p for group in optimizer.param_groups for p in group["params"]}
-    if outside := sum(p.numel() for p in others - own if p.requires_grad):
+
+    all_weights: set[Tensor] = set()
+    for module_call in step.modules:
+        all_weights.update(module_call.module.parameters())
+    for group in optimizer.param_groups:
+        all_weights.update(group["params"])
+    outside = _count_trained(all_weights.difference(call.module.parameters()))
+    if outside:
         name = type(call.module).__name__
         yield f"only its {name} was taken, and not {counted(outside, 'trained weight')} outside it"
+
     if call.autocast:
         yield f"the script's {dtype_name(call.autocast)} autocast was not taken. Set `autocast`"
-    if _described(optimizer) is None:
+    if _describe_optimizer(optimizer) is None:
         yield f"the script's optimizer, {type(optimizer).__name__}, was not taken. Set `optimizer`"
     elif len(optimizer.param_groups) > 1:
         yield "all weights get the options of the first parameter group of the script's optimizer"
 
 
-def _described(optimizer: Optimizer) -> dict[str, Any] | None:
-    """As a config would name it. Timing has a learning rate of its own."""
+def _describe_optimizer(optimizer: Optimizer) -> dict[str, Any] | None:
+    """Return the optimizer as a config would give it, or None if it is not one of torch's.
+
+    Only options that differ from their defaults are given. Timing has a learning rate of its own.
+    """
     name = type(optimizer).__name__
     if name not in OPTIMIZERS or type(optimizer) is not getattr(torch.optim, name):
         return None
-    group, parameters = optimizer.param_groups[0], inspect.signature(type(optimizer)).parameters
-    options = {key: group[key] for key in parameters if key in group and key != "params"}
-    changed = {key: value for key, value in options.items() if value != parameters[key].default}
-    return {"name": name} | {k: v for k, v in changed.items() if k not in _NOT_OPTIONS}
+
+    description = {"name": name}
+    group = optimizer.param_groups[0]
+    for option, parameter in inspect.signature(type(optimizer)).parameters.items():
+        if option in group and option not in _NOT_OPTIONS and group[option] != parameter.default:
+            description[option] = group[option]
+    return description
 
 
-def _checked_tape(step: FirstStep, call: ModuleCall) -> tuple[LossTape, Any]:
-    """The replayed loss must give the script's value, and its gradient for the module's output."""
+def _make_checked_tape(step: FirstStep, call: ModuleCall) -> tuple[LossTape, Any]:
+    """Return the script's loss as a tape, and its targets."""
     assert step.loss is not None
-    loss = without_accumulation(step.calls, step.loss, step.micro_batches)
+    loss = undo_accumulation(step.calls, step.loss, step.micro_batches)
     if loss.numel() != 1:
         raise NotReplayable("backward was called on more than one number")
-    sizes = {each.samples for each in candidate_dims((*call.inputs, None))}
-    sizes |= {len(t) for t in named_tensors(call.inputs).values() if t.ndim}
-    tape, targets = make_tape(step.calls, call.output, loss, sizes)
-    outputs = {path: named_tensors(call.output)[path] for path in tape.outputs}
-    copies = {p: t.detach().requires_grad_(t.requires_grad).clone() for p, t in outputs.items()}
-    try:
-        again = tape.replay(copies, targets)
-        pairs = zip(_with_gradients(loss, outputs), _with_gradients(again, copies), strict=True)
-    except RuntimeError as error:
-        raise NotReplayable(f"its calls fail when they are made again ({error!s:.100})") from None
-    if not all((a - b).norm() <= _REPLAY_TOLERANCE * a.norm() for a, b in pairs):
-        raise NotReplayable("its calls give another result when they are made again")
+
+    batch_sizes = {candidate.samples for candidate in candidate_dims((*call.inputs, None))}
+    batch_sizes |= {len(tensor) for tensor in named_tensors(call.inputs).values() if tensor.ndim}
+    tape, targets = make_tape(step.calls, call.output, loss, batch_sizes)
+    _check_replay(tape, tape.select_outputs(call.output), targets, loss)
     return tape, targets
 
 
-def _with_gradients(loss: Tensor, outputs: dict[str, Tensor]) -> list[Tensor]:
-    """An output that the module has computed from another is left out, as that path is not ours."""
+def _check_replay(tape: LossTape, outputs: dict[str, Tensor], targets: Any, loss: Tensor) -> None:
+    """Require that the tape gives the script's loss, and its gradient for the module's output."""
+    # The clone is no leaf, so the loss may change it in place.
+    copies = {
+        path: tensor.detach().requires_grad_(tensor.requires_grad).clone()
+        for path, tensor in outputs.items()
+    }
+    try:
+        replayed_loss = tape.replay(copies, targets)
+        originals = _loss_and_gradient(loss, outputs)
+        replays = _loss_and_gradient(replayed_loss, copies)
+    except RuntimeError as error:
+        raise NotReplayable(f"its calls fail when they are made again ({error!s:.100})") from None
+
+    for original, replay in zip(originals, replays, strict=True):
+        is_close = (original - replay).norm() <= _REPLAY_TOLERANCE * original.norm()
+        if not is_close:
+            raise NotReplayable("its calls give another result when they are made again")
+
+
+def _loss_and_gradient(loss: Tensor, outputs: dict[str, Tensor]) -> list[Tensor]:
+    """Return the loss, and its gradient if the module has only one trained output.
+
+    Of several outputs, the module may have computed one from another. That path is not on the tape,
+    so the gradients would differ.
+    """
     trained = [tensor for tensor in outputs.values() if tensor.requires_grad]
-    found = torch.autograd.grad(loss, trained) if len(trained) == 1 else ()
-    return [tensor.detach().float() for tensor in (loss, *found)]
+    results = [loss]
+    if len(trained) == 1:
+        results += torch.autograd.grad(loss, trained)
+    return [tensor.detach().float() for tensor in results]
 
 
 def _is_divisible(tape: LossTape, output: Any, targets: Any) -> bool:
     """Whether the loss also takes half of the batch. It may have the batch's size built in."""
 
-    def half(_: str, tensor: Tensor) -> Tensor:
+    def second_half(_: str, tensor: Tensor) -> Tensor:
         return tensor.detach()[len(tensor) // 2 :].clone() if tensor.ndim else tensor
 
-    outputs = {path: named_tensors(output)[path] for path in tape.outputs}
+    outputs = tape.select_outputs(output)
     try:
-        tape.replay(*map_tensors(half, (outputs, targets)))
+        tape.replay(*map_tensors(second_half, (outputs, targets)))
     except (RuntimeError, ValueError, IndexError):
         return False
     return True

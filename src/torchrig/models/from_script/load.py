@@ -22,31 +22,34 @@ _OBSERVER = "torchrig.models.from_script.observer"
 def from_script(name: str, command: str, seed: int) -> tuple[Workload, bool]:
     """Return the workload, and whether its loss also works on a part of the batch."""
     need("cloudpickle", "cloudpickle")
-    data = io.BytesIO(_first_step(command, seed, Path.cwd()))
-    found: dict[str, Any] = torch.load(data, map_location="cpu", weights_only=False)
+    data = io.BytesIO(_run_first_step(command, seed, Path.cwd()))
+    saved: dict[str, Any] = torch.load(data, map_location="cpu", weights_only=False)
     work = Workload(
         name,
-        found["module"],
-        found["args"],
-        found["kwargs"],
-        found["targets"],
-        criterion=found["criterion"],
+        saved["module"],
+        saved["args"],
+        saved["kwargs"],
+        saved["targets"],
+        criterion=saved["criterion"],
         weights="the script's, before its first update",
-        optimizer=OptimizerChoice.of(found["optimizer"]),
+        optimizer=OptimizerChoice.of(saved["optimizer"]),
     )
-    described = replace(work.batch_description, notes=tuple(found["notes"]))
-    return replace(work, described=described), found["is_divisible"]
+    described = replace(work.batch_description, notes=tuple(saved["notes"]))
+    return replace(work, described=described), saved["is_divisible"]
 
 
 @cache
-def _first_step(command: str, seed: int, folder: Path) -> bytes:
-    sandbox = Sandbox(command, folder, _OBSERVER, {"seed": seed}, {"TORCH_COMPILE_DISABLE": "1"})
+def _run_first_step(command: str, seed: int, folder: Path) -> bytes:
+    """Return the file that `hand_over` saves. From its bytes, each caller gets a fresh model."""
+    no_compilation = {"TORCH_COMPILE_DISABLE": "1"}
+    sandbox = Sandbox(command, folder, _OBSERVER, options={"seed": seed}, variables=no_compilation)
     with sandbox.running():
         try:
             sandbox.wait()
         finally:
             sandbox.stop()
             used_files.include(sandbox)
-        if problem := sandbox.reports()[0].get("problem"):
+        problem = sandbox.reports()[0].get("problem")
+        if problem:
             raise RigError(f"No model could be taken from `{command}`: {problem}.")
         return (sandbox.artifacts / FIRST_STEP).read_bytes()

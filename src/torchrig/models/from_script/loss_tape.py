@@ -1,4 +1,9 @@
-"""Records the torch calls between a module's output and backward, to make them again as a loss."""
+"""Records the torch calls between a module's output and backward, to make them again as a loss.
+
+A script computes its loss in its training loop, where no function can be taken from. So the calls
+on the way from the module's output to the loss are put on a tape. Each tensor in those calls is
+replaced by a numbered slot, which a replay fills from a new output and new targets.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +27,7 @@ class Call:
     function: Callable[..., Any]
     args: Any
     kwargs: Any
-    result: Any  # as recorded, tensors; on a tape, their slots
+    result: Any  # as recorded, what the call returned; on a tape, its tensors' slots by path
 
 
 @dataclass(frozen=True)
@@ -34,91 +39,134 @@ class Slot:
 
 @dataclass
 class LossTape:
-    """A criterion. Its slots are filled from the output, the targets, its constants and calls."""
+    """A criterion, which is called with a module's output and the targets."""
 
     calls: list[Call] = field(default_factory=list)
-    outputs: dict[str, int] = field(default_factory=dict)  # each path's slot
-    targets: list[int] = field(default_factory=list)
-    constants: dict[int, Tensor] = field(default_factory=dict)
-    loss: int = 0
+    outputs: dict[str, int] = field(default_factory=dict)  # slots, by path in the module's output
+    targets: list[int] = field(default_factory=list)  # slots, in the order of the targets
+    constants: dict[int, Tensor] = field(default_factory=dict)  # by slot
+    loss: int = 0  # the slot of the result
 
     def __call__(self, output: Any, targets: Any) -> Tensor:
+        return self.replay(self.select_outputs(output), targets)
+
+    def select_outputs(self, output: Any) -> dict[str, Tensor]:
+        """Return the tensors of a module's output that the loss uses, by path."""
         tensors = named_tensors(output)
-        return self.replay({path: tensors[path] for path in self.outputs}, targets)
+        return {path: tensors[path] for path in self.outputs}
 
     def replay(self, outputs: dict[str, Tensor], targets: Any) -> Tensor:
         values = {slot: outputs[path] for path, slot in self.outputs.items()}
-        like = next(iter(values.values()))
-        given = dict(zip(self.targets, named_tensors(targets).values(), strict=True))
-        for slot, tensor in (given | self.constants).items():
-            is_wider = tensor.is_floating_point() and like.dtype == torch.float64
-            is_constant = tensor.is_floating_point() and slot in self.constants
-            values[slot] = tensor.to(like.device, like.dtype if is_wider or is_constant else None)
+        first_output = next(iter(values.values()))
+        device = first_output.device
 
-        def filled(_: str, leaf: Any) -> Any:
-            return values[leaf.index] if isinstance(leaf, Slot) else like.device
+        # Constants follow the output's dtype. Targets keep theirs, except in a float64 reference.
+        for slot, target in zip(self.targets, named_tensors(targets).values(), strict=True):
+            is_widened = target.is_floating_point() and first_output.dtype == torch.float64
+            values[slot] = target.to(device, torch.float64 if is_widened else None)
+        for slot, constant in self.constants.items():
+            dtype = first_output.dtype if constant.is_floating_point() else None
+            values[slot] = constant.to(device, dtype)
+
+        def fill(_: str, placeholder: Any) -> Any:
+            return values[placeholder.index] if isinstance(placeholder, Slot) else device
 
         for call in self.calls:
-            args, kwargs = map_tensors(filled, (call.args, call.kwargs), is_leaf=_is_placeholder)
-            result = named_tensors(call.function(*args, **kwargs))
-            values |= {slot: result[path] for path, slot in call.result.items()}
+            args, kwargs = map_tensors(fill, (call.args, call.kwargs), is_leaf=_is_placeholder)
+            results = named_tensors(call.function(*args, **kwargs))
+            for path, slot in call.result.items():
+                values[slot] = results[path]
         return values[self.loss]
 
 
-def without_accumulation(calls: Sequence[Call], loss: Tensor, micro_batches: int) -> Tensor:
-    """The loss as it was before a division by the number of micro-batches."""
+def undo_accumulation(calls: Sequence[Call], loss: Tensor, micro_batches: int) -> Tensor:
+    """Return the loss as it was before a division by the number of micro-batches."""
     for call in reversed(calls):
         if call.function in _DIVISIONS and call.result is loss and len(call.args) == 2:
             dividend, divisor = call.args
             if isinstance(divisor, int | float) and divisor in (1, micro_batches):
-                loss, micro_batches = dividend, micro_batches // int(divisor)
+                loss = dividend
+                micro_batches //= int(divisor)
     return loss
 
 
 def make_tape(
-    calls: Sequence[Call], output: Any, loss: Tensor, sizes: set[int]
+    calls: Sequence[Call], output: Any, loss: Tensor, batch_sizes: set[int]
 ) -> tuple[LossTape, Any]:
-    """Return the calls that lead from `output` to `loss`, and the targets that they use.
+    """Return the tape that leads from `output` to `loss`, and the targets that it uses.
 
-    Any other tensor is a target if it starts with one of `sizes`, and otherwise a constant.
+    A tensor that comes from neither the output nor a call on the tape is a target if its length is
+    one of `batch_sizes`, and otherwise a constant.
     """
-    paths = {id(tensor): path for path, tensor in reversed(named_tensors(output).items())}
-    needed = {id(loss): loss}
-    kept: list[Call] = []
-    for call in reversed(calls):
-        changed = call.args[0] if call.function is Tensor.__setitem__ else call.result
-        is_in_place = bool(call.args) and changed is call.args[0]
-        made = needed.keys() & map(id, named_tensors(changed).values())
-        inputs = {id(t): t for t in named_tensors((call.args, call.kwargs)).values()}
-        if made and inputs and (is_in_place or not made <= paths.keys()):
-            kept.insert(0, call)
-            needed |= inputs
-    tape, slots, targets = LossTape(), {key: slot for slot, key in enumerate(needed)}, []
-    known = set(paths)
-    for call in kept:
-        for tensor in named_tensors((call.args, call.kwargs)).values():
-            if id(tensor) in known:
+    # Tensors are told apart by their ids. One that the output holds twice gets its first path.
+    output_paths = {id(tensor): path for path, tensor in reversed(named_tensors(output).items())}
+    needed_calls, needed_ids = _trace_back(calls, loss, set(output_paths))
+    slots = {tensor_id: slot for slot, tensor_id in enumerate(needed_ids)}
+
+    tape = LossTape(loss=slots[id(loss)])
+    targets = []
+    known_ids = set(output_paths)
+    for call in needed_calls:
+        for tensor in _input_tensors(call):
+            if id(tensor) in known_ids:
                 continue
-            known.add(id(tensor))
+            known_ids.add(id(tensor))
             if tensor.requires_grad:
                 raise NotReplayable("it also depends on weights, or on another call of a module")
-            if tensor.ndim and len(tensor) in sizes:
+            if tensor.ndim and len(tensor) in batch_sizes:
                 tape.targets.append(slots[id(tensor)])
                 targets.append(tensor.clone())
             else:
                 tape.constants[slots[id(tensor)]] = tensor.clone()
-        known |= set(map(id, named_tensors(call.result).values()))
-        tape.calls.append(_on_tape(call, slots))
-    tape.outputs = {paths[key]: slots[key] for key in needed if key in paths}
+        known_ids.update(map(id, named_tensors(call.result).values()))
+        tape.calls.append(_to_tape_call(call, slots))
+
+    for tensor_id, slot in slots.items():
+        if tensor_id in output_paths:
+            tape.outputs[output_paths[tensor_id]] = slot
     if not tape.outputs:
         raise NotReplayable("it is computed from another module's output")
-    return tape, targets[0] if len(targets) == 1 else tuple(targets) or None
+
+    if len(targets) == 1:
+        return tape, targets[0]
+    return tape, tuple(targets) if targets else None
 
 
-def _on_tape(call: Call, slots: dict[int, int]) -> Call:
-    function, args = call.function, call.args
+def _trace_back(
+    calls: Sequence[Call], loss: Tensor, output_ids: set[int]
+) -> tuple[list[Call], list[int]]:
+    """Return the calls on which the loss depends, in order, and the ids of their tensors."""
+    needed_ids = dict.fromkeys([id(loss)])  # an ordered set
+    needed_calls = []
+    for call in reversed(calls):
+        written = call.args[0] if call.function is Tensor.__setitem__ else call.result
+        written_ids = needed_ids.keys() & map(id, named_tensors(written).values())
+        inputs = _input_tensors(call)
+        if not written_ids or not inputs:
+            continue
+
+        # A call that only hands on the module's output is not needed, unless it changes it.
+        is_in_place = bool(call.args) and written is call.args[0]
+        if is_in_place or not written_ids <= output_ids:
+            needed_calls.append(call)
+            needed_ids |= dict.fromkeys(map(id, inputs))
+    return needed_calls[::-1], list(needed_ids)
+
+
+def _input_tensors(call: Call) -> list[Tensor]:
+    return list(named_tensors((call.args, call.kwargs)).values())
+
+
+def _to_tape_call(call: Call, slots: dict[int, int]) -> Call:
+    """Replace a call's tensors by slots, and free it from the script's device and batch size.
+
+    Every device becomes the CPU, which stands for the output's device in a replay.
+    """
+    function = call.function
+    args = call.args
     if function in (Tensor.cuda, Tensor.cpu):
-        function, args = Tensor.to, (args[0], torch.device("cpu"))
+        function = Tensor.to
+        args = (args[0], torch.device("cpu"))
     if function in _RESHAPES:
         shape = args[1] if len(args) == 2 and isinstance(args[1], Sequence) else args[1:]
         if shape and all(isinstance(size, int) and size > 0 for size in shape):
@@ -128,8 +176,12 @@ def _on_tape(call: Call, slots: dict[int, int]) -> Call:
         return Slot(slots[id(leaf)]) if isinstance(leaf, Tensor) else torch.device("cpu")
 
     args, kwargs = map_tensors(placeholder, (args, call.kwargs), is_leaf=_is_device)
-    results = named_tensors(call.result).items()
-    return Call(function, args, kwargs, {p: slots[id(t)] for p, t in results if id(t) in slots})
+    result_slots = {
+        path: slots[id(tensor)]
+        for path, tensor in named_tensors(call.result).items()
+        if id(tensor) in slots
+    }
+    return Call(function, args, kwargs, result_slots)
 
 
 def _is_device(_: str, value: Any) -> bool:

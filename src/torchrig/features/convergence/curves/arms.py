@@ -1,6 +1,8 @@
 """Joins the records of an entry's arms and seeds into one, which holds the verdicts.
 
-That record is never stored. It is drawn from the runs' own whenever results are read.
+An arm is one of the things that are compared: a model, a variant, a strategy or a command. Each arm
+and seed is a job with a record of its own. The joined record is never stored. It is drawn from the
+runs' records whenever results are read.
 """
 
 import math
@@ -13,165 +15,228 @@ import numpy as np
 from torchrig.core import formatting, metrics
 from torchrig.core.files import digest
 from torchrig.core.record import BUSY, CURVE, RUN, Record, Row, doubt, number, warn
-from torchrig.features.convergence.curves.rows import record_of
+from torchrig.features.convergence.curves.rows import make_record
 from torchrig.features.convergence.curves.runs import Run
 from torchrig.features.convergence.curves.verdict import UNDECIDED
 
-_OF_AN_ARM = {"model", "model_args", "variants", "strategies", "commands", "optimizer"}
+# The parameters in which arms may differ.
+_ARM_PARAMS = {"model", "model_args", "variants", "strategies", "commands", "optimizer"}
+# For each label of arms, the parameter that lists them.
+_PARAM_BY_LABEL = {"model": "model", "variant": "variants", "strategy": "strategies"}
 
 
 def joined(records: dict[str, Record]) -> dict[str, Record]:
-    """`records`, with one in place of the runs of each entry, or of each point of its sweep."""
+    """Return `records`, with one record in place of the runs of each entry or point of a sweep."""
     groups: dict[str, dict[str, Record]] = defaultdict(dict)
-    for key, found in records.items():
-        if "arm" not in found:
-            groups[key][key] = found
-        elif point := formatting.label_text(_point(found)):
-            groups[f"{found['name']}/{point}"][key] = found
-        else:
-            groups[found["name"]][key] = found
-    return {key: own[key] if key in own else _of_runs(own) for key, own in groups.items()}
+    for key, record in records.items():
+        group_key = _entry_key(record) if "arm" in record else key
+        groups[group_key][key] = record
+
+    result = {}
+    for key, group in groups.items():
+        is_plain_job = key in group
+        result[key] = group[key] if is_plain_job else _join_runs(group)
+    return result
 
 
-def _point(found: Record) -> dict[str, Any]:
-    own = (found["arm"]["label"], "seed")
-    return {name: value for name, value in found["sweep"].items() if name not in own}
+def _entry_key(record: Record) -> str:
+    point = formatting.label_text(_sweep_point(record))
+    return f"{record['name']}/{point}" if point else record["name"]
 
 
-def _of_runs(records: dict[str, Record]) -> Record:
+def _sweep_point(record: Record) -> dict[str, Any]:
+    """Return a run's values of the user's sweep, without its arm and its seed."""
+    run_labels = (record["arm"]["label"], "seed")
+    return {name: value for name, value in record["sweep"].items() if name not in run_labels}
+
+
+def _join_runs(records: dict[str, Record]) -> Record:
     first = next(iter(records.values()))
-    arm, ran = first["arm"], [found for found in records.values() if found["status"] == "ok"]
-    groups = defaultdict(list)
-    for found in ran:
-        groups[found["arm"]["name"]].append(_run(found))
-    whole, _ = record_of(groups, arm["label"], arm["baseline"], arm["margin"], arm["target"])
-    whole |= {"name": first["name"], "uses": first["uses"], "sweep": _point(first)}
-    whole["environment"] = _environment((ran or [first])[0])
-    whole["files"] = [
-        f"{k}/{n}" for k in records for n in ("record.json", *records[k]["artifacts"])
-    ]
-    for kind in ("findings", "omitted"):
-        whole[kind] += [item for found in records.values() for item in found[kind]]
-    whole["findings"] += [
-        {"text": text, "alarm": is_alarm} for text, is_alarm in _notes(ran, whole)
-    ]
-    models = [line for found in ran for line in _lines(found, "Models")]
-    whole["tables"]["Models"] = list({line["model"]: line for line in models[::-1]}.values())[::-1]
-    whole["tables"]["Runs"] = [_described(found) for found in ran]
-    _mark_times(whole, ran)
-    if lost := [found for found in records.values() if found["status"] != "ok"]:
-        status = "failed" if ran else lost[0]["status"]
-        which = formatting.label_text(lost[0]["sweep"])
-        whole |= {
-            "status": status,
-            "reason": f"{len(lost)} of its {len(records)} runs gave no result.",
-        }
-        whole["reason"] += f" With {which}: {lost[0]['reason']}"
-        _withhold_verdicts(whole, "Some runs gave no result.")
-    elif _are_of_several_configs(ran):
-        reason = "Its runs were made with different settings or files, so run the entry again."
-        whole["findings"].append({"text": reason, "alarm": True})
-        _withhold_verdicts(whole, reason)
-    elif copies := [name for name, runs in groups.items() if _are_copies(runs)]:
-        reason = f"All runs of {copies[0]} have the same losses, so their seed changes nothing."
-        whole["findings"].append({"text": f"{reason} A command needs `{{seed}}`.", "alarm": True})
-        _withhold_verdicts(whole, reason)
+    finished = [record for record in records.values() if record["status"] == "ok"]
+    runs_by_arm = defaultdict(list)
+    for record in finished:
+        runs_by_arm[record["arm"]["name"]].append(_read_run(record))
+
+    arm = first["arm"]
+    whole, _ = make_record(
+        runs_by_arm,
+        label=arm["label"],
+        baseline=arm["baseline"],
+        margin=arm["margin"],
+        target=arm["target"],
+    )
+    whole["name"] = first["name"]
+    whole["uses"] = first["uses"]
+    whole["sweep"] = _sweep_point(first)
+    whole["environment"] = _environment(finished[0] if finished else first)
+
+    whole["files"] = []
+    for key, record in records.items():
+        whole["files"] += [f"{key}/{name}" for name in ("record.json", *record["artifacts"])]
+        whole["findings"] += record["findings"]
+        whole["omitted"] += record["omitted"]
+    whole["findings"] += _findings(finished)
+    whole["tables"]["Models"] = _distinct_models(finished)
+    whole["tables"]["Runs"] = [_describe_run(record) for record in finished]
+
+    _mark_times(whole, finished)
+    _withhold_unsound_verdicts(whole, list(records.values()), runs_by_arm)
     return whole
 
 
-def _is_of_last_part(found: Record, labels: dict[str, Any]) -> bool:
+def _withhold_unsound_verdicts(
+    whole: Record, records: list[Record], runs_by_arm: dict[Any, list[Run]]
+) -> None:
+    """Give no verdict if runs are missing, are of different configs, or ignore their seeds."""
+    lost = [record for record in records if record["status"] != "ok"]
+    unseeded_arms = [name for name, runs in runs_by_arm.items() if _are_copies(runs)]
+    if lost:
+        whole["status"] = "failed" if len(lost) < len(records) else lost[0]["status"]
+        whole["reason"] = (
+            f"{len(lost)} of its {len(records)} runs gave no result."
+            f" With {formatting.label_text(lost[0]['sweep'])}: {lost[0]['reason']}"
+        )
+        _withhold_verdicts(whole, "Some runs gave no result.")
+    elif _are_of_several_configs(records):
+        reason = "Its runs were made with different settings or files, so run the entry again."
+        whole["findings"].append({"text": reason, "alarm": True})
+        _withhold_verdicts(whole, reason)
+    elif unseeded_arms:
+        arm = unseeded_arms[0]
+        reason = f"All runs of {arm} have the same losses, so their seed changes nothing."
+        whole["findings"].append({"text": f"{reason} A command needs `{{seed}}`.", "alarm": True})
+        _withhold_verdicts(whole, reason)
+
+
+def _distinct_models(records: list[Record]) -> list[dict[str, Any]]:
+    """Return one line of the table Models for each model, that of its first run."""
+    by_model: dict[str, dict[str, Any]] = {}
+    for record in records:
+        for line in _lines(record, "Models"):
+            # The models are in the order of their last runs.
+            by_model[line["model"]] = by_model.pop(line["model"], line)
+    return list(by_model.values())
+
+
+def _is_of_last_part(record: Record, labels: dict[str, Any]) -> bool:
     """With too few GPUs for its ranks, a job has a second part, and only that one trains."""
-    part = found["environment"]["parts"][-1]
+    part = record["environment"]["parts"][-1]
     return labels.get(part.get("label"), part["device"]) == part["device"]
 
 
-def _rows(found: Record, metric: str) -> list[Row]:
-    rows = (row for row in found["rows"] if row["metric"] == metric)
-    return [row for row in rows if _is_of_last_part(found, row["labels"])]
+def _rows(record: Record, metric: str) -> list[Row]:
+    rows = (row for row in record["rows"] if row["metric"] == metric)
+    return [row for row in rows if _is_of_last_part(record, row["labels"])]
 
 
-def _lines(found: Record, table: str) -> list[dict[str, Any]]:
-    return [line for line in found["tables"].get(table, []) if _is_of_last_part(found, line)]
+def _lines(record: Record, table: str) -> list[dict[str, Any]]:
+    return [line for line in record["tables"].get(table, []) if _is_of_last_part(record, line)]
 
 
-def _environment(found: Record) -> dict[str, Any]:
-    parts = found["environment"].get("parts", [])[-1:]
-    own = [part | {"params": _shared_params(part["params"], found)} for part in parts]
-    device = {"device": parts[0]["device"]} if parts else {}
-    return found["environment"] | {"parts": own} | device
+def _environment(record: Record) -> dict[str, Any]:
+    """Return a run's environment as that of the whole entry, with only the part that trained."""
+    environment = record["environment"]
+    if not environment.get("parts"):
+        return environment | {"parts": []}
+    part = environment["parts"][-1]
+    part = part | {"params": _shared_params(part["params"], record["arm"])}
+    return environment | {"parts": [part], "device": part["device"]}
 
 
-def _shared_params(params: dict[str, Any], found: Record) -> dict[str, Any]:
-    arms = {
-        "model": "model",
-        "variant": "variants",
-        "strategy": "strategies",
-        "command": "commands",
+def _shared_params(params: dict[str, Any], arm: dict[str, Any]) -> dict[str, Any]:
+    """Return the parameters that all of an entry's runs have in common."""
+    if arm["label"] == "command":  # the other parameters are defaults that had no effect
+        shared = {key: params[key] for key in ("steps", "eval_every")}
+    else:
+        varying = (_PARAM_BY_LABEL[arm["label"]], "seeds")
+        shared = {key: value for key, value in params.items() if key not in varying}
+    return shared | {"margin": arm["margin"], "target": arm["target"]}
+
+
+def _read_run(record: Record) -> Run:
+    seed = record["arm"]["seed"]
+    loss_rows = _rows(record, metrics.LOSS.name)
+    return Run(
+        name=f"seed {seed}",
+        seed=seed,
+        steps=np.array([row["labels"]["step"] for row in loss_rows], dtype=float),
+        losses=np.array([number(row) for row in loss_rows]),
+        seconds=np.array([line["seconds"] for line in _lines(record, CURVE)], dtype=float),
+    )
+
+
+def _describe_run(record: Record) -> dict[str, Any]:
+    arm = record["arm"]
+    run = _read_run(record)
+    return {
+        arm["label"]: arm["name"],
+        "seed": arm["seed"],
+        "steps": int(run.steps[-1]),
+        "final_loss": f"{run.losses[-1]:.6g}" if run.diverged_at is None else "NaN",
+        "time_s": _rows(record, metrics.TIME.name)[0]["value"],
     }
-    kept = {k: v for k, v in params.items() if k not in (arms[found["arm"]["label"]], "seeds")}
-    if found["arm"]["label"] == "command":  # the others are defaults that had no effect
-        kept = {key: kept[key] for key in ("steps", "eval_every")}
-    return kept | {key: found["arm"][key] for key in ("margin", "target")}
 
 
-def _run(found: Record) -> Run:
-    losses, seed = _rows(found, metrics.LOSS.name), found["arm"]["seed"]
-    steps = np.array([row["labels"]["step"] for row in losses], dtype=float)
-    seconds = np.array([line["seconds"] for line in _lines(found, CURVE)], dtype=float)
-    return Run(f"seed {seed}", seed, steps, np.array([*map(number, losses)]), seconds)
+def _findings(records: list[Record]) -> Iterator[Any]:
+    """Say what the loss is, and in what the runs differ although they should not."""
+    facts_by_run = {}
+    for record in records:
+        facts_by_run[record["arm"]["name"], record["arm"]["seed"]] = _lines(record, RUN)[0]
+    for facts in facts_by_run.values():
+        yield {"text": f"The loss is {facts['loss']}.", "alarm": False}
+
+    for (name, seed), facts in facts_by_run.items():
+        baseline = records[0]["arm"]["baseline"]
+        baseline_facts = facts_by_run.get((baseline, seed), facts)
+        for checksum, subject in (("weights", "first weights"), ("data", "order of data")):
+            if checksum not in facts:
+                continue
+            if not math.isclose(facts[checksum] or 0, baseline_facts[checksum] or 0, rel_tol=1e-6):
+                text = (
+                    f"{name} does not seem to share its {subject} with {baseline}, so it needs"
+                    " more seeds for an equally narrow interval."
+                )
+                yield {"text": text, "alarm": False}
+
+    parts = [record["environment"]["parts"][-1] for record in records]
+    hardware = sorted({str(part["hardware"].get("name")) for part in parts})
+    if len(hardware) > 1:
+        text = f"Its runs were on different hardware, so their times differ: {', '.join(hardware)}."
+        yield {"text": text, "alarm": True}
 
 
-def _described(found: Record) -> dict[str, Any]:
-    arm, run = found["arm"], _run(found)
-    line = {arm["label"]: arm["name"], "seed": arm["seed"], "steps": int(run.steps[-1])}
-    loss = "NaN" if run.diverged_at is not None else f"{run.losses[-1]:.6g}"
-    return line | {"final_loss": loss, "time_s": _rows(found, metrics.TIME.name)[0]["value"]}
+def _mark_times(whole: Record, records: list[Record]) -> None:
+    """Give each row of times its arm's resources, and the warnings of its arm and its baseline."""
+    busy_by_arm: dict[Any, str | None] = {}
+    resources_by_arm = {}
+    for record in records:
+        arm = record["arm"]["name"]
+        time_row = _rows(record, metrics.TIME.name)[0]
+        busy_by_arm[arm] = busy_by_arm.get(arm) or doubt(time_row, (BUSY,))
+        resources_by_arm[arm] = _lines(record, RUN)[0].get("resources")
 
-
-def _notes(ran: list[Record], whole: Record) -> Iterator[tuple[str, bool]]:
-    facts = {(f["arm"]["name"], f["arm"]["seed"]): _lines(f, RUN)[0] for f in ran}
-    yield from ((f"The loss is {each['loss']}.", False) for each in facts.values())
-    for (name, seed), own in facts.items():
-        baseline = ran[0]["arm"]["baseline"]
-        theirs = facts.get((baseline, seed), own)
-        for key, what in (("weights", "first weights"), ("data", "order of data")):
-            if key in own and not math.isclose(own[key] or 0, theirs[key] or 0, rel_tol=1e-6):
-                text = f"{name} does not seem to share its {what} with {baseline}"
-                yield f"{text}, so it needs more seeds for an equally narrow interval.", False
-    parts = [found["environment"]["parts"][-1] for found in ran]
-    if len(names := sorted({str(part["hardware"].get("name")) for part in parts})) > 1:
-        yield (
-            f"Its runs were on different hardware, so their times differ: {', '.join(names)}.",
-            True,
-        )
-
-
-def _mark_times(whole: Record, ran: list[Record]) -> None:
-    """A row of times is as disturbed as the runs of its arm and of its baseline."""
-    label, resources = whole["tables"]["Goals"][0]["label"], {}
-    busy: dict[Any, str | None] = {}
-    for found in ran:
-        name = found["arm"]["name"]
-        busy[name] = busy.get(name) or doubt(_rows(found, metrics.TIME.name)[0], (BUSY,))
-        resources[name] = _lines(found, RUN)[0].get("resources")
-    for row in (row for row in whole["rows"] if row["unit"] in ("s", "x")):
-        warn(row, busy[row["labels"][label]] or busy.get(row["labels"].get("baseline")))
-        if resources[row["labels"][label]]:
-            row["resources"] = resources[row["labels"][label]]
+    label = whole["tables"]["Goals"][0]["label"]
+    for row in whole["rows"]:
+        if row["unit"] not in ("s", "x"):
+            continue
+        arm = row["labels"][label]
+        warn(row, busy_by_arm[arm] or busy_by_arm.get(row["labels"].get("baseline")))
+        if resources_by_arm[arm]:
+            row["resources"] = resources_by_arm[arm]
         if "verdict" in row:
             row["verdict"] = metrics.verdict(row)
 
 
-def _are_of_several_configs(ran: list[Record]) -> bool:
-    """As after a change to the config, whose rerun was interrupted."""
-    shared, by_arm = set(), defaultdict(set)
-    for found in ran:
-        params = {key: value for key, value in found["params"].items() if key != "seeds"}
-        shared.add(digest({key: params[key] for key in params.keys() - _OF_AN_ARM}))
-        by_arm[found["arm"]["name"]].add(
-            digest([params, found.get("models"), found.get("sources")])
-        )
-    return any(len(versions) > 1 for versions in (shared, *by_arm.values()))
+def _are_of_several_configs(records: list[Record]) -> bool:
+    """This happens after a change to the config, when the rerun is interrupted."""
+    shared_versions = set()
+    versions_by_arm = defaultdict(set)
+    for record in records:
+        params = {key: value for key, value in record["params"].items() if key != "seeds"}
+        shared_versions.add(digest({key: params[key] for key in params.keys() - _ARM_PARAMS}))
+        arm_version = digest([params, record.get("models"), record.get("sources")])
+        versions_by_arm[record["arm"]["name"]].add(arm_version)
+    return any(len(versions) > 1 for versions in (shared_versions, *versions_by_arm.values()))
 
 
 def _are_copies(runs: list[Run]) -> bool:
@@ -181,7 +246,9 @@ def _are_copies(runs: list[Run]) -> bool:
 def _withhold_verdicts(whole: Record, reason: str) -> None:
     label = whole["tables"]["Goals"][0]["label"]
     for line in whole["tables"].get("Verdicts", []):
-        whole["findings"] = [each for each in whole["findings"] if each["text"] != line["text"]]
+        whole["findings"] = [
+            finding for finding in whole["findings"] if finding["text"] != line["text"]
+        ]
         line |= {"verdict": UNDECIDED, "text": f"{line[label]} is undecided. {reason}"}
     for row in whole["rows"]:
         if row["metric"] == "loss_difference":

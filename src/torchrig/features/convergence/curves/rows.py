@@ -1,9 +1,7 @@
-"""Groups of runs and their verdicts, as the rows, tables and findings of a record."""
+"""Writes groups of runs and their verdicts as the rows, tables and findings of a record."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -13,14 +11,14 @@ from torchrig.core.errors import listed
 from torchrig.core.files import plain
 from torchrig.core.metrics import FINAL_LOSS, LOSS, RANGE, SEEDS, TIME, TIME_RATIO, Metric
 from torchrig.core.record import NOT_IN_TURNS, Record, Row, blank, warn
-from torchrig.features.convergence.curves.intervals import mean_of
+from torchrig.features.convergence.curves.intervals import Values, estimate_mean
 from torchrig.features.convergence.curves.runs import Run, losses_at, shared_steps
 from torchrig.features.convergence.curves.verdict import (
     WORSE,
     Verdict,
-    gap,
+    difference_by_step,
     judge_groups,
-    to_target,
+    steps_and_seconds_to,
 )
 
 LOSS_DIFFERENCE = Metric("loss_difference", better="lower", difference=True)
@@ -30,99 +28,142 @@ EQUAL_LOSS_RATIO = Metric("time_ratio_at_equal_loss", "x", "lower")
 _MOST_POINTS = 200  # of a curve's rows
 
 
-def record_of(
+def make_record(
     groups: dict[Any, list[Run]],
+    *,
     label: str,
     baseline: Any,
     margin: float | None,
     target: float | None,
 ) -> tuple[Record, dict[Any, Verdict]]:
+    """Return the record and the verdicts. `label` names a row's group, as `variant` does."""
     verdicts = judge_groups(groups, baseline, margin, target) if baseline in groups else {}
-    writer = _Writer(label)
-    for name in sorted(groups, key=lambda name: name != baseline):
-        writer.add_group(name, groups[name], target)
-        if name in verdicts:
-            writer.add_verdict(verdicts[name], groups[name], groups[baseline])
-    writer.found["tables"]["Goals"] = [{"label": label, "margin": margin, "target": target}]
-    return writer.found, verdicts
-
-
-class _Writer:
-    def __init__(self, label: str) -> None:
-        self.label, self.found = label, blank("")
-
-    def add_group(self, name: Any, runs: list[Run], target: float | None) -> None:
-        sound = [run for run in runs if run.diverged_at is None] or runs
-        steps = _thinned(shared_steps(sound))
-        with np.errstate(invalid="ignore"):  # a diverged run has NaN from there on
-            for step, losses in zip(steps, losses_at(runs, steps).T, strict=True):
-                self._mean(LOSS, name, losses, step=_number(step))
-            finals = [math.nan if r.diverged_at is not None else r.losses[-1] for r in runs]
-            self._mean(FINAL_LOSS, name, finals)
-        times = [(run.steps, run.seconds) for run in sound if run.seconds is not None]
-        if len(times) == len(sound):
-            if sound[0].diverged_at is None:  # a run that diverges is stopped early
-                warn(self._mean(TIME, name, [seconds[-1] for _, seconds in times]), NOT_IN_TURNS)
-            at_steps = np.mean([np.interp(steps, *each) for each in times], axis=0)
-            self._table("Mean times", name, step=steps, seconds=at_steps)
+    record = blank("")
+    baseline_first = sorted(groups, key=lambda name: name != baseline)
+    for name in baseline_first:
+        writer = _GroupWriter(record, label, name, groups[name])
+        writer.add_curve()
         if target is not None:
-            to_steps, to_seconds = to_target(runs, target)
-            self._median(STEPS_TO_TARGET, name, to_steps)
-            if to_seconds:
-                warn(self._median(TIME_TO_TARGET, name, to_seconds), NOT_IN_TURNS)
-            reached = sum(map(math.isfinite, to_steps))
-            self._table("Runs at the target", name, reached=[reached], runs=[len(runs)])
-        for text in _uneven_ends(name, sound):
-            self.found["findings"].append({"text": text, "alarm": True})
+            writer.add_target(target)
+        writer.warn_of_short_runs()
+        if name in verdicts:
+            writer.add_verdict(verdicts[name], groups[baseline])
+    record["tables"]["Goals"] = [{"label": label, "margin": margin, "target": target}]
+    return record, verdicts
 
-    def add_verdict(self, found: Verdict, runs: list[Run], baseline: list[Run]) -> None:
-        name, against = found.group, {"baseline": str(found.baseline)}
-        row = self._row(LOSS_DIFFERENCE, name, found.difference, found.low, found.high, **against)
-        row["verdict"] = found.verdict
-        for metric, ratio in (
-            (TIME_RATIO, found.time),
-            (EQUAL_LOSS_RATIO, found.time_at_equal_loss),
-        ):
+
+class _GroupWriter:
+    """Adds one group of runs to a record."""
+
+    def __init__(self, record: Record, label: str, name: Any, runs: list[Run]) -> None:
+        self.record = record
+        self.name = name
+        self.labels = {label: str(name)}
+        self.runs = runs
+        # A run that diverges is stopped early. Its steps and times count only if all runs diverge.
+        self.full_runs = [run for run in runs if run.diverged_at is None] or runs
+
+    def add_curve(self) -> None:
+        """Add the mean loss at each step, the final loss, and the times if the runs have any."""
+        steps = _thin_out(shared_steps(self.full_runs))
+        finals = [run.losses[-1] if run.diverged_at is None else math.nan for run in self.runs]
+        with np.errstate(invalid="ignore"):  # a diverged run has NaN from there on
+            for step, losses in zip(steps, losses_at(self.runs, steps).T, strict=True):
+                self._add_mean(LOSS, losses, step=_step_label(step))
+            self._add_mean(FINAL_LOSS, finals)
+
+        clocks = [(run.steps, run.seconds) for run in self.full_runs if run.seconds is not None]
+        if len(clocks) < len(self.full_runs):
+            return
+        if self.full_runs[0].diverged_at is None:
+            row = self._add_mean(TIME, [seconds[-1] for _, seconds in clocks])
+            warn(row, NOT_IN_TURNS)
+        seconds_by_run = [np.interp(steps, run_steps, seconds) for run_steps, seconds in clocks]
+        self._add_columns("Mean times", step=steps, seconds=np.mean(seconds_by_run, axis=0))
+
+    def add_target(self, target: float) -> None:
+        steps, seconds = steps_and_seconds_to(self.runs, target)
+        self._add_median(STEPS_TO_TARGET, steps)
+        if seconds:
+            warn(self._add_median(TIME_TO_TARGET, seconds), NOT_IN_TURNS)
+        reached_count = sum(map(math.isfinite, steps))
+        self._add_columns("Runs at the target", reached=[reached_count], runs=[len(self.runs)])
+
+    def warn_of_short_runs(self) -> None:
+        run_counts = Counter(run.steps[-1] for run in self.full_runs)
+        usual_end = max(run_counts, key=lambda step: (run_counts[step], step))
+        names = [str(run.name) for run in self.full_runs if run.steps[-1] < 0.95 * usual_end]
+        if names:
+            self._add_alarm(
+                f"Some runs of {self.name} end well before step {usual_end:,.0f}, and their last"
+                f" loss is taken for their final one: {listed(names)}."
+            )
+
+    def add_verdict(self, result: Verdict, baseline_runs: list[Run]) -> None:
+        baseline = str(result.baseline)
+        row = self._add_row(
+            LOSS_DIFFERENCE, result.difference, result.low, result.high, baseline=baseline
+        )
+        row["verdict"] = result.verdict
+        ratios = [(TIME_RATIO, result.time), (EQUAL_LOSS_RATIO, result.time_at_equal_loss)]
+        for metric, ratio in ratios:
             if ratio:
-                row = self._row(metric, name, *asdict(ratio).values(), **against)
+                row = self._add_row(metric, ratio.value, ratio.low, ratio.high, baseline=baseline)
                 row["verdict"] = metrics.verdict(row)
                 warn(row, NOT_IN_TURNS)
-        steps, estimate = gap(runs, baseline)
-        kept = np.isin(steps, _thinned(steps))
-        low, high = (end[kept] for end in estimate.ends())
-        self._table(
-            "Differences", name, step=steps[kept], mean=estimate.mean[kept], low=low, high=high
-        )
-        line: dict[str, Any] = {self.label: str(name), "verdict": found.verdict, "text": str(found)}
-        line |= {"paired": found.paired, "runs": len(runs), "parts_at": found.parts_at}
-        line |= {"seeds_needed": found.seeds_needed, "speedup_survives": found.speedup_survives}
-        self.found["tables"].setdefault("Verdicts", []).append(line)
-        if found.verdict == WORSE:
-            self.found["findings"].append({"text": str(found), "alarm": True})
 
-    def _mean(self, metric: Metric, name: Any, values: Any, **labels: Any) -> Row:
-        estimate = mean_of(np.asarray(values, dtype=float))
-        row = self._row(metric, name, estimate.mean, *estimate.ends(), **labels)
-        row["samples"] = [] if row["value"] is None else plain(values)
+        steps, gap = difference_by_step(self.runs, baseline_runs)
+        low, high = gap.ends()
+        self._add_columns(
+            "Differences",
+            step=_thin_out(steps),
+            mean=_thin_out(gap.mean),
+            low=_thin_out(low),
+            high=_thin_out(high),
+        )
+
+        line = {
+            **self.labels,
+            "verdict": result.verdict,
+            "text": str(result),
+            "paired": result.paired,
+            "runs": len(self.runs),
+            "parts_at": result.parts_at,
+            "seeds_needed": result.seeds_needed,
+            "speedup_survives": result.speedup_survives,
+        }
+        self.record["tables"].setdefault("Verdicts", []).append(line)
+        if result.verdict == WORSE:
+            self._add_alarm(str(result))
+
+    def _add_mean(self, metric: Metric, values: Any, **labels: Any) -> Row:
+        estimate = estimate_mean(np.asarray(values, dtype=float))
+        row = self._add_row(metric, estimate.mean, *estimate.ends(), **labels)
+        if row["value"] is not None:
+            row["samples"] = plain(values)
         return row
 
-    def _median(self, metric: Metric, name: Any, values: list[float]) -> Row:
-        """Without all runs there, the range has no upper end, and so the row has no interval."""
+    def _add_median(self, metric: Metric, values: list[float]) -> Row:
+        """Add the median of the runs' steps or times to the target, with their range.
+
+        If a run never reaches the target, the range has no upper end, and the row no interval.
+        """
         reached = [value for value in values if math.isfinite(value)]
-        ends = (min(values), max(values)) if reached == values else (None, None)
-        row = self._row(metric, name, np.median(values), *ends)
-        row["interval"], row["samples"] = RANGE, [] if row["value"] is None else reached
-        if reached != values:
+        have_all_reached = len(reached) == len(values)
+        ends = (min(values), max(values)) if have_all_reached else (None, None)
+        row = self._add_row(metric, np.median(values), *ends)
+        row["interval"] = RANGE
+        if row["value"] is not None:
+            row["samples"] = reached
+        if not have_all_reached:
             warn(row, f"only {len(reached)} of {len(values)} runs reached the target")
         return row
 
-    def _row(
-        self, metric: Metric, name: Any, value: Any, low: Any, high: Any, **labels: Any
-    ) -> Row:
-        self.found["metrics"][metric.name] = metric.stored()
+    def _add_row(self, metric: Metric, value: Any, low: Any, high: Any, **labels: Any) -> Row:
+        self.record["metrics"][metric.name] = metric.stored()
         row: Row = {
             "metric": metric.name,
-            "labels": {self.label: str(name), **labels},
+            "labels": self.labels | labels,
             "unit": metric.unit,
             "value": plain(value),
             "low": plain(low),
@@ -132,31 +173,25 @@ class _Writer:
         }
         if math.isinf(value):
             row["non_finite"] = str(float(value))
-        self.found["rows"].append(row)
+        self.record["rows"].append(row)
         return row
 
-    def _table(self, title: str, name: Any, **columns: Any) -> None:
-        lines = [
-            dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)
-        ]
-        own = [{self.label: str(name)} | line for line in plain(lines)]
-        self.found["tables"].setdefault(title, []).extend(own)
+    def _add_columns(self, title: str, **columns: Any) -> None:
+        """Add lines to a table, from columns of equal length."""
+        table = self.record["tables"].setdefault(title, [])
+        for cells in zip(*columns.values(), strict=True):
+            line = dict(zip(columns, cells, strict=True))
+            table.append(self.labels | plain(line))
+
+    def _add_alarm(self, text: str) -> None:
+        self.record["findings"].append({"text": text, "alarm": True})
 
 
-def _thinned(steps: Any) -> Any:
-    return steps[::-1][:: max(1, math.ceil(len(steps) / _MOST_POINTS))][::-1]
+def _thin_out(values: Values) -> Values:
+    """Keep at most `_MOST_POINTS` evenly spaced values, the last among them."""
+    stride = max(1, math.ceil(len(values) / _MOST_POINTS))
+    return values[::-stride][::-1]
 
 
-def _number(step: float) -> float:
+def _step_label(step: float) -> float:
     return int(step) if step == int(step) else float(step)
-
-
-def _uneven_ends(name: Any, runs: Sequence[Run]) -> Iterator[str]:
-    usual = max(Counter(run.steps[-1] for run in runs).most_common(), key=lambda pair: pair[::-1])[
-        0
-    ]
-    if short := [str(run.name) for run in runs if run.steps[-1] < 0.95 * usual]:
-        yield (
-            f"Some runs of {name} end well before step {usual:,.0f}, and their last loss is taken "
-            f"for their final one: {listed(short)}."
-        )

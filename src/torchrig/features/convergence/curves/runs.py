@@ -25,7 +25,8 @@ class Run:
     @property
     def diverged_at(self) -> float | None:
         """The first step whose loss is NaN or infinite."""
-        return next(iter(self.steps[~np.isfinite(self.losses)]), None)
+        diverged_steps = self.steps[~np.isfinite(self.losses)]
+        return diverged_steps[0] if len(diverged_steps) else None
 
     def first_reaching(self, loss: float) -> int | None:
         """The index of the first logged loss that is at most `loss`. A diverged run has none."""
@@ -34,67 +35,98 @@ class Run:
 
     def seconds_to(self, loss: float) -> float:
         """The time at which the line through its points first falls to `loss`."""
-        if (index := self.first_reaching(loss)) is None or self.seconds is None:
+        index = self.first_reaching(loss)
+        if index is None or self.seconds is None:
             return math.inf
-        around = [index, max(0, index - 1)]
+        around = [index, max(0, index - 1)]  # in the order of rising loss, as np.interp needs
         return float(np.interp(loss, self.losses[around], self.seconds[around]))
 
 
-def groups_of(frame: pd.DataFrame) -> dict[Any, list[Run]]:
-    """Runs by group. Of a step that a resumed run has logged twice, the later line counts."""
-    if missing := [name for name in COLUMNS if name not in frame]:
-        has = ", ".join(map(str, frame.columns))
-        raise RigError(f"The curves have no column {missing[0]!r}. They have: {has}.")
+def group_runs(frame: pd.DataFrame) -> dict[Any, list[Run]]:
+    """Return each group's runs. If a resumed run has logged a step twice, the later line counts."""
+    frame = _validate(frame)
+    has_seeds = "seed" in frame
+    keys = ["group", "run", "seed"] if has_seeds else ["group", "run"]
+
+    groups: dict[Any, list[Run]] = {}
+    for key, lines in frame.groupby(keys, sort=False, dropna=False, observed=True):
+        group, name = key[:2]
+        lines = lines.drop_duplicates("step", keep="last").sort_values("step")
+        run = Run(
+            name=name,
+            seed=key[2] if has_seeds and not pd.isna(key[2]) else None,
+            steps=lines["step"].to_numpy(),
+            losses=lines["loss"].to_numpy(),
+            seconds=_continuous_seconds(lines),
+        )
+        groups.setdefault(group, []).append(run)
+    return groups
+
+
+def _validate(frame: pd.DataFrame) -> pd.DataFrame:
+    """Return a copy whose numeric columns are floats, or say what is wrong with the frame."""
+    for name in COLUMNS:
+        if name not in frame:
+            columns = ", ".join(map(str, frame.columns))
+            raise RigError(f"The curves have no column {name!r}. They have: {columns}.")
+
     frame = frame.copy()
     for name in frame.columns.intersection(["step", "loss", "seconds"]):
         try:
             frame[name] = pd.to_numeric(frame[name]).astype(float)
         except (TypeError, ValueError) as error:
             raise RigError(f"The column {name!r} must hold numbers: {error}.") from None
+
     for name in ("group", "run", "step"):
-        if frame[name].isna().any():
-            raise RigError(f"The column {name!r} is empty in {frame[name].isna().sum()} lines.")
-    groups: dict[Any, list[Run]] = {}
-    keys = ["group", "run", *frame.columns.intersection(["seed"])]
-    for key, lines in frame.groupby(keys, sort=False, dropna=False, observed=True):
-        lines = lines.drop_duplicates("step", keep="last").sort_values("step")
-        seed = None if len(key) < 3 or pd.isna(key[2]) else key[2]
-        steps, losses = lines["step"].to_numpy(), lines["loss"].to_numpy()
-        groups.setdefault(key[0], []).append(Run(key[1], seed, steps, losses, _seconds(lines)))
-    return groups
+        empty_count = frame[name].isna().sum()
+        if empty_count:
+            raise RigError(f"The column {name!r} is empty in {empty_count} lines.")
+    return frame
 
 
-def _seconds(lines: pd.DataFrame) -> Values | None:
+def _continuous_seconds(lines: pd.DataFrame) -> Values | None:
     """A clock that starts again, as a resumed run's does, is continued at the run's usual pace."""
     if "seconds" not in lines or lines["seconds"].isna().any():
         return None
-    seconds, steps = lines["seconds"].to_numpy(), np.diff(lines["step"].to_numpy())
-    gaps = np.diff(seconds)
-    if (gaps < 0).any() and (gaps > 0).any():
-        gaps = np.where(gaps < 0, steps * np.median((gaps / steps)[gaps > 0]), gaps)
-        return np.cumsum([seconds[0], *gaps])
-    return seconds
+    seconds = lines["seconds"].to_numpy()
+    time_gaps = np.diff(seconds)
+    if not (time_gaps < 0).any() or not (time_gaps > 0).any():
+        return seconds
+
+    step_gaps = np.diff(lines["step"].to_numpy())
+    seconds_per_step = np.median((time_gaps / step_gaps)[time_gaps > 0])
+    time_gaps = np.where(time_gaps < 0, step_gaps * seconds_per_step, time_gaps)
+    return np.cumsum([seconds[0], *time_gaps])
 
 
-def paired(runs: Sequence[Run], baseline: Sequence[Run]) -> list[Run] | None:
-    """`runs` in the baseline's order, if both have the same seeds, each once."""
-    by_seed, seeds = {run.seed: run for run in runs}, [run.seed for run in baseline]
-    if (
-        None in by_seed
-        or by_seed.keys() != set(seeds)
-        or not len(runs) == len(by_seed) == len(seeds)
-    ):
-        return None
-    return [by_seed[seed] for seed in seeds]
+def pair_by_seed(runs: Sequence[Run], baseline: Sequence[Run]) -> list[Run] | None:
+    """Return `runs` in the baseline's order, if both groups have the same seeds, each once."""
+    by_seed = {run.seed: run for run in runs}
+    baseline_seeds = [run.seed for run in baseline]
+    has_same_seeds = None not in by_seed and by_seed.keys() == set(baseline_seeds)
+    has_each_once = len(runs) == len(by_seed) == len(baseline_seeds)
+    if has_same_seeds and has_each_once:
+        return [by_seed[seed] for seed in baseline_seeds]
+    return None
 
 
 def shared_steps(runs: Sequence[Run]) -> Values:
-    """The steps that all runs have logged, or else the sparsest run's, as far as all runs go."""
-    start, end = max(run.steps[0] for run in runs), min(run.steps[-1] for run in runs)
-    sparsest = min((run.steps[(start <= run.steps) & (run.steps <= end)] for run in runs), key=len)
-    logged = sparsest[np.all([np.isin(sparsest, run.steps) for run in runs], axis=0)]
-    return logged if 3 * len(logged) >= len(sparsest) and len(logged) > 2 else sparsest
+    """Return the steps at which to compare the runs, within the range that all of them cover.
+
+    Those are the steps that all runs have logged. If there are too few, they are the steps of the
+    run that logs the least, and the other runs' losses must be interpolated.
+    """
+    start = max(run.steps[0] for run in runs)
+    end = min(run.steps[-1] for run in runs)
+    steps_by_run = [run.steps[(start <= run.steps) & (run.steps <= end)] for run in runs]
+    sparsest = min(steps_by_run, key=len)
+
+    is_in_all = np.all([np.isin(sparsest, run.steps) for run in runs], axis=0)
+    common = sparsest[is_in_all]
+    has_enough = len(common) > 2 and 3 * len(common) >= len(sparsest)
+    return common if has_enough else sparsest
 
 
 def losses_at(runs: Sequence[Run], steps: Values) -> Values:
+    """Return the interpolated losses, with the shape (runs, steps)."""
     return np.array([np.interp(steps, run.steps, run.losses) for run in runs])

@@ -1,10 +1,12 @@
 """`torchrig.compare_curves`: whether each group of runs learns as well as the baseline's.
 
-docs/convergence.md gives the reasons for each rule.
+The verdict comes from the 95% interval of the difference of the mean final losses. It is
+`equivalent` if the interval lies within the margin, `better` or `worse` if it excludes zero, and
+otherwise `undecided`. docs/convergence.md gives the reasons for each rule.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,16 +16,26 @@ import pandas as pd
 from torchrig.core import stats
 from torchrig.core.errors import RigError, counted, listed, nearest
 from torchrig.core.formatting import amount, plain
-from torchrig.features.convergence.curves.intervals import MeanEstimate, difference_of
+from torchrig.features.convergence.curves.intervals import MeanEstimate, Values, estimate_difference
 from torchrig.features.convergence.curves.runs import (
     Run,
-    groups_of,
+    group_runs,
     losses_at,
-    paired,
+    pair_by_seed,
     shared_steps,
 )
 
-BETTER, WORSE, EQUIVALENT, UNDECIDED = "better", "worse", "equivalent", "undecided"
+BETTER = "better"
+WORSE = "worse"
+EQUIVALENT = "equivalent"
+UNDECIDED = "undecided"
+_RELATIONS = {
+    BETTER: "better than",
+    WORSE: "worse than",
+    EQUIVALENT: "equivalent to",
+    UNDECIDED: "undecided against",
+}
+_LARGEST_LOG = 700  # whose exponential is still a float
 _ROUNDING = 1e-6  # of a float32 loss. A steady difference below this share of it is no evidence
 
 
@@ -67,18 +79,19 @@ class Verdict:
         return self.verdict != WORSE and _is_below_one(self.time_at_equal_loss)
 
     def __str__(self) -> str:
-        relation = {UNDECIDED: "undecided against", EQUIVALENT: "equivalent to"}
-        text = (
-            f"{self.group} is {relation.get(self.verdict, f'{self.verdict} than')} {self.baseline}"
-        )
+        text = f"{self.group} is {_RELATIONS[self.verdict]} {self.baseline}"
         if math.isfinite(self.difference):
             ends = (self.low, self.high) if math.isfinite(self.low) else (None, None)
             text += f": its final loss differs by {amount(self.difference, '', *ends)}"
-            text += f", with a margin of {plain(self.margin)}" if self.margin else ""
-        said = [f"{text}.", self.reason]
+            if self.margin:
+                text += f", with a margin of {plain(self.margin)}"
+        text += "."
+
+        if self.reason:
+            text += f" {self.reason}"
         if self.seeds_needed:
-            said.append(f"About {self.seeds_needed:,} seeds in all would decide it.")
-        return " ".join(filter(None, said))
+            text += f" About {self.seeds_needed:,} seeds in all would decide it."
+        return text
 
 
 def compare_curves(
@@ -89,7 +102,7 @@ def compare_curves(
     `frame` has the columns group, run, step and loss, and optionally seconds and seed. Runs are
     paired by their seeds. `margin` is a difference that does not matter, and `target` a loss.
     """
-    groups = groups_of(frame)
+    groups = group_runs(frame)
     require_baseline(groups, baseline)
     return judge_groups(groups, baseline, margin, target)
 
@@ -109,32 +122,52 @@ def judge_groups(
         raise RigError(f"The margin must be a difference of the loss above 0, not {margin}.")
     if target is not None and not math.isfinite(target):
         raise RigError(f"The target must be a loss, not {target}.")
-    verdicts, theirs = {}, groups[baseline]
-    for name in (name for name in groups if name != baseline):
-        in_pairs = paired(groups[name], theirs)
-        runs, is_paired = in_pairs or groups[name], bool(in_pairs)
-        found = Verdict(name, baseline, UNDECIDED, math.nan, math.nan, math.nan, is_paired, margin)
-        found = _with_times(_of_final_losses(found, runs, theirs), runs, theirs)
-        verdicts[name] = replace(
-            found,
-            parts_at=_parts_at(found, runs, theirs),
-            target=reaching(runs, target),
-            baseline_target=reaching(theirs, target),
+
+    baseline_runs = groups[baseline]
+    verdicts = {}
+    for name, runs in groups.items():
+        if name == baseline:
+            continue
+        paired_runs = pair_by_seed(runs, baseline_runs)
+        runs = paired_runs or runs
+
+        result = Verdict(
+            group=name,
+            baseline=baseline,
+            verdict=UNDECIDED,
+            difference=math.nan,
+            low=math.nan,
+            high=math.nan,
+            paired=paired_runs is not None,
+            margin=margin,
+            target=_summarize_target(runs, target),
+            baseline_target=_summarize_target(baseline_runs, target),
         )
+        result = _judge_final_losses(result, runs, baseline_runs)
+        result = _add_time_ratios(result, runs, baseline_runs)
+        verdicts[name] = replace(result, parts_at=_find_parting_step(result, runs, baseline_runs))
     return verdicts
 
 
-def reaching(runs: Sequence[Run], target: float | None) -> Target | None:
+def _summarize_target(runs: Sequence[Run], target: float | None) -> Target | None:
     if target is None:
         return None
-    steps, seconds = to_target(runs, target)
-    middle = float(np.median(seconds)) if seconds else None
-    return Target(len(runs), sum(map(math.isfinite, steps)), float(np.median(steps)), middle)
+    steps, seconds = steps_and_seconds_to(runs, target)
+    return Target(
+        runs=len(runs),
+        reached=sum(map(math.isfinite, steps)),
+        steps=float(np.median(steps)),
+        seconds=float(np.median(seconds)) if seconds else None,
+    )
 
 
-def to_target(runs: Sequence[Run], target: float) -> tuple[list[float], list[float]]:
-    """Each run's first logged step at the target, and its time if all runs have times."""
-    steps, seconds = [], []
+def steps_and_seconds_to(runs: Sequence[Run], target: float) -> tuple[list[float], list[float]]:
+    """Return each run's first logged step at the target, and its time if all runs have times.
+
+    Both are infinite for a run that never gets there.
+    """
+    steps = []
+    seconds = []
     for run in runs:
         index = run.first_reaching(target)
         steps.append(math.inf if index is None else float(run.steps[index]))
@@ -143,72 +176,113 @@ def to_target(runs: Sequence[Run], target: float) -> tuple[list[float], list[flo
     return steps, seconds if len(seconds) == len(runs) else []
 
 
-def gap(runs: Sequence[Run], baseline: Sequence[Run]) -> tuple[Any, MeanEstimate]:
-    """The steps that both groups have, and the difference of their losses at those."""
-    steps, in_pairs = shared_steps([*runs, *baseline]), paired(runs, baseline)
-    ours, theirs = losses_at(in_pairs or runs, steps), losses_at(baseline, steps)
-    with np.errstate(invalid="ignore"):  # an infinite loss
-        return steps, difference_of(ours, theirs, paired=bool(in_pairs))
+def difference_by_step(runs: Sequence[Run], baseline: Sequence[Run]) -> tuple[Values, MeanEstimate]:
+    """Return the steps that both groups have, and the difference of their losses at those."""
+    steps = shared_steps([*runs, *baseline])
+    paired_runs = pair_by_seed(runs, baseline)
+    losses = losses_at(paired_runs or runs, steps)
+    baseline_losses = losses_at(baseline, steps)
+    with np.errstate(invalid="ignore"):  # a loss may be infinite
+        return steps, estimate_difference(losses, baseline_losses, paired=paired_runs is not None)
 
 
-def _of_final_losses(found: Verdict, runs: list[Run], baseline: list[Run]) -> Verdict:
-    for group, name, verdict in ((baseline, found.baseline, UNDECIDED), (runs, found.group, WORSE)):
-        if diverged := [str(run.name) for run in group if run.diverged_at is not None]:
-            reason = f"{len(diverged)} of {counted(len(group), 'run')} of {name} gave NaN"
-            return replace(found, verdict=verdict, reason=f"{reason} ({listed(diverged)}).")
-    ours, theirs = (np.array([run.losses[-1] for run in group]) for group in (runs, baseline))
-    estimate = difference_of(ours, theirs, paired=found.paired)
-    mean, low, high = map(float, (estimate.mean, *estimate.ends()))
-    found, margin = replace(found, difference=mean, low=low, high=high), found.margin
+def _judge_final_losses(result: Verdict, runs: list[Run], baseline: list[Run]) -> Verdict:
+    """Fill in the verdict and the difference of `result`, which comes in undecided."""
+    baseline_divergence = _describe_divergence(result.baseline, baseline)
+    if baseline_divergence:
+        return replace(result, reason=baseline_divergence)
+    divergence = _describe_divergence(result.group, runs)
+    if divergence:
+        return replace(result, verdict=WORSE, reason=divergence)
+
+    finals = np.array([run.losses[-1] for run in runs])
+    baseline_finals = np.array([run.losses[-1] for run in baseline])
+    estimate = estimate_difference(finals, baseline_finals, paired=result.paired)
+    difference = float(estimate.mean)
+    low, high = map(float, estimate.ends())
+    result = replace(result, difference=difference, low=low, high=high)
+
+    margin = result.margin
+    is_rounding = abs(difference) <= _ROUNDING * abs(baseline_finals.mean())
     if math.isnan(low):
-        return replace(found, reason="A single run gives no interval, so add seeds.")
+        return replace(result, reason="A single run gives no interval, so add seeds.")
     if margin and -margin <= low and high <= margin:
-        return replace(found, verdict=EQUIVALENT)
-    is_rounding = abs(mean) <= _ROUNDING * abs(theirs.mean())
+        return replace(result, verdict=EQUIVALENT)
     if (low > 0 or high < 0) and not is_rounding:
-        return replace(found, verdict=WORSE if mean > 0 else BETTER)
-    room = max(0 if is_rounding else abs(mean), (margin or 0) - abs(mean))
-    needed = estimate.runs_for(room, min(len(runs), len(baseline)))
-    reason = "" if margin else "Without a margin, nothing is called equivalent."
-    if margin and not needed:
+        return replace(result, verdict=WORSE if difference > 0 else BETTER)
+
+    # More seeds decide it once the interval excludes zero, or fits within the margin.
+    room_to_zero = 0 if is_rounding else abs(difference)
+    room_to_margin = (margin or 0) - abs(difference)
+    run_count = min(len(runs), len(baseline))
+    seeds_needed = estimate.runs_needed(max(room_to_zero, room_to_margin), run_count)
+    reason = ""
+    if not margin:
+        reason = "Without a margin, nothing is called equivalent."
+    elif not seeds_needed:
         reason = "Not even 10,000 seeds would decide it, so choose a wider margin."
-    return replace(found, seeds_needed=needed, reason=reason)
+    return replace(result, seeds_needed=seeds_needed, reason=reason)
 
 
-def _parts_at(found: Verdict, runs: list[Run], baseline: list[Run]) -> int | None:
-    """Both tests allow for looking at many steps, so each is wrong in at most 5% of equal pairs."""
-    steps, estimate = gap(runs, baseline)
-    found_at = [run.diverged_at for run in runs if run.diverged_at is not None]
+def _describe_divergence(group: Any, runs: list[Run]) -> str | None:
+    names = [str(run.name) for run in runs if run.diverged_at is not None]
+    if not names:
+        return None
+    return f"{len(names)} of {counted(len(runs), 'run')} of {group} gave NaN ({listed(names)})."
+
+
+def _find_parting_step(result: Verdict, runs: list[Run], baseline: list[Run]) -> int | None:
+    """Return the first step at which a run diverges, or at which one of two tests sees a gap.
+
+    Both tests allow for looking at many steps, so each is wrong in at most 5% of equal pairs.
+    """
+    steps, gap = difference_by_step(runs, baseline)
     rounding = _ROUNDING * np.abs(losses_at(baseline, steps).mean(axis=0))
-    size = np.abs(estimate.mean)
+    parted_steps = [run.diverged_at for run in runs if run.diverged_at is not None]
+
     if len(steps):
         # Bonferroni's correction, for curves that part and may meet again.
-        is_apart = size > estimate.arm(1 - 0.05 / len(steps))
-        found_at += [*steps[is_apart & (size > np.maximum(rounding, found.margin or 0))][:1]]
-    if found.verdict in (BETTER, WORSE) and math.isfinite(found.difference):
+        is_significant = np.abs(gap.mean) > gap.half_width(confidence=1 - 0.05 / len(steps))
+        is_large = np.abs(gap.mean) > np.maximum(rounding, result.margin or 0)
+        parted_steps += list(steps[is_significant & is_large])
+
+    if result.verdict in (BETTER, WORSE) and math.isfinite(result.difference):
         # A fixed sequence of tests, from the last step back to the first that fails.
-        is_apart = estimate.mean * np.sign(found.difference) > np.maximum(estimate.arm(), rounding)
-        found_at += [*steps[np.logical_and.accumulate(is_apart[::-1])[::-1]][:1]]
-    return int(min(found_at)) if found_at else None
+        is_apart = gap.mean * np.sign(result.difference) > np.maximum(gap.half_width(), rounding)
+        stays_apart = np.logical_and.accumulate(is_apart[::-1])[::-1]
+        parted_steps += list(steps[stays_apart])
+    return int(min(parted_steps)) if parted_steps else None
 
 
-def _with_times(found: Verdict, runs: list[Run], baseline: list[Run]) -> Verdict:
-    every = [*runs, *baseline]
-    if any(run.seconds is None or run.diverged_at is not None for run in every):
-        return found
-    whole = [float(run.seconds[-1]) for run in every]  # type: ignore[index]
-    level = max(run.losses[-1] for run in every)  # which every run reaches, so none is left out
-    at_level = [run.seconds_to(level) for run in every]
-    ratios = [_ratio(t[: len(runs)], t[len(runs) :], found.paired) for t in (whole, at_level)]
-    return replace(found, time=ratios[0], time_at_equal_loss=ratios[1])
+def _add_time_ratios(result: Verdict, runs: list[Run], baseline: list[Run]) -> Verdict:
+    all_runs = runs + baseline
+    if any(run.seconds is None or run.diverged_at is not None for run in all_runs):
+        return result
+
+    def time_ratio(seconds_of: Callable[[Any], float]) -> stats.Ratio | None:
+        times = [seconds_of(run) for run in runs]
+        baseline_times = [seconds_of(run) for run in baseline]
+        return _geometric_ratio(times, baseline_times, paired=result.paired)
+
+    # Every run reaches the highest final loss, so none is left out of the time to that loss.
+    common_loss = max(run.losses[-1] for run in all_runs)
+    return replace(
+        result,
+        time=time_ratio(lambda run: float(run.seconds[-1])),
+        time_at_equal_loss=time_ratio(lambda run: run.seconds_to(common_loss)),
+    )
 
 
-def _ratio(times: list[float], baseline: list[float], is_paired: bool) -> stats.Ratio | None:
+def _geometric_ratio(
+    times: list[float], baseline: list[float], *, paired: bool
+) -> stats.Ratio | None:
+    """Return the ratio of the geometric means, with the interval of the logarithms' difference."""
     if min(times + baseline) <= 0:
         return None
-    estimate = difference_of(np.log(times), np.log(baseline), paired=is_paired)
+    estimate = estimate_difference(np.log(times), np.log(baseline), paired=paired)
     low, high = (
-        None if np.isnan(end) else math.exp(min(float(end), 700)) for end in estimate.ends()
+        None if np.isnan(end) else math.exp(min(float(end), _LARGEST_LOG))
+        for end in estimate.ends()
     )
     return stats.Ratio(math.exp(estimate.mean), low, high)
 

@@ -14,60 +14,80 @@ _FEWEST_BY_SIZE = 5  # increases, for tensors that grow in size but not in numbe
 
 
 def step_moments(history: History, annotations: list[dict[str, Any]]) -> np.ndarray:
-    """One moment of each step, at the same place in it."""
+    """Return one moment of each step, at the same place in every step."""
+    moments = _ends_of_optimizer_steps(history, annotations)
+    if len(moments) >= FEWEST_STEPS:
+        return moments
+    return _before_recurring_allocation(history)
+
+
+def _ends_of_optimizer_steps(history: History, annotations: list[dict[str, Any]]) -> np.ndarray:
+    """Return the moments at which the first optimizer's steps end, if the snapshot marks them."""
     ends = [
-        each
-        for each in annotations
-        if each["stage"] == "END" and each["name"].startswith("Optimizer.step")
+        mark
+        for mark in annotations
+        if mark["stage"] == "END" and mark["name"].startswith("Optimizer.step")
     ]
-    if ends and history.events and "time_us" in history.events[0]:
-        times = np.array([event["time_us"] for event in history.events])
-        own = [each["time_us"] for each in ends if each["name"] == ends[0]["name"]]
-        moments = np.unique(np.searchsorted(times, [t for t in own if t >= times[0]], "right"))
-        if len(moments) >= FEWEST_STEPS:
-            return moments
-    return _recurring_allocation(history)
+    if not ends or not history.events or "time_us" not in history.events[0]:
+        return np.array([], int)
+
+    event_times = np.array([event["time_us"] for event in history.events])
+    end_times = [mark["time_us"] for mark in ends if mark["name"] == ends[0]["name"]]
+    within_history = [time_us for time_us in end_times if time_us >= event_times[0]]
+    return np.unique(np.searchsorted(event_times, within_history, "right"))
 
 
-def _recurring_allocation(history: History) -> np.ndarray:
-    """The moments before the rarest allocation that recurs through most of the history.
+def _before_recurring_allocation(history: History) -> np.ndarray:
+    """Return the moments before the rarest allocation that recurs through most of the history.
 
-    Those inside a model's layers do not count, since they recur within one forward pass.
+    Allocations inside a model's layers do not count, since they recur within one forward pass.
     """
-    best = np.array([], int)
     order = np.argsort(history.stack, kind="stable")
-    edges = np.searchsorted(history.stack[order], range(1, len(history.stacks)))
-    for stack, own in zip(history.stacks, np.split(history.start[order], edges), strict=True):
-        if not stack.calls or stack.forwards > 1 or stack.phase in (BACKWARD, OPTIMIZER, SET_UP):
+    group_starts = np.searchsorted(history.stack[order], range(1, len(history.stacks)))
+    starts_by_stack = np.split(history.start[order], group_starts)
+
+    candidates = []
+    for stack, starts in zip(history.stacks, starts_by_stack, strict=True):
+        is_in_layer = stack.module_depth > 1
+        if not stack.calls or is_in_layer or stack.phase in (BACKWARD, OPTIMIZER, SET_UP):
             continue
-        if len(starts := own[own > 0]) >= FEWEST_STEPS and np.ptp(starts) >= history.last / 2:
-            gaps = np.diff(starts)
-            firsts = starts[np.append(True, gaps > gaps.max() / 10)]  # of each burst
-            if len(firsts) >= FEWEST_STEPS and not 0 < len(best) <= len(firsts):
-                best = firsts - 1
-    return best
+        starts = starts[starts > 0]
+        if len(starts) < FEWEST_STEPS or np.ptp(starts) < history.event_count / 2:
+            continue
+
+        # One line may allocate several times in a step, so take only the first of each burst.
+        gaps = np.diff(starts)
+        burst_starts = starts[np.append(True, gaps > gaps.max() / 10)]
+        if len(burst_starts) >= FEWEST_STEPS:
+            candidates.append(burst_starts - 1)
+    return min(candidates, key=len, default=np.array([], int))
 
 
-def leaks(history: History, moments: np.ndarray) -> list[dict[str, Any]]:
-    """The sources that never shrink between steps, and that still grow in the last third."""
+def find_leaks(history: History, moments: np.ndarray) -> list[dict[str, Any]]:
+    """Return the sources that never shrink between steps, and still grow in the last third."""
     if len(moments) < FEWEST_STEPS:
         return []
     stride = math.ceil(len(moments) / _MOST_COMPARED)
     moments = moments[::stride]
-    sizes, counts = (
-        history.sums_at(moments, history.source, values, len(history.sources))
-        for values in (history.size, np.ones_like(history.size))
-    )
-    changes, intervals = np.diff(sizes), len(moments) - 1
-    in_number = ((np.diff(counts) > 0) & (changes > 0)).sum(axis=1) >= min(3, intervals)
-    is_leak = in_number | ((changes > 0).sum(axis=1) >= _FEWEST_BY_SIZE)
-    is_leak &= (changes >= 0).all(axis=1) & changes[:, 2 * intervals // 3 :].any(axis=1)
-    found: list[dict[str, Any]] = [
+    interval_count = len(moments) - 1
+
+    sizes = history.sum_by_source(history.size, moments)  # (sources, moments)
+    counts = history.sum_by_source(np.ones_like(history.size), moments)
+    changes = np.diff(sizes)  # (sources, intervals)
+
+    gains_tensors = (np.diff(counts) > 0) & (changes > 0)
+    grows_in_number = gains_tensors.sum(axis=1) >= min(3, interval_count)
+    grows_in_size = (changes > 0).sum(axis=1) >= _FEWEST_BY_SIZE
+    never_shrinks = (changes >= 0).all(axis=1)
+    still_grows = changes[:, 2 * interval_count // 3 :].any(axis=1)
+    is_leak = (grows_in_number | grows_in_size) & never_shrinks & still_grows
+
+    leaks: list[dict[str, Any]] = [
         {
-            "source": history.sources[at],
-            "bytes_per_step": round(changes[at].mean() / stride),
-            "bytes": int(sizes[at, -1]),
+            "source": history.sources[source],
+            "bytes_per_step": round(changes[source].mean() / stride),
+            "bytes": int(sizes[source, -1]),
         }
-        for at in np.flatnonzero(is_leak)
+        for source in np.flatnonzero(is_leak)
     ]
-    return sorted(found, key=lambda leak: -leak["bytes_per_step"])
+    return sorted(leaks, key=lambda leak: -leak["bytes_per_step"])

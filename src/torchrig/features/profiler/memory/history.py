@@ -1,4 +1,8 @@
-"""One device's allocations with their lifetimes, from its segments and its events."""
+"""Rebuilds the lifetime of every allocation on a device, from a snapshot.
+
+A snapshot has the allocator's segments as they were at its end, and the events that led there.
+Time is counted in events: moment `n` is the state after `n` of them.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,8 +14,10 @@ import numpy as np
 from torchrig.features.profiler.memory.snapshot_file import Snapshot
 from torchrig.features.profiler.memory.stacks import BACKWARD, OPTIMIZER, Stack, StackReader
 
-ALLOCATED, INACTIVE = "active_allocated", "inactive"
-RESERVES = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+ALLOCATED = "active_allocated"
+INACTIVE = "inactive"
+# Whether an event's action adds its size to the reserved memory, or takes it away.
+RESERVE_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 KINDS = ("weights", "gradients", "optimizer", "activations", "temporaries", "unknown")
 Event = dict[str, Any]
 
@@ -26,15 +32,16 @@ class Block(NamedTuple):
 
 @dataclass
 class History:
-    """Moment `n` is after `n` events. An allocation is live from its `start` to before its `end`.
+    """The arrays have one entry for each allocation, in the order of their starts.
 
-    Memory is free once its `free_completed` event has come, which is after other streams' use.
+    An allocation is live from its `start` to before its `end`. Memory is free once its
+    `free_completed` event has come, which is after other streams have used it.
     """
 
     segments: list[dict[str, Any]]  # at the snapshot
     blocks: dict[int, Block]  # likewise, those in use, by address
     events: list[Event]
-    others: list[int]  # the moments of the events that are not about one allocation
+    other_moments: list[int]  # the moments of the events that are not about one allocation
     start: np.ndarray  # 0 if it is from before the first event
     end: np.ndarray
     size: np.ndarray  # as requested
@@ -44,36 +51,42 @@ class History:
     unmatched: int  # allocations that have no free event, and that the snapshot does not have
 
     @property
-    def last(self) -> int:
+    def event_count(self) -> int:
         return len(self.events)
 
-    def live(self, moment: int) -> np.ndarray:
+    def event_at(self, moment: int) -> Event:
+        """Return the event that has just happened at `moment`."""
+        return self.events[moment - 1]
+
+    def is_live(self, moment: int) -> np.ndarray:
         return (self.start <= moment) & (moment < self.end)
 
     @cached_property
     def requested(self) -> np.ndarray:
         """The live bytes at each moment."""
-        changes = np.zeros(self.last + 2, np.int64)
+        changes = np.zeros(self.event_count + 2, np.int64)
         np.add.at(changes, self.start, self.size)
         np.subtract.at(changes, self.end, self.size)
         return changes.cumsum()[:-1]
 
     @cached_property
     def reserved(self) -> np.ndarray:
-        changes = np.zeros(self.last + 1, np.int64)
-        for moment in self.others:
-            event = self.events[moment - 1]
-            changes[moment] = RESERVES.get(event["action"], 0) * event.get("size", 0)
+        """The reserved bytes at each moment, counted back from those at the snapshot."""
+        changes = np.zeros(self.event_count + 1, np.int64)
+        for moment in self.other_moments:
+            event = self.event_at(moment)
+            changes[moment] = RESERVE_SIGNS.get(event["action"], 0) * event.get("size", 0)
         at_the_end = sum(segment["total_size"] for segment in self.segments)
         return changes.cumsum() - changes.sum() + at_the_end
 
-    def sums_at(
-        self, moments: np.ndarray, groups: np.ndarray, values: np.ndarray, count: int
-    ) -> np.ndarray:
-        """The sum of the live allocations' `values`, for each group and each sorted moment."""
-        changes = np.zeros((count, len(moments) + 1), np.int64)
-        np.add.at(changes, (groups, np.searchsorted(moments, self.start)), values)
-        np.subtract.at(changes, (groups, np.searchsorted(moments, self.end)), values)
+    def sum_by_source(self, values: np.ndarray, moments: np.ndarray) -> np.ndarray:
+        """Sum the live allocations' `values` at each of the sorted `moments`.
+
+        `values` has one entry for each allocation. The result has the shape (sources, moments).
+        """
+        changes = np.zeros((len(self.sources), len(moments) + 1), np.int64)
+        np.add.at(changes, (self.source, np.searchsorted(moments, self.start)), values)
+        np.subtract.at(changes, (self.source, np.searchsorted(moments, self.end)), values)
         return changes.cumsum(axis=1)[:, :-1]
 
     @cached_property
@@ -83,60 +96,86 @@ class History:
     @cached_property
     def source(self) -> np.ndarray:
         """Each allocation's index into `sources`."""
-        index = {source: at for at, source in enumerate(self.sources)}
-        return np.array([index[stack.source] for stack in self.stacks])[self.stack]
+        indices = {source: index for index, source in enumerate(self.sources)}
+        return self._for_allocations([indices[stack.source] for stack in self.stacks])
 
     @cached_property
     def kind(self) -> np.ndarray:
-        """Each allocation's index into KINDS, from its stack and from how long it lives.
+        """Each allocation's index into KINDS, from its stack or else from how long it lives."""
+        stated = self._for_allocations(
+            [KINDS.index(stack.kind) if stack.kind else -1 for stack in self.stacks]
+        )
+        return np.where(stated >= 0, stated, self._kind_by_lifetime())
 
-        What backward or the optimizer frees again by itself is temporary. What backward frees of
-        another phase's was saved for it.
+    def _kind_by_lifetime(self) -> np.ndarray:
+        """Infer each allocation's kind from the phase that made it, and from when it was freed.
+
+        What backward or the optimizer frees again by itself is temporary, and what outlives those
+        phases is a gradient or optimizer state. What backward frees of another phase's
+        allocations was saved for it, and so is an activation.
         """
-        stated = np.array([KINDS.index(s.kind) if s.kind else -1 for s in self.stacks])[self.stack]
-        phases = np.array([(s.phase == BACKWARD) + 2 * (s.phase == OPTIMIZER) for s in self.stacks])
-        phase, count = phases[self.stack], len(self.stack)
-        in_backward, in_optimizer = phase == 1, phase == 2
+        in_backward = self._for_allocations([stack.phase == BACKWARD for stack in self.stacks])
+        in_optimizer = self._for_allocations([stack.phase == OPTIMIZER for stack in self.stacks])
+
         # Allocations are in the order of their starts, so a phase is a run of them.
-        next_phase_starts = np.append(np.flatnonzero(np.diff(phase)) + 1, count)
-        following = next_phase_starts[np.searchsorted(next_phase_starts, range(count), "right")]
-        next_phase_at = np.append(self.start, self.last + 1)[following]
-        after_free = np.searchsorted(self.start, self.end)
-        freed_in_backward = in_backward[after_free - 1] & np.append(in_backward, False)[after_free]
-        rules = [
-            (in_backward & (self.end > self.start[following - 1]), "gradients"),
-            (in_optimizer & (self.end >= next_phase_at), "optimizer"),
-            (in_backward | in_optimizer, "temporaries"),
-            (freed_in_backward & (self.start > 0), "activations"),
+        count = len(self.stack)
+        is_last_of_phase = np.diff(in_backward) | np.diff(in_optimizer)
+        phase_boundaries = np.append(np.flatnonzero(is_last_of_phase) + 1, count)
+        first_of_next_phase = phase_boundaries[
+            np.searchsorted(phase_boundaries, range(count), "right")
         ]
-        conditions, kinds = zip(*((holds, KINDS.index(kind)) for holds, kind in rules), strict=True)
-        return np.where(stated >= 0, stated, np.select(conditions, kinds, KINDS.index("unknown")))
+        phase_ends_at = self.start[first_of_next_phase - 1]
+        next_phase_starts_at = np.append(self.start, self.event_count + 1)[first_of_next_phase]
+
+        # A free has no phase. It is in backward if the allocations on both sides of it are.
+        first_after_free = np.searchsorted(self.start, self.end)
+        backward_before_free = in_backward[first_after_free - 1]
+        backward_after_free = np.append(in_backward, False)[first_after_free]
+
+        conditions = {  # the first that holds decides
+            "gradients": in_backward & (self.end > phase_ends_at),
+            "optimizer": in_optimizer & (self.end >= next_phase_starts_at),
+            "temporaries": in_backward | in_optimizer,
+            "activations": backward_before_free & backward_after_free & (self.start > 0),
+        }
+        kinds = [KINDS.index(kind) for kind in conditions]
+        return np.select(list(conditions.values()), kinds, default=KINDS.index("unknown"))
+
+    def _for_allocations(self, by_stack: list[Any]) -> np.ndarray:
+        """Turn a value for each stack into a value for each allocation."""
+        return np.array(by_stack)[self.stack]
 
 
-def of_devices(snapshot: Snapshot) -> Iterator[tuple[int, History]]:
-    traces = dict(enumerate(snapshot.get("device_traces") or []))
+def read_histories(snapshot: Snapshot) -> Iterator[tuple[int, History]]:
+    """Yield the number and the history of each device that has segments or events."""
+    events_by_device = dict(enumerate(snapshot.get("device_traces") or []))
     devices = {segment.get("device", 0) for segment in snapshot["segments"]}
-    for device in sorted(devices | {device for device, events in traces.items() if events}):
-        segments = [own for own in snapshot["segments"] if own.get("device", 0) == device]
-        yield device, _replay(segments, traces.get(device, []))
+    devices |= {device for device, events in events_by_device.items() if events}
+    for device in sorted(devices):
+        segments = [
+            segment for segment in snapshot["segments"] if segment.get("device", 0) == device
+        ]
+        yield device, _replay(segments, events_by_device.get(device, []))
 
 
 def _blocks_in_use(segment: dict[str, Any]) -> Iterator[Block]:
-    """Before torch 2.1 a block had no address, and its frames and request were in `history`."""
     address = segment["address"]
     for block in segment["blocks"]:
         if block["state"] != INACTIVE:
-            old = (block.get("history") or [{}])[0]
-            requested = block.get("requested_size", old.get("real_size", block["size"]))
-            frames = block.get("frames") or old.get("frames") or []
+            # Before torch 2.1 a block had no address, and its frames and request were in `history`.
+            legacy = (block.get("history") or [{}])[0]
             yield Block(
-                block.get("address", address), block["size"], requested, block["state"], frames
+                address=block.get("address", address),
+                size=block["size"],
+                requested=block.get("requested_size", legacy.get("real_size", block["size"])),
+                state=block["state"],
+                frames=block.get("frames") or legacy.get("frames") or [],
             )
         address += block["size"]
 
 
 def _free_action(events: list[Event], blocks: dict[int, Block]) -> str:
-    """`skip_actions` may have left `free_completed` out."""
+    """Return the action that ends an allocation. `skip_actions` may leave `free_completed` out."""
     is_waiting = any(block.state != ALLOCATED for block in blocks.values())
     if is_waiting or any(event["action"] == "free_completed" for event in events):
         return "free_completed"
@@ -144,32 +183,54 @@ def _free_action(events: list[Event], blocks: dict[int, Block]) -> str:
 
 
 def _replay(segments: list[dict[str, Any]], events: list[Event]) -> History:
-    blocks = {block.address: block for own in segments for block in _blocks_in_use(own)}
-    reader, free, never = StackReader(), _free_action(events, blocks), len(events) + 1
-    index_of = reader.index_of
-    recorded: list[int] = []  # start, end, size, address and stack, for each allocation
+    """Match each allocation with its free, and add the allocations from before the first event."""
+    blocks: dict[int, Block] = {}
+    for segment in segments:
+        blocks |= {block.address: block for block in _blocks_in_use(segment)}
+    free_action = _free_action(events, blocks)
+    never = len(events) + 1  # the end of an allocation that is not freed
+    reader = StackReader()
+    index_of_stack = reader.index_of
+
+    # For speed these are flat lists, with five numbers for each allocation: its start, end, size,
+    # address and stack. Stack 0 stands for the time before the recording.
+    recorded: list[int] = []
     earlier: list[int] = []
-    live: dict[int, int] = {}  # an address to the place of its end in `recorded`
-    others = []
+    end_slots: dict[int, int] = {}  # for each live address, the index of its end in `recorded`
+    other_moments = []
     for moment, event in enumerate(events, 1):
         action = event["action"]
         if action == "alloc":
             address = event["addr"]
-            live[address] = len(recorded) + 1
-            recorded += moment, never, event["size"], address, index_of(event.get("frames") or [])
-        elif action == free:
-            if place := live.pop(event["addr"], 0):
-                recorded[place] = moment
+            end_slots[address] = len(recorded) + 1
+            stack = index_of_stack(event.get("frames") or [])
+            recorded += (moment, never, event["size"], address, stack)
+        elif action == free_action:
+            end_slot = end_slots.pop(event["addr"], None)
+            if end_slot is None:
+                earlier += (0, moment, event["size"], event["addr"], 0)
             else:
-                earlier += 0, moment, event["size"], event["addr"], 0
+                recorded[end_slot] = moment
         elif action not in ("free_requested", "free_completed"):
-            others.append(moment)
+            other_moments.append(moment)
+
     for address, block in blocks.items():
-        if address not in live:
-            stack = index_of(block.frames) if block.frames else 0
-            earlier += 0, never, block.requested, address, stack
-    columns = np.array(earlier + recorded, np.int64).reshape(-1, 5).T
-    start, end, size, addresses, stacks = columns
-    unmatched = int(((start > 0) & (end == never)).sum()) - len(live.keys() & blocks.keys())
-    lifetimes = start, end, size, addresses, stacks
-    return History(segments, blocks, events, others, *lifetimes, [*reader.stacks], unmatched)
+        if address not in end_slots:
+            stack = index_of_stack(block.frames) if block.frames else 0
+            earlier += (0, never, block.requested, address, stack)
+
+    starts, ends, sizes, addresses, stacks = np.array(earlier + recorded, np.int64).reshape(-1, 5).T
+    never_freed_count = int(((starts > 0) & (ends == never)).sum())
+    return History(
+        segments=segments,
+        blocks=blocks,
+        events=events,
+        other_moments=other_moments,
+        start=starts,
+        end=ends,
+        size=sizes,
+        address=addresses,
+        stack=stacks,
+        stacks=list(reader.stacks),
+        unmatched=never_freed_count - len(end_slots.keys() & blocks.keys()),
+    )

@@ -1,4 +1,4 @@
-"""What an allocation's stack tells: the user's source line, and the phase of the step."""
+"""Reads from an allocation's stack the user's source line, and the phase of the step."""
 
 import posixpath
 import re
@@ -6,10 +6,15 @@ from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
-FORWARD, BACKWARD, OPTIMIZER, SET_UP, UNKNOWN = "forward", "backward", "optimizer", "set-up", ""
+FORWARD = "forward"
+BACKWARD = "backward"
+OPTIMIZER = "optimizer"
+SET_UP = "set-up"
+UNKNOWN = ""
+
 _TORCH = r"(^|/)torch/(\w+/|_\w*\.py|functional\.py|serialization\.py)"
-_OF_TORCH = re.compile(_TORCH)
-_OF_A_LIBRARY = re.compile(
+_TORCH_FILE = re.compile(_TORCH)
+_LIBRARY_FILE = re.compile(
     rf"{_TORCH}|(site|dist)-packages/|/lib/python3\.\d+/|torchinductor|^<(frozen|string|eval)"
     r"|/torchrig/(features/(script|profiler)|sandbox|worker|torch_internals)/"
     r"|/torchrig/(script|profiling|timing)/"  # in the snapshots that release 0.1.0 stored
@@ -36,7 +41,7 @@ class Stack(NamedTuple):
     frame: Frame | None = None  # the user's innermost, or else a library's
     phase: str = UNKNOWN
     kind: str | None = None  # where the frames alone tell
-    forwards: int = 0  # how many modules deep it is
+    module_depth: int = 0  # how many modules deep it is
     calls: tuple[Frame, ...] = ()  # its Python frames
 
 
@@ -54,36 +59,52 @@ class StackReader:
         self._by_values = cache(self._add)
 
     def index_of(self, frames: list[dict[str, Any]]) -> int:
-        """Events share their list of frames, or the frames, or nothing, by torch's version."""
-        if (index := self._by_list.get(id(frames))) is None:
-            objects = tuple(map(id, frames))
-            if (index := self._by_objects.get(objects)) is None:
-                index = self._by_objects[objects] = self._by_values(tuple(map(_FIELDS, frames)))
+        """Return the index of the frames' stack in `stacks`.
+
+        Depending on torch's version, events share their list of frames, or only the frames, or
+        nothing. Each case has a cache, and the quickest is tried first.
+        """
+        index = self._by_list.get(id(frames))
+        if index is None:
+            frame_ids = tuple(map(id, frames))
+            index = self._by_objects.get(frame_ids)
+            if index is None:
+                index = self._by_values(tuple(map(_FIELDS, frames)))
+                self._by_objects[frame_ids] = index
             self._by_list[id(frames)] = index
         return index
 
     def _add(self, fields: tuple[tuple[str, int, str], ...]) -> int:
         frames = [Frame(file.replace("\\", "/"), line, name) for file, line, name in fields]
-        return self.stacks.setdefault(_read(frames), len(self.stacks))
+        return self.stacks.setdefault(_read_stack(frames), len(self.stacks))
 
 
-def _read(frames: list[Frame]) -> Stack:
+def _read_stack(frames: list[Frame]) -> Stack:
     """The frames come innermost first, and those of C++ lie between those of Python."""
     if not frames:
         return NO_FRAMES
-    calls = tuple(f for f in frames if f.file.endswith((".py", ".ipynb", ">")))
-    forwards = [f for f in calls if f.function == "forward" and "/nn/parallel/" not in f.file]
+    calls = tuple(frame for frame in frames if frame.file.endswith((".py", ".ipynb", ">")))
     phase, kind = _phase_and_kind(frames, calls)
     if not calls:
         source = "(backward, with no Python frames)" if phase == BACKWARD else "(no Python frames)"
-        return Stack(source, None, phase, kind)
-    frame = next((f for f in calls if not _OF_A_LIBRARY.search(f.file)), calls[0])
+        return Stack(source, phase=phase, kind=kind)
+
+    user_frames = (call for call in calls if not _LIBRARY_FILE.search(call.file))
+    frame = next(user_frames, calls[0])
     source = str(frame)
-    # One line of a script may call a whole model that a library defines.
-    inside = [f for f in calls[: calls.index(frame)] if f in forwards]
-    if model := next((f for f in inside if not _OF_TORCH.search(f.file)), None):
-        source += f", in {model}"
-    return Stack(source, frame, phase, kind, len(forwards), calls)
+    # One line of a script may call a whole model that a library defines, so name its layer too.
+    for call in calls[: calls.index(frame)]:
+        if _is_module_forward(call) and not _TORCH_FILE.search(call.file):
+            source += f", in {call}"
+            break
+
+    module_depth = sum(map(_is_module_forward, calls))
+    return Stack(source, frame, phase, kind, module_depth, calls)
+
+
+def _is_module_forward(frame: Frame) -> bool:
+    """A wrapper such as DDP does not count as a module."""
+    return frame.function == "forward" and "/nn/parallel/" not in frame.file
 
 
 def _phase_and_kind(frames: list[Frame], calls: tuple[Frame, ...]) -> tuple[str, str | None]:
@@ -91,18 +112,19 @@ def _phase_and_kind(frames: list[Frame], calls: tuple[Frame, ...]) -> tuple[str,
     in_module = not functions.isdisjoint(("forward", "_call_impl"))
     if any("AccumulateGrad" in frame.function for frame in frames):
         return BACKWARD, "gradients"
-    if "backward" in functions or any("autograd::Engine::" in f.function for f in frames):
+    if "backward" in functions or any("autograd::Engine::" in frame.function for frame in frames):
         return BACKWARD, "activations" if in_module else None  # which checkpointing recomputes
     if in_module:
         return FORWARD, "activations"
     if any(re.search(r"(^|/)optim(izers?)?(/|\.py)", frame.file) for frame in calls):
         return OPTIMIZER, None
-    if any(f.function == "__init__" and "/nn/parallel/" in f.file for f in calls):
+    if any(frame.function == "__init__" and "/nn/parallel/" in frame.file for frame in calls):
         return SET_UP, "gradients"  # DDP's buckets
-    if any(f.function in _MAKES_WEIGHTS and _makes_a_model(f) for f in calls):
+    if any(frame.function in _MAKES_WEIGHTS and _makes_a_model(frame) for frame in calls):
         return SET_UP, "weights"
     return UNKNOWN, None
 
 
 def _makes_a_model(frame: Frame) -> bool:
+    """Any class has an `__init__`, so that counts only in a module's or a model's file."""
     return frame.function != "__init__" or bool(re.search("/nn/modules/|model", frame.file))

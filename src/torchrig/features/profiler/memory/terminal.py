@@ -5,70 +5,91 @@ from typing import Any
 
 from torchrig.core.errors import counted
 from torchrig.core.formatting import signed_bytes, text_table
-from torchrig.features.profiler.memory.findings import Device, size
+from torchrig.features.profiler.memory.findings import Device, format_bytes
 from torchrig.features.profiler.memory.reserve import REASONS
 
 MOST_LINES = 10
 Grid = tuple[list[str], list[list[str]]]  # headings and lines
 
 
-def of_sources(found: Device) -> Grid:
-    """The largest sources, then those that have no line, and the sum of the rest."""
-    every = found["peak_by_source"]
-    shown = every[:MOST_LINES] + [line for line in every[MOST_LINES:] if "file" not in line]
-    if rest := [line for line in every[MOST_LINES:] if "file" in line]:
-        sums = {key: sum(line[key] for line in rest) for key in ("bytes", "blocks")}
-        shown.append({"source": counted(len(rest), "other line"), "kinds": {}, **sums})
+def sources_grid(device: Device) -> Grid:
+    """Lay out the largest sources, then those that have no line, and the sum of the rest."""
+    sources = device["peak_by_source"]
+    smaller = sources[MOST_LINES:]
+    shown = sources[:MOST_LINES] + [line for line in smaller if "file" not in line]
+    rest = [line for line in smaller if "file" in line]
+    if rest:
+        shown.append(_sum_lines(rest, "other line", ("bytes", "blocks")) | {"kinds": {}})
+
     body = [
         [
             line["source"],
             ", ".join(sorted(line["kinds"], key=line["kinds"].get, reverse=True)),
             f"{line['blocks']:,}",
-            size(line["bytes"]),
-            f"{line['bytes'] / (found['peak_requested_bytes'] or 1):.1%}",
+            format_bytes(line["bytes"]),
+            f"{line['bytes'] / (device['peak_requested_bytes'] or 1):.1%}",
         ]
         for line in shown
     ]
     return ["Live at the peak", "Kind", "Blocks", "Size", "Share"], body
 
 
-def of_reserve(found: Device) -> Grid:
-    columns = found["reserved_beyond_peak"], found["reserved_beyond_requested"]
-    body = [["requested", size(found["peak_requested_bytes"]), size(found["requested_bytes"])]]
+def reserve_grid(device: Device) -> Grid:
+    rows = [("requested", device["peak_requested_bytes"], device["requested_bytes"])]
     for reason, words in REASONS.items():
-        if any(column[reason] for column in columns):
-            body.append([words, *(size(column[reason]) for column in columns)])
-    body.append(["in all", size(found["reserved_at_peak_bytes"]), size(found["reserved_bytes"])])
+        at_peak = device["reserved_beyond_peak"][reason]
+        at_snapshot = device["reserved_beyond_requested"][reason]
+        if at_peak or at_snapshot:
+            rows.append((words, at_peak, at_snapshot))
+    rows.append(("in all", device["reserved_at_peak_bytes"], device["reserved_bytes"]))
+
+    body = [[label, *map(format_bytes, sizes)] for label, *sizes in rows]
     return ["Reserved", "At the peak", "At the snapshot"], body
 
 
-def of_difference(pair: dict[str, Any]) -> Grid:
-    changed = [line for line in pair["sources"] if line["difference_bytes"]][:MOST_LINES]
-    if rest := [line for line in pair["sources"] if line not in changed]:
-        keys = ("old_bytes", "new_bytes", "difference_bytes")
-        sums = {key: sum(line[key] for line in rest) for key in keys}
-        changed.append({"source": counted(len(rest), "other source"), **sums})
+def difference_grid(comparison: dict[str, Any]) -> Grid:
+    sources = comparison["sources"]
+    shown = [line for line in sources if line["difference_bytes"]][:MOST_LINES]
+    rest = [line for line in sources if line not in shown]
+    if rest:
+        columns = ("old_bytes", "new_bytes", "difference_bytes")
+        shown.append(_sum_lines(rest, "other source", columns))
+
     body = [
         [
-            x["source"],
-            size(x["old_bytes"]),
-            size(x["new_bytes"]),
-            signed_bytes(x["difference_bytes"]),
+            line["source"],
+            format_bytes(line["old_bytes"]),
+            format_bytes(line["new_bytes"]),
+            signed_bytes(line["difference_bytes"]),
         ]
-        for x in changed
+        for line in shown
     ]
     return ["Live at the peak", "Old", "New", "Difference"], body
 
 
-def lines(analysed: dict[str, Any]) -> Iterator[str]:
-    if not analysed["devices"]:
-        yield f"{analysed['file']} has no memory on any device."
-    for found in analysed["devices"]:
-        yield f"{analysed['file']}, device {found['device']}"
-        yield from (f"  * {text}" for text in found["findings"])
-        yield from (f"  ! {text}" for text in found["warnings"])
-        yield from ("", *text_table(*of_sources(found), 2), "", *text_table(*of_reserve(found)), "")
-    for pair in analysed["against"]:
-        yield f"{analysed['file']} against {pair['file']}, device {pair['device']}"
-        yield from (f"  * {text}" for text in pair["findings"])
-        yield from text_table(*of_difference(pair))
+def _sum_lines(sources: list[dict[str, Any]], noun: str, keys: tuple[str, ...]) -> dict[str, Any]:
+    total: dict[str, Any] = {"source": counted(len(sources), noun)}
+    for key in keys:
+        total[key] = sum(line[key] for line in sources)
+    return total
+
+
+def lines(analysis: dict[str, Any]) -> Iterator[str]:
+    """Yield what `torchrig memory` prints."""
+    if not analysis["devices"]:
+        yield f"{analysis['file']} has no memory on any device."
+
+    for device in analysis["devices"]:
+        yield f"{analysis['file']}, device {device['device']}"
+        yield from (f"  * {text}" for text in device["findings"])
+        yield from (f"  ! {text}" for text in device["warnings"])
+        yield ""
+        yield from text_table(*sources_grid(device), 2)
+        yield ""
+        yield from text_table(*reserve_grid(device))
+        yield ""
+
+    for comparison in analysis["against"]:
+        yield f"{analysis['file']} against {comparison['file']}, device {comparison['device']}"
+        yield from (f"  * {text}" for text in comparison["findings"])
+        yield from text_table(*difference_grid(comparison))

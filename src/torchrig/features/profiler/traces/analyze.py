@@ -12,6 +12,7 @@ from torchrig.core.errors import compile_pattern
 from torchrig.core.formatting import duration
 from torchrig.core.garbage_collector import paused_collector
 from torchrig.features.profiler.traces.analysis import (
+    by_location,
     collectives,
     cpu,
     differences,
@@ -27,7 +28,7 @@ from torchrig.features.profiler.traces.analysis import (
 from torchrig.features.profiler.traces.analysis.findings import Analysis
 from torchrig.features.profiler.traces.event_model import RANGES, Trace
 from torchrig.features.profiler.traces.readers import ascend, nsight
-from torchrig.features.profiler.traces.readers.chrome_json import Stream
+from torchrig.features.profiler.traces.readers.chrome_json import EventStream
 from torchrig.features.profiler.traces.readers.trace_files import (
     NotATraceError,
     TraceError,
@@ -35,7 +36,8 @@ from torchrig.features.profiler.traces.readers.trace_files import (
 )
 from torchrig.hardware import datasheets
 
-_INTERNAL_KEYS = ("collective_calls", "step_breakdown")
+# These keys of an analysis only feed the results over several traces, and are not returned.
+_INTERNAL_KEYS = ("collective_calls", "step_breakdown", "time_by_location")
 _RANGES_NOTE = (
     "These kernels are CUPTI ranges. The profiler shares its session out among them, so their"
     " names and order are real, and their times are not."
@@ -46,6 +48,7 @@ _RANGES_NOTE = (
 class AnalysisOptions:
     pictures: bool = False
     step_breakdown: bool = False
+    time_by_location: bool = False
     communication: Sequence[re.Pattern[str]] = ()
 
 
@@ -53,77 +56,100 @@ def analyse_all(
     paths: Iterable[Path],
     *,
     pictures: bool = False,
+    modules: bool = False,
     communication: Sequence[str] = (),
     against: Sequence[Path] = (),
 ) -> dict[str, list[Any]]:
-    """Analyses the traces one file at a time, so that memory does not grow with their number.
+    """Analyse the traces one file at a time, so that memory does not grow with their number.
 
-    `communication` has extra patterns for the names of communication kernels. `against` has older
-    traces to compare with.
+    `pictures` adds the data for plots to each trace. `modules` adds each module's time in a step,
+    for traces that are the ranks of one job. `communication` has extra patterns for the names of
+    communication kernels. `against` has older traces to compare with.
     """
-    options = AnalysisOptions(
-        pictures, bool(against), [compile_pattern(text) for text in communication]
-    )
     paths = list(paths)
-    found, old = _of_paths(paths, options), _of_paths(against, replace(options, pictures=False))
-    found["warnings"] = []
+    options = AnalysisOptions(
+        pictures=pictures,
+        step_breakdown=bool(against),
+        time_by_location=modules,
+        communication=[compile_pattern(text) for text in communication],
+    )
+    results = _analyse_paths(paths, options)
+    old_results = _analyse_paths(against, replace(options, pictures=False))
+    traces = results["traces"]
+
+    results["warnings"] = []
     if against:
-        found["warnings"] = [*sides.misplaced(paths, against), *sides.incomplete(found, old)]
-    found["errors"] += old["errors"]
-    found["skipped"] += old["skipped"]
-    found["slowest_ranks"] = ranks.slowest_ranks(found["traces"])
-    found["collectives"] = collectives.of_jobs(found["traces"])
-    found["notes"] = ranks.not_grouped(found["traces"])
-    found["against"] = []
-    if against and not found["errors"]:
+        results["warnings"] += sides.warn_of_misplaced_files(paths, against)
+        results["warnings"] += sides.warn_of_incomplete_sides(results, old_results)
+    results["errors"] += old_results["errors"]
+    results["skipped"] += old_results["skipped"]
+
+    results["slowest_ranks"] = ranks.slowest_ranks(traces)
+    results["collectives"] = collectives.analyse_jobs(traces)
+    results["notes"] = ranks.notes_on_ungrouped(traces)
+    if modules:
+        results["modules"] = by_location.time_by_module(traces)
+
+    results["against"] = []
+    if against and not results["errors"]:
         try:
-            found["against"] = differences.compare(found["traces"], old["traces"])
+            results["against"] = differences.compare(traces, old_results["traces"])
         except TraceError as error:
-            found["errors"].append(str(error))
-    found["traces"] = [_public(each) for each in found["traces"]]
-    return found
+            results["errors"].append(str(error))
+
+    results["traces"] = [_drop_internal_keys(trace) for trace in traces]
+    return results
 
 
 def analyse(path: Path, *, pictures: bool = False) -> Analysis:
-    return _public(_of_file(path, AnalysisOptions(pictures)))
+    return _drop_internal_keys(_analyse_file(path, AnalysisOptions(pictures=pictures)))
 
 
-def _public(found: Analysis) -> Analysis:
-    return {key: value for key, value in found.items() if key not in _INTERNAL_KEYS}
+def _drop_internal_keys(analysis: Analysis) -> Analysis:
+    return {key: value for key, value in analysis.items() if key not in _INTERNAL_KEYS}
 
 
-def _of_paths(paths: Iterable[Path], options: AnalysisOptions) -> dict[str, list[Any]]:
-    found: dict[str, list[Any]] = {"traces": [], "skipped": [], "errors": []}
+def _analyse_paths(paths: Iterable[Path], options: AnalysisOptions) -> dict[str, list[Any]]:
+    """Analyse files and folders. A folder may hold files that are no traces, which are skipped."""
+    traces: list[Analysis] = []
+    skipped: list[str] = []
+    errors: list[str] = []
     for path in paths:
-        before = len(found["traces"]) + len(found["errors"])
+        count_before = len(traces) + len(errors)
         files = files_in(path)
-        names = Counter(file.name for file in files)
+        name_counts = Counter(file.name for file in files)
         for file in files:
             try:
-                found["traces"].append(own := _of_file(file, options))
-                if names[file.name] > 1:
-                    own["folder"] = file.parent.relative_to(path).as_posix()
+                analysis = _analyse_file(file, options)
             except TraceError as error:
-                is_other_file = isinstance(error, NotATraceError) and file != path
-                found["skipped" if is_other_file else "errors"].append(f"{file.name} {error}")
-        if len(found["traces"]) + len(found["errors"]) == before:
-            found["errors"].append(
+                if isinstance(error, NotATraceError) and file != path:
+                    skipped.append(f"{file.name} {error}")
+                else:
+                    errors.append(f"{file.name} {error}")
+                continue
+            if name_counts[file.name] > 1:
+                analysis["folder"] = file.parent.relative_to(path).as_posix()
+            traces.append(analysis)
+
+        if len(traces) + len(errors) == count_before:
+            errors.append(
                 f"{path.name or path} holds no trace (*.json, *.json.gz or, from"
                 " `nsys export --type sqlite`, *.sqlite)."
             )
-    return found
+    return {"traces": traces, "skipped": skipped, "errors": errors}
 
 
-def _of_file(path: Path, options: AnalysisOptions) -> Analysis:
+def _analyse_file(path: Path, options: AnalysisOptions) -> Analysis:
     with paused_collector():  # reading makes many small objects and no cycles
         return _analyse_trace(read(path, allocations=options.step_breakdown), path, options)
 
 
 def read(path: Path, *, allocations: bool = False) -> Trace:
+    """Read a trace of any format. With `allocations`, each allocation's address is kept too."""
     if nsight.is_export(path):
         trace = nsight.read(path)
     else:
-        stream = Stream(path)
+        stream = EventStream(path)
         trace = Trace(stream.header, stream.faults, allocations={} if allocations else None)
         for batch in stream.batches():
             trace.add(batch)
@@ -138,45 +164,54 @@ def read(path: Path, *, allocations: bool = False) -> Trace:
 
 
 def _analyse_trace(trace: Trace, path: Path, options: AnalysisOptions) -> Analysis:
-    """Analyses one trace. The result may have `_INTERNAL_KEYS`, which only comparisons need."""
-    on_device, steps = gpu.analyse(trace, options.communication), cpu.steps(trace)
-    working_steps, devices = cpu.with_work(trace, steps), _devices(trace, on_device)
-    identity, memory = _identity(trace, path, devices), cpu.memory(trace)
-    names = {device["device"]: device["name"] for device in devices}
-    found: Analysis = {
+    """Analyse one trace. The result may have `_INTERNAL_KEYS`."""
+    activity = gpu.analyse(trace, options.communication)
+    steps = cpu.find_steps(trace)
+    working_steps = cpu.drop_empty_steps(trace, steps)
+    memory = cpu.memory_over_time(trace)
+    devices = _describe_devices(trace, activity)
+    gpu_models = {device["device"]: device["name"] for device in devices}
+    faults = [f"{count:,} x {fault}." for fault, count in trace.faults.items()]
+
+    analysis: Analysis = {
         "file": path.name,
         "folder": "",
-        **identity,
-        "device_kind": trace.device_kind if on_device.work else None,
+        **_identify(trace, path, devices),
+        "device_kind": trace.device_kind if activity.work else None,
         "events": trace.events,
-        **on_device.figures,
+        **activity.figures,
         "devices": devices,
-        **shapes.by_shape(trace, on_device, names),
-        "phases": locations.phases(trace, on_device),
+        **shapes.by_shape(trace, activity, gpu_models),
+        "phases": locations.work_by_range(trace, activity),
         "steps": steps,
         "step_us": statistics.median(step["time_us"] for step in steps) if steps else None,
         "empty_steps": len(steps) - len(working_steps),
-        "operators": [] if on_device.work else cpu.self_times(trace),
+        "operators": [] if activity.work else cpu.self_times(trace),
         "launches": _count_launches(trace),
         "peak_memory_bytes": {device: int(max(sizes)) for device, (_, sizes) in memory.items()},
         "left_out": [
             {"kind": kind, "count": count, "time_us": time_us}
             for kind, (count, time_us) in trace.left_out.items()
         ],
-        "warnings": [f"{count:,} x {fault}." for fault, count in trace.faults.items()]
-        + _left_out_warnings(trace),
+        "warnings": faults + _left_out_warnings(trace),
     }
-    found["findings"] = [*findings.of_trace(found), *shapes.findings(found)]
     if RANGES in trace.categories:
-        found["findings"] = [_RANGES_NOTE]
-    if identity["rank"] is not None:
-        found["collective_calls"] = collectives.calls_of(trace, on_device, identity["world_size"])
+        analysis["findings"] = [_RANGES_NOTE]
+    else:
+        analysis["findings"] = [*findings.describe_trace(analysis), *shapes.findings(analysis)]
+
+    if analysis["rank"] is not None:
+        world_size = analysis["world_size"]
+        analysis["collective_calls"] = collectives.find_calls(trace, activity, world_size)
     if options.step_breakdown:
-        found["step_breakdown"] = step_breakdown.of_a_step(trace, on_device, working_steps)
+        analysis["step_breakdown"] = step_breakdown.break_down(trace, activity, working_steps)
+    if options.time_by_location:
+        times = step_breakdown.time_by_location(trace, activity, working_steps)
+        analysis["time_by_location"] = times
     if options.pictures:
-        operators = [operator["name"] for operator in found["operators"]]
-        found["pictures"] = plot_data.of_trace(trace, on_device, operators, memory)
-    return found
+        operators = [operator["name"] for operator in analysis["operators"]]
+        analysis["pictures"] = plot_data.reduce_trace(trace, activity, operators, memory)
+    return analysis
 
 
 def _left_out_warnings(trace: Trace) -> list[str]:
@@ -191,33 +226,35 @@ def _count_launches(trace: Trace) -> int:
     return sum("launch" in name.lower() for spans in trace.launches.values() for name in spans.name)
 
 
-def _devices(trace: Trace, on_device: gpu.DeviceActivity) -> list[Analysis]:
-    names = _gpu_names(trace)
-    devices = []
-    for device, own in on_device.devices.items():
-        said = []
-        if own.figures["span_us"] and RANGES not in trace.categories:
-            said = list(
-                findings.on_gpu(own.figures, on_device.figures["span_us"], trace.device_kind)
-            )
-        name = trace.device_names.get(device) or names.get(str(device))
-        devices.append({"device": device, "name": name, **own.figures, "findings": said})
-    return devices
+def _describe_devices(trace: Trace, activity: gpu.DeviceActivity) -> list[Analysis]:
+    gpu_models = _gpu_models(trace)
+    file_span_us = activity.figures["span_us"]
+    descriptions = []
+    for device_id, device in activity.devices.items():
+        sentences: list[str] = []
+        if device.figures["span_us"] and RANGES not in trace.categories:
+            sentences += findings.describe_device(device.figures, file_span_us, trace.device_kind)
+        name = trace.device_names.get(device_id) or gpu_models.get(str(device_id))
+        descriptions.append(
+            {"device": device_id, "name": name, **device.figures, "findings": sentences}
+        )
+    return descriptions
 
 
-def _gpu_names(trace: Trace) -> dict[str, str]:
+def _gpu_models(trace: Trace) -> dict[str, str]:
     """Returns the name of every GPU of the machine, by its id."""
-    listed = trace.header.get("deviceProperties")
-    if not isinstance(listed, list):
+    properties = trace.header.get("deviceProperties")
+    if not isinstance(properties, list):
         return {}
     return {
-        str(entry.get("id", place)): datasheets.name_of(str(entry["name"]), entry.get("numSms"))
-        for place, entry in enumerate(listed)
+        str(entry.get("id", index)): datasheets.name_of(str(entry["name"]), entry.get("numSms"))
+        for index, entry in enumerate(properties)
         if isinstance(entry, dict) and entry.get("name")
     }
 
 
-def _identity(trace: Trace, path: Path, devices: list[Analysis]) -> dict[str, Any]:
+def _identify(trace: Trace, path: Path, devices: list[Analysis]) -> dict[str, Any]:
+    """Return the trace's `rank`, `world_size` and `device`, each None where it is not stated."""
     job = trace.header.get("distributedInfo")
     identity: dict[str, Any] = {}
     for key in ("rank", "world_size"):
@@ -227,5 +264,5 @@ def _identity(trace: Trace, path: Path, devices: list[Analysis]) -> dict[str, An
         identity["rank"] = ascend.rank_of(path)
     names = {device["name"] for device in devices if device["name"]}
     if devices and not names:  # the events' device ids are not in the header's list
-        names = set(_gpu_names(trace).values())
+        names = set(_gpu_models(trace).values())
     return identity | {"device": ", ".join(sorted(names)) or None}

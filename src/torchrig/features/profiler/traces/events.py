@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 _NOTHING = msgspec.Raw()
-_RAW = ("Input Dims", "Input type", "Concrete Inputs")
+_UNPARSED_KEYS = ("Input Dims", "Input type", "Concrete Inputs")
 
 
 class Args(msgspec.Struct, gc=False):
@@ -35,6 +35,8 @@ class Args(msgspec.Struct, gc=False):
 
 
 class Event(msgspec.Struct, gc=False):
+    """As Chrome names them, `ph` is the type, `ts` the start and `dur` the length in µs."""
+
     ph: str = ""
     cat: str = ""
     name: str = ""
@@ -49,7 +51,7 @@ class Event(msgspec.Struct, gc=False):
 decode_events = msgspec.json.Decoder(list[Event], strict=False).decode
 
 # A string value ends at a quote before the next key or the object's end, not at its first quote.
-_VALUE = re.compile(r'(":\s*)"(.{0,65536}?)"(?=\s*(?:,\s*"[^"\n]{1,80}"\s*:|\}))', re.DOTALL)
+_STRING_VALUE = re.compile(r'(":\s*)"(.{0,65536}?)"(?=\s*(?:,\s*"[^"\n]{1,80}"\s*:|\}))', re.DOTALL)
 
 
 def mend(text: str) -> Any:
@@ -58,22 +60,24 @@ def mend(text: str) -> Any:
     Returns None if that fails too.
     """
     try:
-        return json.loads(_VALUE.sub(_escaped, text), strict=False)
+        return json.loads(_STRING_VALUE.sub(_escape_value, text), strict=False)
     except ValueError:
         return None
 
 
 def as_event(value: Any) -> Event | None:
-    """Converts parsed JSON to an event.
-
-    If an argument has a wrong type, the event is kept without any.
-    """
+    """Convert parsed JSON to an event. If an argument has a wrong type, all are dropped."""
     if not isinstance(value, dict):
         return None
-    if isinstance(name := value.get("name"), str):
-        value["name"] = name.encode(errors="replace").decode()  # half a surrogate pair
-    if isinstance(args := value.get("args"), dict):
-        args |= {key: msgspec.Raw(json.dumps(args[key]).encode()) for key in _RAW if key in args}
+
+    name = value.get("name")
+    if isinstance(name, str):
+        value["name"] = name.encode(errors="replace").decode()  # it may have half a surrogate pair
+    args = value.get("args")
+    if isinstance(args, dict):
+        for key in args.keys() & _UNPARSED_KEYS:
+            args[key] = msgspec.Raw(json.dumps(args[key]).encode())
+
     for attempt in (value, value | {"args": None}):
         try:
             return msgspec.convert(attempt, Event, strict=False)
@@ -82,9 +86,11 @@ def as_event(value: Any) -> Event | None:
     return None
 
 
-def _escaped(match: re.Match[str]) -> str:
+def _escape_value(match: re.Match[str]) -> str:
+    """Escape a matched string value, unless it is valid JSON already."""
+    separator, value = match.groups()
     try:
-        json.loads(f'"{match[2]}"', strict=False)
+        json.loads(f'"{value}"', strict=False)
     except ValueError:
-        return match[1] + json.dumps(match[2])
+        return separator + json.dumps(value)
     return match[0]

@@ -33,9 +33,9 @@ class Inputs(NamedTuple):
     def shapes(self) -> list[Any]:
         return [_shape(entry) for entry in _as_list(self.raw_shapes)]
 
-    def dtype(self, place: int) -> str | None:
+    def dtype(self, index: int) -> str | None:
         types = _as_list(self.raw_types)
-        return dtype_named(types[place]) if place < len(types) else None
+        return dtype_named(types[index]) if index < len(types) else None
 
     def arguments(self) -> list[Any]:
         """Returns the scalar arguments, with None for each tensor.

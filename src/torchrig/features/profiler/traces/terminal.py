@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchrig.core.formatting import (
     amount,
@@ -21,61 +21,92 @@ from torchrig.features.profiler.traces.analysis.findings import (
 )
 
 MOST_LINES = 10
+_MOST_IN_TERMINAL = 5  # top kernels, and shapes
 _KINDS = ("compute", "communication", "memory", "idle")
 Grid = tuple[list[str], list[list[str]]]  # headings and lines
 
 
-def heading(found: Analysis) -> str:
-    about = [None if found["rank"] is None else f"rank {found['rank']}", found["device"]]
-    return file_name(found) + (f" ({', '.join(filter(None, about))})" if any(about) else "")
+class TopLine(NamedTuple):
+    """One of the top kernels or operators, as text."""
+
+    time: str
+    calls: str
+    name: str
+    launched_by: str = ""
 
 
-def facts(found: Analysis) -> dict[str, str]:
-    shown = {}
-    if span := found["span_us"]:
-        called = found["device_kind"]
-        shown[f"{called} span"] = duration(span)
-        if len(found["devices"]) == 1:  # several have a table of their own
+def heading(analysis: Analysis) -> str:
+    details = []
+    if analysis["rank"] is not None:
+        details.append(f"rank {analysis['rank']}")
+    if analysis["device"]:
+        details.append(analysis["device"])
+    name = file_name(analysis)
+    return f"{name} ({', '.join(details)})" if details else name
+
+
+def facts(analysis: Analysis) -> dict[str, str]:
+    """Return the trace's main figures as text, by their labels."""
+    texts = {}
+    has_one_device = len(analysis["devices"]) == 1  # several have a table of their own
+    span_us = analysis["span_us"]
+    if span_us:
+        device_kind = analysis["device_kind"]
+        texts[f"{device_kind} span"] = duration(span_us)
+        if has_one_device:
             for kind in _KINDS:
-                time_us = found[f"{kind}_us"]
-                shown[f"{called} {kind}"] = f"{duration(time_us)} ({time_us / span:.1%})"
-    if found["overlap_pct"] is not None and len(found["devices"]) == 1:
-        shown["Communication under compute"] = f"{found['overlap_pct']:.1f}%"
-    if delay := found["launch_delay_us"]:
-        shown["Launch delay"] = (
+                time_us = analysis[f"{kind}_us"]
+                texts[f"{device_kind} {kind}"] = f"{duration(time_us)} ({time_us / span_us:.1%})"
+    if has_one_device and analysis["overlap_pct"] is not None:
+        texts["Communication under compute"] = f"{analysis['overlap_pct']:.1f}%"
+
+    delay = analysis["launch_delay_us"]
+    if delay:
+        texts["Launch delay"] = (
             f"median {duration(delay['median'])}, 95th percentile {duration(delay['p95'])}"
         )
-    if steps := working_steps(found):
+
+    steps = working_steps(analysis)
+    if steps:
         median_us = statistics.median(step["time_us"] for step in steps)
-        shown["Time per step"] = f"{duration(median_us)} (median of {len(steps)})"
-    for device, size in found["peak_memory_bytes"].items():
-        shown[f"Peak allocation on {device}"] = amount(size, "B")
-    return shown
+        texts["Time per step"] = f"{duration(median_us)} (median of {len(steps)})"
+
+    for device, size in analysis["peak_memory_bytes"].items():
+        texts[f"Peak allocation on {device}"] = amount(size, "B")
+    return texts
 
 
-def top(found: Analysis) -> list[tuple[str, str, str, str]]:
-    """Returns the time, calls, name and launchers of the top kernels, or else top operators."""
-    return [
-        (duration(k["total_us"]), f"{k['count']:,}", k["short_name"], launchers(k))
-        for k in found["top_kernels"]
-    ] or [
-        (duration(o["self_us"]), f"{o['count']:,}", o["name"], "") for o in found["operators"][:10]
-    ]
-
-
-def of_devices(found: Analysis) -> Grid:
-    body = [
-        [
-            f"{each['device']} ({each['name']})" if each["name"] else str(each["device"]),
-            *(duration(each[f"{k}_us"]) for k in ("span", *_KINDS)),
+def top_lines(analysis: Analysis) -> list[TopLine]:
+    """Return the top kernels, or the top operators of a trace that has no kernels."""
+    if analysis["top_kernels"]:
+        return [
+            TopLine(
+                time=duration(kernel["total_us"]),
+                calls=f"{kernel['count']:,}",
+                name=kernel["short_name"],
+                launched_by=launchers(kernel),
+            )
+            for kernel in analysis["top_kernels"]
         ]
-        for each in found["devices"]
+    return [
+        TopLine(duration(operator["self_us"]), f"{operator['count']:,}", operator["name"])
+        for operator in analysis["operators"][:MOST_LINES]
     ]
+
+
+def devices_grid(analysis: Analysis) -> Grid:
+    body = []
+    for device in analysis["devices"]:
+        label = str(device["device"])
+        if device["name"]:
+            label += f" ({device['name']})"
+        times = [duration(device[f"{kind}_us"]) for kind in ("span", *_KINDS)]
+        body.append([label, *times])
     return ["Device", "Span", *map(str.capitalize, _KINDS)], body
 
 
-def of_shapes(found: Analysis, most: int = MOST_LINES) -> Grid:
-    has_several_models = len({line["gpu"] for line in shapes.every_line(found)}) > 1
+def shapes_grid(analysis: Analysis, most: int = MOST_LINES) -> Grid:
+    has_several_models = len({line["gpu"] for line in shapes.all_lines(analysis)}) > 1
     body = [
         [
             shapes.title(line) + (f" on {line['gpu']}" if has_several_models else ""),
@@ -86,18 +117,19 @@ def of_shapes(found: Analysis, most: int = MOST_LINES) -> Grid:
             _rate(line["gb_per_s"]),
             f"{line['roof_us'] / line['kernel_us']:.0%}" if line["roof_us"] else "",
         ]
-        for line in shapes.every_line(found)[:most]
+        for line in shapes.all_lines(analysis)[:most]
     ]
     headings = ["Shape", "Dtype", "Calls", "Time", "TFLOP/s", "GB/s", "Share of roofline"]
-    if not any(line[-1] for line in body):
+    has_roofline = any(line[-1] for line in body)
+    if not has_roofline:
         return headings[:-1], [line[:-1] for line in body]
     return headings, body
 
 
-def of_collectives(job: dict[str, Any]) -> Grid:
+def collectives_grid(job: dict[str, Any]) -> Grid:
     body = [
         [
-            line["collective"] + _group(line, job),
+            line["collective"] + _group_suffix(line, job),
             "" if line["bytes"] is None else amount(line["bytes"], "B"),
             f"{line['calls']:,}",
             duration(line["waiting_us"]),
@@ -111,97 +143,130 @@ def of_collectives(job: dict[str, Any]) -> Grid:
     return headings, body
 
 
-def _group(line: dict[str, Any], job: dict[str, Any]) -> str:
+def _group_suffix(line: dict[str, Any], job: dict[str, Any]) -> str:
+    """Name a collective's ranks, unless they are all ranks of the job."""
     if len(line["ranks"]) == len(job["files"]):
         return ""
     more = ", …" if len(line["ranks"]) > 4 else ""
     return f" (ranks {', '.join(map(str, line['ranks'][:4]))}{more})"
 
 
-def of_differences(parts: list[dict[str, Any]], heading: str) -> Grid:
-    """Builds a table of the largest differences.
+def differences_grid(parts: list[dict[str, Any]], split_by: str) -> Grid:
+    """Lay out the largest differences. The rest are summed in one line, so the table adds up."""
+    body = []
+    for part in parts[:MOST_LINES]:
+        title = differences.title(part)
+        if part["change"]:
+            title += f" ({part['change']})"
+        body.append([title, *_time_cells([part])])
 
-    The rest are summed in one line, so it still adds up.
-    """
-    shown: list[dict[str, Any]] = [
-        part | {"title": differences.title(part)} for part in parts[:MOST_LINES]
-    ]
-    if rest := parts[MOST_LINES:]:
-        times = ("old_us", "new_us", "difference_us")
-        sums: dict[str, Any] = {key: sum(part[key] for part in rest) for key in times}
-        shown.append(sums | {"title": f"{len(rest)} others", "change": None})
+    rest = parts[MOST_LINES:]
+    if rest:
+        body.append([f"{len(rest)} others", *_time_cells(rest)])
+    return [f"One step, {split_by}", "Old", "New", "Difference"], body
+
+
+def phases_grid(analysis: Analysis) -> Grid:
     body = [
         [
-            part["title"] + (f" ({part['change']})" if part["change"] else ""),
-            *(duration(part[key]) for key in ("old_us", "new_us")),
-            signed_duration(part["difference_us"]),
+            phase["name"],
+            f"{phase['kernel_count']:,}",
+            duration(phase["kernel_us"]),
+            duration(phase["memory_us"]),
         ]
-        for part in shown
-    ]
-    return [f"One step, {heading}", "Old", "New", "Difference"], body
-
-
-def of_phases(found: Analysis) -> Grid:
-    body = [
-        [x["name"], f"{x['kernel_count']:,}", duration(x["kernel_us"]), duration(x["memory_us"])]
-        for x in found["phases"][:MOST_LINES]
+        for phase in analysis["phases"][:MOST_LINES]
     ]
     return ["Launched within", "Kernels", "Their time", "Copies"], body
 
 
-def of_locations(pair: dict[str, Any], by: str, old: str = "Old", new: str = "New") -> Grid:
-    """The largest differences by `phase` or by `module`, and the sum of the rest."""
-    every, has_memory = pair[f"{by}s"], pair["peak_device"] is not None
-    by_memory = sorted(every, key=lambda line: -abs(line["difference_bytes"]))[: 3 * has_memory]
-    shown = [line for at, line in enumerate(every) if at < MOST_LINES or line in by_memory]
-    if rest := [line for line in every if line not in shown]:
-        sums = {key: sum(line[key] for line in rest) for key in rest[0] if key != "name"}
-        shown.append(sums | {"name": f"{len(rest)} others"})
-    body = [
-        [
-            line["name"],
-            *(duration(line[key]) for key in ("old_us", "new_us")),
-            signed_duration(line["difference_us"]),
-            *(amount(line[key], "B") for key in ("old_bytes", "new_bytes")),
-            signed_bytes(line["difference_bytes"]),
-        ][: 7 if has_memory else 4]
-        for line in shown
+def locations_grid(
+    comparison: dict[str, Any], attribute: str, old: str = "Old", new: str = "New"
+) -> Grid:
+    """Lay out the largest differences by `phase` or by `module`, and the sum of the rest.
+
+    `old` and `new` are the names of the two sides.
+    """
+    all_lines = comparison[f"{attribute}s"]
+    has_memory = comparison["peak_device"] is not None
+    headings = [f"One step, by {attribute}", old, new, "Difference"]
+    largest = all_lines[:MOST_LINES]
+    if has_memory:
+        headings += [f"{old} at its peak", f"{new} at its peak", "Change in memory"]
+        largest += sorted(all_lines, key=lambda line: -abs(line["difference_bytes"]))[:3]
+
+    groups = [(line["name"], [line]) for line in all_lines if line in largest]
+    rest = [line for line in all_lines if line not in largest]
+    if rest:
+        groups.append((f"{len(rest)} others", rest))
+
+    body = []
+    for name, group in groups:
+        cells = [name, *_time_cells(group)]
+        if has_memory:
+            cells += _memory_cells(group)
+        body.append(cells)
+    return headings, body
+
+
+def _time_cells(parts: list[dict[str, Any]]) -> list[str]:
+    return [
+        duration(sum(part["old_us"] for part in parts)),
+        duration(sum(part["new_us"] for part in parts)),
+        signed_duration(sum(part["difference_us"] for part in parts)),
     ]
-    memory = [f"{old} at its peak", f"{new} at its peak", "Change in memory"] if has_memory else []
-    return [f"One step, by {by}", old, new, "Difference", *memory], body
+
+
+def _memory_cells(parts: list[dict[str, Any]]) -> list[str]:
+    return [
+        amount(sum(part["old_bytes"] for part in parts), "B"),
+        amount(sum(part["new_bytes"] for part in parts), "B"),
+        signed_bytes(sum(part["difference_bytes"] for part in parts)),
+    ]
 
 
 def _rate(value: float | None) -> str:
     return "" if value is None else plain(value)
 
 
-def lines(everything: dict[str, list[Any]]) -> Iterator[str]:
-    for found in everything["traces"]:
-        yield heading(found)
-        yield from (f"  * {text}" for text in found["findings"])
-        yield from (f"  ! {text}" for text in found["warnings"])
-        yield from (f"  {name:<28} {value}" for name, value in facts(found).items())
-        for time, calls, name, origin in top(found)[:5]:
-            yield f"  {time:>10} {calls:>7} x  {name}" + (f"  [{origin}]" if origin else "")
-        if len(found["devices"]) > 1:
-            yield from text_table(*of_devices(found))
-        if found["phases"]:
-            yield from text_table(*of_phases(found))
-        if shapes.every_line(found):
-            yield from text_table(*of_shapes(found, 5))
-        yield ""
-    yield from (f"{each['job']}: {each['text']}" for each in everything["slowest_ranks"])
-    for job in everything["collectives"]:
+def lines(results: dict[str, list[Any]]) -> Iterator[str]:
+    """Yield what `torchrig trace` prints of the results of `analyse_all`."""
+    for analysis in results["traces"]:
+        yield from _trace_lines(analysis)
+    for slowest in results["slowest_ranks"]:
+        yield f"{slowest['job']}: {slowest['text']}"
+    for job in results["collectives"]:
         yield f"{job['job']}: {job['text']}"
-        yield from text_table(*of_collectives(job))
-    for pair in everything["against"]:
-        yield pair["title"]
-        yield from (f"  * {text}" for text in pair["findings"])
-        for by in ("phase", "module"):
-            if pair[f"{by}s"]:
-                yield from text_table(*of_locations(pair, by))
-        yield from text_table(*of_differences(pair["parts"], "by operator and shape"))
-        yield from text_table(*of_differences(pair["kernels"], "by kernel"))
-    yield from everything["notes"]
-    yield from (f"Skipped: {text}" for text in everything["skipped"])
-    yield from (f"Warning: {text}" for text in everything["warnings"])
+        yield from text_table(*collectives_grid(job))
+    for comparison in results["against"]:
+        yield from _comparison_lines(comparison)
+    yield from results["notes"]
+    yield from (f"Skipped: {text}" for text in results["skipped"])
+    yield from (f"Warning: {text}" for text in results["warnings"])
+
+
+def _trace_lines(analysis: Analysis) -> Iterator[str]:
+    yield heading(analysis)
+    yield from (f"  * {text}" for text in analysis["findings"])
+    yield from (f"  ! {text}" for text in analysis["warnings"])
+    yield from (f"  {label:<28} {value}" for label, value in facts(analysis).items())
+    for line in top_lines(analysis)[:_MOST_IN_TERMINAL]:
+        origin = f"  [{line.launched_by}]" if line.launched_by else ""
+        yield f"  {line.time:>10} {line.calls:>7} x  {line.name}{origin}"
+
+    if len(analysis["devices"]) > 1:
+        yield from text_table(*devices_grid(analysis))
+    if analysis["phases"]:
+        yield from text_table(*phases_grid(analysis))
+    if shapes.all_lines(analysis):
+        yield from text_table(*shapes_grid(analysis, most=_MOST_IN_TERMINAL))
+    yield ""
+
+
+def _comparison_lines(comparison: dict[str, Any]) -> Iterator[str]:
+    yield comparison["title"]
+    yield from (f"  * {text}" for text in comparison["findings"])
+    for attribute in ("phase", "module"):
+        if comparison[f"{attribute}s"]:
+            yield from text_table(*locations_grid(comparison, attribute))
+    yield from text_table(*differences_grid(comparison["parts"], "by operator and shape"))
+    yield from text_table(*differences_grid(comparison["kernels"], "by kernel"))

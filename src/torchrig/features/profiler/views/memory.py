@@ -1,4 +1,4 @@
-"""A memory snapshot's analysis as findings, a timeline and tables."""
+"""Shows a memory snapshot's analysis as findings, a timeline and tables."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,73 +9,89 @@ from torchrig.core import formatting
 from torchrig.core.errors import RigError
 from torchrig.features.profiler.memory import terminal
 from torchrig.features.profiler.memory.analyze import analyse
-from torchrig.features.profiler.memory.findings import Device, of_peak, size
+from torchrig.features.profiler.memory.findings import Device, describe_peak, format_bytes
 from torchrig.report import style
 from torchrig.report.document import Item, Plot, Section, Table
 from torchrig.report.figures import plots
 
 
-def sections(analysed: dict[str, Any]) -> list[Section]:
-    pairs = [
-        Section(
-            f"Device {pair['device']} against {pair['file']}",
-            items=[
-                *pair["findings"],
-                Table("The difference", *terminal.of_difference(pair), 1, True),
-            ],
-        )
-        for pair in analysed["against"]
+def sections(analysis: dict[str, Any]) -> list[Section]:
+    comparisons = []
+    for comparison in analysis["against"]:
+        title = f"Device {comparison['device']} against {comparison['file']}"
+        table = Table("The difference", *terminal.difference_grid(comparison), shown=True)
+        comparisons.append(Section(title, items=[*comparison["findings"], table]))
+
+    devices = [
+        Section(f"Device {device['device']}", alarms=device["warnings"], items=list(_items(device)))
+        for device in analysis["devices"]
     ]
-    return pairs + [
-        Section(f"Device {found['device']}", alarms=found["warnings"], items=list(_items(found)))
-        for found in analysed["devices"]
-    ]
+    return comparisons + devices
 
 
 def of_artifact(file: Path, scope: str) -> Iterator[Item]:
-    """A job's snapshot. `scope` says what ran, as in `training`."""
+    """Show a job's snapshot. `scope` says what ran, as in `training`."""
     try:
         devices = analyse(file, pictures=True)["devices"]
     except RigError as error:
         yield f"The memory snapshot of {scope} cannot be shown: {error}"
         return
-    for found in devices:
-        own = f"{scope}, on device {found['device']}" if len(devices) > 1 else scope
-        for item in (*_items(found), *found["warnings"]):
+    for device in devices:
+        where = f"{scope}, on device {device['device']}" if len(devices) > 1 else scope
+        for item in (*_items(device), *device["warnings"]):
             if isinstance(item, str):
-                yield f"In {own}: {item}"
+                yield f"In {where}: {item}"
             elif isinstance(item, Plot):
-                yield replace(item, name=f"{item.name}-{own}", title=f"{item.title} in {own}")
+                yield replace(item, name=f"{item.name}-{where}", title=f"{item.title} in {where}")
             else:
-                yield replace(item, title=f"{item.title} in {own}")
+                yield replace(item, title=f"{item.title} in {where}")
 
 
-def _items(found: Device) -> Iterator[str | Plot | Table]:
-    yield from found["findings"]
-    if found["events"] and found["peak_requested_bytes"]:
-        yield _timeline(found)
-    yield Table("Memory by source", *terminal.of_sources(found), 2, True)
-    yield Table("Reserved against requested", *terminal.of_reserve(found), 1, True)
+def _items(device: Device) -> Iterator[str | Plot | Table]:
+    yield from device["findings"]
+    if device["events"] and device["peak_requested_bytes"]:
+        yield _timeline(device)
+    yield Table("Memory by source", *terminal.sources_grid(device), labels=2, shown=True)
+    yield Table("Reserved against requested", *terminal.reserve_grid(device), shown=True)
 
 
-def _timeline(found: Device) -> Plot:
-    picture, peak = found["pictures"], found["peak_requested_bytes"]
+def _timeline(device: Device) -> Plot:
+    """Stack the largest sources' bytes over the allocator's events."""
+    picture = device["pictures"]
+    peak = device["peak_requested_bytes"]
     divisor, unit = formatting.scale("B", [peak])
-    layers, colours = dict(picture["sources"]), plots.colours(picture["sources"])
+    layers = dict(picture["sources"])
+    colours = plots.colours(picture["sources"])
     if any(picture["others"]):
-        layers["other lines"], colours["other lines"] = picture["others"], style.GREY
+        layers["other lines"] = picture["others"]
+        colours["other lines"] = style.GREY
+
+    def in_unit(sizes: list[int]) -> list[float]:
+        return [size / divisor for size in sizes]
 
     def draw(axes: Any) -> None:
         moments = picture["moments"]
-        heights = [[each / divisor for each in sizes] for sizes in layers.values()]
+        heights = [in_unit(sizes) for sizes in layers.values()]
         axes.stackplot(moments, heights, labels=layers, colors=colours.values(), step="post", lw=0)
-        reserved = [each / divisor for each in picture["reserved"]]
+        reserved = in_unit(picture["reserved"])
         axes.step(moments, reserved, "k--", where="post", linewidth=0.7, label="reserved")
-        mark = {"markerfacecolor": "white", "clip_on": False, "label": f"peak, {size(peak)}"}
-        axes.plot(found["peak_event"], peak / divisor, "kD", **mark)
+
+        axes.plot(
+            device["peak_event"],
+            peak / divisor,
+            "kD",
+            markerfacecolor="white",
+            clip_on=False,
+            label=f"peak, {format_bytes(peak)}",
+        )
         for moment in picture["failures"]:
             plots.mark_gap(axes, moment, "out of memory", style.RED)
-        axes.set(xlabel="Allocator events", ylabel=f"Requested ({unit})", xlim=(0, found["events"]))
+
+        axes.set(xlabel="Allocator events", ylabel=f"Requested ({unit})")
+        axes.set_xlim(0, device["events"])
         plots.legend(axes)
 
-    return Plot("memory-by-source", of_peak(found), draw, 3.2, "Memory by source", wide=True)
+    caption = describe_peak(device)
+    return Plot(
+        "memory-by-source", caption, draw, height_in=3.2, title="Memory by source", wide=True
+    )

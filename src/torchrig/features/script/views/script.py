@@ -1,4 +1,4 @@
-"""Each command's step: its time and rates, its phases, and its ratio to the first command's."""
+"""Shows each command's step: its time and rates, its phases, and its ratio to the first's."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -19,110 +19,142 @@ from torchrig.report.tables import row_tables
 
 IDENTIFIED_BY = ("phase_time", "Kinds of steps")
 HIDDEN_TABLES = ("Commands", "Kinds of steps", "Phases by rank")
-_RATES, _WORK = ("throughput", "tokens_per_s"), ("mfu", "flops_per_step", "peak_memory")
+_RATES = ("throughput", "tokens_per_s")
+_WORK = ("mfu", "flops_per_step", "peak_memory")
 
 
 def view(part: RecordPart) -> Iterator[Item]:
-    if not (times := part.rows("time")):
+    times = part.rows("time")
+    if not times:
         return
     ratios = part.rows("time_ratio")
+
     yield from map(_ratio_sentence, ratios)
     for time in times:
-        yield f"{_speed(part, time)} {_largest_phase(part, time)}"
+        yield f"{_speed_sentence(part, time)} {_longest_phase_sentence(part, time)}"
     for peak in part.rows("peak"):
         yield f"MFU is a share of {quantity(peak)} for each device ({peak['labels']['source']})."
-    yield _phases(part, times)
+
+    yield _phases_plot(part, times)
     if ratios:
         caption = _ratio_sentence(ratios[0])
         axis = f"Time over that of {ratios[0]['labels']['baseline']}"
-        yield plots.bars("ratio", caption, ratios, _name, axis, colour=_name, baseline=1)
-    shown = [row for metric in ("time", *_RATES) for row in part.rows(metric)]
-    yield row_tables.pivot("One step", shown, shown=True)
-    shown = [row for metric in _WORK for row in part.rows(metric)]
-    if shown:
-        yield row_tables.pivot("Its work and memory", shown, shown=True)
-    yield row_tables.pivot("Where a step goes", part.rows("phase_time"), shown=True)
+        yield plots.bars("ratio", caption, ratios, _command, axis, colour=_command, baseline=1)
+    yield from _tables(part)
+
+    for index, line in enumerate(part.table("Commands")):
+        files = _artifacts(part, index)
+        traces = [file for file in files if file.name.startswith("trace-")]
+        yield from _trace_items(traces, line["command"], with_plots=index == 0)
+        snapshots = [file for file in files if is_snapshot(file, FIRST_STEPS)]
+        if snapshots:
+            yield from memory.of_artifact(snapshots[0], f"the first steps of {line['command']}")
+
+
+def _tables(part: RecordPart) -> Iterator[Table]:
+    for title, metrics in (
+        ("One step", ("time", *_RATES)),
+        ("Its work and memory", _WORK),
+        ("Where a step goes", ("phase_time",)),
+    ):
+        rows = [row for metric in metrics for row in part.rows(metric)]
+        if rows:
+            yield row_tables.pivot(title, rows, shown=True)
+
     for title in ("Phases by rank", "Kinds of steps", "Commands"):
         if title in part.tables:
             yield row_tables.of_facts(title, part.table(title), shown=True)
-    for index, line in enumerate(part.table("Commands")):
-        yield from _traces(part, index, line["command"])
-        if files := [f for f in _artifacts(part, index) if is_snapshot(f, FIRST_STEPS)]:
-            yield from memory.of_artifact(files[0], f"the first steps of {line['command']}")
 
 
-def _name(labels: dict[str, Any]) -> str:
+def _command(labels: dict[str, Any]) -> str:
     return str(labels["command"])
 
 
 def _ratio_sentence(ratio: Row) -> str:
     labels = ratio["labels"]
     text = f"{labels['command']} takes {quantity(ratio)} the time of {labels['baseline']}"
-    caveats = [each for each in ratio.get("warnings", []) if each.startswith("its ")]
+    # The caveats on what a command trains, such as "its first loss ...", all start alike.
+    caveats = [warning for warning in ratio.get("warnings", []) if warning.startswith("its ")]
     but = f", but {'; and '.join(caveats)}" if caveats else ""
     return f"{text} ({ratio['verdict']}){but}."
 
 
-def _speed(part: RecordPart, time: Row) -> str:
-    name = _name(time["labels"])
+def _speed_sentence(part: RecordPart, time: Row) -> str:
+    name = _command(time["labels"])
     rates = [quantity(row) for metric in _RATES for row in part.rows(metric, command=name)]
     rates += [f"an MFU of {quantity(row)}" for row in part.rows("mfu", command=name)]
     text = f"A step of {name} takes {quantity(time)}"
     return f"{text}: {', '.join(rates)}." if rates else f"{text}."
 
 
-def _largest_phase(part: RecordPart, time: Row) -> str:
-    phases = part.rows("phase_time", command=_name(time["labels"]))
+def _longest_phase_sentence(part: RecordPart, time: Row) -> str:
+    phases = part.rows("phase_time", command=_command(time["labels"]))
     largest = max(phases, key=lambda row: row["value"])
     share = percent(largest["value"] / sum(row["value"] for row in phases))
     return f"Its longest phase is {largest['labels']['phase']}, with {share}."
 
 
-def _phases(part: RecordPart, times: list[Row]) -> Plot:
+def _phases_plot(part: RecordPart, times: list[Row]) -> Plot:
+    """Stack each command's phases in a bar, and mark the time of its whole step."""
     divisor, unit = formatting.scale_of(times)
-    names, phases = [_name(row["labels"]) for row in times], part.values("phase", "phase_time")
+    names = [_command(row["labels"]) for row in times]
+    phases = part.values("phase", "phase_time")
     styles = SeriesStyle.of(phase for phase in phases if phase != "rest")
     styles.texts = names
 
     def draw(axes: Any) -> None:
-        places, ends = range(len(names)), [0.0] * len(names)
+        positions = range(len(names))
+        ends = [0.0] * len(names)
         for phase in phases:
             rows = [part.one("phase_time", command=name, phase=phase) for name in names]
             widths = [row["value"] / divisor if row else 0 for row in rows]
             colour = GREY if phase == "rest" else styles.colour(phase)
-            axes.barh(places, widths, 0.68, left=ends, color=colour, label=phase)
+            axes.barh(positions, widths, height=0.68, left=ends, color=colour, label=phase)
             ends = [end + width for end, width in zip(ends, widths, strict=True)]
-        whole = {"fmt": "kD", "markerfacecolor": "white", "label": "whole step", **plots.WHISKERS}
+
         axes.errorbar(
-            plots.heights(times, divisor), places, None, plots.arms(times, divisor), **whole
+            plots.heights(times, divisor),
+            positions,
+            xerr=plots.arms(times, divisor),
+            fmt="kD",
+            markerfacecolor="white",
+            label="whole step",
+            **plots.WHISKERS,
         )
-        axes.set_yticks(places, map(wrapped, shortened([*map(styles.printed, names)], 56)))
-        axes.set(
-            xlabel=plots.titled("Time of a step", unit, "lower"), ylim=(len(names) - 0.4, -0.6)
-        )
+
+        tick_labels = shortened([styles.printed(name) for name in names], 56)
+        axes.set_yticks(positions, [wrapped(label) for label in tick_labels])
+        axes.set_xlabel(plots.titled("Time of a step", unit, "lower"))
+        axes.set_ylim(len(names) - 0.4, -0.6)  # the first command is at the top
         axes.tick_params(axis="y", length=0)
         axes.grid(axis="x")
         plots.legend(axes)
 
-    caption = f"A step of {names[0]} takes {quantity(times[0])}. {_largest_phase(part, times[0])}"
-    return Plot("phases", caption, draw, 0.95 + 0.24 * len(names), "Where a step goes", styles)
+    longest_phase = _longest_phase_sentence(part, times[0])
+    caption = f"A step of {names[0]} takes {quantity(times[0])}. {longest_phase}"
+    height_in = 0.95 + 0.24 * len(names)
+    return Plot("phases", caption, draw, height_in, title="Where a step goes", styles=styles)
 
 
 def _artifacts(part: RecordPart, index: int) -> list[Path]:
-    files = (file for file in part.artifacts if file.parent.name == command_folder(index))
-    return [f for f in files if "repeat-" not in f.parts[-3]]
+    """Return the files of the command at `index`, from the job's first repeat."""
+    files = [file for file in part.artifacts if file.parent.name == command_folder(index)]
+    return [file for file in files if "repeat-" not in file.parent.parent.name]
 
 
-def _traces(part: RecordPart, index: int, name: str) -> Iterator[Item]:
-    files = [file for file in _artifacts(part, index) if file.name.startswith("trace-")]
-    analysed = analyse_all(files, pictures=True)
-    yield from (f"The trace of {name} cannot be shown: {text}" for text in analysed["errors"])
-    for job in analysed["collectives"]:
+def _trace_items(files: list[Path], name: str, *, with_plots: bool) -> Iterator[Item]:
+    """Show the collectives of a command's ranks, and the first rank's trace."""
+    results = analyse_all(files, pictures=True)
+    yield from (f"The trace of {name} cannot be shown: {text}" for text in results["errors"])
+    for job in results["collectives"]:
         yield f"In the trace of {name}: {job['text']}"
-    for found in analysed["traces"][:1]:
-        yield from (f"In the trace of {name}: {text}" for text in found["findings"])
-        for item in trace.items(found):
-            if isinstance(item, Table):
-                yield replace(item, title=f"{item.title}: {name}", shown=False)
-            elif index == 0:
-                yield replace(item, title=f"{item.title}: {name}")
+    if not results["traces"]:
+        return
+
+    analysis = results["traces"][0]
+    yield from (f"In the trace of {name}: {text}" for text in analysis["findings"])
+    for item in trace.plots_and_tables(analysis):
+        if isinstance(item, Table):
+            yield replace(item, title=f"{item.title}: {name}", shown=False)
+        elif with_plots:
+            yield replace(item, title=f"{item.title}: {name}")

@@ -19,32 +19,37 @@ def covered(intervals: Iterable[Interval]) -> float:
     return float(sum([end - start for start, end in intervals]))
 
 
-def shares(intervals: Sequence[Interval], start: float, end: float, bins: int) -> list[float]:
-    """Returns the covered share of each of `bins` equal slices from `start` to `end`."""
-    width, found = (end - start) / bins or 1.0, [0.0] * bins
-    for a, b in intervals:
-        a, b = max((a - start) / width, 0), min((b - start) / width, bins)
-        for index in range(int(a), min(int(b) + 1, bins)):
-            found[index] += max(0, min(b, index + 1) - max(a, index))
-    return found
+def covered_shares(intervals: Sequence[Interval], end: float, bins: int) -> list[float]:
+    """Return the covered share of each of `bins` equal slices of the time from 0 to `end`."""
+    bin_width = end / bins or 1.0
+    shares = [0.0] * bins
+    for interval_start, interval_end in intervals:
+        left = max(interval_start / bin_width, 0)  # in bins
+        right = min(interval_end / bin_width, bins)
+        for index in range(int(left), min(int(right) + 1, bins)):
+            shares[index] += max(0, min(right, index + 1) - max(left, index))
+    return shares
 
 
 def split_overlaps(spans: Sequence[tuple[float, float, int]]) -> list[float]:
-    """Returns the time of each (start, end, precedence), such that no moment is counted twice.
+    """Return the time of each (start, end, precedence), such that no moment is counted twice.
 
     Where spans overlap, those with the lowest precedence number share the time equally.
     """
-    edges = [(start, 0, index) for index, (start, _, _) in enumerate(spans)]
-    edges += [(max(start, end), 1, index) for index, (start, end, _) in enumerate(spans)]
-    times, last = [0.0] * len(spans), 0.0
+    precedences = [precedence for _, _, precedence in spans]
+    edges = [(start, False, index) for index, (start, _, _) in enumerate(spans)]
+    edges += [(max(start, end), True, index) for index, (start, end, _) in enumerate(spans)]
+
+    times = [0.0] * len(spans)
     running: set[int] = set()
+    previous_moment = 0.0
     for moment, is_end, index in sorted(edges):
-        if running and moment > last:
-            first = min(spans[each][2] for each in running)
-            sharing = [each for each in running if spans[each][2] == first]
-            for each in sharing:
-                times[each] += (moment - last) / len(sharing)
-        last = moment
+        if running and moment > previous_moment:
+            lowest = min(precedences[span] for span in running)
+            winners = [span for span in running if precedences[span] == lowest]
+            for span in winners:
+                times[span] += (moment - previous_moment) / len(winners)
+        previous_moment = moment
         if is_end:
             running.remove(index)
         else:

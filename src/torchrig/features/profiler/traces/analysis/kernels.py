@@ -14,7 +14,7 @@ _COLLECTIVE = re.compile(
     re.IGNORECASE,
 )
 # DeepEP calls its kernels just `dispatch` and `combine`, so its namespaces must tell.
-_OF_A_LIBRARY = re.compile(
+_COMMUNICATION_LIBRARY = re.compile(
     r"\b(deep_ep|intranode|internode|internode_ll|hybrid_ep|pplx|mscclpp|rocshmem)::|\bnvshmem"
     r"|\bsymmetric_memory::",
     re.IGNORECASE,
@@ -38,29 +38,36 @@ def is_collective(name: str, patterns: Sequence[re.Pattern[str]] = ()) -> bool:
         return True
     if _FUSED.match(name):
         return False
-    return bool(_COLLECTIVE.search(_function(name)) or _OF_A_LIBRARY.search(_qualified(name)))
+    return bool(
+        _COLLECTIVE.search(_function_name(name))
+        or _COMMUNICATION_LIBRARY.search(_qualified_name(name))
+    )
 
 
 def readable(name: str) -> str:
-    """Strips a name of namespaces, templates and arguments.
+    """Strip a kernel's name of namespaces, templates and arguments.
 
-    A generic wrapper keeps its functor's name.
+    A generic wrapper keeps the name of the operation that it applies, as in
+    `vectorized_elementwise_kernel<CUDAFunctor_add>`.
     """
-    function = _function(name)
+    function = _function_name(name)
     if _WRAPPER.search(function):
-        inner = _OPERATION.findall(name.partition("<")[2][:2000])
-        if applied := next((word for word in inner if not _GENERIC_FUNCTOR.match(word)), None):
-            function = f"{function}<{applied}>"
+        template_arguments = name.partition("<")[2][:2000]
+        for operation in _OPERATION.findall(template_arguments):
+            if not _GENERIC_FUNCTOR.match(operation):
+                function = f"{function}<{operation}>"
+                break
     return function if len(function) <= 80 else function[:79] + "…"
 
 
-def _function(name: str) -> str:
-    return _qualified(name).rpartition("::")[2] or name
+def _function_name(name: str) -> str:
+    return _qualified_name(name).rpartition("::")[2] or name
 
 
-def _demangled(name: str) -> str:
+def _demangle(name: str) -> str:
     """Demangles a name such as `_ZN7deep_ep8dispatchE...`, where each part follows its length."""
-    parts, rest = [], name.removeprefix("_ZN")
+    parts = []
+    rest = name.removeprefix("_ZN")
     while digits := re.match(r"\d{1,4}", rest):
         end = digits.end() + int(digits[0])
         parts.append(rest[digits.end() : end])
@@ -68,9 +75,10 @@ def _demangled(name: str) -> str:
     return "::".join(parts) or name
 
 
-def _qualified(name: str) -> str:
+def _qualified_name(name: str) -> str:
+    """Return the function with its namespaces, but no return type, templates or arguments."""
     if name.startswith("_ZN"):
-        return _demangled(name)
+        return _demangle(name)
     plain = name
     for brackets in (r"\([^()]*\)", r"<[^<>]*>"):
         for _ in range(30):  # levels of nesting

@@ -28,7 +28,7 @@ class OperatorSlice(NamedTuple):
     start_us: float  # from the origin
     length_us: float
     owner: Owner
-    call: tuple[int, int] | None  # the owner's thread, and its place there
+    call: tuple[int, int] | None  # identifies the owner's call: its thread, and its index there
     kernel: str | None = None
 
 
@@ -39,42 +39,45 @@ class OperatorCost:
     kernels: set[str | None] = field(default_factory=set)
 
 
-def by_owner(slices: Iterable[OperatorSlice]) -> dict[Owner, OperatorCost]:
+def sum_by_owner(slices: Iterable[OperatorSlice]) -> dict[Owner, OperatorCost]:
     costs: dict[Owner, OperatorCost] = defaultdict(OperatorCost)
-    for each in slices:
-        cost = costs[each.owner]
-        cost.time_us += each.length_us
-        cost.calls.add(each.call)
-        cost.kernels.add(each.kernel)
+    for time_slice in slices:
+        cost = costs[time_slice.owner]
+        cost.time_us += time_slice.length_us
+        cost.calls.add(time_slice.call)
+        cost.kernels.add(time_slice.kernel)
     return costs
 
 
-def of_device(trace: Trace, device: gpu.DeviceActivity) -> Iterator[OperatorSlice]:
-    """Yields a slice for each compute kernel of a device."""
-    computing = [work for work in device.work if device.kinds[work[2]] == "compute"]
-    for spans, stack, work in gpu.launched_within(trace, computing, device.launches):
+def device_slices(trace: Trace, device: gpu.DeviceActivity) -> Iterator[OperatorSlice]:
+    """Yield a slice for each compute kernel of a device."""
+    compute = device.work_in_lane("compute")
+    for spans, stack, work in gpu.launch_stacks(trace, compute, device.launches):
         start, length, kernel, _ = work
-        yield OperatorSlice(start - device.origin_us, length, *_owner(spans, stack), kernel)
+        owner, call = _find_owner(spans, stack)
+        yield OperatorSlice(start - device.origin_us, length, owner, call, kernel)
 
 
-def of_threads(trace: Trace, origin_us: float) -> Iterator[OperatorSlice]:
-    """Yields the CPU threads' slices, without collectives and without time outside any operator."""
+def cpu_slices(trace: Trace, origin_us: float) -> Iterator[OperatorSlice]:
+    """Yield the CPU threads' slices, without collectives and without time outside any operator."""
     for spans in trace.threads.values():
         for start, end, stack in cpu.self_intervals(spans, origin_us):
-            owner, call = _owner(spans, stack)
-            if call and end > start and not any(cpu.is_collective(spans.name[at]) for at in stack):
+            owner, call = _find_owner(spans, stack)
+            if call is None or end <= start:
+                continue
+            if not any(cpu.is_collective(spans.name[index]) for index in stack):
                 yield OperatorSlice(start, end - start, owner, call)
 
 
-def _owner(spans: Spans, stack: list[int]) -> tuple[Owner, tuple[int, int] | None]:
+def _find_owner(spans: Spans, stack: list[int]) -> tuple[Owner, tuple[int, int] | None]:
     """Picks the outermost matmul, convolution or attention in a stack, or else the innermost span.
 
     Thus such an operator's time is the same whichever library implements it.
     """
     if not stack or is_step(spans.name[stack[-1]]):
         return NO_OWNER, None
-    place = next((at for at in stack if _has_flops(spans.name[at])), stack[-1])
-    return Owner(spans.name[place], spans.inputs.get(place)), (id(spans), place)
+    owner_index = next((index for index in stack if _has_flops(spans.name[index])), stack[-1])
+    return Owner(spans.name[owner_index], spans.inputs.get(owner_index)), (id(spans), owner_index)
 
 
 @cache

@@ -1,5 +1,6 @@
 """Reduces a trace to the data of its plots, which is small enough to keep for many files."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,44 +12,54 @@ BINS = 600
 MOST_OPERATORS = 4
 
 
-def of_trace(
-    trace: Trace, on_device: gpu.DeviceActivity, operators: list[str], memory: cpu.Memory
+def reduce_trace(
+    trace: Trace, activity: gpu.DeviceActivity, top_operators: list[str], memory: cpu.Memory
 ) -> dict[str, Any]:
-    """Returns each lane's busy share in equal time slices, and a downsampled memory curve."""
-    origin = on_device.origin_us or cpu.start_us(trace)
-    lanes = {"CPU operators": cpu.lane(trace, origin, trace.is_operator)}
-    device_lanes = _device_lanes(on_device, trace.device_kind, origin)
-    end = max((lane[-1][1] for lane in (device_lanes or lanes).values() if lane), default=0.0)
-    lanes |= device_lanes
-    lanes |= {name: cpu.lane(trace, origin, name.__eq__) for name in operators[:MOST_OPERATORS]}
+    """Return each lane's busy share in equal time slices, and a downsampled memory curve."""
+    origin_us = activity.origin_us or cpu.start_us(trace)
+    cpu_lanes = {"CPU operators": cpu.busy_intervals(trace, origin_us, trace.is_operator)}
+    device_lanes = _device_lanes(activity, trace.device_kind, origin_us)
+    # The picture ends with the devices' work, if there is any.
+    ends_us = [lane[-1][1] for lane in (device_lanes or cpu_lanes).values() if lane]
+    span_us = max(ends_us, default=0.0)
+
+    lanes = cpu_lanes | device_lanes
+    for operator in top_operators[:MOST_OPERATORS]:
+        lanes[operator] = cpu.busy_intervals(trace, origin_us, operator.__eq__)
     return {
-        "origin_us": origin,
-        "span_us": end,
+        "origin_us": origin_us,
+        "span_us": span_us,
         "lanes": {
-            name: intervals.shares(lane, 0, end, BINS) for name, lane in lanes.items() if lane
+            name: intervals.covered_shares(lane, span_us, BINS)
+            for name, lane in lanes.items()
+            if lane
         },
-        "memory": {name: _thinned(origin, *series) for name, series in memory.items()},
+        "memory": {name: _downsample(origin_us, *series) for name, series in memory.items()},
     }
 
 
 def _device_lanes(
-    on_device: gpu.DeviceActivity, called: str, origin: float
+    activity: gpu.DeviceActivity, device_kind: str, origin_us: float
 ) -> dict[str, list[Interval]]:
     lanes = {}
-    for device, own in on_device.devices.items():
-        title = f"{called} {device}" if len(on_device.devices) > 1 else called
-        shift = own.origin_us - origin
-        for kind, lane in (own.lanes or {}).items():
-            lanes[f"{title} {kind}"] = [(start + shift, end + shift) for start, end in lane]
+    for device_id, device in activity.devices.items():
+        title = f"{device_kind} {device_id}" if len(activity.devices) > 1 else device_kind
+        shift = device.origin_us - origin_us
+        for name, lane in device.lanes.items():
+            lanes[f"{title} {name}"] = [(start + shift, end + shift) for start, end in lane]
     return lanes
 
 
-def _thinned(origin: float, moments: Sequence[float], sizes: Sequence[float]) -> list[Any]:
-    points = sorted(zip((moment - origin for moment in moments), sizes, strict=True))
-    step = -(-len(points) // BINS)
-    runs = (points[start : start + step] for start in range(0, len(points), step))
-    return [
-        point
-        for run in runs
-        for point in sorted({pick(run, key=lambda p: p[1]) for pick in (min, max)})
-    ]
+def _downsample(
+    origin_us: float, moments: Sequence[float], sizes: Sequence[float]
+) -> list[tuple[float, float]]:
+    """Keep the lowest and the highest point of each bin, so that no peak is lost."""
+    points = sorted(zip((moment - origin_us for moment in moments), sizes, strict=True))
+    points_per_bin = math.ceil(len(points) / BINS)
+    extremes = []
+    for start in range(0, len(points), points_per_bin):
+        in_bin = points[start : start + points_per_bin]
+        lowest = min(in_bin, key=lambda point: point[1])
+        highest = max(in_bin, key=lambda point: point[1])
+        extremes += sorted({lowest, highest})
+    return extremes

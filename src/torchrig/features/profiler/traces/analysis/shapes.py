@@ -1,4 +1,8 @@
-"""Matmuls, convolutions and attention by shape, against the roofline where the GPU is known."""
+"""Lists matmuls, convolutions and attention by shape, against the roofline of a known GPU.
+
+The roofline is the least time that a call can take: that of its FLOPs at the datasheet's peak rate,
+or that of its bytes at the memory bandwidth, whichever is longer.
+"""
 
 import math
 import re
@@ -22,6 +26,7 @@ from torchrig.features.profiler.traces.event_model import Trace
 from torchrig.features.profiler.traces.operator_inputs import ITEM_BYTES
 from torchrig.hardware import datasheets
 
+# The key under which an analysis lists each kind of operator.
 LISTS = {"matmul": "products", "convolution": "convolutions", "attention": "attention"}
 ALIGNED_BYTES = 16  # of a row, for the fastest kernels
 LEAST_TO_PAD = 32  # a smaller size, such as 3 colour channels, can seldom be changed
@@ -30,67 +35,82 @@ _IN_TF32 = re.compile("tf32|s1688|tensorop", re.IGNORECASE)
 
 
 def by_shape(
-    trace: Trace, on_device: gpu.DeviceActivity, names: dict[Any, str | None]
+    trace: Trace, activity: gpu.DeviceActivity, gpu_models: dict[Any, str | None]
 ) -> dict[str, list[Line]]:
-    """Lists the shapes of each kind of operator, the longest first.
+    """List the shapes of each kind of operator, the longest first.
 
-    `names` has each device's GPU model, and each model gets lines of its own.
+    `gpu_models` has each device's model, and each model gets lines of its own.
     """
-    found: dict[str, list[Line]] = {name: [] for name in LISTS.values()}
+    lists: dict[str, list[Line]] = {key: [] for key in LISTS.values()}
     if not trace.inputs:
-        return found
-    slices: dict[str | None, list[Iterator[OperatorSlice]]] = defaultdict(list)
-    for device, own in on_device.devices.items():
-        slices[names[device]].append(operator_time.of_device(trace, own))
-    if not on_device.work:
-        slices[None].append(operator_time.of_threads(trace, cpu.start_us(trace)))
-    for model, own_slices in slices.items():
-        for kind, line in _lines(operator_time.by_owner(chain(*own_slices)), model):
-            found[LISTS[kind]].append(line)
-    return {name: _longest_first(lines) for name, lines in found.items()}
+        return lists
+
+    slices_by_model: dict[str | None, list[Iterator[OperatorSlice]]] = defaultdict(list)
+    for device_id, device in activity.devices.items():
+        slices_by_model[gpu_models[device_id]].append(operator_time.device_slices(trace, device))
+    if not activity.work:
+        slices_by_model[None].append(operator_time.cpu_slices(trace, cpu.start_us(trace)))
+
+    for model, slices in slices_by_model.items():
+        costs = operator_time.sum_by_owner(chain(*slices))
+        for kind, line in _lines(costs, model):
+            lists[LISTS[kind]].append(line)
+    return {key: _longest_first(lines) for key, lines in lists.items()}
 
 
-def _lines(by_owner: dict[Owner, OperatorCost], model: str | None) -> Iterator[tuple[str, Line]]:
-    """Yields a line for each shape. Calls that differ only in the shape of a bias are merged."""
-    alike = defaultdict(list)
-    for owner, (kind, line) in operator_sizes.of_owners(by_owner).items():
-        alike[repr(line)].append((kind, line, by_owner[owner]))
-    for own in alike.values():
-        kinds, lines, own_costs = zip(*own, strict=True)
-        if sum(cost.time_us for cost in own_costs) > 0:
-            yield kinds[0], _timed(lines[0], own_costs, model)
+def _lines(costs: dict[Owner, OperatorCost], model: str | None) -> Iterator[tuple[str, Line]]:
+    """Yield each shape's kind and line. Calls that differ only in a bias's shape are merged."""
+    sizes = operator_sizes.read_sizes(costs)
+    owners_by_shape = defaultdict(list)
+    for owner, (_, line) in sizes.items():
+        owners_by_shape[repr(line)].append(owner)
+
+    for owners in owners_by_shape.values():
+        shape_costs = [costs[owner] for owner in owners]
+        if sum(cost.time_us for cost in shape_costs) > 0:
+            kind, line = sizes[owners[0]]
+            line = line | {"gpu": model} | _rates(line, shape_costs)
+            yield kind, line | _roofline(line, shape_costs)
 
 
-def _timed(line: Line, spent: tuple[OperatorCost, ...], model: str | None) -> Line:
-    calls, time_us = sum(len(cost.calls) for cost in spent), sum(cost.time_us for cost in spent)
-    flops, size = line["flops"], line["bytes"]
-    timed = line | {
-        "gpu": model,
+def _rates(line: Line, costs: list[OperatorCost]) -> Line:
+    calls = sum(len(cost.calls) for cost in costs)
+    time_us = sum(cost.time_us for cost in costs)
+    return {
         "calls": calls,
         "kernel_us": time_us,
-        "tflops": calls * flops / time_us / 1e6 if flops else None,
-        "gb_per_s": calls * size / time_us / 1e3 if size else None,
+        "tflops": calls * line["flops"] / time_us / 1e6 if line["flops"] else None,
+        "gb_per_s": calls * line["bytes"] / time_us / 1e3 if line["bytes"] else None,
     }
-    no_roof = dict.fromkeys(("peak_dtype", "peak_tflops", "roof_us", "lost_us"))
-    if not (model and flops and size):
-        return timed | no_roof
-    dtype = "tf32" if _ran_in_tf32(timed, spent, model) else line["dtype"]
-    if not (peak := datasheets.peak_gflops(model, dtype)):
-        return timed | no_roof
-    roof_us = calls * max(flops / peak, size / (datasheets.peak_gb_per_s(model) or math.inf)) / 1e3
-    return timed | {
+
+
+def _roofline(line: Line, costs: list[OperatorCost]) -> Line:
+    """Return the least time that the calls could take, and how much longer they took."""
+    unknown = dict.fromkeys(("peak_dtype", "peak_tflops", "roof_us", "lost_us"))
+    model = line["gpu"]
+    if not (model and line["flops"] and line["bytes"]):
+        return unknown
+    dtype = "tf32" if _ran_in_tf32(line, costs, model) else line["dtype"]
+    peak_gflops = datasheets.peak_gflops(model, dtype)
+    if not peak_gflops:
+        return unknown
+
+    compute_ns = line["flops"] / peak_gflops
+    memory_ns = line["bytes"] / (datasheets.peak_gb_per_s(model) or math.inf)
+    roof_us = line["calls"] * max(compute_ns, memory_ns) / 1e3
+    return {
         "peak_dtype": dtype,
-        "peak_tflops": peak / 1e3,
+        "peak_tflops": peak_gflops / 1e3,
         "roof_us": roof_us,
-        "lost_us": max(0.0, time_us - roof_us),
+        "lost_us": max(0.0, line["kernel_us"] - roof_us),
     }
 
 
-def _ran_in_tf32(line: Line, spent: tuple[OperatorCost, ...], model: str) -> bool:
+def _ran_in_tf32(line: Line, costs: list[OperatorCost], model: str) -> bool:
     """Infers TF32 from a kernel's name or speed, since a trace records only `float`."""
     if line["dtype"] != "float32" or not datasheets.peak_gflops(model, "tf32"):
         return False
-    if any(_IN_TF32.search(kernel or "") for cost in spent for kernel in cost.kernels):
+    if any(_IN_TF32.search(kernel or "") for cost in costs for kernel in cost.kernels):
         return True
     return bool(1e3 * line["tflops"] > datasheets.peak_gflops(model, "float32"))
 
@@ -99,11 +119,12 @@ def _longest_first(lines: list[Line]) -> list[Line]:
     return sorted(lines, key=lambda line: -line["kernel_us"])
 
 
-def every_line(found: Analysis) -> list[Line]:
-    return _longest_first([line for name in LISTS.values() for line in found[name]])
+def all_lines(analysis: Analysis) -> list[Line]:
+    return _longest_first([line for name in LISTS.values() for line in analysis[name]])
 
 
 def title(line: Line) -> str:
+    """Name a line by its operator and sizes, as in `mm (M 64, N 32, K 16)`."""
     if "m" in line:
         about = f"M {line['m']}, N {line['n']}, K {line['k']}"
         if line["batch"] > 1:
@@ -116,36 +137,43 @@ def title(line: Line) -> str:
     return f"{short_name(line['operator'])} ({about})"
 
 
-def findings(found: Analysis) -> Iterator[str]:
-    if not (lines := every_line(found)):
-        return
-    if uncounted := [line for line in lines if line["flops"] is None]:
+def findings(analysis: Analysis) -> Iterator[str]:
+    lines = all_lines(analysis)
+    uncounted = [line for line in lines if line["flops"] is None]
+    if uncounted:
         yield f"The trace records too little to count FLOPs in {_count_and_time(uncounted)}."
-    if not found["span_us"]:
+    if not analysis["span_us"]:  # a CPU has no roofline, and no need for aligned sizes
         return
-    yield from _on_the_roofline(found, lines)
-    if unaligned := [line for line in lines if _unaligned(line)]:
-        named = [f"{title(line)}: {_unaligned(line)}" for line in unaligned[:MOST_NAMED]]
+
+    yield from _roofline_findings(analysis, lines)
+    unaligned = [line for line in lines if _padding_advice(line)]
+    if unaligned:
+        named = [f"{title(line)}: {_padding_advice(line)}" for line in unaligned[:MOST_NAMED]]
         yield f"Unaligned sizes in {_count_and_time(unaligned)}: {'; '.join(named)}."
 
 
-def _on_the_roofline(found: Analysis, lines: list[Line]) -> Iterator[str]:
-    if losing := sorted((e for e in lines if e["lost_us"]), key=lambda line: -line["lost_us"]):
+def _roofline_findings(analysis: Analysis, lines: list[Line]) -> Iterator[str]:
+    losing = [line for line in lines if line["lost_us"]]
+    losing.sort(key=lambda line: -line["lost_us"])
+    if losing:
         named = [
             f"{title(line)} loses {duration(line['lost_us'])} of {duration(line['kernel_us'])}"
             for line in losing[:MOST_NAMED]
         ]
         placed_us = sum(line["kernel_us"] for line in lines if line["roof_us"])
-        compute_us = sum(device["compute_us"] for device in found["devices"])
+        compute_us = sum(device["compute_us"] for device in analysis["devices"])
         yield (
             f"Furthest under the roofline: {'; '.join(named)}. The roofline covers"
             f" {duration(placed_us)} of the {duration(compute_us)} of compute."
         )
-    if above := [line for line in lines if (line["roof_us"] or 0) > line["kernel_us"]]:
+
+    above = [line for line in lines if (line["roof_us"] or 0) > line["kernel_us"]]
+    if above:
         yield (
             f"Above the roofline: {_count_and_time(above)}, such as {title(above[0])}. Its"
             " operands were in the cache, or it did less than its shapes say."
         )
+
     for model in dict.fromkeys(line["gpu"] for line in lines):
         if model is None:
             yield "There is no roofline, since the trace does not name the device's model."
@@ -154,10 +182,11 @@ def _on_the_roofline(found: Analysis, lines: list[Line]) -> Iterator[str]:
 
 
 def _count_and_time(lines: list[Line]) -> str:
-    return f"{counted(len(lines), 'shape')} ({duration(sum(e['kernel_us'] for e in lines))})"
+    return f"{counted(len(lines), 'shape')} ({duration(sum(line['kernel_us'] for line in lines))})"
 
 
-def _unaligned(line: Line) -> str:
+def _padding_advice(line: Line) -> str:
+    """Say which sizes to pad for the fastest kernels. The text is empty if all are aligned."""
     if line["dtype"] is None:
         return ""
     multiple = ALIGNED_BYTES // ITEM_BYTES[line["dtype"]]

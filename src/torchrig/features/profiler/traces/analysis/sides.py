@@ -17,10 +17,11 @@ _GLOB_KEYS: list[Callable[[Path], object]] = [
 ]
 
 
-def misplaced(paths: Sequence[Path], against: Sequence[Path]) -> list[str]:
+def warn_of_misplaced_files(paths: Sequence[Path], against: Sequence[Path]) -> list[str]:
     """Warns of `new/* --against old/*`, where the option takes only the pattern's first match."""
     for key in _GLOB_KEYS:
-        like_old = [str(path) for path in paths if key(path) in map(key, against)]
+        old_keys = [key(path) for path in against]
+        like_old = [str(path) for path in paths if key(path) in old_keys]
         if 0 < len(like_old) < len(paths):
             return [
                 f"The new side has {listed(like_old, 1)}, which may belong to the old side."
@@ -29,27 +30,30 @@ def misplaced(paths: Sequence[Path], against: Sequence[Path]) -> list[str]:
     return []
 
 
-def incomplete(new: dict[str, list[Any]], old: dict[str, list[Any]]) -> Iterator[str]:
-    """Warns of files that add nothing to their side, and of sides with different ranks."""
-    for side, found in (("new", new), ("old", old)):
-        yield from (f"The {side} side leaves a file out: {text}" for text in found["skipped"])
-        for each in found["traces"]:
-            parts = each["step_breakdown"].by_operator
+def warn_of_incomplete_sides(new: dict[str, list[Any]], old: dict[str, list[Any]]) -> Iterator[str]:
+    """Warn of files that add nothing to their side, and of sides with different ranks."""
+    for side, results in (("new", new), ("old", old)):
+        for reason in results["skipped"]:
+            yield f"The {side} side leaves a file out: {reason}"
+        for trace in results["traces"]:
+            parts = trace["step_breakdown"].by_operator
             if not any(time_us for part, time_us in parts.items() if part.kind != "idle"):
-                yield f"On the {side} side, {file_name(each)} has no work in its steps."
-    now, then = _ranks(new["traces"]), _ranks(old["traces"])
-    if now != then and max(len(now), len(then)) > 1:
+                yield f"On the {side} side, {file_name(trace)} has no work in its steps."
+
+    new_ranks = _ranks(new["traces"])
+    old_ranks = _ranks(old["traces"])
+    if new_ranks != old_ranks and max(len(new_ranks), len(old_ranks)) > 1:
         yield (
-            f"The sides are means over different ranks: {_ranks_text(now)} on the new side, and"
-            f" {_ranks_text(then)} on the old."
+            f"The sides are means over different ranks: {_list_ranks(new_ranks)} on the new side,"
+            f" and {_list_ranks(old_ranks)} on the old."
         )
 
 
 def _ranks(traces: Sequence[Analysis]) -> list[int]:
-    return sorted({each["rank"] for each in traces} - {None})
+    return sorted({trace["rank"] for trace in traces} - {None})
 
 
-def _ranks_text(numbers: list[int]) -> str:
+def _list_ranks(numbers: list[int]) -> str:
     if len(numbers) > 8:
         return f"{len(numbers)} ranks"
     return ", ".join(map(str, numbers)) or "a trace with no rank"

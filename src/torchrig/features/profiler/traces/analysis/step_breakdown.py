@@ -1,4 +1,9 @@
-"""Breaks the time of one step down into operators, communication, copies and idle time."""
+"""Breaks the time of one step down into operators, communication, copies and idle time.
+
+The parts must add up to the step, so no moment may count twice. Each part's intervals get a
+precedence, and a moment in which several overlap goes to the first: compute, then communication,
+then copies. Whatever remains of the step is idle time.
+"""
 
 import re
 from collections import defaultdict
@@ -33,9 +38,7 @@ class StepComponent(NamedTuple):
 ComponentTimes = dict[StepComponent, float]
 _EXPOSED = StepComponent("communication", "communication that compute does not cover")
 _COPIES = StepComponent("memory", "copies that no kernel covers")
-_UNATTRIBUTED = StepComponent(
-    "operator", "compute with no task"
-)  # which only an Ascend's summary shows
+_UNATTRIBUTED = StepComponent("operator", "compute with no task")  # only in an Ascend's summary
 # Time in which two of these overlap is attributed to the one that is listed first.
 _COMPUTE, _STATED_COMPUTE, _COMMUNICATION, _COPYING, _ANNOTATED = range(5)
 
@@ -59,112 +62,158 @@ class StepBreakdown:
     peak_bytes: dict[Location | None, float]  # None has what is older than the trace
 
 
-def of_a_step(
-    trace: Trace, on_device: gpu.DeviceActivity, steps: list[dict[str, Any]]
+def break_down(
+    trace: Trace, activity: gpu.DeviceActivity, steps: list[dict[str, Any]]
 ) -> StepBreakdown:
-    """Returns the breakdown of the mean step. With several devices, it is their mean."""
-    if on_device.work:
-        timelines = [_on_device(trace, device) for device in on_device.devices.values()]
-        span_us, idle = on_device.figures["span_us"], StepComponent("idle", "idle")
+    """Return the breakdown of the mean step. With several devices, it is their mean."""
+    if activity.work:
+        timelines = [_device_timeline(trace, device) for device in activity.devices.values()]
+        work_span_us = activity.figures["span_us"]
+        idle = StepComponent("idle", "idle")
     else:
-        timelines, idle = [_on_cpu(trace)], StepComponent("idle", "outside any operator")
+        timelines = [_cpu_timeline(trace)]
         first_us = min((span.start_us for span in timelines[0]), default=0.0)
-        span_us = max((span.end_us for span in timelines[0]), default=0.0) - first_us
-    count = len({step["name"] for step in steps}) or 1
+        work_span_us = max((span.end_us for span in timelines[0]), default=0.0) - first_us
+        idle = StepComponent("idle", "outside any operator")
+
+    step_count = _count_steps(steps)
     by_operator: ComponentTimes = defaultdict(float)
     by_kernel: ComponentTimes = defaultdict(float)
-    for spans in timelines:
-        times = intervals.split_overlaps([span[:3] for span in spans])
-        for span, time_us in zip(spans, times, strict=True):
-            by_operator[span.part] += time_us / count / len(timelines)
+    for timeline in timelines:
+        claims = [(span.start_us, span.end_us, span.precedence) for span in timeline]
+        for span, time_us in zip(timeline, intervals.split_overlaps(claims), strict=True):
+            mean_us = time_us / step_count / len(timelines)
             kernel = StepComponent("kernel", span.kernel) if span.kernel else span.part
-            by_kernel[kernel] += time_us / count / len(timelines)
+            by_operator[span.part] += mean_us
+            by_kernel[kernel] += mean_us
+
     # A slow host leaves a device idle before its first work and after its last too.
-    step_us = max(span_us, _span_us(steps)) / count
-    by_operator[idle] = by_kernel[idle] = max(0.0, step_us - sum(by_operator.values()))
-    by_location: dict[Location | None, float] = defaultdict(float)
-    for location, time_us in _located_times(trace, on_device):
-        by_location[location] += time_us / count / len(timelines)
-    by_location[None] = sum(by_operator.values()) - sum(by_location.values())
+    step_us = max(work_span_us, _steps_span_us(steps)) / step_count
+    idle_us = max(0.0, step_us - sum(by_operator.values()))
+    by_operator[idle] = idle_us
+    by_kernel[idle] = idle_us
+
+    located_us = time_by_location(trace, activity, steps)
+    unlocated_us = sum(by_operator.values()) - sum(located_us.values())
+    by_location: dict[Location | None, float] = dict(located_us.items())
+    by_location[None] = unlocated_us
+
+    peak_device, peak_bytes = locations.live_at_peak(trace)
     return StepBreakdown(
-        by_operator,
-        by_kernel if on_device.work else {},
-        [step["time_us"] for step in steps],
-        RANGES not in trace.categories,
-        by_location,
-        *locations.live_at_peak(trace),
+        by_operator=by_operator,
+        by_kernel=by_kernel if activity.work else {},
+        step_times_us=[step["time_us"] for step in steps],
+        has_real_times=RANGES not in trace.categories,
+        by_location=by_location,
+        peak_device=peak_device,
+        peak_bytes=peak_bytes,
     )
 
 
-def _located_times(trace: Trace, on_device: gpu.DeviceActivity) -> Iterator[tuple[Location, float]]:
-    """Each device's work, or else the threads' own time. What overlaps shares that time."""
-    for device in on_device.devices.values():
-        spans = [
-            (
-                start - device.origin_us,
-                start - device.origin_us + length,
-                device.kinds[name] != "compute",
-            )
-            for start, length, name, _ in device.work
-        ]
-        yield from zip(
-            locations.of_work(trace, device), intervals.split_overlaps(spans), strict=True
-        )
-    if not on_device.work:
-        origin_us = cpu.start_us(trace)
-        own = [
-            (thread, start, end)
-            for thread, events in trace.threads.items()
-            for start, end, stack in cpu.self_intervals(events, origin_us)
-            if end > start and not is_step(events.name[stack[-1]])
-        ]
-        found = locations.locate(trace, [(at, origin_us + (a + b) / 2) for at, a, b in own])
-        yield from zip(found, intervals.split_overlaps([(a, b, 0) for _, a, b in own]), strict=True)
+def time_by_location(
+    trace: Trace, activity: gpu.DeviceActivity, steps: list[dict[str, Any]]
+) -> dict[Location, float]:
+    """Return the mean step's busy time, in microseconds, by where in the step it was spent.
+
+    Every time of a phase or of a module comes from here. It is the time of the devices' work, or
+    in a trace without any, that of the CPU threads. Work that overlaps shares its time.
+    """
+    if activity.work:
+        timelines = [_locate_device_time(trace, device) for device in activity.devices.values()]
+    else:
+        timelines = [_locate_cpu_time(trace)]
+
+    step_count = _count_steps(steps)
+    by_location: dict[Location, float] = defaultdict(float)
+    for timeline in timelines:
+        for location, time_us in timeline:
+            by_location[location] += time_us / step_count / len(timelines)
+    return by_location
 
 
-def _span_us(steps: list[dict[str, Any]]) -> float:
+def _locate_device_time(
+    trace: Trace, device: gpu.DeviceActivity
+) -> Iterator[tuple[Location, float]]:
+    claims = []
+    for start, length, name, _ in device.work:
+        start -= device.origin_us
+        precedence = _COMPUTE if device.lane_by_name[name] == "compute" else _COMMUNICATION
+        claims.append((start, start + length, precedence))
+    times_us = intervals.split_overlaps(claims)
+    return zip(locations.locate_launches(trace, device), times_us, strict=True)
+
+
+def _locate_cpu_time(trace: Trace) -> Iterator[tuple[Location, float]]:
+    origin_us = cpu.start_us(trace)
+    claims = []
+    midpoints = []
+    for thread, spans in trace.threads.items():
+        for start, end, stack in cpu.self_intervals(spans, origin_us):
+            if end > start and not is_step(spans.name[stack[-1]]):
+                claims.append((start, end, _COMPUTE))
+                midpoints.append((thread, origin_us + (start + end) / 2))
+    return zip(locations.locate(trace, midpoints), intervals.split_overlaps(claims), strict=True)
+
+
+def _count_steps(steps: list[dict[str, Any]]) -> int:
+    """A trace with no marked steps counts as one step."""
+    return len({step["name"] for step in steps}) or 1
+
+
+def _steps_span_us(steps: list[dict[str, Any]]) -> float:
     ends = (step["start_us"] - steps[0]["start_us"] + step["time_us"] for step in steps)
     return float(max(ends, default=0.0))
 
 
-def _on_device(trace: Trace, device: gpu.DeviceActivity) -> list[_TimedComponent]:
-    part_of, readable = cache(partial(_part_of, trace, "operator")), cache(kernels.readable)
-    spans = [
-        _TimedComponent(start, start + length, _COMPUTE, part_of(owner), readable(kernel))
-        for start, length, owner, _, kernel in operator_time.of_device(trace, device)
+def _device_timeline(trace: Trace, device: gpu.DeviceActivity) -> list[_TimedComponent]:
+    component = cache(partial(_component, trace, annotation_kind="operator"))
+    readable = cache(kernels.readable)
+    timeline = [
+        _TimedComponent(start, start + length, _COMPUTE, component(owner), readable(kernel))
+        for start, length, owner, _, kernel in operator_time.device_slices(trace, device)
     ]
-    lanes = device.lanes or {}
-    if trace.stated:
-        spans += _of_lane(lanes["compute"], _STATED_COMPUTE, _UNATTRIBUTED)
-    spans += _of_lane(lanes["communication"], _COMMUNICATION, _EXPOSED)
-    return spans + _of_lane(lanes["memory"], _COPYING, _COPIES)
+    if trace.stated_lanes:
+        timeline += _lane_components(device.lanes["compute"], _STATED_COMPUTE, _UNATTRIBUTED)
+    timeline += _lane_components(device.lanes["communication"], _COMMUNICATION, _EXPOSED)
+    timeline += _lane_components(device.lanes["memory"], _COPYING, _COPIES)
+    return timeline
 
 
-def _on_cpu(trace: Trace) -> list[_TimedComponent]:
-    origin_us, part_of = cpu.start_us(trace), cache(partial(_part_of, trace, "idle"))
-    spans = _of_lane(cpu.lane(trace, origin_us, cpu.is_collective), _COMMUNICATION, _EXPOSED)
-    for start, length, owner, _, _ in operator_time.of_threads(trace, origin_us):
+def _cpu_timeline(trace: Trace) -> list[_TimedComponent]:
+    origin_us = cpu.start_us(trace)
+    component = cache(partial(_component, trace, annotation_kind="idle"))
+    in_collectives = cpu.busy_intervals(trace, origin_us, cpu.is_collective)
+    timeline = _lane_components(in_collectives, _COMMUNICATION, _EXPOSED)
+    for start, length, owner, _, _ in operator_time.cpu_slices(trace, origin_us):
         precedence = _ANNOTATED if owner.name in trace.annotations else _COMPUTE
-        spans.append(_TimedComponent(start, start + length, precedence, part_of(owner)))
-    return spans
+        timeline.append(_TimedComponent(start, start + length, precedence, component(owner)))
+    return timeline
 
 
-def _of_lane(lane: list[Interval], precedence: int, part: StepComponent) -> list[_TimedComponent]:
+def _lane_components(
+    lane: list[Interval], precedence: int, part: StepComponent
+) -> list[_TimedComponent]:
     return [_TimedComponent(start, end, precedence, part) for start, end in lane]
 
 
-def _part_of(trace: Trace, kind_outside_operators: str, owner: Owner) -> StepComponent:
+def _component(trace: Trace, owner: Owner, *, annotation_kind: str) -> StepComponent:
+    """Return the part of the step under which an owner's time is listed.
+
+    Time that an annotation owns is of `annotation_kind`. On a device that time is still a kernel's,
+    while on a CPU no operator runs in it.
+    """
     if owner.name in trace.annotations:
-        return StepComponent(kind_outside_operators, f"outside any operator, in {owner.name}")
+        return StepComponent(annotation_kind, f"outside any operator, in {owner.name}")
+
+    all_shapes = owner.inputs.shapes() if owner.inputs else []
     # Only the first three tensors, since the rest differ between one library and the next.
-    tensors = [shape for shape in owner.inputs.shapes() if shape] if owner.inputs else []
-    tensors = tensors[:3]
+    shapes = [shape for shape in all_shapes if shape][:3]
     if flop_rules.kind_of(owner.name) and owner.name.endswith("backward"):
-        tensors = tensors[1:]  # the gradient's shape follows from the others
+        shapes = shapes[1:]  # the gradient's shape follows from the others
+
     kind = "communication" if owner.name.startswith("c10d::") else "operator"
-    return StepComponent(
-        kind, _library_neutral_name(owner.name), ", ".join(map(_shape_text, tensors))
-    )
+    shapes_text = ", ".join(map(_shape_text, shapes))
+    return StepComponent(kind, _library_neutral_name(owner.name), shapes_text)
 
 
 def _shape_text(shape: object) -> str:

@@ -1,4 +1,8 @@
-"""Classifies the events of an Ascend trace, which have no category, by their processes' names."""
+"""Classifies the events of an Ascend trace, which have no category, by their processes' names.
+
+For each device the trace has a process with its tasks, one with its collectives, and a summary that
+says when the device computed and communicated.
+"""
 
 import re
 from bisect import bisect_right
@@ -8,7 +12,8 @@ from pathlib import Path
 
 from torchrig.features.profiler.traces.event_model import Spans, Trace, Track
 
-HARDWARE, SUMMARY = "Ascend Hardware", "Overlap Analysis"
+HARDWARE = "Ascend Hardware"
+SUMMARY = "Overlap Analysis"
 _COMMUNICATION = ("Communication", "HCCL")
 _WAITING = re.compile("WAIT|RECORD|RESET|^PROFILING|PLACE_?HOLDER", re.IGNORECASE)
 _COPYING = re.compile("MEMCPY|MEMSET|DMA", re.IGNORECASE)
@@ -17,27 +22,35 @@ Lanes = dict[str, Track]
 
 
 def classify_events(trace: Trace) -> None:
-    """Moves an Ascend's tasks into the trace's streams.
+    """Move an Ascend's tasks into the trace's streams.
 
     Each device's summary track says when it computed, and that takes priority over a task's type.
     """
-    summaries = [_lanes_of(_take(trace, process)) for process in _processes(trace, SUMMARY)]
+    summaries = [_read_summary(trace, process) for process in _processes(trace, SUMMARY)]
     networks = _processes(trace, *_COMMUNICATION)
     for device in _processes(trace, HARDWARE):
         trace.device_names[device] = "Ascend NPU"
-        streams = _take(trace, device)
-        if summaries:
-            summaries.remove(summary := max(summaries, key=partial(_tasks_within, streams)))
+        streams = _pop_threads(trace, device)
+
+        if summaries:  # a summary does not name its device, so the best fit is taken
+            summary = max(summaries, key=partial(_count_tasks_within, streams))
+            summaries.remove(summary)
             if summary["compute"]:
-                trace.stated[device] = summary
-        has_network = bool(networks) and _add_collectives(trace, device, networks.pop(0))
+                trace.stated_lanes[device] = summary
+
+        has_network = False
+        if networks:
+            has_network = _add_collectives(trace, device, networks.pop(0))
         for thread, tasks in streams.items():
             _add_tasks(trace, device, thread, tasks, has_network=has_network)
-        if device in trace.stated and not any(own == device for own, _ in trace.streams):
-            for start, length in trace.stated[device]["compute"]:
+
+        has_work = any(stream_device == device for stream_device, _ in trace.streams)
+        if device in trace.stated_lanes and not has_work:
+            for start, length in trace.stated_lanes[device]["compute"]:
                 trace.streams[device, SUMMARY].add(start, length, "Computing", -1)
+
     for runtime in _processes(trace, "CANN"):  # its launches are in the flows too
-        _take(trace, runtime)
+        _pop_threads(trace, runtime)
 
 
 def rank_of(path: Path) -> int | None:
@@ -48,14 +61,15 @@ def rank_of(path: Path) -> int | None:
     return int(ranks[0]) if len(ranks) == 1 and ranks[0].isdecimal() else None
 
 
-def _lanes_of(tracks: dict[object, Spans]) -> Lanes:
+def _read_summary(trace: Trace, process: object) -> Lanes:
+    threads = _pop_threads(trace, process).values()
     return {
-        "compute": _named(tracks.values(), "Computing"),
-        "communication": _named(tracks.values(), "Communication"),
+        "compute": _track_named(threads, "Computing"),
+        "communication": _track_named(threads, "Communication"),
     }
 
 
-def _tasks_within(streams: dict[object, Spans], summary: Lanes) -> int:
+def _count_tasks_within(streams: dict[object, Spans], summary: Lanes) -> int:
     return sum(
         _is_within(summary["compute"], start + length / 2)
         for tasks in streams.values()
@@ -66,7 +80,7 @@ def _tasks_within(streams: dict[object, Spans], summary: Lanes) -> int:
 def _add_collectives(trace: Trace, device: object, network: object) -> bool:
     """Adds the collectives and returns whether there are any. Their subtasks are dropped."""
     has_any = False
-    for thread, calls in _take(trace, network).items():
+    for thread, calls in _pop_threads(trace, network).items():
         for start, length, name in zip(calls.start, calls.length, calls.name, strict=True):
             if _COLLECTIVE.match(name):
                 trace.streams[device, (network, thread)].add(start, length, name, -1)
@@ -77,21 +91,22 @@ def _add_collectives(trace: Trace, device: object, network: object) -> bool:
 def _add_tasks(
     trace: Trace, device: object, thread: object, tasks: Spans, *, has_network: bool
 ) -> None:
-    computing = trace.stated.get(device, {}).get("compute")
-    for place, name in enumerate(tasks.name):
-        start, length = tasks.start[place], tasks.length[place]
-        kind = tasks.task_types.get(place, "")
-        if _WAITING.search(kind or name):
+    computing = trace.stated_lanes.get(device, {}).get("compute")
+    for index, name in enumerate(tasks.name):
+        start = tasks.start[index]
+        length = tasks.length[index]
+        task_type = tasks.task_types.get(index, "")
+        if _WAITING.search(task_type or name):
             continue
         if _COLLECTIVE.match(name):
-            if has_network:  # which has it already
+            if has_network:  # the network's process has this collective already
                 continue
-        elif _COPYING.search(kind):
+        elif _COPYING.search(task_type):
             trace.copies.add(name)
         elif computing and _is_within(computing, start + length / 2):
             trace.computes.add(name)
         elif computing:
-            trace.leave_out(f"{kind or 'a task'}, outside the Computing track", length)
+            trace.leave_out(f"{task_type or 'a task'}, outside the Computing track", length)
             continue
         tag = trace.flow_ends.get((thread, start), -1)
         trace.streams[device, thread].add(start, length, name, tag)
@@ -101,12 +116,13 @@ def _processes(trace: Trace, *names: str) -> list[object]:
     return sorted((pid for pid, name in trace.processes.items() if name in names), key=str)
 
 
-def _take(trace: Trace, process: object) -> dict[object, Spans]:
-    own = [key for key in trace.uncategorised if key[0] == process]
-    return {key[1]: trace.uncategorised.pop(key) for key in own}
+def _pop_threads(trace: Trace, process: object) -> dict[object, Spans]:
+    """Remove a process's events from the uncategorised ones, and return them by thread."""
+    threads = [thread for pid, thread in trace.uncategorised if pid == process]
+    return {thread: trace.uncategorised.pop((process, thread)) for thread in threads}
 
 
-def _named(tracks: Iterable[Spans], wanted: str) -> Track:
+def _track_named(tracks: Iterable[Spans], wanted: str) -> Track:
     return sorted(
         (start, length)
         for spans in tracks
@@ -116,5 +132,8 @@ def _named(tracks: Iterable[Spans], wanted: str) -> Track:
 
 
 def _is_within(track: Track, moment: float) -> bool:
-    before = bisect_right(track, moment, key=lambda span: span[0])
-    return before > 0 and moment <= sum(track[before - 1])
+    started_count = bisect_right(track, moment, key=lambda span: span[0])
+    if not started_count:
+        return False
+    start, length = track[started_count - 1]
+    return moment <= start + length

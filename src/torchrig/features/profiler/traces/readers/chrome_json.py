@@ -10,6 +10,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,116 +22,157 @@ from torchrig.features.profiler.traces.readers.trace_files import NotATraceError
 
 MAX_EVENT_BYTES = 2**24
 _HEADER_KEYS = ("distributedInfo", "deviceProperties")
-_BOUNDARY = re.compile(r"\}(?=\s*,\s*\{)")
-_END = re.compile(r"\}(?=\s*(?:,\s*\{|\]))")
-_RAW_BOUNDARY = re.compile(_BOUNDARY.pattern.encode())
+_BETWEEN_EVENTS = re.compile(r"\}(?=\s*,\s*\{)")
+_END_OF_EVENT = re.compile(r"\}(?=\s*(?:,\s*\{|\]))")
+_BETWEEN_EVENTS_BYTES = re.compile(_BETWEEN_EVENTS.pattern.encode())
 _GAP = re.compile(r"[\s,]*")
 _BAD_BYTES = re.compile("[\udc80-\udcff]")
-_parse = json.JSONDecoder(strict=False).raw_decode  # allows raw newlines in strings
+_parse_prefix = json.JSONDecoder(strict=False).raw_decode  # allows raw newlines in strings
 
 
-class Stream:
+class EventStream:
+    """Reads a file from its start. `_buffer` has the bytes that are read and not yet parsed."""
+
     def __init__(self, path: Path) -> None:
-        self.header: dict[str, Any] = {}  # whole only once the events have been read
+        self.header: dict[str, Any] = {}  # complete only once the events have been read
         self.faults = Counter[str]()
-        self._path, self._pieces = path, trace_files.pieces(path)
-        self._data = b""
+        self._path = path
+        self._pieces = trace_files.read_pieces(path)
+        self._buffer = b""
 
     def batches(self) -> Iterator[list[Event]]:
-        self._more()
-        self._data = self._data.removeprefix(codecs.BOM_UTF8)
+        """Yield the events of a bare list, or of an object's `traceEvents`."""
+        self._fill()
+        self._buffer = self._buffer.removeprefix(codecs.BOM_UTF8)
         try:
-            first = self._peek(or_nothing=True)
-            if first not in (b"[", b"{"):
-                raise trace_files.refuse_foreign(self._path, self._data)
-            self._data = self._data[1:]
-            yield from self._array() if first == b"[" else self._object()
+            opening = self._peek(may_end=True)
+            if opening not in (b"[", b"{"):
+                raise trace_files.foreign_format_error(self._path, self._buffer)
+            self._skip_byte()
+            if opening == b"[":
+                yield from self._read_events()
+            else:
+                yield from self._read_object()
         except RecursionError:
             raise TraceError("nests too deeply: the limit is about 1,000 levels.") from None
-        for _ in self._pieces:  # reaches gzip's checksum
+
+        for _ in self._pieces:  # reading to the end verifies gzip's checksum
             pass
 
-    def _object(self) -> Iterator[list[Event]]:
-        found = False
+    def _read_object(self) -> Iterator[list[Event]]:
+        has_events = False
         while self._peek() != b"}":
-            key = self._value()
+            key = self._read_value()
             if self._peek() != b":":
                 raise NotATraceError("is not a Chrome trace: it is not valid JSON.")
-            self._data = self._data[1:]
+            self._skip_byte()
+
             if self._peek() == b"[" and key == "traceEvents":
-                self._data, found = self._data[1:], True
-                yield from self._array()
-            elif found and not self._more() and self._data.rstrip().endswith(b"}"):
-                # Kineto writes `traceName` last, and leaves a Windows path in it unescaped.
-                if (rest := mend(f"{{{json.dumps(key)}:{self._text()}")) is None:
-                    self.faults["damaged field after the events, which was left out"] += 1
-                self.header |= {k: v for k, v in (rest or {}).items() if k in _HEADER_KEYS}
+                self._skip_byte()
+                has_events = True
+                yield from self._read_events()
+            elif has_events and not self._fill() and self._buffer.rstrip().endswith(b"}"):
+                self._read_last_fields(key)
                 return
-            elif (value := self._value()) and key in _HEADER_KEYS:
-                self.header[key] = value
-        if not found:
+            else:
+                value = self._read_value()
+                if value and key in _HEADER_KEYS:
+                    self.header[key] = value
+
+        if not has_events:
             raise NotATraceError("is not a Chrome trace: it is JSON with no `traceEvents` list.")
 
-    def _array(self) -> Iterator[list[Event]]:
-        while self._peek() != b"]":
-            if batch := self._run():
-                yield batch
-                self._more()
-            else:
-                yield self._one_by_one()
-        self._data = self._data[1:]
+    def _read_last_fields(self, first_key: str) -> None:
+        """Read the fields after the events, all of which are in the buffer.
 
-    def _run(self) -> list[Event]:
-        data, end = self._data, len(self._data)
+        They may need mending: Kineto writes `traceName` last, with a Windows path left unescaped.
+        """
+        fields = mend("{" + json.dumps(first_key) + ":" + self._text())
+        if fields is None:
+            self.faults["damaged field after the events, which was left out"] += 1
+        else:
+            self.header |= {key: fields[key] for key in fields if key in _HEADER_KEYS}
+
+    def _read_events(self) -> Iterator[list[Event]]:
+        while self._peek() != b"]":
+            batch = self._decode_run()
+            if batch:
+                yield batch
+                self._fill()
+            else:
+                yield self._decode_one_by_one()
+        self._skip_byte()
+
+    def _decode_run(self) -> list[Event]:
+        """Decode the buffer up to one of its last three boundaries. Return [] if none parses."""
+        buffer = self._buffer
+        end = len(buffer)
         for _ in range(3):
-            while (end := data.rfind(b"}", 0, end)) > 0 and not _RAW_BOUNDARY.match(data, end):
-                pass
+            end = buffer.rfind(b"}", 0, end)
+            while end > 0 and not _BETWEEN_EVENTS_BYTES.match(buffer, end):
+                end = buffer.rfind(b"}", 0, end)
             if end <= 0:
                 break
+
             try:
-                batch = decode_events(b"".join((b"[", memoryview(data)[: end + 1], b"]")))
+                batch = decode_events(b"".join((b"[", memoryview(buffer)[: end + 1], b"]")))
             except (msgspec.DecodeError, UnicodeError):
                 continue
-            self._data = data[end + 1 :]
+            self._buffer = buffer[end + 1 :]
             return batch
         return []
 
-    def _one_by_one(self) -> list[Event]:
-        text, at, batch = self._text(), 0, []
-        while (start := _GAP.match(text, at).end()) < len(text) and text[start] != "]":  # type: ignore[union-attr]
+    def _decode_one_by_one(self) -> list[Event]:
+        """Decode the buffer's events with the slow parser, and mend or drop the damaged ones."""
+        text = self._text()
+        batch = []
+        end = 0  # of the last event that was read
+        while True:
+            start = _GAP.match(text, end).end()  # type: ignore[union-attr]
+            if start == len(text) or text[start] == "]":
+                break
+
             try:
-                value, at = _parse(text, start)
+                value, end = _parse_prefix(text, start)
             except ValueError as error:
-                if at:
-                    break  # it may only be cut short: come back with it at the front
-                if _may_be_cut_short(error, text) and self._grow():
+                if end:
+                    break  # the event may only be cut short, so come back with it at the front
+                if _may_be_cut_short(error, text) and self._double_buffer():
                     return []
-                value, at = self._recover(text, start)
-            if (event := as_event(value)) is None:
+                value, end = self._recover(text, start)
+
+            event = as_event(value)
+            if event is None:
                 self.faults["event that could not be read, and was dropped"] += 1
                 continue
-            if _BAD_BYTES.search(text, start, at):
+            if _BAD_BYTES.search(text, start, end):
                 self.faults["event with invalid characters, which were replaced"] += 1
             batch.append(event)
-        self._consume(text[:at])
+
+        self._consume(text[:end])
         return batch
 
     def _recover(self, text: str, start: int) -> tuple[Any, int]:
-        for _, end in zip(range(8), _END.finditer(text, start), strict=False):
-            if (value := mend(text[start : end.end()])) is not None:
+        """Return the damaged event at `start`, or None if it cannot be mended, and its end."""
+        for possible_end in islice(_END_OF_EVENT.finditer(text, start), 8):
+            value = mend(text[start : possible_end.end()])
+            if value is not None:
                 self.faults["event with unescaped text, which was mended"] += 1
-                return value, end.end()
-        if resume := _BOUNDARY.search(text, start) or _END.search(text, start):
-            return None, resume.end()
-        if self._grow():
+                return value, possible_end.end()
+
+        boundary = _BETWEEN_EVENTS.search(text, start) or _END_OF_EVENT.search(text, start)
+        if boundary:
+            return None, boundary.end()
+        if self._double_buffer():
             return self._recover(self._text(), start)
         raise _truncated()
 
-    def _value(self) -> Any:
+    def _read_value(self) -> Any:
+        """Parse the JSON value at the front of the buffer, and read more until it is whole."""
         while True:
             text = self._text()
             try:
-                value, end = _parse(text)
+                value, end = _parse_prefix(text)
             except ValueError as error:
                 if not _may_be_cut_short(error, text):
                     raise NotATraceError(
@@ -140,47 +182,53 @@ class Stream:
                 if end < len(text) and text[end] not in ".eE":  # a number may go on
                     self._consume(text[:end])
                     return value
-            if not self._grow():
+            if not self._double_buffer():
                 raise _truncated()
 
-    def _peek(self, *, or_nothing: bool = False) -> bytes:
-        while not (data := self._data.lstrip(b" \t\r\n,")):
-            self._data = b""
-            if not self._more():
-                if or_nothing:
+    def _peek(self, *, may_end: bool = False) -> bytes:
+        """Skip whitespace and commas, and return the next byte without consuming it."""
+        while True:
+            self._buffer = self._buffer.lstrip(b" \t\r\n,")
+            if self._buffer:
+                return self._buffer[:1]
+            if not self._fill():
+                if may_end:
                     return b""
                 raise _truncated()
-        self._data = data
-        return data[:1]
+
+    def _skip_byte(self) -> None:
+        self._buffer = self._buffer[1:]
 
     def _text(self) -> str:
-        return self._data.decode(errors="surrogateescape")
+        return self._buffer.decode(errors="surrogateescape")
 
     def _consume(self, text: str) -> None:
-        self._data = self._data[len(text.encode(errors="surrogateescape")) :]
+        self._buffer = self._buffer[len(text.encode(errors="surrogateescape")) :]
 
-    def _more(self) -> bool:
-        if len(self._data) > 2 * trace_files.PIECE_BYTES:
+    def _fill(self) -> bool:
+        """Read one more piece, unless the buffer is full. Return False at the end of the file."""
+        if len(self._buffer) > 2 * trace_files.PIECE_BYTES:
             return True
-        self._data += (piece := next(self._pieces, b""))
+        piece = next(self._pieces, b"")
+        self._buffer += piece
         return bool(piece)
 
-    def _grow(self) -> bool:
-        """Doubles the buffer, for a value that does not fit in it.
-
-        Returns whether there was more to read.
-        """
-        if (size := len(self._data)) > MAX_EVENT_BYTES:
+    def _double_buffer(self) -> bool:
+        """Make room for a value that does not fit. Return whether there was more to read."""
+        old_size = len(self._buffer)
+        if old_size > MAX_EVENT_BYTES:
             raise TraceError(
                 f"has an event or field over the limit of {MAX_EVENT_BYTES >> 20} MiB."
             )
-        parts = [self._data]
-        while sum(map(len, parts)) <= min(2 * size, MAX_EVENT_BYTES):
-            if not (piece := next(self._pieces, b"")):
+
+        pieces = [self._buffer]
+        while sum(map(len, pieces)) <= min(2 * old_size, MAX_EVENT_BYTES):
+            piece = next(self._pieces, b"")
+            if not piece:
                 break
-            parts.append(piece)
-        self._data = b"".join(parts)
-        return len(self._data) > size
+            pieces.append(piece)
+        self._buffer = b"".join(pieces)
+        return len(self._buffer) > old_size
 
 
 def _may_be_cut_short(error: ValueError, text: str) -> bool:

@@ -9,6 +9,7 @@ from torchrig.core.errors import RigError
 
 PIECE_BYTES = 2**18  # small enough to stay in the processor's cache
 _GZIP = b"\x1f\x8b"
+_GZIP_WINDOW_BITS = 16 + zlib.MAX_WBITS  # the 16 makes zlib expect a gzip header
 REPORT_SUFFIXES = (".nsys-rep", ".qdrep")
 PATTERNS = ("*.json", "*.json.gz", "*.sqlite")
 _REPORT = "an Nsight Systems report. Export it with `nsys export --type sqlite {file}`"
@@ -40,38 +41,49 @@ def files_in(path: Path) -> list[Path]:
     return sorted(file for pattern in PATTERNS for file in path.rglob(pattern))
 
 
-def pieces(path: Path) -> Iterator[bytes]:
+def read_pieces(path: Path) -> Iterator[bytes]:
+    """Yield a file's bytes in pieces, decompressed if the file is gzipped."""
     try:
         with path.open("rb") as file:
-            raw = iter(lambda: file.read(PIECE_BYTES), b"")
-            yield from _inflated(raw) if file.peek(2)[:2] == _GZIP else raw
+            pieces = iter(lambda: file.read(PIECE_BYTES), b"")
+            if file.peek(2).startswith(_GZIP):
+                yield from _decompress(pieces)
+            else:
+                yield from pieces
     except OSError as error:
         raise TraceError(f"cannot be read: {error.strerror}.") from None
     except zlib.error as error:
         raise TraceError(f"is damaged: its gzip data does not unpack ({error}).") from None
 
 
-def refuse_foreign(path: Path, start: bytes) -> NotATraceError:
-    kind = next(
-        (kind for magic, kind in _OTHER_FORMATS.items() if start.startswith(magic)), "not JSON"
-    )
+def foreign_format_error(path: Path, first_bytes: bytes) -> NotATraceError:
+    """Return the error for a file that is not JSON, which says what the file seems to be."""
+    description = "not JSON"
+    for magic, other_format in _OTHER_FORMATS.items():
+        if first_bytes.startswith(magic):
+            description = other_format
     if path.suffix in REPORT_SUFFIXES:
-        kind = _REPORT
-    kind = kind.format(file=shlex.quote(str(path)))
-    return NotATraceError(f"is not a Chrome trace: it is {kind if start else 'empty'}.")
+        description = _REPORT
+    if not first_bytes:
+        description = "empty"
+
+    description = description.format(file=shlex.quote(str(path)))
+    return NotATraceError(f"is not a Chrome trace: it is {description}.")
 
 
-def _inflated(raw: Iterator[bytes]) -> Iterator[bytes]:
-    """Decompresses with zlib, since the gzip module's much smaller reads take twice as long."""
-    stream = zlib.decompressobj(31)
-    for data in raw:
-        while data:
-            if stream.eof:  # a further member, or padding
-                if not (data := data.lstrip(b"\0")):
+def _decompress(pieces: Iterator[bytes]) -> Iterator[bytes]:
+    """Decompress with zlib, since the gzip module's much smaller reads take twice as long."""
+    stream = zlib.decompressobj(_GZIP_WINDOW_BITS)
+    for compressed in pieces:
+        while compressed:
+            if stream.eof:  # what follows is padding, or a further member
+                compressed = compressed.lstrip(b"\0")
+                if not compressed:
                     break
-                stream = zlib.decompressobj(31)
-            if piece := stream.decompress(data, PIECE_BYTES):
+                stream = zlib.decompressobj(_GZIP_WINDOW_BITS)
+            piece = stream.decompress(compressed, PIECE_BYTES)
+            if piece:
                 yield piece
-            data = stream.unused_data if stream.eof else stream.unconsumed_tail
+            compressed = stream.unused_data if stream.eof else stream.unconsumed_tail
     if not stream.eof:
         raise TraceError("is truncated: its gzip data ends early. Was the export or copy cut off?")

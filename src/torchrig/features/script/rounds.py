@@ -1,0 +1,114 @@
+"""Runs several commands in turns, each in fresh processes, until their ratios are precise.
+
+In a round, every command runs once. Each round gives one ratio of each command's step time to the
+first command's, and the ratio's interval is taken over the rounds.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from torchrig.core import stats
+from torchrig.core.errors import RigError
+from torchrig.core.record import command_folder
+from torchrig.features.script.launch import Outcome, ScriptCommand, launch
+from torchrig.features.script.steps import COUNTED_STEPS, TRACED_STEPS, WARM_UP_STEPS, ScriptRun
+from torchrig.worker.contention_monitor import WAIT_S
+from torchrig.worker.context import Context
+
+_OBSERVER = "torchrig.features.script.observer"
+_ROUNDS_FOR_ONE_COMMAND = 3
+_FEWEST_ROUNDS = 4
+_MOST_ROUNDS = 24
+_PRECISE_HALF_WIDTH = 0.025  # of a ratio's interval: half of a difference of 5%
+
+
+@dataclass
+class MeasuredCommand:
+    command: ScriptCommand
+    first_outcome: Outcome  # only the first process traces and counts
+    runs: list[ScriptRun] = field(default_factory=list)
+
+
+def run_interleaved(
+    ctx: Context,
+    commands: Sequence[ScriptCommand],
+    *,
+    steps: int,
+    processes: int | None,
+    stall_s: float,
+) -> list[MeasuredCommand]:
+    """Run each command `processes` times, or by default until all ratios are precise."""
+    most_rounds = processes or (_MOST_ROUNDS if len(commands) > 1 else _ROUNDS_FOR_ONE_COMMAND)
+    all_measured: list[MeasuredCommand] = []
+    for round_index in range(most_rounds):
+        is_first_round = round_index == 0
+        order = list(enumerate(commands))
+        if round_index % 2 == 1:
+            order.reverse()  # so that drift affects all commands alike
+
+        for index, command in order:
+            ctx.progress(f"{command.name}: process {round_index + 1}")
+            out = ctx.out / command_folder(index)
+            run = partial(_run_once, ctx, command, steps, stall_s, out, counts_work=is_first_round)
+            if ctx.contention and ctx.preset != "smoke":
+                outcome, busy = ctx.contention.retried(run, ctx.gather, WAIT_S[ctx.preset])
+            else:
+                outcome, busy = run()
+
+            if is_first_round:
+                all_measured.append(MeasuredCommand(command, outcome))
+            all_measured[index].runs.append(ScriptRun(outcome.reports, busy))
+
+        if not processes:
+            all_ratios = [time_ratios(measured, all_measured[0]) for measured in all_measured]
+            if has_enough_rounds(all_ratios):
+                break
+    return all_measured
+
+
+def time_ratios(measured: MeasuredCommand, baseline: MeasuredCommand) -> list[float]:
+    """Return the ratio of the median steps in each round."""
+    rounds = zip(measured.runs, baseline.runs, strict=True)
+    return [run.step_s / baseline_run.step_s for run, baseline_run in rounds]
+
+
+def has_enough_rounds(all_ratios: list[list[float]]) -> bool:
+    """Decide from each command's ratios so far whether to stop.
+
+    This looks only at the intervals' widths. Looking at which side of 1 a ratio lies on would
+    stop on chance differences.
+    """
+    rounds = len(all_ratios[0]) if all_ratios else 0
+    if rounds < _FEWEST_ROUNDS:
+        return False
+    if rounds >= _MOST_ROUNDS:
+        return True
+    estimates = [stats.estimate(ratios, [1] * rounds) for ratios in all_ratios]
+    return all(estimate.half_width <= _PRECISE_HALF_WIDTH for estimate in estimates)
+
+
+def _run_once(
+    ctx: Context,
+    command: ScriptCommand,
+    steps: int,
+    stall_s: float,
+    out: Path,
+    *,
+    counts_work: bool,
+) -> tuple[Outcome, str | None]:
+    """Return the outcome, and the warning if other programs were at work."""
+    options = {"steps": steps, "counts_work": counts_work}
+    timed = range(WARM_UP_STEPS, WARM_UP_STEPS + steps)
+    outcome = launch(ctx, command, _OBSERVER, options, timed=timed, stall_s=stall_s, out=out)
+    if outcome.reports:
+        return outcome, outcome.busy
+
+    message = str(outcome.error)
+    untimed = WARM_UP_STEPS + TRACED_STEPS + COUNTED_STEPS
+    if outcome.steps:
+        message += f"\n  Timing {steps} steps takes {steps + untimed}, with warm-up and counting."
+    if outcome.steps > untimed:
+        message += f" With `steps` at {outcome.steps - untimed} or less, it would have fitted."
+    raise RigError(message)

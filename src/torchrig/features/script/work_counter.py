@@ -1,0 +1,173 @@
+"""Runs inside the script: counts one rank's FLOPs, samples and tokens in a step."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+
+from torchrig.features.script.phases import PhaseTracker
+from torchrig.features.script.steps import BACKWARD, DATA, OPTIMIZER
+from torchrig.hardware import devices
+from torchrig.models import flop_counter
+from torchrig.models.batch import candidate_dims
+from torchrig.models.batch_probe import ForwardRun, token_lookups
+from torchrig.models.pytree import named_tensors
+from torchrig.models.tensor_values import dtype_name, is_strided
+from torchrig.torch_internals import dispatch
+
+
+class WorkCounter:
+    """Counts one step.
+
+    A micro-batch is the input of the first module that runs with gradients before a backward.
+    """
+
+    def __init__(self, phases: PhaseTracker, device: torch.device) -> None:
+        self.phases = phases
+        self.device = device
+        self._flops_by_dtype: dict[str, float] = defaultdict(float)
+        self._recomputed_flops = 0.0
+        self._ranks_per_batch = 1  # more under tensor parallelism, whose ranks share a batch
+        self._module_depth = 0
+        self._module_names: dict[nn.Module, str] = {}
+        self._micro_batch = _empty_run()
+        self._micro_batches_by_update: dict[int, list[ForwardRun]] = {}
+
+    @contextmanager
+    def counting(self) -> Iterator[flop_counter.FlopCount]:
+        self.phases.on_backward = self._backward_starts
+        with ExitStack() as stack:
+            stack.enter_context(register_module_forward_pre_hook(self._module_starts))
+            stack.enter_context(
+                register_module_forward_hook(self._module_ends, with_kwargs=True, always_call=True)
+            )
+            yield stack.enter_context(flop_counter.counting(self._add_flops))
+
+    def totals(self) -> dict[str, Any]:
+        """Return the step's counts, in the form that `StepWork` reads."""
+        step = self.phases.step
+        # A GAN's two optimizers each have their own passes over one batch.
+        micro_batches = min(self._micro_batches_by_update.values(), key=len, default=[])
+        loaded_samples = sum(size for size in step.batch_sizes if size)
+        samples, is_confirmed = _count_samples(micro_batches, loaded_samples)
+        micro_batch_size = samples // len(micro_batches) if samples and micro_batches else None
+
+        lookups = []
+        inputs: list[Tensor] = []
+        for micro_batch in micro_batches:
+            lookups += token_lookups(micro_batch, micro_batch_size)
+            inputs += filter(is_strided, named_tensors(micro_batch.inputs).values())
+
+        by_dtype = self._flops_by_dtype
+        flops = sum(by_dtype.values())
+        return {
+            "flops": flops,
+            "executed_flops": flops + self._recomputed_flops,
+            "dtype": max(by_dtype, key=lambda dtype: by_dtype[dtype], default="float32"),
+            "samples": samples,
+            "is_confirmed": is_confirmed,
+            "micro_batches": len(micro_batches),
+            "tokens": sum(indices.numel() for _, _, indices in lookups),
+            "embeddings": list(dict.fromkeys(name for name, _, _ in lookups)),
+            "ranks_per_batch": self._ranks_per_batch,
+            "gets_activations": any(tensor.requires_grad for tensor in inputs),
+            "checksum": [float(tensor.detach().cpu().double().sum()) for tensor in inputs],
+            "events": +step.events,
+            "shapes": step.shapes,
+        }
+
+    def _add_flops(
+        self, operator: str, inputs: Sequence[Tensor], flops: int, is_recomputed: bool
+    ) -> None:
+        if self.phases.phase in (DATA, OPTIMIZER):
+            return  # a loader's augmentations and Muon's matmuls are not the model's
+
+        # An operator on DTensors is seen whole by each rank of their mesh.
+        meshes = [tensor.device_mesh for tensor in inputs if hasattr(tensor, "device_mesh")]
+        ranks = max((mesh.size() for mesh in meshes), default=1)
+        self._ranks_per_batch = max(self._ranks_per_batch, ranks)
+        if is_recomputed:
+            self._recomputed_flops += flops / ranks
+        else:
+            self._flops_by_dtype[self._compute_dtype(operator, inputs)] += flops / ranks
+
+    def _compute_dtype(self, operator: str, inputs: Sequence[Tensor]) -> str:
+        """Name the dtype whose peak rate applies to an operator."""
+        floats = [tensor for tensor in inputs if tensor.is_floating_point()]
+        dtype = dtype_name(floats[0].dtype) if floats else "float32"
+        kind = "convolutions" if "conv" in operator else "products"
+        if dtype == "float32" and kind in (devices.tf32_in_use(self.device) or ""):
+            return "tf32"
+        return "float8" if dtype.startswith("float8") else dtype
+
+    def _is_training_forward(self) -> bool:
+        return self.phases.is_training_thread and self.phases.phase not in (
+            DATA,
+            BACKWARD,
+            OPTIMIZER,
+        )
+
+    def _module_starts(self, module: nn.Module, args: tuple[Any, ...]) -> None:
+        if not self._is_training_forward():
+            return
+        if self._module_depth == 0:
+            # A compiled optimizer's step switches off a mode that its hook has entered.
+            with dispatch.without_modes():
+                pass
+            for name, submodule in module.named_modules():
+                self._module_names.setdefault(submodule, name)
+        self._module_depth += 1
+
+    def _module_ends(self, module: nn.Module, args: Any, kwargs: Any, *_: Any) -> None:
+        if not self._is_training_forward():
+            return
+        self._module_depth -= 1
+        if not torch.is_grad_enabled():
+            return
+
+        # After an exception in forward, torch calls this hook without the keyword arguments.
+        inputs = [*args, *kwargs.values()] if isinstance(kwargs, dict) else []
+        name = self._module_names.get(module) or type(module).__name__
+        self._micro_batch.note(name, module, inputs[0] if inputs else None)
+
+        has_weights = next(module.parameters(), None) is not None
+        if self._module_depth == 0 and has_weights and not _has_inputs(self._micro_batch):
+            self._micro_batch.inputs = (args, kwargs, None)
+
+    def _backward_starts(self, _: list[Any]) -> None:
+        if _has_inputs(self._micro_batch):
+            update = self.phases.updates
+            self._micro_batches_by_update.setdefault(update, []).append(self._micro_batch)
+        self._micro_batch = _empty_run()
+
+
+def _empty_run() -> ForwardRun:
+    return ForwardRun(inputs=((), {}, None))
+
+
+def _has_inputs(run: ForwardRun) -> bool:
+    args, kwargs, _ = run.inputs
+    return bool(args or kwargs)
+
+
+def _count_samples(micro_batches: list[ForwardRun], loaded_samples: int) -> tuple[int | None, bool]:
+    """Return a step's samples, and whether anything besides the inputs' shapes confirms them.
+
+    The shapes allow several counts, one for each dimension that may be the batch. A DataLoader
+    can confirm one of those, and so can a module that knows its batch, such as an LSTM.
+    """
+    sizes_by_micro_batch = []
+    for run in micro_batches:
+        sizes_by_micro_batch.append([candidate.samples for candidate in candidate_dims(run.inputs)])
+    possible_counts = [sum(sizes) for sizes in zip(*sizes_by_micro_batch, strict=False)]
+
+    if loaded_samples and (loaded_samples in possible_counts or not possible_counts):
+        return loaded_samples, True
+    stated_by_modules = sum(run.sequences[0][0] for run in micro_batches if run.sequences)
+    if stated_by_modules in possible_counts:
+        return stated_by_modules, True
+    return (possible_counts[0] if possible_counts else None), False
