@@ -12,6 +12,7 @@ from torch.nn import functional as F
 from torchrig import Context
 from torchrig.features.parallel.data import replica
 from torchrig.features.parallel.pipeline import stages, strategy
+from torchrig.features.parallel.pipeline.placement import Placement
 from torchrig.models import catalog
 from torchrig.models.training import TIMING_RATE
 from torchrig.models.workload import Workload
@@ -25,7 +26,7 @@ def run(ctx: Context, *, budget_s: float = 60) -> None:
     ours = replica.Replica(work, replica.Strategy(), ctx.device, dist.group.WORLD)
     ctx.measure({"bare": bare_ddp(work, ctx.rank), "ours": ours.step}, budget_s, strategy="ddp")
     splitter = stages.Splitter(work.copy())
-    placement = strategy.Placement(splitter, splitter.positions(["layer2"]), ctx.device)
+    placement = Placement(splitter, splitter.positions(["layer2"]), ctx.device)
     piped = strategy.Pipeline(placement, "1f1b", MICRO_BATCHES)
     ctx.measure({"bare": bare_1f1b(work, ctx.rank), "ours": piped.step}, budget_s, strategy="1f1b")
 

@@ -5,6 +5,7 @@ Outputs, every gradient and the update are compared with the unsplit model's, at
 Dropout is off. Activation memory is what the forward pass saves for backward.
 """
 
+import math
 from dataclasses import replace
 from typing import Literal
 
@@ -14,7 +15,7 @@ from torchrig.features.parallel.baselines import Baseline
 from torchrig.features.parallel.context.activations import record_unsplit
 from torchrig.features.parallel.context.lengths import at_each_length
 from torchrig.features.parallel.context.mixing import refuse_other_mixing
-from torchrig.features.parallel.mesh.layouts import MeshPlanner, mesh_of
+from torchrig.features.parallel.mesh.layouts import MeshPlanner, choose_mesh
 from torchrig.features.parallel.runner import measure_each, measure_strategies
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import CheckArgs, MeshSizes, Model, Optimizer, Size
@@ -44,26 +45,27 @@ def run(
     plan: As in `tensor_parallel`, for a `tp` in `mesh`.
     experts: As in `expert_parallel`, for an `ep` in `mesh`.
     """
-    shape = mesh_of(ctx, mesh, "cp")
-    fsdp, runs = bool(check_args or (shape and shape.dp > 1)), 2 * (shape.cp if shape else 1)
+    grid = choose_mesh(ctx, mesh or {"cp": ctx.world_size})
+    fsdp = bool(check_args) or (grid is not None and grid.dp > 1)
+    # In the ring, each rank has one run of tokens from each end of the sequence.
+    token_runs = 2 * (grid.cp if grid else 1)
 
     def measure(work: Workload) -> None:
         refuse_other_mixing(work.checked, ctx.device)
-        for length, own in at_each_length(ctx, work, lengths, runs):
-            layouts, labels = [], {"sequence_length": length}
-            if shape:
-                planner = MeshPlanner(ctx, own, shape, plan, experts)
+        for length, resized in at_each_length(ctx, work, lengths, token_runs):
+            labels = {"sequence_length": length}
+            layouts = []
+            if grid:
+                planner = MeshPlanner(ctx, resized, grid, plan, experts)
                 for method in dict.fromkeys(strategies):
                     name = f"{method}_fsdp2" if fsdp else method
                     layouts += planner.layouts(name, fsdp=fsdp, method=method, labels=labels)
-            record_unsplit(ctx, own, labels)
-            measure_strategies(ctx, own, layouts, baselines=[Baseline(labels=labels)])
+            record_unsplit(ctx, resized, labels)
+            measure_strategies(ctx, resized, layouts, baselines=[Baseline(labels=labels)])
 
     sizes = SIZES[ctx.preset]
-    tokens = max(lengths) if lengths else sizes.tokens + -sizes.tokens % runs
-    sizes = replace(sizes, batch=shape.dp * shape.ep if shape else 1, tokens=tokens)
-    measure_each(
-        ctx,
-        large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options),
-        measure,
-    )
+    tokens = max(lengths) if lengths else math.ceil(sizes.tokens / token_runs) * token_runs
+    batch = grid.dp * grid.ep if grid else 1  # one sequence for each share
+    sizes = replace(sizes, batch=batch, tokens=tokens)
+    works = large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options)
+    measure_each(ctx, works, measure)

@@ -6,6 +6,7 @@ themselves under collectives that do nothing: the difference is the wait on comm
 """
 
 import math
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import torch
@@ -13,21 +14,15 @@ import torch
 from torchrig import Context
 from torchrig.features.parallel import large, ranks
 from torchrig.features.parallel.baselines import Baseline
-from torchrig.features.parallel.batch_split import survey_shares
-from torchrig.features.parallel.data import layouts, replica
+from torchrig.features.parallel.batch_split import freeze_and_report_unused, survey_shares
+from torchrig.features.parallel.data import replica
+from torchrig.features.parallel.data.layouts import keep_runnable, list_layouts
 from torchrig.features.parallel.data.loss_curve import train_from_loader
 from torchrig.features.parallel.mesh.layouts import measure_on_mesh
 from torchrig.features.parallel.runner import measure_each, measure_strategies
 from torchrig.hardware import devices
-from torchrig.models.workload import Sizes, freeze_unused
-from torchrig.params import (
-    CheckArgs,
-    Count,
-    MeshSizes,
-    Model,
-    Optimizer,
-    Size,
-)
+from torchrig.models.workload import Sizes, Workload
+from torchrig.params import CheckArgs, Count, MeshSizes, Model, Optimizer, Size
 
 RANKS = 2
 EVERY_GPU = True
@@ -68,40 +63,57 @@ def run(
     workers: DataLoader processes for each rank, in the MLP's training run.
     steps: The length of that run's loss curve.
     """
-    if mesh:
-        sizes = SIZES[ctx.preset].in_parts(ctx.world_size)
-        works = large.load_each(
+
+    def load_models(batch_parts: int) -> Iterator[Workload]:
+        sizes = SIZES[ctx.preset].in_parts(batch_parts)
+        return large.load_each(
             ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options
         )
-        measure_each(ctx, works, lambda work: measure_on_mesh(ctx, work, mesh))
+
+    if mesh:
+        measure_each(
+            ctx, load_models(ctx.world_size), lambda work: measure_on_mesh(ctx, work, mesh)
+        )
         return
+
     half = devices.autocast_dtype(ctx.device) if autocast == "auto" else getattr(torch, autocast)
     precisions = [None, half]
     if not devices.can_autocast(ctx.device, half):
         ctx.omit("autocast", f"{ctx.device.type} has none to {half}")
         precisions = [None]
     chosen = {str(name): replica.strategy(name, half) for name in strategies}
-    chosen = {name: how for name, how in chosen.items() if how.autocast in precisions}
-    parts = 1
-    if counts := ranks.curve(ctx):
-        parts = math.lcm(*counts) * max((how.accumulate for how in chosen.values()), default=1)
+    chosen = {name: options for name, options in chosen.items() if options.autocast in precisions}
+
+    # One batch must divide equally for every number of ranks and every strategy.
+    rank_counts = ranks.curve(ctx)
+    if rank_counts:
+        accumulation = max((options.accumulate for options in chosen.values()), default=1)
+        batch_parts = math.lcm(*rank_counts) * accumulation
     else:
         ctx.omit("the strategies and their controls", "one rank is only the baseline")
-    sizes = SIZES[ctx.preset].in_parts(parts)
-    for work in large.load_each(
-        ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options
-    ):
-        if work.why_fixed:
-            ctx.omit(work.name, f"its batch cannot be split: {work.why_fixed}")
-            continue
-        work.chunks(parts)  # refuses an uneven batch before anything is measured
-        if unused := freeze_unused(work, ctx.device):
-            ctx.finding(f"{work.name}: froze {len(unused)} unused parameters, such as {unused[0]}.")
-        partly_unused = survey_shares(ctx, work.checked, parts) if counts else []
-        usable = layouts.runnable(ctx, work, chosen, partly_unused)
-        baselines = [Baseline(autocast=how.autocast) for how in usable.values()]
-        measure_strategies(
-            ctx, work, layouts.layouts(ctx, work, usable, counts), baselines=baselines
-        )
+        batch_parts = 1
+
+    for work in load_models(batch_parts):
+        _measure(ctx, work, chosen, rank_counts, batch_parts)
     for precision in precisions:
         train_from_loader(ctx, precision, workers, steps)
+
+
+def _measure(
+    ctx: Context,
+    work: Workload,
+    strategies: dict[str, replica.Strategy],
+    rank_counts: list[int],
+    batch_parts: int,
+) -> None:
+    if work.why_fixed:
+        ctx.omit(work.name, f"its batch cannot be split: {work.why_fixed}")
+        return
+    work.chunks(batch_parts)  # refuses an uneven batch before anything is measured
+    freeze_and_report_unused(ctx, work)
+    partly_unused = survey_shares(ctx, work.checked, batch_parts) if rank_counts else []
+
+    runnable = keep_runnable(ctx, work, strategies, partly_unused)
+    layouts = list_layouts(ctx, work, runnable, rank_counts)
+    baselines = [Baseline(autocast=options.autocast) for options in runnable.values()]
+    measure_strategies(ctx, work, layouts, baselines=baselines)

@@ -9,7 +9,7 @@ from typing import Literal
 
 from torchrig import Context
 from torchrig.features.parallel import large
-from torchrig.features.parallel.mesh.layouts import MeshPlanner, mesh_of
+from torchrig.features.parallel.mesh.layouts import MeshPlanner, choose_mesh
 from torchrig.features.parallel.runner import measure_each, measure_strategies
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import CheckArgs, MeshSizes, Model, Optimizer
@@ -37,21 +37,18 @@ def run(
     strategies: The other weights are replicated, or under FSDP2. A `dp` in `mesh` means FSDP2.
     plan: As in `tensor_parallel`, for a `tp` in `mesh`.
     """
-    shape = mesh_of(ctx, mesh, "ep")
-    if shape and shape.dp > 1:
+    grid = choose_mesh(ctx, mesh or {"ep": ctx.world_size})
+    if grid and grid.dp > 1:
         strategies = ["ep_fsdp2"]
 
     def measure(work: Workload) -> None:
         layouts = []
-        if shape:
-            planner = MeshPlanner(ctx, work, shape, plan, experts)
+        if grid:
+            planner = MeshPlanner(ctx, work, grid, plan, experts)
             for name in dict.fromkeys(strategies):
                 layouts += planner.layouts(name, fsdp=name == "ep_fsdp2")
         measure_strategies(ctx, work, layouts)
 
     sizes = SIZES[ctx.preset].in_parts(ctx.world_size)
-    measure_each(
-        ctx,
-        large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options),
-        measure,
-    )
+    works = large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options)
+    measure_each(ctx, works, measure)

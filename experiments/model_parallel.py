@@ -51,29 +51,43 @@ def run(
     schedules: Run beside the plain split. `interleaved` has two balanced stages on each rank.
     micro_batches: The counts to sweep. Each must divide the batch.
     """
-    ways, counts = max(ctx.world_size, 2), sorted({1, *micro_batches})
-    if cuts and (balance or (len(cuts) != ways - 1 and ctx.world_size > 1)):
-        raise RigError(f"cuts: {ways} ranks take {ways - 1} cuts, and no `balance`. Got {cuts}.")
+    stage_count = max(ctx.world_size, 2)
+    counts = sorted({1, *micro_batches})  # the plain split has one micro-batch
+    if cuts:
+        has_wrong_count = ctx.world_size > 1 and len(cuts) != stage_count - 1
+        if balance or has_wrong_count:
+            raise RigError(
+                f"cuts: {stage_count} ranks take {stage_count - 1} cuts, and no `balance`. "
+                f"Got {cuts}."
+            )
 
     def measure(work: Workload) -> None:
-        named = cuts
-        if not (cuts or balance or work.definition) and ways == 2:
-            named = (QUICK_CUTS if ctx.preset == "quick" else TWO_WAY_CUTS).get(work.name)
         if work.why_fixed:
             raise CannotSplit(work.why_fixed)
         for count in counts:
             work.chunks(count)  # refuses an uneven batch before anything is measured
+
+        cut_names = cuts
+        if not cuts and not balance and stage_count == 2:
+            cut_names = _usual_cuts(ctx, work)
         balancer = Balancer(ctx, work, counts[-1])
-        positions = balancer.splitter.positions(named) if named else balancer.cuts(ways)
+        splitter = balancer.splitter
+        positions = splitter.positions(cut_names) if cut_names else balancer.cuts(stage_count)
         survey_shares(ctx, work.checked, counts[-1])
-        layouts = over_two_devices(ctx, work, balancer.splitter, positions)
+
+        layouts = over_two_devices(ctx, work, splitter, positions)
         layouts += schedule_layouts(ctx, balancer, positions, list(schedules), counts[1:])
-        baselines = [Baseline(count, labels={"micro_batches": count}) for count in counts]
+        baselines = [Baseline(chunks=count, labels={"micro_batches": count}) for count in counts]
         measure_strategies(ctx, work, layouts, baselines=baselines)
 
     sizes = SIZES[ctx.preset].in_parts(*counts)
-    measure_each(
-        ctx,
-        large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options),
-        measure,
-    )
+    works = large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options)
+    measure_each(ctx, works, measure)
+
+
+def _usual_cuts(ctx: Context, work: Workload) -> list[str] | None:
+    """Where an unchanged built-in model is cut in two. None for any other model."""
+    if work.definition:
+        return None
+    cuts_by_model = QUICK_CUTS if ctx.preset == "quick" else TWO_WAY_CUTS
+    return cuts_by_model.get(work.name)

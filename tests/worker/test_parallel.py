@@ -154,6 +154,7 @@ def test_tensor_parallel_matches_dense_and_megatrons_count(tmp_path):
         "missing all-reduce",
         "bias added on every rank",
         "split on the wrong axis",
+        "missing all-reduce after a row layer",  # of the strategy `mesh`
     }
     activation = 4 * 2 * 8 * 64
     assert sent(found, "own") == sent(found, "dtensor") == {"all_reduce": (4, 4 * activation)}

@@ -13,7 +13,7 @@ from torchrig.features.parallel.context.mixing import refuse_other_mixing
 from torchrig.features.parallel.expert.layers import find_experts
 from torchrig.features.parallel.graph import CannotSplit
 from torchrig.features.parallel.tensor import plans
-from torchrig.features.parallel.tensor.local_shapes import fit_to_shards, restored
+from torchrig.features.parallel.tensor.local_shapes import fit_to_shards, restore_layout
 from torchrig.models import catalog
 from torchrig.models.meta_init import materialize, without_weights
 from torchrig.params import DefinedModel
@@ -219,7 +219,7 @@ def test_each_part_of_a_fused_layer_is_split_on_its_own(function, args, plan, la
     restore = fit_to_shards(work, layers, 2, CPU)
     after, dense = work.module.get_parameter(name), before.T if layer == "c_attn" else before
     assert torch.equal(after.chunk(2)[0], torch.cat([dense[a:b] for a, b in first_rank]))
-    assert torch.equal(restored(restore, name, after), before)
+    assert torch.equal(restore_layout(restore, name, after), before)
 
 
 def test_a_fused_layer_that_cannot_be_split_is_named_with_a_hint():

@@ -1,15 +1,23 @@
 """The one step check: a fault in any tensor is found and named, and rounding is no fault."""
 
+from collections import defaultdict
+from functools import partial
+
 import pytest
 import torch
-from jobs import omitted, rows, run_job
+from jobs import caught, omitted, rows, run_job
 from torch import nn
 
 from torchrig import Context
-from torchrig.checks.step import GRADIENTS, StepReference
+from torchrig.checks.step import GRADIENTS, Comparison, StepReference
+from torchrig.core.record import OUTCOMES
+from torchrig.features.parallel.data.nn_data_parallel import DataParallel
+from torchrig.features.parallel.pipeline.stages import Splitter
+from torchrig.features.parallel.pipeline.two_devices import SplitOverDevices
 from torchrig.features.training.setting_check import SettingCheck
 from torchrig.features.training.settings import Setting, Tuned
 from torchrig.models import catalog
+from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes, classifier, train_without_dropout
 from torchrig.models.zero_weights import perturbed_zeros
 
@@ -146,3 +154,116 @@ def test_a_wrong_split_behind_zero_weights_fails_also_where_float64_cannot_run(t
     assert "'outputs match' failed (model=nets.py:wrong" in found["reason"]
     assert {row["labels"]["model"] for row in rows(found, "speedup", ranks=2)} == {"nets.py:sound"}
     assert "dtype" in omitted(found)["the float64 check of nets.py:sound"]
+
+
+STEP_CHECKS = {"outputs match", "gradients match", "updated weights match"}
+
+
+def failing(comparisons):
+    return {each.name for each in comparisons if not each.error <= each.tolerance}
+
+
+def second_share_with_whole_gradients(work):
+    """A trainer like rank 1 of two, which gets the other rank's gradients without a collective."""
+
+    class SecondRank(Trainer):
+        def backward(self):
+            first = copy.chunks(2)[0]
+            first.loss(first.forward()).backward()
+            loss = super().backward()
+            for weight in self.module.parameters():
+                weight.grad /= 2
+            return loss
+
+    copy = work.copy()
+    return SecondRank([copy.chunks(2)[1]], CPU)
+
+
+def test_a_users_trainer_has_the_outputs_of_its_own_share_checked():
+    work = with_a_small_gradient(1e-2)
+    reference = StepReference(work, CPU, chunks=2)
+    comparisons = reference.check(second_share_with_whole_gradients(work))
+    assert {each.name for each in comparisons} == STEP_CHECKS and not failing(comparisons)
+
+    shifted = second_share_with_whole_gradients(work)
+    shifted.module.register_forward_hook(lambda _, args, logits: logits + 1)  # softmax hides this
+    assert failing(reference.check(shifted)) == {"outputs match"}
+
+
+def test_a_users_trainer_that_cuts_the_batch_in_its_own_way_still_passes():
+    work = catalog.load("mlp", batch=8)
+    comparisons = StepReference(work, CPU).check(second_share_with_whole_gradients(work))
+    assert {each.name for each in comparisons} == STEP_CHECKS - {"outputs match"}
+    assert not failing(comparisons)
+
+
+def test_logits_may_be_masked_with_infinity_but_only_where_the_references_are():
+    def masked(classes):
+        torch.manual_seed(0)
+        model = nn.Linear(8, 6)
+        mask = torch.zeros(6).index_fill(0, torch.tensor(classes), -torch.inf)
+        model.register_forward_hook(lambda _, args, logits: logits + mask)
+        return classifier(model, torch.randn(4, 8), 4)
+
+    reference = StepReference(masked([5]), CPU)
+    assert not failing(reference.check(Trainer([masked([5])], CPU)))
+    assert "outputs match" in failing(reference.check(Trainer([masked([4, 5])], CPU)))
+
+
+@pytest.mark.parametrize("kind", ["nn.DataParallel", "two devices"])
+def test_strategies_in_one_process_go_through_the_step_check(monkeypatch, kind):
+    """On a CPU, nn.DataParallel calls its module, and both devices of the split are the CPU."""
+    work = catalog.load("mlp", batch=8)
+    if kind == "two devices":
+        build = partial(SplitOverDevices, work, Splitter(work).positions(["relu"]), CPU)
+    elif torch.cuda.is_available():
+        pytest.skip("nn.DataParallel would scatter to the GPUs")
+    else:
+        build = partial(DataParallel, work, CPU)
+
+    strategy = build()
+    (control,) = strategy.controls()
+    comparisons = strategy.checks()
+    assert {each.name for each in comparisons} == STEP_CHECKS and not failing(comparisons)
+    assert failing([control])
+
+    monkeypatch.setattr(StepReference, "compare", lambda _, name, *a, **k: Comparison(name, 0, 1))
+    assert not failing(build().controls())
+
+
+PARALLEL_EXPERIMENTS = {
+    "data_parallel": {"model": ["mlp"], "strategies": ["ddp", "zero1", "fsdp2"], "steps": 16},
+    "model_parallel": {"model": ["mlp"], "schedules": ["1f1b"], "micro_batches": [2]},
+    "tensor_parallel": {"model": ["transformer_small"], "strategies": ["own", "dtensor"]},
+    "expert_parallel": {"model": ["moe_small"], "strategies": ["ep"]},
+    "context_parallel": {"model": ["llama_small"], "lengths": [16]},
+}
+BLIND_STRATEGIES = """
+from torchrig.checks import step
+from torchrig.core import locations
+from torchrig.core.sources import load_file
+def run(ctx):
+    step.StepReference.compare = lambda _, name, *a, **k: step.Comparison(name, 0.0, 1e-300)
+    load_file(locations.EXPERIMENTS / "{name}.py").run(ctx, **{params})
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PARALLEL_EXPERIMENTS)
+def test_a_blind_step_check_sees_no_error_in_any_strategy_and_misses_every_control(tmp_path, name):
+    source = BLIND_STRATEGIES.format(name=name, params=PARALLEL_EXPERIMENTS[name])
+    record = run_job(tmp_path, source, ranks=2)
+    assert record["status"] == "failed" and "was not caught" in record["reason"], record["reason"]
+    assert not caught(record) and not rows(record, "time", ranks=2)
+
+    # Only the blind check gives this tolerance, so each strategy sent all three kinds through it.
+    names_by_strategy = defaultdict(set)
+    for check in record["checks"]:
+        if not check["control"] and check["tolerance"] == 1e-300:
+            names_by_strategy[check["labels"]["strategy"]].add(check["name"])
+    wanted = STEP_CHECKS
+    if name == "tensor_parallel":
+        kinds = ("outputs", "input gradients", "weight gradients", "weights after 3 steps")
+        wanted = {f"{kind} match" for kind in kinds}
+    assert names_by_strategy.keys() == {line["strategy"] for line in record["tables"][OUTCOMES]}
+    assert all(names == wanted for names in names_by_strategy.values()), names_by_strategy

@@ -24,7 +24,7 @@ NAN_ON_RANK_1 = """
     update = replica.Replica.update
     def spoiled(self):
         update(self)
-        if self.how.engine == "zero1" and ctx.rank == 1:
+        if self.options.engine == "zero1" and ctx.rank == 1:
             self.inner.fc2.bias.data[0] = torch.nan
     replica.Replica.update = spoiled
 """
@@ -36,6 +36,23 @@ LOSS_DOUBLED = """
 """
 NO_SUM_IN_BACKWARD = """
     linear._CopyToRanks.backward = staticmethod(lambda _, gradient: gradient)
+"""
+UPDATE_SKIPPED_ON_RANK_1 = """
+    update = strategy.Pipeline.update
+    def spoiled(self):
+        if self.schedule_name == "1f1b" and ctx.rank == 1:
+            self.optimizer.zero_grad()
+        update(self)
+    strategy.Pipeline.update = spoiled
+"""
+# The softmax ignores a shift of all the logits, so the gradients and the update stay right.
+LOGITS_SHIFTED_ON_RANK_1 = """
+    build = replica.Replica.__init__
+    def spoiled(self, *args):
+        build(self, *args)
+        if self.options.engine == "fsdp2" and ctx.rank == 1:
+            self.inner.register_forward_hook(lambda _, args, logits: logits + 1)
+    replica.Replica.__init__ = spoiled
 """
 MLP = {"model": ["mlp"], "strategies": ["ddp", "zero1", "fsdp2"], "steps": 16}
 TIMED = ("time", "throughput", "speedup", "scaling_efficiency", "bubble")
@@ -66,8 +83,24 @@ def sabotaged(name, sabotage, params):
             "dtensor",
             "input gradients match",
         ),
+        (
+            "model_parallel",
+            UPDATE_SKIPPED_ON_RANK_1,
+            {"model": ["mlp"], "micro_batches": [2]},
+            "1f1b",
+            "gpipe",
+            "Check 'updated weights match' failed",
+        ),
+        (
+            "data_parallel",
+            LOGITS_SHIFTED_ON_RANK_1,
+            MLP,
+            "fsdp2",
+            "ddp",
+            "Check 'outputs match' failed",
+        ),
     ],
-    ids=["data", "pipeline", "tensor"],
+    ids=["data", "pipeline", "tensor", "pipeline's update", "data's outputs"],
 )
 def test_a_broken_strategy_is_reported_and_not_timed(
     tmp_path, name, sabotage, params, broken, sound, said
@@ -118,9 +151,40 @@ def test_a_users_strategy_is_checked_accounted_and_timed_beside_idle_ranks(tmp_p
     found = run_ok(tmp_path, source, ranks=4, threads=4)
     assert caught(found) == {"missing all-reduce", "gradients summed, not averaged"}
     mine = {"strategy": "after backward", "ranks": 2}
+    passed = {c["name"] for c in found["checks"] if mine.items() <= c["labels"].items()}
+    assert passed >= {"outputs match", "gradients match", "updated weights match"}
     assert value(found, "communicated", **mine) == 4 * (784 * 256 + 256 + 256 * 10 + 10)
     assert value(found, "peak_memory", **mine) > 0 and value(found, "speedup", **mine) > 0
     assert value(found, "speedup", strategy="ddp", ranks=4) > 0
+
+
+BY_NAME = """
+import torch
+from torch import nn
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.norm, self.head = nn.Linear(8, 16), nn.LayerNorm(16), nn.Linear(16, 4)
+        self.unused, self.dropout = nn.Linear(2, 2), nn.Dropout()
+    def forward(self, x):
+        return self.head(self.dropout(self.norm(self.up(x).tanh())))
+def build():
+    return Net().bfloat16(), torch.randn(8, 8).bfloat16()
+def optimizer(model):
+    norms = [p for name, p in model.named_parameters() if "norm" in name]
+    others = [p for name, p in model.named_parameters() if "norm" not in name]
+    groups = [{"params": norms, "weight_decay": 0.0}, {"params": others}]
+    return torch.optim.AdamW(groups, lr=1e-7, weight_decay=0.5)
+"""
+
+
+def test_a_pipeline_updates_as_one_device_when_the_optimizer_groups_weights_by_name(tmp_path):
+    (tmp_path / "net.py").write_text(BY_NAME)
+    params = {"model": ["net.py:build"], "optimizer": "net.py:optimizer", "cuts": ["up"]}
+    params |= {"schedules": ["1f1b"], "micro_batches": [2]}
+    found = run_ok(tmp_path, "model_parallel", ranks=2, params=params)
+    updates = [check for check in found["checks"] if check["name"] == "updated weights match"]
+    assert [check["labels"]["strategy"] for check in updates] == ["split", "1f1b"]
 
 
 def test_a_strategy_without_a_check_is_refused(tmp_path):

@@ -42,22 +42,26 @@ class HalfRounding(OperatorMode):
         if name.endswith("_") or getattr(func, "is_view", False):
             return func(*args, **kwargs)  # the result must stay in its input's memory
         if is_in_backward():
-            return self._rounded(func(*args, **kwargs), LOSS_SCALE)
+            return self._round(func(*args, **kwargs), LOSS_SCALE)
         if not flop_rules.kind_of(name):
-            return func(*args, **kwargs)
-        result = func(*self._rounded(args), **kwargs)
+            return func(*args, **kwargs)  # autocast leaves such an operator in float32
+
+        result = func(*self._round(args), **kwargs)
         if isinstance(result, tuple):  # attention also gives statistics, which stay float32
-            return self._rounded(result[0]), *result[1:]
-        return self._rounded(result)
+            return self._round(result[0]), *result[1:]
+        return self._round(result)
 
-    def _rounded(self, value: Any, scale: float = 1.0) -> Any:
-        """`scale` is the loss scale, which keeps small float16 gradients from underflowing."""
+    def _round(self, value: Any, scale: float = 1.0) -> Any:
+        """Round each float32 tensor in `value` to the half type, and convert it back.
 
-        def rounded(_: str, tensor: Tensor) -> Tensor:
+        `scale` is the loss scale, which keeps small float16 gradients from underflowing.
+        """
+
+        def round_tensor(_: str, tensor: Tensor) -> Tensor:
             if tensor.dtype != torch.float32 or not is_strided(tensor):
                 return tensor
             half = (tensor * scale).to(self.dtype).float() / scale
             half = half.where(half.isfinite(), tensor)  # an overflow is not rounding
             return torch.empty_like(tensor).copy_(half)
 
-        return map_tensors(rounded, value)
+        return map_tensors(round_tensor, value)

@@ -1,8 +1,14 @@
-"""Compares a training step with a reference: each output, each gradient and each update."""
+"""The step check: compares a training step's outputs, gradients and update with a reference.
+
+The reference is the unsplit model on one device, with the same weights and the same batch. Each
+tensor is judged on its own by its relative L2 error, so a fault in a small tensor cannot hide
+behind the large ones. Every parallel strategy, and every control of one, is judged by
+`StepReference.compare_step`. A control that is caught therefore shows that the check can see.
+"""
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -12,18 +18,29 @@ import torch
 from torch import Tensor, nn
 
 from torchrig.checks import tensor_error
+from torchrig.checks.rank_step import (
+    GRADIENTS,
+    INPUT_GRADIENTS,
+    OUTPUTS,
+    UPDATE,
+    RankStep,
+    StepResults,
+    TrainerStep,
+    join_chunks,
+)
 from torchrig.checks.rounding_noise import HalfRounding, jitter_weights
 from torchrig.checks.tensor_error import Distance, TensorError, Tensors
-from torchrig.hardware import devices
-from torchrig.models.optimizers import OptimizerChoice, retuned
-from torchrig.models.pytree import map_tensors, named_tensors
-from torchrig.models.snapshots import snapshot
+from torchrig.models.optimizers import OptimizerChoice
+from torchrig.models.tensor_values import is_strided
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
 
-OUTPUTS, INPUT_GRADIENTS, GRADIENTS, UPDATE = "outputs", "input gradients", "gradients", "update"
-StepResults = dict[str, dict[str, Tensor]]  # by one of those kinds, and then by name
-Gather = Callable[[str, Tensor], Tensor]  # from a parameter's name and its shard, to the whole
+CHECK_NAMES = {
+    OUTPUTS: "outputs match",
+    INPUT_GRADIENTS: "input gradients match",
+    GRADIENTS: "gradients match",
+    UPDATE: "updated weights match",
+}
 
 _NOISE_TRIALS = 2
 # Other kernels flip a few ReLUs, which moves a healthy ResNet's gradients by 1% in float32.
@@ -50,92 +67,12 @@ class Comparison:
     labels: dict[str, Any] = field(default_factory=dict)
 
 
-def _unsharded(_: str, tensor: Tensor) -> Tensor:
-    return tensor
-
-
-def run_backward(
-    trainer: Trainer,
-    module: nn.Module | None = None,
-    *,
-    gather: Gather = _unsharded,
-    input_gradients: bool = False,
-) -> StepResults:
-    """Run forward and backward. `module` is the model within a wrapper such as DDP."""
-    module = trainer.module if module is None else module
-    chunks, outputs = trainer.chunks, []
-
-    def watched(chunk: Workload) -> Workload:
-        def criterion(output: Any, targets: Any) -> Tensor:
-            outputs.append(output_snapshots(output))
-            return chunk.criterion(output, targets)
-
-        watched = replace(chunk, criterion=criterion)
-        return with_input_gradients(watched) if input_gradients else watched
-
-    trainer.chunks = [watched(chunk) for chunk in chunks]
-    trainer.backward()
-    trainer.scaler.unscale_(trainer.optimizer)
-    devices.end_graph(trainer.device)
-    results = {OUTPUTS: _concatenated(outputs), GRADIENTS: {}}
-    for name, weight in module.named_parameters():
-        if weight.grad is not None:
-            results[GRADIENTS][name] = snapshot(gather(name, weight.grad))
-    if input_gradients:
-        results[INPUT_GRADIENTS] = _concatenated([*map(_input_gradients, trainer.chunks)])
-    trainer.chunks = chunks
-    return {kind: tensors for kind, tensors in results.items() if tensors}
-
-
-def run_update(
-    trainer: Trainer,
-    module: nn.Module | None = None,
-    *,
-    gather: Gather = _unsharded,
-    steps: int = 1,
-) -> StepResults:
-    """Finish the step that `run_backward` began, and run the rest of `steps`."""
-    named = dict((trainer.module if module is None else module).named_parameters())
-    before = {name: snapshot(gather(name, weight)) for name, weight in named.items()}
-    trainer.update()
-    for _ in range(steps - 1):
-        trainer.step()
-    after = {name: snapshot(gather(name, weight)) for name, weight in named.items()}
-    return {UPDATE: tensor_error.changes(after, before)}
-
-
-def output_snapshots(output: Any) -> dict[str, Tensor]:
-    tensors = named_tensors(output, "output").items()
-    return {path: snapshot(torch.atleast_1d(t)) for path, t in tensors if t.is_floating_point()}
-
-
-def with_input_gradients(work: Workload) -> Workload:
-    args, kwargs = map_tensors(
-        lambda _, t: t.detach().requires_grad_(t.is_floating_point()), (work.args, work.kwargs)
-    )
-    return replace(work, args=args, kwargs=kwargs)
-
-
-def _input_gradients(work: Workload) -> dict[str, Tensor]:
-    tensors = work.tensors.items()
-    return {name: snapshot(torch.atleast_1d(t.grad)) for name, t in tensors if t.grad is not None}
-
-
-def _concatenated(chunks: list[dict[str, Tensor]]) -> dict[str, Tensor]:
-    """The whole batch's tensors. One whose shape differs between chunks is left out."""
-    joined = {}
-    for name in chunks[0]:
-        parts = [chunk[name] for chunk in chunks if name in chunk]
-        if all(part.shape == parts[0].shape for part in parts):
-            joined[name] = torch.cat(parts)
-    return joined
-
-
 class StepReference:
     """The results of the unsplit model on one device, and how far a step may be from them.
 
-    It takes the batch in `chunks`, as ranks or micro-batches do, so that BatchNorm sees the same
-    samples. The update is that of `steps` optimizer steps, or is left out for 0.
+    The reference takes the batch in `chunks` equal parts, as ranks or micro-batches do, so that
+    BatchNorm sees the same samples. The update is that of `steps` optimizer steps. With `steps=0`
+    there is no update to compare.
     """
 
     def __init__(
@@ -149,43 +86,82 @@ class StepReference:
         lr: float = 1.0,
         input_gradients: bool = False,
     ) -> None:
-        self.work, self.device, self.autocast = work, device, autocast
-        self.chunks, self.steps = chunks, steps
-        trainer = self._trainer()
-        self.results = run_backward(trainer, input_gradients=input_gradients)
+        self.work = work
+        self.device = device
+        self.chunks = chunks
+        self.autocast = autocast
+        self.steps = steps
+        self.input_gradients = input_gradients
+        self._noise_by_dtype: dict[torch.dtype, dict[str, dict[str, float]]] = {}
+
+        step = self._new_step()
+        self._results_by_chunk = step.run_backward(input_gradients=input_gradients)
+        self.results = _collect_results(step, self._results_by_chunk)
+
         # With Adam's usual eps, a gradient that is only noise moves its weight by a whole step
         # either way. With eps set to the gradients' RMS, the update is smooth in the gradient.
-        self.optimizer_options = {
-            "lr": lr,
-            "eps": tensor_error.rms(self.results.get(GRADIENTS, {}).values()),
-        }
-        self.results |= self._update(trainer) if steps else {}
-        self._noise: dict[torch.dtype, dict[str, dict[str, float]]] = {}
-
-    def run(self, trainer: Trainer, module: nn.Module | None = None) -> StepResults:
-        """The results of `trainer`, whose weights and optimizer options this changes."""
-        return run_backward(trainer, module) | self._update(trainer, module)
+        gradient_rms = tensor_error.rms(self.results.get(GRADIENTS, {}).values())
+        self.optimizer_options = {"lr": lr, "eps": gradient_rms}
+        if steps:
+            self.results[UPDATE] = step.run_update(self.optimizer_options, steps)
 
     def check(
-        self, trainer: Trainer, module: nn.Module | None = None, *, tolerance: float | None = None
+        self,
+        trainer: Trainer | RankStep,
+        module: nn.Module | None = None,
+        *,
+        tolerance: float | None = None,
     ) -> list[Comparison]:
-        """Take one step with `trainer`, and compare its gradients and its update."""
-        results = self.run(trainer, module)
-        return [
-            self.compare("gradients match", GRADIENTS, results, tolerance=tolerance),
-            self.compare("updated weights match", UPDATE, results, tolerance=tolerance),
-        ]
+        """Take one step with `trainer`, and compare its outputs, its gradients and its update.
+
+        `module` is the model inside a wrapper such as DDP. The step changes the trainer's weights
+        and its optimizer's options.
+        """
+        step = self._as_step(trainer, module)
+        return list(self.compare_step(step, list(self.results), tolerance=tolerance).values())
 
     def control(
         self,
         name: str,
-        trainer: Trainer,
+        trainer: Trainer | RankStep,
         module: nn.Module | None = None,
         *,
         tolerance: float | None = None,
+        kind: str = GRADIENTS,
     ) -> Comparison:
-        """Compare the gradients of a `trainer` that is broken on purpose."""
-        return self.compare(name, GRADIENTS, run_backward(trainer, module), tolerance=tolerance)
+        """Check a `trainer` that is broken on purpose. Its fault must show in results of `kind`."""
+        step = self._as_step(trainer, module)
+        comparisons = self.compare_step(step, [kind], tolerance=tolerance)
+        return replace(comparisons[kind], name=name)
+
+    def compare_step(
+        self, step: RankStep, kinds: Sequence[str], *, tolerance: float | None = None
+    ) -> dict[str, Comparison]:
+        """Run a rank's step, and compare each of these kinds of result with the reference's."""
+        actual_results = self._run(step, update=UPDATE in kinds)
+        expected_results = self._expected_results(step.chunk_indexes)
+
+        comparisons = {}
+        for kind in kinds:
+            actual, expected = step.align(
+                kind, actual_results.get(kind, {}), expected_results.get(kind, {})
+            )
+            if kind == OUTPUTS:
+                if not expected:  # this rank has no output with a counterpart in the reference
+                    continue
+                actual, expected = _zero_shared_non_finite(actual, expected)
+            comparisons[kind] = self.compare(
+                CHECK_NAMES[kind],
+                kind,
+                {kind: dict(actual)},
+                expected=expected,
+                tolerance=tolerance,
+            )
+        return comparisons
+
+    def run(self, trainer: Trainer, module: nn.Module | None = None) -> StepResults:
+        """Return a step's results. This changes the trainer's weights and optimizer options."""
+        return self._run(TrainerStep(trainer, module), update=True)
 
     def compare(
         self,
@@ -197,24 +173,29 @@ class StepReference:
         tolerance: float | None = None,
         rounding: torch.dtype | None = None,
     ) -> Comparison:
-        """The tensor of this `kind` that uses most of its allowance, with its error and allowance.
+        """Compare each tensor of one kind, and return the one that uses most of its allowance.
 
         `expected` is a rank's part of the reference's tensors. `tolerance` replaces that of the
         dtype. `rounding` is for a step that runs other kernels, in that precision: each tensor is
         then also allowed a multiple of the noise that such rounding causes in that very tensor.
         """
-        own = actual.get(kind, {})
-        found = tensor_error.distances(own, self.results[kind] if expected is None else expected)
-        relative, comparisons = self.tolerance(kind, tolerance), []
-        for tensor, each in found.items():
-            allowed, scale = relative * each.scale, each.scale
-            if rounding and math.isfinite(each.distance):
-                allowed += self._allowed_noise(kind, tensor, each, own[tensor], rounding)
-                if each.norm > allowed:  # above the noise, so report the error over its own norm
-                    scale = each.norm
-            error = TensorError(each.distance / scale, tensor)
+        tensors = actual.get(kind, {})
+        if expected is None:
+            expected = self.results[kind]
+        rtol = self.tolerance(kind, tolerance)
+
+        comparisons = []
+        for tensor_name, gap in tensor_error.distances(tensors, expected).items():
+            scale = gap.scale
+            allowed = rtol * scale
+            if rounding and math.isfinite(gap.distance):
+                tensor = tensors[tensor_name]
+                allowed += self._allowed_noise(kind, tensor_name, gap, tensor, rounding)
+                if gap.norm > allowed:  # above the noise, so report the error over its own norm
+                    scale = gap.norm
+            error = TensorError(gap.distance / scale, tensor_name)
             comparisons.append(Comparison(name, error, allowed / scale))
-        return max(comparisons, key=lambda each: each.error / (each.tolerance or 1e-300))
+        return max(comparisons, key=_share_of_allowance)
 
     def tolerance(self, kind: str, override: float | None = None) -> float:
         """The relative error allowed to a step that does the same arithmetic in another order."""
@@ -228,72 +209,178 @@ class StepReference:
     def too_noisy(self, rounding: torch.dtype) -> list[str]:
         """The gradients of ordinary size that would pass even if they were doubled."""
         gradients = self.results[GRADIENTS]
-        return [
-            name
-            for name, each in tensor_error.distances(gradients, gradients).items()
-            if each.norm == each.scale
-            if self._allowed_noise(GRADIENTS, name, each, gradients[name], rounding) > each.norm
-        ]
+        names = []
+        for name, gap in tensor_error.distances(gradients, gradients).items():
+            if gap.norm != gap.scale:  # it is tiny beside the other gradients
+                continue
+            if self._allowed_noise(GRADIENTS, name, gap, gradients[name], rounding) > gap.norm:
+                names.append(name)
+        return names
+
+    def _new_step(self) -> TrainerStep:
+        chunks = self.work.copy(self.device).chunks(self.chunks)
+        return TrainerStep(Trainer(chunks, self.device, self.autocast))
+
+    def _as_step(self, trainer: Trainer | RankStep, module: nn.Module | None) -> RankStep:
+        if isinstance(trainer, RankStep):
+            return trainer
+        return _UndescribedStep(trainer, module, self.work.chunks(self.chunks))
+
+    def _run(self, step: RankStep, *, update: bool) -> StepResults:
+        results = _collect_results(step, step.run_backward(input_gradients=self.input_gradients))
+        if update:
+            results[UPDATE] = step.run_update(self.optimizer_options, self.steps)
+        return results
+
+    def _expected_results(self, chunk_indexes: Sequence[int] | None) -> StepResults:
+        """The reference's results, with the outputs and input gradients of only these chunks."""
+        if chunk_indexes is None:
+            return self.results
+        return self.results | join_chunks([self._results_by_chunk[i] for i in chunk_indexes])
 
     def _allowed_noise(
-        self, kind: str, name: str, each: Distance, actual: Tensor, rounding: torch.dtype
+        self, kind: str, name: str, gap: Distance, actual: Tensor, rounding: torch.dtype
     ) -> float:
-        if rounding not in self._noise:
-            self._noise[rounding] = self._measure_noise(rounding)
-        noise = self._noise[rounding][kind].get(name, 0.0)
-        cap = _MAX_ROUNDING_RTOL * each.norm
+        """The L2 distance by which other kernels in the precision `rounding` may move a tensor."""
+        if rounding not in self._noise_by_dtype:
+            self._noise_by_dtype[rounding] = self._measure_noise(rounding)
+        noise = self._noise_by_dtype[rounding][kind].get(name, 0.0)
+
+        cap = _MAX_ROUNDING_RTOL * gap.norm
         if kind == GRADIENTS and noise < cap and not actual.any():
-            return 0.0  # all zeros where the reference is not
-        bound = noise * (_NOISE_MARGIN + _FEW_SAMPLES / (_NOISE_TRIALS * max(1, actual.numel())))
-        rtol = max(tensor_error.tolerance(rounding), 0 if kind == OUTPUTS else _OTHER_KERNELS_RTOL)
-        if noise > each.norm:  # it is truly zero, or as good as zero in this precision
-            return rtol * each.scale + 2 * bound
-        return max(bound, min(cap, rtol * each.norm + 2 * bound))
+            return 0.0  # the gradient is all zeros, and the reference's is not
+
+        samples = _NOISE_TRIALS * max(1, actual.numel())
+        noise_bound = noise * (_NOISE_MARGIN + _FEW_SAMPLES / samples)
+        rtol = tensor_error.tolerance(rounding)
+        if kind != OUTPUTS:
+            rtol = max(rtol, _OTHER_KERNELS_RTOL)
+
+        if noise > gap.norm:  # the tensor is truly zero, or as good as zero in this precision
+            return rtol * gap.scale + 2 * noise_bound
+        return max(noise_bound, min(cap, rtol * gap.norm + 2 * noise_bound))
 
     def _measure_noise(self, rounding: torch.dtype) -> dict[str, dict[str, float]]:
         """Each tensor's largest distance from the reference, over steps with simulated rounding."""
         noise: dict[str, dict[str, float]] = defaultdict(dict)
         for trial in range(_NOISE_TRIALS):
-            trainer = self._trainer()
-            jitter_weights(trainer.module, rounding, trial)
-            with HalfRounding(rounding) if rounding.itemsize <= 2 else nullcontext():
-                results = run_backward(trainer)
-            results |= self._update(trainer) if self.steps else {}
-            for kind, tensors in results.items():
+            for kind, tensors in self._run_with_rounding(rounding, seed=trial).items():
                 for name in tensors.keys() & self.results[kind].keys():
-                    gap = float((tensors[name].double() - self.results[kind][name]).norm())
-                    if math.isfinite(gap):
-                        noise[kind][name] = max(gap, noise[kind].get(name, 0.0))
+                    distance = float((tensors[name].double() - self.results[kind][name]).norm())
+                    if math.isfinite(distance):
+                        noise[kind][name] = max(distance, noise[kind].get(name, 0.0))
         return noise
+
+    def _run_with_rounding(self, rounding: torch.dtype, seed: int) -> StepResults:
+        step = self._new_step()
+        jitter_weights(step.module, rounding, seed)
+        with HalfRounding(rounding) if rounding.itemsize <= 2 else nullcontext():
+            results = _collect_results(step, step.run_backward())
+        if self.steps:
+            results[UPDATE] = step.run_update(self.optimizer_options, self.steps)
+        return results
 
     @cached_property
     def _optimizer_noise(self) -> float:
-        """What the optimizer adds to the error of its gradients.
+        """The relative error that the optimizer adds to the error of its gradients.
 
         Adam with a large `eps` adds nothing. Lion takes signs and Muon works in bfloat16, so any
         other is given three times its response to gradients that are jittered by rounding.
         """
         if self.work.optimizer == OptimizerChoice():
             return 0.0
-        trainer, generator = self._trainer(), torch.Generator().manual_seed(0)
-        run_backward(trainer)
-        for weight in trainer.module.parameters():
+
+        step = self._new_step()
+        step.run_backward()
+        generator = torch.Generator().manual_seed(0)
+        for weight in step.module.parameters():
             if weight.grad is not None:
                 size = tensor_error.tolerance(weight.dtype) * tensor_error.rms([weight.grad])
                 weight.grad += size * torch.randn(weight.shape, generator=generator).to(weight.grad)
-        response = tensor_error.worst_error(self._update(trainer)[UPDATE], self.results[UPDATE])
+
+        update = step.run_update(self.optimizer_options, self.steps)
+        response = tensor_error.worst_error(update, self.results[UPDATE])
         return min(_MAX_OPTIMIZER_RTOL, 3 * response)
 
     @cached_property
     def _storage_error(self) -> float:
         """A small update is also rounded to the last digit of the weight that it is added to."""
-        weight = max(1.0, tensor_error.rms(p.detach() for p in self.work.module.parameters()))
-        update = tensor_error.rms(self.results[UPDATE].values())
-        return torch.finfo(self.work.dtype).eps * weight / update
+        weight_rms = tensor_error.rms(weight.detach() for weight in self.work.module.parameters())
+        update_rms = tensor_error.rms(self.results[UPDATE].values())
+        return torch.finfo(self.work.dtype).eps * max(1.0, weight_rms) / update_rms
 
-    def _update(self, trainer: Trainer, module: nn.Module | None = None) -> StepResults:
-        retuned(trainer.optimizer, self.optimizer_options)
-        return run_update(trainer, module, steps=self.steps)
 
-    def _trainer(self) -> Trainer:
-        return Trainer(self.work.copy(self.device).chunks(self.chunks), self.device, self.autocast)
+class _UndescribedStep(TrainerStep):
+    """The step of a user's trainer, which does not say what part of the batch it has.
+
+    Its chunks are recognised among the reference's by their inputs. If they are not found, or if
+    the outputs are sharded, the outputs have no counterpart and are not compared.
+    """
+
+    def __init__(
+        self, trainer: Trainer, module: nn.Module | None, reference_chunks: Sequence[Workload]
+    ) -> None:
+        super().__init__(trainer, module, _find_chunks(trainer.chunks, reference_chunks))
+
+    def align(self, kind: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
+        if kind != OUTPUTS:
+            return actual, expected
+        if self.chunk_indexes is None or _shapes(actual) != _shapes(expected):
+            return {}, {}
+        return actual, expected
+
+
+def _find_chunks(chunks: Sequence[Workload], among: Sequence[Workload]) -> list[int] | None:
+    """Each chunk's index in `among`, or None if one of them is not there."""
+    indexes = []
+    for chunk in chunks:
+        matches = [index for index, other in enumerate(among) if _have_same_inputs(chunk, other)]
+        if not matches:
+            return None
+        indexes.append(matches[0])
+    return indexes
+
+
+def _have_same_inputs(first: Workload, second: Workload) -> bool:
+    if not first.tensors or first.tensors.keys() != second.tensors.keys():
+        return False
+    for name, tensor in first.tensors.items():
+        other = second.tensors[name]
+        are_plain = all(type(side) is Tensor and is_strided(side) for side in (tensor, other))
+        if not are_plain or not torch.equal(tensor, other.to(tensor)):
+            return False
+    return True
+
+
+def _shapes(tensors: Tensors) -> dict[str, torch.Size]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _collect_results(step: RankStep, results_by_chunk: list[StepResults]) -> StepResults:
+    """The results of the backward pass that `step` has just run."""
+    results = join_chunks(results_by_chunk)
+    gradients = step.read_gradients()
+    if gradients:
+        results[GRADIENTS] = gradients
+    return results
+
+
+def _zero_shared_non_finite(actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
+    """Set to zero each element that is the same infinity, or NaN, on both sides.
+
+    A healthy model may mask its logits with -inf, which would make their distance NaN.
+    """
+    actual = dict(actual)
+    expected = dict(expected)
+    for name in actual.keys() & expected.keys():
+        ours, theirs = actual[name], expected[name]
+        if not is_strided(theirs) or ours.shape != theirs.shape or theirs.isfinite().all():
+            continue
+        shared = (theirs.isinf() & (ours == theirs)) | (theirs.isnan() & ours.isnan())
+        actual[name] = ours.masked_fill(shared, 0)
+        expected[name] = theirs.masked_fill(shared, 0)
+    return actual, expected
+
+
+def _share_of_allowance(comparison: Comparison) -> float:
+    return comparison.error / (comparison.tolerance or 1e-300)

@@ -44,42 +44,57 @@ class Distance(NamedTuple):
 
     distance: float
     norm: float  # of the expected tensor
-    # Some gradients are truly zero, such as that of a bias before a norm, and hold only noise. So
-    # no tensor counts as smaller than a tenth of its whole set's root mean square.
+    # What the distance is divided by to get a relative error. It is the norm, with a floor: some
+    # gradients are truly zero, such as that of a bias before a norm, and hold only noise. So no
+    # tensor counts as smaller than a tenth of its whole set's root mean square.
     scale: float
 
 
+_INFINITELY_FAR = Distance(distance=math.inf, norm=1.0, scale=1.0)
+
+
 def distances(actual: Tensors, expected: Tensors) -> dict[str, Distance]:
-    """A tensor that only one side has is infinitely far off, and so is an empty set."""
+    """Each tensor's distance from the expected one, or only the first that is infinitely far off.
+
+    A tensor that only one side has is infinitely far off, and so is an empty set.
+    """
     if actual.keys() != expected.keys() or not expected:
-        return {min(actual.keys() ^ expected.keys(), default=""): Distance(math.inf, 1.0, 1.0)}
-    norms, gaps = {}, {}
-    for name, tensor in expected.items():
-        truth, other = exact(tensor), exact(actual[name])
+        unpaired = min(actual.keys() ^ expected.keys(), default="")
+        return {unpaired: _INFINITELY_FAR}
+
+    norms = {}
+    gaps = {}
+    for name in expected:
+        truth = exact(expected[name])
+        candidate = exact(actual[name])
+        if candidate.shape != truth.shape:
+            return {name: _INFINITELY_FAR}
         norms[name] = float(truth.norm())
-        gaps[name] = float(other.sub_(truth).norm()) if other.shape == truth.shape else math.inf
+        gaps[name] = float(candidate.sub_(truth).norm())
         if not math.isfinite(norms[name] + gaps[name]):
-            return {name: Distance(math.inf, 1.0, 1.0)}
-    size = math.hypot(*norms.values()) / math.sqrt(sum(t.numel() for t in expected.values()) or 1)
-    floors = {name: max(0.1 * size * math.sqrt(t.numel()), 1e-300) for name, t in expected.items()}
-    return {
-        name: Distance(gaps[name], norms[name], max(norms[name], floors[name])) for name in expected
-    }
+            return {name: _INFINITELY_FAR}
+
+    elements = sum(tensor.numel() for tensor in expected.values())
+    overall_rms = math.hypot(*norms.values()) / math.sqrt(elements or 1)
+    by_name = {}
+    for name, tensor in expected.items():
+        floor = max(0.1 * overall_rms * math.sqrt(tensor.numel()), 1e-300)
+        by_name[name] = Distance(gaps[name], norms[name], scale=max(norms[name], floor))
+    return by_name
 
 
 def worst_error(actual: Tensors, expected: Tensors) -> TensorError:
     """The largest relative L2 error of any tensor, with that tensor's name."""
-    found = distances(actual, expected)
-    return max(TensorError(each.distance / each.scale, name) for name, each in found.items())
+    gaps = distances(actual, expected)
+    return max(TensorError(gap.distance / gap.scale, name) for name, gap in gaps.items())
 
 
 def rms(tensors: Iterable[Tensor]) -> float:
     """The root mean square of all their elements, or 1e-8 if that is zero or not finite."""
-    sizes = [(float(t.double().norm()), t.numel()) for t in tensors]
-    total = math.hypot(*(norm for norm, _ in sizes)) / math.sqrt(sum(n for _, n in sizes) or 1)
-    return total if 0 < total < math.inf else 1e-8
-
-
-def changes(after: Tensors, before: Tensors) -> dict[str, Tensor]:
-    """Weights are compared by their change: an optimizer that did nothing leaves them close."""
-    return {name: after[name] - before[name] for name in after}
+    norms = []
+    elements = 0
+    for tensor in tensors:
+        norms.append(float(tensor.double().norm()))
+        elements += tensor.numel()
+    overall = math.hypot(*norms) / math.sqrt(elements or 1)
+    return overall if 0 < overall < math.inf else 1e-8

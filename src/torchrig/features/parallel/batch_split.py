@@ -5,6 +5,7 @@ both sides would be wrong in the same way.
 """
 
 import math
+from collections.abc import Container
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +13,18 @@ from torch import Tensor, nn
 from torchrig.checks.tensor_error import relative_error
 from torchrig.models import snapshots
 from torchrig.models.user_models import has_real_loss
-from torchrig.models.workload import Workload
+from torchrig.models.workload import Workload, freeze_unused
 from torchrig.worker.context import Context
 
 ALARM = 0.02  # rounding flips ReLUs, which moves a healthy ResNet's gradient by up to 1%
 IGNORED_LABEL = -100  # torch's and transformers' mark of a token that has no loss
+
+
+def freeze_and_report_unused(ctx: Context, work: Workload, keep: Container[str] = ()) -> None:
+    """Freeze the parameters that get no gradient at all, for which DDP and FSDP2 would wait."""
+    unused = freeze_unused(work, ctx.device, keep)
+    if unused:
+        ctx.finding(f"{work.name}: froze {len(unused)} unused parameters, such as {unused[0]}.")
 
 
 def survey_shares(ctx: Context, work: Workload, count: int) -> list[str]:

@@ -34,6 +34,9 @@ class Timed:
         """The time in each round, of one of its own steps or of a baseline."""
         return self.timings.samples[step if isinstance(step, Baseline) else (self.layout, step)]
 
+    def has_step(self, step: str) -> bool:
+        return (self.layout, step) in self.timings.samples
+
     def record_step(self, step: str = STEP, samples: int | None = None, **labels: Any) -> Row:
         """Record its time, throughput and speed-up, and give the speed-up's row.
 

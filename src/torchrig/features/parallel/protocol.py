@@ -10,47 +10,48 @@ from torchrig.checks.step import Comparison
 from torchrig.features.parallel.traffic import Traffic
 from torchrig.worker.timing.engine import Variant
 
-STEP = "step"
+STEP = "step"  # the name of a strategy's ordinary step, among those that it times
 
 
 class ParallelStrategy(Protocol):
-    """One rank's part. Every rank of its group gets the same calls, in the same order."""
+    """One rank's part of a strategy. Every rank of its group gets the same calls, in order."""
 
     @abstractmethod
     def step(self) -> object:
-        """One whole training step."""
+        """Run one whole training step."""
 
     @abstractmethod
     def checks(self) -> Iterable[Comparison]:
-        """Its errors against one device. This instance is never timed, so it may be changed."""
+        """Compare a step with one device's. This instance is never timed, so it may be changed."""
 
     @abstractmethod
     def controls(self) -> Iterable[Comparison]:
-        """The errors of variants that are broken on purpose. Each must exceed its tolerance."""
+        """Compare variants that are broken on purpose. Each error must exceed its tolerance."""
 
     def traffic_in_theory(self) -> Traffic | None:
-        """The collectives that one step should issue on this rank."""
+        """The collectives that one step should issue on this rank, or None if there is no theory."""
         return None
 
     def state_bytes(self) -> dict[str, int]:
-        """What this rank holds, by kind."""
+        """The bytes that this rank holds, by kind, such as parameters or gradients."""
         return {}
 
     def state_in_theory(self, *, padded: bool = True) -> dict[str, int]:
-        """What all the ranks together should hold, with or without the padding of shards."""
+        """The bytes that all ranks together should hold, with or without the padding of shards."""
         return {}
 
     def held_bytes(self) -> int | None:
-        """What stays in memory between steps on this rank."""
+        """The bytes that stay in memory between steps on this rank."""
         return None
 
     def peak_bytes(self) -> int | None:
-        """The most that a step holds on this rank."""
+        """The most bytes that a step holds on this rank."""
         return None
 
     def timed_steps(self, silent_group: ProcessGroup | None) -> dict[str, Variant]:
-        """STEP, and any others to time beside it.
+        """The steps to time, by name. One is STEP, and any others take turns with it.
 
-        The collectives of `silent_group` do nothing. It is None on a torch with no such backend.
+        The collectives of `silent_group` do nothing, so a step in that group shows the time without
+        communication. It is None if this version of torch has no such backend.
         """
         return {STEP: Variant(self.step)}

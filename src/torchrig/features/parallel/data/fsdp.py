@@ -11,39 +11,77 @@ from torchrig.features.parallel.traffic import Traffic
 from torchrig.models.blocks import blocks_of
 from torchrig.models.workload import Workload, local_part
 
+Unit = list[nn.Parameter]  # the weights that FSDP2 gathers in one collective
+
 
 def shard_with_fsdp(
     work: Workload,
     mesh: DeviceMesh,
     blocks: list[nn.Module] | None = None,
     ignored: set[nn.Parameter] | None = None,
-) -> list[list[nn.Parameter]]:
-    """Shard each block, then the root. Gives each unit's parameters as they were; the root last."""
-    units, taken = [], set(ignored or ())
-    before = dict.fromkeys(work.module.parameters())
-    for block in blocks_of(work) if blocks is None else blocks:
-        if own := [p for p in block.parameters() if p not in taken and p in before]:
-            units.append(own)
-            taken.update(own)
-            fully_shard(block, mesh=mesh, ignored_params=ignored)
-    units.append([p for p in before if p not in taken])
+) -> list[Unit]:
+    """Shard each block, and then the root, which takes the weights that are left.
+
+    Returns the units, with the root's last. Their weights are on the meta device, and have the
+    shapes that they had on this rank before FSDP2 sharded them.
+    """
+    if blocks is None:
+        blocks = blocks_of(work)
+    # `fully_shard` replaces the weights, so only these are known to be unsharded. A dict keeps order.
+    unsharded = dict.fromkeys(work.module.parameters())
+    for weight in ignored or ():
+        unsharded.pop(weight, None)
+
+    units = []
+    for block in blocks:
+        unit = [weight for weight in block.parameters() if weight in unsharded]
+        if not unit:
+            continue
+        units.append(unit)
+        for weight in unit:
+            del unsharded[weight]
+        fully_shard(block, mesh=mesh, ignored_params=ignored)
+
+    units.append(list(unsharded))
     fully_shard(work.module, mesh=mesh, ignored_params=ignored)
-    shapes = [[(local_part(p), p.requires_grad) for p in unit] for unit in units]
-    return [[nn.Parameter(p.detach().to("meta"), on) for p, on in unit] for unit in shapes]
+    return [_keep_only_shapes(unit) for unit in units]
 
 
-def fsdp_traffic(units: list[list[nn.Parameter]], ranks: int) -> Traffic:
-    """Each block is gathered for forward and again for backward. The root stays gathered."""
-    gathers = [unit for unit in (*units, *units[:-1]) if unit]
-    scatters = [kept for unit in units if (kept := [p for p in unit if p.requires_grad])]
+def fsdp_traffic(units: list[Unit], ranks: int) -> Traffic:
+    """The collectives of one step under FSDP2.
+
+    Each block is gathered for forward and again for backward, while the root stays gathered. The
+    gradients of each unit's trained weights are reduce-scattered once.
+    """
+    blocks = units[:-1]
+    gathered_bytes = [padded_bytes(unit, ranks) for unit in (*units, *blocks) if unit]
+
+    scattered_bytes = []
+    for unit in units:
+        trained = [weight for weight in unit if weight.requires_grad]
+        if trained:
+            scattered_bytes.append(padded_bytes(trained, ranks))
+
     return {
-        "all_gather": (len(gathers), sum(padded_bytes(unit, ranks) for unit in gathers)),
-        "reduce_scatter": (len(scatters), sum(padded_bytes(unit, ranks) for unit in scatters)),
+        "all_gather": (len(gathered_bytes), sum(gathered_bytes)),
+        "reduce_scatter": (len(scattered_bytes), sum(scattered_bytes)),
     }
 
 
 def padded_bytes(tensors: Iterable[Tensor], ranks: int) -> int:
-    """Bytes, with each first dimension rounded up to a multiple of `ranks`."""
-    return sum(
-        math.ceil(len(t) / ranks) * ranks * t[0].nbytes if t.ndim else t.nbytes for t in tensors
-    )
+    """The tensors' bytes, with each first dimension rounded up to a multiple of `ranks`."""
+    total = 0
+    for tensor in tensors:
+        if tensor.ndim == 0:
+            total += tensor.nbytes
+        else:
+            padded_rows = math.ceil(len(tensor) / ranks) * ranks
+            total += padded_rows * tensor[0].nbytes
+    return total
+
+
+def _keep_only_shapes(unit: Unit) -> Unit:
+    return [
+        nn.Parameter(local_part(weight).detach().to("meta"), weight.requires_grad)
+        for weight in unit
+    ]

@@ -9,7 +9,7 @@ from torchrig.core.metrics import Metric
 from torchrig.features.parallel import large, ranks
 from torchrig.features.parallel.baselines import Baseline
 from torchrig.features.parallel.data import nn_data_parallel, replica
-from torchrig.features.parallel.data.replica import SILENT, WEAK
+from torchrig.features.parallel.data.replica import SILENT, WEAK, Replica, Strategy
 from torchrig.features.parallel.layout import Layout, Timed
 from torchrig.features.parallel.protocol import STEP
 from torchrig.features.training.emulation import would_overrun
@@ -17,73 +17,89 @@ from torchrig.hardware import devices
 from torchrig.models.workload import Workload
 from torchrig.worker.context import MIN_ROUNDS, Context
 
-_STEPS_PER_ROUND, _STEPS_OF_CHECKS = 3, 6  # in whole batches on one rank
+EFFICIENCY = Metric("scaling_efficiency", "%", "higher")
+COMMUNICATION_WAIT = Metric("communication_wait", "s", "lower", difference=True)
+
+# What a strategy costs, counted in steps on the whole batch on one rank.
+_STEPS_PER_ROUND = 3
+_STEPS_OF_CHECKS = 6
 
 
-def runnable(
-    ctx: Context, work: Workload, chosen: dict[str, replica.Strategy], partly_unused: list[str]
-) -> dict[str, replica.Strategy]:
-    """The strategies that can run. Each of the others is omitted with its reason."""
+def keep_runnable(
+    ctx: Context, work: Workload, strategies: dict[str, Strategy], partly_unused: list[str]
+) -> dict[str, Strategy]:
+    """Return the strategies that can run, and omit each of the others with its reason.
+
+    `partly_unused` names the parameters that get a gradient on only some ranks.
+    """
     if partly_unused:
         ctx.finding(
             f"{work.name}: {partly_unused[0]} and {len(partly_unused) - 1} more parameters are "
             "unused in some ranks' shares, so DDP runs with find_unused_parameters."
         )
-    steps, kept = _STEPS_OF_CHECKS + _STEPS_PER_ROUND * (MIN_ROUNDS[ctx.preset] + 1), {}
-    for name, how in chosen.items():
-        how = replace(how, find_unused=bool(partly_unused))
-        reason = replica.cannot_run(how, work)
-        if how.autocast and not {"strategies", "autocast"} & ctx.configured:
-            reason = would_overrun(ctx, work.checked, how.autocast, steps)
+    steps = _STEPS_OF_CHECKS + _STEPS_PER_ROUND * (MIN_ROUNDS[ctx.preset] + 1)
+    user_chose = "strategies" in ctx.configured or "autocast" in ctx.configured
+
+    runnable = {}
+    for name, options in strategies.items():
+        reason = None
+        if options.engine == "fsdp2" and partly_unused:
+            reason = "FSDP2 would hang on parameters that are unused on only some ranks"
+        elif options.autocast and not user_chose:
+            reason = would_overrun(ctx, work.checked, options.autocast, steps)
+
         if reason:
             ctx.omit(f"{name} for {work.name}", reason)
         else:
-            kept[name] = how
-    return kept
+            runnable[name] = replace(options, find_unused=bool(partly_unused))
+    return runnable
 
 
-def layouts(
-    ctx: Context, work: Workload, chosen: dict[str, replica.Strategy], counts: list[int]
+def list_layouts(
+    ctx: Context, work: Workload, strategies: dict[str, Strategy], rank_counts: list[int]
 ) -> list[Layout]:
+    """A layout for each strategy at each number of ranks, and one for nn.DataParallel."""
     if work.smaller:
-        return [_for_large_model(ctx, work, name, how) for name, how in chosen.items() if counts]
-    return [
-        Layout(
-            name,
-            partial(replica.Replica, work, how, ctx.device),
-            ranks=count,
-            baseline=Baseline(how.accumulate, how.autocast),
-            record=record_scaling,
-        )
-        for name, how in chosen.items()
-        for count in counts
-    ] + _in_one_process(ctx, work)
+        if not rank_counts:
+            return []
+        return [_large_layout(ctx, work, name, options) for name, options in strategies.items()]
 
-
-def _for_large_model(ctx: Context, work: Workload, name: str, how: replica.Strategy) -> Layout:
-    """It runs on all the ranks, and only FSDP2 holds it in shards."""
-    build = partial(replica.Replica, work, how, ctx.device)
-    if how.engine != "fsdp2":
-        sharers = ctx.world_size if how.engine == "zero1" else 1
-        return Layout(name, build, state_bytes=large.state_bytes(work, optimizer_ways=sharers))
-    return Layout(
-        name,
-        build,
-        record=lambda timed: timed.record_step(scaling="strong"),
-        build_checked=partial(replica.Replica, work.checked, how, ctx.device),
-        state_bytes=large.state_bytes(work, lambda _: ctx.world_size),
-    )
+    layouts = []
+    for name, options in strategies.items():
+        layout = _layout(name, work, options, ctx.device)
+        layouts += [replace(layout, ranks=count, record=record_scaling) for count in rank_counts]
+    return layouts + _one_process_layouts(ctx, work)
 
 
 def data_parallel_layout(name: str, work: Workload, device: torch.device) -> Layout:
     """One of `data_parallel`'s strategies, such as ddp or fsdp2, to time beside a user's own."""
-    how = replica.strategy(name, devices.autocast_dtype(device))
-    build = partial(replica.Replica, work, how, device)
-    return Layout(name, build, baseline=Baseline(how.accumulate, how.autocast))
+    options = replica.strategy(name, devices.autocast_dtype(device))
+    return _layout(name, work, options, device)
 
 
-def _in_one_process(ctx: Context, work: Workload) -> list[Layout]:
-    """With fewer than two GPUs, nn.DataParallel would silently do nothing."""
+def _layout(name: str, work: Workload, options: Strategy, device: torch.device) -> Layout:
+    baseline = Baseline(chunks=options.accumulate, autocast=options.autocast)
+    return Layout(name, partial(Replica, work, options, device), baseline=baseline)
+
+
+def _large_layout(ctx: Context, work: Workload, name: str, options: Strategy) -> Layout:
+    """A large model runs on all the ranks. Only FSDP2 holds it in shards, and so can run it."""
+    build = partial(Replica, work, options, ctx.device)
+    if options.engine != "fsdp2":
+        optimizer_ways = ctx.world_size if options.engine == "zero1" else 1
+        state_bytes = large.state_bytes(work, optimizer_ways=optimizer_ways)
+        return Layout(name, build, state_bytes=state_bytes)
+    return Layout(
+        name,
+        build,
+        record=lambda timed: timed.record_step(scaling="strong"),
+        build_checked=partial(Replica, work.checked, options, ctx.device),
+        state_bytes=large.state_bytes(work, lambda _: ctx.world_size),
+    )
+
+
+def _one_process_layouts(ctx: Context, work: Workload) -> list[Layout]:
+    """nn.DataParallel's layout, if it can run. With under two GPUs it would silently do nothing."""
     if ctx.device.type != "cuda" or devices.count("cuda") < 2 or work.batch % 2:
         ctx.omit("nn.DataParallel", "it needs two CUDA GPUs and an even batch")
         return []
@@ -91,39 +107,42 @@ def _in_one_process(ctx: Context, work: Workload) -> list[Layout]:
         reason = "it cuts every tensor along dimension 0, which is not the batch in all of these"
         ctx.omit(f"nn.DataParallel for {work.name}", reason)
         return []
-    return [
-        Layout(
-            "nn.DataParallel",
-            lambda _: nn_data_parallel.DataParallel(work, ctx.device),
-            2,
-            one_process=True,
-        )
-    ]
-
-
-EFFICIENCY = Metric("scaling_efficiency", "%", "higher")
-COMMUNICATION_WAIT = Metric("communication_wait", "s", "lower", difference=True)
+    layout = Layout(
+        "nn.DataParallel",
+        lambda _: nn_data_parallel.DataParallel(work, ctx.device),
+        ranks=2,
+        one_process=True,
+    )
+    return [layout]
 
 
 def record_scaling(timed: Timed) -> None:
-    """Strong scaling shares one batch out. Weak scaling gives each rank a whole one."""
-    ctx, count = timed.group.ctx, timed.group.size
+    """Record a layout's strong and weak scaling, and its wait on communication.
+
+    Strong scaling shares one batch out among the ranks. Weak scaling gives each rank a whole one.
+    """
     _record_one_rank(timed)
-    for scaling, step, samples in (
-        ("strong", STEP, timed.batch),
-        ("weak", WEAK, timed.batch and timed.batch * count),
-    ):
-        speedup = timed.record_step(step, samples, scaling=scaling)
-        shares = [100 * sample / count for sample in speedup["samples"]]
-        ctx.record(EFFICIENCY, samples=shares, **timed.labels, scaling=scaling)
-    if (timed.layout, SILENT) in timed.timings.samples:
+    weak_samples = timed.batch * timed.group.size if timed.batch else None
+    _record_efficiency(timed, "strong", STEP, timed.batch)
+    _record_efficiency(timed, "weak", WEAK, weak_samples)
+
+    if timed.has_step(SILENT):
         pairs = zip(timed.seconds(), timed.seconds(SILENT), strict=True)
         waits = [real - silent for real, silent in pairs]
-        ctx.record(COMMUNICATION_WAIT, samples=waits, **timed.labels)
+        timed.group.ctx.record(COMMUNICATION_WAIT, samples=waits, **timed.labels)
+
+
+def _record_efficiency(timed: Timed, scaling: str, step: str, samples: int | None) -> None:
+    speedup = timed.record_step(step, samples, scaling=scaling)
+    percents = [100 * sample / timed.group.size for sample in speedup["samples"]]
+    timed.group.ctx.record(EFFICIENCY, samples=percents, **timed.labels, scaling=scaling)
 
 
 def _record_one_rank(timed: Timed) -> None:
-    """A strategy's curve starts at its baseline, which all its rank counts share."""
-    ctx, baseline, labels = timed.group.ctx, timed.layout.baseline, timed.labels | {"ranks": 1}
-    if not any(row["labels"] == labels for row in ctx.found["rows"]):
+    """Record the first point of a strategy's curve: its baseline, which all rank counts share."""
+    ctx = timed.group.ctx
+    baseline = timed.layout.baseline
+    labels = timed.labels | {"ranks": 1}
+    is_recorded = any(row["labels"] == labels for row in ctx.found["rows"])
+    if not is_recorded:
         ranks.record_step(ctx, timed.timings, baseline, timed.batch, baseline=baseline, **labels)

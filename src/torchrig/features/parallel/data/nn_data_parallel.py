@@ -7,21 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrig.checks.step import StepReference
-from torchrig.features.parallel.protocol import Comparison, ParallelStrategy
+from torchrig.checks.rank_step import OUTPUTS, StepResults, TrainerStep
+from torchrig.checks.step import Comparison, StepReference
+from torchrig.features.parallel.protocol import ParallelStrategy
 from torchrig.models.batch import leaves
+from torchrig.models.pytree import named_tensors
 from torchrig.models.tensor_values import is_strided
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
-
-
-class _WithLoss(nn.Module):
-    def __init__(self, work: Workload) -> None:
-        super().__init__()
-        self.module, self.criterion = work.module, work.criterion
-
-    def forward(self, args: Any, kwargs: Any, targets: Any) -> Tensor:
-        return self.criterion(self.module(*args, **kwargs), targets)[None]
 
 
 def can_scatter(work: Workload) -> bool:
@@ -31,33 +24,58 @@ def can_scatter(work: Workload) -> bool:
     return all(dims.get(path) == 0 and is_strided(tensor) for path, tensor in tensors.items())
 
 
-def in_one_process(work: Workload, device_ids: list[int]) -> Workload:
-    """nn.DataParallel, with each device taking the loss of its own share as a rank would."""
-    return replace(
-        work,
-        module=nn.DataParallel(_WithLoss(work), device_ids),
-        args=(work.args, work.kwargs, work.targets),
-        kwargs={},
-        described=None,
-        criterion=lambda losses, _: losses.mean(),
-    )
-
-
 class DataParallel(Trainer, ParallelStrategy):
-    """nn.DataParallel over the first two GPUs."""
+    """nn.DataParallel over the first two GPUs. Each takes the loss of its share, as a rank would."""
 
     def __init__(self, work: Workload, device: torch.device) -> None:
-        self.work, own = work, work.copy(device)
-        self.inner = own.module
-        super().__init__([in_one_process(own, [0, 1])], device)
+        self.work = work
+        local_work = work.copy(device)
+        self.inner = local_work.module
+        scattered = replace(
+            local_work,
+            module=nn.DataParallel(_ModelWithLoss(local_work), device_ids=[0, 1]),
+            args=(local_work.args, local_work.kwargs, local_work.targets),
+            kwargs={},
+            described=None,
+            criterion=lambda losses, _: losses.mean(),
+        )
+        super().__init__([scattered], device)
 
     def peak_bytes(self, *, warm: bool = False) -> None:
-        """The allocator counts one device at a time."""
+        """The peak is unknown, since the allocator counts one device at a time."""
 
     def checks(self) -> Iterable[Comparison]:
-        return StepReference(self.work, self.device, chunks=2).check(self, self.inner)
+        reference = StepReference(self.work, self.device, chunks=2)
+        return reference.check(_ScatteredStep(self, self.inner))
 
     def controls(self) -> Iterator[Comparison]:
         reference = StepReference(self.work, self.device, chunks=2, steps=0)
-        half = Trainer(self.work.copy(self.device).chunks(2)[:1], self.device)
-        yield reference.control("one device's share left out", half)
+        first_share, _ = self.work.copy(self.device).chunks(2)
+        yield reference.control("one device's share left out", Trainer([first_share], self.device))
+
+
+class _ModelWithLoss(nn.Module):
+    """Returns the loss with the shape [1], so that nn.DataParallel can gather the devices' losses."""
+
+    def __init__(self, work: Workload) -> None:
+        super().__init__()
+        self.module = work.module
+        self.criterion = work.criterion
+
+    def forward(self, args: Any, kwargs: Any, targets: Any) -> Tensor:
+        return self.criterion(self.module(*args, **kwargs), targets)[None]
+
+
+class _ScatteredStep(TrainerStep):
+    """Reads the model's outputs on each device, since the trainer sees only the losses."""
+
+    def run_backward(self, *, input_gradients: bool = False) -> list[StepResults]:
+        outputs_by_device = {}  # the devices run in threads, and so end in any order
+
+        def keep_outputs(_: nn.Module, args: Any, output: Any) -> None:
+            first_tensor = next(iter(named_tensors(output).values()))
+            outputs_by_device[first_tensor.device.index or 0] = self.read_outputs(output)
+
+        with self.module.register_forward_hook(keep_outputs):  # the replicas share its hooks
+            super().run_backward()
+        return [{OUTPUTS: outputs_by_device[index]} for index in sorted(outputs_by_device)]

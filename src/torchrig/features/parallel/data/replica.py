@@ -1,4 +1,4 @@
-"""Data parallelism through torch.distributed's engines, and what theory expects of each."""
+"""Data parallelism through DDP, ZeRO-1 and FSDP2, and the bytes that each should hold and send."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -14,30 +14,36 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 
 from torchrig.checks import tensor_error
-from torchrig.checks.step import GRADIENTS, StepReference
+from torchrig.checks.rank_step import GRADIENTS, TrainerStep
+from torchrig.checks.step import Comparison, StepReference
 from torchrig.core.errors import RigError, nearest
-from torchrig.features.parallel.data.fsdp import fsdp_traffic, padded_bytes, shard_with_fsdp
-from torchrig.features.parallel.protocol import STEP, Comparison, ParallelStrategy
+from torchrig.features.parallel.data.fsdp import Unit, fsdp_traffic, padded_bytes, shard_with_fsdp
+from torchrig.features.parallel.protocol import STEP, ParallelStrategy
 from torchrig.features.parallel.traffic import Traffic
 from torchrig.models.meta_init import materialize
-from torchrig.models.optimizers import optimizer_state, retuned
+from torchrig.models.optimizers import optimizer_state
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload, storage_bytes
 from torchrig.worker.timing.engine import Variant
 
-WEAK, SILENT = "weak", "silent"  # the steps that a replica times beside its own
+# The steps that a replica times beside its ordinary one.
+WEAK = "weak"  # each rank takes a whole batch
+SILENT = "silent"  # the collectives do nothing
 
 
 @dataclass(frozen=True)
 class Strategy:
+    """The options of one data-parallel strategy."""
+
     engine: str = "ddp"  # or zero1, fsdp2, or none
     autocast: torch.dtype | None = None
-    accumulate: int = 1
+    accumulate: int = 1  # a rank takes its share of the batch in this many parts
     hook: Any = None  # replaces DDP's averaging of a bucket
     find_unused: bool = False  # some ranks leave some parameters without a gradient
 
 
 def strategy(name: str, half: torch.dtype) -> Strategy:
+    """Look a strategy up by its name in the config. `half` is the dtype for autocast."""
     known = {
         "ddp": Strategy(),
         "zero1": Strategy("zero1"),
@@ -51,28 +57,9 @@ def strategy(name: str, half: torch.dtype) -> Strategy:
     return known[name]
 
 
-def cannot_run(how: Strategy, work: Workload) -> str | None:
-    if how.engine == "fsdp2" and how.find_unused:
-        return "FSDP2 would hang on parameters that are unused on only some ranks"
-    return None
-
-
 def _sum_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    work = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
-    return work.get_future().then(lambda done: done.value()[0])
-
-
-def for_silent_group(how: Strategy) -> Strategy:
-    """A fake process group's futures hold no tensor for DDP, so a hook does its arithmetic."""
-
-    def hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        buffer = bucket.buffer()
-        sent = (buffer.half() if how.hook else buffer).div_(group.size())
-        done: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
-        done.set_result(buffer.copy_(sent))
-        return done
-
-    return replace(how, hook=hook)
+    request = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
+    return request.get_future().then(lambda future: future.value()[0])
 
 
 CONTROLS = {
@@ -82,58 +69,60 @@ CONTROLS = {
 
 
 class Replica(Trainer, ParallelStrategy):
-    """This rank's part in training `work` over `group`."""
+    """This rank's part in training `work` with data parallelism over `group`."""
 
-    def __init__(
-        self, work: Workload, how: Strategy, device: torch.device, group: Any, **adam_options: Any
-    ) -> None:
-        self.work, self.how, self.group, self.ranks = work, how, group, group.size()
-        whole = work.copy(device)
-        self.inner = module = whole.module
-        self.units: list[list[nn.Parameter]] = []
-        self._whole_parameters = [p.detach().to("meta") for p in module.parameters()]
-        self._trained = [p.requires_grad for p in module.parameters()]
-        if how.engine == "fsdp2":
-            self.units = shard_with_fsdp(whole, DeviceMesh.from_group(group, device.type))
-            materialize(module, device)
-        elif how.engine != "none":
-            # Each rank keeps its own BatchNorm statistics, so only gradients travel.
-            module = DistributedDataParallel(
-                module,
-                process_group=group,
-                broadcast_buffers=False,
-                gradient_as_bucket_view=True,
-                find_unused_parameters=how.find_unused,
-            )
-            if how.hook:
-                module.register_comm_hook(group, how.hook)
-        self.whole = whole.using(module)
+    def __init__(self, work: Workload, options: Strategy, device: torch.device, group: Any) -> None:
+        self.work = work
+        self.options = options
+        self.group = group
+        self.ranks = group.size()
+
+        local_work = work.copy(device)
+        self.inner = local_work.module  # the model without DDP's wrapper
+        # The formulas need the sizes of the weights before FSDP2 shards them.
+        self._dense_weights = _on_meta(self.inner.parameters())
+        self._dense_trained = _on_meta(p for p in self.inner.parameters() if p.requires_grad)
+        self._fsdp_units: list[Unit] = []
+
+        if options.engine == "fsdp2":
+            mesh = DeviceMesh.from_group(group, device.type)
+            self._fsdp_units = shard_with_fsdp(local_work, mesh)
+            materialize(self.inner, device)
+        elif options.engine != "none":
+            local_work = local_work.using(self._wrap_in_ddp())
+        self.whole = local_work  # it has the whole batch
+
         share = self.whole.chunks(self.ranks)[group.rank()]
-
-        make = self._zero1 if how.engine == "zero1" else None
-        super().__init__(share.chunks(how.accumulate), device, how.autocast, make)
-        retuned(self.optimizer, adam_options)
+        make_optimizer = self._build_zero1 if options.engine == "zero1" else None
+        super().__init__(share.chunks(options.accumulate), device, options.autocast, make_optimizer)
 
     def checks(self) -> Iterable[Comparison]:
-        tolerance = gradient_tolerance(self._reference, self.how, self.ranks)
-        return self._reference.check(self, self.inner, tolerance=tolerance)
+        return self._reference.check(self._as_step(), tolerance=self._tolerance)
 
     def controls(self) -> Iterator[Comparison]:
-        tolerance = gradient_tolerance(self._reference, self.how, self.ranks)
         for name, fault in CONTROLS.items():
-            how = replace(self.how, engine=fault.engine, hook=fault.hook)
-            broken = Replica(self.work, how, self.device, self.group)
-            found = self._reference.control(name, broken, broken.inner, tolerance=tolerance)
-            yield replace(found, labels={"model": self.work.name, "ranks": self.ranks})
+            options = replace(self.options, engine=fault.engine, hook=fault.hook)
+            broken = Replica(self.work, options, self.device, self.group)
+            control = self._reference.control(name, broken._as_step(), tolerance=self._tolerance)
+            yield replace(control, labels={"model": self.work.name, "ranks": self.ranks})
 
     def timed_steps(self, silent_group: dist.ProcessGroup | None) -> dict[str, Variant]:
-        if self.work.smaller:  # the others would take more memory
-            return {STEP: Variant(self.step)}
-        steps = {STEP: self.step, WEAK: self.step_on_whole_batch}
+        steps = {STEP: Variant(self.step)}
+        if self.work.smaller:  # the other steps would take more memory than a large model leaves
+            return steps
+
+        steps[WEAK] = Variant(self.step_on_whole_batch)
         if silent_group is not None:
-            silent = Replica(self.work, for_silent_group(self.how), self.device, silent_group)
-            steps[SILENT] = silent.step
-        return {name: Variant(step) for name, step in steps.items()}
+            silent = Replica(self.work, _for_silent_group(self.options), self.device, silent_group)
+            steps[SILENT] = Variant(silent.step)
+        return steps
+
+    def step_on_whole_batch(self) -> None:
+        """Take a step of weak scaling, in which every rank has as many samples as one device."""
+        share = self.chunks
+        self.chunks = self.whole.chunks(self.options.accumulate)
+        self.step()
+        self.chunks = share
 
     def peak_bytes(self, *, warm: bool = False) -> int | None:
         peak = super().peak_bytes(warm=warm)
@@ -143,12 +132,6 @@ class Replica(Trainer, ParallelStrategy):
         for _ in range(2):
             peak = min(peak, super().peak_bytes(warm=True) or peak)
         return peak
-
-    def step_on_whole_batch(self) -> None:
-        """Weak scaling: every rank takes as much as the single device did."""
-        share, self.chunks = self.chunks, self.whole.chunks(self.how.accumulate)
-        self.step()
-        self.chunks = share
 
     def state_bytes(self) -> dict[str, int]:
         """The bytes held between backward and the update, when the gradients exist too."""
@@ -163,64 +146,119 @@ class Replica(Trainer, ParallelStrategy):
         return sizes
 
     def state_in_theory(self, *, padded: bool = True) -> dict[str, int]:
-        """The bytes that all ranks together should hold."""
-        everything, trained = self._whole_parameters, self._trained_parameters()
-        if self.how.engine == "fsdp2":
-            pad = self.ranks if padded else 1
-            weights, gradients = padded_bytes(everything, pad), padded_bytes(trained, pad)
+        """ZeRO's formulas, for all the ranks together."""
+        trained_bytes = _total_bytes(self._dense_trained)
+        if self.options.engine == "fsdp2":
+            multiple = self.ranks if padded else 1
+            sizes = {
+                "parameters": padded_bytes(self._dense_weights, multiple),
+                "gradients": padded_bytes(self._dense_trained, multiple),
+            }
         else:
-            weights, gradients = (
-                self.ranks * padded_bytes(each, 1) for each in (everything, trained)
-            )
-        sizes = {"parameters": weights, "gradients": gradients}
-        if (numbers := self.work.optimizer.state_per_weight()) is not None:
-            copies = 1 if self.how.engine in ("zero1", "fsdp2") else self.ranks
-            sizes["optimizer"] = numbers * copies * padded_bytes(trained, 1)
+            sizes = {
+                "parameters": self.ranks * _total_bytes(self._dense_weights),
+                "gradients": self.ranks * trained_bytes,
+            }
+
+        states_per_weight = self.work.optimizer.state_per_weight()
+        if states_per_weight is not None:
+            copies = 1 if self.options.engine in ("zero1", "fsdp2") else self.ranks
+            sizes["optimizer"] = states_per_weight * copies * trained_bytes
         return sizes
 
     def traffic_in_theory(self) -> Traffic:
-        trained = self._trained_parameters()
-        if self.how.engine == "fsdp2":
-            return fsdp_traffic(self.units, self.ranks)
-        size = sum(2 * p.numel() for p in trained) if self.how.hook else padded_bytes(trained, 1)
-        flags = 4 * len(trained) if self.how.find_unused else 0  # an int32 for each: who used it
-        theory: Traffic = {"all_reduce": (None, size + flags)}  # DDP picks its own buckets
-        if self.how.engine == "zero1":
+        if self.options.engine == "fsdp2":
+            return fsdp_traffic(self._fsdp_units, self.ranks)
+
+        trained = self._dense_trained
+        if self.options.hook:  # it sends float16
+            reduced_bytes = 2 * sum(weight.numel() for weight in trained)
+        else:
+            reduced_bytes = _total_bytes(trained)
+        if self.options.find_unused:  # an int32 for each weight says whether any rank used it
+            reduced_bytes += 4 * len(trained)
+        theory: Traffic = {"all_reduce": (None, reduced_bytes)}  # DDP picks its own buckets
+
+        if self.options.engine == "zero1":
             stepped = [p for group in self.optimizer.param_groups for p in group["params"]]
-            theory["broadcast"] = (len(stepped), padded_bytes(stepped, 1))
+            theory["broadcast"] = (len(stepped), _total_bytes(stepped))
         return theory
+
+    def _wrap_in_ddp(self) -> DistributedDataParallel:
+        wrapped = DistributedDataParallel(
+            self.inner,
+            process_group=self.group,
+            broadcast_buffers=False,  # each rank keeps its own BatchNorm statistics
+            gradient_as_bucket_view=True,
+            find_unused_parameters=self.options.find_unused,
+        )
+        if self.options.hook:
+            wrapped.register_comm_hook(self.group, self.options.hook)
+        return wrapped
+
+    def _build_zero1(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
+        """Shard the workload's optimizer with ZeRO-1.
+
+        ZeRO wants a class to call with this rank's share of each parameter group. A user's function
+        builds its optimizer itself, so we build that first and then give it the share.
+        """
+        optimizer = self.work.optimizer.build(list(parameters), self.inner)
+
+        def take_share(groups: list[dict[str, Any]], **_: Any) -> torch.optim.Optimizer:
+            local_weights = {weight for group in groups for weight in group["params"]}
+            for weight in optimizer.state.keys() - local_weights:  # Adagrad makes state at once
+                del optimizer.state[weight]
+            optimizer.param_groups = groups
+            return optimizer
+
+        groups = [dict(group) for group in optimizer.param_groups]
+        return ZeroRedundancyOptimizer(groups, take_share, self.group)  # type: ignore[arg-type]
+
+    def _as_step(self) -> TrainerStep:
+        first_chunk = self.group.rank() * self.options.accumulate
+        chunk_indexes = range(first_chunk, first_chunk + self.options.accumulate)
+        return TrainerStep(self, self.inner, chunk_indexes)
 
     @cached_property
     def _reference(self) -> StepReference:
-        chunks = self.ranks * self.how.accumulate
-        return StepReference(self.work, self.device, chunks=chunks, autocast=self.how.autocast)
+        chunks = self.ranks * self.options.accumulate
+        return StepReference(self.work, self.device, chunks=chunks, autocast=self.options.autocast)
 
-    def _zero1(self, parameters: Iterable[nn.Parameter]) -> torch.optim.Optimizer:
-        """ZeRO wants a class to call with this rank's share of each parameter group.
-
-        A user's function builds its optimizer itself, so that one is given the share instead.
-        """
-        whole = self.work.optimizer.build(list(parameters), self.inner)
-
-        def with_share(groups: list[dict[str, Any]], **_: Any) -> torch.optim.Optimizer:
-            own = {weight for group in groups for weight in group["params"]}
-            for weight in whole.state.keys() - own:  # Adagrad makes its state at once
-                del whole.state[weight]
-            whole.param_groups = groups
-            return whole
-
-        groups = [dict(group) for group in whole.param_groups]
-        return ZeroRedundancyOptimizer(groups, with_share, self.group)  # type: ignore[arg-type]
-
-    def _trained_parameters(self) -> list[Tensor]:
-        return [p for p, on in zip(self._whole_parameters, self._trained, strict=True) if on]
+    @cached_property
+    def _tolerance(self) -> float | None:
+        """A wider tolerance if the gradients travel in float16. None leaves the usual one."""
+        if self.options.hook is not fp16_compress_hook:
+            return None
+        # Small gradients lose more than a rounding in float16: they underflow.
+        gradients = self._reference.results[GRADIENTS]
+        as_sent = {
+            name: (gradient / self.ranks).half().float() * self.ranks
+            for name, gradient in gradients.items()
+        }
+        underflow_error = min(tensor_error.worst_error(as_sent, gradients), 0.05)
+        return tensor_error.tolerance(torch.float16) + 2 * self.ranks * underflow_error
 
 
-def gradient_tolerance(reference: StepReference, how: Strategy, ranks: int) -> float:
-    if how.hook is not fp16_compress_hook:
-        return reference.tolerance(GRADIENTS)
-    # Small gradients lose more than a rounding in float16: they underflow.
-    gradients = reference.results[GRADIENTS]
-    sent = {name: (g / ranks).half().float() * ranks for name, g in gradients.items()}
-    lost = min(tensor_error.worst_error(sent, gradients), 0.05)
-    return tensor_error.tolerance(torch.float16) + 2 * ranks * lost
+def _for_silent_group(options: Strategy) -> Strategy:
+    """The same strategy, for a process group whose collectives do nothing.
+
+    Such a group's futures hold no tensor for DDP, so a hook does the arithmetic and returns one.
+    """
+
+    def hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        buffer = bucket.buffer()
+        sent = buffer.half() if options.hook else buffer
+        sent.div_(group.size())
+        future: Any = torch.futures.Future(devices=[] if buffer.is_cpu else [buffer.device])
+        future.set_result(buffer.copy_(sent))
+        return future
+
+    return replace(options, hook=hook)
+
+
+def _on_meta(weights: Iterable[Tensor]) -> list[Tensor]:
+    return [weight.detach().to("meta") for weight in weights]
+
+
+def _total_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)

@@ -1,6 +1,6 @@
 """The process groups of a mesh."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 
 from torch.distributed import ProcessGroup
@@ -11,39 +11,50 @@ from torchrig.params import Mesh
 
 @dataclass(frozen=True)
 class Groups:
-    """A group is None where it would have only this rank."""
+    """The groups that this rank is in. A group is None where it would have only this rank."""
 
     share: int  # which of the batch's shares this rank has
     shares: int
     data: DeviceMesh | None = None  # the ranks that hold the same weights, experts apart
-    tensor: DeviceMesh | None = None
-    expert: ProcessGroup | None = None
-    same_experts: ProcessGroup | None = None
-    context: DeviceMesh | None = None
+    tensor: DeviceMesh | None = None  # the ranks that split each linear layer
+    expert: ProcessGroup | None = None  # the ranks that together hold one copy of each expert
+    same_experts: ProcessGroup | None = None  # the ranks that hold the same experts as this one
+    context: DeviceMesh | None = None  # the ranks that split the same sequences
+
+    @property
+    def data_ranks(self) -> int:
+        return self.data.size() if self.data else 1
 
     def context_alone(self) -> "Groups":
-        """As if this rank's context-parallel group were the whole job."""
-        return replace(Groups(0, 1), data=self.context, context=self.context)
+        """The groups as they would be if this rank's context-parallel group were the whole job."""
+        return Groups(share=0, shares=1, data=self.context, context=self.context)
 
 
 @cache
-def groups_of(mesh: Mesh, device_type: str) -> Groups:
-    """Ranks are laid out as dp x cp x ep x tp, so that the most traffic is between neighbours."""
+def make_groups(mesh: Mesh, device_type: str) -> Groups:
+    """Lay the ranks out as dp x cp x ep x tp, so that the most traffic is between neighbours.
 
-    def axes(**sizes: int) -> dict[str, DeviceMesh]:
-        whole = init_device_mesh(device_type, (*sizes.values(),), mesh_dim_names=(*sizes,))
-        return {name: whole[name] for name, size in sizes.items() if size > 1}
+    Weights, tokens and experts each see that one grid with other axes merged.
+    """
+    weight_axes = _make_axes(device_type, data=mesh.dp * mesh.cp * mesh.ep, tp=mesh.tp)
+    token_axes = _make_axes(device_type, dp=mesh.dp, cp=mesh.cp, ep=mesh.ep, tp=mesh.tp)
+    expert_axes = {}
+    if mesh.ep > 1:
+        expert_axes = _make_axes(device_type, same=mesh.dp * mesh.cp, rest=mesh.ep * mesh.tp)
 
-    for_weights = axes(data=mesh.dp * mesh.cp * mesh.ep, tp=mesh.tp)
-    for_tokens = axes(dp=mesh.dp, cp=mesh.cp, ep=mesh.ep, tp=mesh.tp)
-    for_experts = axes(same=mesh.dp * mesh.cp, rest=mesh.ep * mesh.tp) if mesh.ep > 1 else {}
-    place = {name: axis.get_local_rank() for name, axis in for_tokens.items()}
+    coordinates = {name: axis.get_local_rank() for name, axis in token_axes.items()}
     return Groups(
-        share=place.get("dp", 0) * mesh.ep + place.get("ep", 0),
+        share=coordinates.get("dp", 0) * mesh.ep + coordinates.get("ep", 0),
         shares=mesh.dp * mesh.ep,
-        data=for_weights.get("data"),
-        tensor=for_weights.get("tp"),
-        expert=for_tokens["ep"].get_group() if mesh.ep > 1 else None,
-        same_experts=for_experts["same"].get_group() if "same" in for_experts else None,
-        context=for_tokens.get("cp"),
+        data=weight_axes.get("data"),
+        tensor=weight_axes.get("tp"),
+        expert=token_axes["ep"].get_group() if "ep" in token_axes else None,
+        same_experts=expert_axes["same"].get_group() if "same" in expert_axes else None,
+        context=token_axes.get("cp"),
     )
+
+
+def _make_axes(device_type: str, **sizes: int) -> dict[str, DeviceMesh]:
+    """Make a device mesh of these sizes, and return its axes that have more than one rank."""
+    grid = init_device_mesh(device_type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+    return {name: grid[name] for name, size in sizes.items() if size > 1}

@@ -1,4 +1,8 @@
-"""Finds by trial how much of a model can work on split tokens."""
+"""Finds by trial how much of a model can work on split tokens.
+
+The first trial keeps the tokens split all the way through the loss. Each time that a trial step
+differs from the unsplit model's, the plan is narrowed, until only attention is split.
+"""
 
 import torch
 
@@ -7,7 +11,7 @@ from torchrig.features.parallel.context import sequence
 from torchrig.features.parallel.context.sequence import SequencePlan
 from torchrig.features.parallel.graph import CannotSplit
 from torchrig.features.parallel.mesh.groups import Groups
-from torchrig.features.parallel.mesh.strategy import MeshPlan, MeshSplit
+from torchrig.features.parallel.mesh.strategy import MeshPlan, MeshSplit, MeshStep
 from torchrig.models.workload import Workload
 from torchrig.models.zero_weights import zeros_perturbed
 from torchrig.worker.context import Context
@@ -24,18 +28,21 @@ _GATHERED_KEYS = (
 
 
 def plan_sequence(ctx: Context, work: Workload, groups: Groups, method: str) -> SequencePlan:
-    """The widest plan with which a step matches the unsplit model. A finding says what it lacks."""
-    trial = work.copy(ctx.device, torch.float32 if work.dtype.itemsize <= 2 else None)
-    alone = groups.context_alone()
+    """Return the widest plan that matches the unsplit model. A finding says what it leaves whole."""
+    is_half = work.dtype.itemsize <= 2
+    trial = work.copy(ctx.device, torch.float32 if is_half else None)
+    context_groups = groups.context_alone()
+
     with zeros_perturbed(trial.module):
         plan = sequence.survey(trial.copy(), method)
         reference = StepReference(trial, ctx.device, steps=0)
         while plan.scope != sequence.ATTENTION_ALONE:
-            if all(ctx.gather(_matches(reference, plan, alone))):
+            if all(ctx.gather(_step_matches(reference, plan, context_groups))):
                 break
             plan = sequence.narrower(plan)
-        split = MeshSplit(trial, MeshPlan(sequence=plan), alone, ctx.device)
+        split = MeshSplit(trial, MeshPlan(sequence=plan), context_groups, ctx.device)
         split.backward()  # raises CannotSplit if not even attention can be split
+
     if plan.scope in _SCOPE_NOTES:
         ctx.finding(f"{work.name}: {_SCOPE_NOTES[plan.scope]}.")
     if split.sequence and split.sequence.attention.gathers_keys:
@@ -43,11 +50,11 @@ def plan_sequence(ctx: Context, work: Workload, groups: Groups, method: str) -> 
     return plan
 
 
-def _matches(reference: StepReference, plan: SequencePlan, groups: Groups) -> bool:
-    """The ranks have equal shapes, so code that cannot take a part of the tokens raises on all."""
+def _step_matches(reference: StepReference, plan: SequencePlan, groups: Groups) -> bool:
     try:
         split = MeshSplit(reference.work, MeshPlan(sequence=plan), groups, reference.device)
-        found = split.compare_with(reference).values()
+        comparisons = reference.check(MeshStep(split))
     except (CannotSplit, RuntimeError, ValueError, TypeError, IndexError, AssertionError):
+        # The ranks have equal shapes, so code that cannot take a part of the tokens raises on all.
         return False
-    return all(each.error <= each.tolerance for each in found)
+    return all(comparison.error <= comparison.tolerance for comparison in comparisons)

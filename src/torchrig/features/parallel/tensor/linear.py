@@ -123,7 +123,7 @@ def identity_errors(ways: int, seed: int) -> dict[str, float]:
     return {split: relative_error(torch.as_tensor(y), expected) for split, y in results.items()}
 
 
-def whole(module: nn.Module, name: str, local: Tensor) -> Tensor:
+def gather_shards(module: nn.Module, name: str, local: Tensor) -> Tensor:
     """Parameter `name`'s shard, or its gradient's, joined with those of the other ranks."""
     owner, _, leaf = name.rpartition(".")
     dim = getattr(module.get_submodule(owner), "cut_along", {}).get(leaf)

@@ -67,7 +67,7 @@ def fit_to_shards(work: Workload, plan: Plan, ways: int, device: torch.device) -
     return restore
 
 
-def restored(restore: Restore, name: str, tensor: Tensor) -> Tensor:
+def restore_layout(restore: Restore, name: str, tensor: Tensor) -> Tensor:
     """A whole weight or gradient, as the unsplit model has it."""
     for undo in restore.get(name, ()):
         tensor = undo(tensor)

@@ -68,6 +68,14 @@ def in_smaller(work: Workload, layers: Plan) -> Plan:
     return {name: styles[in_any_layer(name)] for name in names if in_any_layer(name) in styles}
 
 
+def resolve_with_smaller(work: Workload, plan: Plan | None, ranks: int) -> tuple[Plan, Plan]:
+    """Resolve the user's plan or the model's own, for `work` and for the model that is checked."""
+    layers = resolve(given_or_own(work, plan), work.module, ranks)
+    checked_layers = in_smaller(work, layers)
+    resolve(checked_layers, work.checked.module, ranks)  # refuses sizes that do not divide
+    return layers, checked_layers
+
+
 def is_conv1d(layer: nn.Module) -> bool:
     """transformers' linear layer for GPT-2, whose weight is transposed."""
     return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
@@ -141,20 +149,6 @@ def replicated_inside(work: Workload, plan: Plan) -> list[str]:
         if split_by[source]:
             raise CannotSplit(f"{split_by[source]} is split by column, and no row layer follows it")
     return sorted(name for name in inside if work.module.get_parameter(name).requires_grad)
-
-
-def cannot_run(engine: str, work: Workload, ranks: int, *, is_block: bool) -> str | None:
-    if engine == "mesh" and (ranks < 4 or ranks % 2):
-        return "FSDP2 on a 2-D mesh needs an even number of ranks, at least 4"
-    if engine == "mesh" and work.why_fixed:
-        return work.why_fixed
-    if engine == "mesh" and work.batch % 2:
-        return f"a batch of {work.batch} does not divide between two replicas"
-    if engine == "sequence" and not is_block:
-        return "a plan does not say where a model's tokens can be split"
-    if engine == "sequence" and work.args[0].shape[1] % ranks:
-        return f"{work.args[0].shape[1]} tokens do not divide by {ranks} ranks"
-    return None
 
 
 def _linear_layers(name: str, layer: nn.Module, style: str) -> list[str]:

@@ -1,64 +1,55 @@
-"""Tensor parallelism by a plan, through our own layers or through DTensor."""
+"""Tensor parallelism over all the ranks, through our own layers or through DTensor.
 
-from collections.abc import Callable, Iterator
+Tensor parallelism together with FSDP2, or with any other axis, is in `mesh/`.
+"""
+
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
-from typing import Any
-from weakref import WeakKeyDictionary
+from functools import cache
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Shard
-from torch.distributed.tensor import parallel as tp
+from torch.distributed.tensor import DTensor, Shard, parallel
 
-from torchrig.checks import tensor_error
-from torchrig.checks.step import (
-    GRADIENTS,
-    INPUT_GRADIENTS,
-    OUTPUTS,
-    UPDATE,
-    StepReference,
-    StepResults,
-    run_backward,
-    run_update,
-    with_input_gradients,
-)
+from torchrig.checks.rank_step import INPUT_GRADIENTS, OUTPUTS, TrainerStep, with_input_gradients
+from torchrig.checks.step import Comparison, StepReference
+from torchrig.checks.tensor_error import Tensors
 from torchrig.features.parallel import traffic
-from torchrig.features.parallel.data import fsdp
-from torchrig.features.parallel.protocol import Comparison, ParallelStrategy
+from torchrig.features.parallel.protocol import ParallelStrategy
 from torchrig.features.parallel.tensor import linear
-from torchrig.features.parallel.tensor.local_shapes import fit_to_shards, restored
-from torchrig.features.parallel.tensor.plans import BLOCK_PARTS, Plan, replicated_inside
-from torchrig.hardware import devices
+from torchrig.features.parallel.tensor.dense_check import check_against_dense, checked_dtypes
+from torchrig.features.parallel.tensor.plans import BLOCK_PARTS, Plan
+from torchrig.features.parallel.tensor.shards import TensorShards, expect_all_reduces
+from torchrig.features.parallel.traffic import Traffic
 from torchrig.models import catalog
 from torchrig.models.meta_init import materialize, runnable
-from torchrig.models.optimizers import retuned
-from torchrig.models.tensor_values import whole as whole_tensor
 from torchrig.models.training import Trainer
-from torchrig.models.workload import Workload, local_part
+from torchrig.models.workload import Workload
 
-_NORMS = ("norm1", "norm2")
-STEPS = 3
-_CHECK_NAMES = {
-    OUTPUTS: "outputs",
-    INPUT_GRADIENTS: "input gradients",
-    GRADIENTS: "weight gradients",
-    UPDATE: f"weights after {STEPS} steps",
-}
-# The engines of one model share its dense results, for as long as that model lives.
-_REFERENCES = WeakKeyDictionary[nn.Module, dict[Any, StepReference]]()
+_BLOCK_NORMS = ("norm1", "norm2")  # sequence parallelism runs these on a rank's own tokens
 
 
-@cache
-def _mesh(kind: str, data_parallel: int) -> DeviceMesh:
-    shape = (data_parallel, dist.get_world_size() // data_parallel)
-    return init_device_mesh(kind, shape, mesh_dim_names=("data", "tensor"))
+class InputGradientTrainer(Trainer):
+    """A trainer that also computes its inputs' gradients, as a block inside a model would."""
+
+    def __init__(self, work: Workload, device: torch.device) -> None:
+        self.work = with_input_gradients(work)
+        super().__init__([self.work], device)
+
+    def backward(self) -> Tensor:
+        for tensor in self.work.tensors.values():
+            tensor.grad = None
+        return super().backward()
 
 
-class Split(Trainer, ParallelStrategy):
-    """This rank's part of a model that `engine` split: own, dtensor, sequence, mesh or dense."""
+class Split(InputGradientTrainer, ParallelStrategy):
+    """This rank's part of a model whose linear layers are split by `plan`.
+
+    `engine` is `own` for the classes in `layers`, `dtensor`, or `sequence` for DTensor with the
+    tokens split between the layers.
+    """
 
     def __init__(
         self,
@@ -67,193 +58,118 @@ class Split(Trainer, ParallelStrategy):
         plan: Plan,
         device: torch.device,
         layers: linear.Layers = linear.RIGHT,
-        **adam_options: Any,
     ) -> None:
-        self.whole, self.engine, self.plan, self.layers = whole, engine, plan, layers
-        self.cut: Callable[[Tensor], Tensor] = lambda tensor: tensor  # a whole output to our part
-        self.replicas = 2 if engine == "mesh" else 1
-        self.ways = 1 if engine == "dense" else dist.get_world_size() // self.replicas
-        self.units: list[list[nn.Parameter]] = []
+        self.whole = whole
+        self.engine = engine
+        self.plan = plan
+        self.layers = layers
+
         work = whole.copy(device)
-        self.dense_sizes = {name: p.numel() for name, p in work.module.named_parameters()}
-        self.group: Any = None  # of the ranks that share each split layer; None is all
-        self.partial_weights = [] if engine == "dense" else replicated_inside(work, plan)
-        self.restore = {} if engine == "dense" else fit_to_shards(work, plan, self.ways, device)
+        self.shards = TensorShards(work, plan, dist.get_world_size(), device)
         if engine == "own":
-            for name, style in plan.items():
-                dense: Any = work.module.get_submodule(name)
-                work.module.set_submodule(name, layers[style](dense))
-        elif engine != "dense":
-            work = self._with_dtensor(work, _mesh(device.type, self.replicas))
+            self.shards.split_with_layers(layers)
+        elif engine == "sequence":
+            work = self._split_tokens_too(work, _mesh_of_all_ranks(device.type))
+        else:
+            self.shards.split_with_dtensor(_mesh_of_all_ranks(device.type))
         materialize(work.module, device)
-        self.work = with_input_gradients(work)
-        super().__init__([self.work], device)
-        retuned(self.optimizer, adam_options)
+        super().__init__(work, device)
 
     def backward(self) -> Tensor:
-        for tensor in self.work.tensors.values():
-            tensor.grad = None
         loss = super().backward()
-        for p in self.module.parameters():
-            # Each rank saw only its own tokens. Left partial, Adam would reduce these twice.
-            if isinstance(p.grad, DTensor) and any(way.is_partial() for way in p.grad.placements):
-                p.grad = p.grad.redistribute(placements=p.placements)  # type: ignore[attr-defined]
-        sum_gradients(self.module, self.partial_weights, self.group)
+        for weight in self.module.parameters():
+            # A norm saw only this rank's tokens. Adam would reduce a partial gradient twice.
+            gradient = weight.grad
+            if isinstance(gradient, DTensor) and any(p.is_partial() for p in gradient.placements):
+                weight.grad = gradient.redistribute(placements=weight.placements)  # type: ignore[attr-defined]
+        self.shards.sum_partial_gradients()
         return loss
 
     def checks(self) -> Iterator[Comparison]:
-        refused = refused_dtypes(self.whole, self.device)
-        dtypes = [dtype for dtype in _checked_dtypes(self.device) if dtype not in refused]
-        for dtype in dtypes or [self.whole.dtype]:
-            reference = self._reference(dtype)
-            options = reference.optimizer_options
-            twin = type(self)(
-                reference.work, self.engine, self.plan, self.device, self.layers, **options
-            )
-            for kind, error in twin.errors(reference.results).items():
-                name, tolerance = f"{_CHECK_NAMES[kind]} match", reference.tolerance(kind)
-                yield Comparison(name, error, tolerance, {"dtype": dtype})
-        yield Comparison("weights are sharded", self.unsharded_share(), 0)
+        def split(work: Workload) -> _SplitStep:
+            return _SplitStep(type(self)(work, self.engine, self.plan, self.device, self.layers))
+
+        yield from check_against_dense(self.whole, self.device, split)
+        yield Comparison("weights are sharded", self.shards.sharding_error(), 0)
 
     def controls(self) -> Iterator[Comparison]:
         """The controls run on a small MLP with GELU, in which each mistake is sure to show."""
         block = catalog.load("transformer_small", input_shape=[4, 16 * dist.get_world_size()])
-        plan = BLOCK_PARTS["mlp"]
-        for dtype in _checked_dtypes(self.device):
+        for dtype in checked_dtypes(self.device):
             mlp = block.using(block.module.get_submodule("mlp")).copy(dtype=dtype)
             reference = StepReference(mlp, self.device, steps=0)
-            for name, layers in linear.CONTROLS.items():
-                broken = Split(mlp, "own", plan, self.device, layers)
-                found = reference.compare(name, OUTPUTS, run_backward(broken))
-                yield replace(found, labels={"dtype": dtype})
+            for name, broken_layers in linear.CONTROLS.items():
+                broken = Split(mlp, "own", BLOCK_PARTS["mlp"], self.device, broken_layers)
+                control = reference.control(name, _SplitStep(broken), kind=OUTPUTS)
+                yield replace(control, labels={"dtype": dtype})
 
-    def errors(self, dense: StepResults) -> dict[str, float]:
-        """Train for STEPS steps, and give the worst error of each kind against `dense`."""
+    def traffic_in_theory(self) -> Traffic:
+        count, size = self._count_all_reduces()
+        if self.engine != "sequence":
+            in_layers: Traffic = {"all_reduce": (count, size)}
+            return traffic.add(in_layers, self.shards.partial_gradient_traffic())
 
-        def gather(name: str, tensor: Tensor) -> Tensor:
-            return restored(
-                self.restore, name, whole_tensor(linear.whole(self.module, name, tensor))
-            )
+        # Sequence parallelism turns each all-reduce into a reduce-scatter and an all-gather.
+        norm_sizes = []
+        for name in _BLOCK_NORMS:
+            weights = self.module.get_submodule(name).parameters()
+            norm_sizes += [weight.numel() * weight.element_size() for weight in weights]
+        return {
+            "all_gather": (count, size),
+            "reduce_scatter": (count, size),
+            "all_reduce": (len(norm_sizes), sum(norm_sizes)),
+        }
 
-        own = run_backward(self, gather=gather, input_gradients=True)
-        own |= run_update(self, gather=gather, steps=STEPS)
-        if INPUT_GRADIENTS in own:  # a replica's loss is the mean over its own share alone
-            gradients = own[INPUT_GRADIENTS].items()
-            own[INPUT_GRADIENTS] = {name: g / self.replicas for name, g in gradients}
-        errors: dict[str, float] = {}
-        for kind, expected in dense.items():
-            if kind in (OUTPUTS, INPUT_GRADIENTS):
-                expected = {name: self.cut(tensor) for name, tensor in expected.items()}
-            errors[kind] = tensor_error.worst_error(own.get(kind, {}), expected)
-        return errors
+    def _count_all_reduces(self) -> tuple[int, int]:
+        """The number and the bytes of the layers' all-reduces, from a dense forward pass."""
+        dense = with_input_gradients(self.whole.copy(self.device))
+        parts: list[Traffic] = []
 
-    def unsharded_share(self) -> float:
-        """How far the planned weights on this rank are from an equal share of the dense ones."""
-        weights = {name: self.module.get_parameter(f"{name}.weight") for name in self.plan}
-        held = sum(local_part(w).numel() for w in weights.values())
-        dense = sum(self.dense_sizes[f"{name}.weight"] for name in weights)
-        return abs(held * self.ways * self.replicas / dense - 1)
+        def expect(forward: Traffic, backward: Traffic, _: Tensor) -> None:
+            parts.extend([forward, backward])
 
-    def traffic_in_theory(self, crossings: list[tuple[str, int]] | None = None) -> traffic.Traffic:
-        """Megatron's count: an all-reduce after each row layer, and one in each column's backward.
+        expect_all_reduces(dense.module, self.plan, expect)
+        with runnable(dense) as traced:
+            traced.forward()
+        return traffic.add(*parts).get("all_reduce", (0, 0))
 
-        Sequence parallelism turns each into a reduce-scatter and an all-gather.
-        """
-        if crossings is None:
-            crossings = crossing_bytes(self.whole, self.plan, self.device)
-        count, size = len(crossings), sum(size for _, size in crossings) // self.replicas
-        if self.engine == "sequence":
-            norms = [p for name in _NORMS for p in self.module.get_submodule(name).parameters()]
-            small = (len(norms), sum(p.numel() * p.element_size() for p in norms))
-            return {
-                "all_gather": (count, size),
-                "reduce_scatter": (count, size),
-                "all_reduce": small,
-            }
-        sharding = fsdp.fsdp_traffic(self.units, self.replicas) if self.units else {}
-        summed = [
-            local_part(self.module.get_parameter(name)).nbytes for name in self.partial_weights
-        ]
-        return traffic.add({"all_reduce": (count + len(summed), size + sum(summed))}, sharding)
+    def _split_tokens_too(self, work: Workload, mesh: DeviceMesh) -> Workload:
+        """Apply sequence parallelism to the built-in block. Returns it with this rank's tokens."""
+        self.shards.split_with_dtensor(mesh, column_input=Shard(1), row_output=Shard(1))
+        norms: dict[str, parallel.ParallelStyle] = {
+            name: parallel.SequenceParallel() for name in _BLOCK_NORMS
+        }
+        parallel.parallelize_module(work.module, mesh, norms)
 
-    def _reference(self, dtype: torch.dtype) -> StepReference:
-        known = _REFERENCES.setdefault(self.whole.module, {})
-        if (dtype, self.replicas) not in known:
-            work = self.whole.copy(dtype=dtype)
-            known[dtype, self.replicas] = dense_reference(work, self.device, self.replicas)
-        return known[dtype, self.replicas]
-
-    def _with_dtensor(self, work: Workload, mesh: DeviceMesh) -> Workload:
-        by_tokens, self.group = self.engine == "sequence", mesh["tensor"].get_group()
-        column = {"input_layouts": Shard(1)} if by_tokens else {}
-        row = {"output_layouts": Shard(1)} if by_tokens else {}
-        with_dtensor(work.module, self.plan, mesh["tensor"], column=column, row=row)
-        if by_tokens:
-            norms: dict[str, Any] = {name: tp.SequenceParallel() for name in _NORMS}
-            tp.parallelize_module(work.module, mesh["tensor"], norms)
-            assert work.targets is not None
-            self.cut = lambda tensor: tensor.chunk(self.ways, 1)[dist.get_rank()].contiguous()
-            whole_loss = work.criterion
-            return replace(
-                work,
-                args=(self.cut(work.args[0]),),
-                targets=self.cut(work.targets),
-                criterion=lambda output, targets: whole_loss(output, targets) / self.ways,
-            )
-        if self.engine == "mesh":
-            index = mesh["data"].get_local_rank()
-            self.cut = lambda tensor: tensor.chunk(self.replicas)[index]
-            self.units = fsdp.shard_with_fsdp(work, mesh["data"])
-            return work.chunks(self.replicas)[index]
-        return work
+        assert work.targets is not None
+        ranks = mesh.size()
+        return replace(
+            work,
+            args=(_local_tokens(work.args[0]),),
+            targets=_local_tokens(work.targets),
+            criterion=lambda output, targets: work.criterion(output, targets) / ranks,
+        )
 
 
-def with_dtensor(
-    module: nn.Module, plan: Plan, mesh: DeviceMesh, *, column: Any = None, row: Any = None
-) -> None:
-    """`column` and `row` are options for torch's styles."""
-    styles = {"column": tp.ColwiseParallel(**column or {}), "row": tp.RowwiseParallel(**row or {})}
-    tp.parallelize_module(module, mesh, {name: styles[style] for name, style in plan.items()})
+class _SplitStep(TrainerStep):
+    def __init__(self, split: Split) -> None:
+        super().__init__(split)
+        self.split = split
+
+    def gather(self, name: str, tensor: Tensor) -> Tensor:
+        return self.split.shards.gather(name, tensor)
+
+    def align(self, kind: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
+        if self.split.engine == "sequence" and kind in (OUTPUTS, INPUT_GRADIENTS):
+            expected = {name: _local_tokens(tensor) for name, tensor in expected.items()}
+        return actual, expected
 
 
-def sum_gradients(module: nn.Module, names: list[str], group: Any) -> None:
-    for name in names:
-        if (gradient := module.get_parameter(name).grad) is not None:
-            dist.all_reduce(local_part(gradient), group=group)
+def _local_tokens(tensor: Tensor) -> Tensor:
+    """This rank's part of a tensor of the shape [batch, tokens, ...]."""
+    return tensor.chunk(dist.get_world_size(), dim=1)[dist.get_rank()].contiguous()
 
 
-def dense_reference(work: Workload, device: torch.device, replicas: int) -> StepReference:
-    return StepReference(work, device, chunks=replicas, steps=STEPS, lr=1e-3, input_gradients=True)
-
-
-def crossing_bytes(work: Workload, plan: Plan, device: torch.device) -> list[tuple[str, int]]:
-    """The style and the bytes of each tensor that ranks must sum, from the unsplit model."""
-    dense, crossings = with_input_gradients(work.copy(device)), []
-
-    def note(style: str, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> None:
-        if style == "row":
-            crossings.append((style, output.nbytes))
-        elif args[0].requires_grad:
-            crossings.append((style, args[0].nbytes))
-
-    for name, style in plan.items():
-        dense.module.get_submodule(name).register_forward_hook(partial(note, style))
-    with runnable(dense) as traced:
-        traced.forward()
-    return crossings
-
-
-def refused_dtypes(work: Workload, device: torch.device) -> dict[torch.dtype, str]:
-    """The dtypes of the check that the model cannot run in, as when it calls `.float()`."""
-    refused = {}
-    for dtype in set(_checked_dtypes(device)) - {work.dtype}:
-        probe = work.few_samples().copy(device, dtype)
-        try:
-            probe.loss(probe.forward()).backward()
-        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            refused[dtype] = f"the model does not run in it: {str(error).strip():.200}"
-    return refused
-
-
-def _checked_dtypes(device: torch.device) -> list[torch.dtype]:
-    return [torch.float64, torch.float32] if devices.has_float64(device) else [torch.float32]
+@cache
+def _mesh_of_all_ranks(device_type: str) -> DeviceMesh:
+    return init_device_mesh(device_type, (dist.get_world_size(),), mesh_dim_names=("tensor",))
