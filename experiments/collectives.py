@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any, Literal
 
 from torchrig import Context, Metric
+from torchrig.checks.step import Comparison
 from torchrig.core.bus_bandwidth import bus_factor
 from torchrig.core.record import MISSED_CONTROL
 from torchrig.features.parallel import collectives, ranks
 from torchrig.features.parallel.collectives import Collective
-from torchrig.features.parallel.protocol import Comparison
 from torchrig.features.parallel.rank_group import RankGroup
 from torchrig.params import Size
 
@@ -53,39 +53,48 @@ def run(
     if ctx.world_size == 1:
         ctx.skip("A collective needs at least two ranks.")
     for count in ranks.curve(ctx):
-        whole = sorted({4 * collectives.elements(size, count) for size in sizes})
-        group = _group(ctx, "all_reduce", whole[0], count)
-        if not group.check(_unsent, {"ranks": count}, control=True):
+        rounded_sizes = sorted({4 * collectives.elements(size, count) for size in sizes})
+        control_group = _set_up(ctx, "all_reduce", rounded_sizes[0], count)
+        if not control_group.check(_check_without_running, {"ranks": count}, control=True):
             ctx.omit(f"times at {count} ranks", MISSED_CONTROL)
             continue
         for operation in dict.fromkeys(operations):
-            ctx.progress(f"{operation} on {count} ranks")
-            calls = {}
-            for size in whole:
-                group = _group(ctx, operation, size, count)
-                if group.check(_sent, {"operation": operation, "ranks": count, "bytes": size}):
-                    calls[size] = group.variant(lambda collective: collective.call)
-            if reason := ranks.too_few_cores(ctx, count):
-                ctx.omit(f"times at {count} ranks", reason)
-            elif calls:
-                _time(ctx, calls, operation, count)
+            _measure(ctx, operation, rounded_sizes, count)
 
 
-def _group(ctx: Context, operation: str, size: int, count: int) -> RankGroup[Collective]:
+def _measure(ctx: Context, operation: str, sizes: list[int], count: int) -> None:
+    """Check one operation on `count` ranks at each size, and time the sizes that pass."""
+    ctx.progress(f"{operation} on {count} ranks")
+    labels: dict[str, Any] = {"operation": operation, "ranks": count}
+    calls = {}
+    for size in sizes:
+        group = _set_up(ctx, operation, size, count)
+        if group.check(_run_and_check, labels | {"bytes": size}):
+            calls[size] = group.variant(lambda collective: collective.call)
+
+    reason = ranks.too_few_cores(ctx, count)
+    if reason:
+        ctx.omit(f"times at {count} ranks", reason)
+    elif calls:
+        _time(ctx, calls, operation, count)
+
+
+def _set_up(ctx: Context, operation: str, size: int, count: int) -> RankGroup[Collective]:
     return RankGroup(ctx, count, partial(collectives.make, operation, size, device=ctx.device))
 
 
-def _sent(collective: Collective) -> list[Comparison]:
+def _run_and_check(collective: Collective) -> list[Comparison]:
     collective.call()
     return [Comparison("result is exact", collective.error(), 0)]
 
 
-def _unsent(collective: Collective) -> list[Comparison]:
+def _check_without_running(collective: Collective) -> list[Comparison]:
     return [Comparison("missing all-reduce", collective.error(), 0)]
 
 
 def _time(ctx: Context, calls: dict[int, Any], operation: str, count: int) -> None:
-    timings, factor = ctx.time(calls), bus_factor(operation, count)
+    timings = ctx.time(calls)
+    factor = bus_factor(operation, count)
     labels: dict[str, Any] = {"operation": operation, "ranks": count}
     for size in calls:
         ctx.record_time(timings, size, **labels, bytes=size)
@@ -93,6 +102,8 @@ def _time(ctx: Context, calls: dict[int, Any], operation: str, count: int) -> No
             BUS_BANDWIDTH, factor * size / 1e9, "GB/s", timings, size, **labels, bytes=size
         )
         row["resources"] = ranks.resources(ctx, count)
+
+    # Each round gets a line of its own, which gives the fit an interval.
     rounds = zip(*timings.samples.values(), strict=True)
     fits = [collectives.fit(list(calls), times) for times in rounds] if len(calls) > 1 else []
     rising = [(latency, slope) for latency, slope in fits if slope > 0]

@@ -45,15 +45,18 @@ class Baselines:
     def __init__(
         self, ctx: Context, model: str, listed: Iterable[Baseline], build: Callable[[], Trainer]
     ) -> None:
-        self.ctx, self.model = ctx, model
-        self.listed = list(dict.fromkeys([*listed, PLAIN]))  # those with rows of their own
+        self.ctx = ctx
+        self.model = model
+        # These get rows of their own, the plain step first. PLAIN is added last, so that an equal
+        # baseline of the caller's keeps its labels.
+        self.listed = list(dict.fromkeys([*listed, PLAIN]))
         self.listed.sort(key=lambda baseline: baseline != PLAIN)
         if ranks.has_spare_cores(ctx):
             self.listed.insert(1, replace(self.listed[0], all_cores=True))
         self._group = RankGroup(ctx, 1, lambda _: build())
 
     def record_peaks(self) -> int:
-        """Record the float32 baselines' peak memory. Gives the largest, or 0 if unknown."""
+        """Record the float32 baselines' peak memory. Returns the largest, or 0 if unknown."""
         largest = 0
         for baseline in self.listed:
             if baseline.autocast is None and not baseline.all_cores:
@@ -63,7 +66,7 @@ class Baselines:
         return largest
 
     def variant(self, baseline: Baseline) -> Variant:
-        variant = self._group.variant(lambda plain: _varied(plain, baseline).step)
+        variant = self._group.variant(lambda plain: _trainer_for(plain, baseline).step)
         return ranks.on_all_cores(self.ctx, variant.call) if baseline.all_cores else variant
 
     def record_steps(self, timings: Timings, batch: int | None) -> None:
@@ -72,13 +75,14 @@ class Baselines:
             ranks.record_step(self.ctx, timings, baseline, batch, baseline=PLAIN, **labels)
 
     def _peak_bytes(self, baseline: Baseline) -> int | None:
-        return self._group.gather(lambda plain: _varied(plain, baseline).peak_bytes())[0]
+        return self._group.gather(lambda plain: _trainer_for(plain, baseline).peak_bytes())[0]
 
     def _labels(self, baseline: Baseline) -> dict[str, Any]:
         return {"model": self.model, "strategy": baseline.name, **baseline.labels, "ranks": 1}
 
 
-def _varied(plain: Trainer, baseline: Baseline) -> Trainer:
+def _trainer_for(plain: Trainer, baseline: Baseline) -> Trainer:
+    """A trainer with the chunks and precision of `baseline`, and the optimizer of `plain`."""
     if baseline.chunks == 1 and baseline.autocast is None:
         return plain
     chunks = plain.chunks[0].chunks(baseline.chunks)

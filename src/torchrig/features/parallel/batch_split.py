@@ -28,42 +28,55 @@ def freeze_and_report_unused(ctx: Context, work: Workload, keep: Container[str] 
 
 
 def survey_shares(ctx: Context, work: Workload, count: int) -> list[str]:
-    """Record an alarm if the mean is off. Gives the parameters that only some shares use."""
+    """Record an alarm if the mean gradient of `count` shares is off the whole batch's.
+
+    Returns the parameters that only some of the shares use.
+    """
     probe = work.copy(ctx.device)
-    for module in probe.module.modules():
-        per_sample = isinstance(module, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d)
-        if hasattr(module, "track_running_stats") and not per_sample:  # any kind of BatchNorm
-            module.eval()  # batch statistics differ between shares, which the manual says
-    whole, is_real = _gradients(probe)
-    mean, unused = dict.fromkeys(whole, torch.zeros(())), set[str]()
+    _freeze_batch_statistics(probe.module)  # they differ between shares, which the manual says
+    whole_gradients, is_real_loss = _run_backward(probe)
+
+    means = dict.fromkeys(whole_gradients, torch.zeros(()))
+    partly_unused: set[str] = set()
     for share in probe.chunks(count):
-        own, _ = _gradients(share)
-        unused |= whole.keys() - own.keys()
-        mean = {name: total + own.get(name, 0) / count for name, total in mean.items()}
-    if is_real and whole:
-        expected = torch.cat([gradient.flatten() for gradient in whole.values()])
-        actual = torch.cat([mean[name].expand_as(whole[name]).flatten() for name in whole])
-        if ALARM < (error := relative_error(actual, expected)) < math.inf:
+        gradients, _ = _run_backward(share)
+        partly_unused |= whole_gradients.keys() - gradients.keys()
+        means = {name: mean + gradients.get(name, 0) / count for name, mean in means.items()}
+
+    if is_real_loss and whole_gradients:
+        expected = torch.cat([gradient.flatten() for gradient in whole_gradients.values()])
+        actual = torch.cat([means[n].expand_as(g).flatten() for n, g in whole_gradients.items()])
+        error = relative_error(actual, expected)
+        if ALARM < error < math.inf:
+            cause = _guess_cause(work, count, error_of_sum=relative_error(count * actual, expected))
             ctx.finding(
                 f"{work.name}: the mean gradient of {count} shares is {error:.0%} off the whole "
-                f"batch's, so a split trains another model than one device. "
-                f"{_cause(work, count, relative_error(count * actual, expected))}",
+                f"batch's, so a split trains another model than one device. {cause}",
                 alarm=True,
             )
-    return sorted({name for of_rank in ctx.gather(unused) for name in of_rank})
+    return sorted(set().union(*ctx.gather(partly_unused)))
 
 
-def _gradients(work: Workload) -> tuple[dict[str, Tensor], bool]:
+def _freeze_batch_statistics(root: nn.Module) -> None:
+    for module in root.modules():
+        per_sample = isinstance(module, nn.InstanceNorm1d | nn.InstanceNorm2d | nn.InstanceNorm3d)
+        if hasattr(module, "track_running_stats") and not per_sample:  # any kind of BatchNorm
+            module.eval()
+
+
+def _run_backward(work: Workload) -> tuple[dict[str, Tensor], bool]:
+    """Return the gradients, and whether the loss is the model's own and not our stand-in."""
     work.module.zero_grad()
     output = work.forward()
     work.loss(output).backward()
     return snapshots.gradients(work.module), has_real_loss(work, output)
 
 
-def _cause(work: Workload, count: int, error_of_sum: float) -> str:
+def _guess_cause(work: Workload, count: int, error_of_sum: float) -> str:
     if error_of_sum <= ALARM:
         return "The loss is a sum over samples, and ranks average: make it a mean."
-    if counts := _unequal_token_counts(work.chunks(count)):
+    counts = _unequal_token_counts(work.chunks(count))
+    if counts:
         return (
             f"The likely cause is unequal token counts ({', '.join(map(str, counts))}): each share "
             "takes the mean over its own tokens. Divide its sum by the whole batch's count."
@@ -76,16 +89,21 @@ def _cause(work: Workload, count: int, error_of_sum: float) -> str:
 
 def _unequal_token_counts(shares: list[Workload]) -> list[int]:
     """Each share's count of labels that are not ignored, or of unmasked tokens, if unequal."""
-    tensors = [[*share.tensors.values(), share.targets] for share in shares]
-    versions = [same for same in zip(*tensors, strict=True) if same[0] is not None]
-    counted = [[t != IGNORED_LABEL for t in same] for same in versions]
-    counted += [[t != 0 for t in same] for same in versions if all(map(_is_mask, same))]
-    for masks in counted:
-        counts = [int(mask.sum()) for mask in masks]
+    tensors_by_share = [[*share.tensors.values(), share.targets] for share in shares]
+    label_counts = []
+    mask_counts = []
+    for parts in zip(*tensors_by_share, strict=True):  # one input, as each share has it
+        if parts[0] is None:
+            continue
+        label_counts.append([int((part != IGNORED_LABEL).sum()) for part in parts])
+        if all(_is_mask(part) for part in parts):
+            mask_counts.append([int((part != 0).sum()) for part in parts])
+
+    for counts in label_counts + mask_counts:
         if len(set(counts)) > 1:
             return counts
     return []
 
 
-def _is_mask(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.ndim > 1 and bool(((tensor == 0) | (tensor == 1)).all())
+def _is_mask(tensor: Tensor) -> bool:
+    return tensor.ndim > 1 and bool(((tensor == 0) | (tensor == 1)).all())

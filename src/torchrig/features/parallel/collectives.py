@@ -1,5 +1,6 @@
 """Collectives whose right results are known, sized and rated as nccl-tests does."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,49 +24,56 @@ class Collective:
 
 
 def elements(size_bytes: int, ranks: int) -> int:
-    """Of the whole float32 buffer, rounded up so that the ranks get equal shares."""
-    return -(-size_bytes // (4 * ranks)) * ranks
+    """The elements of the whole float32 buffer, rounded up so that the ranks get equal shares."""
+    return math.ceil(size_bytes / (4 * ranks)) * ranks
 
 
 def make(operation: str, size_bytes: int, group: Any, device: torch.device) -> Collective:
-    ranks, rank = group.size(), group.rank()
+    """Set up one collective on buffers whose values tell the ranks and the positions apart."""
+    ranks = group.size()
+    rank = group.rank()
     count = elements(size_bytes, ranks)
 
-    def pattern(of_rank: int, length: int = count) -> Tensor:
-        return (torch.arange(length, device=device) % 97 + 1 + 100 * of_rank).float()
+    def values_of(sender: int, length: int = count) -> Tensor:
+        return (torch.arange(length, device=device) % 97 + 1 + 100 * sender).float()
 
-    mine, total = pattern(rank), ranks * pattern(0) + 100 * sum(range(ranks))
+    local = values_of(rank)
+    total = ranks * values_of(0) + 100 * sum(range(ranks))  # the sum of all the ranks' values
     if operation == "all_reduce":
-        return Collective(partial(dist.all_reduce, mine, group=group), mine, total)
+        return Collective(partial(dist.all_reduce, local, group=group), local, total)
     if operation == "broadcast":
-        return Collective(partial(dist.broadcast, mine, 0, group=group), mine, pattern(0))
-    if operation == "all_gather":
-        parts, out = [pattern(r, count // ranks) for r in range(ranks)], torch.zeros_like(mine)
-        call = partial(dist.all_gather_into_tensor, out, parts[rank], group=group)
-        return Collective(call, out, torch.cat(parts))
+        return Collective(partial(dist.broadcast, local, 0, group=group), local, values_of(0))
     if operation == "reduce_scatter":
-        out = mine.new_zeros(count // ranks)
-        call = partial(dist.reduce_scatter_tensor, out, mine, group=group)
-        return Collective(call, out, total.chunk(ranks)[rank])
-    out = torch.zeros_like(mine)
+        result = local.new_zeros(count // ranks)
+        call = partial(dist.reduce_scatter_tensor, result, local, group=group)
+        return Collective(call, result, total.chunk(ranks)[rank])
+
+    result = torch.zeros_like(local)
+    if operation == "all_gather":
+        parts = [values_of(sender, count // ranks) for sender in range(ranks)]
+        call = partial(dist.all_gather_into_tensor, result, parts[rank], group=group)
+        return Collective(call, result, torch.cat(parts))
     if operation == "all_to_all":
-        expected = torch.cat([pattern(r).chunk(ranks)[rank] for r in range(ranks)])
-        return Collective(partial(dist.all_to_all_single, out, mine, group=group), out, expected)
-    return Collective(partial(_pass_on, mine, out, group), out, pattern((rank - 1) % ranks))
+        parts = [values_of(sender).chunk(ranks)[rank] for sender in range(ranks)]
+        call = partial(dist.all_to_all_single, result, local, group=group)
+        return Collective(call, result, torch.cat(parts))
+    previous_rank = (rank - 1) % ranks
+    return Collective(partial(_pass_on, local, result, group), result, values_of(previous_rank))
 
 
-def _pass_on(mine: Tensor, out: Tensor, group: Any) -> None:
+def _pass_on(sent: Tensor, received: Tensor, group: Any) -> None:
     """Send to the next rank of a ring while receiving from the one before."""
-    ranks, rank = group.size(), group.rank()
+    ranks = group.size()
+    rank = group.rank()
     both = [
-        dist.P2POp(dist.isend, mine, (rank + 1) % ranks, group),
-        dist.P2POp(dist.irecv, out, (rank - 1) % ranks, group),
+        dist.P2POp(dist.isend, sent, (rank + 1) % ranks, group),
+        dist.P2POp(dist.irecv, received, (rank - 1) % ranks, group),
     ]
     for work in dist.batch_isend_irecv(both):
         work.wait()
 
 
 def fit(sizes: Sequence[int], seconds: Sequence[float]) -> tuple[float, float]:
-    """(latency, seconds per byte) of a straight line, with each size's relative error alike."""
+    """Fit a straight line by relative error. Returns its latency and its seconds per byte."""
     slope, latency = np.polyfit(sizes, seconds, 1, w=1 / np.array(seconds))
     return float(latency), float(slope)

@@ -7,13 +7,16 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-Rows = list[int] | None  # for each rank. None means equal shares
+Rows = list[int] | None  # a count of rows for each rank. None means equal shares
 
 
 def all_to_all(
     tensor: Tensor, group: ProcessGroup, sent: Rows = None, received: Rows = None
 ) -> Tensor:
-    """Send each rank its rows of `tensor`, and give those that arrive, in the order of ranks."""
+    """Send each rank its rows of `tensor`, and return those that arrive, in the order of ranks.
+
+    Backward sends the gradients the opposite way.
+    """
     return _AllToAll.apply(tensor, group, sent, received)
 
 
@@ -28,7 +31,8 @@ class _AllToAll(torch.autograd.Function):
         ctx: Any, tensor: Tensor, group: ProcessGroup, sent: Rows, received: Rows
     ) -> Tensor:
         ctx.backward_arguments = group, received, sent
-        result = tensor.new_empty(sum(received) if received else len(tensor), *tensor.shape[1:])
+        rows = sum(received) if received else len(tensor)
+        result = tensor.new_empty(rows, *tensor.shape[1:])
         dist.all_to_all_single(result, tensor.contiguous(), received, sent, group)
         return result
 

@@ -1,4 +1,8 @@
-"""Loads a model that may be larger than a device, and says what each rank must hold of it."""
+"""Loads a model that may be larger than a device, and says what each rank must hold of it.
+
+With `check_args`, the model is built on the meta device, and a smaller one is built beside it for
+the checks. Without them it is built whole, after making sure that it fits.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -26,11 +30,11 @@ def load_each(
     check_args: dict[str, Any] | None,
     **options: Any,
 ) -> Iterator[Workload]:
-    """Each model in turn, with dropout off, and listed in the record."""
+    """Load each model in turn, turn its dropout off, and list it in the record."""
     load = partial(_load_large, ctx, check_args) if check_args else partial(_load_whole, ctx)
     for work in catalog.load_each(models, sizes, load, seed=ctx.seed, **options):
-        for each in (work, work.checked):
-            train_without_dropout(each.module)
+        train_without_dropout(work.module)
+        train_without_dropout(work.checked.module)
         ctx.model(work)
         yield work
 
@@ -38,23 +42,25 @@ def load_each(
 def state_bytes(
     work: Workload, ways: Callable[[str], int] = lambda _: 1, optimizer_ways: int = 1
 ) -> int:
-    """A rank's weights, gradients and optimizer state, if each weight is split in `ways(name)`."""
-    states = work.optimizer.state_per_weight() or 0
-    copies = 2 + states / optimizer_ways
-    return round(
-        sum(
-            weight.nbytes * (copies if weight.requires_grad else 1) / ways(name)
-            for name, weight in work.module.named_parameters()
-        )
-    )
+    """The bytes of a rank's weights, gradients and optimizer state.
+
+    Each weight is split in `ways(name)` shards, and its optimizer state in `optimizer_ways` more.
+    """
+    states_per_weight = work.optimizer.state_per_weight() or 0
+    trained_copies = 2 + states_per_weight / optimizer_ways
+    total = 0.0
+    for name, weight in work.module.named_parameters():
+        copies = trained_copies if weight.requires_grad else 1
+        total += weight.nbytes * copies / ways(name)
+    return round(total)
 
 
 def memory_budget(ctx: Context) -> float:
-    """The least bytes of any rank. A CPU gets a wide margin: it raises no out-of-memory."""
+    """The bytes that every rank can use. A CPU raises no out-of-memory, so its margin is wide."""
     return (0.5 if ctx.device.type == "cpu" else 0.9) * _memory_of_a_rank(ctx)
 
 
-def why_not(needed: int, budget: float, *, is_sharded: bool) -> str | None:
+def cannot_hold(needed: int, budget: float, *, is_sharded: bool) -> str | None:
     """Why a strategy cannot run a large model, if so."""
     needs = (
         f"it needs at least {amount(needed, 'B')} ({needed:,} bytes) on a rank for its weights, "
@@ -83,6 +89,7 @@ def _load_large(
             f"{model} cannot be built on the meta device: {str(error).strip():.200}. Its function "
             "must not move, load or read its weights."
         ) from error
+
     checked_with = ", ".join(f"{key}={value}" for key, value in check_args.items())
     ctx.finding(
         f"{work.name} is timed with random weights, and is built only in shards. Its checks ran on "
@@ -99,32 +106,46 @@ def _load_large(
 
 def _load_whole(ctx: Context, model: str, sizes: Sizes, **options: Any) -> Workload:
     """Refuse a model that is too large, before its weights are allocated."""
-    room, sized = _memory_of_a_rank(ctx), None
-    uses = model.uses if isinstance(model, DefinedModel) else model
-    is_from_hub = bool(catalog.without_download(model))
-    if not uses.startswith(f"{SCRIPT}:"):
-        with suppress(Exception):  # it may need its weights. A real error is raised again below
-            sized = _load_without_weights(model, sizes, 0 if is_from_hub else _SURELY_FITS, options)
-    if sized and not any(weight.is_meta for weight in sized.module.parameters()):
-        if not options.get("weights"):
-            return sized
-    elif sized and (needed := state_bytes(sized)) > room:
-        advice = (
-            "Give `check_args`, such as {layers: 2}, which make a smaller model for the checks."
-        )
-        if "model_args" in options:
-            advice = "That is with its `check_args`, so make those smaller."
-        needs = f"take {amount(needed, 'B')}, and a rank has {amount(room, 'B')}"
-        raise RigError(
-            f"{sized.name} is too large to be checked on one device: its weights, gradients and "
-            f"optimizer state {needs}. {advice}"
-        )
+    rank_bytes = _memory_of_a_rank(ctx)
+    trial = _try_loading_without_weights(model, sizes, options)
+    if trial and any(weight.is_meta for weight in trial.module.parameters()):
+        _refuse_if_too_large(trial, rank_bytes, has_check_args="model_args" in options)
+    elif trial and not options.get("weights"):
+        return trial  # it was small enough to get real weights, so it need not be built again
     return catalog.load(model, sizes, **options)
+
+
+def _try_loading_without_weights(
+    model: str, sizes: Sizes, options: dict[str, Any]
+) -> Workload | None:
+    uses = model.uses if isinstance(model, DefinedModel) else model
+    if uses.startswith(f"{SCRIPT}:"):
+        return None
+    is_from_hub = bool(catalog.without_download(model))
+    real_bytes = 0 if is_from_hub else _SURELY_FITS
+    with suppress(Exception):  # it may need its weights. The real load raises a real error again
+        return _load_without_weights(model, sizes, real_bytes, options)
+    return None
+
+
+def _refuse_if_too_large(work: Workload, rank_bytes: float, *, has_check_args: bool) -> None:
+    needed = state_bytes(work)
+    if needed <= rank_bytes:
+        return
+    advice = "Give `check_args`, such as {layers: 2}, which make a smaller model for the checks."
+    if has_check_args:
+        advice = "That is with its `check_args`, so make those smaller."
+    raise RigError(
+        f"{work.name} is too large to be checked on one device: its weights, gradients and "
+        f"optimizer state take {amount(needed, 'B')}, and a rank has {amount(rank_bytes, 'B')}. "
+        f"{advice}"
+    )
 
 
 def _load_without_weights(
     model: str, sizes: Sizes, real_bytes: int, options: dict[str, Any]
 ) -> Workload:
+    """Give the model at most `real_bytes` of real weights, and the rest on the meta device."""
     model_args = options.get("model_args", {}) | catalog.without_download(model)
     options = options | {"weights": None, "model_args": model_args}
     with without_weights(real_bytes):

@@ -18,6 +18,14 @@ Build = Callable[[ProcessGroup], ParallelStrategy]
 
 
 @dataclass(frozen=True)
+class StepTimes:
+    """The labels of a layout that was timed, and its step's time in each round."""
+
+    labels: dict[str, Any]
+    seconds: list[float]
+
+
+@dataclass(frozen=True)
 class Timed:
     """A layout just after its measurement, while its strategy is still in memory."""
 
@@ -28,19 +36,20 @@ class Timed:
     batch: int | None  # the samples, where they are known
     # A large model has no step on one device. Its speed-ups are against the first layout that fits.
     is_large: bool = False
-    first: tuple[dict[str, Any], list[float]] | None = None  # that one's labels and times
+    first: StepTimes | None = None
 
     def seconds(self, step: str | Baseline = STEP) -> list[float]:
         """The time in each round, of one of its own steps or of a baseline."""
-        return self.timings.samples[step if isinstance(step, Baseline) else (self.layout, step)]
+        key = step if isinstance(step, Baseline) else (self.layout, step)
+        return self.timings.samples[key]
 
     def has_step(self, step: str) -> bool:
         return (self.layout, step) in self.timings.samples
 
     def record_step(self, step: str = STEP, samples: int | None = None, **labels: Any) -> Row:
-        """Record its time, throughput and speed-up, and give the speed-up's row.
+        """Record a step's time, throughput and speed-up, and return the speed-up's row.
 
-        A large model's first layout has no speed-up, and gives the row of its time.
+        A large model's first layout has no speed-up, and returns the row of its time.
         """
         if self.is_large:
             return self._record_against_first(step, self.labels | labels)
@@ -57,17 +66,20 @@ class Timed:
         return speedup
 
     def _record_against_first(self, step: str, labels: dict[str, Any]) -> Row:
-        ctx, key = self.group.ctx, (self.layout, step)
-        row = ranks.record_speed(ctx, self.timings, key, self.batch, **labels)
+        ctx = self.group.ctx
+        time_row = ranks.record_speed(ctx, self.timings, (self.layout, step), self.batch, **labels)
         if self.first is None:
-            return row
-        theirs, seconds = self.first
-        name = str(theirs["strategy"])
-        if theirs.get("micro_batches", 1) > 1:
-            name += f" with {theirs['micro_batches']} micro-batches"
-        ratios = [a / b for a, b in zip(seconds, self.seconds(step), strict=False)]
-        speedup = ctx.record(SPEEDUP, samples=ratios, **labels, baseline=name)
-        speedup["resources"] = row["resources"]
+            return time_row
+
+        baseline_name = str(self.first.labels["strategy"])
+        micro_batches = self.first.labels.get("micro_batches", 1)
+        if micro_batches > 1:
+            baseline_name += f" with {micro_batches} micro-batches"
+
+        pairs = zip(self.first.seconds, self.seconds(step), strict=False)
+        ratios = [first_s / this_s for first_s, this_s in pairs]
+        speedup = ctx.record(SPEEDUP, samples=ratios, **labels, baseline=baseline_name)
+        speedup["resources"] = time_row["resources"]
         warn(speedup, "its two sides were not timed in turns, since each takes the memory alone")
         return speedup
 
@@ -81,11 +93,11 @@ class Layout:
     ranks: int | None = None  # by default, all
     labels: dict[str, Any] = field(default_factory=dict)
     baseline: Baseline = PLAIN  # what its speed-up is against
-    record: Callable[[Timed], object] = Timed.record_step
+    record: Callable[[Timed], object] = Timed.record_step  # records its rows once it is timed
     one_process: bool = False  # rank 0 drives all the devices itself
-    only_checked: bool = False
-    account: Callable[[RankGroup[Any], dict[str, Any]], None] | None = (
-        None  # rows that need no time
-    )
-    build_checked: Build | None = None  # the same strategy for `work.checked`
+    only_checked: bool = False  # it is checked, and never timed
+    # Records rows that need no timing. It is given the warm strategy's group, and its labels.
+    account: Callable[[RankGroup[Any], dict[str, Any]], None] | None = None
+    # These two are for a large model. Without `build_checked`, the layout cannot run one.
+    build_checked: Build | None = None  # builds the same strategy for `work.checked`
     state_bytes: int = 0  # the least that its fullest rank holds

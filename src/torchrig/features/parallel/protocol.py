@@ -29,7 +29,7 @@ class ParallelStrategy(Protocol):
         """Compare variants that are broken on purpose. Each error must exceed its tolerance."""
 
     def traffic_in_theory(self) -> Traffic | None:
-        """The collectives that one step should issue on this rank, or None if there is no theory."""
+        """The collectives that one step should issue on this rank, if they are known."""
         return None
 
     def state_bytes(self) -> dict[str, int]:

@@ -5,8 +5,8 @@ from typing import Any, Generic, TypeVar
 
 from torch.distributed import ProcessGroup
 
+from torchrig.checks.step import Comparison
 from torchrig.features.parallel import ranks
-from torchrig.features.parallel.protocol import Comparison
 from torchrig.worker import verdicts
 from torchrig.worker.context import Context
 from torchrig.worker.timing.engine import Variant
@@ -19,17 +19,18 @@ class RankGroup(Generic[Member]):
     """Holds a member on each of the first `size` ranks. Idle ranks too must make every call."""
 
     def __init__(self, ctx: Context, size: int, build: Callable[[ProcessGroup], Member]) -> None:
-        self.ctx, self.size = ctx, size
+        self.ctx = ctx
+        self.size = size
         group = ranks.subgroup(size)
         self._member = build(group) if ctx.rank < size else None
 
-    def own(self, ask: Callable[[Member], Value], if_idle: Any = None) -> Value:
-        """This rank's answer alone."""
+    def ask_locally(self, ask: Callable[[Member], Value], if_idle: Any = None) -> Value:
+        """Return the answer of this rank's member, or `if_idle` if this rank has none."""
         return if_idle if self._member is None else ask(self._member)
 
     def gather(self, ask: Callable[[Member], Value]) -> list[Value]:
-        """Each member's answer, on every rank."""
-        answers: list[Any] = self.ctx.gather(self.own(ask))
+        """Return each member's answer, on every rank."""
+        answers: list[Any] = self.ctx.gather(self.ask_locally(ask))
         return answers[: self.size]
 
     def check(
@@ -40,27 +41,27 @@ class RankGroup(Generic[Member]):
         control: bool = False,
     ) -> bool:
         """Whether all the comparisons came out as promised on all the members."""
-        made = [
+        checks = [
             verdicts.make(
-                each.name,
-                each.error,
-                each.tolerance,
+                comparison.name,
+                comparison.error,
+                comparison.tolerance,
                 control,
-                {**labels, **each.labels},
+                {**labels, **comparison.labels},
                 self.ctx.rank_if_several,
             )
-            for each in self.own(compare, ())
+            for comparison in self.ask_locally(compare, if_idle=())
         ]
-        return ranks.settle(self.ctx, made)
+        return self.ctx.settle(checks, point="of a strategy")
 
     def variants(self, pick: Callable[[Member], Mapping[str, Variant]]) -> dict[str, Variant]:
-        """The members' steps, and on an idle rank a stand-in for each."""
-        steps = dict(self.own(pick, {}))
+        """The members' steps, and on an idle rank a stand-in for comparison."""
+        steps = dict(self.ask_locally(pick, if_idle={}))
         # The engine sizes a block by whether it has a set-up, and all ranks must agree on the size.
         has_setup = {name: step.setup is not None for name, step in steps.items()}
-        for name, wanted in self.ctx.gather(has_setup)[0].items():
-            steps.setdefault(name, Variant(ranks.idle, setup=ranks.idle if wanted else None))
+        for name, needs_setup in self.ctx.gather(has_setup)[0].items():
+            steps.setdefault(name, Variant(ranks.idle, setup=ranks.idle if needs_setup else None))
         return steps
 
     def variant(self, pick: Callable[[Member], Callable[[], object]]) -> Variant:
-        return Variant(self.own(pick, ranks.idle))
+        return Variant(self.ask_locally(pick, if_idle=ranks.idle))

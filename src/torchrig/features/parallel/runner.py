@@ -1,4 +1,8 @@
-"""Checks every parallel strategy, sets its memory and traffic against theory, and times it."""
+"""The loop that every parallel strategy goes through.
+
+First each layout must catch its controls and pass its checks. Then its state and its collectives
+must match its theory. Only then is it timed, in turns with the other layouts and with one device.
+"""
 
 import gc
 from collections.abc import Callable, Iterable, Sequence
@@ -15,8 +19,8 @@ from torchrig.features.parallel import large, ranks
 from torchrig.features.parallel.accounting import check_state, check_traffic, record_peak
 from torchrig.features.parallel.baselines import Baseline, Baselines
 from torchrig.features.parallel.graph import CannotSplit
-from torchrig.features.parallel.layout import Build, Layout, Timed
-from torchrig.features.parallel.protocol import STEP, ParallelStrategy
+from torchrig.features.parallel.layout import Build, Layout, StepTimes, Timed
+from torchrig.features.parallel.protocol import ParallelStrategy
 from torchrig.features.parallel.rank_group import RankGroup
 from torchrig.hardware import devices
 from torchrig.models.training import CannotStepShards, Trainer
@@ -29,7 +33,7 @@ from torchrig.worker.context import BUDGET_S, Context
 from torchrig.worker.timing.engine import Variant
 
 WARM_UP_STEPS = 2  # DDP rebuilds its buckets in the second
-VARIANTS_PER_BUDGET = 6
+VARIANTS_PER_BUDGET = 6  # with more steps than this to time, the time budget grows in proportion
 
 
 def measure_strategies(
@@ -43,26 +47,28 @@ def measure_strategies(
     """Time the layouts that pass their checks, in turns with each other and with one device.
 
     Every rank must call this alike. `baselines` get rows beside the plain single-device step.
+    `single_device` builds that step's trainer, in place of a plain `Trainer`.
     """
     ctx.model(work)
     runner = _Runner(ctx, work)
 
-    def plain() -> Trainer:
+    def plain_trainer() -> Trainer:
         return Trainer([work.copy(ctx.device)], ctx.device)
 
     gc.freeze()  # the runner collects after each layout, and need not walk all of torch each time
     try:
         with zeros_perturbed(work.checked.module) as perturbed:
-            passed = runner.check(runner.runnable(layouts))
+            passed = runner.check(runner.keep_runnable(layouts))
         if perturbed and layouts:
             ctx.finding(perturbed_note(work.name, perturbed))
+
         with devices.torch_defaults():
             if work.smaller:
                 with heap.returning_large_blocks() if ctx.device.type == "cpu" else nullcontext():
                     runner.time_one_by_one(passed)
             else:
-                alone = Baselines(ctx, work.name, baselines, single_device or plain)
-                runner.account_and_time(passed, alone)
+                one_device = Baselines(ctx, work.name, baselines, single_device or plain_trainer)
+                runner.time_interleaved(passed, one_device)
     finally:
         gc.unfreeze()
 
@@ -70,42 +76,52 @@ def measure_strategies(
 def measure_each(
     ctx: Context, works: Iterable[Workload], measure: Callable[[Workload], object]
 ) -> None:
-    """Omit each model that cannot be split, and skip the experiment if none can."""
-    refusals, split_any = [], False
+    """Measure each model. Omit one that cannot be split, and skip the experiment if none can."""
+    refusals = []
+    measured_any = False
     for work in works:
         try:
             measure(work)
-            split_any = True
+            measured_any = True
         except CannotSplit as reason:
-            if (refusal := f"{work.name} cannot be split: {reason}") not in refusals:
+            refusal = f"{work.name} cannot be split: {reason}"
+            if refusal not in refusals:
                 refusals.append(refusal)
                 ctx.omit(work.name, f"it cannot be split: {reason}")
-    if not split_any:
+    if not measured_any:
         ctx.skip("; ".join(refusals) + ".")
 
 
 @dataclass(frozen=True)
-class _Ready:
+class _Prepared:
+    """A layout that is built and warm, and waits in memory to be timed."""
+
     layout: Layout
     group: RankGroup[ParallelStrategy]
     steps: dict[str, Variant]
     resident_bytes: int
 
+    @property
+    def variants(self) -> dict[Any, Variant]:
+        return {(self.layout, name): step for name, step in self.steps.items()}
+
 
 class _Runner:
     def __init__(self, ctx: Context, work: Workload) -> None:
-        self.ctx, self.work = ctx, work
-        self.measurements = 0
-        self.largest_peak = 0
+        self.ctx = ctx
+        self.work = work
+        self.measurements = 0  # how many sets of layouts have been timed
+        self.largest_peak_bytes = 0
 
-    def runnable(self, layouts: Sequence[Layout]) -> list[Layout]:
-        """The layouts that fit, and in which rank 0 would not open a GPU that it may not."""
-        ctx, kept = self.ctx, []
+    def keep_runnable(self, layouts: Sequence[Layout]) -> list[Layout]:
+        """The layouts that fit in memory, and in which rank 0 opens no GPU that is closed to it."""
         if self.work.smaller:
-            return self._fitting(layouts)
+            return self._keep_fitting(layouts)
         if not any(layout.one_process for layout in layouts):
             return list(layouts)
-        is_exclusive = ctx.gather(devices.is_exclusive(ctx.device))
+
+        is_exclusive = self.ctx.gather(devices.is_exclusive(self.ctx.device))
+        runnable = []
         for layout in layouts:
             if layout.one_process and any(is_exclusive[1 : layout.ranks]):
                 self._leave_out(
@@ -114,45 +130,41 @@ class _Runner:
                     " With `ranks: 1` it can run",
                 )
             else:
-                kept.append(layout)
-        return kept
+                runnable.append(layout)
+        return runnable
 
     def check(self, layouts: Sequence[Layout]) -> list[Layout]:
-        """The layouts that pass their own checks, and whose own controls are all caught."""
+        """Return the layouts that pass their checks, and whose controls are all caught."""
         self.ctx.progress(f"{self.work.name}: checks")
         passed = []
         for layout in layouts:
-            group, labels = self._build(layout, layout.build_checked), self._labels(layout)
-            try:
-                caught = self._settle(layout, group, {}, control=True)
-                matches = self._settle(layout, group, labels, control=False)
-            except CannotStepShards as reason:
-                self._leave_out(layout, str(reason))
-            else:
-                if not (matches and caught):
-                    self._leave_out(layout, MISSED_CONTROL if matches else "it failed a check")
-                elif not layout.only_checked:
-                    passed.append(layout)
-            del group
+            failure = self._find_failure(layout)
+            if failure:
+                self._leave_out(layout, failure)
+            elif not layout.only_checked:
+                passed.append(layout)
             self._free_memory()
         return passed
 
-    def account_and_time(self, layouts: Sequence[Layout], baselines: Baselines) -> None:
+    def time_interleaved(self, layouts: Sequence[Layout], baselines: Baselines) -> None:
+        """Time as many layouts together as fit in memory, each set with its own baselines."""
         budget_bytes = large.memory_budget(self.ctx)
-        self.largest_peak = baselines.record_peaks()
-        ready: list[_Ready] = []
+        self.largest_peak_bytes = baselines.record_peaks()
+
+        waiting: list[_Prepared] = []
         for layout in layouts:
+            resident_bytes = sum(prepared.resident_bytes for prepared in waiting)
             # Three more peaks: the baselines, the next layout, and the step that is running.
-            needed = sum(each.resident_bytes for each in ready) + 3 * self.largest_peak
-            if ready and needed > budget_bytes:
-                self._time(ready, baselines)
-                ready.clear()
+            if waiting and resident_bytes + 3 * self.largest_peak_bytes > budget_bytes:
+                self._time_together(waiting, baselines)
+                waiting.clear()
                 self._free_memory()
-            ready += self._prepare(layout)
-        if ready or not self.measurements:
-            self._time(ready, baselines)
-        ready.clear()
+            self._prepare(layout, waiting)
+        if waiting or not self.measurements:
+            self._time_together(waiting, baselines)
+        waiting.clear()
         self._free_memory()
+
         if self.measurements > 1:
             self.ctx.finding(
                 f"The strategies for {self.work.name} do not fit in memory together, so they were "
@@ -160,84 +172,48 @@ class _Runner:
             )
 
     def time_one_by_one(self, layouts: Sequence[Layout]) -> None:
-        """A large model is in memory once, so its layouts cannot take turns."""
+        """A large model is in memory only once, so its layouts cannot take turns."""
         first = None
         for layout in layouts:
-            for ready in self._prepare(layout):
-                labels = self._labels(layout)
-                timings = self.ctx.time({(layout, name): s for name, s in ready.steps.items()})
-                samples = self.work.samples
-                layout.record(Timed(ready.group, layout, labels, timings, samples, True, first))
-                first = first or (labels, timings.samples[layout, STEP])
-                self.measurements += 1
-                self._note(layout, "timed", group=self.measurements)
-                del ready
+            waiting: list[_Prepared] = []
+            self._prepare(layout, waiting)
+            if waiting:
+                times = self._time_alone(waiting.pop(), first)
+                first = first or times
             self._free_memory()
 
-    def _fitting(self, layouts: Sequence[Layout]) -> list[Layout]:
-        budget, kept = large.memory_budget(self.ctx), []
-        whole = large.why_not(large.state_bytes(self.work), budget, is_sharded=False)
-        self.ctx.omit(f"{ONE_DEVICE} for {self.work.name}", str(whole))
+    def _keep_fitting(self, layouts: Sequence[Layout]) -> list[Layout]:
+        budget_bytes = large.memory_budget(self.ctx)
+        unsplit_bytes = large.state_bytes(self.work)
+        reason = large.cannot_hold(unsplit_bytes, budget_bytes, is_sharded=False)
+        self.ctx.omit(f"{ONE_DEVICE} for {self.work.name}", str(reason))
+
+        fitting = []
         for layout in layouts:
             is_sharded = layout.build_checked is not None
-            if reason := large.why_not(layout.state_bytes, budget, is_sharded=is_sharded):
+            reason = large.cannot_hold(layout.state_bytes, budget_bytes, is_sharded=is_sharded)
+            if reason:
                 self._leave_out(layout, reason)
             else:
-                kept.append(layout)
-        return kept
+                fitting.append(layout)
+        return fitting
 
-    def _prepare(self, layout: Layout) -> list[_Ready]:
-        """Check a layout's memory and traffic. Gives no item if it may not be timed."""
-        group, labels = self._build(layout), self._labels(layout)
-        self.ctx.progress(f"{self.work.name}: {self._title(layout)}")
-        group.own(_warm_up)
-        state_matches = check_state(group, labels)
-        traffic_matches = check_traffic(group, labels)
-        peak = record_peak(group, labels)
-        self.largest_peak = max(self.largest_peak, peak)
-        if layout.account:
-            layout.account(group, labels)
-        if not (state_matches and traffic_matches):
-            self._leave_out(layout, "it does not match theory")
-            return []
-        if reason := ranks.too_few_cores(self.ctx, group.size):
-            self.ctx.omit(f"scaling at {group.size} ranks", reason)
-            self._note(layout, "too few cores")
-            return []
-        silent = self._silent_group(group.size)
-        steps = group.variants(lambda strategy: strategy.timed_steps(silent))
-        held = max(size or peak for size in group.gather(lambda strategy: strategy.held_bytes()))
-        copies = min(len(steps), 2)  # a further step may have weights of its own
-        return [_Ready(layout, group, steps, copies * held)]
+    def _find_failure(self, layout: Layout) -> str | None:
+        """Run a layout's controls and checks. Returns why it may not be timed, if it may not."""
+        group = self._build(layout, layout.build_checked or layout.build)
+        try:
+            caught_controls = self._run_checks(layout, group, control=True)
+            passed_checks = self._run_checks(layout, group, control=False)
+        except CannotStepShards as reason:
+            return str(reason)
+        if not passed_checks:
+            return "it failed a check"
+        return None if caught_controls else MISSED_CONTROL
 
-    def _time(self, ready: Sequence[_Ready], baselines: Baselines) -> None:
-        self.ctx.progress(f"{self.work.name}: timing")
-        needed = dict.fromkeys([*baselines.listed, *(each.layout.baseline for each in ready)])
-        variants: dict[Any, Variant] = {each: baselines.variant(each) for each in needed}
-        for each in ready:
-            variants |= {(each.layout, name): step for name, step in each.steps.items()}
-        budget_s = BUDGET_S[self.ctx.preset] * max(1, len(variants) / VARIANTS_PER_BUDGET)
-        timings = self.ctx.time(variants, budget_s)
-        self.measurements += 1
-        if self.measurements == 1:
-            baselines.record_steps(timings, self.work.samples)
-        for each in ready:
-            layout = each.layout
-            layout.record(
-                Timed(each.group, layout, self._labels(layout), timings, self.work.samples)
-            )
-            self._note(layout, "timed", group=self.measurements)
-
-    def _settle(
-        self,
-        layout: Layout,
-        group: RankGroup[ParallelStrategy],
-        labels: dict[str, Any],
-        *,
-        control: bool,
+    def _run_checks(
+        self, layout: Layout, group: RankGroup[ParallelStrategy], *, control: bool
     ) -> bool:
-        before = len(self.ctx.found["checks"])
-        method = "controls" if control else "checks"
+        """Run a layout's checks or its controls, and say whether all came out as promised."""
         refusals = []
 
         def compare(strategy: ParallelStrategy) -> list[Comparison]:
@@ -250,29 +226,110 @@ class _Runner:
                 named = RuntimeError(f"{self._title(layout)} for {self.work.name}: {error}")
                 raise named.with_traceback(error.__traceback__) from None
 
-        passed = group.check(compare, labels, control=control)
-        if refused := self.ctx.gather(refusals)[0]:
-            raise CannotStepShards(refused[0])
-        made = self.ctx.found["checks"][before:]
-        if not made:
+        first_new = len(self.ctx.found["checks"])
+        passed = group.check(compare, {} if control else self._labels(layout), control=control)
+
+        refusals_of_rank_0 = self.ctx.gather(refusals)[0]
+        if refusals_of_rank_0:
+            raise CannotStepShards(refusals_of_rank_0[0])
+        if len(self.ctx.found["checks"]) == first_new:
+            method = "controls" if control else "checks"
             raise RigError(f"{layout.name}: its {method}() gave nothing, so it cannot be trusted.")
-        del self.ctx.found["checks"][before:]
-        recorded = set(map(row_key, self.ctx.found["checks"]))
-        for check in made:
-            if not (check["labels"] and check["passed"]):
-                check["labels"] = self._labels(layout) | check["labels"]
-            # Layouts often share a control, which is listed once as long as each one catches it.
-            if not (control and check["passed"] and row_key(check) in recorded):
-                self.ctx.found["checks"].append(check)
+        if control:
+            self._merge_controls(layout, first_new)
         return passed
 
-    def _build(self, layout: Layout, build: Build | None = None) -> RankGroup[ParallelStrategy]:
-        if self._processes(layout) > self.ctx.world_size:
+    def _merge_controls(self, layout: Layout, first_new: int) -> None:
+        """List a control that layouts share only once, as long as each of them catches it.
+
+        A control that was missed, or that has no labels of its own, gets the layout's labels.
+        """
+        checks = self.ctx.found["checks"]
+        controls = checks[first_new:]
+        del checks[first_new:]
+        listed = {row_key(check) for check in checks}
+        for control in controls:
+            if not control["passed"] or not control["labels"]:
+                control["labels"] = self._labels(layout) | control["labels"]
+            if not control["passed"] or row_key(control) not in listed:
+                checks.append(control)
+
+    def _prepare(self, layout: Layout, waiting: list[_Prepared]) -> None:
+        """Build a layout and check its memory and traffic. If it may be timed, add it to `waiting`.
+
+        Only that list refers to the strategy, so clearing the list frees the strategy's memory.
+        """
+        group = self._build(layout, layout.build)
+        labels = self._labels(layout)
+        self.ctx.progress(f"{self.work.name}: {self._title(layout)}")
+        group.ask_locally(_warm_up)
+
+        state_matches = check_state(group, labels)
+        traffic_matches = check_traffic(group, labels)
+        peak_bytes = record_peak(group, labels)
+        self.largest_peak_bytes = max(self.largest_peak_bytes, peak_bytes)
+        if layout.account:
+            layout.account(group, labels)
+        if not (state_matches and traffic_matches):
+            self._leave_out(layout, "it does not match theory")
+            return
+
+        reason = ranks.too_few_cores(self.ctx, group.size)
+        if reason:
+            self.ctx.omit(f"scaling at {group.size} ranks", reason)
+            self._record_outcome(layout, "too few cores")
+            return
+
+        silent_group = self._silent_group(group.size)
+        steps = group.variants(lambda strategy: strategy.timed_steps(silent_group))
+        held_by_rank = group.gather(lambda strategy: strategy.held_bytes())
+        held_bytes = max(size or peak_bytes for size in held_by_rank)
+        copies = min(len(steps), 2)  # a further step may have weights of its own
+        waiting.append(_Prepared(layout, group, steps, resident_bytes=copies * held_bytes))
+
+    def _time_together(self, waiting: Sequence[_Prepared], baselines: Baselines) -> None:
+        self.ctx.progress(f"{self.work.name}: timing")
+        needed = dict.fromkeys(baselines.listed + [each.layout.baseline for each in waiting])
+        variants: dict[Any, Variant] = {each: baselines.variant(each) for each in needed}
+        for prepared in waiting:
+            variants |= prepared.variants
+
+        budget_s = BUDGET_S[self.ctx.preset] * max(1, len(variants) / VARIANTS_PER_BUDGET)
+        timings = self.ctx.time(variants, budget_s)
+        self.measurements += 1
+
+        if self.measurements == 1:
+            baselines.record_steps(timings, self.work.samples)
+        for prepared in waiting:
+            layout = prepared.layout
+            labels = self._labels(layout)
+            layout.record(Timed(prepared.group, layout, labels, timings, self.work.samples))
+            self._record_outcome(layout, "timed", measurement=self.measurements)
+
+    def _time_alone(self, prepared: _Prepared, first: StepTimes | None) -> StepTimes:
+        layout = prepared.layout
+        timed = Timed(
+            group=prepared.group,
+            layout=layout,
+            labels=self._labels(layout),
+            timings=self.ctx.time(prepared.variants),
+            batch=self.work.samples,
+            is_large=True,
+            first=first,
+        )
+        layout.record(timed)
+        self.measurements += 1
+        self._record_outcome(layout, "timed", measurement=self.measurements)
+        return StepTimes(timed.labels, timed.seconds())
+
+    def _build(self, layout: Layout, build: Build) -> RankGroup[ParallelStrategy]:
+        processes = 1 if layout.one_process else self._rank_count(layout)
+        if processes > self.ctx.world_size:
             raise RigError(
                 f"{layout.name} needs {layout.ranks} ranks, and this job has "
                 f"{self.ctx.world_size}. Raise `ranks` in its entry."
             )
-        return RankGroup(self.ctx, self._processes(layout), build or layout.build)
+        return RankGroup(self.ctx, processes, build)
 
     def _silent_group(self, size: int) -> ProcessGroup | None:
         try:
@@ -281,27 +338,28 @@ class _Runner:
             self.ctx.omit("the wait on communication", str(missing))
             return None
 
-    def _processes(self, layout: Layout) -> int:
-        return 1 if layout.one_process else layout.ranks or self.ctx.world_size
+    def _rank_count(self, layout: Layout) -> int:
+        return layout.ranks or self.ctx.world_size
 
     def _labels(self, layout: Layout) -> dict[str, Any]:
-        named = {"model": self.work.name, "strategy": layout.name} | layout.labels
+        labels = {"model": self.work.name, "strategy": layout.name} | layout.labels
         if self.work.smaller:
-            named["checked_with"] = self.work.checked_with
-        return named | {"ranks": layout.ranks or self.ctx.world_size}
+            labels["checked_with"] = self.work.checked_with
+        return labels | {"ranks": self._rank_count(layout)}
 
     def _title(self, layout: Layout) -> str:
-        labels = layout.labels | {"ranks": self._labels(layout)["ranks"]}
+        labels = layout.labels | {"ranks": self._rank_count(layout)}
         details = [f"{name}={value}" for name, value in labels.items() if name != "model"]
         return f"{layout.name} ({', '.join(details)})"
 
     def _leave_out(self, layout: Layout, reason: str) -> None:
         if not layout.only_checked:
             self.ctx.omit(f"the time of {self._title(layout)} for {self.work.name}", reason)
-            self._note(layout, reason)
+            self._record_outcome(layout, reason)
 
-    def _note(self, layout: Layout, outcome: str, group: int | None = None) -> None:
-        self.ctx.table(OUTCOMES, [self._labels(layout) | {"outcome": outcome, "group": group}])
+    def _record_outcome(self, layout: Layout, outcome: str, measurement: int | None = None) -> None:
+        line = self._labels(layout) | {"outcome": outcome, "group": measurement}
+        self.ctx.table(OUTCOMES, [line])
 
     def _free_memory(self) -> None:
         gc.collect()  # hooks tie a wrapped model into cycles

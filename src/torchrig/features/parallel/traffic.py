@@ -25,27 +25,46 @@ def observe(call: Callable[[], object]) -> Traffic:
 
 
 def _count(traffic: Traffic, call: OperatorCall) -> None:
-    if not is_collective(call.func):
+    kind = _kind_of(call)
+    if kind is None:
         return
+    count, size = traffic.get(kind, (0, 0))
+    traffic[kind] = (count + 1, size + _buffer_bytes(call, kind))
+
+
+def _kind_of(call: OperatorCall) -> str | None:
+    if not is_collective(call.func):
+        return None
+    name = call.name.replace("_", "")  # torch has both `allreduce_` and `all_reduce`
+    for kind in _KINDS:
+        if name.startswith(kind.replace("_", "")):
+            return kind
+    return None
+
+
+def _buffer_bytes(call: OperatorCall, kind: str) -> int:
     # A functional collective returns its output, and the others are given it as an argument.
     is_functional = "functional" in call.func.namespace
-    buffers = [*call.args, call.result] if is_functional else call.args
-    if call.name.replace("_", "").startswith("alltoall"):  # more may arrive than was sent
+    if kind == "all_to_all":  # only its input counts, since more may arrive than was sent
         buffers = [call.args[0 if is_functional else 1]]
-    for kind in _KINDS:
-        if call.name.replace("_", "").startswith(kind.replace("_", "")):
-            size = max(sum(tensor.nbytes for tensor in tensors_in(each)) for each in buffers)
-            count, total = traffic.get(kind, (0, 0))
-            traffic[kind] = (count + 1, total + size)
+    elif is_functional:
+        buffers = [*call.args, call.result]
+    else:
+        buffers = list(call.args)
+    return max(sum(tensor.nbytes for tensor in tensors_in(buffer)) for buffer in buffers)
 
 
 def add(*parts: Traffic) -> Traffic:
     total: Traffic = {}
     for part in parts:
         for kind, (count, size) in part.items():
-            before = total.get(kind, (0, 0))
-            total[kind] = (before[0] + count, before[1] + size)
+            total_count, total_size = total.get(kind, (0, 0))
+            total[kind] = (total_count + count, total_size + size)
     return total
+
+
+def total_bytes(traffic: Traffic) -> int:
+    return sum(size for _, size in traffic.values())
 
 
 class ExpectedTraffic:
@@ -60,7 +79,10 @@ class ExpectedTraffic:
     def add(
         self, forward: Traffic, backward: Traffic | None = None, output: Tensor | None = None
     ) -> None:
-        """`backward` counts if `output` gets a gradient, which a recomputed one does not."""
+        """Count `forward` at once, and `backward` when `output` gets its gradient.
+
+        An output that checkpointing recomputes gets none, so its backward is not counted twice.
+        """
         self.total = add(self.total, forward)
         if backward and output is not None and output.requires_grad:
             output.register_hook(lambda _: self.add(backward))
@@ -70,6 +92,7 @@ def mismatch(seen: Traffic, theory: Traffic) -> float:
     """The largest relative difference in any collective's count or bytes, or 0 if all are equal."""
     gaps = [0.0]
     for kind in seen | theory:
-        pairs = zip(seen.get(kind, (0, 0)), theory.get(kind, (0, 0)), strict=True)
-        gaps += [abs(a - b) / max(a, b, 1) for a, b in pairs if b is not None]
+        for actual, expected in zip(seen.get(kind, (0, 0)), theory.get(kind, (0, 0)), strict=True):
+            if expected is not None:
+                gaps.append(abs(actual - expected) / max(actual, expected, 1))
     return max(gaps)

@@ -27,7 +27,7 @@ def shard_with_fsdp(
     """
     if blocks is None:
         blocks = blocks_of(work)
-    # `fully_shard` replaces the weights, so only these are known to be unsharded. A dict keeps order.
+    # The weights that no unit has taken yet. It is a dict so that it keeps their order.
     unsharded = dict.fromkeys(work.module.parameters())
     for weight in ignored or ():
         unsharded.pop(weight, None)

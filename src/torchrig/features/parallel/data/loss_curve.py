@@ -26,13 +26,15 @@ from torchrig.worker.context import Context
 
 
 class Clusters(TensorDataset):
+    """Synthetic points and their classes, which an MLP learns in a few steps."""
+
     def __init__(self, size: int, features: int, classes: int, seed: int) -> None:
-        super().__init__(*clusters([features], classes, torch.Generator().manual_seed(seed))(size))
-        self.points, self.labels = self.tensors
+        draw = clusters([features], classes, torch.Generator().manual_seed(seed))
+        super().__init__(*draw(size))
 
 
 class LoaderRun:
-    """This rank's part. Any number of ranks sees the same global batches in the same order."""
+    """This rank's part of the run. Any number of ranks sees the same global batches in order."""
 
     def __init__(
         self,
@@ -43,7 +45,8 @@ class LoaderRun:
         autocast: torch.dtype | None,
         workers: int,
     ) -> None:
-        ranks, self.device = group.size(), device
+        ranks = group.size()
+        self.device = device
         self.work = work.copy(device)
         if ranks > 1:
             self.work = self.work.using(
@@ -62,12 +65,13 @@ class LoaderRun:
         )
 
     def epoch(self) -> list[Tensor]:
-        """Each step's loss. They stay on the device, since reading one would wait for it."""
+        """Train for an epoch. Its losses stay on the device, since reading one would wait."""
         losses = list(train(self.trainer, ([batch] for batch in self._batches())))
         self.sampler.set_epoch(self.sampler.epoch + 1)
         return losses
 
     def describe(self) -> dict[str, Any]:
+        """The device, the shape and the dtypes that this rank really used in its last step."""
         batch = self.trainer.chunks[0]
         module: nn.Module = getattr(batch.module, "module", batch.module)
         with torch.no_grad(), autocast_to(self.device, self.trainer.autocast):
@@ -100,10 +104,12 @@ LOADER_THROUGHPUT = Metric("loader_throughput", "samples/s", "higher")
 
 
 def train_from_loader(ctx: Context, autocast: torch.dtype | None, workers: int, steps: int) -> None:
+    """Check that the loss falls on one rank and on all, and then time an epoch of each."""
     ctx.progress("mlp: training from a DataLoader")
     work = catalog.load("mlp", Sizes(batch=64).in_parts(ctx.world_size), seed=ctx.seed)
     dataset = Clusters(work.batch * math.ceil(max(steps, 16) / EPOCHS), 784, 10, ctx.seed)
     build = partial(LoaderRun, work, dataset, ctx.device, autocast=autocast, workers=workers)
+
     precision = f"{dtype_name(autocast)} autocast" if autocast else "float32"
     if autocast and "autocast" not in ctx.configured:
         # It learns once and is then timed for as long again, on one rank and on all.
@@ -113,28 +119,40 @@ def train_from_loader(ctx: Context, autocast: torch.dtype | None, workers: int, 
             return
     if all(finding["text"] != NOT_YOUR_MODEL for finding in ctx.found["findings"]):
         ctx.finding(NOT_YOUR_MODEL)
+
     epochs = {}
     for count in sorted({1, ctx.world_size}):
         group = RankGroup(ctx, count, build)
-        learned = _learns(group, {"precision": precision, "ranks": count})
+        learned = _check_learning(group, {"precision": precision, "ranks": count})
         if learned and not ranks.too_few_cores(ctx, count):
             epochs[count] = group.variant(lambda run: run.epoch)
     if not epochs:
         return
+
     timings = ctx.time(epochs)
     for count in epochs:
         labels = {"precision": precision, "ranks": count, "workers": workers}
         row = ctx.record_rate(LOADER_THROUGHPUT, len(dataset), "", timings, count, **labels)
-        row["resources"], row["subject"] = ranks.resources(ctx, count), SUBJECT
+        row["resources"] = ranks.resources(ctx, count)
+        row["subject"] = SUBJECT
 
 
-def _learns(group: RankGroup[LoaderRun], labels: dict[str, Any]) -> bool:
+def _check_learning(group: RankGroup[LoaderRun], labels: dict[str, Any]) -> bool:
+    """Train, record the loss curve, and check that the loss fell."""
+
+    def train_all_epochs(run: LoaderRun) -> list[float]:
+        losses = []
+        for _ in range(EPOCHS):
+            losses += [float(loss) for loss in run.epoch()]
+        return losses
+
     ctx = group.ctx
-    losses = group.gather(lambda run: [float(loss) for _ in range(EPOCHS) for loss in run.epoch()])
-    curve = [fmean(step) for step in zip(*losses, strict=True)]
+    losses_by_rank = group.gather(train_all_epochs)
+    curve = [fmean(losses) for losses in zip(*losses_by_rank, strict=True)]
+
     run = {"subject": SUBJECT} | labels
     for step, loss in enumerate(curve, start=1):
         ctx.table("Loss curve", [run | {"step": step, "loss": loss}])
     for rank, facts in enumerate(group.gather(LoaderRun.describe)):
         ctx.table("Ranks in the training run", [run | {"rank": rank} | facts])
-    return ranks.check(ctx, "loss falls to under half", curve[-1] / curve[0], 0.5, **labels)
+    return ctx.check("loss falls to under half", curve[-1] / curve[0], 0.5, **labels)

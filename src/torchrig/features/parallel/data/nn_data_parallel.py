@@ -25,7 +25,7 @@ def can_scatter(work: Workload) -> bool:
 
 
 class DataParallel(Trainer, ParallelStrategy):
-    """nn.DataParallel over the first two GPUs. Each takes the loss of its share, as a rank would."""
+    """nn.DataParallel over the first two GPUs. Each takes its share's loss, as a rank would."""
 
     def __init__(self, work: Workload, device: torch.device) -> None:
         self.work = work
@@ -55,7 +55,7 @@ class DataParallel(Trainer, ParallelStrategy):
 
 
 class _ModelWithLoss(nn.Module):
-    """Returns the loss with the shape [1], so that nn.DataParallel can gather the devices' losses."""
+    """Returns the loss with the shape [1], which nn.DataParallel can gather."""
 
     def __init__(self, work: Workload) -> None:
         super().__init__()

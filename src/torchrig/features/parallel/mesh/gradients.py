@@ -41,8 +41,8 @@ def reduction_traffic(weights: Sequence[nn.Parameter], group: dist.ProcessGroup 
 def _sum_gradients(weights: Sequence[nn.Parameter], group: dist.ProcessGroup) -> None:
     """All-reduce the large gradients in place, and the small ones in one bucket.
 
-    A rank sends zeros for a weight that it did not use. The bucket ends with a flag for each weight,
-    whose sum is the number of ranks that used it.
+    A rank sends zeros for a weight that it did not use. The bucket ends with a flag for each
+    weight, whose sum is the number of ranks that used it.
     """
     is_used = [weight.grad is not None for weight in weights]
     gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]

@@ -148,7 +148,7 @@ class MeshPlanner:
         return survey_shares(self.ctx, self.work.checked, self.groups.shares)
 
     def _finish_plans(self, *, fsdp: bool, method: str) -> tuple[MeshPlan, MeshPlan]:
-        """The plans of one strategy, for the model that is timed and for the one that is checked."""
+        """One strategy's plans, for the timed model and for the checked one."""
         if fsdp and self.partly_unused:
             raise CannotSplit(
                 f"FSDP2 would hang on {self.partly_unused[0]}, which only some ranks use"

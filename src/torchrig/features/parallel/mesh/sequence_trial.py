@@ -28,7 +28,7 @@ _GATHERED_KEYS = (
 
 
 def plan_sequence(ctx: Context, work: Workload, groups: Groups, method: str) -> SequencePlan:
-    """Return the widest plan that matches the unsplit model. A finding says what it leaves whole."""
+    """Return the widest plan that matches the unsplit model. A finding says what it lacks."""
     is_half = work.dtype.itemsize <= 2
     trial = work.copy(ctx.device, torch.float32 if is_half else None)
     context_groups = groups.context_alone()

@@ -33,7 +33,7 @@ class TensorShards:
         self.plan = plan
         self._group: dist.ProcessGroup | None = None  # None is all the ranks
         self._dense_elements = sum(weight.numel() for weight in self._planned_weights())
-        # These weights are replicated but act on a shard, so each rank has a part of their gradient.
+        # These weights are replicated but act on a shard, so a rank has a part of their gradient.
         self._partial_weights = replicated_inside(work, plan)
         self._undo_steps = fit_to_shards(work, plan, ways, device)
 
