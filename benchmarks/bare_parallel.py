@@ -25,6 +25,7 @@ def run(ctx: Context, *, budget_s: float = 60) -> None:
     work = catalog.load("resnet18", catalog.Sizes(batch=16, pixels=64))
     ours = replica.Replica(work, replica.Strategy(), ctx.device, dist.group.WORLD)
     ctx.measure({"bare": bare_ddp(work, ctx.rank), "ours": ours.step}, budget_s, strategy="ddp")
+
     splitter = stages.Splitter(work.copy())
     placement = Placement(splitter, splitter.positions(["layer2"]), ctx.device)
     piped = strategy.Pipeline(placement, "1f1b", MICRO_BATCHES)
@@ -35,7 +36,8 @@ def bare_ddp(work: Workload, rank: int) -> Callable[[], None]:
     assert work.targets is not None
     model = nn.parallel.DistributedDataParallel(copy.deepcopy(work.module))
     optimizer = torch.optim.Adam(model.parameters(), TIMING_RATE)
-    images, labels = work.args[0].chunk(2)[rank], work.targets.chunk(2)[rank]
+    images = work.args[0].chunk(2)[rank]
+    labels = work.targets.chunk(2)[rank]
 
     def step() -> None:
         F.cross_entropy(model(images), labels).backward()
@@ -47,12 +49,13 @@ def bare_ddp(work: Workload, rank: int) -> Callable[[], None]:
 
 def bare_1f1b(work: Workload, rank: int) -> Callable[[], None]:
     *layers, head = copy.deepcopy(work.module).children()
-    own = (
-        nn.Sequential(*layers[:6]) if rank == 0 else nn.Sequential(*layers[6:], nn.Flatten(), head)
-    )
-    stage = PipelineStage(own, rank, 2, torch.device("cpu"))
+    if rank == 0:
+        module = nn.Sequential(*layers[:6])  # up to layer2
+    else:
+        module = nn.Sequential(*layers[6:], nn.Flatten(), head)
+    stage = PipelineStage(module, rank, 2, torch.device("cpu"))
     schedule = Schedule1F1B(stage, MICRO_BATCHES, loss_fn=F.cross_entropy)
-    optimizer = torch.optim.Adam(own.parameters(), TIMING_RATE)
+    optimizer = torch.optim.Adam(module.parameters(), TIMING_RATE)
 
     def step() -> None:
         if rank == 0:

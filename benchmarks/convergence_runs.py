@@ -22,9 +22,11 @@ def load(fault: str, seed: int) -> Workload:
 def run(ctx: Context, *, seeds: int, steps: int, faults: list[str], twins: list[str]) -> None:
     for fault in faults:
         work = load(fault, 0)
-        found = StepReference(load("", 0), ctx.device).check(Trainer([work], ctx.device))
-        passes = all(each.error <= each.tolerance for each in found)
+        healthy = StepReference(load("", 0), ctx.device)
+        comparisons = healthy.check(Trainer([work], ctx.device))
+        passes = all(check.error <= check.tolerance for check in comparisons)
         ctx.table("One step", [{"group": fault, "passes": passes}])
+
     recipe = Recipe(Schedule("cosine", steps), eval_every=steps // 3)
     for group in (ONE_DEVICE, *faults, *twins):
         variant = group if group in ("compile", "checkpointing") else PLAIN
@@ -34,6 +36,8 @@ def run(ctx: Context, *, seeds: int, steps: int, faults: list[str], twins: list[
             data = batches_for(work, MODEL, None, 8, seed)
             arm = {"variant": variant, "strategy": strategy, "half": torch.bfloat16}
             curve = train_model(ctx, work, data, recipe, seed=seed, **arm)  # type: ignore[arg-type]
-            for step, loss, _ in curve.points if curve else ():
+            if curve is None:  # only rank 0 has it
+                continue
+            for step, loss, _ in curve.points:
                 line = {"group": group, "run": seed, "seed": seed, "step": step, "loss": loss}
                 ctx.table("Curves", [line])

@@ -20,38 +20,44 @@ ENTRIES = {
 def group_starts_s() -> list[float]:
     """Time two ranks from launch to exit, with one collective in between."""
     with tempfile.TemporaryDirectory() as folder:
-        (file := Path(folder) / "meet.py").write_text("def run(ctx):\n    ctx.gather(0)\n")
-        spec, found = Spec("meet", str(file), folder, folder, ranks=2), []
+        file = Path(folder) / "meet.py"
+        file.write_text("def run(ctx):\n    ctx.gather(0)\n")
+        spec = Spec("meet", str(file), folder, folder, ranks=2)
+        durations_s = []
         for index in range(4):
             start = time.monotonic()
             results = run_group(
                 spec, Group("cpu", 2, "smoke", folder, f"{folder}/{index}"), start + 60
             )
             assert [result["status"] for result in results] == ["ok", "ok"]
-            found.append(time.monotonic() - start)
-    return found
+            durations_s.append(time.monotonic() - start)
+    return durations_s
 
 
 def main() -> None:
     print("Groups start and end in", ", ".join(f"{seconds:.2f} s" for seconds in group_starts_s()))
-    with study(
-        json.dumps({"preset": "quick", "runtime": "host", "experiments": ENTRIES})
-    ) as folder:
+
+    config = {"preset": "quick", "runtime": "host", "experiments": ENTRIES}
+    with study(json.dumps(config)) as folder:
         snakemake(folder, *ENTRIES)
-        bare, piped = (
-            record.read(folder / "results" / name / "record.json")["rows"] for name in ENTRIES
-        )
-    for row in (row for row in bare if row["metric"] == "time_ratio"):
+        bare_rows = record.read(folder / "results/bare/record.json")["rows"]
+        pipeline_rows = record.read(folder / "results/model_parallel/record.json")["rows"]
+
+    for row in rows_of(bare_rows, "time_ratio"):
         print(f"{row['labels']['strategy']}, ours over bare: {formatting.cell(row)}")
-    for predicted in (row for row in piped if row["metric"] == "predicted_time"):
-        (measured,) = (
-            r for r in piped if r["metric"] == "time" and r["labels"] == predicted["labels"]
-        )
+
+    times = rows_of(pipeline_rows, "time")
+    for predicted in rows_of(pipeline_rows, "predicted_time"):
+        (measured,) = [row for row in times if row["labels"] == predicted["labels"]]
         ratio = stats.paired_ratio(measured["samples"], predicted["samples"])
         print(
             f"{formatting.label_text(measured['labels'])}, measured over predicted:"
             f" {formatting.cell(vars(ratio))}"
         )
+
+
+def rows_of(rows: list[record.Row], metric: str) -> list[record.Row]:
+    return [row for row in rows if row["metric"] == metric]
 
 
 if __name__ == "__main__":

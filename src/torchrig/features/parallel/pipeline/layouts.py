@@ -26,7 +26,8 @@ class Balancer:
     """
 
     def __init__(self, ctx: Context, work: Workload, micro_batches: int) -> None:
-        self.ctx, self.micro_batches = ctx, micro_batches
+        self.ctx = ctx
+        self.micro_batches = micro_batches
         self.splitter = Splitter(work.copy(ctx.device))
 
     def cuts(self, stage_count: int) -> list[int]:
@@ -34,6 +35,7 @@ class Balancer:
 
     @cached_property
     def _layer_times(self) -> list[float]:
+        """The cost of each segment between two possible cuts, in seconds or in parameters."""
         if self.splitter.work.smaller:
             segments = self.splitter.stages(sorted(set(self.splitter.cuts.values())))
             return [sum(p.numel() for p in segment.parameters()) for segment in segments]
@@ -46,68 +48,87 @@ class Balancer:
 def schedule_layouts(
     ctx: Context, balancer: Balancer, cuts: list[int], schedules: list[str], counts: list[int]
 ) -> list[Layout]:
+    """A layout for the plain split, and one for each schedule and each count of micro-batches."""
     if ctx.world_size == 1:
         ctx.omit("the schedules and their control", "one rank is only the baseline")
         return []
-    splitter, work = balancer.splitter, balancer.splitter.work
-    checked = Balancer(ctx, work.smaller, balancer.micro_batches) if work.smaller else balancer
-    plain = _Stages(splitter, cuts, checked)
-    by_schedule = {name: plain for name in ("split", *schedules) if name != "interleaved"}
-    if "interleaved" in schedules:
-        try:
-            finer = balancer.cuts(2 * ctx.world_size)
-            by_schedule["interleaved"] = _Stages(splitter, finer, checked)
-        except CannotSplit as reason:
-            ctx.omit(f"interleaved for {work.name}", str(reason))
-    _describe(ctx, by_schedule)
+    partitions = _partition_for_each(ctx, balancer, cuts, schedules)
+    _record_placement(ctx, partitions)
+
     layouts = []
-    for schedule, own in by_schedule.items():
-        for count in [1] if schedule == "split" else counts:
-            if why := strategy.cannot_schedule(schedule, count, ctx.world_size):
-                ctx.omit(f"{schedule} with {count} micro-batches", why)
+    for schedule, partition in partitions.items():
+        schedule_counts = [1] if schedule == "split" else counts
+        for count in schedule_counts:
+            reason = strategy.cannot_schedule(schedule, count, ctx.world_size)
+            if reason:
+                ctx.omit(f"{schedule} with {count} micro-batches", reason)
             else:
-                layouts.append(own.layout(schedule, count))
+                layouts.append(partition.layout(schedule, count))
     return layouts
 
 
-class _Stages:
+def _partition_for_each(
+    ctx: Context, balancer: Balancer, cuts: list[int], schedules: list[str]
+) -> dict[str, "_Partition"]:
+    """All schedules share one partition, except `interleaved`, which has two stages on a rank."""
+    splitter = balancer.splitter
+    work = splitter.work
+    checked = Balancer(ctx, work.smaller, balancer.micro_batches) if work.smaller else balancer
+
+    plain = _Partition(splitter, cuts, checked)
+    partitions = {name: plain for name in ("split", *schedules) if name != "interleaved"}
+    if "interleaved" in schedules:
+        try:
+            finer_cuts = balancer.cuts(2 * ctx.world_size)
+            partitions["interleaved"] = _Partition(splitter, finer_cuts, checked)
+        except CannotSplit as reason:
+            ctx.omit(f"interleaved for {work.name}", str(reason))
+    return partitions
+
+
+class _Partition:
     """A model's stages for some cuts, and as many stages of the model that is checked."""
 
     def __init__(self, splitter: Splitter, cuts: list[int], checked: Balancer) -> None:
-        self.splitter, self.cuts, self.stages = splitter, cuts, splitter.stages(cuts)
-        self.ranks, self.device = checked.ctx.world_size, checked.ctx.device
+        self.splitter = splitter
+        self.cuts = cuts
+        self.stages = splitter.stages(cuts)
+        self.ranks = checked.ctx.world_size
+        self.device = checked.ctx.device
+
         checked_cuts = cuts
         if splitter.work.smaller:
             try:
                 checked_cuts = checked.cuts(len(self.stages))
             except CannotSplit as reason:
                 raise CannotSplit(f"with `check_args`, {reason}") from None
-        self.checked = Placement(checked.splitter, checked_cuts, self.device)
+        self.checked_placement = Placement(checked.splitter, checked_cuts, self.device)
 
     def layout(self, schedule: str, count: int) -> Layout:
         return Layout(
             schedule,
-            lambda _: Pipeline(self._placement(), schedule, count),
+            lambda _: Pipeline(self._timed_placement(), schedule, count),
             labels={"micro_batches": count},
             record=record_pipeline,
-            build_checked=lambda _: Pipeline(self.checked, schedule, count),
+            build_checked=lambda _: Pipeline(self.checked_placement, schedule, count),
             state_bytes=max(map(self._state_bytes, range(self.ranks))),
         )
 
-    def _placement(self) -> Placement:
-        """A large model's is made for each layout, so that its weights are freed with that."""
+    def _timed_placement(self) -> Placement:
+        """Each layout of a large model gets a new placement, whose weights are freed with it."""
         if self.splitter.work.smaller:
             return Placement(self.splitter.for_copy(), self.cuts, self.device)
-        return self.checked
+        return self.checked_placement
 
     def _state_bytes(self, rank: int) -> int:
-        own = nn.ModuleList(self.stages[rank :: self.ranks])
-        return large.state_bytes(self.splitter.work.using(own))
+        local_stages = nn.ModuleList(self.stages[rank :: self.ranks])
+        return large.state_bytes(self.splitter.work.using(local_stages))
 
 
 def over_two_devices(
     ctx: Context, work: Workload, splitter: Splitter, cuts: list[int]
 ) -> list[Layout]:
+    """The layout in which one process drives two stages on two devices, if it can run."""
     if len(cuts) != 1 or work.smaller:
         return []
     if devices.count(ctx.device.type) < 2:
@@ -127,12 +148,13 @@ def over_two_devices(
     return [layout]
 
 
-def _describe(ctx: Context, placements: Mapping[str, _Stages]) -> None:
-    places = [f"rank {rank} ({on})" for rank, on in enumerate(ctx.gather(str(ctx.device)))]
-    for schedule, placement in placements.items():
-        splitter = placement.splitter
-        ends = [*map(splitter.name_of, placement.cuts), "the output"]
-        for index, (stage, end) in enumerate(zip(placement.stages, ends, strict=True)):
+def _record_placement(ctx: Context, partitions: Mapping[str, _Partition]) -> None:
+    """Fill the tables that say where each stage and each layer runs."""
+    places = [f"rank {rank} ({device})" for rank, device in enumerate(ctx.gather(str(ctx.device)))]
+    for schedule, partition in partitions.items():
+        splitter = partition.splitter
+        ends = [*map(splitter.name_of, partition.cuts), "the output"]
+        for index, (stage, end) in enumerate(zip(partition.stages, ends, strict=True)):
             line = {
                 "model": splitter.work.name,
                 "strategy": schedule,
@@ -142,6 +164,7 @@ def _describe(ctx: Context, placements: Mapping[str, _Stages]) -> None:
                 "parameters": sum(p.numel() for p in stage.parameters()),
             }
             ctx.table("Placement", [line])
-    plain = placements["split"]
+
+    plain = partitions["split"]
     if not plain.splitter.work.smaller:
         ctx.table("Layers", stages.layer_summary(plain.splitter.work, plain.stages, places))

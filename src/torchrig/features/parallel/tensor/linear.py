@@ -1,6 +1,10 @@
-"""Megatron's column- and row-parallel linear layers, and three ways to get them wrong."""
+"""Megatron's column- and row-parallel linear layers, and three ways to get them wrong.
 
-from typing import Any
+A column layer gives each rank some of the output features. The row layer after it takes those as
+its input features, so nothing is sent between the two, and the ranks' results are then summed.
+"""
+
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,7 +15,7 @@ from torch.nn import functional as F
 from torchrig.checks.tensor_error import relative_error
 
 
-def _summed(tensor: Tensor) -> Tensor:
+def _all_reduce_copy(tensor: Tensor) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
     dist.all_reduce(total)
     return total
@@ -26,47 +30,50 @@ class _CopyToRanks(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _summed(gradient)
+        return _all_reduce_copy(gradient)
 
 
 class _SumOverRanks(torch.autograd.Function):
+    """All ranks get the sum, so each already has the whole gradient of its own term."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
-        return _summed(x)
+        return _all_reduce_copy(x)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient
 
 
-def _share(tensor: Tensor, dim: int) -> Tensor:
+def _local_shard(tensor: Tensor, dim: int) -> Tensor:
     return tensor.chunk(dist.get_world_size(), dim)[dist.get_rank()]
 
 
 class ShardedLinear(nn.Module):
-    cut_along: dict[str, int]  # for each parameter that is sharded
+    """This rank's shard of a dense linear layer."""
+
+    shard_dims: ClassVar[dict[str, int]]  # the dimension along which each sharded parameter is cut
 
     def __init__(self, dense: nn.Linear) -> None:
         super().__init__()
         self.weight: Tensor
         self.bias: Tensor | None
         for name in ("weight", "bias"):
-            own = whole = getattr(dense, name)
-            if whole is not None and name in self.cut_along:
-                own = _share(whole.detach(), self.cut_along[name])
-                own = nn.Parameter(
-                    own.clone(memory_format=torch.contiguous_format), whole.requires_grad
-                )
-            self.register_parameter(name, own)
+            parameter = getattr(dense, name)
+            if parameter is not None and name in self.shard_dims:
+                shard = _local_shard(parameter.detach(), self.shard_dims[name])
+                shard = shard.clone(memory_format=torch.contiguous_format)
+                parameter = nn.Parameter(shard, parameter.requires_grad)
+            self.register_parameter(name, parameter)
 
-    def _plus_bias(self, x: Tensor) -> Tensor:
+    def _add_bias(self, x: Tensor) -> Tensor:
         return x if self.bias is None else x + self.bias
 
 
 class Column(ShardedLinear):
     """Each rank computes some of the output features."""
 
-    cut_along = {"weight": 0, "bias": 0}  # noqa: RUF012
+    shard_dims: ClassVar = {"weight": 0, "bias": 0}
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(_CopyToRanks.apply(x), self.weight, self.bias)
@@ -75,10 +82,10 @@ class Column(ShardedLinear):
 class Row(ShardedLinear):
     """Each rank holds some of the input features, and the partial results add up."""
 
-    cut_along = {"weight": 1}  # noqa: RUF012
+    shard_dims: ClassVar = {"weight": 1}
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._plus_bias(_SumOverRanks.apply(F.linear(x, self.weight)))
+        return self._add_bias(_SumOverRanks.apply(F.linear(x, self.weight)))
 
 
 class _RowWithoutSum(Row):
@@ -95,14 +102,16 @@ class _FirstOnWrongAxis(Row):
     """Leaves partial sums for the activation. Only a nonlinear one shows the mistake."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(_share(x, -1), self.weight, self.bias if dist.get_rank() == 0 else None)
+        return F.linear(
+            _local_shard(x, -1), self.weight, self.bias if dist.get_rank() == 0 else None
+        )
 
 
 class _SecondOnWrongAxis(Row):
-    cut_along = {}  # noqa: RUF012
+    shard_dims: ClassVar = {}
 
 
-Layers = dict[str, type[ShardedLinear]]
+Layers = dict[str, type[ShardedLinear]]  # the class for each style of a plan
 RIGHT: Layers = {"column": Column, "row": Row}
 CONTROLS: dict[str, Layers] = {
     "missing all-reduce": RIGHT | {"row": _RowWithoutSum},
@@ -112,23 +121,28 @@ CONTROLS: dict[str, Layers] = {
 
 
 def identity_errors(ways: int, seed: int) -> dict[str, float]:
-    """In NumPy: X [A1 A2] = [X A1, X A2], and [X1 X2] [A1; A2] = X1 A1 + X2 A2."""
+    """Check in NumPy that X [A1 A2] = [X A1, X A2], and [X1 X2] [A1; A2] = X1 A1 + X2 A2."""
     rng = np.random.default_rng(seed)
-    x, a = rng.normal(size=(16, 8 * ways)), rng.normal(size=(8 * ways, 4 * ways))
-    results = {
-        "column": np.hstack([x @ part for part in np.hsplit(a, ways)]),
-        "row": sum(xi @ ai for xi, ai in zip(np.hsplit(x, ways), np.vsplit(a, ways), strict=True)),
-    }
+    x = rng.normal(size=(16, 8 * ways))
+    a = rng.normal(size=(8 * ways, 4 * ways))
+
+    by_column = np.hstack([x @ columns for columns in np.hsplit(a, ways)])
+    row_pairs = zip(np.hsplit(x, ways), np.vsplit(a, ways), strict=True)
+    by_row = sum(x_part @ rows for x_part, rows in row_pairs)
+
     expected = torch.as_tensor(x @ a)
-    return {split: relative_error(torch.as_tensor(y), expected) for split, y in results.items()}
+    return {
+        "column": relative_error(torch.as_tensor(by_column), expected),
+        "row": relative_error(torch.as_tensor(by_row), expected),
+    }
 
 
-def gather_shards(module: nn.Module, name: str, local: Tensor) -> Tensor:
-    """Parameter `name`'s shard, or its gradient's, joined with those of the other ranks."""
-    owner, _, leaf = name.rpartition(".")
-    dim = getattr(module.get_submodule(owner), "cut_along", {}).get(leaf)
-    if dim is None:
-        return local
-    parts = [torch.empty_like(local) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, local.detach().contiguous())
-    return torch.cat(parts, dim)
+def gather_shards(module: nn.Module, name: str, shard: Tensor) -> Tensor:
+    """Join the ranks' shards of the parameter `name`, or of its gradient, if our layers cut it."""
+    layer_name, _, attribute = name.rpartition(".")
+    layer = module.get_submodule(layer_name)
+    if not isinstance(layer, ShardedLinear) or attribute not in layer.shard_dims:
+        return shard
+    shards = [torch.empty_like(shard) for _ in range(dist.get_world_size())]
+    dist.all_gather(shards, shard.detach().contiguous())
+    return torch.cat(shards, layer.shard_dims[attribute])

@@ -36,31 +36,41 @@ _HEAD_WIDTHS = ("head_dim", "head_width", "head_size", "attention_head_size", "d
 def own_plan(module: nn.Module) -> dict[str, str]:
     """The column and row entries of the model's `tp_plan`, or of the model that it wraps."""
     for prefix, inner in module.named_modules():
-        # Not getattr, which peft's wrappers pass on to the model inside.
+        # `hasattr(inner, ...)` would not do: peft's wrappers pass it on to the model inside.
         if hasattr(type(inner), "tp_plan") or "tp_plan" in vars(inner):
-            entries = dict(getattr(inner, "tp_plan", None) or {})
-            names = [name for name, _ in inner.named_modules()]
-            return {
-                f"{prefix}.{pattern}".lstrip("."): style
-                for pattern, style in entries.items()
-                if style in ("column", "row", "colwise", "rowwise")
-                if any(fnmatch.fnmatchcase(name, pattern) for name in names)
-            }
+            return _read_tp_plan(inner, prefix)
     return {}
 
 
+def _read_tp_plan(module: nn.Module, prefix: str) -> dict[str, str]:
+    names = [name for name, _ in module.named_modules()]
+    plan = {}
+    for pattern, style in dict(getattr(module, "tp_plan", None) or {}).items():
+        is_linear_style = style in ("column", "row", "colwise", "rowwise")
+        if is_linear_style and any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            plan[f"{prefix}.{pattern}".lstrip(".")] = style
+    return plan
+
+
 def given_or_own(work: Workload, plan: Plan | None) -> Plan:
+    """The user's plan, or else the model's own, or else a usual one that fits its names."""
+    if plan:
+        return plan
     if isinstance(work.module, TransformerBlock):
-        return plan or BLOCK_PLAN
+        return BLOCK_PLAN
+    models_plan = own_plan(work.module)
+    if models_plan:
+        return models_plan
+
     names = [name for name, _ in work.module.named_modules()]
-    usual = (each for each in _USUAL_PLANS if all(fnmatch.filter(names, key) for key in each))
-    if found := plan or own_plan(work.module) or next(usual, None):
-        return found
+    for usual_plan in _USUAL_PLANS:
+        if all(fnmatch.filter(names, pattern) for pattern in usual_plan):
+            return usual_plan
     raise CannotSplit("no `plan` says which of its linear layers to split")
 
 
 def in_smaller(work: Workload, layers: Plan) -> Plan:
-    """A resolved plan, for the model that is checked."""
+    """Carry a resolved plan over to the model that is checked, which may have fewer layers."""
     if work.smaller is None:
         return layers
     styles = {in_any_layer(name): style for name, style in layers.items()}
@@ -77,7 +87,7 @@ def resolve_with_smaller(work: Workload, plan: Plan | None, ranks: int) -> tuple
 
 
 def is_conv1d(layer: nn.Module) -> bool:
-    """transformers' linear layer for GPT-2, whose weight is transposed."""
+    """Whether this is transformers' linear layer for GPT-2, whose weight is transposed."""
     return type(layer).__name__ == "Conv1D" and hasattr(layer, "nf")
 
 
@@ -88,27 +98,43 @@ def features(layer: Any, style: str) -> int:
 
 
 def resolve(plan: Plan, module: nn.Module, ranks: int) -> dict[str, str]:
-    """Expand the patterns. DTensor only warns of one that matches nothing, and shards nothing."""
-    modules, layers = dict(module.named_modules()), dict[str, str]()
-    owners = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
-    for pattern, given in plan.items():
-        if not (names := [name for name in modules if name and fnmatch.fnmatchcase(name, pattern)]):
+    """Expand a plan's patterns to the names of layers, and refuse a layer that cannot be split.
+
+    DTensor would only warn of a pattern that matches nothing, and then shard nothing.
+    """
+    modules = dict(module.named_modules())
+    uses_by_weight = Counter(id(p) for _, p in module.named_parameters(remove_duplicate=False))
+
+    layers = {}
+    for pattern, style_word in plan.items():
+        names = [name for name in modules if name and fnmatch.fnmatchcase(name, pattern)]
+        if not names:
             raise RigError(f"plan: {pattern!r} matches no module. {nearest(pattern, modules)}")
-        if not given.lower().startswith(("col", "row")):
-            raise RigError(f"plan: {pattern!r} is `column` or `row`, not {given!r}.")
-        style = "column" if given.lower().startswith("col") else "row"
+        style = _parse_style(pattern, style_word)
+
         for name in names:
-            for inner in _linear_layers(name, modules[name], style):
-                layer = modules[inner]
-                if type(layer) is not nn.Linear and not is_conv1d(layer):
-                    kind = type(layer).__name__
-                    raise CannotSplit(f"{inner} is a {kind}, and only nn.Linear can be split")
-                if owners[id(layer.weight)] > 1:
-                    raise CannotSplit(f"{inner} shares its weight with another module")
-                parent = modules[name.rpartition(".")[0]]
+            parent = modules[name.rpartition(".")[0]]
+            for linear_name in _linear_layers(name, modules[name], style):
+                layer = modules[linear_name]
+                _require_plain_linear(linear_name, layer, uses_by_weight)
                 _require_equal_shares(name, features(layer, style), parent, ranks)
-                layers[inner] = style
+                layers[linear_name] = style
     return layers
+
+
+def _parse_style(pattern: str, word: str) -> str:
+    if word.lower().startswith("col"):
+        return "column"
+    if word.lower().startswith("row"):
+        return "row"
+    raise RigError(f"plan: {pattern!r} is `column` or `row`, not {word!r}.")
+
+
+def _require_plain_linear(name: str, layer: nn.Module, uses_by_weight: Counter[int]) -> None:
+    if type(layer) is not nn.Linear and not is_conv1d(layer):
+        raise CannotSplit(f"{name} is a {type(layer).__name__}, and only nn.Linear can be split")
+    if uses_by_weight[id(layer.weight)] > 1:
+        raise CannotSplit(f"{name} shares its weight with another module")
 
 
 def head_counts(module: nn.Module) -> dict[str, int]:
@@ -126,33 +152,62 @@ def replicated_inside(work: Workload, plan: Plan) -> list[str]:
     Each rank then has only a part of their gradient.
     """
     if work.smaller:
-        kinds = set(map(in_any_layer, replicated_inside(work.smaller, in_smaller(work, plan))))
-        return sorted(n for n, _ in work.module.named_parameters() if in_any_layer(n) in kinds)
-    graph = Graph(work.few_samples())
-    planned = {i: c.name for c in graph.calls if c.name in plan for i in range(c.start, c.end)}
-    from_data = graph.downstream_of(graph.inputs)
-    split_by: list[str | None] = []  # for each operator, the column layer whose shard it works on
-    weights: list[set[str]] = []  # for each one that reads no data, the weights behind its result
-    inside: set[str] = set()
+        in_checked_model = replicated_inside(work.smaller, in_smaller(work, plan))
+        kinds = {in_any_layer(name) for name in in_checked_model}
+        names = [name for name, _ in work.module.named_parameters()]
+        return sorted(name for name in names if in_any_layer(name) in kinds)
+
+    weights = _weights_on_shards(Graph(work.few_samples()), plan)
+    return sorted(name for name in weights if work.module.get_parameter(name).requires_grad)
+
+
+def _weights_on_shards(graph: Graph, plan: Plan) -> set[str]:
+    """Follow each column layer's output up to a row layer, and collect the weights that it meets.
+
+    Raises CannotSplit if such an output reaches the loss.
+    """
+    planned_layer_at = {}  # by the index of each operator that runs inside a planned layer
+    for call in graph.calls:
+        if call.name in plan:
+            planned_layer_at.update(dict.fromkeys(range(call.start, call.end), call.name))
+    depends_on_data = graph.downstream_of(graph.inputs)
+
+    # Both are by an operator's index.
+    column_layer_of: dict[int, str] = {}  # the column layer on whose shard it works
+    weights_behind: dict[int, set[str]] = {}  # the weights in its result, if that reads no data
+    on_shards: set[str] = set()
     for index, operator in enumerate(graph.operators):
-        sources = [s for tensor in operator.reads for s in graph.sources(tensor, index)]
-        behind = {graph.parameters[t] for t in operator.reads if t in graph.parameters}
-        behind = behind.union(*(weights[source] for source in sources))
-        weights.append(set() if from_data[index] else behind)
-        if index in planned:
-            split_by.append(planned[index] if plan[planned[index]] == "column" else None)
-            continue
-        split_by.append(next(filter(None, (split_by[source] for source in sources)), None))
-        if split_by[index]:
-            inside |= behind
+        sources = []
+        weights = set()
+        for tensor in operator.reads:
+            sources += graph.sources(tensor, index)
+            if tensor in graph.parameters:
+                weights.add(graph.parameters[tensor])
+        for source in sources:
+            weights |= weights_behind.get(source, set())
+        if not depends_on_data[index]:
+            weights_behind[index] = weights
+
+        sharded_sources = [source for source in sources if source in column_layer_of]
+        if index in planned_layer_at:
+            if plan[planned_layer_at[index]] == "column":
+                column_layer_of[index] = planned_layer_at[index]
+        elif sharded_sources:
+            column_layer_of[index] = column_layer_of[sharded_sources[0]]
+            on_shards |= weights
+
     for source in graph.sources(graph.loss, len(graph.operators)):
-        if split_by[source]:
-            raise CannotSplit(f"{split_by[source]} is split by column, and no row layer follows it")
-    return sorted(name for name in inside if work.module.get_parameter(name).requires_grad)
+        if source in column_layer_of:
+            layer = column_layer_of[source]
+            raise CannotSplit(f"{layer} is split by column, and no row layer follows it")
+    return on_shards
 
 
 def _linear_layers(name: str, layer: nn.Module, style: str) -> list[str]:
-    """A LoRA layer splits its base, and the one factor that has the same split dimension."""
+    """The linear layers to split for one entry of a plan.
+
+    A LoRA layer splits its base, and the one factor that has the same split dimension.
+    """
     if not (hasattr(layer, "base_layer") and hasattr(layer, "lora_A")):
         return [name]
     factor = "lora_B" if style == "column" else "lora_A"
@@ -162,8 +217,11 @@ def _linear_layers(name: str, layer: nn.Module, style: str) -> list[str]:
 
 def _require_equal_shares(name: str, features: int, parent: nn.Module, ranks: int) -> None:
     counts = list(head_counts(parent).values())
-    widths = [getattr(parent, key, None) for key in _HEAD_WIDTHS]
-    counts += [features // w for w in widths if isinstance(w, int) and features % w == 0]
+    for attribute in _HEAD_WIDTHS:  # a module may keep the width of a head, and not their number
+        head_width = getattr(parent, attribute, None)
+        if isinstance(head_width, int) and features % head_width == 0:
+            counts.append(features // head_width)
+
     for heads in counts:
         if heads % ranks:
             raise RigError(f"{name}: {heads} heads do not divide by {ranks} ranks.")
