@@ -1,9 +1,7 @@
-"""The product as it is installed, and as its docs describe it."""
+"""The product as it is installed. test_manual.py runs what the docs show."""
 
 import json
 import os
-import re
-import runpy
 import shutil
 import subprocess
 import sys
@@ -12,23 +10,13 @@ import zipfile
 import pytest
 from studies import ANSWER, ROOT, torchrig
 
+from torchrig.core.errors import RigError
 from torchrig.models import catalog
 from torchrig.report.results import archive_zip
+from torchrig.study import scaffold
 from torchrig.study.plan.fingerprint import Fingerprints
 from torchrig.study.runtimes import downloads
 from torchrig.study.runtimes.engines import Runtime
-
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(language):
-    return [
-        pytest.param(text, id=f"{page.name}-{index}")
-        for page in PAGES
-        for index, text in enumerate(
-            re.findall(f"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
-        )
-    ]
 
 
 def wheel_of(source, folder):
@@ -72,12 +60,45 @@ def test_the_host_side_never_imports_torch(folder, tmp_path):
     )
 
 
+def test_init_adds_only_what_a_project_lacks(tmp_path):
+    shutil.copytree(ROOT / "examples/script", tmp_path, dirs_exist_ok=True)
+    (tmp_path / ".gitignore").write_text("checkpoints/\n")
+    before = {file: file.read_bytes() for file in tmp_path.rglob("*") if file.is_file()}
+
+    torchrig("init", ".", cwd=tmp_path)
+    assert {file: file.read_bytes() for file in before} == before
+    assert (tmp_path / "Snakefile").read_text() == (ROOT / "Snakefile").read_text()
+    assert (tmp_path / "workflow/profiles/slurm/config.yaml").exists()
+
+
+def test_init_does_not_write_through_a_broken_link(tmp_path):
+    (tmp_path / ".gitignore").symlink_to(tmp_path / "elsewhere")
+    scaffold.init(tmp_path)
+    assert not (tmp_path / "elsewhere").exists()
+
+
+@pytest.mark.parametrize("name", ["Snakefile", "workflow/Snakefile"])
+def test_init_says_how_to_join_a_workflow_of_the_users(tmp_path, name):
+    snakefile = tmp_path / name
+    snakefile.parent.mkdir(exist_ok=True)
+    snakefile.write_text("rule mine:\n    shell: 'true'\n")
+    with pytest.raises(RigError, match="does not include torchrig's rules") as refusal:
+        scaffold.init(tmp_path)
+    assert not (tmp_path / "config").exists()
+
+    lines_to_add = str(refusal.value).splitlines()[-2:]
+    snakefile.write_text(snakefile.read_text() + "\n".join(lines_to_add))
+    scaffold.init(tmp_path)
+    assert (tmp_path / "config/config.yaml").exists()
+    assert list(tmp_path.rglob("Snakefile")) == [snakefile]
+
+
 def test_init_overwrites_nothing_and_doctor_says_what_would_run(tmp_path):
     torchrig("init", tmp_path)
     (tmp_path / "config/config.yaml").write_text(
         "runtime: host\ndevice: cpu\nthreads: 1\nexperiments: {collectives: }"
     )
-    assert "exists already" in torchrig("init", tmp_path, status=2)
+    torchrig("init", tmp_path)
     said = torchrig("doctor", cwd=tmp_path, torch=True)
     assert "native dtypes: float64, float32" in said
     assert "collectives: 2 on cpu (quick), too many for the cores" in said
@@ -156,52 +177,9 @@ def test_a_model_with_a_shard_missing_is_downloaded_again(tmp_path, monkeypatch)
     assert (snapshot / "model-2.safetensors").resolve().parent in downloads.folders(model)
 
 
-@pytest.fixture
-def example(folder):
+@pytest.mark.slow
+def test_the_example_study_runs(folder):
     shutil.copytree(ROOT / "examples/own-model", folder.path, dirs_exist_ok=True)
-    return folder
-
-
-@pytest.mark.slow
-def test_the_example_study_runs(example):
-    output = example.run("report", "--config", "preset=smoke", "runtime=host")
-    assert {example.record(key)["status"] for key in example.attempts()} == {"ok"}
-    assert len(example.attempts()) == 10 and "Claim 'no faulty layer': holds" in output
-
-
-@pytest.mark.parametrize("text", blocks("yaml"))
-def test_the_docs_configs_are_valid(example, text):
-    shutil.copytree(ROOT / "examples/new-block/models", example.path / "models", dirs_exist_ok=True)
-    shutil.copy(ROOT / "examples/script/train.py", example.path)
-    example.write("norm.py", "").write("prompts.txt", "").write("data/tiny/0.txt", "")
-    for name in ("new", "old"):
-        (example.path / "traces" / name).mkdir(parents=True, exist_ok=True)
-    example.config(
-        text, "" if "experiments:" in text else "experiments: {precision: {}, data_parallel: {}}\n"
-    )
-    assert example.study().jobs
-
-
-@pytest.mark.parametrize("text", blocks("python"))
-@pytest.mark.slow
-def test_the_docs_code_runs_or_is_the_examples(text, tmp_path):
-    if not any(text in file.read_text() for file in (ROOT / "examples").rglob("*.py")):
-        done = subprocess.run(
-            [sys.executable, "-c", text], cwd=tmp_path, capture_output=True, text=True
-        )
-        assert done.returncode == 0, done.stderr
-
-
-def test_the_reference_is_current_and_every_link_leads_somewhere():
-    assert (
-        runpy.run_path(str(ROOT / "docs/make_reference.py"))["text"]()
-        == (ROOT / "docs/reference.md").read_text()
-    )
-    for page in PAGES:
-        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (file := page.parent / target if target else page).exists(), (
-                f"{page.name}: {target}"
-            )
-            assert not anchor or f"# {anchor.replace('-', ' ')}\n" in file.read_text().lower(), (
-                f"{page.name}: {anchor}"
-            )
+    output = folder.run("report", "--config", "preset=smoke", "runtime=host")
+    assert {folder.record(key)["status"] for key in folder.attempts()} == {"ok"}
+    assert len(folder.attempts()) == 10 and "Claim 'no faulty layer': holds" in output
