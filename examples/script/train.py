@@ -8,18 +8,21 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
-VOCAB, TOKENS = 256, 64
+VOCAB = 256
+TOKENS = 64
 
 
 class GPT(nn.Module):
     def __init__(self, width: int, layers: int) -> None:
         super().__init__()
-        self.tokens, self.positions = nn.Embedding(VOCAB, width), nn.Embedding(TOKENS, width)
+        self.tokens = nn.Embedding(VOCAB, width)
+        self.positions = nn.Embedding(TOKENS, width)
         self.blocks = nn.ModuleList(
             nn.TransformerEncoderLayer(width, 4, 4 * width, 0.0, batch_first=True, norm_first=True)
             for _ in range(layers)
         )
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, VOCAB)
+        self.norm = nn.LayerNorm(width)
+        self.head = nn.Linear(width, VOCAB)
 
     def forward(self, ids: Tensor) -> Tensor:
         length = ids.shape[1]
@@ -30,14 +33,15 @@ class GPT(nn.Module):
         return self.head(self.norm(hidden))
 
 
-def text(samples: int) -> TensorDataset:
+def generate_text(samples: int) -> TensorDataset:
     """Each sample counts upwards from a random start, in steps of a random size."""
-    start, stride = torch.randint(VOCAB, (samples, 1)), torch.randint(1, 8, (samples, 1))
+    start = torch.randint(VOCAB, (samples, 1))
+    stride = torch.randint(1, 8, (samples, 1))
     ids = (start + stride * torch.arange(TOKENS + 1)) % VOCAB
     return TensorDataset(ids[:, :-1], ids[:, 1:])
 
 
-def loss_of(model: nn.Module, batch: list[Tensor], device: torch.device) -> Tensor:
+def compute_loss(model: nn.Module, batch: list[Tensor], device: torch.device) -> Tensor:
     ids, targets = (tensor.to(device) for tensor in batch)
     return F.cross_entropy(model(ids).flatten(0, 1), targets.flatten())
 
@@ -57,19 +61,20 @@ def main() -> None:
     model = GPT(width=128, layers=2).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), args.lr, fused=args.fused or None)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
-    data = text(args.steps * args.accumulate * args.batch)
-    batches, held_out = iter(DataLoader(data, args.batch, shuffle=True)), DataLoader(text(64), 32)
+    data = generate_text(args.steps * args.accumulate * args.batch)
+    batches = iter(DataLoader(data, args.batch, shuffle=True))
+    held_out = DataLoader(generate_text(64), 32)
 
     for step in range(1, args.steps + 1):
         for _ in range(args.accumulate):
-            (loss_of(model, next(batches), device) / args.accumulate).backward()
+            (compute_loss(model, next(batches), device) / args.accumulate).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
         if step % 25 == 0:
             with torch.no_grad():
-                losses = [loss_of(model, batch, device) for batch in held_out]
+                losses = [compute_loss(model, batch, device) for batch in held_out]
             print(f"step {step}: held-out loss {torch.stack(losses).mean():.3f}")
         if step % 40 == 0:
             Path("checkpoints").mkdir(exist_ok=True)

@@ -10,12 +10,14 @@ from torch import Tensor, nn
 class Ranker(nn.Module):
     def __init__(self, width: int = 128) -> None:
         super().__init__()
-        self.items, self.features = nn.Embedding(1000, width), nn.Linear(16, width)
+        self.items = nn.Embedding(1000, width)
+        self.features = nn.Linear(16, width)
         self.blocks = nn.Sequential(*(Block(width) for _ in range(4)))
         self.head = nn.Linear(width, 1)
 
     def forward(self, items: Tensor, features: Tensor) -> dict[str, Tensor]:
-        return {"score": self.head(self.blocks(self.items(items) + self.features(features)))}
+        hidden = self.items(items) + self.features(features)
+        return {"score": self.head(self.blocks(hidden))}
 
 
 def build() -> tuple[nn.Module, dict[str, Tensor], Any]:
