@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import typer.main
-from studies import ROOT
+from studies import ROOT, torchrig
 
 from torchrig import cli
 
@@ -96,6 +96,8 @@ def test_a_python_snippet_runs(snippet, tmp_path):
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
     run_python(snippet, tmp_path)
+    if "export_chrome_trace" in snippet.code:
+        assert "aten::" in torchrig("trace", tmp_path / "trace.json")
 
 
 @pytest.mark.slow
