@@ -8,7 +8,7 @@ from itertools import pairwise
 from benchmarks.studies import snakemake, study
 from torchrig.core import stats
 from torchrig.report import diff
-from torchrig.report.results.records import Results, of_folder
+from torchrig.report.results.records import Results, read_folder
 
 
 def doubled(found: Results) -> Results:
@@ -28,7 +28,7 @@ def main() -> None:
     with study(f"preset: quick\nexperiments: {{{name}: {{}}}}") as folder:
         for _ in range(11):
             snakemake(folder, name, "--force")
-            runs.append(of_folder(folder))
+            runs.append(read_folder(folder))
     equal = [change for a, b in pairwise(runs) for change in diff.compare(a, b).changes]
     for kind, own in (("rows", equal), ("rows with samples", [c for c in equal if c.a["samples"]])):
         changed = sum(change.verdict not in (diff.SAME, diff.UNJUDGED) for change in own)

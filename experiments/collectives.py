@@ -52,7 +52,7 @@ def run(
     """
     if ctx.world_size == 1:
         ctx.skip("A collective needs at least two ranks.")
-    for count in ranks.curve(ctx):
+    for count in ranks.counts_to_measure(ctx):
         rounded_sizes = sorted({4 * collectives.elements(size, count) for size in sizes})
         control_group = _set_up(ctx, "all_reduce", rounded_sizes[0], count)
         if not control_group.check(_check_without_running, {"ranks": count}, control=True):

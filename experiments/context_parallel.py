@@ -13,7 +13,7 @@ from torchrig import Context
 from torchrig.features.parallel import large
 from torchrig.features.parallel.baselines import Baseline
 from torchrig.features.parallel.context.activations import record_unsplit
-from torchrig.features.parallel.context.lengths import at_each_length
+from torchrig.features.parallel.context.lengths import resize_to_each_length
 from torchrig.features.parallel.context.mixing import refuse_other_mixing
 from torchrig.features.parallel.mesh.layouts import MeshPlanner, choose_mesh
 from torchrig.features.parallel.runner import measure_each, measure_strategies
@@ -52,7 +52,7 @@ def run(
 
     def measure(work: Workload) -> None:
         refuse_other_mixing(work.checked, ctx.device)
-        for length, resized in at_each_length(ctx, work, lengths, token_runs):
+        for length, resized in resize_to_each_length(ctx, work, lengths, token_runs):
             labels = {"sequence_length": length}
             layouts = []
             if grid:

@@ -13,7 +13,6 @@ from torchrig import Context
 from torchrig.features.convergence.command_run import train_command
 from torchrig.features.convergence.curve import record_curve
 from torchrig.features.convergence.model_run import Recipe, batches_for, train_model
-from torchrig.features.script.launch import ScriptCommand
 from torchrig.hardware import devices
 from torchrig.models import catalog
 from torchrig.models.training_loop import Schedule
@@ -101,9 +100,14 @@ def run(
     seed = seeds[0] if isinstance(seeds, list) else ctx.seed
     if commands:
         name = next(iter(commands))
-        command = ScriptCommand.parse(name, commands[name])
         command_curve = train_command(
-            ctx, command, steps=steps, eval_every=eval_every, seed=seed, stall_s=stall_s
+            ctx,
+            name,
+            commands[name],
+            steps=steps,
+            eval_every=eval_every,
+            seed=seed,
+            stall_s=stall_s,
         )
         record_curve(ctx, command_curve)
         return
@@ -113,7 +117,7 @@ def run(
     half = devices.autocast_dtype(ctx.device) if autocast == "auto" else getattr(torch, autocast)
     work = catalog.load(
         model[0],
-        SIZES[ctx.preset].in_parts(2 * ctx.world_size),
+        SIZES[ctx.preset].with_divisible_batch(2 * ctx.world_size),
         optimizer=optimizer[0],
         seed=seed,
         batch=batch,

@@ -65,7 +65,7 @@ def run(
     """
 
     def load_models(batch_parts: int) -> Iterator[Workload]:
-        sizes = SIZES[ctx.preset].in_parts(batch_parts)
+        sizes = SIZES[ctx.preset].with_divisible_batch(batch_parts)
         return large.load_each(
             ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options
         )
@@ -85,7 +85,7 @@ def run(
     chosen = {name: options for name, options in chosen.items() if options.autocast in precisions}
 
     # One batch must divide equally for every number of ranks and every strategy.
-    rank_counts = ranks.curve(ctx)
+    rank_counts = ranks.counts_to_measure(ctx)
     if rank_counts:
         accumulation = max((options.accumulate for options in chosen.values()), default=1)
         batch_parts = math.lcm(*rank_counts) * accumulation

@@ -49,6 +49,6 @@ def run(
                 layouts += planner.layouts(name, fsdp=name == "ep_fsdp2")
         measure_strategies(ctx, work, layouts)
 
-    sizes = SIZES[ctx.preset].in_parts(ctx.world_size)
+    sizes = SIZES[ctx.preset].with_divisible_batch(ctx.world_size)
     works = large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options)
     measure_each(ctx, works, measure)

@@ -58,7 +58,7 @@ def run(
         gpu, records, precision, gpus, gpus_per_node, node_gbps, nvlink_domain
     )
     assumptions = api.parse_assumptions(optimizer, float32_gradients, imbalance, anchor)
-    ctx.found["environment"]["forecast_for"] = f"{gpus} x {machine.name}"
+    ctx.partial_record["environment"]["forecast_for"] = f"{gpus} x {machine.name}"
     is_search = layouts is None
 
     names = [model] if isinstance(model, str) else dict.fromkeys(model)

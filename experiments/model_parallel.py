@@ -80,7 +80,7 @@ def run(
         baselines = [Baseline(chunks=count, labels={"micro_batches": count}) for count in counts]
         measure_strategies(ctx, work, layouts, baselines=baselines)
 
-    sizes = SIZES[ctx.preset].in_parts(*counts)
+    sizes = SIZES[ctx.preset].with_divisible_batch(*counts)
     works = large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options)
     measure_each(ctx, works, measure)
 

@@ -53,8 +53,8 @@ def run(
     for shape in all_shapes:
         ctx.progress(f"matmul {shape_text(shape)}")
         _measure_shape(ctx, shape, usable, budget_s / len(all_shapes))
-    if not ctx.found["rows"] and not ctx.found["checks"]:
-        reasons = [omission["reason"] for omission in ctx.found["omitted"][:3]]
+    if not ctx.partial_record["rows"] and not ctx.partial_record["checks"]:
+        reasons = [omission["reason"] for omission in ctx.partial_record["omitted"][:3]]
         ctx.skip("No GEMM can run: " + "; ".join(reasons))
 
     record_percent_of_peak(ctx, hardware["name"])

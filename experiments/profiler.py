@@ -15,11 +15,11 @@ from torchrig import Context
 from torchrig.core.metrics import PEAK_MEMORY
 from torchrig.core.record import OUT_OF_MEMORY, Labels, snapshot_name, trace_name
 from torchrig.features.profiler import operators, phases, profiler, snapshots
-from torchrig.features.training.gpu_sized_models import large_llama
 from torchrig.hardware import devices
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import Model, Optimizer, Size
 from torchrig.worker import heap
+from torchrig.worker.gpu_sized_models import large_llama
 
 EXPECTED_S = {"smoke": 8, "quick": 20}
 PRESETS = {"smoke": {"model": ["transformer_small"], "steps": 3}}

@@ -60,7 +60,7 @@ def run(
     tokens = math.ceil(sizes.tokens / ctx.world_size) * ctx.world_size
     sizes = replace(sizes, tokens=tokens, shards=ctx.world_size)
     if mesh:
-        sizes = sizes.in_parts(max(1, ctx.world_size // mesh["tp"]))
+        sizes = sizes.with_divisible_batch(max(1, ctx.world_size // mesh["tp"]))
 
     def measure(work: Workload) -> None:
         if isinstance(work.module, TransformerBlock) and work.definition.endswith(" heads"):
@@ -129,7 +129,7 @@ def _split_layout(ctx: Context, work: Workload, engine: str, plan: Plan) -> Layo
         layer_name = weight_name.rpartition(".")[0]
         return ctx.world_size if layer_name in plan else 1
 
-    checked_plan = plans.in_smaller(work, plan)
+    checked_plan = plans.shrink_plan(work, plan)
     return Layout(
         engine,
         lambda _: Split(work, engine, plan, ctx.device),

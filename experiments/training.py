@@ -23,7 +23,6 @@ from torchrig.core.metrics import (
     TOKENS_PER_S,
 )
 from torchrig.core.record import Row
-from torchrig.features.training.gpu_sized_models import is_small_card, large_llama
 from torchrig.features.training.mfu import MfuPeaks, mark_peak, warn_of_undercount
 from torchrig.features.training.variants import Step, Variants
 from torchrig.hardware import devices
@@ -31,6 +30,7 @@ from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import PLAIN, Model, Optimizer, Positive
 from torchrig.worker.context import BUDGET_S
+from torchrig.worker.gpu_sized_models import is_small_card, large_llama
 from torchrig.worker.timing.engine import Timings
 
 EXPECTED_S = {"smoke": 10, "quick": 15}

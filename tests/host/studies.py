@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from torchrig.core import record, stats
-from torchrig.report.results.records import Results, of_folder
+from torchrig.report.results.records import Results, read_folder
 from torchrig.study import scaffold
 from torchrig.study.config.jobs import make_study
 from torchrig.study.config.reading import load_settings
@@ -69,7 +69,7 @@ class Folder:
 
     def reported(self, name):
         """An entry's record, which for arms and seeds is drawn from those of all their runs."""
-        return of_folder(self.results).reported[name]
+        return read_folder(self.results).reported[name]
 
     def attempts(self):
         files = [*self.results.glob("*/record.json"), *self.results.glob("*/*/record.json")]

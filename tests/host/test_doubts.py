@@ -67,7 +67,7 @@ def test_infinity_is_infinity_and_nan_is_nan():
         "inf dB",
     )
     assert claims.judge(CLAIM, results([row("m", None)])).verdict == "fails"
-    assert frames.of_results(infinite)["value"][0] == math.inf
+    assert frames.results_frame(infinite)["value"][0] == math.inf
     assert ",m,{},inf," in row_tables.summary_csv(infinite)
     assert diff.compare(infinite, results([row("m", None, "dB")])).changes[0].verdict == "changed"
 

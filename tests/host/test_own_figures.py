@@ -41,7 +41,7 @@ def speeds():
 def configured(text, found=None):
     found = found or results(speeds())
     given = yaml.safe_load(text) | {"experiments": list(found.entries())}
-    return replace(found, presentation=presentation.of_settings(load_settings([], given), Path()))
+    return replace(found, presentation=presentation.as_plain_data(load_settings([], given), Path()))
 
 
 def drawn(plot):

@@ -17,7 +17,7 @@ from torchrig.core.locations import EXPERIMENT_NAMES
 from torchrig.report import claims, sections
 from torchrig.report.file_sets import write_set
 from torchrig.report.render import latex, pages
-from torchrig.report.results.records import Results, of_folder
+from torchrig.report.results.records import Results, read_folder
 from torchrig.report.tables import row_tables
 
 
@@ -53,7 +53,7 @@ def test_the_page_is_self_contained_and_every_figure_says_where_it_ran(smoke):
 
 def test_the_summary_holds_every_row_unrounded(smoke):
     lines = list(csv.DictReader((smoke.results / "summary.csv").read_text().splitlines()))
-    assert len(lines) == sum(len(f["rows"]) for f in of_folder(smoke.results).reported.values())
+    assert len(lines) == sum(len(f["rows"]) for f in read_folder(smoke.results).reported.values())
     assert [float(line["value"]) for line in lines if line["experiment"] == "precision"] == [
         r["value"] for r in smoke.record("precision")["rows"]
     ]

@@ -54,7 +54,7 @@ def test_loading_warns_of_a_failed_check(folder):
 def test_a_label_never_replaces_a_column_or_changes_its_type():
     clashing = row("m", 1.5)
     clashing["labels"] = {"value": "a", "label_value": "b", "unit": 2**60 + 1}
-    frame = frames.of_results(results([clashing, *ALIKE]))
+    frame = frames.results_frame(results([clashing, *ALIKE]))
     first = frame.iloc[0]
     assert (first["value"], first["label_label_value"], first["label_value"]) == (1.5, "a", "b")
     assert (first["unit"], first["label_unit"]) == ("s", 2**60 + 1)
@@ -62,7 +62,7 @@ def test_a_label_never_replaces_a_column_or_changes_its_type():
 
 
 def test_labels_that_print_alike_each_keep_their_value():
-    (table,) = row_tables.of_rows(ALIKE)
+    (table,) = row_tables.tabulate_rows(ALIKE)
     assert dict(table.rows) == {"1": "0", '"1"': "1", "1.0": "2", "True": "3", '"True"': "4"}
     assert paper.number_files(results(ALIKE))["numbers.tex"].count(r"\rig@set{mine/") == 5
     claim = {"name": "c", "experiment": "mine", "metric": "depth", "min": 0}
@@ -72,7 +72,7 @@ def test_labels_that_print_alike_each_keep_their_value():
 
 
 def test_two_rows_with_the_same_labels_get_a_line_each():
-    (table,) = row_tables.of_rows([row("m", x, "", rank=0) for x in (1, 2)])
+    (table,) = row_tables.tabulate_rows([row("m", x, "", rank=0) for x in (1, 2)])
     assert table.rows == [["0", "1"], ["0", "2"]]
 
 

@@ -11,7 +11,7 @@ import torchrig
 from torchrig.core import formatting, metrics, record
 from torchrig.core.errors import RigError
 from torchrig.report import claims
-from torchrig.report.results.records import Results, of_folder
+from torchrig.report.results.records import Results, read_folder
 from torchrig.report.tables import row_tables, setup
 from torchrig.study.plan.fingerprint import Fingerprints
 
@@ -167,7 +167,7 @@ def test_a_real_study_reports_one_float32_peak_also_after_a_rerun(folder):
         folder.run(*command)
         peaks = {
             name: row["value"]
-            for name, _, row in of_folder(folder.path).rows()
+            for name, _, row in read_folder(folder.path).rows()
             if row["metric"] == "peak" and row["peak"] == "measured float32"
         }
         assert {"precision", "profiler"} <= peaks.keys()  # training's may be in half precision

@@ -33,7 +33,7 @@ def test_a_missing_sum_is_named_and_its_healthy_twin_is_sound(tmp_path):
     outcomes = pickle.loads((tmp_path / "0.pickle").read_bytes())
     diagnosis, site = outcomes["no sum forward"]
     assert diagnosis.culprits == [site]
-    assert outcomes["by hand"].ok and outcome_of["by hand"].complete
+    assert outcomes["by hand"].ok and outcomes["by hand"].complete
 
 
 @pytest.mark.parametrize(

@@ -339,7 +339,7 @@ def test_a_row_says_where_tf32_was_on(monkeypatch, tmp_path):
     }
     ctx = Context(CPU, tmp_path, "smoke")
     ctx.measure({name: Variant(int, context=own) for name, own in contexts.items()})
-    assert [row["tf32"] for row in rows(ctx.found, "time")] == list(contexts)
+    assert [row["tf32"] for row in rows(ctx.partial_record, "time")] == list(contexts)
 
 
 def test_each_cudnn_setting_runs_forward_and_backward_on_a_thread_of_its_own(tmp_path):
@@ -365,7 +365,7 @@ def test_full_goes_on_to_every_device_and_keeps_what_fewer_ranks_measured(tmp_pa
         ctx.record("launch", ctx.world_size, ranks=1)
         ctx.table("Placement", [{"stages": ctx.world_size}])
         ctx.check("sum", 0, 0)
-        for count in ranks.curve(ctx):
+        for count in ranks.counts_to_measure(ctx):
             ctx.record("launch", ctx.world_size, ranks=count)
     """
     found = run_ok(tmp_path, source, ranks=2, preset="full", every_gpu=True, **on_npus(5))

@@ -115,7 +115,7 @@ def test_a_fault_behind_a_zero_weight_is_found_and_the_weight_is_left_as_it_was(
     check, tuned = SettingCheck(ctx, work), Tuned(work, AUTOCAST, CPU)
     outputs, *_ = check.compare(tuned.results(check.reference), tuned.rounding)
     assert outputs.error > outputs.tolerance
-    assert "gate starts at zero" in ctx.found["findings"][0]["text"]
+    assert "gate starts at zero" in ctx.partial_record["findings"][0]["text"]
     assert torch.equal(tuned.module.gate, gate) and torch.equal(work.module.gate, gate)
 
 

@@ -11,11 +11,12 @@ from torch import nn
 
 from torchrig import Context
 from torchrig.core.errors import RigError
-from torchrig.features.training import emulation, gpu_sized_models
+from torchrig.features.training import emulation
 from torchrig.models import catalog, language
 from torchrig.models.flop_counter import count_flops
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes
+from torchrig.worker import gpu_sized_models
 
 ZOO = Path(__file__).with_name("zoo.py")
 TINY = {"layers": 2, "width": 32, "heads": 4, "vocab": 50, "tokens": 12}
@@ -260,7 +261,7 @@ def test_inference_gives_the_tail_of_single_calls_and_decodes_with_a_cache(tmp_p
     ("gib", "millions"), [(7.6, 134), (22.0, 374), (39.4, 1159), (79.1, 1159), (139.8, 1159)]
 )
 def test_the_large_llama_is_what_its_name_says_and_its_state_leaves_room(gib, millions):
-    model, batch = gpu_sized_models.for_memory(gib * 2**30)
+    model, batch = gpu_sized_models.choose_for_memory(gib * 2**30)
     with torch.device("meta"):
         work = catalog.load(model, batch=batch)
     count = work.describe()["parameters"]

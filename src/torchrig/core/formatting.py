@@ -105,10 +105,10 @@ def quantity(row: Measurement, *, interval: bool = True) -> str:
     text = value + _UNITS_WITHOUT_SPACE.get(unit, f" {unit}")
     if interval and low is not None:
         text += f" [{low}, {high}]"
-    return text + of_peak(row) + _doubt_suffix(row, (IMPOSSIBLE, UNDERCOUNTED))
+    return text + peak_phrase(row) + _doubt_suffix(row, (IMPOSSIBLE, UNDERCOUNTED))
 
 
-def of_peak(row: Measurement) -> str:
+def peak_phrase(row: Measurement) -> str:
     """Format the words that follow an MFU: ` of the datasheet bfloat16 peak`. Others have none."""
     return f" of the {row['peak']} peak" if row["unit"] == "%" and "peak" in row else ""
 

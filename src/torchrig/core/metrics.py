@@ -73,7 +73,7 @@ _RELEASED_DIRECTIONS: dict[str, Direction] = {
 _RELEASED_DIFFERENCES = ("overhead", "profiler_overhead", "communication_wait", "unexplained_time")
 
 
-def of_record(record: Record) -> dict[str, Metric]:
+def recorded_metrics(record: Record) -> dict[str, Metric]:
     return describe(record["rows"], record.get("metrics", {}))
 
 

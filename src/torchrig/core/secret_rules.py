@@ -112,7 +112,7 @@ def find(text: str, *, in_command: bool = False) -> Iterator[Secret]:
     """Yield the secrets in `text`. Two of them may overlap."""
     # Stars hide the placeholders from the patterns, and leave every position as it is.
     text = PLACEHOLDER.sub(lambda match: "*" * len(match[0]), text)
-    yield from in_urls(text)
+    yield from find_in_urls(text)
 
     for name, pattern in _IN_CONTEXT.items():
         for match in pattern.finditer(text):
@@ -127,7 +127,7 @@ def find(text: str, *, in_command: bool = False) -> Iterator[Secret]:
         line_start += len(line)
 
 
-def in_urls(text: str) -> Iterator[Secret]:
+def find_in_urls(text: str) -> Iterator[Secret]:
     for match in _URL.finditer(text):
         if match["password"] and not _NO_SECRET.fullmatch(match["password"]):
             yield Secret("URL_PASSWORD", *match.span("password"))

@@ -30,12 +30,12 @@ def names_in(data: Any) -> list[str]:
     return sorted(set(PLACEHOLDER.findall(json.dumps(data, default=str))))
 
 
-def in_environment() -> Iterator[tuple[str, str]]:
+def environment_secrets() -> Iterator[tuple[str, str]]:
     """The names and values of the secrets among this process's environment variables."""
     for name, value in os.environ.items():
         if secret_rules.is_secret(name, value):
             yield name, value
-        for secret in secret_rules.in_urls(value):
+        for secret in secret_rules.find_in_urls(value):
             yield secret.name, value[secret.start : secret.end]
 
 
@@ -46,7 +46,7 @@ class Secrets:
         self.values = dict(values)
         self._names_by_value: dict[str, str] = {}  # longest first, since one may hold another
         self._only_in_logs: dict[str, str] = {}  # likewise names by value, for common values
-        for name, value in in_environment():
+        for name, value in environment_secrets():
             self.learn(name, value)
         for name, value in self.values.items():
             self.learn(name, value, is_certain=True)
@@ -124,7 +124,7 @@ class Secrets:
 _job_values: dict[str, str] = {}
 
 
-def of_job() -> Secrets:
+def job_secrets() -> Secrets:
     """The secrets of the job that this process works for."""
     return Secrets(_job_values)
 

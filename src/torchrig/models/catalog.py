@@ -78,7 +78,7 @@ def load(
         raise RigError(f"{defined.uses!r}: {error}") from None
     request = _Request(
         uses=defined.uses,
-        args=secret_values.of_job().revealed(defined.args | dict(model_args or {})),
+        args=secret_values.job_secrets().revealed(defined.args | dict(model_args or {})),
         sizes=sizes,
         batch=batch,
         shape=tuple(input_shape) if input_shape else None,

@@ -108,7 +108,7 @@ class Sizes:
     resnet: str = "resnet18"  # the model that the name `resnet` stands for
     shards: int = 1  # the built-in transformer block gets a multiple of this many heads
 
-    def in_parts(self, *counts: int) -> "Sizes":
+    def with_divisible_batch(self, *counts: int) -> "Sizes":
         """Round the batch up so that it divides into any of `counts` equal parts.
 
         Each part gets at least two samples, which BatchNorm needs.
@@ -384,7 +384,7 @@ def keeping_ties(module: nn.Module) -> Iterator[None]:
             setattr(module.get_submodule(module_name), attribute, shared_weight)
 
 
-def in_any_layer(name: str) -> str:
+def wildcard_indices(name: str) -> str:
     """Replace the indices in a name with `*`, so that `blocks.3.mlp` becomes `blocks.*.mlp`.
 
     The result is the same in a small and a large version of a model.
@@ -406,9 +406,11 @@ def freeze_unused(work: Workload, device: torch.device, keep: Container[str] = (
     trained = [name for name in _trained_names(work.module) if name not in keep]
     if work.smaller:
         # A large model cannot run yet. A weight is unused if no layer of the smaller one uses it.
-        unused_kinds = {in_any_layer(name) for name in freeze_unused(work.smaller, device, keep)}
-        unused_kinds -= {in_any_layer(name) for name in _trained_names(work.smaller.module)}
-        unused = [name for name in trained if in_any_layer(name) in unused_kinds]
+        unused_kinds = {
+            wildcard_indices(name) for name in freeze_unused(work.smaller, device, keep)
+        }
+        unused_kinds -= {wildcard_indices(name) for name in _trained_names(work.smaller.module)}
+        unused = [name for name in trained if wildcard_indices(name) in unused_kinds]
     else:
         trial = work.copy(device)  # the whole batch, since a sample may have an expert to itself
         trial.loss(trial.forward()).backward()

@@ -72,7 +72,7 @@ class Judgement:
         measured = ""
         if self.row:
             measured = f"{formatting.cell(self.row, self.divisor)} {self.unit}".strip()
-            measured += formatting.of_peak(self.row)
+            measured += formatting.peak_phrase(self.row)
             if self.claim.get("verdict") and "verdict" in self.row:
                 measured += f", which is {self.row['verdict']}"
         return "; ".join(text for text in (measured, self.reason) if text)

@@ -200,7 +200,7 @@ def _verdict_without_ratio(a: Row, b: Row) -> str | None:
     if a["unit"] != b["unit"] or a["value"] is None or b["value"] is None:
         is_same = all(a.get(key) == b.get(key) for key in ("value", "non_finite", "unit"))
         return SAME if is_same else CHANGED
-    if formatting.of_peak(a) and formatting.of_peak(b) and a["peak"] != b["peak"]:
+    if formatting.peak_phrase(a) and formatting.peak_phrase(b) and a["peak"] != b["peak"]:
         return UNJUDGED  # they are shares of different peaks
     if a["difference"] or b["difference"]:
         return UNJUDGED  # the two times that were subtracted are judged themselves

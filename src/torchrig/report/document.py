@@ -79,7 +79,7 @@ def with_model_in_title(model: str, plot: Plot) -> Plot:
     return replace(plot, title=f"{plot.title}: {model}")
 
 
-def of_model(model: str, items: Iterable[Item]) -> Iterator[Item]:
+def label_with_model(model: str, items: Iterable[Item]) -> Iterator[Item]:
     """Makes each item name its model, for a job that has several."""
     for item in items:
         if isinstance(item, Plot):

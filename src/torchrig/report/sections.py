@@ -148,7 +148,7 @@ def number_tables(
     jobs: dict[str, Record], spelling: headers.Headers = headers.CURRENT
 ) -> list[Table]:
     """Returns tables that hold every row of the jobs."""
-    return row_tables.of_rows(_all_labelled(jobs, "rows"), spelling=spelling)
+    return row_tables.tabulate_rows(_all_labelled(jobs, "rows"), spelling=spelling)
 
 
 def _all_labelled(jobs: dict[str, Record], kind: str) -> list[Any]:
@@ -156,7 +156,7 @@ def _all_labelled(jobs: dict[str, Record], kind: str) -> list[Any]:
     return [item for record in jobs.values() for item in labelled(record, kind)]
 
 
-def of_rows_alone(name: str, view: str, record: Record) -> Section:
+def draw_without_job(name: str, view: str, record: Record) -> Section:
     """Draws a view of a record that no job made. The section therefore names no hardware."""
     part = parts_of(record, Path())[0]
     section = Section(name, items=list(views.VIEWS[view](part)))
@@ -192,7 +192,7 @@ def _entry_section(
         section.items.append(replace(table, shown=not view and len(table.rows) <= MOST_ROWS_SHOWN))
     checks = _all_labelled(jobs, "checks")
     if checks:
-        section.items.append(row_tables.of_checks(checks))
+        section.items.append(row_tables.tabulate_checks(checks))
     section.items += _fact_tables(jobs, hidden=views.hidden_tables(view))
     return section
 
@@ -211,7 +211,9 @@ def _add_out_of_memory_snapshots(section: Section, jobs: dict[str, Record], fold
         snapshots = [file for file in files if is_snapshot(file, OUT_OF_MEMORY)]
         if snapshots:
             with section.surviving(f"the memory snapshot of {key}"):
-                section.items += memory.of_artifact(snapshots[0], f"{key}, as an allocation failed")
+                section.items += memory.view_snapshot_file(
+                    snapshots[0], f"{key}, as an allocation failed"
+                )
 
 
 def _add_generic_plots(
@@ -273,7 +275,7 @@ def _fact_tables(jobs: dict[str, Record], hidden: tuple[str, ...]) -> list[Table
             tables["Ranks"] += [_prepend_point(point, rank) for rank in part.get("ranks", [])]
 
     return [
-        row_tables.of_facts(title, lines)
+        row_tables.tabulate_facts(title, lines)
         for title, lines in tables.items()
         if lines and title not in hidden
     ]

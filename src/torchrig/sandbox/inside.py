@@ -46,7 +46,9 @@ def activate() -> None:
     sources.watch(lambda *note: os.write(noted, f"{json.dumps(note)}\n".encode()))
     if sys.argv and Path(sys.argv[0]).is_file():
         sources.note_script(sys.argv[0])
-    os.write(_append_to(SECRETS), f"{json.dumps([*secret_values.in_environment()])}\n".encode())
+    os.write(
+        _append_to(SECRETS), f"{json.dumps([*secret_values.environment_secrets()])}\n".encode()
+    )
     signals.restart_interrupted_calls()
     saves.install()
     cached_reads.install()

@@ -141,7 +141,7 @@ class Sandbox:
         )
 
     def without_secrets(self, output: bytes) -> bytes:
-        secrets = secret_values.of_job()
+        secrets = secret_values.job_secrets()
         for line in read_text(self.channel / layout.SECRETS).splitlines():
             for name, value in json.loads(line):
                 secrets.learn(name, value)
@@ -157,7 +157,9 @@ class Sandbox:
         settings = {"folder": str(self.folder), "observer": self.observer, "options": self.options}
         (self.channel / layout.SETTINGS).write_text(json.dumps(settings))
         assignments, words = split_command(self.command)
-        words, given = secret_values.of_job().revealed([words, {**self.variables, **assignments}])
+        words, given = secret_values.job_secrets().revealed(
+            [words, {**self.variables, **assignments}]
+        )
         order = supervisor.Order(
             words=words,
             variables=variables.for_command(self.layout, self.folder, given),

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from torchrig.core import locations, record
 from torchrig.core.errors import RigError
 from torchrig.report.results import archive_zip
-from torchrig.report.results.records import Results, busy_note, of_folder
+from torchrig.report.results.records import Results, busy_note, read_folder
 from torchrig.study.config import presentation
 from torchrig.study.config.jobs import Study
 from torchrig.study.config.reading import load_settings
@@ -37,14 +37,14 @@ def load(source: str | os.PathLike[str]) -> "pd.DataFrame":
             warnings.warn(f"{key}: {busy}", stacklevel=2)
     if results.left_out:
         warnings.warn(left_out_note(results), stacklevel=2)
-    return frames.of_results(results)
+    return frames.results_frame(results)
 
 
 def left_out_note(results: Results) -> str:
     return f"Left out, since the study no longer has them: {', '.join(results.left_out[:10])}."
 
 
-def of_study(study: Study) -> Results:
+def read_study(study: Study) -> Results:
     """Read the latest record of each of the study's jobs."""
     records = {job.key: record.read(study.results / job.key / "record.json") for job in study.jobs}
     results = Results(study.results, records, presentation=study.presentation)
@@ -62,12 +62,12 @@ def open_results(source: Path, scratch: Path) -> Results:
     if not config.is_file():  # a results folder, which may lie in a study
         root = source.resolve().parent
         is_in_study = (root / "config/config.yaml").is_file()
-        return listing.current(of_folder(source), root if is_in_study else None)
+        return listing.current(read_folder(source), root if is_in_study else None)
 
     settings = load_settings([config])
     folder = locations.expand(settings.results, source)
-    results = listing.current(of_folder(folder), source)
-    authored = presentation.of_settings(settings, source)
+    results = listing.current(read_folder(folder), source)
+    authored = presentation.as_plain_data(settings, source)
     authored = presentation.within(authored, entries=set(results.entries()))
     return _add_config(replace(results, presentation=authored), settings, source)
 

@@ -14,7 +14,7 @@ from torchrig.features.profiler.traces.readers.trace_files import files_in
 from torchrig.report.results.records import NOTE
 from torchrig.study.config.jobs import Study
 from torchrig.study.inputs.digests import cached_digest
-from torchrig.study.load import of_study
+from torchrig.study.load import read_study
 
 
 def is_current(study: Study) -> bool:
@@ -35,7 +35,7 @@ def refresh(study: Study) -> None:
     from torchrig.report import build, claims
 
     inputs = _inputs_digest(study)
-    results = of_study(study)
+    results = read_study(study)
     (study.results / NOTE).unlink(missing_ok=True)
     document = build.write_report(results, study.results)
 
@@ -63,7 +63,7 @@ def refresh_paper(study: Study) -> list[str]:
         return []
     try:
         return [
-            *write_paper(of_study(study), folder),
+            *write_paper(read_study(study), folder),
             f"The paper files follow the report: {folder}",
         ]
     except RigError:  # a mistake in a claim or a figure, which the report shows

@@ -13,7 +13,7 @@ from torchrig.core.errors import RigError
 from torchrig.core.files import write_atomic
 from torchrig.study import report_freshness, summary
 from torchrig.study.config.jobs import Study
-from torchrig.study.load import of_study
+from torchrig.study.load import read_study
 from torchrig.study.run.attempt import run_job
 from torchrig.study.runtimes import downloads, engines, gpu_access
 
@@ -83,7 +83,7 @@ def _write_summary(plan: RunPlan) -> list[str]:
     """Write summary.csv again, since Snakemake deletes a rule's output before it runs the rule."""
     from torchrig.report.tables.row_tables import summary_csv
 
-    write_atomic(plan.study.results / "summary.csv", summary_csv(of_study(plan.study)))
+    write_atomic(plan.study.results / "summary.csv", summary_csv(read_study(plan.study)))
     return []
 
 
@@ -95,7 +95,7 @@ def _write_report(plan: RunPlan) -> list[str]:
 def _write_paper(plan: RunPlan) -> list[str]:
     from torchrig.report.paper import write_paper
 
-    messages = write_paper(of_study(plan.study), plan.study.results / "paper")
+    messages = write_paper(read_study(plan.study), plan.study.results / "paper")
     has_report = (plan.study.results / "report.html").exists()
     if has_report and not report_freshness.is_current(plan.study):
         report_freshness.refresh(plan.study)  # or it would show other numbers than the paper

@@ -57,7 +57,7 @@ def _warnings(key: str, result: record.Record) -> list[str]:
     return list(dict.fromkeys(alarms))
 
 
-def of_run(study: Study, jobs: Sequence[Job], targets: set[str]) -> tuple[list[str], bool]:
+def summarize_run(study: Study, jobs: Sequence[Job], targets: set[str]) -> tuple[list[str], bool]:
     """Return the jobs' summary followed by what the targets wrote, and whether all went well."""
     lines, ok = summarize(study, jobs)
     lines += _verdicts(study, jobs)
@@ -85,7 +85,7 @@ def _verdicts(study: Study, jobs: Sequence[Job]) -> list[str]:
     return lines
 
 
-def of_reuse(notes: dict[str, str]) -> list[str]:
+def describe_reuse(notes: dict[str, str]) -> list[str]:
     """Say which results were restored from history, or measured on another machine."""
     entries_by_note = defaultdict(list)
     for key, note in notes.items():

@@ -26,7 +26,7 @@ class UnscaledLosses:
             self._losses = [value for value in values if isinstance(value, Tensor)]
             return scale(scaler, outputs)
 
-        torch.amp.GradScaler.scale = remember_and_scale  # type: ignore[method-assign]
+        torch.amp.GradScaler.scale = remember_and_scale  # type: ignore[assignment, method-assign]
 
     def take(self, backward_roots: list[Any]) -> list[Any]:
         """Return the losses that were just scaled, or `backward_roots` if there are none.

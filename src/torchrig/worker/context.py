@@ -63,7 +63,7 @@ class Context:
     ends_at: float = math.inf  # the time.time() at which timeout_s ends the job
 
     # The worker's own state.
-    found: Record = field(default_factory=lambda: blank(""))  # this rank's part of the record
+    partial_record: Record = field(default_factory=lambda: blank(""))  # only this rank's part
     rendezvous: Rendezvous | None = None  # None on a single rank
     contention: ContentionMonitor | None = None
     _measurements: int = 0  # seeds each measurement with an order of variants of its own
@@ -124,7 +124,7 @@ class Context:
         """
         checks_by_rank = self._exchange(f"the check {point}", checks, on_ranks)
         settled = verdicts.worst_of_each(chain.from_iterable(checks_by_rank))
-        self.found["checks"] += settled
+        self.partial_record["checks"] += settled
         return all(check["passed"] for check in settled)
 
     def measure(
@@ -227,7 +227,7 @@ class Context:
 
     def table(self, name: str, rows: Sequence[Mapping[str, Any]]) -> None:
         """Add to a table of facts that are not single numbers, such as shapes."""
-        self.found["tables"].setdefault(name, []).extend(plain(rows))
+        self.partial_record["tables"].setdefault(name, []).extend(plain(rows))
 
     def models(
         self, model: str | Sequence[str], sizes: Sizes | None = None, *, optimizer: Any = None
@@ -244,7 +244,7 @@ class Context:
 
     def model(self, work: Workload) -> None:
         """List a model in the table of models, and say what is unknown or unusual in its batch."""
-        listed = [line.get("model") for line in self.found["tables"].get("Models", [])]
+        listed = [line.get("model") for line in self.partial_record["tables"].get("Models", [])]
         if work.name in listed:
             return
         self.table("Models", [work.describe()])
@@ -253,11 +253,11 @@ class Context:
 
     def finding(self, text: str, *, alarm: bool = False) -> None:
         """Say something learned about the platform or the model. It does not fail the run."""
-        self.found["findings"].append({"text": str(text), "alarm": alarm})
+        self.partial_record["findings"].append({"text": str(text), "alarm": alarm})
 
     def omit(self, what: str, reason: str) -> None:
         """Say that one part cannot run here, and go on with the rest."""
-        self.found["omitted"].append({"what": str(what), "reason": str(reason)})
+        self.partial_record["omitted"].append({"what": str(what), "reason": str(reason)})
 
     def skip(self, reason: str) -> NoReturn:
         """End the experiment as skipped."""
@@ -300,7 +300,7 @@ class Context:
 
     def _add_row(self, metric: str | Metric, unit: str, labels: Mapping[str, Any]) -> Row:
         if isinstance(metric, Metric):
-            stored = self.found["metrics"].setdefault(metric.name, metric.stored())
+            stored = self.partial_record["metrics"].setdefault(metric.name, metric.stored())
             if stored != metric.stored():
                 raise RigError(f"The metric {metric.name!r} is declared twice, in two ways.")
             unit = unit or metric.unit
@@ -314,7 +314,7 @@ class Context:
             "high": None,
             "samples": [],
         }
-        self.found["rows"].append(row)
+        self.partial_record["rows"].append(row)
         return row
 
     def _add_timed(

@@ -22,15 +22,17 @@ def run_experiment(spec: Spec, ctx: Context) -> None:
     signature = read_signature(Path(spec.file))
     defaults = _default_values(run) | dict.fromkeys(signature.implied)
     arguments = signature.presets.get(ctx.preset, {}) | from_strict_json(spec.params)
-    ctx.found["params"] = defaults | arguments
+    ctx.partial_record["params"] = defaults | arguments
     ctx.configured = frozenset(spec.params)
 
     model_args = arguments.pop("model_args", {}) if signature.takes_model_args else {}
     arguments = _reveal_secrets(arguments, signature)
     definitions = from_strict_json(spec.models)
     for name, parameter in signature.parameters.items():
-        if parameter.is_of("Model") and name in ctx.found["params"]:
-            arguments[name] = _define_models(ctx.found["params"][name], definitions, model_args)
+        if parameter.is_of("Model") and name in ctx.partial_record["params"]:
+            arguments[name] = _define_models(
+                ctx.partial_record["params"][name], definitions, model_args
+            )
 
     # An option that `run` does not declare reaches the model through `ctx.models` alone.
     ctx.model_options = {name: (defaults | arguments).get(name) for name in MODEL_OPTIONS}
@@ -73,7 +75,7 @@ def _reveal_secrets(arguments: dict[str, Any], signature: Signature) -> dict[str
 
     Commands and models become labels, so they keep their placeholders until they are run.
     """
-    secrets = secret_values.of_job()
+    secrets = secret_values.job_secrets()
     revealed = {}
     for name, value in arguments.items():
         is_label = signature.has(name, "Command") or signature.has(name, "Model")

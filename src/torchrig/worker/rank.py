@@ -80,7 +80,7 @@ def run_rank(spec: Spec, group: Group, rank: int) -> NoReturn:
 
     sources.include(opened=watch.summary())
     result["params"] = to_strict_json(result["params"])
-    result = record.without_secrets(result, secret_values.of_job())
+    result = record.without_secrets(result, secret_values.job_secrets())
     write_json(group.result_file(rank), result | sources.used(Path(spec.root)))
 
     is_ok = result["status"] == "ok"
@@ -162,7 +162,7 @@ def _make_context(spec: Spec, group: Group, rank: int, result: Record) -> Contex
         peak_tflops={} if group.stands_in else spec.peak_tflops,
         checkouts=spec.checkouts,
         ends_at=group.ends_at or math.inf,
-        found=result,
+        partial_record=result,
         rendezvous=rendezvous,
         contention=_make_monitor(spec, device, rank, ranks_per_host),
     )

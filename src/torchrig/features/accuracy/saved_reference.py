@@ -281,7 +281,7 @@ class _SavedResults:
     def spreads(self, dtype: torch.dtype, keys: Collection[ResultKey]) -> Iterator[Distances]:
         yield self.largest_spreads.get(dtype, {})
 
-    def in_candidates_precision(self) -> None:
+    def run_in_candidates_precision(self) -> None:
         return None
 
 

@@ -3,6 +3,7 @@
 import itertools
 from dataclasses import replace
 from statistics import fmean
+from typing import Any
 
 from torchrig.core.errors import RigError
 from torchrig.core.record import command_folder
@@ -15,13 +16,16 @@ _OBSERVER = "torchrig.features.convergence.observer"
 
 def train_command(
     ctx: Context,
-    command: ScriptCommand,
+    name: str,
+    entry: Any,
     *,
     steps: int,
     eval_every: int | None,
     seed: int,
     stall_s: float,
 ) -> Curve:
+    """Train the command that the config gives as `entry`, and return its curve."""
+    command = ScriptCommand.parse(name, entry)
     command = replace(command, run=command.run.replace("{seed}", str(seed)))
     outcome = launch(
         ctx,

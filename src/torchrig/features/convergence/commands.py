@@ -50,7 +50,7 @@ def curves(
 
     sizes = ", ".join(f"{name} has {counted(len(groups[name]), 'run')}" for name in groups)
     lead = f"The loss is `{metric}`; {sizes}."
-    section = sections.of_rows_alone("curves", "convergence", record)
+    section = sections.draw_without_job("curves", "convergence", record)
     if html:
         document = Document("Loss curves", [lead], [section])
         pages.write_html(document, html)

@@ -144,5 +144,7 @@ class KernelTimer:
     def _record_bandwidth(self) -> float:
         measure_bandwidth(self.ctx, devices.describe(self.ctx.device)["name"])
         return max(
-            row["value"] for row in self.ctx.found["rows"] if row["metric"] == BANDWIDTH.name
+            row["value"]
+            for row in self.ctx.partial_record["rows"]
+            if row["metric"] == BANDWIDTH.name
         )

@@ -20,7 +20,7 @@ from torchrig.worker.timing.engine import Timings, Variant
 ALL_CORES = "single device, all cores"
 
 
-def curve(ctx: Context) -> list[int]:
+def counts_to_measure(ctx: Context) -> list[int]:
     """The numbers of ranks, beyond one, that this launch measures."""
     return [ctx.world_size] if ctx.extends_curve else rank_counts(ctx.world_size)
 

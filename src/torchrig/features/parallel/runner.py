@@ -226,13 +226,13 @@ class _Runner:
                 named = RuntimeError(f"{self._title(layout)} for {self.work.name}: {error}")
                 raise named.with_traceback(error.__traceback__) from None
 
-        first_new = len(self.ctx.found["checks"])
+        first_new = len(self.ctx.partial_record["checks"])
         passed = group.check(compare, {} if control else self._labels(layout), control=control)
 
         refusals_of_rank_0 = self.ctx.gather(refusals)[0]
         if refusals_of_rank_0:
             raise CannotStepShards(refusals_of_rank_0[0])
-        if len(self.ctx.found["checks"]) == first_new:
+        if len(self.ctx.partial_record["checks"]) == first_new:
             method = "controls" if control else "checks"
             raise RigError(f"{layout.name}: its {method}() gave nothing, so it cannot be trusted.")
         if control:
@@ -244,7 +244,7 @@ class _Runner:
 
         A control that was missed, or that has no labels of its own, gets the layout's labels.
         """
-        checks = self.ctx.found["checks"]
+        checks = self.ctx.partial_record["checks"]
         controls = checks[first_new:]
         del checks[first_new:]
         listed = {row_key(check) for check in checks}

@@ -99,7 +99,7 @@ def convolution_dtype(work: Workload, autocast: torch.dtype | None, device: torc
 def record_percent_of_peak(ctx: Context, device_name: str) -> None:
     """Record each GEMM rate that the job has so far as a share of the peak for its dtype."""
     rates_by_dtype: dict[str, list[Row]] = {}
-    for row in ctx.found["rows"]:
+    for row in ctx.partial_record["rows"]:
         if row["metric"] == GFLOPS.name:
             rates_by_dtype.setdefault(row["labels"]["dtype"], []).append(row)
 

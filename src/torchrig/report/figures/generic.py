@@ -30,7 +30,7 @@ def view(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels] = ())
 
     `swept` names the labels of a sweep, and `lost` are the sweep's points that gave no result.
     """
-    frame = frames.of_rows(with_distinct_labels(rows))
+    frame = frames.rows_frame(with_distinct_labels(rows))
     label_sets = frame[frames.ROW].map(lambda row: tuple(sorted(row["labels"])))
     grouped = frame.groupby([frame["metric"], frame["unit"], label_sets], sort=False)
     groups = [frames.rows_of(group) for _, group in grouped]

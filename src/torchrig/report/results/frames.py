@@ -13,20 +13,20 @@ FIELDS = ("experiment", "metric", "value", "low", "high", "unit")
 ROW = "_row"  # a column of the rows themselves, for what formats or draws one
 
 
-def of_results(results: Results) -> pd.DataFrame:
+def results_frame(results: Results) -> pd.DataFrame:
     """Builds the DataFrame that users get.
 
     A label whose values share one type gets a pandas dtype.
     """
     entry_rows = list(results.rows())
-    frame = of_rows([row for _, _, row in entry_rows]).drop(columns=ROW)
+    frame = rows_frame([row for _, _, row in entry_rows]).drop(columns=ROW)
     frame.insert(0, "experiment", pd.Series([entry for entry, _, _ in entry_rows], dtype=str))
     for column in frame.columns.difference(list(FIELDS)):
         frame[column] = _infer_dtype(frame[column])
     return frame
 
 
-def of_rows(rows: Sequence[Row]) -> pd.DataFrame:
+def rows_frame(rows: Sequence[Row]) -> pd.DataFrame:
     """Builds a DataFrame whose labels stay Python objects, so 1 and "1" differ.
 
     A missing label is None.

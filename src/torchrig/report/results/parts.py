@@ -61,7 +61,7 @@ class RecordPart:
 
     @cached_property
     def _frame(self) -> pd.DataFrame:
-        return frames.finite(frames.of_rows(self.all_rows))
+        return frames.finite(frames.rows_frame(self.all_rows))
 
 
 def parts_of(record: Record, folder: Path) -> list[RecordPart]:

@@ -71,10 +71,10 @@ def by_entry(records: Mapping[str, Record]) -> dict[str, dict[str, Record]]:
     return dict(entries)
 
 
-def of_folder(folder: Path) -> Results:
+def read_folder(folder: Path) -> Results:
     """Reads a folder of records, or the `results` folder inside `folder`."""
     if (folder / "results").is_dir() and not _is_an_entry(folder / "results"):
-        return of_folder(folder / "results")
+        return read_folder(folder / "results")
     files = record_files(folder)
     if not files:
         raise RigError(f"{folder} holds no results: there is no NAME/record.json in it.")
@@ -103,7 +103,7 @@ def labelled(job: Record, kind: str) -> list[Any]:
         return items
     if job["status"] == "crashed":
         return []
-    described = metrics.of_record(job)
+    described = metrics.recorded_metrics(job)
     for row in items:
         row |= described[row["metric"]].stored()
         record.warn(row, metrics.impossibility(row))  # which release 0.1.0 did not mark

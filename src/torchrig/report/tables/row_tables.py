@@ -50,7 +50,7 @@ def pivot(
     title: str, rows: Sequence[Row], *, shown: bool = False, spelling: Headers = headers.CURRENT
 ) -> Table:
     """Builds a table with a line for each set of labels, and a column for each metric."""
-    frame = frames.of_rows(rows)
+    frame = frames.rows_frame(rows)
     labels = frames.label_texts(rows)
     metric_frames = [group for _, group in frame.groupby(["metric", "unit"], sort=False)]
 
@@ -129,11 +129,11 @@ def _longest(texts: pd.Series) -> str:
     return str(max(texts, key=len))
 
 
-def of_rows(
+def tabulate_rows(
     rows: Sequence[Row], *, shown: bool = False, spelling: Headers = headers.CURRENT
 ) -> list[Table]:
     """Puts all rows into tables. Metrics share a table only if they have the same labels."""
-    frame = frames.of_rows(with_distinct_labels(rows))
+    frame = frames.rows_frame(with_distinct_labels(rows))
     label_sets = pd.Series([frozenset(row["labels"]) for row in rows], dtype=object)
 
     tables = []
@@ -158,7 +158,7 @@ def _subject(metrics: list[str], labels: list[str], spell: Callable[[str], str])
     return subject
 
 
-def of_checks(checks: Sequence[Check]) -> Table:
+def tabulate_checks(checks: Sequence[Check]) -> Table:
     """Builds the table of checks. Those that failed come first, and unfold the table."""
     body = [
         [
@@ -201,7 +201,7 @@ def tally(checks: Sequence[Check]) -> str:
     return ", ".join(counts) or "none"
 
 
-def of_facts(title: str, rows: Sequence[Mapping[str, Any]], *, shown: bool = False) -> Table:
+def tabulate_facts(title: str, rows: Sequence[Mapping[str, Any]], *, shown: bool = False) -> Table:
     """Lays out a recorded table. A column whose name ends in _s or _bytes gets a suitable unit."""
     header_texts = []
     columns = []

@@ -260,11 +260,11 @@ class Rig:
         if "report" in hooks.planned_rules(self.workflow):
             self.targets.add("report")
         with exit_on_error():
-            lines, ok = summary.of_run(self.study, self._jobs_planned(), self.targets)
+            lines, ok = summary.summarize_run(self.study, self._jobs_planned(), self.targets)
 
         targeted = [job.key for job in self.study.jobs if self._is_targeted(job)]
         reused = {key: self.reused[key] for key in targeted if key in self.reused}
-        self.invocation.closing_messages += [*summary.of_reuse(reused), *lines]
+        self.invocation.closing_messages += [*summary.describe_reuse(reused), *lines]
         if not ok:
             raise SystemExit(1)
 

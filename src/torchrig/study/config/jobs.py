@@ -103,7 +103,7 @@ def make_study(settings: Settings, root: Path) -> Study:
             "claims": claims,
         }
     )
-    authored = presentation.of_settings(settings, root)
+    authored = presentation.as_plain_data(settings, root)
     authored = presentation.within(authored, entries={job.name for job in jobs})
     return Study(root=root, settings=settings, jobs=jobs, presentation=authored)
 

@@ -15,7 +15,7 @@ from torchrig.study.config.values import explain, refusal
 _KINDS: dict[str, type[RowSelection]] = {"figures": FigureSpec, "tables": TableSpec}
 
 
-def of_settings(settings: Settings, root: Path) -> dict[str, dict[str, Any]]:
+def as_plain_data(settings: Settings, root: Path) -> dict[str, dict[str, Any]]:
     """Return the names, figures and tables as plain data.
 
     The config overrides an experiment file's figure or table of the same name.

@@ -62,7 +62,7 @@ class ReadFiles:
         """Yield the name of all that has changed since `record`, and whether it is still there."""
         for recorded_name, then in record.get("reads", {}).items():
             for name in self.places_of(recorded_name, record):
-                now = self.of_file(name, like=then)
+                now = self.file_fingerprint(name, like=then)
                 if now != then:
                     yield recorded_name, now is not None or then == CHANGED_WHILE_RUNNING
 
@@ -72,7 +72,7 @@ class ReadFiles:
 
         for read in record.get("read_folders", []):
             for name in self.places_of(read["folder"], record):
-                now = self.of_folder(name, read["ending"], read["covers"])
+                now = self.folder_fingerprint(name, read["ending"], read["covers"])
                 if now != read["digest"]:
                     yield label(read), now is not None
 
@@ -88,7 +88,7 @@ class ReadFiles:
         relative = os.path.relpath(self.path(name), old_root)
         return [place for place in (name, relative) if self.path(place).exists()] or [name]
 
-    def of_file(self, name: str, like: str) -> str | None:
+    def file_fingerprint(self, name: str, like: str) -> str | None:
         """Take a fingerprint of the same kind as `like`. A file that is not here has none."""
         path = self.path(name)
         if like.startswith(BY_SIZE_AND_TIME):
@@ -98,7 +98,7 @@ class ReadFiles:
             return digests.salted(content, digests.salt_of(like))
         return content
 
-    def of_folder(self, name: str, ending: str, covers: str) -> str | None:
+    def folder_fingerprint(self, name: str, ending: str, covers: str) -> str | None:
         """Take a folder's fingerprint. A folder that is not here has none."""
 
         def fingerprint() -> str:

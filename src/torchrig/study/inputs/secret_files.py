@@ -35,7 +35,7 @@ def secrets_in(file: Path) -> dict[str, str]:
     for text in _pieces(file, is_small):
         named = [
             *_spans(text, secret_formats.find(text)),
-            *_spans(text, secret_rules.in_urls(text)),
+            *_spans(text, secret_rules.find_in_urls(text)),
         ]
         if is_small and "\0" not in text:
             named += _by_names(file, text)

@@ -187,7 +187,7 @@ def _fingerprints(files: dict[Path, _ReadFile]) -> dict[Path, str]:
 
 def _fingerprint_folder(study: Study, folder: _Folder) -> ReadFolder:
     name = locations.shorten(folder.path, study.root)
-    digest = ReadFiles(study).of_folder(name, folder.ending, folder.covers)
+    digest = ReadFiles(study).folder_fingerprint(name, folder.ending, folder.covers)
     return {
         "folder": name,
         "ending": folder.ending,

@@ -29,7 +29,7 @@ from torchrig.report.file_sets import LISTING
 from torchrig.report.results import archive_zip
 from torchrig.report.results.records import Results
 from torchrig.study.config.jobs import Study
-from torchrig.study.load import of_study
+from torchrig.study.load import read_study
 from torchrig.study.plan.fingerprint import Fingerprints
 from torchrig.study.plan.reuse import RecordReuse, ReusePolicy
 from torchrig.study.publish import metadata, not_held, own_code, verify_outputs
@@ -65,7 +65,7 @@ def write_archive(
     runtime = None if scheduled else engines.choose_if_any(study)
     _require_current(Fingerprints(study, runtime, submitted))
 
-    results = of_study(study)
+    results = read_study(study)
     scrubber = scrubber_for(results, study.root)
     users_snakefiles = _users_snakefiles(study, snakefiles)
     chosen = ChosenFiles(study, list(results.records.values()), users_snakefiles.values())

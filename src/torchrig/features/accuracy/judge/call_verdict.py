@@ -42,7 +42,7 @@ class ExpectedResults(Protocol):
     def spreads(self, dtype: torch.dtype, keys: Collection[ResultKey]) -> Iterator[Distances]:
         """Yield, for each trial, how far jitter the size of a rounding moves these results."""
 
-    def in_candidates_precision(self) -> Results | None:
+    def run_in_candidates_precision(self) -> Results | None:
         """What the reference's code gives in the candidate's precision, if it can be run."""
 
 
@@ -69,7 +69,7 @@ class ReplayedResults:
             trials=TRIALS_FOR_FLIPS if self.case.may_flip else TRIALS,
         )
 
-    def in_candidates_precision(self) -> Results | None:
+    def run_in_candidates_precision(self) -> Results | None:
         try:
             return replay_on_reference(self.case)
         except (RuntimeError, CannotCheck):
@@ -115,7 +115,9 @@ def judge_results(
 
     # Calibration assumes that every step is rounded. The reference may take more care.
     has_large_output = large is not None and large.direction == "forward"
-    careful = expected.in_candidates_precision() if any(peers.gather(has_large_output)) else None
+    careful = (
+        expected.run_in_candidates_precision() if any(peers.gather(has_large_output)) else None
+    )
     if large and has_large_output and careful is not None:
         own_error = measure_gap(
             large.key, careful.get(large.key), expected.results[large.key], dtype

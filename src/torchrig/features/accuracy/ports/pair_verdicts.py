@@ -219,5 +219,5 @@ class _PairResults:
             trials=TRIALS_FOR_FLIPS,
         )
 
-    def in_candidates_precision(self) -> None:
+    def run_in_candidates_precision(self) -> None:
         return None

@@ -23,7 +23,7 @@ from torchrig.features.accuracy.peers import PeerRanks
 from torchrig.features.accuracy.record.rng import same_randomness
 from torchrig.features.accuracy.record.run import ModelSetup, autocast_as, cpu_copies, run_eagerly
 from torchrig.features.accuracy.replay.case import GRADIENT
-from torchrig.features.accuracy.sharded.symptoms import DISAGREE, SUM_MISSING, of_replicas
+from torchrig.features.accuracy.sharded.symptoms import DISAGREE, SUM_MISSING, name_replica_mistake
 from torchrig.features.accuracy.sharded.wrappers import GradientReduction, parameter_names
 from torchrig.models.tensor_values import whole
 from torchrig.torch_internals.modules import registry
@@ -140,7 +140,7 @@ def _check_mean(
     if torch.allclose(actual.to(local.dtype), local):
         return gap, f"{SUM_MISSING}, and {DISAGREE}"
     replicas = [its_result for its_result, its_truth in by_rank if torch.equal(its_truth, truth)]
-    return gap, of_replicas(result, replicas, truth, len(by_rank))
+    return gap, name_replica_mistake(result, replicas, truth, len(by_rank))
 
 
 def _reduce(tensor: Tensor, reduction: GradientReduction) -> Tensor:

@@ -79,7 +79,7 @@ class _RankResults:
         truth = {key: self.results[key] for key in keys}
         return measure_spreads(rerun, truth, dtype, failures=(CannotCheck,))
 
-    def in_candidates_precision(self) -> Results | None:
+    def run_in_candidates_precision(self) -> Results | None:
         try:
             return self._share_of(partial(replay_on_reference, self._case))
         except CannotCheck:

@@ -23,10 +23,10 @@ def symptom(peers: PeerRanks, actual: Tensor | None, truth: Tensor | None) -> st
     actual, truth = (tensor.double() for tensor in side_by_side(actual.cpu(), truth))
     by_rank = [pair for pair in peers.gather((actual, truth)) if pair]
     replicas = [result for result, its_truth in by_rank if _is_near(its_truth, truth, 1e-9)]
-    return of_replicas(actual, replicas, truth, len(by_rank))
+    return name_replica_mistake(actual, replicas, truth, len(by_rank))
 
 
-def of_replicas(actual: Tensor, replicas: list[Tensor], truth: Tensor, ranks: int) -> str:
+def name_replica_mistake(actual: Tensor, replicas: list[Tensor], truth: Tensor, ranks: int) -> str:
     """Name the mistake that turns `truth` into `actual`, or return "".
 
     `replicas` are the results of all ranks that should have got `truth`, this one included.

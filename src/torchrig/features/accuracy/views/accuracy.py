@@ -8,7 +8,7 @@ import pandas as pd
 from torchrig.core.errors import counted, listed
 from torchrig.core.formatting import plain
 from torchrig.report import style
-from torchrig.report.document import Item, Plot, of_model
+from torchrig.report.document import Item, Plot, label_with_model
 from torchrig.report.figures import plots
 from torchrig.report.figures.figure_labels import short
 from torchrig.report.results.parts import RecordPart
@@ -25,7 +25,7 @@ def view(part: RecordPart) -> Iterator[Item]:
     models = part.values("model", "culprits")
     for model in models:
         items = _model_items(part.of_model(model))
-        yield from items if len(models) == 1 else of_model(model, items)
+        yield from items if len(models) == 1 else label_with_model(model, items)
 
 
 def _model_items(part: RecordPart) -> Iterator[Item]:
@@ -92,7 +92,9 @@ def _doubtful_calls_table(calls: list[dict[str, Any]]) -> Item:
         if any(call.get(optional) for call in calls):
             columns.append(optional)
     lines = [{column: call[column] for column in columns} for call in calls]
-    return row_tables.of_facts("Calls that are faulty or could not be cleared", lines, shown=True)
+    return row_tables.tabulate_facts(
+        "Calls that are faulty or could not be cleared", lines, shown=True
+    )
 
 
 def _inherited_errors(part: RecordPart) -> dict[str, pd.Series]:

@@ -257,4 +257,6 @@ def _normalize_numbers(lines: pd.DataFrame, file: Path) -> pd.DataFrame:
     for name in lines.columns.intersection(["loss", "seconds"]):  # decimal commas
         lines[name] = lines[name].str.replace(r"^(-?\d+),(\d+)", r"\1.\2", regex=True)
     lines["loss"] = lines["loss"].str.replace(r"(?i)^nan$", "", regex=True)  # which becomes NaN
-    return lines.replace({name: {"": None} for name in ("seconds", "seed", "group")})
+    for name in lines.columns.intersection(["seconds", "seed", "group"]):
+        lines[name] = lines[name].mask(lines[name] == "")
+    return lines

@@ -72,7 +72,9 @@ def _layout_tables(part: RecordPart, model: str) -> Iterator[Item]:
     lines = []
     for line in part.table("Forecast parts", model=model):
         lines.append({name: cell for name, cell in line.items() if name not in ("model", "layout")})
-    yield row_tables.of_facts(f"Forecast time and memory of {model}, by part", lines, shown=True)
+    yield row_tables.tabulate_facts(
+        f"Forecast time and memory of {model}, by part", lines, shown=True
+    )
 
 
 def _speed_against_memory(part: RecordPart, model: str, advice: str) -> Plot:

@@ -15,7 +15,7 @@ from torchrig.worker.context import Context
 _SHORTEST_DEFAULT_LENGTH = 8
 
 
-def at_each_length(
+def resize_to_each_length(
     ctx: Context, work: Workload, lengths: Sequence[int] | None, runs: int
 ) -> Iterator[tuple[int, Workload]]:
     """Yield each sequence length, with the workload resized to that length.

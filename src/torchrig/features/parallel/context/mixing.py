@@ -18,7 +18,7 @@ from torchrig.features.parallel.context.sequence import BlockKind, attention_len
 from torchrig.features.parallel.graph import CannotSplit
 from torchrig.models.patched_functions import PatchedFunctions
 from torchrig.models.pytree import named_tensors
-from torchrig.models.workload import Workload, in_any_layer
+from torchrig.models.workload import Workload, wildcard_indices
 from torchrig.models.zero_weights import NEGLIGIBLE, perturbed_zeros, set_weights
 
 
@@ -42,7 +42,7 @@ def refuse_other_mixing(work: Workload, device: torch.device) -> None:
         sequence_out = _find_sequence(output, tokens)
         if sequence_in is None or sequence_out is None or sequence_in is sequence_out:
             return
-        kind = (in_any_layer(name), type(module))
+        kind = (wildcard_indices(name), type(module))
         if kind in tested_kinds:
             return
         tested_kinds.add(kind)

@@ -25,7 +25,7 @@ from torchrig.features.parallel.context.tokens import OwnTokens
 from torchrig.models.blocks import blocks_of
 from torchrig.models.patched_functions import PatchedFunctions
 from torchrig.models.pytree import map_tensors, named_tensors
-from torchrig.models.workload import Workload, in_any_layer
+from torchrig.models.workload import Workload, wildcard_indices
 
 # A plan's scope says how much of the model works on split tokens.
 TO_THE_LOSS = "to the loss"  # everything from the first block on
@@ -79,7 +79,7 @@ def survey(work: Workload, method: str) -> SequencePlan:
             if dim is not None:
                 token_dims[path] = dim
 
-        kind = (in_any_layer(names[block]), type(block))
+        kind = (wildcard_indices(names[block]), type(block))
         if token_dims and kind not in blocks:
             blocks[kind] = token_dims
             with FindPositionLines(position_lines, tokens):
@@ -169,7 +169,7 @@ class SplitSequence:
 
         blocks: list[tuple[nn.Module, TokenDims]] = []
         for name, submodule in module.named_modules():
-            kind = (in_any_layer(name), type(submodule))
+            kind = (wildcard_indices(name), type(submodule))
             if kind in plan.blocks:
                 blocks.append((submodule, plan.blocks[kind]))
         for index, (block, token_dims) in enumerate(blocks):

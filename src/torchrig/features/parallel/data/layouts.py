@@ -143,6 +143,6 @@ def _record_one_rank(timed: Timed) -> None:
     ctx = timed.group.ctx
     baseline = timed.layout.baseline
     labels = timed.labels | {"ranks": 1}
-    is_recorded = any(row["labels"] == labels for row in ctx.found["rows"])
+    is_recorded = any(row["labels"] == labels for row in ctx.partial_record["rows"])
     if not is_recorded:
         ranks.record_step(ctx, timed.timings, baseline, timed.batch, baseline=baseline, **labels)

@@ -106,7 +106,7 @@ LOADER_THROUGHPUT = Metric("loader_throughput", "samples/s", "higher")
 def train_from_loader(ctx: Context, autocast: torch.dtype | None, workers: int, steps: int) -> None:
     """Check that the loss falls on one rank and on all, and then time an epoch of each."""
     ctx.progress("mlp: training from a DataLoader")
-    work = catalog.load("mlp", Sizes(batch=64).in_parts(ctx.world_size), seed=ctx.seed)
+    work = catalog.load("mlp", Sizes(batch=64).with_divisible_batch(ctx.world_size), seed=ctx.seed)
     dataset = Clusters(work.batch * math.ceil(max(steps, 16) / EPOCHS), 784, 10, ctx.seed)
     build = partial(LoaderRun, work, dataset, ctx.device, autocast=autocast, workers=workers)
 
@@ -117,7 +117,7 @@ def train_from_loader(ctx: Context, autocast: torch.dtype | None, workers: int, 
         if reason:
             ctx.omit(f"the training run in {precision}", reason)
             return
-    if all(finding["text"] != NOT_YOUR_MODEL for finding in ctx.found["findings"]):
+    if all(finding["text"] != NOT_YOUR_MODEL for finding in ctx.partial_record["findings"]):
         ctx.finding(NOT_YOUR_MODEL)
 
     epochs = {}

@@ -23,11 +23,11 @@ from torchrig.features.parallel.tensor.plans import (
     Plan,
     features,
     head_counts,
-    in_smaller,
     is_conv1d,
+    shrink_plan,
 )
 from torchrig.models.pytree import map_tensors, named_tensors
-from torchrig.models.workload import Workload, in_any_layer, train_without_dropout
+from torchrig.models.workload import Workload, train_without_dropout, wildcard_indices
 
 _CLOSE = 1e-3  # a wrong number of heads is off by far more
 # For each weight, the steps that turn it back into the layout that the model gave it.
@@ -67,14 +67,14 @@ def fit_to_shards(work: Workload, plan: Plan, ways: int, device: torch.device) -
     undo_steps = _convert_to_linear(work.module, plan)
     if work.smaller:  # a large model has no weights to try with
         smaller = work.smaller.copy(device)
-        smaller_plan = in_smaller(work, plan)
+        smaller_plan = shrink_plan(work, plan)
         _convert_to_linear(smaller.module, smaller_plan)
         fits = _find_fits(smaller, smaller_plan, ways)
     else:
         fits = _find_fits(work, plan, ways)
 
     for name, module in work.module.named_modules():
-        fit = fits.get((in_any_layer(name), type(module)))
+        fit = fits.get((wildcard_indices(name), type(module)))
         if fit is None:
             continue
         for weight_name, order in _apply_fit(fit, module, _plan_below(name, plan), ways).items():
@@ -110,7 +110,7 @@ def _find_fits(work: Workload, plan: Plan, ways: int) -> dict[_ModuleKind, _Fit]
     for name, module in work.module.named_modules():
         layers = _plan_below(name, plan)
         if _splits_a_child(layers) and (head_counts(module) or _fused_layers(module, layers)):
-            first_names.setdefault((in_any_layer(name), type(module)), name)
+            first_names.setdefault((wildcard_indices(name), type(module)), name)
     if not first_names:
         return {}
 
@@ -172,7 +172,7 @@ def _candidate_fits(module: nn.Module, layers: Plan) -> Iterator[_Fit]:
     if hasattr(config, "__dict__"):
         attribute_sets.append(head_names + tuple(f"config.{name}" for name in head_counts(config)))
 
-    fused_orders = [_one_part]
+    fused_orders: list[PartSizes] = [_one_part]
     if _fused_layers(module, layers):
         fused_orders += [_equal_parts, _grouped_heads]
     for divided in dict.fromkeys(attribute_sets):

@@ -11,7 +11,7 @@ from torch import nn
 from torchrig.core.errors import RigError, nearest
 from torchrig.features.parallel.graph import CannotSplit, Graph
 from torchrig.models.architectures import TransformerBlock
-from torchrig.models.workload import Workload, in_any_layer
+from torchrig.models.workload import Workload, wildcard_indices
 
 Plan = Mapping[str, str]  # module name to "column" or "row"
 BLOCK_PLAN = {
@@ -69,19 +69,21 @@ def given_or_own(work: Workload, plan: Plan | None) -> Plan:
     raise CannotSplit("no `plan` says which of its linear layers to split")
 
 
-def in_smaller(work: Workload, layers: Plan) -> Plan:
+def shrink_plan(work: Workload, layers: Plan) -> Plan:
     """Carry a resolved plan over to the model that is checked, which may have fewer layers."""
     if work.smaller is None:
         return layers
-    styles = {in_any_layer(name): style for name, style in layers.items()}
+    styles = {wildcard_indices(name): style for name, style in layers.items()}
     names = [name for name, _ in work.smaller.module.named_modules()]
-    return {name: styles[in_any_layer(name)] for name in names if in_any_layer(name) in styles}
+    return {
+        name: styles[wildcard_indices(name)] for name in names if wildcard_indices(name) in styles
+    }
 
 
 def resolve_with_smaller(work: Workload, plan: Plan | None, ranks: int) -> tuple[Plan, Plan]:
     """Resolve the user's plan or the model's own, for `work` and for the model that is checked."""
     layers = resolve(given_or_own(work, plan), work.module, ranks)
-    checked_layers = in_smaller(work, layers)
+    checked_layers = shrink_plan(work, layers)
     resolve(checked_layers, work.checked.module, ranks)  # refuses sizes that do not divide
     return layers, checked_layers
 
@@ -152,10 +154,10 @@ def replicated_inside(work: Workload, plan: Plan) -> list[str]:
     Each rank then has only a part of their gradient.
     """
     if work.smaller:
-        in_checked_model = replicated_inside(work.smaller, in_smaller(work, plan))
-        kinds = {in_any_layer(name) for name in in_checked_model}
+        in_checked_model = replicated_inside(work.smaller, shrink_plan(work, plan))
+        kinds = {wildcard_indices(name) for name in in_checked_model}
         names = [name for name, _ in work.module.named_parameters()]
-        return sorted(name for name in names if in_any_layer(name) in kinds)
+        return sorted(name for name in names if wildcard_indices(name) in kinds)
 
     weights = _weights_on_shards(Graph(work.few_samples()), plan)
     return sorted(name for name in weights if work.module.get_parameter(name).requires_grad)

@@ -65,7 +65,7 @@ def speed_metric(part: RecordPart, model: str) -> str:
 def collectives_table(part: RecordPart) -> Iterator[Item]:
     lines = part.table("Collectives in one step, on rank 0")
     if lines:
-        yield row_tables.of_facts("Collectives in one step, beside theory", lines, shown=True)
+        yield row_tables.tabulate_facts("Collectives in one step, beside theory", lines, shown=True)
 
 
 def speeds(part: RecordPart) -> Iterator[Item]:

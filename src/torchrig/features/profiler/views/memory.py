@@ -29,7 +29,7 @@ def sections(analysis: dict[str, Any]) -> list[Section]:
     return comparisons + devices
 
 
-def of_artifact(file: Path, scope: str) -> Iterator[Item]:
+def view_snapshot_file(file: Path, scope: str) -> Iterator[Item]:
     """Show a job's snapshot. `scope` says what ran, as in `training`."""
     try:
         devices = analyse(file, pictures=True)["devices"]

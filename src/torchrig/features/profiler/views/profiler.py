@@ -15,7 +15,7 @@ from torchrig.features.profiler.traces.analysis.shapes import all_lines
 from torchrig.features.profiler.traces.analyze import analyse_all
 from torchrig.features.profiler.views import memory, trace
 from torchrig.report import ranking
-from torchrig.report.document import Item, Plot, of_model
+from torchrig.report.document import Item, Plot, label_with_model
 from torchrig.report.figures import plots
 from torchrig.report.results.parts import RecordPart
 from torchrig.report.tables import row_tables
@@ -35,7 +35,7 @@ def view(part: RecordPart) -> Iterator[Item]:
     for index, model in enumerate(models):
         items = _model_items(part.of_model(model), index)
         if len(models) > 1:
-            yield from of_model(model, items)
+            yield from label_with_model(model, items)
         else:
             yield from items
 
@@ -93,7 +93,7 @@ def _model_items(part: RecordPart, index: int) -> Iterator[Item]:
 
         snapshots = _artifacts(part, snapshot_name, mode, index)
         if snapshots:
-            yield from memory.of_artifact(snapshots[0], mode)
+            yield from memory.view_snapshot_file(snapshots[0], mode)
 
 
 def _step_items(part: RecordPart, mode: str) -> Iterator[Item]:
@@ -169,16 +169,16 @@ def _operator_items(part: RecordPart, mode: str) -> Iterator[Item]:
     )
 
     top_lines = [_printed_columns(line, mode) for line in lines[:_TOP_OPERATORS]]
-    yield row_tables.of_facts(f"Top operators in one {mode} step", top_lines, shown=True)
+    yield row_tables.tabulate_facts(f"Top operators in one {mode} step", top_lines, shown=True)
 
 
 def _module_tables(modules: list[dict[str, Any]], mode: str) -> Iterator[Item]:
     lines = [_printed_columns(line, mode) for line in modules]
     scope = f"in one {mode} step, without their children"
     if lines:
-        yield row_tables.of_facts(f"Top modules {scope}", lines[:_TOP_MODULES], shown=True)
+        yield row_tables.tabulate_facts(f"Top modules {scope}", lines[:_TOP_MODULES], shown=True)
     if len(lines) > _TOP_MODULES:
-        yield row_tables.of_facts(f"All modules {scope}", lines)
+        yield row_tables.tabulate_facts(f"All modules {scope}", lines)
 
 
 def _printed_columns(line: dict[str, Any], mode: str) -> dict[str, Any]:

@@ -48,7 +48,9 @@ def view(part: RecordPart) -> Iterator[Item]:
         yield from _trace_items(traces, line["command"], with_plots=index == 0)
         snapshots = [file for file in files if is_snapshot(file, FIRST_STEPS)]
         if snapshots:
-            yield from memory.of_artifact(snapshots[0], f"the first steps of {line['command']}")
+            yield from memory.view_snapshot_file(
+                snapshots[0], f"the first steps of {line['command']}"
+            )
 
 
 def _tables(part: RecordPart) -> Iterator[Table]:
@@ -63,7 +65,7 @@ def _tables(part: RecordPart) -> Iterator[Table]:
 
     for title in ("Phases by rank", "Kinds of steps", "Commands"):
         if title in part.tables:
-            yield row_tables.of_facts(title, part.table(title), shown=True)
+            yield row_tables.tabulate_facts(title, part.table(title), shown=True)
 
 
 def _command(labels: dict[str, Any]) -> str:

@@ -41,7 +41,7 @@ def large_llama(ctx: Context, optimizer: Any) -> list[Workload]:
     if ctx.preset != "full" or devices.runs_on_cpu(ctx.device) or user_choices:
         return []
     hardware = devices.describe(ctx.device)
-    sized = for_memory(hardware["memory_bytes"] or 0)
+    sized = choose_for_memory(hardware["memory_bytes"] or 0)
     if sized is None or "bfloat16" not in hardware["native_dtypes"]:
         ctx.omit("a large llama", "it needs bfloat16 arithmetic, and 8 GB of device memory")
         return []
@@ -49,7 +49,7 @@ def large_llama(ctx: Context, optimizer: Any) -> list[Workload]:
     return [catalog.load(model, batch=batch, seed=ctx.seed, optimizer=optimizer)]
 
 
-def for_memory(memory_bytes: int) -> tuple[DefinedModel, int] | None:
+def choose_for_memory(memory_bytes: int) -> tuple[DefinedModel, int] | None:
     """Return the model and batch for a GPU's total memory, so equal GPUs get the same work."""
     for least_gib, name, batch in _BY_MEMORY:
         if memory_bytes >= least_gib * 2**30:
