@@ -71,8 +71,8 @@ def main() -> None:
     if len(sys.argv) > 1:
         print(peak_mib_at(depth=int(sys.argv[1])))
     else:
+        print_memory_growth()  # first, since a child process starts with its parent's peak
         print_time_in_steps()
-        print_memory_growth()
 
 
 if __name__ == "__main__":
