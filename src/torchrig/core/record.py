@@ -17,9 +17,10 @@ STATUSES = ("ok", "failed", "crashed", "skipped")
 LISTS = ("rows", "checks", "findings", "omitted")  # the fields of a record that are lists
 _BEGINNING = rb'\{\s*"format": *\d+,\s*"name":'  # of every record.json that torchrig has written
 
-# The first words of warnings. A row that is busy or impossible gets no verdict.
+# The first words of warnings. A row that is busy, impossible or partial gets no verdict.
 BUSY = "busy"
 IMPOSSIBLE = "impossible"
+PARTIAL = "partial"  # what was measured is known not to stand for the whole
 UNDERCOUNTED = "undercounted"  # the row leaves some FLOPs out
 FORECAST = "forecast"  # the row was not measured. This is also its `interval`
 
@@ -68,6 +69,7 @@ class Row(_RequiredRowFields, total=False):
     tf32: str  # "off", or what ran in TF32 while it was timed
     peak: str  # of a peak rate and of an MFU over it: its source and dtype, as in "stated bfloat16"
     peak_candidate: str  # a dtype, for which the study's measured peak is at least this rate
+    per: str  # of a ratio of times: "token" or "sample", where the steps differ in those
     calls_per_sample: int
     device_state: dict[str, Any]
     # From the record's `metrics`, added as the host reads it.
@@ -127,7 +129,9 @@ def row_key(row: Mapping[str, Any]) -> str:
     return json.dumps([name, row["labels"]], sort_keys=True)
 
 
-def doubt(row: Mapping[str, Any], kinds: tuple[str, ...] = (BUSY, IMPOSSIBLE)) -> str | None:
+def doubt(
+    row: Mapping[str, Any], kinds: tuple[str, ...] = (BUSY, IMPOSSIBLE, PARTIAL)
+) -> str | None:
     """Return the warning for which `row` cannot be trusted: its first of one of these `kinds`."""
     for warning in row.get("warnings", []):
         if warning.startswith(kinds):
