@@ -24,7 +24,7 @@ experiments:
   # `resnet` follows the preset: a small one on CPUs, and ResNet-18 or ResNet-50 on GPUs.
   hardware: {model: [mlp, resnet]}
   profiler: {}
-  accuracy: {} # {model: "models/mine.py:build", fail_on_fault: true}
+  accuracy: {} # {model: "models/mine.py:build"}
   data_parallel: {model: [mlp, resnet]} # {ranks: 4}
   model_parallel: {model: [mlp, resnet]}
   tensor_parallel: {} # {ranks: 4} adds the 2 x 2 mesh

@@ -40,7 +40,7 @@ def run(
     autocast: Literal["auto", "none", "float16", "bfloat16"] = "auto",
     dtype: Literal["float32", "float16", "bfloat16"] | None = None,
     loss_scale: Positive | None = None,
-    fail_on_fault: bool = False,
+    fail_on_fault: bool = True,
     trace: bool = False,
     memory_mib: Positive = 1024,
     compile: bool = False,
@@ -51,7 +51,7 @@ def run(
     autocast: `auto` is bfloat16 where the candidate would otherwise be the reference itself.
     dtype: Cast the candidate's weights to this.
     loss_scale: By default 1, or for float16 a power of two that suits the gradients.
-    fail_on_fault: Fail the run on a culprit or an incomplete diagnosis. Else those are findings.
+    fail_on_fault: Fail on a culprit or an incomplete diagnosis. If false, those are only findings.
     trace: Also keep a profiler trace of the candidate's training step.
     memory_mib: Recorded tensors past this go to disk.
     compile: Run the candidate under torch.compile.

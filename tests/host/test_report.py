@@ -168,6 +168,15 @@ def test_a_claim_is_judged_from_the_interval_of_exactly_one_row(claim, verdict):
     assert claims.judge(claim, found).verdict == verdict
 
 
+@pytest.mark.parametrize("gap", ["unchecked_calls", "skipped_checks"])
+@pytest.mark.parametrize(("model", "verdict"), [("whole", "holds"), ("partial", "inconclusive")])
+def test_no_claim_holds_on_an_incomplete_diagnosis(gap, model, verdict):
+    counts = [row("culprits", 0, model=name) for name in ("whole", "partial")]
+    counts += [row(gap, 0, model="whole"), row(gap, 2, model="partial")]
+    claim = {"name": "c", "experiment": "mine", "metric": "culprits", "max": 0}
+    assert claims.judge(claim | {"labels": {"model": model}}, results(counts)).verdict == verdict
+
+
 def test_no_claim_holds_on_a_failed_check_or_a_crash():
     claim = {"name": "c", "experiment": "mine", "metric": "x", "min": 0}
     assert {

@@ -96,10 +96,8 @@ def test_the_profiler_keeps_a_trace_for_each_rank_and_counts_attention(tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("fail_on_fault", "status"), [(False, "ok"), (True, "failed")])
-def test_a_faulty_layer_is_a_finding_unless_the_config_says_otherwise(
-    tmp_path, fail_on_fault, status
-):
+@pytest.mark.parametrize(("options", "status"), [({"fail_on_fault": False}, "ok"), ({}, "failed")])
+def test_a_faulty_layer_fails_the_entry_unless_the_config_says_otherwise(tmp_path, options, status):
     (tmp_path / "nets.py").write_text(
         "import torch\ndef net(slope=0.1):\n    return torch.nn.Sequential(torch.nn.Linear(4, 4),"
         " torch.nn.LeakyReLU(slope)), torch.randn(8, 4)\ndef port():\n    return net(0.2)\n"
@@ -107,7 +105,7 @@ def test_a_faulty_layer_is_a_finding_unless_the_config_says_otherwise(
     params = {
         "model": "nets.py:net",
         "candidate": "nets.py:port",
-        "fail_on_fault": fail_on_fault,
+        **options,
         "trace": True,
     }
     found = run_job(tmp_path, "accuracy", params=params)

@@ -3,7 +3,7 @@ models:
   ours: {uses: "models/lm.py:build", mlp: lean}
 
 experiments:
-  accuracy: {model: baseline, candidate: ours, fail_on_fault: true}
+  accuracy: {model: baseline, candidate: ours}
   training: {model: [baseline, ours], sweep: {model_args.tokens: [32, 128]}}
   data_parallel: {model: ours, strategies: [fsdp2]}
   tensor_parallel: {model: ours, strategies: [dtensor]}

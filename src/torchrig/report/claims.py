@@ -21,6 +21,7 @@ HOLDS = "holds"
 FAILS = "fails"
 INCONCLUSIVE = "inconclusive"
 ERROR = "error"
+_UNCHECKED = ("unchecked_calls", "skipped_checks")  # the metrics that count what a compare left out
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,21 @@ def judge(claim: Mapping[str, Any], results: Results) -> Judgement:
 
     record, row = selected[0]
     divisor, unit = formatting.scale_of([other for other in rows if _share_column(row, other)])
-    return replace(_judge_row(claim, record, row), divisor=divisor, unit=unit)
+    judgement = _judge_row(claim, record, row)
+    if judgement.verdict == HOLDS and _is_from_incomplete_diagnosis(record, row):
+        judgement = Judgement(claim, INCONCLUSIVE, row, "the diagnosis is incomplete")
+    return replace(judgement, divisor=divisor, unit=unit)
+
+
+def _is_from_incomplete_diagnosis(record: Record, row: Row) -> bool:
+    """Whether `row` is a result of a compare that could not check all of its model."""
+    if row["metric"] in _UNCHECKED:
+        return False
+    model = row["labels"].get("model")
+    return any(
+        other["metric"] in _UNCHECKED and other["value"] and other["labels"].get("model") == model
+        for other in record["rows"]
+    )
 
 
 def _select(claim: Mapping[str, Any], rows: list[tuple[Record, Row]]) -> list[tuple[Record, Row]]:
