@@ -2,7 +2,7 @@
 
 import importlib.util
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -15,8 +15,11 @@ if TYPE_CHECKING:
     from torchrig.report.document import Section
 
 
-def _replaceable_page(file: Path | None) -> Path | None:
-    """With a pattern after `--html`, the shell makes the first input file its value."""
+def _check_html_file(file: Path | None) -> Path | None:
+    """Refuse an `--html` file that exists and is not a page of ours.
+
+    With a pattern after `--html`, the shell makes the first input file the option's value.
+    """
     if file:
         own_outputs.require_replaceable(file, own_outputs.PAGE, "Give --html a new file name.")
     return file
@@ -24,7 +27,7 @@ def _replaceable_page(file: Path | None) -> Path | None:
 
 Html = Annotated[
     Path | None,
-    Option(metavar="FILE", help="Also write an HTML page.", callback=_replaceable_page),
+    Option(metavar="FILE", help="Also write an HTML page.", callback=_check_html_file),
 ]
 AsJson = Annotated[bool, Option("--json", help="Print every figure, unrounded.")]
 SampleShape = Annotated[str | None, Option(help="The shape of one sample, such as 3x224x224.")]
@@ -40,31 +43,46 @@ MODEL_HELP = (
 def print_lines(lines: Iterable[str], file: Any = None) -> None:
     """Print with control characters replaced, since a name in a trace or archive may hold some."""
     for line in lines:
-        print(
-            "".join(c if c.isprintable() or c == "\n" else "?" for c in line), file=file, flush=True
+        printable = "".join(
+            character if character.isprintable() or character == "\n" else "?" for character in line
         )
+        print(printable, file=file, flush=True)
 
 
 def section_lines(section: "Section", hidden_columns: int = 0) -> Iterator[str]:
-    """A report's section for the terminal, without its figures and its folded tables."""
+    """Yield a report's section as lines for the terminal, without figures and folded tables.
+
+    The first `hidden_columns` columns of each table are left out.
+    """
     yield from section.sentences
-    for table in (table for table in section.tables if table.shown):
-        columns, *rows = (line[hidden_columns:] for line in (table.columns, *table.rows))
+    for table in section.tables:
+        if not table.shown:
+            continue
+        columns = table.columns[hidden_columns:]
+        rows = [row[hidden_columns:] for row in table.rows]
+        label_columns = max(0, table.labels - hidden_columns)
         yield f"\n{table.title}"
-        yield from formatting.text_table(columns, rows, max(0, table.labels - hidden_columns))
-    for title, texts in (
-        ("Warnings", [text for text in section.alarms if text not in section.sentences]),
-        ("Notes", section.notes + section.not_drawn),
-        ("Left out", section.omitted),
-    ):
-        if texts:
-            yield from (f"\n{title}", *(f"  {text}" for text in texts))
+        yield from formatting.text_table(columns, rows, label_columns)
+    warnings = [alarm for alarm in section.alarms if alarm not in section.sentences]
+    yield from _titled_list("Warnings", warnings)
+    yield from _titled_list("Notes", section.notes + section.not_drawn)
+    yield from _titled_list("Left out", section.omitted)
 
 
-def parse_shape(given: str | None) -> list[int]:
-    if given and not re.fullmatch(r"[1-9]\d*([x, ]+[1-9]\d*)*", given):
-        raise RigError(f"--input-shape {given}: give positive sizes, such as 3x224x224.")
-    return [*map(int, re.findall(r"\d+", given or ""))]
+def _titled_list(title: str, texts: Sequence[str]) -> Iterator[str]:
+    if texts:
+        yield f"\n{title}"
+    for text in texts:
+        yield f"  {text}"
+
+
+def parse_shape(text: str | None) -> list[int]:
+    """Turn "3x224x224" into its sizes. With no text, the list is empty."""
+    if not text:
+        return []
+    if not re.fullmatch(r"[1-9]\d*([x, ]+[1-9]\d*)*", text):
+        raise RigError(f"--input-shape {text}: give positive sizes, such as 3x224x224.")
+    return [int(size) for size in re.findall(r"\d+", text)]
 
 
 def require_torch(command: str) -> None:
@@ -72,8 +90,8 @@ def require_torch(command: str) -> None:
         raise RigError(f"{command} needs PyTorch. Run `pip install torch torchvision`.")
 
 
-def resolve_model(model: str, words: list[str] | None) -> str:
+def resolve_model(model: str, model_arguments: list[str] | None) -> str:
     """Check a model's name and its `--model-arg`s, as a config's would be checked."""
     from torchrig.study.config.model_arguments import defined_model
 
-    return defined_model(model, words or [], Path.cwd())
+    return defined_model(model, model_arguments or [], Path.cwd())

@@ -78,7 +78,7 @@ def report(
         document = build.redraw(results, folder)
     if results.left_out:
         print_lines([left_out_note(results)])
-    print_lines(each.warning for each in claims.judge_all(results) if each.warning)
+    print_lines(verdict.warning for verdict in claims.judge_all(results) if verdict.warning)
     print_lines([*document.not_drawn, *document.name_warnings, f"Report: {folder / 'report.html'}"])
 
 
@@ -102,18 +102,19 @@ def diff(
     from torchrig.study import staleness
     from torchrig.study.load import open_results
 
-    with tempfile.TemporaryDirectory() as one, tempfile.TemporaryDirectory() as other:
-        old, new = open_results(a, Path(one)), open_results(b, Path(other))
-        found = diff.compare(old, new, spread)
-    stale = [f"In A, {text}" for text in staleness.warnings(a, old)]
-    stale += [f"In B, {text}" for text in staleness.warnings(b, new)]
-    document = diff.document(found, str(a), str(b), stale)
+    with tempfile.TemporaryDirectory() as scratch_a, tempfile.TemporaryDirectory() as scratch_b:
+        old = open_results(a, Path(scratch_a))
+        new = open_results(b, Path(scratch_b))
+        comparison = diff.compare(old, new, spread)
+    stale_warnings = [f"In A, {text}" for text in staleness.warnings(a, old)]
+    stale_warnings += [f"In B, {text}" for text in staleness.warnings(b, new)]
+    document = diff.document(comparison, str(a), str(b), stale_warnings)
     print_lines(pages.terminal(document, every_table=every_row))
     if html:
         pages.write_html(document, html)
-    if fail_on_regression and not found.changes and not found.regressions:
+    if fail_on_regression and not comparison.changes and not comparison.regressions:
         raise RigError("No row is on both sides, so there is nothing to judge.")
-    raise typer.Exit(1 if fail_on_regression and found.regressions else 0)
+    raise typer.Exit(1 if fail_on_regression and comparison.regressions else 0)
 
 
 COMMANDS = [init, doctor, verify, report, diff]

@@ -1,4 +1,4 @@
-"""Packages that only some models need."""
+"""Imports the packages that only some models need."""
 
 import importlib
 from typing import Any
@@ -7,12 +7,13 @@ from torchrig.core.errors import RigError
 
 
 def need(module: str, package: str) -> Any:
-    """Import an optional package, or say how to get it."""
+    """Import `module`, or raise an error that says how to install `package`, which provides it."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        if error.name != module.partition(".")[0]:
-            raise
+        top_level_module = module.partition(".")[0]
+        if error.name != top_level_module:
+            raise  # the package is installed, and something else is missing
         raise RigError(
             f"This needs {package}. On the host, run `pip install {package}`. For a container, "
             f"add it to the config as `container: {{packages: [{package}]}}`."

@@ -6,13 +6,19 @@ from torchrig.models.tensor_values import whole
 
 
 def snapshot(tensor: Tensor) -> Tensor:
-    """A copy on the CPU. A sharded tensor is gathered, so all of its ranks must call this."""
+    """Copy a tensor to the CPU. A sharded one is gathered, so all of its ranks must call this."""
     return whole(tensor).detach().to("cpu", copy=True)
 
 
 def gradients(module: nn.Module) -> dict[str, Tensor]:
-    return {name: snapshot(p.grad) for name, p in module.named_parameters() if p.grad is not None}
+    """Copy the gradient of each parameter that has one, by the parameter's name."""
+    return {
+        name: snapshot(parameter.grad)
+        for name, parameter in module.named_parameters()
+        if parameter.grad is not None
+    }
 
 
 def weights(module: nn.Module) -> dict[str, Tensor]:
-    return {name: snapshot(p) for name, p in module.named_parameters()}
+    """Copy each parameter, by its name."""
+    return {name: snapshot(parameter) for name, parameter in module.named_parameters()}

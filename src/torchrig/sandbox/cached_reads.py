@@ -14,6 +14,7 @@ from torchrig.sandbox.import_hooks import after_import
 
 
 def install() -> None:
+    """Make `datasets`, if it is ever imported, open each data file that it resolves."""
     after_import("datasets.data_files", _open_resolved_files)
 
 
@@ -23,10 +24,11 @@ def _open_resolved_files(module: ModuleType) -> None:
     initialize = module.DataFilesList.__init__
 
     @functools.wraps(initialize)
-    def opening(files: list[Any], *args: Any, **kwargs: Any) -> None:
+    def initialize_and_open(files: list[Any], *args: Any, **kwargs: Any) -> None:
         initialize(files, *args, **kwargs)
         for file in files:
             with contextlib.suppress(OSError):  # it may be a URL
-                os.close(os.open(str(file).removeprefix("file://"), os.O_RDONLY | os.O_NONBLOCK))
+                path = str(file).removeprefix("file://")
+                os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
 
-    module.DataFilesList.__init__ = opening
+    module.DataFilesList.__init__ = initialize_and_open

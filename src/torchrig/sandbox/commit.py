@@ -19,14 +19,17 @@ class Checkout:
     added_since: list[str]  # the files that git tracks today, and that the commit lacks
 
     def file_for(self, path: str) -> Path | None:
-        """The commit's version of a file in the repository, if it has one."""
+        """Return the commit's version of a file in the repository, or None if it has none."""
         if not is_within(path, self.repository):
             return None
         file = Path(self.folder, os.path.relpath(path, self.repository))
         return file if file.is_file() else None
 
     def lay_over_repository(self) -> None:
-        """Call this only under a guard that sets writes aside. Untracked files stay as they are."""
+        """Replace the repository's tracked files by the commit's. Untracked files stay as they are.
+
+        Call this only under a guard that sets writes aside, or it would overwrite the user's work.
+        """
         for name in self.added_since:
             _remove(Path(self.repository, name))
         for file in Path(self.folder).rglob("*"):
@@ -40,6 +43,7 @@ class Checkout:
 
 
 def _remove(path: Path) -> None:
+    """Remove a file or a folder, unless it is part of the torchrig that is running."""
     if path.is_relative_to(locations.PACKAGE):
         return
     if path.is_dir() and not path.is_symlink():

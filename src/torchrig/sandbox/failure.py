@@ -1,4 +1,4 @@
-"""Words why a command stopped early, from its exit status and its output."""
+"""Explains why a command stopped early, from its exit status and its output."""
 
 import errno
 import os
@@ -6,6 +6,8 @@ import re
 import signal
 
 _LAST_LINES = 20
+_MOST_LINE_CHARACTERS = 300
+_PYTHON_ERROR = re.compile(r"(\S+ )?[\w.]+Error\b")  # such as "[rank1]: ValueError"
 # How the kernel says that a guard has denied a write, where no listener of ours was asked.
 _SIGNS_OF_A_DENIAL = {
     "overlay": (errno.EROFS, errno.EXDEV),
@@ -14,7 +16,11 @@ _SIGNS_OF_A_DENIAL = {
 }
 
 
-def ending(status: int) -> str:
+def describe_exit(status: int) -> str:
+    """Describe an exit status, in words that follow the command's name in a sentence.
+
+    As in a shell, a status of 128 plus a signal's number means that this signal killed it.
+    """
     if status == 0:
         return "ended"
     if status == 128 + signal.SIGKILL:
@@ -24,22 +30,30 @@ def ending(status: int) -> str:
     return f"exited with status {status}"
 
 
-def end_of(output: str) -> str:
-    """The last lines, after a rank's own error if a launcher's long report has followed that."""
-    lines = _lines(output)
+def quote_end_of_output(output: str) -> str:
+    """Quote the last lines of the output, and the first Python error that came before them.
+
+    A launcher such as torchrun prints a long report, which pushes a rank's error out of the end.
+    """
+    lines = _shortened_lines(output)
     if not lines:
         return "It printed nothing."
-    errors = [line for line in lines[:-_LAST_LINES] if re.match(r"(\S+ )?[\w.]+Error\b", line)]
-    before = [errors[0], "..."] if errors else []
-    return "\n    ".join(["The end of its output:", *before, *lines[-_LAST_LINES:]])
+    quoted = ["The end of its output:"]
+    earlier_errors = [line for line in lines[:-_LAST_LINES] if _PYTHON_ERROR.match(line)]
+    if earlier_errors:
+        quoted += [earlier_errors[0], "..."]
+    quoted += lines[-_LAST_LINES:]
+    return "\n    ".join(quoted)
 
 
-def denied_writes(output: str, guard: str) -> list[str]:
+def find_denied_writes(output: str, guard: str) -> list[str]:
     """Describe the first error in the output that this guard causes."""
     signs = [os.strerror(code) for code in _SIGNS_OF_A_DENIAL.get(guard, ())]
-    errors = [line for line in _lines(output) if any(sign in line for sign in signs)]
-    return [f"a write that `{guard}` cannot set aside: {line.strip()}" for line in errors[:1]]
+    for line in _shortened_lines(output):
+        if any(sign in line for sign in signs):
+            return [f"a write that `{guard}` cannot set aside: {line.strip()}"]
+    return []
 
 
-def _lines(output: str) -> list[str]:
-    return [line[-300:] for line in output.splitlines() if line.strip()]
+def _shortened_lines(output: str) -> list[str]:
+    return [line[-_MOST_LINE_CHARACTERS:] for line in output.splitlines() if line.strip()]

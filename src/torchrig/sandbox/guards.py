@@ -18,15 +18,32 @@ from torchrig.sandbox.redirect.calls import RedirectedCalls
 from torchrig.sandbox.redirect.restarts import Denied
 from torchrig.sandbox.redirect.view import View
 
-# What these start or copy runs elsewhere, as no child of the command, and so outside any guard.
+# What these programs start runs elsewhere, as no child of the command, and so outside any guard.
 _REMOTE_PROGRAMS = (
-    *("srun", "sbatch", "salloc", "qsub", "bsub", "jsrun", "ssh", "rsh", "pdsh"),
-    *("docker", "podman", "kubectl", "systemd-run"),
+    "srun",
+    "sbatch",
+    "salloc",
+    "qsub",
+    "bsub",
+    "jsrun",
+    "ssh",
+    "rsh",
+    "pdsh",
+    "docker",
+    "podman",
+    "kubectl",
+    "systemd-run",
 )
 
 
 class Guard:
-    """This base class guards nothing, and is used only if the user asks for that."""
+    """What the supervisor asks of a guard.
+
+    The supervisor calls `prepare`, and then forks the command's first process, which calls `enter`.
+    While the command runs, each of its paused system calls goes to `answer`.
+
+    This base class guards nothing, and is used only if the user asks for that.
+    """
 
     name = "off"
     sets_writes_aside = False
@@ -35,9 +52,9 @@ class Guard:
         self.layout = layout
 
     def enter(self) -> int | None:
-        """Run in the command's first process. Raise OSError if this guard cannot be had here.
+        """Put the calling process under the guard, or raise OSError if this machine cannot.
 
-        Return the listener for its system calls, if the kernel has one to give.
+        Return the listener for the process's system calls, if the kernel has one to give.
         """
         with contextlib.suppress(OSError):
             if seccomp.can_intercept():
@@ -45,13 +62,14 @@ class Guard:
         return None
 
     def prepare(self) -> None:
-        """Run in the supervisor, before the command starts. It may raise as `enter` does."""
+        """Set up the supervisor's side of the guard, or raise OSError if this machine cannot."""
 
     def answer(self, call: seccomp.Call) -> None:
+        """Answer a system call at which the command has been paused."""
         call.proceed()
 
-    def as_seen(self, folder: str) -> str:
-        """The command's name for a folder that it has open, given the kernel's."""
+    def folder_as_seen(self, folder: str) -> str:
+        """Return the command's path for a folder that it has open, given the kernel's path."""
         return folder
 
     def add_file(self, thread: int, path: str, text: str) -> None:
@@ -63,6 +81,8 @@ class Guard:
 
 
 class Overlay(Guard):
+    """Has the kernel set writes aside, with overlayfs. This needs root's right to mount."""
+
     name = "overlay"
     sets_writes_aside = True
     as_ordinary_user = False
@@ -73,8 +93,8 @@ class Overlay(Guard):
 
     def enter(self) -> int | None:
         # Only a listener can say why these programs do not start.
-        unusable = [] if seccomp.can_intercept() else _remote_programs()
-        self._overlays.enter(unusable)
+        blocked_programs = [] if seccomp.can_intercept() else _installed_remote_programs()
+        self._overlays.enter(blocked_programs)
         return super().enter()
 
     def add_file(self, thread: int, path: str, text: str) -> None:
@@ -89,11 +109,15 @@ class Overlay(Guard):
 
 
 class UserOverlay(Overlay):
+    """Uses overlayfs without being root, which leaves some folders read-only."""
+
     name = "user-overlay"
     as_ordinary_user = True
 
 
 class Redirect(Guard):
+    """Has the supervisor set writes aside, by answering each system call on a file itself."""
+
     name = "redirect"
     sets_writes_aside = True
 
@@ -103,12 +127,12 @@ class Redirect(Guard):
         self._calls = RedirectedCalls(self._view)
 
     def prepare(self) -> None:
-        """With Landlock, not even a mistake of the supervisor's can reach a real file."""
+        """Confine the supervisor with Landlock, so that not even its mistakes reach a real file."""
         if not seccomp.can_intercept():
             raise OSError("seccomp has no listener to give")
         copies = [self.layout.copies, self.layout.copies_in_memory]
         with contextlib.suppress(OSError):
-            landlock.allow_writes_only_in([*_written_in_place(self.layout), *copies])
+            landlock.allow_writes_only_in([*_paths_written_in_place(self.layout), *copies])
 
     def enter(self) -> int:
         operations = {call.operation for call in system_calls.BY_NUMBER.values()}
@@ -117,7 +141,7 @@ class Redirect(Guard):
     def answer(self, call: seccomp.Call) -> None:
         self._calls.answer(call)
 
-    def as_seen(self, folder: str) -> str:
+    def folder_as_seen(self, folder: str) -> str:
         return self._view.path_of(folder)
 
     def add_file(self, thread: int, path: str, text: str) -> None:
@@ -129,23 +153,29 @@ class Redirect(Guard):
 
 
 class ReadOnly(Guard):
+    """Sets nothing aside, and has Landlock refuse the writes. This is the last resort."""
+
     name = "read-only"
 
     def enter(self) -> int | None:
-        landlock.allow_writes_only_in(_written_in_place(self.layout))
+        landlock.allow_writes_only_in(_paths_written_in_place(self.layout))
         return super().enter()
 
 
-_IN_ORDER = (Overlay, Redirect, UserOverlay, ReadOnly)
+_GUARDS_IN_ORDER = (Overlay, Redirect, UserOverlay, ReadOnly)
 
 
-def to_try() -> list[type[Guard]]:
-    """Every guard, or the one that the user's variable names."""
-    wanted = os.environ.get(GUARD_VARIABLE)
-    return [kind for kind in (*_IN_ORDER, Guard) if kind.name == wanted] or list(_IN_ORDER)
+def guards_to_try() -> list[type[Guard]]:
+    """Return the guard that the user's variable names, or else every guard, the best first."""
+    wanted_name = os.environ.get(GUARD_VARIABLE)
+    for guard_class in (*_GUARDS_IN_ORDER, Guard):
+        if guard_class.name == wanted_name:
+            return [guard_class]
+    return list(_GUARDS_IN_ORDER)
 
 
 def deny_if_remote(program: str) -> None:
+    """Raise Denied if this program would start work that no guard of ours can cover."""
     if os.path.basename(program) in _REMOTE_PROGRAMS and os.path.exists(program):
         raise Denied(
             f"running {program}, since what that starts would be unguarded. Give the training "
@@ -153,14 +183,19 @@ def deny_if_remote(program: str) -> None:
         )
 
 
-def _written_in_place(layout: Layout) -> list[str]:
-    entries = os.scandir("/dev")
+def _paths_written_in_place(layout: Layout) -> list[str]:
+    """List the places where Landlock must allow real writes.
+
+    /dev is listed entry by entry, so as to leave out /dev/shm, where users keep files.
+    """
     devices = [
-        each.path for each in entries if each.path != SHARED_MEMORY and not each.is_symlink()
+        entry.path
+        for entry in os.scandir("/dev")
+        if entry.path != SHARED_MEMORY and not entry.is_symlink()
     ]
     return [*devices, "/proc", "/sys", layout.channel, layout.temporary, *layout.caches]
 
 
-def _remote_programs() -> list[str]:
-    paths = filter(None, map(shutil.which, _REMOTE_PROGRAMS))
-    return [os.path.realpath(path) for path in paths]
+def _installed_remote_programs() -> list[str]:
+    paths = [shutil.which(program) for program in _REMOTE_PROGRAMS]
+    return [os.path.realpath(path) for path in paths if path]

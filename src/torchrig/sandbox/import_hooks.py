@@ -12,11 +12,15 @@ Callback = Callable[[ModuleType], None]
 
 
 class _Finder:
+    """An entry of sys.meta_path that lets Python find a module, and wraps that module's loader."""
+
     def __init__(self) -> None:
         self.waiting: dict[str, list[Callback]] = defaultdict(list)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if not (callbacks := self.waiting.pop(name, None)):
+        # The callbacks are taken out for a moment, because the search below asks this finder again.
+        callbacks = self.waiting.pop(name, None)
+        if not callbacks:
             return None
         try:
             spec = importlib.util.find_spec(name)
@@ -40,6 +44,7 @@ _finder = _Finder()
 
 
 def after_import(name: str, callback: Callback) -> None:
+    """Call `callback` with the module `name` once it is imported, or now if it already is."""
     if name in sys.modules:
         callback(sys.modules[name])
         return

@@ -9,22 +9,27 @@ from torchrig.sandbox.kernel.seccomp import Call
 WATCHED_OPERATIONS = ("open", "execute", "rename", "link", "symlink", "stat", "access")
 
 
-def note(use: FileUse, call: Call, as_seen: Callable[[str], str] = str) -> str:
-    """Return the absolute path of the call. `as_seen` gives the caller's name for a real folder."""
+def note_call(use: FileUse, call: Call, folder_as_seen: Callable[[str], str] = str) -> str:
+    """Add a paused call to `use`, and return the absolute path that the call is about.
 
-    def absolute(path: str, folder: str) -> str:
-        return path if path.startswith("/") else f"{as_seen(call.folder(folder))}/{path}"
+    `folder_as_seen` turns the kernel's path of a folder into the path that the caller knows.
+    """
+
+    def make_absolute(path: str, folder_argument: str) -> str:
+        if path.startswith("/"):
+            return path
+        return f"{folder_as_seen(call.folder(folder_argument))}/{path}"
 
     try:
-        path = absolute(call.path, "folder")
+        path = make_absolute(call.path, "folder")
         if call.operation in ("stat", "access"):
             use.note_look(path)
         elif call.operation in ("open", "execute"):
             use.note_open(path, call.number("flags"))
         elif call.operation == "symlink":
             use.note_new_name(path, os.path.join(os.path.dirname(path), call.text("target")))
-        else:
-            new_path = absolute(call.text("new_path"), "new_folder")
+        else:  # a rename or a hard link
+            new_path = make_absolute(call.text("new_path"), "new_folder")
             replaces = call.operation == "rename" and not call.number("flags")
             use.note_new_name(new_path, path, replaces=replaces)
     except OSError:

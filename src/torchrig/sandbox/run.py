@@ -35,7 +35,15 @@ class Stopped(RigError):
 
 @dataclass
 class Sandbox:
-    """One run of a command. `install(**options)` of the module `observer` runs in each process."""
+    """One run of a command under the guard.
+
+    `observer` names a module. In each Python process of the command that imports torch, its
+    `install(**options)` is called, and it then reports through `inside`.
+
+        with sandbox.running():
+            sandbox.wait()
+            reports = sandbox.reports()
+    """
 
     command: str
     folder: Path  # the working folder
@@ -48,17 +56,18 @@ class Sandbox:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Start the command. On leaving, none of its processes and none of its files is left."""
-        has_memory = os.access(SHARED_MEMORY, os.W_OK)
-        with (
-            temporary_folder() as folder,
-            temporary_folder(Path(SHARED_MEMORY) if has_memory else None) as in_memory,
-        ):
+        shared_memory = Path(SHARED_MEMORY) if os.access(SHARED_MEMORY, os.W_OK) else None
+        with temporary_folder() as folder, temporary_folder(shared_memory) as in_memory:
             caches = installed_files.known_caches(str(self.folder))
-            self.layout = Layout(str(folder), str(in_memory), [*filter(os.path.isdir, caches)])
+            self.layout = Layout(
+                folder=str(folder),
+                copies_in_memory=str(in_memory),
+                caches=[cache for cache in caches if os.path.isdir(cache)],
+            )
             self.layout.create()
             self.channel = Path(self.layout.channel)
             self._summary: dict[str, Any] = {}
-            self._start()
+            self._start_supervisor()
             try:
                 yield
             finally:
@@ -77,29 +86,35 @@ class Sandbox:
         It also returns once another host has raised. `deadline` is a time.time(). `on_steps`
         gets the number of steps so far, whenever that is seen to have grown.
         """
-        steps, advanced = 0, time.monotonic()
+        steps_seen = 0
+        last_step_at = time.monotonic()
         while not (self.failure_sign and self.failure_sign.exists()):
-            status, reports = self._process.poll(), self.reports()
-            if self.steps > steps:
-                steps, advanced = self.steps, time.monotonic()
-                on_steps(steps)
-            if self.is_complete(reports, nodes) and all("is_final" in each for each in reports):
+            status = self._supervisor.poll()
+            reports = self.reports()
+            if self.steps > steps_seen:
+                steps_seen = self.steps
+                last_step_at = time.monotonic()
+                on_steps(steps_seen)
+            are_final = all("is_final" in report for report in reports)
+            if self.is_complete(reports, nodes) and are_final:
                 return
             if status is not None:
-                raise self._stopped(failure.ending(status))
+                raise self._fail(failure.describe_exit(status))
             if time.time() > deadline:
-                raise self._stopped("ran into timeout_s", self._where())
-            if time.monotonic() > advanced + stall_s:
-                raise self._stopped(f"made no step for {stall_s:g} s (stall_s)", self._where())
+                raise self._fail("ran into timeout_s", where=self._describe_where_ranks_are())
+            if time.monotonic() > last_step_at + stall_s:
+                what_happened = f"made no step for {stall_s:g} s (stall_s)"
+                raise self._fail(what_happened, where=self._describe_where_ranks_are())
             time.sleep(0.1)
 
     def stop(self) -> None:
         """Kill the command's processes. What they wrote and read is known only after this."""
-        if self._process.returncode is None:
-            self._process.communicate(b"stop")
+        if self._supervisor.returncode is None:
+            self._supervisor.communicate(b"stop")
 
     @staticmethod
     def is_complete(reports: list[dict[str, Any]], nodes: int) -> bool:
+        """Say whether every rank of this host has reported, if the hosts have equally many."""
         return bool(reports) and len(reports) * nodes >= reports[0]["world_size"]
 
     @property
@@ -112,35 +127,33 @@ class Sandbox:
 
     @property
     def steps(self) -> int:
+        """The number of steps that the fastest process has made."""
         return max((file.stat().st_size for file in self.channel.glob(layout.STEPS)), default=0)
 
     def reports(self) -> list[dict[str, Any]]:
+        """Read the latest report of each process, in the order of their ranks."""
         files = self.channel.glob(layout.REPORTS)
         reports = [from_strict_json(json.loads(file.read_bytes())) for file in files]
         return sorted(reports, key=lambda report: report["rank"])
 
     def sources(self) -> list[list[str]]:
-        """The path, digest and import root of each unpackaged file that any process has loaded."""
+        """List the path, digest and import root of each unpackaged file that a process loaded."""
         return [json.loads(line) for line in read_text(self.channel / layout.SOURCES).splitlines()]
 
     def summary(self) -> dict[str, Any]:
-        """The supervisor's account: its `guard`, the files `written`, and the `use` of files."""
+        """Read the supervisor's account, with the keys `guard`, `written` and `use`."""
         if not self._summary:  # it is written once, and lists every file that was read
             self._summary = read_json_or_empty(self.channel / layout.SUMMARY)
         return self._summary
 
     def set_aside(self) -> list[str]:
-        """The files that the command wrote, without those that only the machinery needed."""
-        return sorted(
-            locations.shorten(Path(path), self.folder)
-            for path in self.summary().get("written", {})
-            if installed_files.is_users(path, str(self.folder))
-            and not is_within(path, self.layout.folder)
-            and os.path.dirname(path) != SHARED_MEMORY
-            and not (self.checkout and self.checkout.file_for(path))
-        )
+        """List the files that the command wrote, without those that only the machinery needed."""
+        written = self.summary().get("written", {})
+        paths = [Path(path) for path in written if self._is_users_output(path)]
+        return sorted(locations.shorten(path, self.folder) for path in paths)
 
     def without_secrets(self, output: bytes) -> bytes:
+        """Remove from `output` the job's secrets, and those that the command's processes found."""
         secrets = secret_values.job_secrets()
         for line in read_text(self.channel / layout.SECRETS).splitlines():
             for name, value in json.loads(line):
@@ -150,25 +163,24 @@ class Sandbox:
     def denials(self) -> list[str]:
         """Say what the guard has denied, each in a sentence."""
         denied = read_text(self.channel / layout.DENIALS).splitlines()
-        denied += failure.denied_writes(self._end_of_output(), self.summary().get("guard", ""))
-        return [f"The guard denied {what}." for what in dict.fromkeys(denied)]
+        guard = self.summary().get("guard", "")
+        denied += failure.find_denied_writes(self._read_end_of_output(), guard)
+        return [f"The guard denied {action}." for action in dict.fromkeys(denied)]
 
-    def _start(self) -> None:
+    def _is_users_output(self, path: str) -> bool:
+        if not installed_files.is_users(path, str(self.folder)):
+            return False
+        if is_within(path, self.layout.folder) or os.path.dirname(path) == SHARED_MEMORY:
+            return False
+        return not (self.checkout and self.checkout.file_for(path))
+
+    def _start_supervisor(self) -> None:
+        """Start the supervisor, and send it the order through a pipe, as that may hold secrets."""
         settings = {"folder": str(self.folder), "observer": self.observer, "options": self.options}
         (self.channel / layout.SETTINGS).write_text(json.dumps(settings))
-        assignments, words = split_command(self.command)
-        words, given = secret_values.job_secrets().revealed(
-            [words, {**self.variables, **assignments}]
-        )
-        order = supervisor.Order(
-            words=words,
-            variables=variables.for_command(self.layout, self.folder, given),
-            folder=str(self.folder),
-            checkout=self.checkout,
-            layout=self.layout,
-        )
+        order = self._make_order()
         with self.output.open("ab") as output:
-            self._process = watch.unwatched(
+            self._supervisor = watch.start_unwatched(
                 lambda: subprocess.Popen(
                     [sys.executable, "-m", supervisor.__name__],
                     cwd=self.channel,  # where no file of the user's can shadow an import
@@ -179,9 +191,21 @@ class Sandbox:
                     start_new_session=True,  # to outlive a kill of the job's group, and clean up
                 )
             )
-        assert self._process.stdin is not None
-        self._process.stdin.write(json.dumps(asdict(order)).encode() + b"\n")
-        self._process.stdin.flush()
+        assert self._supervisor.stdin is not None
+        self._supervisor.stdin.write(json.dumps(asdict(order)).encode() + b"\n")
+        self._supervisor.stdin.flush()
+
+    def _make_order(self) -> supervisor.Order:
+        assignments, words = split_command(self.command)
+        user_variables = {**self.variables, **assignments}
+        words, user_variables = secret_values.job_secrets().revealed([words, user_variables])
+        return supervisor.Order(
+            words=words,
+            variables=variables.build_environment(self.layout, self.folder, user_variables),
+            folder=str(self.folder),
+            checkout=self.checkout,
+            layout=self.layout,
+        )
 
     def _keep_new_caches(self, caches: set[str]) -> None:
         """A cache that did not exist yet was set aside like anything else. Move it into place."""
@@ -191,31 +215,36 @@ class Sandbox:
                     Path(path).parent.mkdir(parents=True, exist_ok=True)
                     shutil.move(stored, path)
 
-    def _where(self) -> str:
+    def _describe_where_ranks_are(self) -> str:
         """Ask each process for its stack, and name the user's innermost line in each."""
-        for pid in processes_under(self._process.pid):
+        for pid in processes_under(self._supervisor.pid):
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, layout.DUMP_STACK)
             time.sleep(0.02)  # in turn, or their stacks would be mixed up
-        own_names, places = {Path(path).name for path, *_ in self.sources()}, []
+        user_file_names = {Path(path).name for path, *_ in self.sources()}
+        places = []
         for stack in read_text(self.channel / layout.STACKS).split("Stack ("):
-            frames = re.findall(r'File "(.*)", line (\d+)', stack)
-            frames = [(Path(file).name, line) for file, line in frames]
-            places += [f"{name}, line {line}" for name, line in frames if name in own_names][:1]
+            for file, line in re.findall(r'File "(.*)", line (\d+)', stack):
+                if Path(file).name in user_file_names:
+                    places.append(f"{Path(file).name}, line {line}")
+                    break
         return f" It was at {' and '.join(dict.fromkeys(places))}." if places else ""
 
-    def _stopped(self, what: str, where: str = "") -> RigError:
+    def _fail(self, what_happened: str, *, where: str = "") -> RigError:
+        """Tell the other hosts that the command has failed, and return the error to raise."""
         if self.failure_sign:
             self.failure_sign.touch()
         if self.summary() == {"guard": None}:
-            return self._refusal()
-        when = f"after {counted(self.steps, 'optimizer step')}"
-        if not self.steps:
+            return self._no_guard_error()
+        if self.steps:
+            when = f"after {counted(self.steps, 'optimizer step')}"
+        else:
             when = "before its first step of a torch.optim.Optimizer"
-        end = failure.end_of(self._end_of_output())
-        return Stopped(" ".join([f"`{self.command}` {what} {when}.{where}", *self.denials(), end]))
+        headline = f"`{self.command}` {what_happened} {when}.{where}"
+        last_lines = failure.quote_end_of_output(self._read_end_of_output())
+        return Stopped(" ".join([headline, *self.denials(), last_lines]))
 
-    def _refusal(self) -> RigError:
+    def _no_guard_error(self) -> RigError:
         if self.checkout:
             return RigError(
                 f"`{self.command}` was not run. A commit needs a guard that sets writes aside, and "
@@ -230,8 +259,11 @@ class Sandbox:
             f"To run it unguarded, with every write and deletion real, set {GUARD_VARIABLE}=off."
         )
 
-    def _end_of_output(self) -> str:
-        """Secrets go before any line is shortened, since a part of one would not be recognised."""
+    def _read_end_of_output(self) -> str:
+        """Read the end of the output, without secrets.
+
+        They are removed before any line is shortened, since a part of one would not be recognised.
+        """
         with self.output.open("rb") as file:
             file.seek(max(0, self.output.stat().st_size - _OUTPUT_SHOWN_BYTES))
             return self.without_secrets(file.read()).decode(errors="replace")

@@ -13,8 +13,11 @@ _listeners: list[Callable[[], None]] = []
 # Functions that open their files in C++ or Rust, by module.
 _NATIVE_WRITERS = {
     "torch": (
-        *("save", "serialization.save", "export.save"),
-        *("jit.save", "jit.RecursiveScriptModule.save"),
+        "save",
+        "serialization.save",
+        "export.save",
+        "jit.save",
+        "jit.RecursiveScriptModule.save",
     ),
     "safetensors.torch": ("save_file",),
     "safetensors.numpy": ("save_file",),
@@ -22,18 +25,27 @@ _NATIVE_WRITERS = {
 
 
 def install() -> None:
-    """Call this early, before a library has taken its own reference to one of the functions."""
-    builtins.open = io.open = _NotingOpen(io.open)
+    """Wrap `open` and the libraries' save functions, so that they call the listeners.
+
+    Call this early, before a library has taken its own reference to one of the functions.
+    """
+    announcing_open = _AnnouncingOpen(io.open)
+    builtins.open = announcing_open
+    io.open = announcing_open
     for module, names in _NATIVE_WRITERS.items():
-        after_import(module, functools.partial(_note_calls, names))
+        after_import(module, functools.partial(_wrap_writers, names))
 
 
 def on_save(listener: Callable[[], None]) -> None:
+    """Have `listener` called just before each save."""
     _listeners.append(listener)
 
 
-class _NotingOpen:
-    """Like the built-in `open`, and unlike a function, this does not bind as a class's method."""
+class _AnnouncingOpen:
+    """Replaces `open`, and announces each file that is opened for writing in binary mode.
+
+    A function would become a method if a class kept it as an attribute, which `open` does not.
+    """
 
     def __init__(self, real_open: Callable[..., Any]) -> None:
         functools.update_wrapper(self, real_open)
@@ -42,29 +54,30 @@ class _NotingOpen:
 
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if "b" in mode and set(mode) & set("wx") and not isinstance(file, int):
-            _announce()
+            _announce_save()
         return self._real_open(file, mode, *args, **kwargs)
 
     def __reduce__(self) -> str:
+        """Pickle this as the name `io.open`, like the function that it replaces."""
         return "open"
 
 
-def _note_calls(names: tuple[str, ...], module: ModuleType) -> None:
-    for dotted in names:
-        *owners, name = dotted.split(".")
-        owner = functools.reduce(getattr, owners, module)
-        setattr(owner, name, _announcing(getattr(owner, name)))
+def _wrap_writers(dotted_names: tuple[str, ...], module: ModuleType) -> None:
+    for dotted_name in dotted_names:
+        *owner_names, function_name = dotted_name.split(".")
+        owner = functools.reduce(getattr, owner_names, module)
+        setattr(owner, function_name, _with_announcement(getattr(owner, function_name)))
 
 
-def _announcing(save: Callable[..., Any]) -> Callable[..., Any]:
+def _with_announcement(save: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(save)
-    def announcing(*args: Any, **kwargs: Any) -> Any:
-        _announce()
+    def announce_and_save(*args: Any, **kwargs: Any) -> Any:
+        _announce_save()
         return save(*args, **kwargs)
 
-    return announcing
+    return announce_and_save
 
 
-def _announce() -> None:
+def _announce_save() -> None:
     for listener in _listeners:
         listener()

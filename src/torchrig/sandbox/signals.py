@@ -1,7 +1,8 @@
-"""Keeps a signal from failing a call that is waiting for the listener.
+"""Keeps a signal from failing a system call that is paused until our listener answers it.
 
-A call on a local file is never interrupted, so Python does not try `stat` again, and
-`os.path.exists` would answer False. A DataLoader's handler of SIGCHLD is enough for that.
+Without a listener, a call on a local file is never interrupted. So Python does not try `stat`
+again after a signal, and `os.path.exists` would answer False for a file that exists. A DataLoader's
+handler of SIGCHLD is enough to cause that.
 """
 
 import functools
@@ -13,19 +14,21 @@ _MEANT_TO_INTERRUPT = (signal.SIGALRM, signal.SIGHUP, signal.SIGINT, signal.SIGT
 
 
 def restart_interrupted_calls() -> None:
-    set_handler, set_timer = signal.signal, signal.setitimer
+    """Patch `signal`, so that the kernel repeats a call that a later handler interrupts."""
+    set_handler = signal.signal
+    set_timer = signal.setitimer
 
     @functools.wraps(set_handler)
-    def setting_handler(number: int, handler: Any) -> Any:
+    def set_restarting_handler(number: int, handler: Any) -> Any:
         previous = set_handler(number, handler)
         signal.siginterrupt(number, number in _MEANT_TO_INTERRUPT)
         return previous
 
     @functools.wraps(set_timer)
-    def setting_timer(which: int, seconds: float, interval: float = 0.0, /) -> Any:
+    def set_restarting_timer(which: int, seconds: float, interval: float = 0.0, /) -> Any:
         if which == signal.ITIMER_REAL and interval:  # it ticks, and is no timeout
             signal.siginterrupt(signal.SIGALRM, False)
         return set_timer(which, seconds, interval)
 
-    signal.signal = setting_handler  # type: ignore[assignment]
-    signal.setitimer = setting_timer
+    signal.signal = set_restarting_handler  # type: ignore[assignment]
+    signal.setitimer = set_restarting_timer

@@ -1,8 +1,10 @@
 """The parent of a guarded command: `python -m torchrig.sandbox.supervisor`.
 
 Its standard input brings one line of JSON, which says what to run. It starts that under the first
-guard that works here, and answers the command's system calls. It kills every process below it when
-the command ends, or when its standard input has more to read, as that has however the job dies.
+guard that works here, and answers the command's system calls.
+
+It kills every process below it when the command ends, or when its standard input becomes readable
+again. That happens when the job sends "stop", and also when the job dies, which closes the pipe.
 """
 
 import contextlib
@@ -34,7 +36,7 @@ _POLL_S = 0.02
 _STDIN = 0
 _PACKAGE_FOLDERS = ("/site-packages", "/dist-packages")
 # Python runs this line as it starts, whatever a launcher has done to its variables.
-_HOOK = (
+_STARTUP_HOOK = (
     "import os, sys; os.environ.setdefault({variable!r}, {channel!r}); "
     "{startup!r} in sys.path or sys.path.insert(0, {startup!r})\n"
 )
@@ -42,14 +44,18 @@ _HOOK = (
 
 @dataclass(frozen=True)
 class Order:
-    words: list[str]
-    variables: dict[str, str]
-    folder: str
+    """What the job asks the supervisor to run."""
+
+    words: list[str]  # the program and its arguments
+    variables: dict[str, str]  # its whole environment
+    folder: str  # its working folder
     checkout: Checkout | None
     layout: Layout
 
 
 class Supervisor:
+    """Runs one order, and notes which files the command reads and writes."""
+
     def __init__(self, order: Order, output: int) -> None:
         self.order = order
         self._output = output  # a pipe, for the command
@@ -63,46 +69,60 @@ class Supervisor:
         """Run the command, write the summary, and return its exit status as a shell would."""
         libc.call("prctl", libc.PR_SET_CHILD_SUBREAPER, 1)  # so that a daemon stays below us
         try:
-            pid = self._start()
+            pid = self._start_under_first_guard()
         finally:
             os.close(self._output)
         if pid is None:
             self._write_summary({"guard": None})
             return 1
         try:
-            status = self._serve(pid)
+            status = self._answer_calls_until_end(pid)
         finally:
             _kill_all(pid)
         self._use.is_complete = self._listener is not None
         writes_are_real = self.guard.name == "off"
         use = self._use.summary(self.order.folder, writes_are_real=writes_are_real)
         self._write_summary({"guard": self.guard.name, "written": self.guard.written(), "use": use})
-        return status if status >= 0 else 128 - status
+        return status if status >= 0 else 128 - status  # Python gives a signal as a negative status
 
-    def _start(self) -> int | None:
-        """Each guard is tried in a new process, since one that is half set up cannot be left."""
-        for kind in guards.to_try():
-            if self.order.checkout and not kind.sets_writes_aside:
+    def _start_under_first_guard(self) -> int | None:
+        """Start the command and return its process id, or None if no guard works here."""
+        for guard_class in guards.guards_to_try():
+            if self.order.checkout and not guard_class.sets_writes_aside:
                 continue
-            self.guard = kind(self.order.layout)
+            self.guard = guard_class(self.order.layout)
             try:
                 self.guard.prepare()
             except OSError:
                 continue
-            ours, theirs = socket.socketpair()
-            pid = os.fork()
-            if pid == 0:
-                self._become_the_command(theirs)
-            theirs.close()
-            with ours:
-                is_guarded, descriptors, *_ = socket.recv_fds(ours, 1, 1)
-            if is_guarded:
-                self._listener = seccomp.Listener(descriptors[0]) if descriptors else None
+            pid = self._fork_command()
+            if pid is not None:
                 return pid
-            os.waitpid(pid, 0)
         return None
 
+    def _fork_command(self) -> int | None:
+        """Fork the command and return its process id, or None if it could not enter the guard.
+
+        Each guard is tried in a new process, since a guard that is half set up cannot be left.
+        """
+        supervisor_end, command_end = socket.socketpair()
+        pid = os.fork()
+        if pid == 0:
+            self._become_the_command(command_end)
+        command_end.close()
+        with supervisor_end:
+            is_guarded, descriptors, *_ = socket.recv_fds(supervisor_end, bufsize=1, maxfds=1)
+        if not is_guarded:
+            os.waitpid(pid, 0)
+            return None
+        self._listener = seccomp.Listener(descriptors[0]) if descriptors else None
+        return pid
+
     def _become_the_command(self, to_supervisor: socket.socket) -> NoReturn:
+        """Enter the guard, send its listener to the supervisor, and execute the command.
+
+        This runs in the forked child, which must never return into the supervisor's code.
+        """
         order = self.order
         try:
             listener = self.guard.enter()
@@ -110,13 +130,7 @@ class Supervisor:
             os._exit(1)
         try:
             socket.send_fds(to_supervisor, [b"."], [] if listener is None else [listener])
-            os.setsid()
-            for stream in (sys.stdout, sys.stderr):
-                os.dup2(self._output, stream.fileno())
-            parent_watchdog.die_with_parent()
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-                signal.signal(ignored_by_python, signal.SIG_DFL)
+            self._set_up_command_process()
             if order.checkout:
                 order.checkout.lay_over_repository()
             if listener is None:
@@ -127,9 +141,20 @@ class Supervisor:
             print(f"{error.filename or order.words[0]}: {error.strerror}", flush=True)
         except BaseException:
             traceback.print_exc()
-        os._exit(127)
+        os._exit(127)  # a shell's status for a command that could not be started
 
-    def _serve(self, pid: int) -> int:
+    def _set_up_command_process(self) -> None:
+        """Give this process the session, streams and signals that the command should inherit."""
+        os.setsid()
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(self._output, stream.fileno())
+        parent_watchdog.die_with_parent()
+        os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+
+    def _answer_calls_until_end(self, pid: int) -> int:
+        """Answer the command's calls, and return its status, or 0 if the job stops it first."""
         events = select.poll()
         events.register(sys.stdin, select.POLLIN)
         if self._listener:
@@ -152,44 +177,46 @@ class Supervisor:
             return
         try:
             if call.operation in reads.WATCHED_OPERATIONS:
-                self._look_at(call)
+                self._inspect_call(call)
             self.guard.answer(call)
         except Denied as denial:
             with Path(self.order.layout.channel, DENIALS).open("a", errors="replace") as file:
                 print(denial, file=file)
             call.fail(errno.EPERM)
 
-    def _look_at(self, call: seccomp.Call) -> None:
+    def _inspect_call(self, call: seccomp.Call) -> None:
+        """Note the call's file, hook a Python that is starting, and deny a remote program."""
         self._has_started |= call.operation == "execute"
         if not self._has_started:
             return
-        path = reads.note(self._use, call, self.guard.as_seen)
+        path = reads.note_call(self._use, call, self.guard.folder_as_seen)
         if call.operation == "open" and path.endswith(_PACKAGE_FOLDERS):
-            self._hook(call.thread, path)
+            self._add_startup_hook(call.thread, path)
         elif call.operation == "execute" and self.guard.name != "off":
             guards.deny_if_remote(path)
 
-    def _hook(self, thread: int, packages: str) -> None:
-        """Add a .pth file to a folder of packages, just before a Python looks for those there."""
+    def _add_startup_hook(self, thread: int, packages: str) -> None:
+        """Add a .pth file to a folder of packages, just before a Python looks for such files."""
         layout = self.order.layout
         if packages in self._hooked_folders or layout.is_written_in_place(packages):
             return
         self._hooked_folders.add(packages)
-        text = _HOOK.format(variable=CHANNEL, channel=layout.channel, startup=str(STARTUP))
+        text = _STARTUP_HOOK.format(variable=CHANNEL, channel=layout.channel, startup=str(STARTUP))
         with contextlib.suppress(OSError):  # PYTHONPATH names the hooks too
             self.guard.add_file(thread, f"{packages}/torchrig-sandbox.pth", text)
 
     def _hook_our_own_python(self) -> None:
-        """With no listener, we cannot see which Pythons start. Ours is the likely one."""
+        """Hook the likeliest Python, since with no listener we cannot see which ones start."""
         for packages in sys.path:
             if packages.endswith(_PACKAGE_FOLDERS):
-                self._hook(os.getpid(), packages)
+                self._add_startup_hook(os.getpid(), packages)
 
     def _write_summary(self, summary: dict[str, Any]) -> None:
         write_atomic(Path(self.order.layout.channel, SUMMARY), json.dumps(summary))
 
 
 def _kill_all(group: int) -> None:
+    """Kill the command's process group, and then each descendant that has left the group."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
     with contextlib.suppress(ChildProcessError):
@@ -200,21 +227,40 @@ def _kill_all(group: int) -> None:
             os.wait()
 
 
-def main() -> int:
+def _read_order() -> Order:
     fields = json.loads(sys.stdin.buffer.readline())
-    checkout = fields["checkout"] and Checkout(**fields["checkout"])
-    order = Order(**fields | {"checkout": checkout, "layout": Layout(**fields["layout"])})
+    if fields["checkout"]:
+        fields["checkout"] = Checkout(**fields["checkout"])
+    fields["layout"] = Layout(**fields["layout"])
+    return Order(**fields)
+
+
+def _copy_to_stdout(pipe: int) -> None:
+    """Pass on what comes through the pipe, until every process has closed its other end."""
+    while True:
+        output = os.read(pipe, 2**16)
+        if not output:
+            return
+        sys.stdout.buffer.write(output)
+        sys.stdout.buffer.flush()
+
+
+def _has_job_died() -> bool:
+    """Say whether our standard input has been closed, without the job having sent "stop"."""
+    readable, _, _ = select.select([sys.stdin], [], [], 0)
+    return bool(readable) and not sys.stdin.buffer.read(1)
+
+
+def main() -> int:
+    order = _read_order()
     # Landlock confines a thread, and this one must stay free to remove the trial's folders.
     with ThreadPoolExecutor(max_workers=1) as thread:
         # The output is a pipe, since `echo > /dev/stderr` would empty a file.
-        from_command, to_us = os.pipe()
-        running = thread.submit(Supervisor(order, to_us).run)
-        while output := os.read(from_command, 2**16):
-            sys.stdout.buffer.write(output)
-            sys.stdout.buffer.flush()
+        read_end, write_end = os.pipe()
+        running = thread.submit(Supervisor(order, output=write_end).run)
+        _copy_to_stdout(read_end)
         status = running.result()
-    has_input = select.select([sys.stdin], [], [], 0)[0]
-    if has_input and not sys.stdin.buffer.read(1):  # the job has died
+    if _has_job_died():
         for folder in (order.layout.folder, order.layout.copies_in_memory):
             temporary_folders.remove(Path(folder))
     return status

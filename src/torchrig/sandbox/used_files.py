@@ -9,11 +9,12 @@ from torchrig.sandbox.run import Sandbox
 
 
 def include(sandbox: Sandbox) -> list[Path]:
-    """Call this once the command has been stopped.
+    """Count the files that the command used as used by this job. Stop the command first.
 
-    Return the files that came from a commit's checkout, which the commit's hash covers.
+    Files that came from a commit's checkout are returned instead, as the commit's hash covers them.
     """
-    summary, loaded = sandbox.summary(), sandbox.sources()
+    summary = sandbox.summary()
+    loaded_files = sandbox.sources()
     if "use" not in summary:
         return []
     uses = [summary["use"]]
@@ -23,19 +24,28 @@ def include(sandbox: Sandbox) -> list[Path]:
         modules = used["modules"] if is_our_python else []
         sources.include(globbed=used["globbed"], modules=modules, code=used["code"])
         if not is_our_python:  # its packages are not ours, so this file stands for its torch
-            loaded.append([used["torch"], file_digest(Path(used["torch"])), ""])
-        if not summary["use"]["is_complete"]:
+            loaded_files.append([used["torch"], file_digest(Path(used["torch"])), ""])
+        if not summary["use"]["is_complete"]:  # with no listener, only Python saw what was opened
             uses.append(used["opened"])
     use = file_use.joined(uses)
 
-    committed = {}
-    if sandbox.checkout:
-        paths = [*use["read"], *(path for path, *_ in loaded)]
-        committed = {path: file for path in paths if (file := sandbox.checkout.file_for(path))}
-    for path, digest, root in loaded:
-        is_own = path in summary["written"] or is_within(path, sandbox.layout.folder)
-        if not is_own and path not in committed and Path(path).is_file():
-            sources.add(path, digest, root)
+    loaded_paths = [path for path, *_ in loaded_files]
+    committed = _find_committed_files(sandbox, [*use["read"], *loaded_paths])
+    for path, digest, import_root in loaded_files:
+        is_made_by_trial = path in summary["written"] or is_within(path, sandbox.layout.folder)
+        if not is_made_by_trial and path not in committed and Path(path).is_file():
+            sources.add(path, digest, import_root)
     use["read"] = {path: time for path, time in use["read"].items() if path not in committed}
     sources.include(opened=use)
     return sorted(set(committed.values()))
+
+
+def _find_committed_files(sandbox: Sandbox, paths: list[str]) -> dict[str, Path]:
+    """Map each of these paths that the sandbox's commit has to the commit's version of it."""
+    committed = {}
+    if sandbox.checkout:
+        for path in paths:
+            file = sandbox.checkout.file_for(path)
+            if file:
+                committed[path] = file
+    return committed

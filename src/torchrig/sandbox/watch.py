@@ -31,10 +31,10 @@ _has_failed = False
 
 
 def serve_ranks(study: str) -> None:
-    """Call this in the worker, before it starts any rank."""
+    """Start the threads that answer the ranks' calls. Call this in the worker, before any rank."""
     server = socket.socket(socket.AF_UNIX)
     os.environ[_ADDRESS] = f"torchrig-{secrets.token_hex(8)}"
-    server.bind(f"\0{os.environ[_ADDRESS]}")
+    server.bind(f"\0{os.environ[_ADDRESS]}")  # the leading zero makes a socket that has no file
     server.listen()
 
     def accept_ranks() -> None:
@@ -46,7 +46,10 @@ def serve_ranks(study: str) -> None:
 
 
 def start() -> None:
-    """Call this in a rank, before any code of the user's runs. Later calls do nothing."""
+    """Start reporting this rank's calls to the worker, unless that has been tried already.
+
+    Call this before any code of the user's runs.
+    """
     global _to_worker, _unwatched_thread, _has_failed
     if _to_worker or _has_failed:
         return
@@ -69,35 +72,44 @@ def start() -> None:
 
 
 def summary() -> dict[str, Any]:
-    """What this rank and its children have read since `start`, as `FileUse.summary` gives it."""
+    """Return what this rank and its children have read since `start`, as a `FileUse.summary`."""
     if _to_worker is None:
         return file_use.joined([]) | {"is_complete": not _has_failed}
     _to_worker.sendall(b"?")
     return dict(json.loads(_to_worker.makefile("rb").readline()))
 
 
-def unwatched(start_process: Callable[[], _Result]) -> _Result:
-    """Start a process outside the watch. It can have only one listener, and a guard needs that."""
+def start_unwatched(start_process: Callable[[], _Result]) -> _Result:
+    """Call `start_process` on a thread that the watch does not cover, and return its result.
+
+    A process can have only one listener, and a guarded command needs that for its guard.
+    """
     if _unwatched_thread is None:
         return start_process()
-    _unwatched_thread.submit(os.sched_setaffinity, 0, os.sched_getaffinity(0))  # each has its own
+    # Each thread has its own set of cores, and the process should inherit this thread's.
+    _unwatched_thread.submit(os.sched_setaffinity, 0, os.sched_getaffinity(0))
     return _unwatched_thread.submit(start_process).result()
 
 
 def _serve_rank(connection: socket.socket, study: str) -> None:
+    """Take a rank's listener and answer its calls, if it is our user's and we may inspect it."""
     with connection, contextlib.suppress(OSError):
         credentials = connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
         pid, user, _ = struct.unpack("3i", credentials)
         if user != os.getuid() or not seccomp.can_inspect(pid):
             return
         connection.sendall(b".")
-        for descriptor in socket.recv_fds(connection, 1, 1)[1]:
+        _, descriptors, *_ = socket.recv_fds(connection, bufsize=1, maxfds=1)
+        for descriptor in descriptors:
             _answer_calls(seccomp.Listener(descriptor), connection, study)
             os.close(descriptor)
 
 
 def _answer_calls(listener: seccomp.Listener, connection: socket.socket, study: str) -> None:
-    """Go on until the rank and all of its children have ended."""
+    """Note each call and let it proceed, until the rank and all of its children have ended.
+
+    The rank may ask once, through `connection`, for a summary of what it has read.
+    """
     use = FileUse()
     events = select.poll()
     events.register(listener.descriptor, select.POLLIN)
@@ -108,8 +120,10 @@ def _answer_calls(listener: seccomp.Listener, connection: socket.socket, study: 
                 events.unregister(connection)
                 if event == select.POLLIN:
                     connection.sendall(json.dumps(use.summary(study)).encode() + b"\n")
-            elif not event & select.POLLIN:
+            elif event & select.POLLIN:
+                call = listener.receive()
+                if call is not None:
+                    reads.note_call(use, call)
+                    call.proceed()
+            else:  # no process uses the listener any more
                 return
-            elif call := listener.receive():
-                reads.note(use, call)
-                call.proceed()

@@ -7,18 +7,26 @@ import torch
 
 from torchrig.torch_internals.lookup import private_attribute
 
-_ONEDNN_CHECKS = {"bfloat16": "_is_mkldnn_bf16_supported", "float16": "_is_mkldnn_fp16_supported"}
+_ONEDNN_CHECK_BY_DTYPE = {
+    "bfloat16": "_is_mkldnn_bf16_supported",
+    "float16": "_is_mkldnn_fp16_supported",
+}
 
 
 def onednn_allows(dtype: str) -> bool:
-    """Whether oneDNN may use the CPU's instructions for `dtype`, which a variable can forbid."""
-    if dtype not in _ONEDNN_CHECKS:
+    """Say whether oneDNN, torch's library of CPU kernels, may use the instructions for `dtype`.
+
+    The variable ONEDNN_MAX_CPU_ISA can forbid instructions that the CPU has.
+    """
+    check_name = _ONEDNN_CHECK_BY_DTYPE.get(dtype)
+    if check_name is None:
         return True
     is_limited = "ONEDNN_MAX_CPU_ISA" in os.environ or "DNNL_MAX_CPU_ISA" in os.environ
-    if not is_limited and not hasattr(torch.ops.mkldnn, _ONEDNN_CHECKS[dtype]):
+    if not is_limited and not hasattr(torch.ops.mkldnn, check_name):
         return True  # every record describes its device, and must not fail for this
     feature = "Telling what ONEDNN_MAX_CPU_ISA allows"
-    return bool(private_attribute(torch.ops.mkldnn, _ONEDNN_CHECKS[dtype], feature)())
+    is_supported = private_attribute(torch.ops.mkldnn, check_name, feature)
+    return bool(is_supported())
 
 
 def is_xla_initialized(torch_xla: Any) -> bool:
@@ -30,5 +38,7 @@ def set_xla_matmul_precision(torch_xla: Any, precision: str) -> None:
 
 
 def _xla_binding(torch_xla: Any, name: str) -> Any:
+    """Return a function of torch-xla's C++ extension."""
     feature = "Running on an XLA device"
-    return private_attribute(private_attribute(torch_xla, "_XLAC", feature), name, feature)
+    extension = private_attribute(torch_xla, "_XLAC", feature)
+    return private_attribute(extension, name, feature)

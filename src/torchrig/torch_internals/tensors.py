@@ -8,40 +8,48 @@ from torchrig.torch_internals.lookup import private, private_attribute
 
 
 def storage_id(storage: UntypedStorage) -> int:
-    """A number that no other live storage has. Unlike `data_ptr`, it works for fake tensors."""
+    """Return a number that no other live storage has.
+
+    Unlike `data_ptr`, this also tells the storages of fake tensors apart.
+    """
     return private_attribute(storage, "_cdata", "Telling which tensors share memory")
 
 
 def uncoalesced_values(sparse: Tensor) -> Tensor:
-    """The values that a sparse COO tensor stores. `values()` refuses one that is not coalesced."""
+    """Return the values that a sparse COO tensor stores, even if it is not coalesced.
+
+    The public `values()` refuses such a tensor.
+    """
     return private_attribute(sparse, "_values", "Comparing sparse tensors")()
 
 
 def stored_elements(sparse: Tensor) -> int:
-    """The number of values that a sparse tensor of any layout stores."""
+    """Count the values that a sparse tensor of any layout stores."""
     if sparse.is_sparse:
         return uncoalesced_values(sparse).numel()
     return sparse.values().numel()
 
 
 def new_fake_mode() -> Any:
-    """A context in which operators make fake tensors. Their inputs may be real."""
-    return _fake("FakeTensorMode")(allow_non_fake_inputs=True)
+    """Return a context in which operators make fake tensors. Their inputs may be real."""
+    return _fake_tensor_class("FakeTensorMode")(allow_non_fake_inputs=True)
 
 
 def is_fake(value: Any) -> bool:
-    return isinstance(value, _fake("FakeTensor"))
+    return isinstance(value, _fake_tensor_class("FakeTensor"))
 
 
 def needs_values_errors() -> tuple[type[Exception], ...]:
-    """What an operator on fake tensors raises if its result depends on their values."""
-    return _fake("DataDependentOutputException"), _fake("DynamicOutputShapeException")
+    """Return the errors of an operator whose result depends on a fake tensor's values."""
+    return _fake_tensor_class("DataDependentOutputException"), _fake_tensor_class(
+        "DynamicOutputShapeException"
+    )
 
 
 def no_fake_kernel_errors() -> tuple[type[Exception], ...]:
-    """What an operator raises if it cannot run on fake tensors at all."""
-    return _fake("UnsupportedOperatorException"), NotImplementedError
+    """Return the errors of an operator that cannot run on fake tensors at all."""
+    return _fake_tensor_class("UnsupportedOperatorException"), NotImplementedError
 
 
-def _fake(name: str) -> Any:
+def _fake_tensor_class(name: str) -> Any:
     return private(f"torch._subclasses.fake_tensor.{name}", "Running a model without its weights")

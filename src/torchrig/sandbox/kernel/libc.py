@@ -4,7 +4,9 @@ import ctypes
 import os
 from typing import Any
 
-PR_SET_CHILD_SUBREAPER, PR_SET_NO_NEW_PRIVS = 36, 38
+# Options of prctl(2), which changes the settings of a process.
+PR_SET_CHILD_SUBREAPER = 36  # adopt each descendant whose parent has ended
+PR_SET_NO_NEW_PRIVS = 38
 _LIBRARY = ctypes.CDLL(None, use_errno=True)
 
 

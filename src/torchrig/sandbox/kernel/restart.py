@@ -14,11 +14,19 @@ from torchrig.sandbox.kernel import libc
 from torchrig.sandbox.kernel.seccomp import Call
 from torchrig.sandbox.kernel.system_calls import MACHINE
 
-_DETACH, _GET_REGISTERS, _SET_REGISTERS, _SEIZE, _INTERRUPT = 17, 0x4204, 0x4205, 0x4206, 0x4207
+# Requests of ptrace(2), the interface that debuggers use.
+_SEIZE = 0x4206  # attach to a thread
+_INTERRUPT = 0x4207
+_GET_REGISTERS = 0x4204
+_SET_REGISTERS = 0x4205
+_DETACH = 17
+
 _GENERAL_REGISTERS = 1
 _ERESTARTNOINTR = 513  # the kernel's own code for "make this call again"
 _ANY_THREAD = 0x40000000
 _RED_ZONE_BYTES = 128  # below the stack pointer, which a function may be using
+
+# The size of ptrace's array of registers, and the positions in it of those that we use.
 _REGISTER_COUNT = 27 if MACHINE == "x86_64" else 34
 _STACK_POINTER = 19 if MACHINE == "x86_64" else 31
 _ARGUMENT_REGISTERS = (14, 13, 12) if MACHINE == "x86_64" else (0, 1, 2)
@@ -32,6 +40,7 @@ class Stack:
         self._address = pointer - _RED_ZONE_BYTES
 
     def push(self, data: bytes) -> int:
+        """Write `data` to the thread's stack, at a multiple of 8 bytes, and return its address."""
         self._address = (self._address - len(data)) // 8 * 8
         self._call.write(self._address, data)
         return self._address
@@ -40,10 +49,11 @@ class Stack:
         return self.push(os.fsencode(text) + b"\0")
 
 
+# Such a function pushes what it needs, and returns the new values of a call's arguments by name.
 NewArguments = Callable[[Stack], dict[str, int]]
 
 
-def with_arguments(call: Call, new_arguments: NewArguments) -> dict[str, int]:
+def restart_with_arguments(call: Call, make_arguments: NewArguments) -> dict[str, int]:
     """Answer `call` by restarting it, and return the arguments that were changed.
 
     This raises PermissionError, with the call unanswered, if ptrace is forbidden.
@@ -55,20 +65,21 @@ def with_arguments(call: Call, new_arguments: NewArguments) -> dict[str, int]:
     if not os.WIFSTOPPED(status):
         return {}
     try:
-        return _change_registers(call, new_arguments)
+        return _change_registers(call, make_arguments)
     finally:
         stopped_by_us = status >> 16
-        libc.call("ptrace", _DETACH, call.thread, 0, 0 if stopped_by_us else os.WSTOPSIG(status))
+        signal_to_deliver = 0 if stopped_by_us else os.WSTOPSIG(status)
+        libc.call("ptrace", _DETACH, call.thread, 0, signal_to_deliver)
 
 
-def _change_registers(call: Call, new_arguments: NewArguments) -> dict[str, int]:
+def _change_registers(call: Call, make_arguments: NewArguments) -> dict[str, int]:
     registers = (ctypes.c_uint64 * _REGISTER_COUNT)()
-    vector = ctypes.create_string_buffer(
+    address_and_size = ctypes.create_string_buffer(
         struct.pack("PN", ctypes.addressof(registers), ctypes.sizeof(registers))
     )
-    libc.call("ptrace", _GET_REGISTERS, call.thread, _GENERAL_REGISTERS, vector)
-    arguments = new_arguments(Stack(call, registers[_STACK_POINTER]))
+    libc.call("ptrace", _GET_REGISTERS, call.thread, _GENERAL_REGISTERS, address_and_size)
+    arguments = make_arguments(Stack(call, registers[_STACK_POINTER]))
     for name, value in arguments.items():
         registers[_ARGUMENT_REGISTERS[call.position_of(name)]] = value
-    libc.call("ptrace", _SET_REGISTERS, call.thread, _GENERAL_REGISTERS, vector)
+    libc.call("ptrace", _SET_REGISTERS, call.thread, _GENERAL_REGISTERS, address_and_size)
     return arguments

@@ -7,7 +7,7 @@ Calls that do the same thing share an operation, so `rmdir`, `unlink` and `unlin
 import os
 from dataclasses import dataclass
 
-AT_FDCWD = -100
+AT_FDCWD = -100  # as a `folder`, this stands for the working folder
 AT_SYMLINK_NOFOLLOW = 0x100
 AT_REMOVEDIR = 0x200
 AT_SYMLINK_FOLLOW = 0x400
@@ -28,6 +28,8 @@ UNSUPPORTED = (437, 425, 304 if MACHINE == "x86_64" else 265)
 
 @dataclass(frozen=True)
 class SystemCall:
+    """One system call, and where to find each of its arguments."""
+
     name: str
     operation: str
     positions: dict[str, int]  # of its arguments
@@ -40,11 +42,17 @@ BY_NUMBER: dict[int, SystemCall] = {}
 def _define(
     name: str, x86_64: int, aarch64: int | None, operation: str, arguments: str, **implied: int
 ) -> None:
+    """Enter a call in BY_NUMBER, under its number on this machine's architecture.
+
+    `arguments` names its arguments in order. `aarch64` is None for an old call that ARM lacks.
+    """
     number = x86_64 if MACHINE == "x86_64" else aarch64
     if number is not None:
         defaults = {"folder": AT_FDCWD, "new_folder": AT_FDCWD, "path": 0, "flags": 0}
         positions = {argument: index for index, argument in enumerate(arguments.split())}
-        BY_NUMBER[number] = SystemCall(name, operation, positions, defaults | implied)
+        BY_NUMBER[number] = SystemCall(
+            name=name, operation=operation, positions=positions, implied=defaults | implied
+        )
 
 
 _define("open", 2, None, "open", "path flags mode")

@@ -1,4 +1,7 @@
-"""The calls that only the command itself can make. It makes them again, with the stored path."""
+"""Handles the calls that only the command itself can make, such as changing its working folder.
+
+The command is made to repeat such a call, with the stored path in place of the one that it gave.
+"""
 
 import array
 import errno
@@ -24,55 +27,69 @@ class Restarted(Exception):
 
 
 class Restarts:
-    """Each method that restarts a call raises Restarted."""
+    """Restarts calls, and knows them when they come back. A restart raises Restarted."""
 
     def __init__(self, view: View) -> None:
         self._view = view
-        self._expected: dict[int, tuple[str, dict[str, int]]] = {}  # by thread
+        # By thread, the name and the changed arguments of the call that it is about to repeat.
+        self._expected: dict[int, tuple[str, dict[str, int]]] = {}
 
-    def is_ours(self, call: Call) -> bool:
-        """Whether this is a call that we have restarted, so that it has its stored path already."""
+    def consume_expected(self, call: Call) -> bool:
+        """Say whether this call is a restart of ours, and if so, stop expecting it.
+
+        Such a call has its stored path already, so it must not be redirected again.
+        """
         name, arguments = self._expected.get(call.thread, ("", {}))
-        if name != call.name or any(call.wide(key) != value for key, value in arguments.items()):
+        if name != call.name or any(
+            call.wide_number(key) != value for key, value in arguments.items()
+        ):
             return False
         del self._expected[call.thread]
         return True
 
-    def with_stored_path(self, call: Call, location: Location) -> None:
-        stored = location.existing()
+    def restart_with_stored_path(self, call: Call, location: Location) -> None:
+        stored = location.require_stored()
         self._restart(call, location, lambda stack: {"path": stack.push_text(stored)})
 
     def execute(self, call: Call, location: Location) -> None:
-        """A script's interpreter is started directly, so that its `$0` is not the stored path."""
-        if not os.access(location.existing(), os.X_OK):
+        """Run a program that the command has written or moved.
+
+        A script's interpreter is started directly, so that its `$0` is not the stored path.
+        """
+        if not os.access(location.require_stored(), os.X_OK):
             raise os_error(errno.EACCES)
-        with open(location.existing(), "rb") as file:
+        with open(location.require_stored(), "rb") as file:
             first_line = os.fsdecode(file.readline(256))
-        words = first_line[2:].strip().split(maxsplit=1)
-        if not (first_line.startswith("#!") and words):
-            self.with_stored_path(call, location)
+        interpreter_words = first_line[2:].strip().split(maxsplit=1)
+        is_script = first_line.startswith("#!") and interpreter_words
+        if not is_script:
+            self.restart_with_stored_path(call, location)  # this raises Restarted
         interpreter = self._view.locate(
-            call.thread, call.folder(), words[0], follow=True
-        ).existing()
-        data = call.read("arguments", _MOST_ARGUMENT_BYTES)
-        given = array.array("Q", data[: len(data) // 8 * 8])
+            call.thread, call.folder(), interpreter_words[0], follow=True
+        )
+        interpreter_path = interpreter.require_stored()
+        memory = call.read("arguments", _MOST_ARGUMENT_BYTES)
+        old_argv = array.array("Q", memory[: len(memory) // 8 * 8])
 
-        def new_arguments(stack: Stack) -> dict[str, int]:
-            first = array.array("Q", map(stack.push_text, [*words, call.path]))
-            pointers = first + given[1 : given.index(0, 1) + 1]
-            return {"path": stack.push_text(interpreter), "arguments": stack.push(bytes(pointers))}
+        def make_arguments(stack: Stack) -> dict[str, int]:
+            """Replace argv[0] by the interpreter's words and the script's path."""
+            argv = array.array("Q", map(stack.push_text, [*interpreter_words, call.path]))
+            end = old_argv.index(0, 1)  # a null pointer ends the array
+            argv += old_argv[1 : end + 1]
+            return {"path": stack.push_text(interpreter_path), "arguments": stack.push(bytes(argv))}
 
-        self._restart(call, location, new_arguments)
+        self._restart(call, location, make_arguments)
 
-    def with_socket_at(self, call: Call, location: Location, stored: str) -> None:
+    def restart_with_socket_at(self, call: Call, location: Location, stored: str) -> None:
         address = struct.pack("H", socket.AF_UNIX) + os.fsencode(stored) + b"\0"
         self._restart(
             call, location, lambda stack: {"address": stack.push(address), "size": len(address)}
         )
 
-    def _restart(self, call: Call, location: Location, new_arguments: NewArguments) -> None:
+    def _restart(self, call: Call, location: Location, make_arguments: NewArguments) -> None:
         try:
-            self._expected[call.thread] = call.name, restart.with_arguments(call, new_arguments)
+            changed_arguments = restart.restart_with_arguments(call, make_arguments)
+            self._expected[call.thread] = (call.name, changed_arguments)
         except PermissionError:
             raise Denied(
                 f"`{call.name}` on {self._view.path_at(location)}, which the command has made "

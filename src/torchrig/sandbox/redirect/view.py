@@ -26,15 +26,19 @@ _LINK_TO_AN_OPEN_FILE = re.compile(r"/proc/\d+/(task/\d+/)?(fd/\d+|cwd|root|exe)
 
 
 class Location(NamedTuple):
-    """Where a path leads."""
+    """Where a path leads. "Stored" always means a path on the real disk.
+
+    After the command has overwritten /runs/model.pt, `folder` is "/runs", `name` is "model.pt",
+    `stored` is the path of the copy, and `is_unchanged` is False.
+    """
 
     folder: str  # where the folder of its last name is stored
     name: str
     stored: str | None  # where it is stored, if it exists at all; None if it has been removed
     is_unchanged: bool  # the kernel, which knows of no change, would be led to the same place
 
-    def existing(self) -> str:
-        """Where it is stored. If it is not there, this raises as the kernel would."""
+    def require_stored(self) -> str:
+        """Return where the entry is stored. If it is not there, raise as the kernel would."""
         if self.stored is None:
             raise os_error(errno.ENOENT)
         os.lstat(self.stored)
@@ -45,11 +49,13 @@ class Location(NamedTuple):
 
 
 class _Folder(NamedTuple):
+    """A folder that a walk has reached. It is remembered for later paths in the same folder."""
+
     stored: str
     is_unchanged: bool
     may_gain_links: bool
 
-    def is_plain(self, name: str) -> bool:
+    def is_surely_no_link(self, name: str) -> bool:
         """Whether this name is known to be no link, without a look at the disk for each."""
         if self.may_gain_links or name in ("", ".", ".."):
             return False
@@ -58,10 +64,12 @@ class _Folder(NamedTuple):
 
 
 class View:
+    """The table of the command's changes, and the lookup of paths through that table."""
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self.changed_at_ns: dict[str, int] = {}  # by folder, whose own time does not move
-        self._numbers = itertools.count()
+        self._copy_numbers = itertools.count()
         self._changes: dict[str, dict[str, str | None]] = {}  # by folder, and then by name
         self._places: dict[str, tuple[str, str]] = {}  # the inverse, giving a folder and a name
         self._known_folders: dict[tuple[str, str], _Folder] = {}  # by a walk's start and path
@@ -75,29 +83,33 @@ class View:
         what earlier walks have seen of the real folders, which keeps it fast on a network.
         """
         if not path:  # the call is on the descriptor itself
-            return Location(*self._place_of(start), start, True)
+            folder, name = self._folder_and_name(start)
+            return Location(folder, name, start, is_unchanged=True)
         head, slash, name = path.rpartition("/")
-        parent = None if for_writing else self._known_folders.get((start, head + slash))
+        parent_path = head + slash
+        parent = None if for_writing else self._known_folders.get((start, parent_path))
         if parent is None:
-            parent = self._locate_folder(thread, start, head + slash)
+            parent = self._locate_folder(thread, start, parent_path)
+        # Most calls read a file that is neither changed nor a link, which needs no walk.
         if (
             not for_writing
-            and parent.is_plain(name)
+            and parent.is_surely_no_link(name)
             and name not in self._changes.get(parent.stored, ())
         ):
             stored = f"{parent.stored.rstrip('/')}/{name}"
             return Location(parent.stored, name, stored, parent.is_unchanged)
-        location = self._walk(thread, parent.stored, name or ".", follow)
+        location = self._walk(thread, parent.stored, name or ".", follow=follow)
         return location if parent.is_unchanged else location._replace(is_unchanged=False)
 
     def path_of(self, stored: str) -> str:
-        """The path under which the command sees what is stored there."""
+        """Return the path under which the command sees what is stored there."""
         if stored in ("/", "") or not self._places:
             return stored
-        folder, name = self._place_of(stored)
+        folder, name = self._folder_and_name(stored)
         return os.path.join(self.path_of(folder), name)
 
     def path_at(self, location: Location) -> str:
+        """Return the path under which the command sees this location."""
         return os.path.join(self.path_of(location.folder), location.name)
 
     def is_current(self, location: Location) -> bool:
@@ -108,7 +120,7 @@ class View:
     def has_changes(self, folder: str) -> bool:
         return folder in self._changes
 
-    def entries(self, folder: str) -> dict[str, int]:
+    def list_entries(self, folder: str) -> dict[str, int]:
         """List a stored folder, with the type of each entry as `stat.S_IFMT` gives it."""
         with os.scandir(folder) as real_entries:
             types = {entry.name: _type_of(entry) for entry in real_entries}
@@ -125,25 +137,24 @@ class View:
 
     def written(self) -> dict[str, str]:
         """Map the path of each file that the command has written to where it is stored."""
-        files = [
-            path
-            for path in self._places
-            if self.is_copy(path) and (os.path.isfile(path) or os.path.islink(path))
-        ]
-        return {self.path_of(stored): stored for stored in files}
+        written = {}
+        for stored in self._places:
+            if self.is_copy(stored) and (os.path.isfile(stored) or os.path.islink(stored)):
+                written[self.path_of(stored)] = stored
+        return written
 
-    def free_place(self, location: Location) -> str:
+    def new_copy_path(self, location: Location) -> str:
         """Name a place among the copies for a new entry at `location`."""
         is_in_memory = is_within(self.path_of(location.folder), SHARED_MEMORY)
         copies = self.layout.copies_in_memory if is_in_memory else self.layout.copies
-        return f"{copies}/{next(self._numbers)}-{location.name[-20:]}"
+        return f"{copies}/{next(self._copy_numbers)}-{location.name[-20:]}"
 
-    def writable(self, location: Location, *, keep_content: bool = True) -> str:
+    def make_writable(self, location: Location, *, keep_content: bool = True) -> str:
         """Return where a file can be changed, after copying it if it is a real one."""
-        stored = location.existing()
+        stored = location.require_stored()
         if self.is_copy(stored) or self.layout.is_written_in_place(stored):
             return stored
-        copy = self.free_place(location)
+        copy = self.new_copy_path(location)
         if keep_content:
             shutil.copyfile(stored, copy, follow_symlinks=False)
         else:
@@ -154,7 +165,8 @@ class View:
 
     def put(self, location: Location, stored: str | None) -> None:
         """Make the name at `location` stand for `stored`, or with None for nothing."""
-        folder, name = location.folder, location.name
+        folder = location.folder
+        name = location.name
         if location.stored is not None and self._places.get(location.stored) == (folder, name):
             del self._places[location.stored]
         changes = self._changes.setdefault(folder, {})
@@ -165,24 +177,33 @@ class View:
         elif not os.path.lexists(os.path.join(folder, name)):
             del changes[name]  # there is nothing to hide, and temporary files are many
         if any(path and not _is_regular(path) for path in (location.stored, stored)):
-            self._known_folders.clear()
+            self._known_folders.clear()  # a folder or link has changed, so paths may lead elsewhere
 
     def _locate_folder(self, thread: int, start: str, path: str) -> _Folder:
+        """Walk to a folder, and remember it unless it can change without the view's knowledge."""
         location = self._walk(thread, start, f"{path}.", follow=True)
-        stored = location.existing()
+        stored = location.require_stored()
         os.stat(f"{stored}/")  # this raises unless it is a folder
-        may_change_unseen = self.layout.is_written_in_place(stored) or path.startswith(
-            KERNEL_FOLDERS
+        is_in_place = self.layout.is_written_in_place(stored)
+        may_change_unseen = is_in_place or path.startswith(KERNEL_FOLDERS)
+        folder = _Folder(
+            stored=stored,
+            is_unchanged=location.is_unchanged,
+            may_gain_links=may_change_unseen or self.is_copy(stored),
         )
-        folder = _Folder(stored, location.is_unchanged, may_change_unseen or self.is_copy(stored))
         if not may_change_unseen:
             self._known_folders[start, path] = folder
         return folder
 
-    def _place_of(self, stored: str) -> tuple[str, str]:
+    def _folder_and_name(self, stored: str) -> tuple[str, str]:
+        """Return the stored folder in which the command sees this entry, and its name there."""
         return self._places.get(stored) or os.path.split(stored)
 
     def _walk(self, thread: int, start: str, path: str, follow: bool) -> Location:
+        """Resolve `path` one name at a time, looking in the table of changes before the disk.
+
+        This is one loop with few calls, because the command waits for it at each write.
+        """
         current = "/" if path.startswith("/") else start
         names = path.split("/")[::-1]  # the next one is last
         is_unchanged = True
@@ -193,32 +214,36 @@ class View:
                 continue
             if name == "..":
                 is_unchanged &= current not in self._places
-                current = self._place_of(current)[0]
+                current = self._folder_and_name(current)[0]
                 continue
             changes = self._changes.get(current, {})
             is_unchanged &= name not in changes
             stored = changes.get(name, f"{current.rstrip('/')}/{name}")
-            if stored is None and any(names):
-                raise os_error(errno.ENOENT)
-            target = None
-            if stored is not None and (names or follow):
-                target = _link_target(thread, stored)
-            if stored is None or (target is None and not names):
-                return Location(current, name, stored, is_unchanged)
+            if stored is None:  # the command has removed it
+                if any(names):
+                    raise os_error(errno.ENOENT)
+                return Location(current, name, None, is_unchanged)
+
+            target = _link_target(thread, stored) if names or follow else None
             if target is None:
+                if not names:
+                    return Location(current, name, stored, is_unchanged)
                 current = stored
             elif _LINK_TO_AN_OPEN_FILE.fullmatch(stored):
                 current = target if is_named_file(target) else stored
-            else:
+            else:  # an ordinary link, whose target's names are walked next
                 links_followed += 1
                 if links_followed > _MOST_LINKS:
                     raise os_error(errno.ELOOP)
-                current = "/" if target.startswith("/") else current
+                if target.startswith("/"):
+                    current = "/"
                 names += target.split("/")[::-1]
-        return Location(*self._place_of(current), current, is_unchanged)
+        folder, name = self._folder_and_name(current)
+        return Location(folder, name, current, is_unchanged)
 
 
 def _link_target(thread: int, stored: str) -> str | None:
+    """Return a link's target, or None if it is no link. /proc/self leads to `thread`, not to us."""
     if stored in _OWN_PROCESS:
         return str(thread)
     try:
@@ -243,7 +268,10 @@ def _is_regular(stored: str) -> bool:
 
 @lru_cache(maxsize=2**16)
 def _links_in(folder: str) -> frozenset[str] | None:
-    """One listing answers for all of a real folder's files. None means that it is unreadable."""
+    """Return the names of the links in a real folder, or None if it is unreadable.
+
+    One listing thus saves a look at each of the folder's files.
+    """
     try:
         with os.scandir(folder) as entries:
             return frozenset(entry.name for entry in entries if entry.is_symlink())
