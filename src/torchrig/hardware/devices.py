@@ -8,7 +8,7 @@ can be known without torch is in machine.py.
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from itertools import accumulate, dropwhile
 from typing import Any
 
@@ -489,6 +489,33 @@ def switches(
             setattr(backend, name, value)
         if torch.get_num_threads() != threads_before:
             torch.set_num_threads(threads_before)
+
+
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """Compute float32 in full within this context, whichever of torch's switches the user has set.
+
+    The older switches are turned too, since torch raises on reading one that disagrees with
+    `fp32_precision`. If the user has made them disagree already, they are left alone.
+    """
+    backends: Any = torch.backends
+    operators = (
+        backends.cuda.matmul,
+        backends.mkldnn.matmul,
+        backends.cudnn.conv,
+        backends.cudnn.rnn,
+    )
+    with ExitStack() as undo:
+        for operator in operators:
+            undo.callback(setattr, operator, "fp32_precision", operator.fp32_precision)
+        with suppress(RuntimeError):
+            undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+            torch.set_float32_matmul_precision("highest")
+        with suppress(RuntimeError):
+            undo.enter_context(switches(tf32_conv=False))
+        for operator in operators:
+            operator.fp32_precision = "ieee"
+        yield
 
 
 def torch_defaults() -> AbstractContextManager[None]:
