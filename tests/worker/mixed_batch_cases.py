@@ -73,7 +73,22 @@ def towers_with_equal_inputs_on_all_ranks():
 @case
 def towers_on_their_own_batches():
     reference, candidate, _ = mixed_batches.plant(None, 0)
-    return torchrig.compare(reference, candidate, own_batch(0))
+    return torchrig.compare(reference, candidate, own_batch(0), batch="own")
+
+
+def towers_by_default(fault):
+    reference, candidate, _ = mixed_batches.plant(fault, 0)
+    return torchrig.compare(reference, candidate, own_batch(0, is_unequal=True))
+
+
+CASES |= {f"by default, {f}": partial(towers_by_default, f) for f in (None, *mixed_batches.FAULTS)}
+
+
+@case
+def two_plain_batch_norms():
+    norm = partial(nn.BatchNorm1d, WIDTH)
+    reference = chain(linear, norm, nn.Dropout, linear, partial(nn.LayerNorm, WIDTH), norm)
+    return torchrig.compare(reference, ddp(reference), samples())
 
 
 def experts(divisor, wrap, **options):

@@ -34,6 +34,8 @@ def outcome_of(tmp_path_factory):
     [
         "towers, unequal shares",
         "towers in bfloat16",
+        "by default, None",
+        "two_plain_batch_norms",
         "towers_with_equal_inputs_on_all_ranks",
         "experts under_ddp",
         "experts averaged_in_hooks",
@@ -88,7 +90,23 @@ def test_the_end_to_end_table_holds_the_averaged_gradients(outcome_of, name):
 
 
 @pytest.mark.slow
-def test_by_default_each_rank_is_judged_on_its_own_batch_and_the_other_way_is_named(outcome_of):
+@pytest.mark.parametrize("fault", mixed_batches.FAULTS)
+def test_by_default_a_fault_on_the_joined_batch_too_keeps_the_first_diagnosis(outcome_of, fault):
+    diagnosis = outcome_of(f"by default, {fault}")
+    site, _ = mixed_batches.FAULTS[fault]
+    assert "contrast" in diagnosis.culprits
+    assert any(f"either: {site} (" in note for note in diagnosis.notes), diagnosis
+
+
+@pytest.mark.slow
+def test_the_layers_that_depend_on_their_ranks_batch_are_named(outcome_of):
+    assert "In 1, 5, a sample" in str(outcome_of("two_plain_batch_norms"))
+    assert "In 1, a sample" in str(outcome_of("joined with a plain BatchNorm"))
+    assert "BatchNorm" not in str(outcome_of("experts under_ddp").notes)
+
+
+@pytest.mark.slow
+def test_on_request_each_rank_is_judged_on_its_own_batch_and_the_other_way_is_named(outcome_of):
     diagnosis = outcome_of("towers_on_their_own_batches")
     assert sorted(diagnosis.culprits) == ["contrast", "norm"]
     assert 'pass batch="joined"' in str(diagnosis)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 import torch.distributed as dist
@@ -48,6 +48,9 @@ from torchrig.models.tensor_values import is_sharded
 from torchrig.models.training import unwrap
 from torchrig.models.workload import default_loss, split_inputs
 
+if TYPE_CHECKING:
+    from torchrig.features.accuracy.sharded.batch_choice import ShardedCompare
+
 Folder = str | os.PathLike[str]
 MOST_REPRODUCERS = 20
 
@@ -70,7 +73,7 @@ def compare(
     against: Folder | None = None,
     shards: StatedShards | None = None,
     group: Any = None,
-    batch: Literal["own", "joined", "sequence", "zigzag"] = "own",
+    batch: Literal["own", "joined", "sequence", "zigzag"] | None = None,
     names: Mapping[str, str] | None = None,
     tries: Iterable[str] | None = None,
 ) -> Diagnosis:
@@ -91,7 +94,9 @@ def compare(
     this rank's part. With `batch="joined"`, the reference runs on all ranks' inputs, concatenated
     along the first dimension, and each rank's candidate must give its share of that. `inputs` and
     `loss` are still this rank's own. "sequence" joins the ranks' tokens along the second dimension
-    instead, and "zigzag" does so for ranks that each hold a run from either end.
+    instead, and "zigzag" does so for ranks that each hold a run from either end. With "own", the
+    reference runs on each rank's own batch. By default that is tried first, and "joined" after it
+    if a candidate that mixes the ranks' samples seems faulty.
 
     A candidate with other module names is paired with the reference by its weights and the order
     of its calls. `names` adds pairs, from a pattern of the reference's names to the candidate's.
@@ -99,7 +104,8 @@ def compare(
     Two functions are judged whole, on `inputs` and on variations of them. `tries` narrows those to
     some of sizes, layouts, values, masks and repeats.
 
-    The modules, the inputs and the random state are left as they were.
+    TF32 is off during the compare. The modules, the inputs, the random state and torch's switches
+    are left as they were.
     """
     _refuse_bad_arguments(reference, candidate, autocast, dtype, loss_scale)
     if candidate is None:
@@ -135,25 +141,18 @@ def compare(
     with _restoring(settings.random_state), closing(Store(memory_mib * 2**20)) as store:
         arguments = split_inputs(inputs)
         recording = (FunctionalModule(unwrap(reference)), arguments, loss or default_loss, store)
-        record: Callable[[], RecordedReference] = partial(record_reference, *recording)
-        recorded: RecordedReference
-        notes = []
-        if batch != "own":
-            from torchrig.features.accuracy.sharded import all_ranks
+        record = partial(record_reference, *recording)
 
-            record = record_joined = partial(
-                all_ranks.record_on_joined_batch,
-                *recording,
-                candidate=candidate,
-                settings=settings,
-                peers=PeerRanks(group or dist.group.WORLD),
-                joining=batch,
-            )
-            recorded = joined = record_joined()
-            sizes = " + ".join(map(str, joined.batch.sizes))
-            what = f"batch of {sizes} samples" if batch == "joined" else f"{sizes} tokens"
-            notes.append(f"The reference ran on the ranks' joined {what}.")
-        elif against is not None:
+        def sharded_compare() -> "ShardedCompare":
+            from torchrig.features.accuracy.sharded.batch_choice import ShardedCompare
+
+            peers = PeerRanks(group or dist.group.WORLD)
+            return ShardedCompare(*recording, candidate, settings, shards or {}, peers)
+
+        notes = []
+        if batch not in (None, "own"):
+            return _without_reproducers(sharded_compare().on_joined_batch(batch), reproducers)
+        if against is not None:
             recorded, version = saved_reference.load(Path(against), model, arguments, store)
             notes.append(
                 f"The weights, inputs and expected results come from {against} (torch {version})."
@@ -165,12 +164,8 @@ def compare(
             notes.append(f"The reference was saved in {save}.")
 
         if _is_distributed(recorded, candidate, settings):
-            peers = PeerRanks(group or dist.group.WORLD)
-            diagnosis = _diagnose_sharded(
-                recorded, record, candidate, settings, shards or {}, peers
-            )
-            if reproducers is not None and not diagnosis.ok:
-                diagnosis.notes.append("A sharded candidate gets no reproducers.")
+            diagnosis = sharded_compare().on_own_batches(recorded, may_join=batch is None)
+            diagnosis = _without_reproducers(diagnosis, reproducers)
         elif not recorded.saved and (names or is_port(recorded.model, model)):
             diagnosis = compare_port(recorded, FunctionalModule(candidate), settings, names or {})
         else:
@@ -194,9 +189,12 @@ def _prepare_device(
 
 @contextmanager
 def _restoring(random_state: RandomState) -> Iterator[None]:
-    """A context with gradients on, after which the random state is put back."""
+    """A context with gradients on and TF32 off, after which the random state is put back.
+
+    cuDNN uses TF32 by default, and its error would count as a fault of every convolution.
+    """
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), devices.without_tf32():
             yield
     finally:
         random_state.restore()
@@ -216,26 +214,10 @@ def _has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _diagnose_sharded(
-    recorded: RecordedReference,
-    record_again: Callable[[], RecordedReference],
-    candidate: nn.Module,
-    settings: CandidateSettings,
-    shards: StatedShards,
-    peers: PeerRanks,
-) -> Diagnosis:
-    from torchrig.features.accuracy.sharded import all_ranks
-
-    def diagnose(recorded: RecordedReference) -> Diagnosis:
-        return all_ranks.compare_on_all_ranks(recorded, candidate, settings, shards, peers)
-
-    return check_behind_zeros(
-        diagnose(recorded),
-        recorded,
-        candidates_weights=partial(all_ranks.weight_copies, recorded, candidate, shards, peers),
-        compare_again=lambda: diagnose(record_again()),
-        peers=peers,
-    )
+def _without_reproducers(sharded: Diagnosis, wanted_in: Folder | None) -> Diagnosis:
+    if wanted_in is not None and not sharded.ok:
+        sharded.notes.append("A sharded candidate gets no reproducers.")
+    return sharded
 
 
 def _diagnose(
@@ -301,10 +283,10 @@ def _refuse_bad_arguments(
 
 
 def _refuse_bad_batch(batch: Any, *, uses_a_folder: bool) -> None:
-    if batch not in ("own", "joined", "sequence", "zigzag"):
+    if batch not in (None, "own", "joined", "sequence", "zigzag"):
         choices = '"own" or "joined", or else "sequence" or "zigzag"'
         raise ValueError(f"batch must be {choices}, not {batch!r:.80}")
-    if batch == "own":
+    if batch in (None, "own"):
         return
     if uses_a_folder:
         raise RigError(f'batch="{batch}" cannot be used with save or against.')

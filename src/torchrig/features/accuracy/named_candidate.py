@@ -74,17 +74,16 @@ class Candidate:
     def diagnose(self, **options: Any) -> Diagnosis:
         """Compare the candidate with its reference. `options` go to `compare`."""
         work = self.work
-        with devices.switches(tf32_matmul=False, tf32_conv=False):  # TF32 would count as a fault
-            return compare(
-                work.module,
-                self.as_run,
-                work.inputs,
-                self.device,
-                self.autocast,
-                work.loss,
-                dtype=self.dtype,
-                **options,
-            )
+        return compare(
+            work.module,
+            self.as_run,
+            work.inputs,
+            self.device,
+            self.autocast,
+            work.loss,
+            dtype=self.dtype,
+            **options,
+        )
 
     def trace_step(self, file: Path) -> None:
         """Write a profiler trace of the candidate's training step."""

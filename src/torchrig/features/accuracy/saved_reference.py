@@ -222,7 +222,7 @@ def _decode_reference(
 
     def look_up_results(case: ReplayCase) -> _SavedResults:
         entry = index["truths"].get(_signature(case))
-        if entry is None:
+        if entry is None or case.pair.unshared_outputs:
             raise CannotCheck("the saved reference has no result for it")
         return _decode_results(entry, files, case.side.loss_scale)
 

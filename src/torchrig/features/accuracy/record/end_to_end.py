@@ -9,7 +9,7 @@ from torchrig.features.accuracy.diagnosis import Difference
 from torchrig.features.accuracy.record.run import Key, RecordedCall, TensorSnapshots
 from torchrig.features.accuracy.record.store import StoredTensor, TensorLayout
 from torchrig.hardware import devices
-from torchrig.models.tensor_values import shape_of, side_by_side, whole
+from torchrig.models.tensor_values import side_by_side, whole
 
 MASK = 1e30  # a larger magnitude is a mask that means infinity, whose value depends on the dtype
 _STATE_KINDS = ("parameter gradient", "buffer")  # which belong to a module, and not to a call
@@ -41,8 +41,10 @@ class EndToEndComparer:
         if kind == "parameter gradient":
             self.with_gradient.append(path)
 
+        layout = TensorLayout.of(tensor)
         reference = self._reference_tensor(kind, key, path)
-        if reference and reference.layout.shape == shape_of(tensor):
+        is_same_kind = reference and reference.layout.kind == layout.kind
+        if reference and is_same_kind and reference.layout.shape == layout.shape:
             if kind in _STATE_KINDS:
                 key = (path.rpartition(".")[0], 0)  # the module that holds it
             scale = self._loss_scale if "gradient" in kind else 1.0
@@ -51,7 +53,7 @@ class EndToEndComparer:
             if actual.numel():
                 sizes = sizes_of_difference(actual, expected, scale)
                 self.rows.append(Difference(*key, kind, path, *sizes))
-        return TensorLayout.of(tensor)
+        return layout
 
     def _reference_tensor(self, kind: str, key: Key, path: str) -> StoredTensor | None:
         """Return the reference's tensor in the same place. Inputs are not compared."""

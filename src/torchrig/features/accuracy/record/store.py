@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrig.models.tensor_values import is_sharded, is_strided, shape_of, whole
+from torchrig.models.tensor_values import is_inexact, is_sharded, is_strided, shape_of, whole
 from torchrig.torch_internals.autograd import view_base
 
 _SMALLEST_SPILLED_BYTES = 2**16  # a smaller activation is not worth a file
@@ -59,6 +59,13 @@ class TensorLayout:
             return False
         _, placements = self.placement
         return any(placement.is_partial() for placement in placements)
+
+    @property
+    def kind(self) -> str:
+        """The kind of its numbers. A mask of one kind has other values than a mask of another."""
+        if self.dtype == torch.bool:
+            return "boolean"
+        return "inexact" if is_inexact(self.dtype) else "integer"
 
     def fill(self, values: Tensor, device: Any, dtype: torch.dtype) -> Tensor:
         """Return a new tensor with this layout and these values. Gaps between elements are zero."""

@@ -53,6 +53,24 @@ class CallPair:
     def name(self) -> str:
         return self.key[0]
 
+    @property
+    def unshared_outputs(self) -> set[str]:
+        """The outputs that only one side gives, such as attention weights, and unlike masks.
+
+        A replay leaves them out. No stub can replace such a call, so if anything does use them, the
+        replay of its parent shows that.
+        """
+        if self.key == ROOT:
+            return set()
+        reference = self.reference.outputs
+        candidate = self.candidate.outputs
+        unshared = reference.keys() ^ candidate.keys()
+        for path in reference.keys() & candidate.keys():
+            layout = reference[path].layout
+            if layout.kind != candidate[path].kind and not layout.requires_grad:
+                unshared.add(path)
+        return unshared
+
 
 @dataclass(frozen=True)
 class ReplayCase:

@@ -116,10 +116,10 @@ def _is_replaceable(pair: CallPair) -> bool:
 
 
 def _are_alike(reference: dict[str, StoredTensor], candidate: dict[str, TensorLayout]) -> bool:
-    """Whether the candidate's tensors could hold the reference's values. Dtypes may differ."""
+    """Whether the candidate's tensors could hold the reference's values, if only rounded."""
 
     def outline(layout: TensorLayout) -> tuple:
-        return layout.shape, layout.form, layout.is_partial
+        return layout.shape, layout.form, layout.kind, layout.is_partial
 
     expected = {path: outline(stored.layout) for path, stored in reference.items()}
     return expected == {path: outline(layout) for path, layout in candidate.items()}

@@ -38,7 +38,9 @@ class ReferenceFallback:
         return map_tensors(self._cast_as_recorded, result, "output")
 
     def _cast_as_recorded(self, path: str, tensor: Tensor) -> Tensor:
-        layout = self._call.outputs[path]
+        layout = self._call.outputs.get(path)
+        if layout is None:  # only the reference gives this output
+            return tensor.to(self._device)
         cast = tensor.to("cpu" if layout.on_cpu else self._device, layout.dtype)
         if (tensor.isfinite() & ~cast.isfinite()).any():
             raise CannotCheck(f"its input has already overflowed in {self._call.key[0]}")

@@ -177,6 +177,9 @@ class _Replay:
 
     def _forward(self) -> None:
         pair = self.case.pair
+        unshared = pair.unshared_outputs
+        if unshared and unshared >= pair.reference.outputs.keys():
+            raise CannotCheck("the candidate gives other outputs")
         module = self.model.modules[pair.name]
         inputs = self._make_tensors(pair.reference, pair.reference.inputs, pair.candidate.inputs)
         args, kwargs = map_inputs(lambda path, _: inputs[path], *_call_structure(pair).arguments)
@@ -188,7 +191,8 @@ class _Replay:
         with autocast_as(self.device, None if self.float64_mode else pair.candidate.autocast):
             result = call(*args, **kwargs)
         for path, tensor in named_tensors(result, "output").items():
-            self.outputs[path] = _Output(tensor, pair, path, pair.candidate.outputs.get(path))
+            if path not in unshared:
+                self.outputs[path] = _Output(tensor, pair, path, pair.candidate.outputs.get(path))
 
         # What it left in its arguments, such as a cache that it filled, is an output too.
         input_ids = {id(tensor) for tensor in inputs.values()}

@@ -58,7 +58,7 @@ def is_distributed(
     recorded: RecordedReference, candidate: nn.Module, settings: CandidateSettings
 ) -> bool:
     """Whether the candidate needs other ranks. A process group alone does not make it so."""
-    if isinstance(recorded, JoinedReference) or wrappers.is_wrapped(candidate):
+    if wrappers.is_wrapped(candidate):
         return True
     setup = settings.setup(recorded, FunctionalModule(candidate))
     return outputs.exchanges_tensors(recorded, setup)
@@ -157,13 +157,6 @@ def compare_on_all_ranks(
     if averages_by_hand:
         diagnosis.notes.append(
             "The ranks were given different inputs, so each weight's gradient must be their mean."
-        )
-    has_forward_fault = any(fault.direction == "forward" for fault in diagnosis.faults)
-    if has_forward_fault and in_lockstep and references_differ:
-        diagnosis.notes.append(
-            "The reference ran on each rank's own batch. If the candidate mixes the ranks' batches"
-            ' on purpose, and the reference is a one-process model, pass batch="joined". If each'
-            ' rank has a part of every sequence, pass batch="sequence" or "zigzag".'
         )
     if is_wrapped:
         with outputs.whole_outputs(candidate, recorded, peers):
