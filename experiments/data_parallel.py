@@ -18,6 +18,7 @@ from torchrig.features.parallel.batch_split import freeze_and_report_unused, sur
 from torchrig.features.parallel.data import replica
 from torchrig.features.parallel.data.layouts import keep_runnable, list_layouts
 from torchrig.features.parallel.data.loss_curve import train_from_loader
+from torchrig.features.parallel.graph import CannotSplit
 from torchrig.features.parallel.mesh.layouts import measure_on_mesh
 from torchrig.features.parallel.runner import measure_each, measure_strategies
 from torchrig.hardware import devices
@@ -93,8 +94,8 @@ def run(
         ctx.omit("the strategies and their controls", "one rank is only the baseline")
         batch_parts = 1
 
-    for work in load_models(batch_parts):
-        _measure(ctx, work, chosen, rank_counts, batch_parts)
+    works = load_models(batch_parts)
+    measure_each(ctx, works, lambda work: _measure(ctx, work, chosen, rank_counts, batch_parts))
     for precision in precisions:
         train_from_loader(ctx, precision, workers, steps)
 
@@ -107,8 +108,7 @@ def _measure(
     batch_parts: int,
 ) -> None:
     if work.why_fixed:
-        ctx.omit(work.name, f"its batch cannot be split: {work.why_fixed}")
-        return
+        raise CannotSplit(work.why_fixed)
     work.chunks(batch_parts)  # refuses an uneven batch before anything is measured
     freeze_and_report_unused(ctx, work)
     partly_unused = survey_shares(ctx, work.checked, batch_parts) if rank_counts else []

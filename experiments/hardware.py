@@ -14,6 +14,7 @@ from torchrig.features.training.tuner import Tuner
 from torchrig.hardware import devices
 from torchrig.models.workload import Sizes, Workload, train_without_dropout
 from torchrig.params import Model, Optimizer, Positive, Size
+from torchrig.worker.unmeasured import skip_unless_measured
 
 EXPECTED_S = {"smoke": 12, "quick": 60}
 PRESETS = {
@@ -56,7 +57,9 @@ def run(
     if "tuning" not in parts and "batch" not in parts:
         return
 
+    reasons: dict[str, str | None] = {}
     for work in ctx.models(model, sizes, optimizer=optimizer):
+        reasons[work.name] = None
         train_without_dropout(work.module)
         if "tuning" in parts:
             ctx.progress(f"{work.name}: settings")
@@ -64,7 +67,12 @@ def run(
         if "batch" in parts:
             ctx.progress(f"{work.name}: batch size")
             with devices.torch_defaults():
-                search_batch_sizes(ctx, work, budget_bytes, max_batch)
+                refusal = search_batch_sizes(ctx, work, budget_bytes, max_batch)
+            if refusal:
+                ctx.omit(f"batch size for {work.name}", refusal)
+            if refusal and "tuning" not in parts:
+                reasons[work.name] = f"has no batch search: {refusal}"
+    skip_unless_measured(ctx, reasons)
 
 
 def _recommend_settings(ctx: Context, work: Workload, *, compile: bool) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from torchrig import Context
 from torchrig.core.metrics import PEAK_MEMORY
-from torchrig.core.record import OUT_OF_MEMORY, Labels, snapshot_name, trace_name
+from torchrig.core.record import OUT_OF_MEMORY, Labels, Row, snapshot_name, trace_name
 from torchrig.features.profiler import operators, phases, profiler, snapshots
 from torchrig.hardware import devices
 from torchrig.models.workload import Sizes, Workload
@@ -61,10 +61,10 @@ def run(
                 _save_snapshot(ctx, case)
 
         # Times come before traces: once a profiler has attached, a GPU's launches stay slower.
-        plain_times_s = [_time_step(ctx, case) for case in cases]
+        plain_times = [_time_step(ctx, case) for case in cases]
         peaks = operators.OperatorPeaks(ctx)
-        for case, plain_s in zip(cases, plain_times_s, strict=True):
-            _trace_step(ctx, case, peaks, steps=steps, plain_s=plain_s)
+        for case, plain_time in zip(cases, plain_times, strict=True):
+            _trace_step(ctx, case, peaks, steps=steps, plain_time=plain_time)
 
 
 class _Case(NamedTuple):
@@ -89,7 +89,7 @@ def _save_snapshot(ctx: Context, case: _Case) -> None:
     snapshots.save_history(ctx.out / name)
 
 
-def _time_step(ctx: Context, case: _Case) -> float:
+def _time_step(ctx: Context, case: _Case) -> Row:
     """Record the unprofiled times of the step and its phases, and return the step's."""
     ctx.progress(f"{case.work.name}: {case.mode}")
     step = phases.prepare_step(ctx, case.work.copy(ctx.device), case.mode, case.half)
@@ -97,13 +97,14 @@ def _time_step(ctx: Context, case: _Case) -> float:
         ctx.record(PEAK_MEMORY, step.peak_bytes, **case.labels)
 
     timings = ctx.time({"step": step.run, **step.phases})
-    for phase in ("step", *step.phases):
+    step_time = ctx.record_time(timings, "step", **case.labels, phase="step")
+    for phase in step.phases:
         ctx.record_time(timings, phase, **case.labels, phase=phase)
-    return timings["step"].value
+    return step_time
 
 
 def _trace_step(
-    ctx: Context, case: _Case, peaks: operators.OperatorPeaks, *, steps: int, plain_s: float
+    ctx: Context, case: _Case, peaks: operators.OperatorPeaks, *, steps: int, plain_time: Row
 ) -> None:
     """Save a trace, and record its operators and how much the profiler slows the step."""
     ctx.progress(f"{case.work.name}: tracing {case.mode}")
@@ -119,10 +120,10 @@ def _trace_step(
         heap.warm(steps * step.peak_bytes // ctx.world_size)
     file = ctx.out / trace_name(case.mode, case.model_index, ctx.rank_if_several)
     with profiler.naming_modules(work.module):
-        recording = profiler.trace(step.run, ctx.device, file, steps)
+        recording = ctx.undisturbed(lambda: profiler.trace(step.run, ctx.device, file, steps))
 
     if ctx.rank == 0:
         events = profiler.Events(recording, ctx.device, steps)
         operators.record_operator_times(ctx, events, case.labels)
         operators.record_rates(ctx, events, peak_by_kind, recomputed, case.labels)
-    operators.record_overhead(ctx, work, step.run, plain_s, case.labels)
+    operators.record_overhead(ctx, work, step.run, plain_time, case.labels)

@@ -147,7 +147,7 @@ def _record_step(ctx: Context, timings: Timings, step: Step, peak: Row) -> list[
     executed = ctx.record(EXECUTED_FLOPS_PER_STEP, step.executed_flops, **labels)
     rate = ctx.record_rate(GFLOPS, step.flops / 1e9, "", timings, step, **labels)
     mfu = ctx.record_rate(MFU, 100 * step.flops / 1e9 / peak["value"], "", timings, step, **labels)
-    mark_peak(mfu, peak)
+    mark_peak(mfu, peak, step.count)
 
     with step.tuned.switches():
         peak_bytes = step.trainer.peak_bytes()

@@ -1,15 +1,19 @@
 """What the host makes of a number that was disturbed, is impossible or is not finite."""
 
+import csv
 import json
 import math
 
 import pytest
 from studies import ANSWER, results, row
 
+from torchrig.core import metrics, record
 from torchrig.report import claims, diff, paper, sections
 from torchrig.report.render import pages
 from torchrig.report.results import frames
 from torchrig.report.tables import row_tables, setup
+from torchrig.study.publish import verify_statistics
+from torchrig.worker import merge
 
 WARNING = "busy: other programs took 1.0 of our cores"
 CLAIM = {"name": "c", "experiment": "mine", "metric": "m", "min": 40}
@@ -88,3 +92,67 @@ def test_the_set_up_states_each_entrys_own_method():
     single, repeated = setup.sentences(once)[-2:]
     assert single.startswith("In mine,") and "within a process" in single
     assert repeated.startswith("In repeated,") and "3 fresh processes" in repeated
+
+
+@pytest.mark.parametrize("kind", [*record.DOUBTS, None])
+def test_a_doubt_follows_its_number_into_every_output(kind):
+    warnings = [f"{kind}: for a reason"] if kind else []
+    rows = [row("m", 123.0, n=1) | {"warnings": warnings}, row("m", 456.0, n=2)]
+    found = results(rows)
+
+    files = paper.number_files(found)
+    doubted, sound = [line for line in files["numbers.tex"].splitlines() if "{mine/m/" in line]
+    assert doubted.count(f"({kind})") == (3 if kind else 0) and "(" not in sound
+    summary = csv.DictReader(row_tables.summary_csv(found).splitlines())
+    assert [line["warnings"] for line in summary] == ["".join(warnings), ""]
+    assert list(frames.results_frame(found)["warnings"]) == ["".join(warnings), ""]
+    (plot,) = sections.document(found).sections[0].plots
+    assert plot.doubts == ([kind] if kind else [])
+    claim = {"name": "c", "experiment": "mine", "metric": "m", "labels": {"n": 1}, "max": 200}
+    assert claims.judge(claim, found).verdict == ("inconclusive" if kind else "holds")
+
+
+def test_an_early_archives_busy_number_is_redrawn_as_it_was():
+    found = results([row("m", 123.0) | {"warnings": [WARNING]}])
+    assert r"{mine/m}{123\,s}{123~s}{123}" in paper.number_files(found, 4)["numbers.tex"]
+    assert paper.summary_file(found, 4).splitlines()[0].endswith(",unit,samples")
+
+
+def test_an_undercounted_number_is_still_a_lower_bound():
+    found = results([row("m", 50.0) | {"warnings": ["undercounted: for a reason"]}])
+    assert claims.judge(CLAIM, found).verdict == "holds"
+    assert claims.judge(CLAIM | {"min": 60}, found).verdict == "inconclusive"
+
+
+def launch(*rows, **fields):
+    return record.blank("mine") | {"rows": list(rows)} | fields
+
+
+def test_the_set_up_counts_the_processes_that_an_experiment_started_itself():
+    def counted(repeats):
+        launches = [launch(row("m", [1.0, 2, 3, 4]) | {"runs": [1] * 4}) for _ in range(repeats)]
+        job = merge.merge_repeats(launches) | {"environment": PLACE | {"repeats": repeats}}
+        return setup.facts(job)["processes per interval"]
+
+    assert (counted(1), counted(3)) == ("4", "12")
+
+
+def test_a_warning_of_any_repeat_stays_on_a_value_that_all_agree_on():
+    launches = [launch(row("best", 4, "")), launch(row("best", 4, "") | {"warnings": [WARNING]})]
+    assert merge.merge_repeats(launches)["rows"][0]["warnings"] == [WARNING]
+
+
+@pytest.mark.parametrize("repeats", [1, 3])
+@pytest.mark.parametrize("is_difference", [False, True])
+def test_only_a_difference_of_times_has_an_interval_below_zero(repeats, is_difference):
+    stored = {"wait": metrics.Metric("wait", "s", difference=is_difference).stored()}
+    launches = [launch(row("wait", [0.0, 0.1, 3.0]), metrics=stored) for _ in range(repeats)]
+    (merged,) = merge.merge_repeats(launches)["rows"]
+    assert merged["low"] < 0 if is_difference else merged["low"] == 0
+    assert not list(verify_statistics.disagreements(results([merged])))
+    assert list(verify_statistics.disagreements(results([merged | {"low": 0.05}])))
+
+
+def test_a_stored_interval_below_zero_still_follows_from_its_samples():
+    stored = row("time", [0.0, 0.1, 3.0])
+    assert stored["low"] < 0 and not list(verify_statistics.disagreements(results([stored])))

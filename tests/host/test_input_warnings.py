@@ -7,11 +7,14 @@ from made_traces import event, rank_file
 from studies import ANSWER, results, row, torchrig
 
 from torchrig.core import record
+from torchrig.core.errors import RigError
 from torchrig.core.files import write_json
 from torchrig.features.profiler.traces import terminal
 from torchrig.features.profiler.traces.analyze import analyse_all
 from torchrig.report import claims, sections
+from torchrig.study.config.jobs import make_study
 from torchrig.study.config.model_arguments import assignments
+from torchrig.study.config.reading import load_settings
 from torchrig.study.plan.fingerprint import Fingerprints
 
 
@@ -84,3 +87,13 @@ def test_diff_warns_of_a_stale_result(folder):
     said = torchrig("diff", folder.path / "before", folder.results)
     assert "In B, mine is stale (changed since it ran: experiment file)" in said
     assert "1 same" in said and "In A" not in said
+
+
+@pytest.mark.parametrize("tolerance", [1, 10])
+def test_a_tolerance_of_one_or_more_is_refused_only_in_a_new_run(folder, tolerance):
+    claim = f"{{name: c, experiment: precision, metric: m, value: 5, tolerance: {tolerance}}}"
+    folder.config(f"experiments: [precision]\nclaims: [{claim}]")
+    with pytest.raises(RigError, match=r"claims\[0\].tolerance"):
+        folder.study()
+    settings = load_settings([folder.path / "config/config.yaml"])
+    assert make_study(settings, folder.path, is_stored=True).jobs

@@ -35,6 +35,63 @@ def test_what_counts_as_a_disturbance(monkeypatch, changes, cores_there, said):
     assert [text[: len(said or "")] for text in found] == ([said] if said else [])
 
 
+class FakeMachine:
+    """Two cores and a clock, which moves only when the test or the monitor spends time."""
+
+    def __init__(self, monkeypatch):
+        self.counters = dict.fromkeys([*QUIET, "throttled_s"], 0.0)
+        self.others = 0.0  # in cores
+        clock = SimpleNamespace(monotonic=self.now, time=self.now, sleep=self.spend)
+        monkeypatch.setattr(contention_monitor, "time", clock)
+        monkeypatch.setattr(contention, "read_counters", lambda _: Counters(**self.counters))
+        monkeypatch.setattr(machine, "physical_cores", lambda: 2)
+        self.monitor = ContentionMonitor(0, cores=2)
+
+    def now(self):
+        return self.counters["wall_s"]
+
+    def spend(self, seconds, wanted_cores=0.0):
+        our_cores = min(wanted_cores, 2 - self.others)
+        self.counters["wall_s"] += seconds
+        self.counters["worked_s"] += seconds * (our_cores + self.others)
+        self.counters["ours_s"] += seconds * our_cores
+        self.counters["waited_s"] += seconds * (wanted_cores - our_cores)
+
+    def measure(self, loads):
+        """Measure under each of `loads` in turn. Return how many were used, and the warning."""
+        remaining = list(loads)
+
+        def work():
+            self.others = remaining.pop(0)
+            self.spend(1.0, wanted_cores=2)
+
+        _, warning = self.monitor.undisturbed(work, lambda value: [value], wait_s=1)
+        return len(loads) - len(remaining), warning
+
+
+@pytest.mark.parametrize("seconds", [0.05, 0.2, 5])
+@pytest.mark.parametrize(
+    ("others", "wanted_cores", "is_marked"),
+    [(1, 2, True), (1.98, 2, True), (1.98, 1, True), (0.02, 2, False), (1.98, 0.01, False)],
+)
+def test_work_is_marked_however_short_or_starved_unless_it_sleeps(
+    monkeypatch, seconds, others, wanted_cores, is_marked
+):
+    fake = FakeMachine(monkeypatch)
+    fake.others = others
+    fake.spend(seconds, wanted_cores)
+    assert bool(fake.monitor.since_last_asked()) == is_marked
+
+
+def test_every_burst_is_timed_again_but_a_steady_load_only_once(monkeypatch):
+    fake = FakeMachine(monkeypatch)
+    assert [fake.measure([1, 0]) for _ in range(8)] == [(2, None)] * 8
+    steady = [fake.measure([1, 1]) for _ in range(2)]
+    assert [count for count, _ in steady] == [2, 1] and all(warning for _, warning in steady)
+    assert fake.measure([0]) == (1, None)
+    assert fake.measure([1, 0]) == (2, None)
+
+
 def test_throttling_is_read_from_either_version_of_cgroups(tmp_path, monkeypatch):
     for name, line in (("a", "throttled_usec 1500000"), ("b", "throttled_time 500000000")):
         (tmp_path / name).mkdir()

@@ -255,7 +255,9 @@ def test_a_model_that_is_too_large_is_told_what_it_needs(tmp_path):
     found = run_job(tmp_path / "whole", "tensor_parallel", ranks=2, params=huge)
     assert found["status"] == "crashed" and "Give `check_args`" in found["reason"]
     params = huge | {"check_args": {"layers": 1, "width": 64}, "mesh": {"dp": 2}}
-    reasons = omitted(run_ok(tmp_path / "shards", "data_parallel", ranks=2, params=params))
+    found = run_job(tmp_path / "shards", "data_parallel", ranks=2, params=params)
+    assert found["status"] == "skipped" and f"{8 * parameters:,} bytes" in found["reason"]
+    reasons = omitted(found)
     assert f"({16 * parameters:,} bytes)" in reasons.pop("single device for llama")
     assert [f"({8 * parameters:,} bytes)" in reason for reason in reasons.values()] == [True]
 

@@ -42,6 +42,7 @@ MATMULS = {
 # The last of these occurs only in traces of torch 1.10 and earlier.
 CONVOLUTIONS = ("convolution", "convolution_backward", "cudnn_convolution_backward")
 FLEX_ATTENTION = ("flex_attention", "flex_attention_backward")
+SKIPPABLE_SHARES = {"matmul": 0.0, "attention": 1 / 2, "convolution": 8 / 9}
 # An aten operator with one of these in its name does far more arithmetic than it moves bytes.
 _ARITHMETIC = re.compile(
     r"fft|linalg_(?!vector_norm|cross)|mm(_|$)|matmul|(^|_)linear(_backward|$)|conv(?!ert)|attention"
@@ -83,6 +84,18 @@ def kind_of(operator: str) -> str | None:
         return "attention"
     # Unfused attention has no backward operator of its own: its matmuls count as matmul there.
     return "attention" if name.startswith("_scaled_dot_product") else None
+
+
+def skippable_share(operator: str) -> float:
+    """Return the most of an operator's counted FLOPs that a healthy kernel may never execute.
+
+    A causal mask hides half of attention's scores, and a block mask can hide nearly all of them.
+    A convolution may skip its padding, which is eight ninths of a 3 x 3 window on a 1 x 1 image,
+    or use Winograd's method, which saves up to three quarters.
+    """
+    if operator.rpartition("::")[2] in FLEX_ATTENTION:
+        return 0.99
+    return SKIPPABLE_SHARES.get(kind_of(operator) or "", 0.0)
 
 
 def has_rule(operator: str) -> bool:

@@ -1,14 +1,14 @@
 """Format numbers and terminal tables. A number gets no more digits than its interval supports.
 
 `torchrig verify` formats the tables of old archives again and compares them byte for byte, so
-`scale`, `plain`, `rounded`, `cell` and `quantity` must keep giving the same text.
+`scale`, `plain`, `rounded`, `cell` and `quantity` must keep giving the same text for their rows.
 """
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from torchrig.core.record import BUSY, IMPOSSIBLE, UNDERCOUNTED, doubt
+from torchrig.core.record import doubt_kinds
 
 Measurement = Mapping[str, Any]  # a record's row, or only its value, unit and bounds
 MAX_COLUMN_WIDTH = 60  # a longer cell overflows, and does not widen the other lines
@@ -95,7 +95,7 @@ def cell(row: Measurement, divisor: float = 1.0) -> str:
     """Format a table's cell, whose unit is in the header: `12.3 [12.1, 12.6]`."""
     value, low, high = rounded(row, divisor)
     text = value if low is None else f"{value} [{low}, {high}]"
-    return text + _doubt_suffix(row, (BUSY, IMPOSSIBLE, UNDERCOUNTED))
+    return text + doubt_suffix(row)
 
 
 def quantity(row: Measurement, *, interval: bool = True) -> str:
@@ -105,7 +105,13 @@ def quantity(row: Measurement, *, interval: bool = True) -> str:
     text = value + _UNITS_WITHOUT_SPACE.get(unit, f" {unit}")
     if interval and low is not None:
         text += f" [{low}, {high}]"
-    return text + peak_phrase(row) + _doubt_suffix(row, (IMPOSSIBLE, UNDERCOUNTED))
+    return text + peak_phrase(row) + doubt_suffix(row)
+
+
+def doubt_suffix(row: Measurement) -> str:
+    """Name the doubts about a row, as in ` (busy)`."""
+    kinds = doubt_kinds([row])
+    return f" ({', '.join(kinds)})" if kinds else ""
 
 
 def peak_phrase(row: Measurement) -> str:
@@ -161,12 +167,6 @@ def text_table(
 
 def label_text(labels: Mapping[str, Any]) -> str:
     return ", ".join(f"{name}={value}" for name, value in labels.items())
-
-
-def _doubt_suffix(row: Measurement, kinds: tuple[str, ...]) -> str:
-    """Name those of `kinds` that the row has a warning of, as in ` (busy)`."""
-    present = [kind for kind in kinds if doubt(row, (kind,))]
-    return f" ({', '.join(present)})" if present else ""
 
 
 def _leading_place(value: float) -> int:

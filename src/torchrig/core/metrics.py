@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from torchrig.core import stats
-from torchrig.core.record import IMPOSSIBLE, Record, Row, doubt
+from torchrig.core.record import BUSY, IMPOSSIBLE, Record, Row, doubt
 
 Direction = Literal["higher", "lower"]
 # The values of a row's `interval`, where that is not the usual interval of a median.
@@ -116,15 +116,36 @@ def impossibility(row: Row) -> str | None:
     """A warning for a value that no machine can give."""
     if row["value"] is None:
         return None
-    if row["metric"] in (PERCENT_OF_PEAK.name, MFU.name) and row["value"] > 100.5:
+    if row["metric"] in (PERCENT_OF_PEAK.name, MFU.name) and _is_over_its_ceiling(row):
         return f"{IMPOSSIBLE}: nothing runs faster than its peak, so one of the two is wrong"
     if row["metric"] in _NEVER_NEGATIVE and row["value"] < 0:
         return f"{IMPOSSIBLE}: it cannot be negative"
     return None
 
 
+def cut_interval_at_zero(row: Row, metric: Metric) -> None:
+    """End an interval at 0 if it reaches below, and its quantity cannot be negative.
+
+    Samples that include a 0 have no logarithms, so their interval is symmetric. The true value is
+    never in the part that is cut off, so the interval holds it as often as before.
+    """
+    if row["low"] is None or row["low"] >= 0 or not row["samples"] or min(row["samples"]) < 0:
+        return
+    is_amount = is_time_or_rate(row["unit"]) or row["unit"] == "B"
+    if metric.name in _NEVER_NEGATIVE or (is_amount and not metric.difference):
+        row["low"] = 0.0
+        row["floor"] = 0.0
+
+
 def is_time_or_rate(unit: str) -> bool:
     return _direction_of(unit) is not None
+
+
+def _is_over_its_ceiling(share: Row) -> bool:
+    if "ceiling" not in share:
+        return bool(share["value"] > 100.5)
+    # A peak from a busy machine is too low by an unknown factor, and the row is marked for that.
+    return not doubt(share, (BUSY,)) and bool(share["value"] > share["ceiling"] + 0.5)
 
 
 def _snap_to_sample(value: float | None, samples: Sequence[float]) -> float | None:
@@ -149,7 +170,7 @@ def _infer_entry(name: str, rows: Sequence[Row]) -> dict[str, Any]:
 
 
 def _direction_of(unit: str) -> Direction | None:
-    if unit in ("s", "ms", "us", "µs"):
+    if unit in ("s", "ms", "us", "µs", "ns"):
         return "lower"
     if unit.endswith("/s"):
         return "higher"

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Any, TypedDict
@@ -22,6 +22,7 @@ BUSY = "busy"
 IMPOSSIBLE = "impossible"
 PARTIAL = "partial"  # what was measured is known not to stand for the whole
 UNDERCOUNTED = "undercounted"  # the row leaves some FLOPs out
+DOUBTS = (BUSY, IMPOSSIBLE, PARTIAL, UNDERCOUNTED)  # named wherever the row is printed
 FORECAST = "forecast"  # the row was not measured. This is also its `interval`
 
 # Texts that the worker writes and the report recognises.
@@ -62,6 +63,8 @@ class Row(_RequiredRowFields, total=False):
     runs: list[int]  # how many of the samples each process gave
     interval: str  # "range" where low and high are the extremes of a discrete metric's samples
     non_finite: str  # "inf" or "-inf", where the value is None for that reason
+    floor: float  # `low` was raised to this, since the quantity cannot be lower
+    ceiling: float  # of a share of a peak: the most that healthy work can show, if not 100
     verdict: str
     warnings: list[str]
     resources: str
@@ -137,6 +140,12 @@ def doubt(
         if warning.startswith(kinds):
             return str(warning)
     return None
+
+
+def doubt_kinds(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    """Return those of DOUBTS that any of the rows has a warning of."""
+    warnings = [warning for row in rows for warning in row.get("warnings", [])]
+    return [kind for kind in DOUBTS if any(warning.startswith(kind) for warning in warnings)]
 
 
 def warn(row: Row, warning: str | None) -> None:

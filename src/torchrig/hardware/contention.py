@@ -19,7 +19,7 @@ OTHERS = 0.25  # cores that others may take of ours; daemons and our own supervi
 _OTHERS_IF_WAITING = 0.1  # the lower limit that applies once our threads wait for a core
 _WAITING_CORES = 0.25  # our threads count as waiting once this many are ready to run and cannot
 _LOST_SHARE = 0.1  # the share of our time that the hypervisor or a cgroup's quota may take
-_AWAKE_CORES = 0.1  # if we use less, we are asleep, and a busy CPU does not matter
+_AWAKE_CORES = 0.1  # if we ask for less, we are asleep, and a busy CPU does not matter
 TICK_ERROR_S = 0.05  # CPU times are counted in ticks of 10 ms
 SHORTEST_S = 0.3  # the shortest window in which those ticks can be trusted
 _PROC = Path("/proc")
@@ -44,8 +44,10 @@ class Counters:
         return self.worked_s - self.ours_s
 
     @property
-    def we_worked(self) -> bool:
-        return self.ours_s >= _AWAKE_CORES * self.wall_s
+    def we_were_awake(self) -> bool:
+        """Whether we ran or wanted to. On a crowded machine we get little time, and mostly wait."""
+        waited_s = max(0.0, self.waited_s)  # a thread that ends takes its count with it
+        return self.ours_s + waited_s + self.throttled_s >= _AWAKE_CORES * self.wall_s
 
 
 def read_counters(root_pid: int) -> Counters:

@@ -29,6 +29,7 @@ Listener = Callable[[str, Sequence[torch.Tensor], int, bool], None]
 @dataclass
 class FlopCount:
     model: int = 0  # the FLOPs without recomputation, which MFU counts
+    skippable: float = 0.0  # the most of those that healthy kernels may never execute
     recomputed: Counter[str] = field(default_factory=Counter)  # by operator
     # What may have computed without being counted, under the names that the profiler gives it.
     operators_without_rule: set[str] = field(default_factory=set)
@@ -154,6 +155,7 @@ class _FlopCounter(dispatch.OperatorMode):
             self.flop_count.recomputed[operator] += flops
         else:
             self.flop_count.model += flops
+            self.flop_count.skippable += flops * flop_rules.skippable_share(operator)
 
     def _run_in_parts(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator that is made of others, and count those. Else return NotImplemented.

@@ -13,7 +13,7 @@ from typing import Any
 from torchrig.core import formatting
 from torchrig.core.errors import nearest
 from torchrig.core.metrics import RANGE, SEEDS
-from torchrig.core.record import FORECAST, Record, Row, doubt, number
+from torchrig.core.record import FORECAST, UNDERCOUNTED, Record, Row, doubt, number
 from torchrig.report.document import Table
 from torchrig.report.results.records import Results, is_exactly, is_typed_as, label_names
 
@@ -52,7 +52,7 @@ class Judgement:
 
     @property
     def warning(self) -> str:
-        """A warning of a tolerance that was probably meant as a percentage."""
+        """A warning of a stored claim's tolerance that a new run would refuse."""
         tolerance = self.claim.get("tolerance") or 0
         if tolerance < 1:
             return ""
@@ -173,6 +173,8 @@ def _judge_row(claim: Mapping[str, Any], record: Record, row: Row) -> Judgement:
         return Judgement(claim, INCONCLUSIVE, row, reason)
 
     low, high = (value if end is None else end for end in (row.get("low"), row.get("high")))
+    if doubt(row, (UNDERCOUNTED,)):
+        high = math.inf  # the true value is higher, by an unknown amount
     least, most = _claimed_bounds(claim)
     if least <= low and high <= most:
         verdict = HOLDS

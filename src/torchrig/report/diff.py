@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrig.core import formatting, stats
-from torchrig.core.record import Record, Row, doubt, row_key
+from torchrig.core.errors import counted
+from torchrig.core.record import Record, Row, doubt, number, row_key
 from torchrig.report import headers
 from torchrig.report.document import Document, Table
 from torchrig.report.results.records import Results, labelled
@@ -20,6 +21,7 @@ from torchrig.report.tables import setup
 
 SPREAD = 0.4  # the share by which two runs of the same work may differ by chance
 REPEATED_SPREAD = 0.1  # where both intervals already include the spread between processes
+NOTABLE = 0.1  # a larger difference is never called the same, and never passes a gate in silence
 _EXACT_SPREAD = 0.01  # for counts and bytes, which allocators and buckets move a little
 
 WORSE = "regression"
@@ -49,6 +51,7 @@ class Diff:
     outcomes: list[list[str]]  # checks and statuses that changed: job, what, A, B, verdict
     alone: list[list[str]]  # rows on one side only: side, job, metric, labels, value
     environment: list[list[str]]  # facts that differ: fact, A, B
+    open_questions: list[str]  # sentences on why B may be worse, although no row shows that
 
     @property
     def regressions(self) -> int:
@@ -71,7 +74,49 @@ def compare(a: Results, b: Results, spread: float | None = None) -> Diff:
         outcomes=_changed_outcomes(a, b),
         alone=_unmatched_lines("A", rows_a, rows_b) + _unmatched_lines("B", rows_b, rows_a),
         environment=environments(a, b),
+        open_questions=_open_questions(a, b, changes, spread),
     )
+
+
+def _open_questions(
+    a: Results, b: Results, changes: list[Change], spread: float | None
+) -> list[str]:
+    """Says what keeps the comparison from clearing B."""
+    questions = []
+    if not changes:
+        questions.append("No row is on both sides, so there is nothing to judge.")
+    for job, record in b.records.items():
+        was_ok = a.records.get(job, {}).get("status") == "ok"
+        if record["status"] == "crashed" or (record["status"] == "skipped" and was_ok):
+            questions.append(f"In B, {job} gave no result to judge: {record['reason']}")
+
+    suspects = [change for change in changes if _may_be_worse(change, spread)]
+    if suspects:
+        worst = max(suspects, key=_distance)
+        labels = formatting.label_text(worst.a["labels"]) or "no labels"
+        excess = math.expm1(_distance(worst))
+        remedy = "Running both sides with `repeats: 5` would decide"
+        if doubt(worst.a) or doubt(worst.b):
+            remedy = f"It is marked {doubt(worst.a) or doubt(worst.b)}. Measure it again"
+        elif "runs" in worst.a and "runs" in worst.b:
+            remedy = "More `repeats` on both sides would decide"
+        questions.append(
+            f"{counted(len(suspects), 'row')} may be over {NOTABLE:.0%} worse. The furthest is"
+            f" {worst.a['metric']} ({labels}) in {worst.job}, by {excess:.0%}. {remedy}."
+        )
+    return questions
+
+
+def _may_be_worse(change: Change, spread: float | None) -> bool:
+    """Whether a row is inconclusive, and notably worse. A `spread` that was given is tolerated."""
+    if change.verdict != INCONCLUSIVE or _direction(change.a, change.b) != WORSE:
+        return False
+    return _distance(change) > math.log1p(max(NOTABLE, spread or 0))
+
+
+def _distance(change: Change) -> float:
+    assert change.ratio is not None
+    return abs(math.log(change.ratio))
 
 
 def _unmatched_lines(
@@ -146,7 +191,7 @@ def _summarize(diff: Diff) -> list[str]:
     ]
     if counts[INCONCLUSIVE]:
         sentences.append(
-            "An inconclusive row differs by more than its intervals, but no more than two runs can "
+            "An inconclusive row differs, but by no more than two runs can "
             "by chance, or was measured on a busy machine. To settle it, run both sides with "
             "`repeats: 5` when it is quiet, or give --spread if you know how far your runs differ."
         )
@@ -199,7 +244,14 @@ def _verdict_without_ratio(a: Row, b: Row) -> str | None:
     """Judges two rows whose ratio would mean nothing. Returns None for any others."""
     if a["unit"] != b["unit"] or a["value"] is None or b["value"] is None:
         is_same = all(a.get(key) == b.get(key) for key in ("value", "non_finite", "unit"))
-        return SAME if is_same else CHANGED
+        if is_same:
+            return SAME
+        has_broken_down = a["value"] is not None and b["value"] is None
+        if has_broken_down and math.isnan(number(b)):
+            return WORSE
+        return _direction(a, b) if has_broken_down else CHANGED
+    if a.get("per") != b.get("per"):
+        return UNJUDGED  # one ratio is for each step, and the other for each token or sample
     if formatting.peak_phrase(a) and formatting.peak_phrase(b) and a["peak"] != b["peak"]:
         return UNJUDGED  # they are shares of different peaks
     if a["difference"] or b["difference"]:
@@ -231,7 +283,7 @@ def _verdict_on_ratio(a: Row, b: Row, ratio: float, spread: float | None) -> str
     if distance > math.hypot(math.log1p(spread), reach_a, reach_b):
         return _direction(a, b)
     intervals_are_apart = distance > reach_a + reach_b
-    return INCONCLUSIVE if intervals_are_apart else SAME
+    return INCONCLUSIVE if intervals_are_apart or distance > math.log1p(NOTABLE) else SAME
 
 
 def _interval_reach(row: Row, *, away_from_zero: bool) -> float:
@@ -247,7 +299,7 @@ def _direction(a: Row, b: Row) -> str:
     better = b["better"] or a["better"]
     if better is None:
         return CHANGED
-    went = "higher" if b["value"] > a["value"] else "lower"
+    went = "higher" if number(b) > number(a) else "lower"
     return BETTER if went == better else WORSE
 
 

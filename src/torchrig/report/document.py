@@ -62,6 +62,9 @@ class Plot:
     wide: bool = False
     page_caption: str = ""  # if the page shows another caption than the paper, without the hardware
     names_subject: bool = False  # the title says what was measured, so no model's name is added
+    # Kinds of doubt, such as `busy`. They are drawn in the figure, which may get another caption.
+    # None means that the plot's own rows are not known.
+    doubts: list[str] | None = None
 
 
 @dataclass(frozen=True)

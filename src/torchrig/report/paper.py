@@ -8,7 +8,7 @@ from typing import Any
 
 from torchrig.core import formatting
 from torchrig.core.errors import RigError
-from torchrig.core.record import Row, doubt
+from torchrig.core.record import BUSY, Row, doubt
 from torchrig.report import claims, headers, sections
 from torchrig.report.authored import own_items
 from torchrig.report.document import Document, Plot, Table
@@ -18,8 +18,9 @@ from torchrig.report.results.records import Results, all_hardware, with_distinct
 from torchrig.report.tables import row_tables, setup, strategies
 
 # `torchrig verify` redraws an archive's tables only if they have this layout. Raise it with any
-# change to their names, columns or rounding, or to numbers.tex.
-TABLE_LAYOUT = 4
+# change to their names, columns or rounding, or to numbers.tex or summary.csv.
+TABLE_LAYOUT = 5
+_EARLY_LAYOUTS = (1, 2, 3, 4)  # which need `Results.by_early_rules`
 ROWS_PER_FLOAT = 45
 
 
@@ -83,6 +84,7 @@ def _describe_setup(results: Results) -> dict[str, Any]:
 
 def number_files(results: Results, layout: Any = TABLE_LAYOUT) -> dict[str, str]:
     """Returns numbers.tex and the files of tables/, as a release with `layout` wrote them."""
+    results = replace(results, by_early_rules=layout in _EARLY_LAYOUTS)
     has_old_headers = layout in (1, 2, 3)
     spelling = headers.OLD if has_old_headers else headers.CURRENT
     authored_spelling = headers.OLD_AUTHORED if has_old_headers else headers.CURRENT
@@ -93,13 +95,22 @@ def number_files(results: Results, layout: Any = TABLE_LAYOUT) -> dict[str, str]
     return _number_files(passed, claims.judge_all(results), tables, layout)
 
 
+def summary_file(results: Results, layout: Any) -> str:
+    """Returns summary.csv, as a release with `layout` wrote it. The first one named no layout."""
+    is_early = layout is None or layout in _EARLY_LAYOUTS
+    return row_tables.summary_csv(replace(results, by_early_rules=is_early))
+
+
 def _number_files(
     results: Results,
     judgements: list[claims.Judgement],
     tables: Iterable[tuple[str, Table]],
     layout: int,
 ) -> dict[str, str]:
-    files = {"numbers.tex": latex.macros(latex.keys(_named_rows(results, judgements)))}
+    rows = latex.keys(_named_rows(results, judgements))
+    if results.by_early_rules:
+        rows = {key: _without_busy(row) for key, row in rows.items()}
+    files = {"numbers.tex": latex.macros(rows, marks_bare_numbers=not results.by_early_rules)}
     for name, table in tables:
         if layout in (1, 2):  # which had no width fitting, and no plain numbers in the CSV
             files[f"tables/{name}.tex"] = latex.tabular(table)
@@ -117,7 +128,7 @@ def can_redraw(results: Results, layout: object) -> bool:
     so it is reproduced only for results that have neither.
     """
     if layout != 1:
-        return layout in (2, 3, TABLE_LAYOUT)
+        return layout in (*_EARLY_LAYOUTS, TABLE_LAYOUT)
     if any(doubt(row) for _, _, row in results.rows()):
         return False
     for entry in results.entries():
@@ -157,7 +168,8 @@ def _tables(
         yield table.name, table
     taken = {table.name.lower() for table in authored}
 
-    strategy_table = strategies.table(results, spelling)
+    strategy_results = _with_unmarked_times(results) if results.by_early_rules else results
+    strategy_table = strategies.table(strategy_results, spelling)
     if strategy_table:
         hardware = "; ".join(all_hardware(results.records.values()))
         title = f"{strategy_table.title}. On {hardware}."
@@ -168,6 +180,21 @@ def _tables(
         for table in sections.number_tables(jobs, spelling):
             title = f"{entry}: {table.title}. On {hardware}."
             yield sections.file_name(f"{entry}-{table.name}", taken), replace(table, title=title)
+
+
+def _without_busy(row: Row) -> Row:
+    row = row.copy()
+    row["warnings"] = [text for text in row.get("warnings", []) if not text.startswith(BUSY)]
+    return row
+
+
+def _with_unmarked_times(results: Results) -> Results:
+    """Returns a copy in which no `time` is busy, as old tables of strategies printed it."""
+    records = {}
+    for key, record in results.records.items():
+        rows = [_without_busy(row) if row["metric"] == "time" else row for row in record["rows"]]
+        records[key] = record | {"rows": rows}
+    return replace(results, records=records)
 
 
 def _named_rows(results: Results, judgements: list[claims.Judgement]) -> Iterator[tuple[str, Row]]:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from torchrig.core import stats
 from torchrig.core.formatting import quantity
-from torchrig.core.record import Row, doubt
+from torchrig.core.record import Row, doubt_kinds
 
 MOST_NAMED = 3
 
@@ -12,7 +12,7 @@ MOST_NAMED = 3
 def are_apart(a: Row, b: Row) -> bool:
     """Whether two values differ by 1% or more, with intervals that do not overlap.
 
-    A row from a busy machine is apart from none, and so is one with a single sample.
+    A row that carries a doubt is apart from none, and so is one with a single sample.
     """
     if not (_is_trusted(a) and _is_trusted(b)):
         return False
@@ -58,4 +58,4 @@ def change(subject: str, what: str, row: Row) -> str:
 
 def _is_trusted(row: Row) -> bool:
     lacks_interval = bool(row.get("samples")) and row.get("low") is None
-    return not (doubt(row) or lacks_interval)
+    return not (doubt_kinds([row]) or lacks_interval)

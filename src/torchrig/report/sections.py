@@ -14,10 +14,12 @@ from typing import Any
 
 from torchrig.core import formatting
 from torchrig.core.record import (
+    BUSY,
     OUT_OF_MEMORY,
     Labels,
     Record,
     Row,
+    doubt_kinds,
     free_name,
     is_snapshot,
 )
@@ -255,8 +257,11 @@ def _fact_tables(jobs: dict[str, Record], hidden: tuple[str, ...]) -> list[Table
     for record in jobs.values():
         point = point_labels(record)
         if record["status"] != "crashed":
+            was_busy = BUSY in doubt_kinds(record["rows"])
             for title, lines in record["tables"].items():
-                tables[title] += [_prepend_point(point, line) for line in lines]
+                for line in lines:
+                    mark = {"machine": BUSY} if was_busy and _holds_a_time(line) else {}
+                    tables[title].append(_prepend_point(point, mark | line))
 
         for row in labelled(record, "rows"):
             labels = formatting.label_text(row["labels"])
@@ -281,6 +286,10 @@ def _fact_tables(jobs: dict[str, Record], hidden: tuple[str, ...]) -> list[Table
     ]
 
 
+def _holds_a_time(line: dict[str, Any]) -> bool:
+    return any(name == "seconds" or name.endswith("_s") for name in line)
+
+
 def _prepend_point(point: dict[str, Any], line: dict[str, Any]) -> dict[str, Any]:
     """Puts a sweep's point in front of a table's line, renaming labels that clash with a column."""
     return {free_name(name, line, "sweep"): value for name, value in point.items()} | line
@@ -299,8 +308,12 @@ def _complete_caption(item: Item, part: RecordPart, page_hardware: str, point: s
 def _add_conditions(
     plot: Plot, rows: list[Row], hardware: str, page_hardware: str, point: str = ""
 ) -> Plot:
-    caption, page_caption = setup.captions(plot.caption, rows, hardware, page_hardware, point)
-    return replace(plot, caption=caption, page_caption=page_caption)
+    doubts = plot.doubts
+    if doubts is None:
+        doubts = [BUSY] if BUSY in doubt_kinds(rows) else []
+    text = " ".join([plot.caption, *setup.doubt_sentences(doubts)])
+    caption, page_caption = setup.captions(text, rows, hardware, page_hardware, point)
+    return replace(plot, caption=caption, page_caption=page_caption, doubts=doubts)
 
 
 def _add_scope(item: Item, point: str, device: str | None) -> Item:

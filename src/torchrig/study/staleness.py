@@ -23,7 +23,7 @@ def warnings(source: Path, results: Results) -> list[str]:
         settings = load_settings([root / "config/config.yaml"])
         if locations.expand(settings.results, root) != results.folder.resolve():
             return []
-        study = make_study(settings, root)
+        study = make_study(settings, root, is_stored=True)
     except RigError as error:
         return [f"the results may be stale, since the study can no longer run: {error}"]
 

@@ -12,7 +12,6 @@ Result = TypeVar("Result")
 Gather = Callable[[Any], list[Any]]  # as `ctx.gather`, so that all ranks decide alike
 
 WAIT_S = {"smoke": 1.0, "quick": 5.0, "full": 15.0}  # how long to wait for quiet, by preset
-MOST_WAITS = 5  # in one job
 
 
 class ContentionMonitor:
@@ -24,9 +23,10 @@ class ContentionMonitor:
         self._root_pid = root_pid
         self._cores = cores
         self._gpu = gpu
-        self._waits_left = MOST_WAITS
+        self._is_load_steady = False  # a wait did not help, and no measurement was quiet since
         self._counters_when_asked = contention.read_counters(root_pid)
         self._last_answer: str | None = None
+        self._has_answered = False
 
     def undisturbed(
         self, measure: Callable[[], Result], gather: Gather, wait_s: float
@@ -45,31 +45,27 @@ class ContentionMonitor:
         That warning must be the same on all ranks.
         """
         result, warning = measure()
-        if warning and self._waits_left:
-            self._waits_left -= 1
+        # Under a steady load, every measurement would be taken twice for nothing.
+        if warning and not self._is_load_steady:
             self._wait_for_quiet(gather, wait_s)
             result, warning = measure()
-            if warning:  # the load is steady, and every measurement would be taken twice
-                self._waits_left = 0
-        self._counters_when_asked = contention.read_counters(self._root_pid)
-        self._last_answer = None
+        self._is_load_steady = warning is not None
+        self._remember(warning)
         return result, warning
 
     def since_last_asked(self) -> str | None:
         """Return the warning for times that an experiment takes itself, outside `ctx.measure`.
 
-        If too little time has passed to judge, the last answer stands.
+        If too little time has passed to judge, the last answer stands, where there is one.
         """
-        if time.monotonic() - self._counters_when_asked.wall_s < contention.SHORTEST_S:
+        elapsed_s = time.monotonic() - self._counters_when_asked.wall_s
+        if self._has_answered and elapsed_s < contention.SHORTEST_S:
             return self._last_answer
 
-        window = contention.read_counters(self._root_pid) - self._counters_when_asked
-        causes = self._gpu_causes(time.time() - window.wall_s, is_idle=False)
-        if window.we_worked:
-            causes += contention.disturbances(window, self._cores)
-        # Read the counters anew: asking about the GPU may take so long that the next row asks too.
-        self._counters_when_asked = contention.read_counters(self._root_pid)
-        self._last_answer = _word_warning(causes)
+        start_s = time.time() - elapsed_s
+        causes = self._cpu_causes(self._counters_when_asked)
+        causes += self._gpu_causes(start_s, is_idle=False)
+        self._remember(_word_warning(causes))
         return self._last_answer
 
     def blind_spot(self) -> str | None:
@@ -85,20 +81,29 @@ class ContentionMonitor:
         start_s = time.time()
         start_counters = contention.read_counters(self._root_pid)
         result = measure()
-        window = contention.read_counters(self._root_pid) - start_counters
-
-        causes = []
-        if window.we_worked:
-            others_were_busy = window.others_s > contention.OTHERS * window.wall_s
-            if others_were_busy and window.wall_s < contention.SHORTEST_S:
-                # The window is too short to judge. A steady load will show in a longer one too.
-                time.sleep(contention.SHORTEST_S - window.wall_s)
-                window = contention.read_counters(self._root_pid) - start_counters
-            causes += contention.disturbances(window, self._cores)
+        causes = self._cpu_causes(start_counters)
         causes += self._gpu_causes(start_s, is_idle=True)
 
         warnings = [warning for warning in gather(_word_warning(causes)) if warning]
         return result, warnings[0] if warnings else None
+
+    def _remember(self, answer: str | None) -> None:
+        """Keep the answer, and start the next window now."""
+        self._counters_when_asked = contention.read_counters(self._root_pid)
+        self._last_answer = answer
+        self._has_answered = True
+
+    def _cpu_causes(self, start_counters: contention.Counters) -> list[str]:
+        """List what has taken CPU time from us since `start_counters` were read."""
+        window = contention.read_counters(self._root_pid) - start_counters
+        if not window.we_were_awake:
+            return []
+        others_were_busy = window.others_s > contention.OTHERS * window.wall_s
+        if others_were_busy and window.wall_s < contention.SHORTEST_S:
+            # The window is too short to judge. A steady load will show in a longer one too.
+            time.sleep(contention.SHORTEST_S - window.wall_s)
+            window = contention.read_counters(self._root_pid) - start_counters
+        return contention.disturbances(window, self._cores)
 
     def _wait_for_quiet(self, gather: Gather, wait_s: float) -> None:
         deadline = time.monotonic() + wait_s

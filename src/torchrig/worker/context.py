@@ -16,7 +16,7 @@ from torchrig.core import metrics, stats
 from torchrig.core.errors import RigError
 from torchrig.core.files import plain
 from torchrig.core.formatting import label_text
-from torchrig.core.metrics import COMPILE_TIME, RECOMPILATIONS, TIME, TIME_RATIO, Metric
+from torchrig.core.metrics import COMPILE_TIME, RECOMPILATIONS, SPEEDUP, TIME, TIME_RATIO, Metric
 from torchrig.core.record import Check, Record, Row, blank, free_name, warn
 from torchrig.core.spec import PROGRESS
 from torchrig.hardware import devices
@@ -24,7 +24,7 @@ from torchrig.models import catalog
 from torchrig.models.flop_counter import count_flops
 from torchrig.models.workload import Sizes, Workload
 from torchrig.worker import verdicts
-from torchrig.worker.contention_monitor import WAIT_S, ContentionMonitor
+from torchrig.worker.contention_monitor import WAIT_S, ContentionMonitor, Result
 from torchrig.worker.rendezvous import Rendezvous
 from torchrig.worker.timing.device_clocks import device_clock
 from torchrig.worker.timing.engine import Timings, Variants, measure
@@ -170,13 +170,21 @@ class Context:
             min_rounds=min_rounds or MIN_ROUNDS[self.preset],
             clock=device_clock(self.device, cold=cold, group=group),
         )
+        timings = self.undisturbed(measure_once)
+        return replace(timings, busy=self._busy_warning)
+
+    def undisturbed(self, timed_work: Callable[[], Result]) -> Result:
+        """Run work that times itself, and run it again after a wait if the machine was busy.
+
+        If it stays busy, the times that are recorded next are marked. Every rank must call this.
+        """
         with self._all_ranks_timing():
             if self.contention is None:
-                return measure_once()
-            timings, self._busy_warning = self.contention.undisturbed(
-                measure_once, self.gather, WAIT_S[self.preset]
+                return timed_work()
+            result, self._busy_warning = self.contention.undisturbed(
+                timed_work, self.gather, WAIT_S[self.preset]
             )
-        return replace(timings, busy=self._busy_warning)
+        return result
 
     def record_time(self, timings: Timings, key: Hashable, /, **labels: Any) -> Row:
         """Record the time of one call of the variant `key`."""
@@ -281,7 +289,8 @@ class Context:
 
     def _warn_if_busy(self, row: Row) -> None:
         """Mark a time, a rate or a ratio of times if other programs were using the machine."""
-        is_timed_ratio = bool(row["samples"]) and row["unit"] in ("x", "%")
+        has_sampled_ratio = bool(row["samples"]) and row["unit"] in ("x", "%")
+        is_timed_ratio = has_sampled_ratio or row["metric"] in (SPEEDUP.name, TIME_RATIO.name)
         if not metrics.is_time_or_rate(row["unit"]) and not is_timed_ratio:
             return
         if self._busy_warning:

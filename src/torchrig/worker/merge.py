@@ -57,6 +57,7 @@ def merge_repeats(results: Sequence[Record]) -> Record:
             for versions in _group_versions(results, "rows")
         ]
     for row in merged["rows"]:
+        metrics.cut_interval_at_zero(row, declared[row["metric"]])
         warn(row, metrics.impossibility(row))
     return merged
 
@@ -167,6 +168,8 @@ def _worst_of_repeats(versions: list[Check]) -> Check:
 def _pool_samples(versions: list[Row], *, discrete: bool) -> Row:
     """Make one row of the versions that the repeats recorded. A plain value is one sample."""
     row = versions[0].copy()
+    for warning in _all_items(versions, "warnings"):
+        warn(row, warning)
     values = [version["value"] for version in versions]
     if None in values:
         row.update({"value": None, "low": None, "high": None, "samples": []})
@@ -180,11 +183,10 @@ def _pool_samples(versions: list[Row], *, discrete: bool) -> Row:
 
     runs = [version["samples"] or [version["value"]] for version in versions]
     row["samples"] = list(chain.from_iterable(runs))
-    row["runs"] = [len(run) for run in runs]
+    row["runs"] = []
+    for version, run in zip(versions, runs, strict=True):
+        row["runs"] += version.get("runs", [len(run)])  # a launch may start processes of its own
     row.update(metrics.summarize(row["samples"], row["runs"], discrete=discrete))
-    warnings = _without_repeats(_all_items(versions, "warnings"))
-    if warnings:
-        row["warnings"] = warnings
     if "verdict" in row:
         row["verdict"] = metrics.verdict(row)
     return row

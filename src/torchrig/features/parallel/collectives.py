@@ -74,6 +74,12 @@ def _pass_on(sent: Tensor, received: Tensor, group: Any) -> None:
 
 
 def fit(sizes: Sequence[int], seconds: Sequence[float]) -> tuple[float, float]:
-    """Fit a straight line by relative error. Returns its latency and its seconds per byte."""
+    """Fit a straight line by relative error. Returns its latency and its seconds per byte.
+
+    A latency cannot be negative. If the best line has such a one, the best line through 0 is taken.
+    """
     slope, latency = np.polyfit(sizes, seconds, 1, w=1 / np.array(seconds))
+    if latency < 0:
+        rates = np.array(sizes) / np.array(seconds)
+        return 0.0, float(rates.sum() / (rates**2).sum())
     return float(latency), float(slope)

@@ -23,6 +23,7 @@ class StepTimes:
 
     labels: dict[str, Any]
     seconds: list[float]
+    busy: str | None  # the warning, if other programs disturbed that timing
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,7 @@ class Timed:
         ratios = [first_s / this_s for first_s, this_s in pairs]
         speedup = ctx.record(SPEEDUP, samples=ratios, **labels, baseline=baseline_name)
         speedup["resources"] = time_row["resources"]
+        warn(speedup, self.first.busy)
         warn(speedup, "its two sides were not timed in turns, since each takes the memory alone")
         return speedup
 

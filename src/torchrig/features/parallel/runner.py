@@ -31,9 +31,22 @@ from torchrig.torch_internals.lookup import MissingInTorch
 from torchrig.worker import heap
 from torchrig.worker.context import BUDGET_S, Context
 from torchrig.worker.timing.engine import Variant
+from torchrig.worker.unmeasured import skip_unless_measured
 
 WARM_UP_STEPS = 2  # DDP rebuilds its buckets in the second
 VARIANTS_PER_BUDGET = 6  # with more steps than this to time, the time budget grows in proportion
+
+_TIMED = "timed"
+_TOO_FEW_CORES = "too few cores"
+_FAILED_CHECK = "it failed a check"
+_UNLIKE_THEORY = "it does not match theory"
+_OUTCOMES_OF_CHECKED_LAYOUTS = (
+    _TIMED,
+    _TOO_FEW_CORES,
+    _FAILED_CHECK,
+    _UNLIKE_THEORY,
+    MISSED_CONTROL,
+)
 
 
 def measure_strategies(
@@ -76,20 +89,31 @@ def measure_strategies(
 def measure_each(
     ctx: Context, works: Iterable[Workload], measure: Callable[[Workload], object]
 ) -> None:
-    """Measure each model. Omit one that cannot be split, and skip the experiment if none can."""
-    refusals = []
-    measured_any = False
+    """Measure each model, and skip the experiment if no strategy can run the user's."""
+    omitted = ctx.partial_record["omitted"]
+    reasons: dict[str, str | None] = {}
     for work in works:
+        omitted_before = len(omitted)
         try:
             measure(work)
-            measured_any = True
         except CannotSplit as reason:
-            refusal = f"{work.name} cannot be split: {reason}"
-            if refusal not in refusals:
-                refusals.append(refusal)
-                ctx.omit(work.name, f"it cannot be split: {reason}")
-    if not measured_any:
-        ctx.skip("; ".join(refusals) + ".")
+            ctx.omit(work.name, f"it cannot be split: {reason}")
+            reasons[work.name] = f"cannot be split: {reason}"
+            continue
+
+        reasons[work.name] = None
+        if ctx.world_size > 1 and not _ran_a_strategy(ctx, work):
+            causes = omitted[omitted_before:] or omitted
+            listed = "; ".join(f"{cause['what']}: {cause['reason']}" for cause in causes[:3])
+            reasons[work.name] = f"ran under no strategy ({listed})"
+    skip_unless_measured(ctx, reasons)
+
+
+def _ran_a_strategy(ctx: Context, work: Workload) -> bool:
+    """Whether some layout of the model was at least checked."""
+    lines = ctx.partial_record["tables"].get(OUTCOMES, [])
+    outcomes = {line["outcome"] for line in lines if line["model"] == work.name}
+    return not outcomes.isdisjoint(_OUTCOMES_OF_CHECKED_LAYOUTS)
 
 
 @dataclass(frozen=True)
@@ -207,7 +231,7 @@ class _Runner:
         except CannotStepShards as reason:
             return str(reason)
         if not passed_checks:
-            return "it failed a check"
+            return _FAILED_CHECK
         return None if caught_controls else MISSED_CONTROL
 
     def _run_checks(
@@ -271,13 +295,13 @@ class _Runner:
         if layout.account:
             layout.account(group, labels)
         if not (state_matches and traffic_matches):
-            self._leave_out(layout, "it does not match theory")
+            self._leave_out(layout, _UNLIKE_THEORY)
             return
 
         reason = ranks.too_few_cores(self.ctx, group.size)
         if reason:
             self.ctx.omit(f"scaling at {group.size} ranks", reason)
-            self._record_outcome(layout, "too few cores")
+            self._record_outcome(layout, _TOO_FEW_CORES)
             return
 
         silent_group = self._silent_group(group.size)
@@ -304,7 +328,7 @@ class _Runner:
             layout = prepared.layout
             labels = self._labels(layout)
             layout.record(Timed(prepared.group, layout, labels, timings, self.work.samples))
-            self._record_outcome(layout, "timed", measurement=self.measurements)
+            self._record_outcome(layout, _TIMED, measurement=self.measurements)
 
     def _time_alone(self, prepared: _Prepared, first: StepTimes | None) -> StepTimes:
         layout = prepared.layout
@@ -319,8 +343,8 @@ class _Runner:
         )
         layout.record(timed)
         self.measurements += 1
-        self._record_outcome(layout, "timed", measurement=self.measurements)
-        return StepTimes(timed.labels, timed.seconds())
+        self._record_outcome(layout, _TIMED, measurement=self.measurements)
+        return StepTimes(timed.labels, timed.seconds(), timed.timings.busy)
 
     def _build(self, layout: Layout, build: Build) -> RankGroup[ParallelStrategy]:
         processes = 1 if layout.one_process else self._rank_count(layout)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from torchrig.core.metrics import DATASHEET, GFLOPS, MEASURED, PEAK, PERCENT_OF_PEAK, STATED
-from torchrig.core.record import Row, doubt, set_warning
+from torchrig.core.record import Row, doubt, set_warning, warn
 from torchrig.features.precision import gemm
 from torchrig.hardware import datasheets, devices
 from torchrig.models.tensor_values import dtype_name
@@ -24,6 +24,7 @@ _SMALLEST_SIDE = 128
 LONGEST_GEMM_S = 0.1  # an emulated dtype gets a smaller GEMM
 _BUDGET_S = 0.3
 _MIN_ROUNDS = 5
+_MEASURED_HEADROOM = 1.25  # another shape, or a higher clock, can beat the GEMM that was timed
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,16 @@ class PeakRate:
 def offer_as_peak(rate: Row, dtype: str) -> None:
     """Mark a rate as one that the device reaches in `dtype`, so the study's peak is no lower."""
     rate["peak_candidate"] = dtype
+
+
+def mark_share(share: Row, peak: Row, skippable_share: float) -> None:
+    """Give a share of `peak` that peak's doubt, and the most that healthy work can show.
+
+    `skippable_share` is how much of the counted FLOPs the kernels may never execute.
+    """
+    warn(share, doubt(peak))
+    headroom = _MEASURED_HEADROOM if peak["peak"].startswith(MEASURED) else 1
+    share["ceiling"] = 100 * headroom / (1 - skippable_share)
 
 
 def peak_rate(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRate:

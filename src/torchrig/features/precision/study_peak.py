@@ -17,7 +17,7 @@ from dataclasses import dataclass
 
 from torchrig.core.files import digest
 from torchrig.core.metrics import DATASHEET, GFLOPS, MEASURED, MFU, PEAK, PERCENT_OF_PEAK
-from torchrig.core.record import UNDERCOUNTED, Record, Row, doubt, set_warning, warn
+from torchrig.core.record import BUSY, PARTIAL, UNDERCOUNTED, Record, Row, doubt, set_warning, warn
 from torchrig.report.results.records import device_label, matches
 
 SOURCE = "best measured"  # the `source` label of a study's peak
@@ -151,9 +151,10 @@ def _rescale_share(share: Row, rows: list[Row], job_peak: Row, study_peak: Study
     if "source" in share["labels"]:
         share["labels"]["source"] = SOURCE
 
-    undercount = doubt(share, (UNDERCOUNTED,))
-    set_warning(share, doubt(rate) or study_peak.busy)
-    warn(share, undercount)
+    own_doubts = [doubt(share, (kind,)) for kind in (PARTIAL, UNDERCOUNTED)]
+    set_warning(share, doubt(rate, (BUSY,)) or study_peak.busy)
+    for warning in own_doubts:
+        warn(share, warning)
 
 
 def _rescale_rooflines(rows: list[Row], job_peak: Row, study_peak: StudyPeak) -> None:

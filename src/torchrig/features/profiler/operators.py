@@ -18,7 +18,7 @@ from torchrig.core.metrics import (
     Metric,
 )
 from torchrig.core.record import Row, doubt, warn
-from torchrig.features.precision.peak import convolution_dtype, peak_rate
+from torchrig.features.precision.peak import convolution_dtype, mark_share, peak_rate
 from torchrig.features.profiler import profiler
 from torchrig.models import flop_counter
 from torchrig.models.tensor_values import dtype_name
@@ -110,15 +110,15 @@ def record_rates(
             ctx.record(GFLOPS, samples=rates, **kind_labels)
             percents = [100 * rate / peaks[kind]["value"] for rate in rates]
             row = ctx.record(PERCENT_OF_PEAK, samples=percents, **kind_labels)
-            warn(row, doubt(peaks[kind]))
+            mark_share(row, peaks[kind], events.skippable_share(kind))
 
 
 def record_overhead(
-    ctx: Context, work: Workload, step: Callable[[], object], plain_s: float, labels: dict[str, Any]
+    ctx: Context, work: Workload, step: Callable[[], object], plain: Row, labels: dict[str, Any]
 ) -> None:
     """Record how much the profiler slows the step.
 
-    `plain_s` is the step's time before any profiler ran. A GPU's launches stay slower once one has
+    `plain` is the step's time before any profiler ran. A GPU's launches stay slower once one has
     attached, so only on a CPU is the plain step timed again, in turns with the profiled one.
     """
 
@@ -132,6 +132,8 @@ def record_overhead(
         variants["plain"] = Variant(step)
     seconds = ctx.time(variants).samples
 
-    pairs = zip(seconds["profiled"], seconds.get("plain") or repeat(plain_s), strict=False)
-    overheads = [100 * (slowed / plain - 1) for slowed, plain in pairs]
-    ctx.record(OVERHEAD, samples=overheads, **labels)
+    pairs = zip(seconds["profiled"], seconds.get("plain") or repeat(plain["value"]), strict=False)
+    overheads = [100 * (slowed_s / plain_s - 1) for slowed_s, plain_s in pairs]
+    row = ctx.record(OVERHEAD, samples=overheads, **labels)
+    if "plain" not in seconds:
+        warn(row, doubt(plain))

@@ -122,6 +122,11 @@ class Events:
             by_step[step] = (flops_so_far + flops, seconds_so_far + time_us / 1e6)
         return {kind: list(by_step.values()) for kind, by_step in totals.items()}
 
+    def skippable_share(self, kind: str) -> float:
+        """Return the most of their FLOPs that the operators of one kind may never execute."""
+        names = {event.name for event in self.operators if flop_rules.has_rule(event.name)}
+        return max(flop_rules.skippable_share(name) for name in names if kind_of(name) == kind)
+
     def _step_number(self, event: Any) -> int:
         return sum(start <= event.time_range.start for start in self._step_starts)
 

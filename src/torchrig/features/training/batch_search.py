@@ -139,22 +139,21 @@ def memory_budget(ctx: Context, memory_mib: float | None) -> float | None:
 
 def search_batch_sizes(
     ctx: Context, work: Workload, budget_bytes: float | None, max_batch: int
-) -> None:
-    """Record the memory of each batch that was tried, the largest, and the best for throughput."""
+) -> str | None:
+    """Record the memory of each batch that was tried, the largest, and the best for throughput.
+
+    If no batch could be tried, return the reason.
+    """
     model = work.name
-    what = f"batch size for {model}"
     if work.why_fixed:
-        ctx.omit(what, work.why_fixed)
-        return
+        return work.why_fixed
     if not budget_bytes or devices.extra_peak_bytes(ctx.device, lambda: None) is None:
-        ctx.omit(what, f"torch does not report the peak memory of {ctx.device.type}")
-        return
+        return f"torch does not report the peak memory of {ctx.device.type}"
 
     search = BatchSearch(work, ctx.device, budget_bytes)
     trials = search.run(max_batch)
     if not trials:
-        ctx.omit(what, f"a batch of 2 needs more than {amount(budget_bytes, 'B')} (memory_mib)")
-        return
+        return f"a batch of 2 needs more than {amount(budget_bytes, 'B')} (memory_mib)"
 
     for trial in trials:
         ctx.record(PEAK_MEMORY, trial.step_bytes, model=model, batch=trial.batch)
@@ -172,6 +171,7 @@ def search_batch_sizes(
         enough = AS_GOOD * max(rate["value"] for rate in rates.values())
         best = min(batch for batch, rate in rates.items() if rate["value"] >= enough)
         warn(ctx.record(BEST_BATCH, best, model=model), doubt(rates[best]))
+    return None
 
 
 def _record_throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[int, Row]:

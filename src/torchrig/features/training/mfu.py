@@ -1,11 +1,19 @@
 """Chooses the peak that a step's MFU is a share of, and marks an MFU that is doubtful."""
 
+from torchrig.core.flop_rules import SKIPPABLE_SHARES
 from torchrig.core.metrics import DATASHEET, STUDY
-from torchrig.core.record import Row, doubt, warn
-from torchrig.features.precision.peak import PeakRate, convolution_dtype, known_peak, measured_peak
+from torchrig.core.record import Row
+from torchrig.features.precision.peak import (
+    PeakRate,
+    convolution_dtype,
+    known_peak,
+    mark_share,
+    measured_peak,
+)
 from torchrig.features.profiler.uncounted import uncounted_shares, warn_of_uncounted
 from torchrig.features.training.variants import Step
 from torchrig.hardware import devices
+from torchrig.models.flop_counter import FlopCount
 from torchrig.models.tensor_values import dtype_name
 from torchrig.worker.context import Context
 
@@ -58,10 +66,16 @@ class MfuPeaks:
         return self._measured
 
 
-def mark_peak(mfu: Row, peak: Row) -> None:
-    """Note in an MFU's row which peak it is over, and any doubt about that peak."""
+def mark_peak(mfu: Row, peak: Row, count: FlopCount | None = None) -> None:
+    """Note in an MFU's row which peak it is over, and any doubt about that peak.
+
+    Without the step's `count`, all of its FLOPs may be those of causal attention.
+    """
     mfu["peak"] = peak["peak"]
-    warn(mfu, doubt(peak))
+    skippable_share = SKIPPABLE_SHARES["attention"]
+    if count and count.model:
+        skippable_share = count.skippable / count.model
+    mark_share(mfu, peak, skippable_share)
 
 
 def warn_of_undercount(ctx: Context, step: Step, step_s: float, flop_rows: list[Row]) -> None:

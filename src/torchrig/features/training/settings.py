@@ -158,7 +158,7 @@ class Tuned:
             with self.switches():
                 float(self._run(trainer.step))
             seconds.append(time.perf_counter() - start)
-        return seconds[0] - seconds[1]
+        return max(0.0, seconds[0] - seconds[1])
 
     @property
     def rounding(self) -> torch.dtype:

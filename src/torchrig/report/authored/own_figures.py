@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 from torchrig.core import formatting
-from torchrig.core.record import Row
+from torchrig.core.record import Row, doubt_kinds
 from torchrig.report import ranking
 from torchrig.report.authored.selection import Point, RowSelector, SpecError
 from torchrig.report.document import Plot
@@ -46,6 +46,7 @@ def figure(name: str, selector: RowSelector) -> Plot:
         caption=caption,
         page_caption=page_caption,
         wide=spec["width"] == 2,
+        doubts=doubt_kinds(rows),
     )
 
 
@@ -83,7 +84,7 @@ def _finding(selector: RowSelector, rows: Sequence[Row], title: str) -> str:
     if selector.spec["baseline"] and not ranking.differs_from(best, 1):
         return f"{title}. It is {value} for {point}, which is not clearly apart from the baseline"
 
-    tied = ranking.ties(best, candidates)
+    tied = ranking.ties(best, candidates, selector.pairs.are_apart)
     if tied:
         caveat = ranking.not_apart_from([_describe_point(selector, row) for row in tied])
         return f"{title}. It is {value} for {point}. {caveat.removesuffix('.')}"
@@ -318,7 +319,11 @@ def _metric_against_metric(selector: RowSelector) -> tuple[Plot, list[Row]]:
             plots.legend(axes, list(handles.values()), [styles.printed(name) for name in handles])
 
     # A point whose x is not finite is missing too, and the caption must count it.
-    caption_rows = [x_row if x_row["value"] is None else y_row for x_row, y_row in pairs]
+    caption_rows = []
+    for x_row, y_row in pairs:
+        row = (x_row if x_row["value"] is None else y_row).copy()
+        row["warnings"] = [*x_row.get("warnings", []), *y_row.get("warnings", [])]
+        caption_rows.append(row)
     return Plot(name="", caption="", draw=draw, styles=styles), caption_rows
 
 

@@ -11,6 +11,7 @@ from torchrig.core.record import Row, doubt
 from torchrig.report.authored.selection import Point, RowSelector
 from torchrig.report.document import Table
 from torchrig.report.headers import in_a_sentence
+from torchrig.report.pairs import Pairs
 from torchrig.report.ranking import interval_ends
 from torchrig.report.tables import row_tables
 
@@ -53,7 +54,9 @@ def table(name: str, selector: RowSelector) -> Table:
             texts.append(_cell_text(cell, column.divisor, with_interval=spec["intervals"]))
         numbers[index] = [row_tables.in_unit(cell, column.divisor) for cell in column.cells]
         if spec["bold"]:
-            bold |= {(line_index, index) for line_index in _bold_lines(column, lines)}
+            bold |= {
+                (line_index, index) for line_index in _bold_lines(column, lines, selector.pairs)
+            }
 
     caption, page_caption = _captions(selector, rows, has_bold=bool(bold))
     return Table(
@@ -105,7 +108,7 @@ def _captions(selector: RowSelector, rows: list[Row], *, has_bold: bool) -> tupl
         notes.append("Brackets give 95% intervals, or the range of a count.")
     if has_bold:
         compared = _join_labels(selector, spec["rows"][-1:])
-        notes.append(f"Bold is the best {compared}, and any whose interval overlaps it.")
+        notes.append(f"Bold is the best {compared}, and any that is not clearly behind it.")
     return selector.captions(subject, rows, notes)
 
 
@@ -124,7 +127,7 @@ def _cell_text(cell: Row | None, divisor: float, *, with_interval: bool) -> str:
     return value + marks
 
 
-def _bold_lines(column: _Column, lines: list[Point]) -> list[int]:
+def _bold_lines(column: _Column, lines: list[Point], pairs: Pairs) -> list[int]:
     """Returns the indices of the lines whose cells are bold in this column.
 
     Lines compete with each other only if they differ in nothing but their last label.
@@ -133,12 +136,13 @@ def _bold_lines(column: _Column, lines: list[Point]) -> list[int]:
     for index, (line, cell) in enumerate(zip(lines, column.cells, strict=True)):
         if cell and cell["value"] is not None:
             competitors.setdefault(line[:-1], {})[index] = cell
-    return [index for cells in competitors.values() for index in _best_cells(cells)]
+    return [index for cells in competitors.values() for index in _best_cells(cells, pairs)]
 
 
-def _best_cells(cells: dict[int, Row]) -> list[int]:
-    """Returns the keys of the best cell and of those whose intervals overlap it.
+def _best_cells(cells: dict[int, Row], pairs: Pairs) -> list[int]:
+    """Returns the keys of the best cell and of those that are not clearly behind it.
 
+    Two cells that have a paired ratio are judged by that, and any others by their intervals.
     There are none if the metric has no better direction, or if a cell is busy or impossible.
     """
     rows = list(cells.values())
@@ -151,4 +155,11 @@ def _best_cells(cells: dict[int, Row]) -> list[int]:
         return [sign * end for end in interval_ends(row)]
 
     best = max(rows, key=lambda row: sign * row["value"])
-    return [key for key, row in cells.items() if max(scores(row)) >= min(scores(best))]
+
+    def is_behind(row: Row, rival: Row) -> bool:
+        ratio = pairs.ratio(row, rival)
+        if ratio:
+            return ratio["verdict"] == "slower"
+        return rival is best and max(scores(row)) < min(scores(best))
+
+    return [key for key, row in cells.items() if not any(is_behind(row, rival) for rival in rows)]

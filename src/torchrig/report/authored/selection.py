@@ -8,12 +8,14 @@ silently leaves something out, is refused.
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torchrig.core import formatting
 from torchrig.core.errors import RigError, nearest
-from torchrig.core.record import IMPOSSIBLE, Record, Row, doubt
+from torchrig.core.record import Record, Row, doubt_kinds
 from torchrig.report import headers, style
+from torchrig.report.pairs import Pairs
 from torchrig.report.ranking import interval_ends
 from torchrig.report.results.records import (
     Results,
@@ -51,6 +53,10 @@ class RowSelector:
     spec: Spec
     results: Results
     spelling: headers.Headers = headers.CURRENT
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        return Pairs([] if self.results.by_early_rules else self._rows())
 
     @property
     def names(self) -> dict[str, str]:
@@ -124,13 +130,12 @@ class RowSelector:
         sentences = [self.spec["caption"] or finding, *notes, *setup.peak_sentences(rows)]
         if self.spec["baseline"]:
             values = ", ".join(map(self.printed, self.spec["baseline"].values()))
-            sentences.append(f"Relative to {values}, with both sides' intervals combined.")
+            sentences.append(f"Relative to {values}, {_how_divided(rows)}.")
         absent = self._absent_jobs()
         if absent:
             more = " and more" if len(absent) > _MOST_ABSENT else ""
             sentences.append(f"Left out: {', '.join(absent[:_MOST_ABSENT])}{more}.")
-        if any(doubt(row, (IMPOSSIBLE,)) for row in rows):
-            sentences.append("A value here is impossible, and the report says why.")
+        sentences += setup.doubt_sentences(doubt_kinds(rows))
         text = " ".join(map(_end_sentence, sentences))
 
         records = [self.results.reported[key] for key in distinct(row["job"] for row in rows)]
@@ -269,7 +274,7 @@ class RowSelector:
                 if self._absent_jobs():
                     raise NoResultError(f"its baseline {problem}")
                 raise SpecError(f"the baseline {problem}. Leave that point out, with `where`.")
-            ratios[point] = _ratio(row, baseline_row)
+            ratios[point] = _ratio(row, baseline_row, self.pairs.ratio(row, baseline_row))
         return ratios
 
 
@@ -323,14 +328,26 @@ def _hardware(records: list[Record], rows: Sequence[Row]) -> list[str]:
     return distinct(names)
 
 
-def _ratio(row: Row, baseline: Row) -> Row:
-    """Divides a row by its baseline.
+def _how_divided(ratios: Sequence[Row]) -> str:
+    is_paired = {"is_paired" in ratio for ratio in ratios if ratio.get("low") is not None}
+    if True not in is_paired:
+        return "with both sides' intervals combined"
+    if False not in is_paired:
+        return "paired round by round"
+    return "paired where the two were timed in turns, and else with their intervals combined"
 
-    The interval spans the ratios of all bounds, so it is conservative.
+
+def _ratio(row: Row, baseline: Row, paired: Row | None) -> Row:
+    """Divides a row by its baseline, or takes their `paired` ratio if that was measured.
+
+    Without one, the interval spans the ratios of all bounds, so it is conservative.
     """
     ratio: Any = {"unit": "x", "value": None, "low": None, "high": None, "discrete": False}
     ratio["warnings"] = [*row.get("warnings", []), *baseline.get("warnings", [])]
-    if row["labels"] == baseline["labels"] and row["value"]:
+    if paired:
+        ratio |= {"value": paired["value"], "low": paired["low"], "high": paired["high"]}
+        ratio["is_paired"] = True
+    elif row["labels"] == baseline["labels"] and row["value"]:
         ratio["value"] = 1.0
     elif row["value"] is not None and baseline["value"]:
         ratio["value"] = row["value"] / baseline["value"]

@@ -11,7 +11,7 @@ from typing import Any
 
 from torchrig.core import formatting
 from torchrig.core.formatting import Measurement
-from torchrig.core.record import number
+from torchrig.core.record import BUSY, IMPOSSIBLE, PARTIAL, UNDERCOUNTED, doubt_kinds, number
 from torchrig.report import headers
 from torchrig.report.document import Plot
 from torchrig.report.figures.figure_labels import printable, short, shortened, wrapped
@@ -38,6 +38,12 @@ _STYLE = {
 _ARROWS: dict[str | None, str] = {"higher": " ↑", "lower": " ↓"}
 _NOT_FINITE = {"nan": "NaN", "inf": "∞", "-inf": "−∞"}
 _DODGE = 0.014  # the share of the x axis by which overlapping series are shifted apart
+_DOUBT_NOTES = {
+    BUSY: "Measured on a busy machine",
+    IMPOSSIBLE: "Has an impossible value",
+    PARTIAL: "Covers only a part of the work",
+    UNDERCOUNTED: "FLOPs are undercounted",
+}
 WHISKERS = {"linewidth": 0.7, "capsize": 1.5, "capthick": 0.7}
 BASELINE_STYLE = {"color": "black", "linewidth": 0.7, "linestyle": "--"}
 
@@ -58,9 +64,13 @@ def render(plot: Plot, kind: str) -> bytes:
         title_lines = textwrap.wrap(short(plot.title, 150), int(LETTERS_PER_INCH * width_in))
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "constrained_layout")
-        size = (width_in, plot.height_in + 0.15 * len(title_lines))
+        notes = [_DOUBT_NOTES[doubt] for doubt in plot.doubts or []]
+        size = (width_in, plot.height_in + 0.15 * (len(title_lines) + len(notes)))
         figure = matplotlib.figure.Figure(size, layout="constrained")
-        plot.draw(figure.add_subplot())
+        axes = figure.add_subplot()
+        plot.draw(axes)
+        if notes:
+            axes.set_title("\n".join(notes), loc="right", fontsize=6.5, color="#b00020", pad=10)
         if title_lines:
             figure.suptitle(
                 "\n".join(title_lines), x=0.01, ha="left", fontsize=7.5, fontweight="bold"
@@ -282,6 +292,7 @@ def bars(
         height_in=margin_in + bar_in * max(len(rows), 2),
         title=title_of(title or axis, rows),
         styles=styles,
+        doubts=doubt_kinds(rows),
     )
 
 
@@ -357,7 +368,8 @@ def lines(
             legend(axes, handles, list(map(styles.printed, rows_by_series)))
 
     title = title_of(title or f"{axis} by {headers.in_a_sentence(x_axis or x)}", rows)
-    return Plot(name, caption + gaps_note(rows), draw, title=title, styles=styles)
+    caption += gaps_note(rows)
+    return Plot(name, caption, draw, title=title, styles=styles, doubts=doubt_kinds(rows))
 
 
 def _split_into_series(

@@ -206,13 +206,15 @@ def _safe_key(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_./=,+-]", "-", name)
 
 
-def macros(rows: Mapping[str, Row]) -> str:
+def macros(rows: Mapping[str, Row], *, marks_bare_numbers: bool) -> str:
     """Returns numbers.tex, which defines the three forms in which a paper can cite each row."""
     lines = []
     for key, row in rows.items():
         with_unit = figures(formatting.quantity(row, interval=False)).replace(" ", r"\,")
         with_interval = figures(formatting.quantity(row, interval=True)).replace(" ", "~")
         bare = figures(formatting.rounded(row)[0])
+        if marks_bare_numbers:
+            bare += formatting.doubt_suffix(row).replace(" ", r"\,")
         lines.append(rf"\rig@set{{{key}}}{{{with_unit}}}{{{with_interval}}}{{{bare}}}")
     return _LOOKUP + "\n".join([*lines, r"\makeatother", ""])
 

@@ -9,7 +9,7 @@ import pandas as pd
 from torchrig.core.record import Row, free_name, number
 from torchrig.report.results.records import Results, label_names
 
-FIELDS = ("experiment", "metric", "value", "low", "high", "unit")
+FIELDS = ("experiment", "metric", "value", "low", "high", "unit", "warnings")
 ROW = "_row"  # a column of the rows themselves, for what formats or draws one
 
 
@@ -21,9 +21,16 @@ def results_frame(results: Results) -> pd.DataFrame:
     entry_rows = list(results.rows())
     frame = rows_frame([row for _, _, row in entry_rows]).drop(columns=ROW)
     frame.insert(0, "experiment", pd.Series([entry for entry, _, _ in entry_rows], dtype=str))
+    warnings = pd.Series([warnings_text(row) for _, _, row in entry_rows], dtype=str)
+    frame.insert(FIELDS.index("warnings"), "warnings", warnings)
     for column in frame.columns.difference(list(FIELDS)):
         frame[column] = _infer_dtype(frame[column])
     return frame
+
+
+def warnings_text(row: Row) -> str:
+    """Returns all of a row's warnings as one cell, which is empty if it has none."""
+    return " | ".join(row.get("warnings", []))
 
 
 def rows_frame(rows: Sequence[Row]) -> pd.DataFrame:

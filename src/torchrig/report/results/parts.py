@@ -8,6 +8,7 @@ from typing import Any
 import pandas as pd
 
 from torchrig.core.record import Check, Record, Row
+from torchrig.report.pairs import Pairs
 from torchrig.report.results import frames
 from torchrig.report.results.records import device_label, hardware, labelled, matches
 
@@ -58,6 +59,10 @@ class RecordPart:
             for name, lines in self.tables.items()
         }
         return replace(self, all_rows=rows, tables=tables)
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        return Pairs(self.all_rows)
 
     @cached_property
     def _frame(self) -> pd.DataFrame:

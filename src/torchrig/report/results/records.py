@@ -28,6 +28,9 @@ class Results:
     presentation: dict[str, dict[str, Any]] = field(default_factory=dict)
     traces_against: list[Path] = field(default_factory=list)
     communication_kernels: list[str] = field(default_factory=list)
+    # This is set only to check an early archive's tables. Those used no paired ratios, cut no
+    # interval at zero, and marked a busy number only in a table's cell.
+    by_early_rules: bool = False
 
     @cached_property
     def reported(self) -> dict[str, Record]:
@@ -43,7 +46,11 @@ class Results:
             return records
         from torchrig.features.convergence.curves.arms import joined  # which is slow to import
 
-        return joined(records)
+        reported = joined(records)
+        if not self.by_early_rules:
+            for job in reported.values():
+                _cut_times_over_seeds(job)
+        return reported
 
     def entries(self) -> dict[str, dict[str, Record]]:
         """Returns what is reported of each entry: one record, or one for each point of a sweep."""
@@ -56,6 +63,14 @@ class Results:
             if name is None or name == entry:
                 for row in labelled(job, "rows"):
                     yield entry, job, row
+
+
+def _cut_times_over_seeds(job: Record) -> None:
+    """Ends at 0 the t interval of a mean time, which a few unlike runs can take below that."""
+    for row in job["rows"]:
+        is_mean_time = row.get("interval") == metrics.SEEDS and row["metric"] == metrics.TIME.name
+        if is_mean_time and row["low"] is not None:
+            row["low"] = max(row["low"], 0.0)
 
 
 def entry_name(key: str) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 import pandas as pd
 
 from torchrig.core import formatting
-from torchrig.core.record import FORECAST, Check, Row, number
+from torchrig.core.record import DOUBTS, FORECAST, Check, Row, number
 from torchrig.report import headers
 from torchrig.report.document import Table
 from torchrig.report.headers import Headers, words
@@ -30,12 +30,12 @@ _FIELDS = ("value", "low", "high")
 _CONDITIONS = {"resources": "resources", "tf32": "TF32", "peak": "which peak", "subject": "subject"}
 _SUMMARY_COLUMNS = (
     *("experiment", "status", "device", "metric", "labels"),
-    *("value", "low", "high", "unit", "samples"),
+    *("value", "low", "high", "unit", "samples", "warnings"),
 )
 # A printed number, with its interval and marks. It may start with a sign, and is no formula.
 _NUMBER = re.compile(
     r"[-+]?[\d,]*\.?\d+(e[-+]?\d+)?( \[[-\d.,e ]+\])?"
-    r"( \((busy|impossible|undercounted|, )+\))?|-inf"
+    rf"( \(({'|'.join(DOUBTS)}|, )+\))?|-inf"
 )
 
 
@@ -258,7 +258,7 @@ def table_csv(table: Table) -> str:
 def summary_csv(results: Results) -> str:
     """Writes every number, unrounded.
 
-    Archives are verified against this, so its columns are fixed.
+    Archives are verified against this, and those of early releases have no column of warnings.
     """
     lines: list[Sequence[Any]] = [_SUMMARY_COLUMNS]
     for entry, record, row in results.rows():
@@ -269,5 +269,8 @@ def summary_csv(results: Results) -> str:
         labels = json.dumps(row["labels"], ensure_ascii=False)
         subject = [entry, record["status"], device, row["metric"], labels]
         numbers = [row.get("non_finite", row["value"]), row.get("low"), row.get("high")]
-        lines.append([*subject, *numbers, row["unit"], len(row.get("samples", []))])
+        sample_count = len(row.get("samples", []))
+        lines.append([*subject, *numbers, row["unit"], sample_count, frames.warnings_text(row)])
+    if results.by_early_rules:
+        lines = [line[:-1] for line in lines]
     return as_csv(lines)

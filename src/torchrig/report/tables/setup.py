@@ -7,7 +7,7 @@ from typing import Any
 
 from torchrig.core import formatting
 from torchrig.core.metrics import RANGE, SEEDS
-from torchrig.core.record import BUSY, Record, Row, doubt
+from torchrig.core.record import BUSY, IMPOSSIBLE, PARTIAL, UNDERCOUNTED, Record, Row, doubt
 from torchrig.report.document import Table
 from torchrig.report.results.records import Results, all_hardware, distinct, entry_name, is_forecast
 
@@ -40,10 +40,22 @@ def facts(record: Record) -> dict[str, str]:
         "preset": ", ".join(distinct(part["preset"] for part in environment.get("parts", []))),
         "CPU allocator": "keeps freed memory" if keeps_freed_memory([record]) else None,
         "seed": environment.get("seed"),
-        "processes per interval": environment.get("repeats"),
+        "processes per interval": _processes_per_interval(record),
         "variables": formatting.label_text(environment.get("variables") or {}),
     }
     return {name: str(value) for name, value in shown.items() if value not in (None, "")}
+
+
+def _processes_per_interval(record: Record) -> str:
+    """Counts them in the rows, since an experiment may start processes of its own."""
+    if "arm" in record or any(row.get("interval") == SEEDS for row in record["rows"]):
+        return "one for each seed"
+    counts = {_process_count(row) for row in record["rows"] if row.get("samples")}
+    return " or ".join(map(str, sorted(counts)))
+
+
+def _process_count(row: Row) -> int:
+    return len(row["runs"]) if "runs" in row else 1
 
 
 def keeps_freed_memory(records: Iterable[Record]) -> bool:
@@ -60,6 +72,16 @@ def peak_sentences(rows: Sequence[Row]) -> list[str]:
     """Says which peaks the MFUs among `rows` are over, if there are any."""
     peaks = distinct(row["peak"] for row in rows if "peak" in row and "mfu" in row["metric"])
     return [f"MFU is over the {' or the '.join(peaks)} peak."] if peaks else []
+
+
+def doubt_sentences(kinds: Sequence[str]) -> list[str]:
+    """Words a caption's doubts. A busy machine is left to `captions`, which names the hardware."""
+    sentences = {
+        IMPOSSIBLE: "A value here is impossible, and the report says why.",
+        PARTIAL: "A value here covers only a part of the work, and the report says why.",
+        UNDERCOUNTED: "A value here is undercounted, since some operators have no count of FLOPs.",
+    }
+    return [sentences[kind] for kind in kinds if kind in sentences]
 
 
 def main_hardware(results: Results) -> str:
@@ -207,8 +229,7 @@ def _describe_statistics(results: Results) -> list[str]:
     ranged_metrics = []
     for entry, _, row in results.rows():
         if row.get("samples") and "interval" not in row:
-            processes = len(row["runs"]) if "runs" in row else 1
-            entries_by_processes[processes].append(entry)
+            entries_by_processes[_process_count(row)].append(entry)
         elif row.get("interval") == SEEDS:
             over_seeds.append(entry)
         elif row.get("interval") == RANGE:

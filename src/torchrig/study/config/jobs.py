@@ -70,8 +70,13 @@ def experiment_file(uses: str, root: Path) -> Path:
     return locations.expand(uses, root) if is_file else locations.EXPERIMENTS / f"{uses}.py"
 
 
-def make_study(settings: Settings, root: Path) -> Study:
-    """Check the settings against the files in `root`, and expand them into jobs."""
+def make_study(settings: Settings, root: Path, *, is_stored: bool = False) -> Study:
+    """Check the settings against the files in `root`, and expand them into jobs.
+
+    A study that `is_stored` is only read, and may have values that a new run refuses.
+    """
+    if not is_stored:
+        _check_tolerances(settings)
     _check_entry_references(settings)
     _check_traces(settings, root)
     _check_archive_files(settings, root)
@@ -106,6 +111,18 @@ def make_study(settings: Settings, root: Path) -> Study:
     authored = presentation.as_plain_data(settings, root)
     authored = presentation.within(authored, entries={job.name for job in jobs})
     return Study(root=root, settings=settings, jobs=jobs, presentation=authored)
+
+
+def _check_tolerances(settings: Settings) -> None:
+    """Refuse a tolerance so wide that a value of 0 would meet the claim."""
+    for index, claim in enumerate(settings.claims):
+        if claim.tolerance is not None and claim.tolerance >= 1:
+            raise refusal(
+                f"claims[{index}].tolerance",
+                claim.tolerance,
+                f"this would allow {100 * claim.tolerance:g}% either way. Give a fraction of"
+                " `value` that is under 1, such as 0.1 for 10%, or give `min` and `max`.",
+            )
 
 
 def _check_entry_references(settings: Settings) -> None:

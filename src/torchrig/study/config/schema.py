@@ -146,7 +146,7 @@ class Claim(ConfigSection):
     value: Float | None = None
     """The value is this, within `tolerance`."""
     tolerance: Annotated[Float, Field(ge=0)] | None = None
-    """A fraction of `value`: 0.1 allows 10% either way."""
+    """A fraction of `value`, under 1: 0.1 allows 10% either way."""
     verdict: Verdicts | None = None
     """The row's verdict is this one, or one of a list, as in `[equivalent, better]` or `faster`."""
 
@@ -243,7 +243,7 @@ class TableSpec(RowSelection):
     columns: Words = []
     """Labels whose values each get a column."""
     bold: bool = False
-    """Set each column's best in bold, with those whose intervals overlap it."""
+    """Set each column's best in bold, with those that are not clearly behind it."""
     intervals: bool = True
     """Print each value's interval."""
 

@@ -37,7 +37,7 @@ def check(
         findings.unchecked.append("code/src/, of which its records hold no digests by file")
 
     try:
-        study = make_study(settings, folder / "study")
+        study = make_study(settings, folder / "study", is_stored=True)
     except RigError as error:
         withheld = [name for name, entry in not_held.items() if entry["reason"] == WITHHELD]
         needed = [name for name in withheld if name in str(error)]

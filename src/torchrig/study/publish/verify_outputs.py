@@ -21,7 +21,6 @@ from torchrig.report.build import write_report
 from torchrig.report.file_sets import LISTING
 from torchrig.report.results import archive_zip
 from torchrig.report.results.records import Results
-from torchrig.report.tables import row_tables
 from torchrig.study.publish import metadata
 
 _PICTURE = re.compile(rb'src="data:image/png;base64,([^"]*)"')
@@ -149,9 +148,9 @@ def _check_tables(
     """Check another release's archive, of which only the tables can be redrawn."""
     unchecked = ["the text of report.html and report.md", "what its figures show", "their captions"]
     unchecked += ["paper/setup.tex and appendix.tex", "README.md and the citation files"]
-    expected = {"summary.csv": row_tables.summary_csv(results).encode()}
-
     layout = manifest.get("table_layout")
+    expected = {"summary.csv": paper.summary_file(results, layout).encode()}
+
     if paper.can_redraw(results, layout):
         for name, text in paper.number_files(results, layout).items():
             expected[f"paper/{name}"] = text.encode()

@@ -34,6 +34,8 @@ def _follows_from_samples(row: Row) -> bool:
 
     discrete = row.get("interval") == metrics.RANGE
     recomputed = metrics.summarize(row["samples"], row.get("runs"), discrete=discrete)
+    if row.get("floor") == 0 and min(row["samples"]) >= 0:
+        recomputed["low"] = max(recomputed["low"], 0.0)
     tolerance = 1e-12 * max(map(abs, row["samples"]))
 
     def is_same(a: Any, b: Any) -> bool:

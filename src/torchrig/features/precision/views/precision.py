@@ -32,7 +32,7 @@ def _items(part: RecordPart) -> Iterator[Item]:
         str(dtype): frames.largest(group) for dtype, group in rates.groupby("dtype", sort=False)
     }
     fastest = frames.largest(rates)
-    headline = f"{_name_fastest(fastest, frames.rows_of(rates))}, at {quantity(fastest)}"
+    headline = f"{_name_fastest(part, fastest, frames.rows_of(rates))}, at {quantity(fastest)}"
     if "float32" in best and best["float32"] is not fastest:
         headline += f"; float32 reaches {quantity(best['float32'])}"
     headline += "."
@@ -79,7 +79,7 @@ def _speed_plots(part: RecordPart, best: BestRates, headline: str) -> Iterator[I
         rates = frames.rows_of(not_square)
         yield plots.bars(
             "shapes",
-            f"{_name_fastest(frames.largest(not_square), rates)}.",
+            f"{_name_fastest(part, frames.largest(not_square), rates)}.",
             [_in_shared_unit(rate, best) for rate in rates],
             lambda labels: f"{labels['shape']} {labels['dtype']}",
             "Speed",
@@ -99,9 +99,9 @@ def _table(part: RecordPart, best: BestRates) -> Item:
     return row_tables.pivot(title, rows, shown=True)
 
 
-def _name_fastest(fastest: Row, rates: list[Row]) -> str:
+def _name_fastest(part: RecordPart, fastest: Row, rates: list[Row]) -> str:
     name = f"{fastest['labels']['dtype']} of size {_size(fastest)}"
-    if ranking.ties(fastest, rates):
+    if ranking.ties(fastest, rates, part.pairs.are_apart):
         return f"No matmul is clearly ahead of all the others. One of the best is {name}"
     return f"The fastest matmul is {name}"
 
@@ -148,7 +148,7 @@ def _speed_against_error(part: RecordPart, best: BestRates) -> Iterator[Item]:
 
     fastest = max(errors, key=lambda dtype: best[dtype]["value"])
     caption = f"The fastest, {fastest}, is off by {plain(errors[fastest], 2)}."
-    tied = ranking.ties(best[fastest], [best[dtype] for dtype in errors])
+    tied = ranking.ties(best[fastest], [best[dtype] for dtype in errors], part.pairs.are_apart)
     if tied:
         others = ", ".join(row["labels"]["dtype"] for row in tied)
         caption = (

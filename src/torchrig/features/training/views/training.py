@@ -1,11 +1,8 @@
 """Speed, MFU and memory of each model and variant, and their paired ratios."""
 
-import math
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
-from torchrig.core import stats
 from torchrig.core.formatting import percent, quantity
 from torchrig.core.record import UNDERCOUNTED, Row, doubt
 from torchrig.report import ranking
@@ -83,7 +80,7 @@ def _headline(part: RecordPart, metric: str) -> str:
         speed += f", at an MFU of {quantity(mfu)}"
 
     text = f"{name} trains {speed}."
-    tied = ranking.ties(best, rows, partial(_are_apart, part))
+    tied = ranking.ties(best, rows, part.pairs.are_apart)
     if tied:
         text += " " + ranking.not_apart_from([_name(row["labels"]) for row in tied])
     elif len(rows) > 1:
@@ -97,36 +94,6 @@ def _undercount_note(mfu: Row | None) -> str:
     return f" That MFU is {warning}." if warning else ""
 
 
-def _are_apart(part: RecordPart, best: Row, other: Row) -> bool:
-    """Whether `best` is clearly ahead of `other`.
-
-    Two steps of equal work are judged by their paired ratio, if the record has it.
-    """
-    if math.isclose(_work(part, best), _work(part, other), rel_tol=stats.SAME_WITHIN):
-        for row, baseline, verdict in ((best, other, "faster"), (other, best, "slower")):
-            ratio = part.one("time_ratio", **row["labels"])
-            if ratio and _baseline_of(ratio) == _step_of(baseline):
-                return ratio["verdict"] == verdict
-    return ranking.are_apart(best, other)
-
-
-def _work(part: RecordPart, row: Row) -> float:
-    """Return what one step does, in the unit of the rate `row`. For a time, that is one step."""
-    time = part.one("time", **row["labels"])
-    return 1.0 if time is None or row["metric"] == "time" else float(row["value"] * time["value"])
-
-
-def _step_of(row: Row) -> tuple[str, str]:
-    return row["labels"]["model"], row["labels"]["variant"]
-
-
-def _baseline_of(ratio: Row) -> tuple[str, str]:
-    model, variant = _step_of(ratio)
-    if variant == "plain":  # it is set against another model
-        return ratio["labels"]["baseline"], "plain"
-    return model, "plain"
-
-
 def _highest_mfu(part: RecordPart, metric: str) -> Iterator[str]:
     """Name the step with the highest MFU, if that is clearly another one than the fastest."""
     rows = part.rows("mfu")
@@ -135,7 +102,7 @@ def _highest_mfu(part: RecordPart, metric: str) -> Iterator[str]:
     best = frames.largest(part.select("mfu"))
     if best["labels"] == _fastest(part, metric)["labels"]:
         return
-    if not ranking.ties(best, rows, partial(_are_apart, part)):
+    if not ranking.ties(best, rows, part.pairs.are_apart):
         yield f"{_name(best['labels'])} has the highest MFU: {quantity(best)}."
 
 
@@ -145,6 +112,11 @@ def _flop_sentences(part: RecordPart) -> Iterator[str]:
         if warning:
             value = quantity(mfu).removesuffix(f" ({UNDERCOUNTED})")
             yield f"The MFU of {_name(mfu['labels'])}, {value}, is {warning}."
+    if any(mfu["value"] > 100 and not doubt(mfu) for mfu in part.rows("mfu")):
+        yield (
+            "An MFU can exceed 100%, since it counts FLOPs that kernels skip, such as the masked"
+            " half of causal attention."
+        )
     for executed in part.rows("executed_flops_per_step"):
         useful = part.one("flops_per_step", **executed["labels"])
         if useful and executed["value"] > useful["value"] > 0:
