@@ -26,7 +26,7 @@ PAIRS, POOL, TRIALS = 4, 32, 20
 
 def own_step_s(clock: Path) -> float:
     stamps = [float(line) for line in clock.read_text().split()][WARM_UP_STEPS - 1 :][:51]
-    return statistics.median(b - a for a, b in itertools.pairwise(stamps))
+    return statistics.fmean(b - a for a, b in itertools.pairwise(stamps))
 
 
 def watched_step_s(words: list[str]) -> float:

@@ -1,8 +1,8 @@
 """Step time, throughput, MFU and memory of unchanged training scripts, and where a step goes.
 
 Each command is watched through torch's hooks, with its writes set aside, and is stopped once it has
-been measured. Commands take turns, each in several fresh processes. Warm-up, compilation and steps
-with an evaluation or a checkpoint are left out of the times, and listed apart.
+been measured. Commands take turns, each in several fresh processes. The times hold all recurring
+training work, over whole periods. Warm-up, compilation, evaluations and checkpoints are set apart.
 """
 
 from torchrig import Context
@@ -28,7 +28,7 @@ def run(
 ) -> None:
     """
     commands: By name, each as text or as `{run: ..., commit: ...}`. The first is the baseline.
-    steps: Optimizer steps that are timed, after 5 of warm-up.
+    steps: Optimizer steps that are timed, after 5 of warm-up. Rare slow steps raise it.
     processes: For each command. By default 3 for one command, and else 4 to 24, as ratios need.
     samples: In one step over all ranks, where the model's inputs do not tell.
     files: Data to archive, as files or folders. What the commands read is fingerprinted anyway.

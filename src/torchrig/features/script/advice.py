@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 from torchrig.core import locations
 from torchrig.core.errors import counted, listed
 from torchrig.core.formatting import amount, percent
+from torchrig.features.script.script_run import ScriptRun
 from torchrig.features.script.steps import (
     COMPILATION,
     DATA,
     NOTABLE_SHARE,
     ORDINARY,
     REST,
-    ScriptRun,
+    SET_APART,
 )
 
 _LEAST_GROWTH_BYTES = 2**14  # in a step. The watcher's own log and a list of losses take less
@@ -37,6 +38,7 @@ def advise(run: ScriptRun) -> Iterator[Advice]:
     yield from _synchronisations(run)
     yield from _memory_growth(run)
     yield from _uneven_steps(run)
+    yield from _time_set_apart(run)
 
 
 def _time_and_share(seconds: float, run: ScriptRun) -> str:
@@ -96,14 +98,15 @@ def _synchronisations(run: ScriptRun) -> Iterator[Advice]:
 
 
 def _recompilations(run: ScriptRun) -> Iterator[Advice]:
-    times = [time for time, kind in zip(run.times, run.kinds, strict=True) if kind == COMPILATION]
+    steps = zip(run.wall_times, run.kinds, strict=True)
+    times = [time for time, kind in steps if kind == COMPILATION]
     if not times:
         return
-    usual_s = run.step_s if ORDINARY in run.kinds else 0
+    usual_s = run.step_s if len(times) < len(run.times) else 0
     lost_s = max(0.0, sum(times) - usual_s * len(times))
     text = (
         f"torch.compile recompiled in {len(times)} of {counted(len(run.times), 'step')}, which "
-        f"took {amount(lost_s, 's')} ({percent(lost_s / sum(run.times))} of their time)"
+        f"took {amount(lost_s, 's')} ({percent(lost_s / sum(run.wall_times))} of their time)"
     )
 
     causes = [cause for report in run.reports for cause in report["recompilations"]]
@@ -152,25 +155,33 @@ def _memory_growth(run: ScriptRun) -> Iterator[Advice]:
 
 
 def _uneven_steps(run: ScriptRun) -> Iterator[Advice]:
-    """The median hides steps that are rare and slow, which a whole run still pays for."""
-    if ORDINARY not in run.kinds:
-        kinds = listed(list(dict.fromkeys(run.kinds)))
-        yield Advice(f"no step was an ordinary one, so its times include {kinds}", is_alarm=True)
-
+    """Say how much of the time is in steps that are rare and slow."""
+    usual_s = median(run.times)
+    if run.step_s - usual_s < NOTABLE_SHARE * run.step_s:
+        return
     extra_s_by_kind: dict[str, float] = defaultdict(float)
     for time, kind in zip(run.times, run.kinds, strict=True):
-        if kind != COMPILATION:  # which has advice of its own
-            extra_s_by_kind[kind] += time - run.step_s
-    if not extra_s_by_kind:
-        return
+        extra_s_by_kind[ORDINARY if kind in SET_APART else kind] += time - usual_s
+    kind = max(extra_s_by_kind, key=lambda kind: extra_s_by_kind[kind])
 
-    step_count = len(run.times) - run.kinds.count(COMPILATION)
-    mean_extra_s = sum(extra_s_by_kind.values()) / step_count
-    if mean_extra_s >= NOTABLE_SHARE * run.step_s:
-        kind = max(extra_s_by_kind, key=lambda kind: extra_s_by_kind[kind])
-        cause = "slow steps of no known kind" if kind == ORDINARY else f"steps with {kind}"
+    cause = "slow steps" if kind == ORDINARY else f"steps with {kind}"
+    if run.period > 1:
+        cause += f", which come every {run.period} steps,"
+    text = (
+        f"most steps take {amount(usual_s, 's')}, and {cause} add"
+        f" {_time_and_share(run.step_s - usual_s, run)} to the mean"
+    )
+    yield Advice(text, is_alarm=False)
+
+
+def _time_set_apart(run: ScriptRun) -> Iterator[Advice]:
+    """A whole run pays for evaluations and checkpoints, although no row includes them."""
+    steps = zip(run.wall_times, run.times, run.kinds, strict=True)
+    apart_s = sum(wall_s - time for wall_s, time, kind in steps if kind != COMPILATION)
+    share = apart_s / sum(run.wall_times)
+    if share >= NOTABLE_SHARE:
         text = (
-            f"the mean step takes {_time_and_share(mean_extra_s, run)} longer than the median,"
-            f" mostly because of {cause}"
+            f"evaluations and checkpoints took {amount(apart_s, 's')}, or {percent(share)} of the"
+            " time that was watched. They are not in the step's time"
         )
         yield Advice(text, is_alarm=False)

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from torchrig.features.script.advice import Advice
 from torchrig.features.script.rounds import MeasuredCommand
-from torchrig.features.script.steps import ScriptRun
+from torchrig.features.script.script_run import ScriptRun
 
 # The relative difference that rounding explains, by the dtype of the matmuls.
 _ROUNDING = {"tf32": 2e-3, "float16": 2e-3, "bfloat16": 1e-2, "float8": 5e-2}

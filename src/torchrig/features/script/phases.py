@@ -8,57 +8,28 @@ import functools
 import threading
 import time
 import warnings
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.data import DataLoader
 
-from torchrig.features.script.steps import (
-    BACKWARD,
-    DATA,
-    EVALUATION,
-    FORWARD,
-    NEW_EPOCH,
-    OPTIMIZER,
-    PHASES,
-    REST,
-)
+from torchrig.features.script.passes import ForwardPass, RecentPasses
+from torchrig.features.script.step_log import StepLog, Stretch
+from torchrig.features.script.steps import BACKWARD, DATA, FORWARD, NEW_EPOCH, OPTIMIZER, REST
 from torchrig.hardware import devices
 from torchrig.torch_internals import autograd, data_loader, dynamo
 
 
-@dataclass
-class StepLog:
-    """What happened in one step."""
+class _Forward(NamedTuple):
+    """How the latest forward phase began."""
 
-    # When each phase began: as a time on a CPU, and as a device's event on an accelerator.
-    changes: list[tuple[Any, str]] = field(default_factory=list)
-    events: Counter[str] = field(default_factory=Counter)
-    shapes: list[tuple[int, ...]] = field(default_factory=list)  # of each micro-batch's first input
-    batch_sizes: list[int | None] = field(default_factory=list)  # as the loaders state them
-    workers: int = 0  # the most of any of those loaders
-    losses: list[Tensor] = field(default_factory=list)  # what backward was called on
-
-    def loss(self) -> float | None:
-        """Return the sum of the micro-batches' losses. This waits for the device."""
-        return sum(map(float, self.losses)) if self.losses else None
-
-    def seconds(self) -> dict[str, float]:
-        """Return the time in each phase. A device's events must have happened by now."""
-        by_phase = dict.fromkeys(PHASES, 0.0)
-        for (start, phase), (end, _) in pairwise(self.changes):
-            if isinstance(start, float):
-                by_phase[phase] += end - start
-            else:
-                by_phase[phase] += start.elapsed_time(end) / 1e3
-        return by_phase
+    module_id: int
+    has_gradients: bool
+    is_in_eval_mode: bool
 
 
 class PhaseTracker:
@@ -76,7 +47,10 @@ class PhaseTracker:
         self._stack = [REST]
         self._now: Callable[[], Any] = time.perf_counter
         self._forward_hook: Any = None
-        self._forward_change_index: int | None = None  # in `step.changes`
+        self._forward = _Forward(module_id=0, has_gradients=True, is_in_eval_mode=False)
+        self._mode = "train"  # which the script last asked of any module since a backward
+        self._recent_passes = RecentPasses()
+        self._passes_in_step: dict[Any, ForwardPass] = {}  # by source
         self._input_shape: tuple[int, ...] | None = None  # of the forward pass that is running
         self._patches = ExitStack()
 
@@ -96,6 +70,7 @@ class PhaseTracker:
         self._patches.enter_context(
             autograd.around_each_backward(self._around_backward, uncompiled=True)
         )
+        nn.Module.train = self._wrap_mode_switch(nn.Module.train)  # type: ignore[method-assign]
         dynamo.before_compiled_code(self._compiled_code_starts)
         self._await_forward()
 
@@ -117,17 +92,25 @@ class PhaseTracker:
 
     def start_step(self) -> None:
         self.step = StepLog()
-        self._forward_change_index = None
+        self._passes_in_step = {}
         self._log_change()
+
+    def note_save(self) -> None:
+        """Mark the running stretch as a checkpoint, unless the file is a loader's or a layer's."""
+        if self.is_training_thread:
+            self._end_forward_pass()
+            if self.phase == REST:
+                self.step.stretches[-1].has_save = True
 
     def enter(self, phase: str) -> None:
         self._stop_awaiting_forward()
         if self.phase == FORWARD:
             self._stack[-1] = REST
-            if phase == OPTIMIZER and self._forward_change_index is not None:
-                # No backward followed that forward pass, so it was not training.
-                began, _ = self.step.changes[self._forward_change_index]
-                self.step.changes[self._forward_change_index] = began, REST
+            forward = self.step.stretches[-1]
+            if phase == OPTIMIZER:  # no backward followed, so it was not the training's forward
+                forward.phase = REST
+            if phase == BACKWARD and self._forward.has_gradients:  # although it was in eval mode
+                forward.forward_pass = None
         self._stack.append(phase)
         self._log_change()
         if phase == REST:
@@ -149,7 +132,7 @@ class PhaseTracker:
             self.leave()
 
     def _log_change(self) -> None:
-        self.step.changes.append((self._now(), self.phase))
+        self.step.stretches.append(Stretch(self._now(), self.phase))
 
     def _await_forward(self) -> None:
         self._forward_hook = register_module_forward_pre_hook(self._module_starts)
@@ -164,7 +147,7 @@ class PhaseTracker:
             return
         if self.phase == REST and next(module.parameters(), None) is None:
             return  # a metric or a transform
-        self._forward_starts(args)
+        self._forward_starts(args, module)
         # Without a shape, the module's inputs are keywords, and a child's call will show them.
         if self._input_shape is not None:
             self._stop_awaiting_forward()
@@ -174,14 +157,57 @@ class PhaseTracker:
             self._stop_awaiting_forward()  # or dynamo would trace it
             self._forward_starts(inputs)
 
-    def _forward_starts(self, inputs: tuple[Any, ...]) -> None:
+    def _forward_starts(self, inputs: tuple[Any, ...], module: nn.Module | None = None) -> None:
+        first_input = _first_tensor(inputs)
         if self.phase == REST:
             self._stack[-1] = FORWARD
-            self._forward_change_index = len(self.step.changes)
             self._log_change()
-            if not torch.is_grad_enabled():
-                self.step.events[EVALUATION] += 1
-        self._input_shape = _first_shape(inputs)
+            is_in_eval_mode = self._mode == "eval" if module is None else not module.training
+            self._forward = _Forward(id(module), torch.is_grad_enabled(), is_in_eval_mode)
+        if first_input is not None:
+            self._note_first_input(first_input)
+        self._input_shape = None if first_input is None else tuple(first_input.shape)
+
+    def _note_first_input(self, first_input: Tensor) -> None:
+        """Log a forward pass that is not meant for a backward, or else note what is trained on."""
+        follows_eval_call = self._mode == "eval"
+        is_in_eval_mode = self._forward.is_in_eval_mode
+        if self._forward.has_gradients and not (is_in_eval_mode and follows_eval_call):
+            self._recent_passes.note_training_inputs(first_input)
+            return
+
+        source = (self._forward.module_id, is_in_eval_mode)
+        if source not in self._passes_in_step:
+            self._passes_in_step[source] = self._recent_passes.add(
+                source,
+                first_input,
+                is_in_eval_mode=is_in_eval_mode,
+                follows_eval_call=follows_eval_call,
+            )
+        self.step.stretches[-1].forward_pass = self._passes_in_step[source]
+
+    def _end_forward_pass(self) -> None:
+        """End a pass that has no backward to end it, so that the next one is seen."""
+        if self.phase == FORWARD and self.step.stretches[-1].forward_pass:
+            self._stop_awaiting_forward()
+            self._stack[-1] = REST
+            self._log_change()
+            self._await_forward()
+
+    def _wrap_mode_switch(self, train: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(train)
+        def note_and_switch(module: nn.Module, mode: bool = True) -> Any:
+            new_mode = "train" if mode else "eval"
+            is_traced = torch.compiler.is_compiling()
+            if not is_traced and new_mode != self._mode and self.is_training_thread:
+                self._mode = new_mode
+                self._end_forward_pass()
+                if self.phase == REST:
+                    self._log_change()
+                    self.step.stretches[-1].new_mode = new_mode
+            return train(module, mode)
+
+        return note_and_switch
 
     @contextmanager
     def _around_backward(self, outputs: list[Any], _: bool) -> Iterator[None]:
@@ -192,6 +218,8 @@ class PhaseTracker:
         if self._input_shape is not None:
             self.step.shapes.append(self._input_shape)
             self._input_shape = None
+        self.step.backward_passes += 1
+        self._mode = "train"  # Lightning restores the mode without calling train()
         self.on_backward(outputs)
         with self.in_phase(BACKWARD):
             yield
@@ -203,7 +231,11 @@ class PhaseTracker:
             if not self.is_training_thread or self.phase == DATA:
                 return fetch(iterator)
             with self.in_phase(DATA):
-                batch = fetch(iterator)
+                try:
+                    batch = fetch(iterator)
+                except StopIteration:
+                    self.step.stretches[-1].phase = REST  # which an evaluation's end takes in
+                    raise
             self.step.batch_sizes.append(data_loader.batch_size_of(iterator))
             self.step.workers = max(self.step.workers, data_loader.workers_of(iterator))
             return batch
@@ -223,15 +255,15 @@ class PhaseTracker:
         return timed
 
 
-def _first_shape(value: Any) -> tuple[int, ...] | None:
-    """Return the shape of the first tensor in `value`, skipping scalars within containers."""
+def _first_tensor(value: Any) -> Tensor | None:
+    """Return the first tensor in `value`, skipping scalars within containers."""
     if isinstance(value, Tensor):
-        return None if value.is_nested else tuple(value.shape)
+        return None if value.is_nested else value
     if isinstance(value, dict):
         value = tuple(value.values())
     if isinstance(value, tuple | list):
         for item in value:
-            shape = _first_shape(item)
-            if shape:
-                return shape
+            tensor = _first_tensor(item)
+            if tensor is not None and tensor.dim() > 0:
+                return tensor
     return None

@@ -5,15 +5,15 @@ first command's, and the ratio's interval is taken over the rounds.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from torchrig.core import stats
 from torchrig.core.errors import RigError
 from torchrig.core.record import command_folder
 from torchrig.features.script.launch import Outcome, ScriptCommand, launch
-from torchrig.features.script.steps import COUNTED_STEPS, TRACED_STEPS, WARM_UP_STEPS, ScriptRun
+from torchrig.features.script.script_run import ScriptRun
+from torchrig.features.script.steps import COUNTED_STEPS, TRACED_STEPS, WARM_UP_STEPS
 from torchrig.worker.contention_monitor import WAIT_S
 from torchrig.worker.context import Context
 
@@ -22,13 +22,18 @@ _ROUNDS_FOR_ONE_COMMAND = 3
 _FEWEST_ROUNDS = 4
 _MOST_ROUNDS = 24
 _PRECISE_HALF_WIDTH = 0.025  # of a ratio's interval: half of a difference of 5%
+_UNTIMED_STEPS = WARM_UP_STEPS + TRACED_STEPS + COUNTED_STEPS
+# A run that is too short to show all recurring work is repeated with more steps, within limits.
+_LONGER_BY = 4
+_MOST_STEPS = 2000
+_LONGEST_RUN_S = 120.0
 
 
 @dataclass
 class MeasuredCommand:
     command: ScriptCommand
     first_outcome: Outcome  # only the first process traces and counts
-    runs: list[ScriptRun] = field(default_factory=list)
+    runs: list[ScriptRun]
 
 
 def run_interleaved(
@@ -43,7 +48,6 @@ def run_interleaved(
     most_rounds = processes or (_MOST_ROUNDS if len(commands) > 1 else _ROUNDS_FOR_ONE_COMMAND)
     all_measured: list[MeasuredCommand] = []
     for round_index in range(most_rounds):
-        is_first_round = round_index == 0
         order = list(enumerate(commands))
         if round_index % 2 == 1:
             order.reverse()  # so that drift affects all commands alike
@@ -51,15 +55,13 @@ def run_interleaved(
         for index, command in order:
             ctx.progress(f"{command.name}: process {round_index + 1}")
             out = ctx.out / command_folder(index)
-            run = partial(_run_once, ctx, command, steps, stall_s, out, counts_work=is_first_round)
-            if ctx.contention and ctx.preset != "smoke":
-                outcome, busy = ctx.contention.retried(run, ctx.gather, WAIT_S[ctx.preset])
-            else:
-                outcome, busy = run()
-
-            if is_first_round:
-                all_measured.append(MeasuredCommand(command, outcome))
-            all_measured[index].runs.append(ScriptRun(outcome.reports, busy))
+            if round_index == 0:
+                all_measured.append(_run_first(ctx, command, steps, stall_s, out))
+                continue
+            runs = all_measured[index].runs
+            outcome = _run(ctx, command, len(runs[0].times), stall_s, out, counts_work=False)
+            _require_reports(outcome, len(runs[0].times))
+            runs.append(ScriptRun(outcome.reports, outcome.busy))
 
         if not processes:
             all_ratios = [time_ratios(measured, all_measured[0]) for measured in all_measured]
@@ -69,7 +71,7 @@ def run_interleaved(
 
 
 def time_ratios(measured: MeasuredCommand, baseline: MeasuredCommand) -> list[float]:
-    """Return the ratio of the median steps in each round."""
+    """Return the ratio of the times of a step in each round."""
     rounds = zip(measured.runs, baseline.runs, strict=True)
     return [run.step_s / baseline_run.step_s for run, baseline_run in rounds]
 
@@ -89,7 +91,30 @@ def has_enough_rounds(all_ratios: list[list[float]]) -> bool:
     return all(estimate.half_width <= _PRECISE_HALF_WIDTH for estimate in estimates)
 
 
-def _run_once(
+def _run_first(
+    ctx: Context, command: ScriptCommand, steps: int, stall_s: float, out: Path
+) -> MeasuredCommand:
+    """Make a command's first run, with as many steps as its recurring work needs."""
+    outcome = _run(ctx, command, steps, stall_s, out, counts_work=True)
+    _require_reports(outcome, steps)
+    run = ScriptRun(outcome.reports, outcome.busy)
+
+    most_steps = min(_MOST_STEPS, int(_LONGEST_RUN_S / run.step_s))
+    while run.unseen_work:
+        steps = min(max(_LONGER_BY * len(run.times), 2 * run.stated_period), most_steps)
+        if steps <= len(run.times):
+            break
+        ctx.progress(f"{command.name}: {steps} steps, to see {run.unseen_work}")
+        longer = _run(ctx, command, steps, stall_s, out, counts_work=True)
+        if longer.reports:
+            outcome = longer
+            run = ScriptRun(outcome.reports, outcome.busy)
+        else:  # the script has fewer steps than that
+            most_steps = min(steps - 1, longer.steps - _UNTIMED_STEPS)
+    return MeasuredCommand(command, outcome, [run])
+
+
+def _run(
     ctx: Context,
     command: ScriptCommand,
     steps: int,
@@ -97,18 +122,30 @@ def _run_once(
     out: Path,
     *,
     counts_work: bool,
-) -> tuple[Outcome, str | None]:
-    """Return the outcome, and the warning if other programs were at work."""
+) -> Outcome:
+    """Run the command once, and again if other programs disturbed it."""
     options = {"steps": steps, "counts_work": counts_work}
     timed = range(WARM_UP_STEPS, WARM_UP_STEPS + steps)
-    outcome = launch(ctx, command, _OBSERVER, options, timed=timed, stall_s=stall_s, out=out)
-    if outcome.reports:
-        return outcome, outcome.busy
 
+    def run_once() -> tuple[Outcome, str | None]:
+        outcome = launch(ctx, command, _OBSERVER, options, timed=timed, stall_s=stall_s, out=out)
+        return outcome, outcome.busy if outcome.reports else None
+
+    if ctx.contention and ctx.preset != "smoke":
+        outcome, busy = ctx.contention.retried(run_once, ctx.gather, WAIT_S[ctx.preset])
+    else:
+        outcome, busy = run_once()
+    return replace(outcome, busy=busy)
+
+
+def _require_reports(outcome: Outcome, steps: int) -> None:
+    if outcome.reports:
+        return
     message = str(outcome.error)
-    untimed = WARM_UP_STEPS + TRACED_STEPS + COUNTED_STEPS
     if outcome.steps:
-        message += f"\n  Timing {steps} steps takes {steps + untimed}, with warm-up and counting."
-    if outcome.steps > untimed:
-        message += f" With `steps` at {outcome.steps - untimed} or less, it would have fitted."
+        needed = steps + _UNTIMED_STEPS
+        message += f"\n  Timing {steps} steps takes {needed}, with warm-up and counting."
+    if outcome.steps > _UNTIMED_STEPS:
+        fitting = outcome.steps - _UNTIMED_STEPS
+        message += f" With `steps` at {fitting} or less, it would have fitted."
     raise RigError(message)

@@ -19,13 +19,15 @@ from torchrig.core.metrics import (
     TOKENS_PER_S,
     Metric,
 )
-from torchrig.core.record import Row, set_warning, warn
+from torchrig.core.record import PARTIAL, Row, set_warning, warn
 from torchrig.features.profiler.uncounted import notable_shares, warn_of_uncounted
-from torchrig.features.script.advice import Advice, advise
+from torchrig.features.script import ratios
+from torchrig.features.script.advice import advise
 from torchrig.features.script.first_loss import compare_first_losses, first_loss
-from torchrig.features.script.rounds import MeasuredCommand, time_ratios
+from torchrig.features.script.rounds import MeasuredCommand
+from torchrig.features.script.script_run import ScriptRun
 from torchrig.features.script.step_work import StepWork
-from torchrig.features.script.steps import DATA, PHASES, WARM_UP, WARM_UP_STEPS, ScriptRun
+from torchrig.features.script.steps import DATA, PHASES, WARM_UP, WARM_UP_STEPS
 from torchrig.features.training.mfu import MfuPeaks, mark_peak
 from torchrig.worker.context import Context
 
@@ -122,17 +124,22 @@ class _Recorder:
         warn_of_uncounted(ctx, self.name, notable_shares(shares), rows)
 
     def record_ratio(self, baseline: "_Recorder") -> None:
-        by_round = [[ratio] for ratio in time_ratios(self.measured, baseline.measured)]
+        ratio = ratios.compare(self.measured, self.work, baseline.measured, baseline.work)
+        by_round = [[value] for value in ratio.by_round]
         row = self._record_samples(TIME_RATIO, by_round, baseline=baseline.name)
-        warn(row, baseline._busy_warning)
+        if ratio.per:
+            row["per"] = ratio.per
+        for warning in (*baseline._doubts, ratio.doubt):
+            warn(row, warning)
         row["verdict"] = metrics.verdict(row)
+        if ratio.explanation:
+            self._add_finding(ratio.explanation, is_alarm=bool(ratio.doubt))
 
         dtypes = [work.dtype for work in (self.work, baseline.work) if work]
-        loss_caveat = compare_first_losses(self.measured, baseline.measured, dtypes)
-        for caveat in (loss_caveat, self._compare_batch_sizes(baseline)):
-            if caveat:
-                warn(row, caveat.text)
-                self._add_finding(caveat.text, is_alarm=caveat.is_alarm)
+        caveat = compare_first_losses(self.measured, baseline.measured, dtypes)
+        if caveat:
+            warn(row, caveat.text)
+            self._add_finding(caveat.text, is_alarm=caveat.is_alarm)
 
     def record_tables(self) -> None:
         self.ctx.table("Commands", [self._describe_command()])
@@ -151,6 +158,9 @@ class _Recorder:
     def record_findings(self) -> None:
         for advice in advise(self.first_run):
             self._add_finding(advice.text, is_alarm=advice.is_alarm)
+        if self.first_run.unseen_work:
+            remedy = "Raise `steps`, and let the script run for that long"
+            self._add_finding(f"{self._too_few_steps}. {remedy}", is_alarm=True)
         if self.work:
             for note in self.work.notes(self.first_run):
                 self._add_finding(note)
@@ -163,17 +173,6 @@ class _Recorder:
             self._add_finding(denial.replace("The", "the", 1).removesuffix("."), is_alarm=True)
         if outcome.guard == "off":
             self._add_finding("the guard was switched off, so its writes were real")
-
-    def _compare_batch_sizes(self, baseline: "_Recorder") -> Advice | None:
-        samples = self._samples_per_step
-        baseline_samples = baseline._samples_per_step
-        if not samples or not baseline_samples or abs(samples / baseline_samples - 1) <= 0.01:
-            return None
-        text = (
-            f"its step has {samples:,.0f} samples, and that of {baseline.name} has"
-            f" {baseline_samples:,.0f}, so compare their throughput"
-        )
-        return Advice(text, is_alarm=True)
 
     def _describe_command(self) -> dict[str, Any]:
         command = self.measured.command
@@ -188,6 +187,8 @@ class _Recorder:
         line["ranks"] = len(self.first_run.reports)
         line["threads"] = report["threads"]
         line["processes"] = len(self.runs)
+        line["steps"] = len(self.first_run.sampled_steps)
+        line["period"] = self.first_run.period
         line["first_loss"] = first_loss(self.first_run)
         if self.work:
             line["micro_batches"] = self.work.counted[0]["micro_batches"]
@@ -199,13 +200,22 @@ class _Recorder:
         report = self.first_run.reports[0]
         warm_up = f"{WARM_UP} with compilation" if report["warm_up_compilations"] else WARM_UP
         by_kind = {warm_up: [report["warm_up_s"] / WARM_UP_STEPS] * WARM_UP_STEPS}
-        for time, kind in zip(self.first_run.times, self.first_run.kinds, strict=True):
+        for time, kind in zip(self.first_run.wall_times, self.first_run.kinds, strict=True):
             by_kind.setdefault(kind, []).append(time)
         return by_kind
 
     @property
-    def _busy_warning(self) -> str | None:
-        return next((run.busy for run in self.runs if run.busy), None)
+    def _doubts(self) -> list[str]:
+        """The warnings that every timed row of this command carries."""
+        doubts = [run.busy for run in self.runs if run.busy][:1]
+        if self.first_run.unseen_work:
+            doubts.append(f"{PARTIAL}: {self._too_few_steps}")
+        return doubts
+
+    @property
+    def _too_few_steps(self) -> str:
+        run = self.first_run
+        return f"{len(run.times)} steps were too few to show the share of {run.unseen_work}"
 
     @property
     def _samples_per_step(self) -> float | None:
@@ -214,7 +224,7 @@ class _Recorder:
         return None
 
     def _mean_per_step(self, amount: StepAmount) -> float:
-        return fmean(amount(self.first_run, index) for index in self.first_run.ordinary_steps)
+        return fmean(amount(self.first_run, index) for index in self.first_run.sampled_steps)
 
     def _add_finding(self, text: str, *, is_alarm: bool = False) -> None:
         self.ctx.finding(f"{self.name}: {text}.", alarm=is_alarm)
@@ -236,5 +246,7 @@ class _Recorder:
         if len(by_run) > 1:
             row["runs"] = [len(run_samples) for run_samples in by_run]
             row.update(metrics.summarize(samples, row["runs"], discrete=False))
-        set_warning(row, self._busy_warning)
+        set_warning(row, None)
+        for warning in self._doubts:
+            warn(row, warning)
         return row

@@ -6,6 +6,7 @@ not communicate.
 
 import functools
 import os
+import re
 import threading
 from collections import Counter
 from collections.abc import Callable
@@ -19,11 +20,10 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from torchrig.features.script.phases import PhaseTracker, StepLog
+from torchrig.features.script.phases import PhaseTracker
+from torchrig.features.script.step_log import StepLog
 from torchrig.features.script.steps import (
-    CHECKPOINT,
     COMPILATION,
-    EVALUATION,
     OPTIMIZER,
     OTHER_OPTIMIZER,
     REST,
@@ -35,6 +35,9 @@ from torchrig.torch_internals.grad_scaler import UnscaledLosses
 
 # After this many steps of another optimizer in a row, the first one is taken to be out of use.
 _MOST_OTHER_STEPS = 16
+# Such as Shampoo's `precondition_frequency` and GaLore's `update_proj_gap`.
+_PERIOD_OPTION = re.compile(r"_(freq|frequency|gap|interval|every|period|compute_steps)$")
+_LONGEST_PERIOD = 10_000  # a larger value stands for "never"
 
 
 class StepHooks:
@@ -64,10 +67,19 @@ class StepHooks:
         register_optimizer_step_post_hook(torch.compiler.disable(self._update_ends))
         self._unscaled_losses.install()
         self._watch_skipped_updates()
-        self._watch_evaluations()
-        saves.on_save(lambda: self._note_event(CHECKPOINT))
+        saves.on_save(self.phases.note_save)
         # A DataLoader's forked worker must not record events on its parent's GPU.
         os.register_at_fork(after_in_child=lambda: setattr(self.phases, "thread", None))
+
+    def stated_period(self) -> int:
+        """Return the steps between the optimizer's heavy updates, if its options state them."""
+        assert self._main_optimizer is not None
+        periods = [1]
+        for group in self._main_optimizer.param_groups:
+            for name, value in group.items():
+                if _PERIOD_OPTION.search(name) and type(value) is int and value <= _LONGEST_PERIOD:
+                    periods.append(value)
+        return max(periods)
 
     def _note_event(self, event: str) -> None:
         if self.phases.is_training_thread:
@@ -126,17 +138,6 @@ class StepHooks:
             return result
 
         torch.amp.GradScaler.step = step  # type: ignore[method-assign,assignment]
-
-    def _watch_evaluations(self) -> None:
-        module_eval = torch.nn.Module.eval
-
-        @functools.wraps(module_eval)
-        def note_and_eval(module: torch.nn.Module) -> Any:
-            if not torch.compiler.is_compiling():
-                self._note_event(EVALUATION)
-            return module_eval(module)
-
-        torch.nn.Module.eval = note_and_eval  # type: ignore[method-assign,assignment]
 
     def _keep_losses(self, backward_roots: list[Any]) -> None:
         for loss in self._unscaled_losses.take(backward_roots):

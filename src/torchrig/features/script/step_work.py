@@ -1,21 +1,26 @@
 """The samples, tokens and FLOPs of a script's steps, over all ranks.
 
-One untimed step is counted. A timed step with inputs of other shapes is scaled from it.
+An untimed step of each recurring kind is counted. A timed step takes the counts of its kind, and
+they are scaled if its inputs have other shapes.
 """
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from statistics import fmean, mode
 from typing import Any
 
-from torchrig.features.script.steps import Report, ScriptRun
+from torchrig.features.script.script_run import ScriptRun
+from torchrig.features.script.steps import Report, workload_of
 
 Shapes = list[list[int]]  # of the first input of each of a step's micro-batches
+Counts = dict[str, Any]  # of one step on one rank, from `WorkCounter.totals`
 
 
 @dataclass(frozen=True)
 class StepWork:
-    counted: list[dict[str, Any]]  # by rank, from `WorkCounter.totals`
+    counted: list[Counts]  # of the most usual kind of step, by rank
+    counted_by_workload: dict[Any, list[Counts]]
     stated_samples: int | None = None
     tokens_per_sample: float | None = None
 
@@ -23,16 +28,21 @@ class StepWork:
     def from_reports(
         reports: list[Report], samples: int | None, tokens_per_sample: float | None
     ) -> "StepWork | None":
-        """Take the counted step with the fewest events. Return None if a rank has counted none."""
+        """Return None if a rank has counted no step."""
         if not all("work" in report for report in reports):
             return None
 
-        def count_events(by_rank: tuple[dict[str, Any], ...]) -> int:
-            return sum(sum(work["events"].values()) for work in by_rank)
+        work_by_rank = [report["work"] for report in reports]
+        # Of equal kinds, the step with the fewest FLOPs is the one that holds no evaluation.
+        counted_steps = [list(step) for step in zip(*work_by_rank, strict=False)]
+        counted_steps.sort(key=lambda by_rank: sum(counts["flops"] for counts in by_rank))
+        by_workload: dict[Any, list[Counts]] = {}
+        for by_rank in counted_steps:
+            by_workload.setdefault(workload_of(by_rank[0]), by_rank)
 
-        counted_steps = zip(*(report["work"] for report in reports), strict=True)
-        plainest = min(counted_steps, key=count_events)
-        return StepWork(list(plainest), samples, tokens_per_sample)
+        usual_workload = mode(workload_of(step) for step in reports[0]["steps"])
+        usual = by_workload.get(usual_workload, counted_steps[0])
+        return StepWork(usual, by_workload, samples, tokens_per_sample)
 
     @property
     def dtype(self) -> str:
@@ -56,7 +66,7 @@ class StepWork:
             return self.stated_samples
         total = 0.0
         for rank in self._reading_ranks:
-            work = self.counted[rank]
+            work = self._counts_for(run, index)[rank]
             shapes = run.reports[rank]["steps"][index]["shapes"]
             total += _samples_in(shapes, work) / work["ranks_per_batch"]
         return total
@@ -77,9 +87,13 @@ class StepWork:
         ranks = range(len(self.counted))
         return sum(self._scaled("executed_flops", run, index, rank) for rank in ranks)
 
+    @property
+    def padding_share(self) -> float:
+        return fmean(self.counted[rank]["padding_share"] for rank in self._reading_ranks)
+
     def shapes_vary(self, run: ScriptRun) -> bool:
-        for report, work in zip(run.reports, self.counted, strict=True):
-            for index in run.ordinary_steps:
+        for index in run.sampled_steps:
+            for report, work in zip(run.reports, self._counts_for(run, index), strict=True):
                 if _size_ratio(report["steps"][index]["shapes"], work["shapes"]) != 1:
                     return True
         return False
@@ -95,7 +109,7 @@ class StepWork:
         elif not self.stated_samples and not all(work["is_confirmed"] for work in readers):
             shapes = readers[0]["shapes"]
             shape = " x ".join(map(str, shapes[0])) if shapes else ""
-            samples = self.samples(run, run.ordinary_steps[0])
+            samples = self.samples(run, 0)
             yield (
                 f"a step is taken to have {samples:,.0f} samples, from the shape of the model's "
                 f"input ({shape}). If that is wrong, state `samples`"
@@ -122,9 +136,13 @@ class StepWork:
         readers = [rank for rank in ranks if not self.counted[rank]["gets_activations"]]
         return readers or list(ranks)
 
+    def _counts_for(self, run: ScriptRun, index: int) -> list[Counts]:
+        workload = workload_of(run.reports[0]["steps"][index])
+        return self.counted_by_workload.get(workload, self.counted)
+
     def _scaled(self, key: str, run: ScriptRun, index: int, rank: int) -> float:
         """Scale one of a rank's counts to the size of its inputs in the step at `index`."""
-        work = self.counted[rank]
+        work = self._counts_for(run, index)[rank]
         step = run.reports[rank]["steps"][index]
         return float(work[key] * _size_ratio(step["shapes"], work["shapes"]))
 

@@ -6,6 +6,7 @@ counts the FLOPs, samples and tokens of a step.
 
 import platform
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,14 +17,17 @@ from torchrig.core.record import FIRST_STEPS
 from torchrig.features.profiler import profiler, snapshots
 from torchrig.features.profiler.uncounted import uncounted_in_profile
 from torchrig.features.script import memory
-from torchrig.features.script.phases import PhaseTracker, StepLog
+from torchrig.features.script.phases import PhaseTracker
 from torchrig.features.script.step_hooks import StepHooks
+from torchrig.features.script.step_report import describe_steps
 from torchrig.features.script.steps import (
     COMPILATION,
     COUNTED_STEPS,
+    NO_GRADIENTS,
     TRACED_STEPS,
     WARM_UP_STEPS,
     Report,
+    workload_of,
 )
 from torchrig.features.script.synchronisations import Synchronisations
 from torchrig.features.script.work_counter import WorkCounter
@@ -82,8 +86,8 @@ class Watcher:
     def _report_timed_steps(self) -> Report:
         device = self._hooks.device
         warm_up_logs = self._hooks.logs[:WARM_UP_STEPS]
-        timed_logs = self._hooks.logs[WARM_UP_STEPS:]
         devices.synchronize(device)
+        steps = describe_steps(self._hooks.logs)
         return {
             "device": device.type,
             "threads": torch.get_num_threads(),
@@ -92,21 +96,15 @@ class Watcher:
             "first_loss": warm_up_logs[0].loss(),
             "warm_up_s": self._warm_up_s,
             "warm_up_compilations": sum(log.events[COMPILATION] for log in warm_up_logs),
-            "steps": [_describe_step(log) for log in timed_logs],
+            "warm_up_has_rollout": any(
+                NO_GRADIENTS in step["events"] for step in steps[:WARM_UP_STEPS]
+            ),
+            "stated_period": self._hooks.stated_period(),
+            "steps": steps[WARM_UP_STEPS:],
             "memory": self._memory_readings,
             "peak_bytes": memory.accelerator_peak_bytes(device),
             "recompilations": dynamo.recompilations(),
         }
-
-
-def _describe_step(log: StepLog) -> dict[str, Any]:
-    return {
-        "seconds": log.seconds(),
-        "events": +log.events,  # the plus drops the counts of zero
-        "shapes": log.shapes,
-        "fetches": len(log.batch_sizes),
-        "workers": log.workers,
-    }
 
 
 def _trace_and_count(phases: PhaseTracker, device: torch.device, report: Report) -> Iterator[None]:
@@ -135,12 +133,25 @@ def _trace_and_count(phases: PhaseTracker, device: torch.device, report: Report)
     profiler.save_trace(profile, inside.artifact(f"trace-rank{rank}.json.gz"))
     inside.report(report)
 
-    counted_steps = []
-    for _ in range(COUNTED_STEPS):  # more than one, since a step may hold an evaluation
+    events = profiler.Events(profile, device, TRACED_STEPS)
+    uncounted = _recurring_workloads(report)
+    report["work"] = []
+    while True:
         counter = WorkCounter(phases, device)
         with counter.counting() as flop_count:
             yield
-        counted_steps.append(counter.totals())
+        report["work"].append(counter.totals())
+        uncounted.discard(workload_of(report["work"][-1]))
+        if len(report["work"]) < COUNTED_STEPS:  # more than one, since one may hold an evaluation
+            continue
+        if "uncounted_s" not in report:
+            report["uncounted_s"] = uncounted_in_profile(events, flop_count)
+            inside.report(report)
+        if not uncounted or len(report["work"]) >= len(report["steps"]):
+            inside.finish(report)
 
-    uncounted_s = uncounted_in_profile(profiler.Events(profile, device, TRACED_STEPS), flop_count)
-    inside.finish(report | {"work": counted_steps, "uncounted_s": uncounted_s})
+
+def _recurring_workloads(report: Report) -> set[Any]:
+    """Return the kinds of work that several timed steps had, such as a second optimizer's."""
+    counts = Counter(workload_of(step) for step in report["steps"])
+    return {workload for workload, count in counts.items() if count > 1}

@@ -1,6 +1,6 @@
 """Runs inside the script: counts one rank's FLOPs, samples and tokens in a step."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from torchrig.features.script.phases import PhaseTracker
-from torchrig.features.script.steps import BACKWARD, DATA, OPTIMIZER
+from torchrig.features.script.steps import BACKWARD, DATA, NO_GRADIENTS, OPTIMIZER
 from torchrig.hardware import devices
 from torchrig.models import flop_counter
 from torchrig.models.batch import candidate_dims
@@ -76,7 +76,9 @@ class WorkCounter:
             "ranks_per_batch": self._ranks_per_batch,
             "gets_activations": any(tensor.requires_grad for tensor in inputs),
             "checksum": [float(tensor.detach().cpu().double().sum()) for tensor in inputs],
-            "events": +step.events,
+            "padding_share": _padding_share(micro_batches),
+            "events": +(step.events + Counter({NO_GRADIENTS: bool(step.forward_passes)})),
+            "backward_passes": step.backward_passes,
             "shapes": step.shapes,
         }
 
@@ -152,6 +154,18 @@ def _empty_run() -> ForwardRun:
 def _has_inputs(run: ForwardRun) -> bool:
     args, kwargs, _ = run.inputs
     return bool(args or kwargs)
+
+
+def _padding_share(micro_batches: list[ForwardRun]) -> float:
+    """Return the share of the tokens that an `attention_mask` marks as padding."""
+    padding = 0
+    tokens = 0
+    for micro_batch in micro_batches:
+        for name, tensor in named_tensors(micro_batch.inputs).items():
+            if "attention_mask" in name and tensor.dim() == 2:
+                padding += int((tensor == 0).sum())
+                tokens += tensor.numel()
+    return padding / tokens if tokens else 0.0
 
 
 def _count_samples(micro_batches: list[ForwardRun], loaded_samples: int) -> tuple[int | None, bool]:

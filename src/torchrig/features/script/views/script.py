@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from torchrig.core import formatting
+from torchrig.core.errors import counted
 from torchrig.core.formatting import percent, quantity
 from torchrig.core.record import FIRST_STEPS, Row, command_folder, is_snapshot
 from torchrig.features.profiler.traces.analyze import analyse_all
@@ -38,7 +39,8 @@ def view(part: RecordPart) -> Iterator[Item]:
     yield _phases_plot(part, times)
     if ratios:
         caption = _ratio_sentence(ratios[0])
-        axis = f"Time over that of {ratios[0]['labels']['baseline']}"
+        per = next((f" for each {ratio['per']}" for ratio in ratios if "per" in ratio), "")
+        axis = f"Time{per} over that of {ratios[0]['labels']['baseline']}"
         yield plots.bars("ratio", caption, ratios, _command, axis, colour=_command, baseline=1)
     yield from _tables(part)
 
@@ -75,6 +77,8 @@ def _command(labels: dict[str, Any]) -> str:
 def _ratio_sentence(ratio: Row) -> str:
     labels = ratio["labels"]
     text = f"{labels['command']} takes {quantity(ratio)} the time of {labels['baseline']}"
+    if "per" in ratio:
+        text += f" for each {ratio['per']}"
     # The caveats on what a command trains, such as "its first loss ...", all start alike.
     caveats = [warning for warning in ratio.get("warnings", []) if warning.startswith("its ")]
     but = f", but {'; and '.join(caveats)}" if caveats else ""
@@ -85,8 +89,20 @@ def _speed_sentence(part: RecordPart, time: Row) -> str:
     name = _command(time["labels"])
     rates = [quantity(row) for metric in _RATES for row in part.rows(metric, command=name)]
     rates += [f"an MFU of {quantity(row)}" for row in part.rows("mfu", command=name)]
-    text = f"A step of {name} takes {quantity(time)}"
+    text = f"A step of {name} takes {quantity(time)}{_steps_seen(part, name)}"
     return f"{text}: {', '.join(rates)}." if rates else f"{text}."
+
+
+def _steps_seen(part: RecordPart, name: str) -> str:
+    line = part.table("Commands", command=name)[0]
+    if "steps" not in line:  # in a record of release 0.1
+        return ""
+    text = f", over {counted(line['steps'], 'step')}"
+    if line["period"] > 1:
+        text += f" in periods of {line['period']}"
+    if line["processes"] > 1:
+        text += f" in each of {line['processes']} processes"
+    return text
 
 
 def _longest_phase_sentence(part: RecordPart, time: Row) -> str:
