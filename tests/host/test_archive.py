@@ -214,7 +214,6 @@ def test_every_edit_of_a_drawn_file_or_an_input_is_named(archived, tmp_path):
         **replaced(files, "study/mine.py", b"n * FACTOR", b"n + FACTOR"),
         **replaced(files, "study/external/home/nets/net.py", b"4, 4", b"4, 8"),
         **replaced(files, "code/experiments/profiler.py", b"def run(", b"\n# \ndef run("),
-        **replaced(files, "code/src/torchrig/core/stats.py", b"import math", b"import math, os"),
     }
     config = yaml.safe_load(files["study/config/config.yaml"])
     config["claims"][1]["value"], config["experiments"]["swept"]["sweep"]["n"] = 5, [1, 3]
@@ -224,6 +223,13 @@ def test_every_edit_of_a_drawn_file_or_an_input_is_named(archived, tmp_path):
     assert not [name for name in edits if f": {name}" not in said]
     for what in ("claims", "names", "swept/n=2: parameters", "mine: parameters"):
         assert f"The config does not agree with the records: {what}" in said
+
+
+def test_an_edit_of_the_code_that_measured_is_named(archived, tmp_path):
+    files = members(archived.archive)
+    name = "code/src/torchrig/core/stats.py"
+    edit = replaced(files, name, b"import math", b"import math, os")
+    assert f": {name}" in problems_of(files | edit, tmp_path)
 
 
 def test_another_matplotlib_leaves_only_what_figures_show_unchecked(archived, tmp_path):
@@ -279,7 +285,7 @@ def test_a_user_name_that_is_also_a_word_goes_only_where_it_is_the_name(monkeypa
     monkeypatch.setenv("HOME", "/home/max")
     text = b'aten::max /home/max/a /home/maxine /tmp/cache_max/b {"host_name": "max-pc"} max@pc'
     assert (
-        Scrubber(Path("/study"), b"max(a, b)").text(text)
+        Scrubber(Path("/study"), b"max(a, b)").scrub_text(text)
         == b'aten::max ~/a /home/maxine /tmp/cache_user/b {"host_name": "user-pc"} user@pc'
     )
 

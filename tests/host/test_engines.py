@@ -259,7 +259,9 @@ def test_an_engine_that_cannot_pass_a_gpu_in_is_refused_before_the_build(
 
 def test_an_archive_does_not_name_another_users_program(tmp_path):
     warning = "busy: the process bob-train.py (pid 12) used 55% of our GPU"
-    assert Scrubber(tmp_path, b"").data([warning]) == ["busy: another process used 55% of our GPU"]
+    assert Scrubber(tmp_path, b"").scrub_json([warning]) == [
+        "busy: another process used 55% of our GPU"
+    ]
 
 
 def test_a_job_in_a_container_can_ask_the_host_about_its_gpu(folder, tool):

@@ -278,5 +278,5 @@ def test_a_setting_is_recorded_and_a_secret_is_not(monkeypatch):
 def test_a_name_goes_from_paths_and_never_from_words(monkeypatch):
     monkeypatch.setenv("LOGNAME", "bert")
     words = ["bert-base", "google-bert/bert-base", "https://hub/bert/x", "models/bert/net.py"]
-    scrubbed = Scrubber(Path("/study"), b"").data([*words, "/scratch/bert/x"])
+    scrubbed = Scrubber(Path("/study"), b"").scrub_json([*words, "/scratch/bert/x"])
     assert scrubbed == [*words, "/scratch/user/x"]

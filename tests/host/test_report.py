@@ -55,7 +55,7 @@ def test_the_summary_holds_every_row_unrounded(smoke):
     lines = list(csv.DictReader((smoke.results / "summary.csv").read_text().splitlines()))
     assert len(lines) == sum(len(f["rows"]) for f in read_folder(smoke.results).reported.values())
     assert [float(line["value"]) for line in lines if line["experiment"] == "precision"] == [
-        r["value"] for r in smoke.record("precision")["rows"]
+        r["value"] for r in smoke.reported("precision")["rows"]
     ]
 
 

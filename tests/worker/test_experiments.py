@@ -83,16 +83,18 @@ def test_the_profiler_keeps_a_trace_for_each_rank_and_counts_attention(tmp_path)
     }
     times = [row["self_s"] for row in found["tables"]["Operators"] if row["mode"] == "training"]
     assert times == sorted(times, reverse=True)
-    (up,) = [
-        m for m in found["tables"]["Modules"] if (m["module"], m["mode"]) == ("mlp.up", "training")
-    ]
-    assert up["forward_s"] > 0 and up["backward_s"] > 0
     for rank in (0, 1):
         trace = json.loads(
             gzip.decompress((tmp_path / f"out/trace-training-rank{rank}.json.gz").read_bytes())
         )
         assert trace["distributedInfo"]["rank"] == rank
         assert sum(e.get("name", "").startswith("ProfilerStep") for e in trace["traceEvents"]) == 3
+
+    analyze = pytest.importorskip("torchrig.features.profiler.traces.analyze")  # the host's part
+    traces = sorted(tmp_path.glob("out/trace-training-*"))
+    modules = analyze.analyse_all(traces, modules=True)["modules"]
+    (up,) = [line for line in modules if line["module"] == "mlp.up"]
+    assert up["forward_s"] > 0 and up["backward_s"] > 0
 
 
 @pytest.mark.slow

@@ -123,7 +123,9 @@ def test_recompilations_are_named_and_kept_out_of_the_time(tmp_path):
     assert kinds(found) == {"warm-up with compilation": 5, "ordinary": ANY, "compilation": 1}
     assert "recompiled in 1 of" in findings(found, alarm=True)
     assert "expected 8, actual 5" in findings(found)
-    assert value(found, "flops_per_step") == BATCH * FLOPS_PER_SAMPLE
+    steps = found["tables"]["Commands"][0]["steps"]
+    mean_batch = (BATCH * (steps - 1) + 5) / steps
+    assert value(found, "flops_per_step") == round(mean_batch * FLOPS_PER_SAMPLE)
     assert value(found, "phase_time", phase="forward") > 0
     assert list(omitted(found)) == ["data_wait of it"]
     assert "taken to have 8 samples" in findings(found)

@@ -24,7 +24,7 @@ class Metric:
     unit: str = ""
     better: Direction | None = None
     discrete: bool = False  # a count or a choice: a value between two seen ones means nothing
-    difference: bool = False  # of two times, so near 0 that a ratio of two such means nothing
+    difference: bool = False  # one time minus another. It may be near 0, so no ratio is taken of it
 
     def __post_init__(self) -> None:
         if self.better not in ("higher", "lower", None):

@@ -88,7 +88,7 @@ class Attention(nn.Module):
     """Causal self-attention over (batch, tokens, width).
 
     `qkv`'s outputs are laid out head by head, so any run of whole heads is a valid shard, and
-    `forward` takes the number of heads from its input.
+    `forward` takes the number of heads from the width of those outputs.
     """
 
     def __init__(self, width: int, heads: int) -> None:

@@ -46,7 +46,7 @@ class SelfTest:
             finally:
                 scrubber = scrubber_for(Results(Path(results), self._records), self.root)
                 text = "\n".join([*printed, *self._details, ""])
-                write_atomic(self.root / FILE, scrubber.text(text.encode()))
+                write_atomic(self.root / FILE, scrubber.scrub_text(text.encode()))
         yield f"To report a bug, attach {self.root / FILE}"
 
     def _run(self, results: str) -> Iterator[str]:

@@ -1,4 +1,7 @@
-"""Runs a model as in training, with the operators that a GPU would choose."""
+"""Runs a model on a CPU with stand-ins for a GPU's fused operators.
+
+The stand-ins allocate what the GPU's operators would. Their values are wrong, and are never used.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager

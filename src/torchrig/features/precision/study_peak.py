@@ -56,7 +56,7 @@ def _rows_by_machine(record: Record) -> Iterator[tuple[str, list[Row]]]:
     label = device_label(record)
     for part in environment["parts"]:
         threads = part["ranks"][0]["threads"]
-        machine = [part["hardware"], threads, environment["torch"], environment["variables"]]
+        machine = [part["hardware"], threads, environment["torch"], environment.get("variables")]
         on_device = {label: part["device"]} if label else {}
         yield digest(machine), [row for row in record["rows"] if matches(row["labels"], on_device)]
 

@@ -100,7 +100,7 @@ def _gather_contents(
         python_path=files.python_path(),
         traces_against=[files.place(path) for path in files.traces_against],
         lacking={
-            "not_held": scrubber.data(chosen.not_held),
+            "not_held": scrubber.scrub_json(chosen.not_held),
             "secrets": secret_values.names_in(config.decode()),
         },
     )
@@ -110,7 +110,7 @@ def _warnings(chosen: ChosenFiles, scrubber: Scrubber, licence: str) -> list[str
     warnings = [
         f"Warning: {path} holds your name or home path, and code is archived exactly."
         for path in sorted(chosen.code)
-        if scrubber.text(path.read_bytes()) != path.read_bytes()
+        if scrubber.scrub_text(path.read_bytes()) != path.read_bytes()
     ]
     try:
         licenses.canonicalize_license_expression(licence)
@@ -205,12 +205,12 @@ def _copy_files(contents: ArchiveContents, scrubber: Scrubber, stage: Path) -> N
     write_atomic(stage / "study/config/config.yaml", contents.config)
     for name, path in contents.scrubbed.items():
         if nsight.is_export(path):
-            nsight.copy_events(path, stage / "study" / name, scrubber.data)
+            nsight.copy_events(path, stage / "study" / name, scrubber.scrub_json)
         else:
             scrubber.copy(path, stage / "study" / name)
 
     for key, record in results.records.items():
-        write_json(stage / "results" / key / "record.json", scrubber.record(record))
+        write_json(stage / "results" / key / "record.json", scrubber.scrub_record(record))
         for name in record["artifacts"]:
             source = results.folder / key / name
             if not source.is_file():
@@ -229,12 +229,12 @@ def _redraw(contents: ArchiveContents, scrubber: Scrubber, stage: Path) -> Resul
         "torchrig": __version__,
         "table_layout": paper.TABLE_LAYOUT,
         "jobs": list(contents.results.records),
-        "claims": scrubber.data(contents.results.claims),
-        "presentation": scrubber.data(contents.results.presentation),
+        "claims": scrubber.scrub_json(contents.results.claims),
+        "presentation": scrubber.scrub_json(contents.results.presentation),
         "drawn_with": verify_outputs.libraries(),
         "traces": [f"study/{name}" for name in contents.traces],
         "traces_against": [f"study/{name}" for name in contents.traces_against],
-        "communication_kernels": scrubber.data(contents.results.communication_kernels),
+        "communication_kernels": scrubber.scrub_json(contents.results.communication_kernels),
         "python_path": [f"study/{name}" for name in contents.python_path],
         "image_ids": sorted(image_id for image_id in image_ids if image_id),
         **contents.lacking,

@@ -1,4 +1,8 @@
-"""Removes the user's name and home folder from paths and identity fields, but not from data."""
+"""Keeps the user's name and home folder out of an archive.
+
+They are removed from paths, and from fields that name a user or a host. Anywhere else the name may
+be an ordinary word, such as a model's name, so it stays.
+"""
 
 import getpass
 import gzip
@@ -18,7 +22,7 @@ from torchrig.features.profiler.memory import snapshot_file
 from torchrig.hardware.gpu_contention import NAMED_PROCESS
 
 _PIECE_BYTES = 2**22
-# Absolute ones only: google-bert/bert-base and https://host/bert are names.
+# An absolute path, up to a space or a quote. Relative ones stay: google-bert/bert-base is a name.
 _PATH = re.compile(rb"""(?<![\w./~:-])/[^\s"',;]+""")
 _LOG = "log.txt"
 _GZIP_MAGIC = b"\x1f\x8b"
@@ -38,6 +42,7 @@ def _folder_rules(root: Path) -> list[_FolderRule]:
         if not folder.name:  # it is /
             continue
         for spelling in _spellings(str(folder)):
+            # Only the whole folder matches: /home/al is not in /home/alice or /mnt/home/al.
             pattern = re.compile(rb"(?<![\w.~-])" + re.escape(spelling) + rb"(?![\w-]|\.\w)")
             rules.append(_FolderRule(spelling, pattern, replacements[folder]))
     return rules
@@ -56,40 +61,46 @@ class Scrubber:
         self._names = _spellings(user) if user else []
 
         name = b"(?:" + b"|".join(map(re.escape, self._names)) + b")"
-        self._name_as_word = re.compile(rb"(?<![A-Za-z0-9])" + name + rb"(?![A-Za-z0-9])")
+        # The name between any punctuation, as in /scratch/al_runs.
+        self._name_as_part = re.compile(rb"(?<![A-Za-z0-9])" + name + rb"(?![A-Za-z0-9])")
+        # The name when it is not even part of an identifier or a path, as in "started by al".
         self._name_alone = re.compile(rb"(?<![\w/-])" + name + rb"(?![\w/-])")
+        # A JSON field such as "host_name": "al-laptop", or the start of al@host.
         self._identity = re.compile(
             rb'(?i)"(?:user|host)_?(?:name)?"\s*:\s*"[^"]*"|\b' + name + rb"@"
         )
-        self._is_common_word = user.isdigit() or bool(self._name_as_word.search(vocabulary))
+        self._is_common_word = user.isdigit() or bool(self._name_as_part.search(vocabulary))
 
-    def paths(self, data: bytes) -> bytes:
+    def _scrub_paths(self, data: bytes) -> bytes:
         """Shorten the study's and the home folder, and scrub the user's name from other paths."""
         for rule in self._folders:
             if rule.folder in data:  # which is much quicker than the pattern
                 data = rule.pattern.sub(rule.replacement, data)
         return self._scrub_name_within(_PATH, data)
 
-    def text(self, data: bytes) -> bytes:
-        """Scrub paths, USER@HOST addresses, and JSON fields that hold a user or a host."""
-        return self._scrub_name_within(self._identity, self.paths(data))
+    def scrub_text(self, data: bytes) -> bytes:
+        """Scrub paths, and the user's name in USER@HOST and in JSON fields for a user or host."""
+        return self._scrub_name_within(self._identity, self._scrub_paths(data))
 
-    def data(self, value: Any) -> Any:
+    def scrub_json(self, value: Any) -> Any:
         """Scrub the paths in JSON data, and the names of other programs that used the GPU."""
 
         def scrubbed(text: str) -> str:
-            return os.fsdecode(self.paths(os.fsencode(NAMED_PROCESS.sub("another process", text))))
+            return os.fsdecode(
+                self._scrub_paths(os.fsencode(NAMED_PROCESS.sub("another process", text)))
+            )
 
         return map_text(scrubbed, value)
 
-    def record(self, record: Record) -> Record:
-        scrubbed: Record = self.data(record)
-        for part in scrubbed["environment"].get("parts", []):
-            part["ranks"] = json.loads(self.text(json.dumps(part["ranks"]).encode()))
+    def scrub_record(self, record: Record) -> Record:
+        scrubbed: Record = self.scrub_json(record)
+        for part in scrubbed["environment"].get("parts", []):  # one for each launch of the worker
+            # A host's name may hold the user's, and only JSON text shows which field is a host.
+            part["ranks"] = json.loads(self.scrub_text(json.dumps(part["ranks"]).encode()))
         return scrubbed
 
     def _scrub_log(self, data: bytes) -> bytes:
-        data = self.text(data)
+        data = self.scrub_text(data)
         if self._names and not self._is_common_word:
             data = self._name_alone.sub(b"user", data)
         return data
@@ -97,7 +108,7 @@ class Scrubber:
     def _scrub_name_within(self, pattern: re.Pattern[bytes], data: bytes) -> bytes:
         if not any(name in data for name in self._names):
             return data
-        return pattern.sub(lambda match: self._name_as_word.sub(b"user", match[0]), data)
+        return pattern.sub(lambda match: self._name_as_part.sub(b"user", match[0]), data)
 
     def copy(self, source: Path, target: Path) -> None:
         """Copy a file, scrubbing text (inside gzip too) and a memory snapshot's paths.
@@ -107,19 +118,25 @@ class Scrubber:
         target.parent.mkdir(parents=True, exist_ok=True)
         if is_snapshot(source):
             with suppress(RigError):  # a user's own pickle may have such a name
-                return snapshot_file.copy_with_paths(source, target, self.data)
-        scrub = self._scrub_log if source.name == _LOG else self.text
+                snapshot_file.copy_with_paths(source, target, self.scrub_json)
+                return
+        scrub = self._scrub_log if source.name == _LOG else self.scrub_text
         try:
-            with source.open("rb") as raw, target.open("wb") as out:
-                if raw.peek(2)[:2] != _GZIP_MAGIC:
-                    return out.writelines(_scrubbed_pieces(raw, scrub))
-                with (
-                    gzip.GzipFile(fileobj=raw) as plain,
-                    gzip.GzipFile("", "wb", compresslevel=6, fileobj=out, mtime=0) as packed,
-                ):
-                    return packed.writelines(_scrubbed_pieces(plain, scrub))  # type: ignore[arg-type]
+            _copy_scrubbed(source, target, scrub)
         except (gzip.BadGzipFile, EOFError):
             shutil.copyfile(source, target)
+
+
+def _copy_scrubbed(source: Path, target: Path, scrub: Callable[[bytes], bytes]) -> None:
+    with source.open("rb") as raw, target.open("wb") as out:
+        if raw.peek(2)[:2] != _GZIP_MAGIC:
+            out.writelines(_scrubbed_pieces(raw, scrub))
+            return
+        with (
+            gzip.GzipFile(fileobj=raw) as plain,
+            gzip.GzipFile("", "wb", compresslevel=6, fileobj=out, mtime=0) as packed,
+        ):
+            packed.writelines(_scrubbed_pieces(plain, scrub))  # type: ignore[arg-type]
 
 
 def _scrubbed_pieces(file: IO[bytes], scrub: Callable[[bytes], bytes]) -> Iterator[bytes]:

@@ -48,7 +48,7 @@ class StudyFiles:
         name = locations.shorten(path, self.study.root)
         if path.is_relative_to(self.study.root):
             return name
-        folder = self._scrubber.text(str(Path(name).parent).encode()).decode()
+        folder = self._scrubber.scrub_text(str(Path(name).parent).encode()).decode()
         return archived_name(f"{folder}/{path.name}")
 
     def python_path(self) -> list[str]:
@@ -81,7 +81,7 @@ class StudyFiles:
 
         archive = config.pop("archive")  # not scrubbed, since the authors are meant to be named
         archive["files"] = self._relocate(archive["files"])
-        return _yaml(self._scrubber.data(config)) + _yaml({"archive": archive})
+        return _yaml(self._scrubber.scrub_json(config)) + _yaml({"archive": archive})
 
     def _relocate(self, value: Any) -> Any:
         """Make the names of files in a config's value point to their archived copies."""

@@ -21,8 +21,8 @@ from torchrig.features.accuracy.replay.case import Results
 from torchrig.features.accuracy.replay.rounding import Jitter
 
 TRIALS = 4
-# A flipped ReLU or route is a rare event that moves a result far. Jitter must be given the chances
-# to flip the same one. The trials stop as soon as the error is explained.
+# Rounding can move a ReLU's input across zero, or a token to another expert. That is rare, and
+# moves a result far, so jitter needs more trials to do the same. Callers stop when one does.
 TRIALS_FOR_FLIPS = 12
 
 

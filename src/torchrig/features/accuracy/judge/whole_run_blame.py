@@ -1,10 +1,17 @@
-"""Narrows a fault of the whole run to a module, and marks that module's verdict."""
+"""Narrows a fault of the whole run to a module, and marks that module's verdict.
+
+Each module can be right when it is replayed alone, and the whole run still be wrong. The functions
+here rerun the whole model to find the module at fault. `expected` always holds the results that the
+candidate should have given, which come from the reference model.
+"""
 
 import math
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
+
+import torch
 
 from torchrig.features.accuracy.diagnosis import WITHIN
 from torchrig.features.accuracy.judge.calibration import (
@@ -29,6 +36,7 @@ from torchrig.features.accuracy.replay.real_run import RealRun
 
 _MOST_OWNERS = 20
 _MOST_OVERWRITERS = 20
+_ROOT_NAME = ""  # torch's name for the model itself
 
 
 def gather_gaps(pass_: PrecisionPass, gaps: list[Gap]) -> list[Gap]:
@@ -37,12 +45,15 @@ def gather_gaps(pass_: PrecisionPass, gaps: list[Gap]) -> list[Gap]:
 
 
 def blame_error(runs: WholeRunPair, error: RunFails, stateful: list[str]) -> None:
-    """Blame a candidate that raises an error in a real run, unless the reference does too."""
+    """Blame a candidate that raises an error in a real run, unless the reference does too.
+
+    `stateful` names the modules that keep state between calls, which are the likely cause.
+    """
     pass_ = runs.pass_
     if not pass_.reference.saved:
         _ = runs.truth  # this raises CannotCheck if the reference fails too
     gap = Gap.incomparable(("forward", WHOLE_RUN), f"raises {error}")
-    key = _enclosing_call(pass_, stateful or [""])
+    key = _enclosing_call(pass_, stateful or [_ROOT_NAME])
     _mark(pass_, key, gap, describe_symptom(pass_, runs.mode, [gap]))
 
 
@@ -75,7 +86,11 @@ def _find_overwriters(runs: WholeRunPair) -> dict[str, str]:
 
 
 def _measure_harms(runs: WholeRunPair, suspects: list[str], expected: Results) -> dict[str, Gap]:
-    """The worst error that each guilty suspect causes, if only the other suspects get copies."""
+    """Return the worst error that each suspect causes, for the suspects that cause one.
+
+    A module that is given copies of its input tensors cannot overwrite anything. So a run in which
+    all suspects get copies is mended, and a run in which all but one do shows the harm of that one.
+    """
 
     def run_with_copies_for(modules: Collection[str]) -> Results:
         boundaries = ModuleBoundaries(runs.pass_.side.model, modules)
@@ -114,12 +129,17 @@ def _worst_harm(
     mended_errors = measure_distances(mended, expected)
     harmed = []
     for gap in runs.measure_gaps(results, expected):
-        is_worse = not gap.distance <= mended_errors.get(gap.key, math.inf)
+        is_worse = _exceeds(gap.distance, mended_errors.get(gap.key, math.inf))
         if gap.key in changed and gap.is_fault and is_worse:
             harmed.append(gap)
 
     worst_of_each_rank = gather_gaps(runs.pass_, [worst_gap(harmed)] if harmed else [])
     return worst_of_each_rank[0] if worst_of_each_rank else None
+
+
+def _exceeds(distance: float, limit: float) -> bool:
+    """Like `distance > limit`, but also true for NaN."""
+    return not distance <= limit
 
 
 def blame_faults(runs: WholeRunPair, own_faults: list[Gap], expected: Results) -> None:
@@ -138,9 +158,10 @@ def blame_faults(runs: WholeRunPair, own_faults: list[Gap], expected: Results) -
         elif not pass_.reference.saved:
             culprit = _first_wrong_call(runs, worst)
 
-    for key in [culprit] if culprit else _owners(pass_, faults):
-        its_faults = [gap for gap in faults if _owners(pass_, [gap]) == [key]]
-        _mark(pass_, key, worst_gap(its_faults or faults), symptom)
+    culprits = [culprit] if culprit else _owners(pass_, faults)
+    for key in culprits:
+        faults_in_its_weights = [gap for gap in faults if key in _owners(pass_, [gap])]
+        _mark(pass_, key, worst_gap(faults_in_its_weights or faults), symptom)
 
 
 def _is_right_eagerly(runs: WholeRunPair, fault: Gap, expected: Results) -> bool:
@@ -151,27 +172,27 @@ def _is_right_eagerly(runs: WholeRunPair, fault: Gap, expected: Results) -> bool
 
 
 def _first_wrong_call(runs: WholeRunPair, fault: Gap) -> Key | None:
-    """The call whose own code first hands on a tensor with an error of the fault's order."""
+    """Return the first call to hand on a tensor whose error is of the fault's order.
+
+    Both models are run again, and every tensor that enters or leaves a module is recorded. Such a
+    tensor is a crossing, and its maker is the call whose own code computed it.
+    """
     pass_ = runs.pass_
     expected = _record_crossings(runs, runs.reference)
     actual = _record_crossings(runs, runs.eager_candidate)
-
-    error = fault.distance / (fault.size or 1.0)
-    error = error if error < 1 else 1.0  # NaN too
-    limit = math.sqrt(error * unit_roundoff(runs.dtype))  # halfway from one rounding to the fault
-    if is_half(runs.dtype):  # healthy errors reach that, so they must stay below the fault's own
-        limit = max(limit, error / 3)
+    limit = _least_wrong_error(fault, runs.dtype)
 
     culprit = None
     for crossing, stored in expected.items():
         if crossing.call[0] in pass_.pairing.unmatched or _may_be_partial(pass_, crossing):
             continue
-        truth = pass_.own_part(crossing.direction, crossing.call, crossing.path, stored.values())
-        if truth is None:
+        # Under sharding, this rank holds only a part of the reference's tensor.
+        wanted = pass_.own_part(crossing.direction, crossing.call, crossing.path, stored.values())
+        if wanted is None:
             continue
         if crossing in actual:
-            gap = measure_gap(("", ""), actual[crossing].values(), truth, runs.dtype)
-            is_wrong = not math.isnan(gap.size) and not gap.distance <= limit * gap.size
+            gap = measure_gap(("", ""), actual[crossing].values(), wanted, runs.dtype)
+            is_wrong = not math.isnan(gap.size) and _exceeds(gap.distance, limit * gap.size)
         else:
             is_wrong = crossing.direction == "backward" and _passed_forward(crossing, actual)
         if is_wrong:
@@ -182,6 +203,18 @@ def _first_wrong_call(runs: WholeRunPair, fault: Gap) -> Key | None:
     return culprits[0] if culprits else None
 
 
+def _least_wrong_error(fault: Gap, dtype: torch.dtype) -> float:
+    """Return the relative error above which a tensor counts as wrong."""
+    fault_error = fault.distance / (fault.size or 1.0)
+    if _exceeds(fault_error, 1.0):
+        fault_error = 1.0
+    limit = math.sqrt(fault_error * unit_roundoff(dtype))  # halfway from one rounding to the fault
+    if is_half(dtype):
+        # In half precision, healthy tensors reach that limit, so it is raised close to the fault.
+        return max(limit, fault_error / ALARM)
+    return limit
+
+
 def _record_crossings(runs: WholeRunPair, real_run: RealRun) -> dict[Crossing, StoredTensor]:
     boundaries = ModuleBoundaries(real_run.side.model, store=runs.pass_.reference.store)
     runs.run(real_run, arounds=boundaries.arounds)
@@ -189,7 +222,11 @@ def _record_crossings(runs: WholeRunPair, real_run: RealRun) -> dict[Crossing, S
 
 
 def _may_be_partial(pass_: PrecisionPass, crossing: Crossing) -> bool:
-    """Whether the candidate may rightly hold another tensor here, such as a term of a sum."""
+    """Whether the candidate's tensor may rightly differ from the reference's here.
+
+    That is so in a call that was not judged. It is also so inside a sharded module that was judged
+    as a whole, where each rank may hold one term of a sum that is still to be all-reduced.
+    """
     verdict = pass_.verdicts.get(crossing.call)
     return verdict is None or (bool(pass_.peers.group) and verdict.verdict == WITHIN)
 
