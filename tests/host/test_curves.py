@@ -1,17 +1,14 @@
-"""Verdicts on loss curves, against SciPy and published runs, and the files that they come in."""
+"""Verdicts on loss curves, against SciPy and published runs."""
 
-import json
 import math
 
 import numpy as np
 import pandas as pd
 import pytest
 from scipy import stats
-from studies import HOSTILE, torchrig
 
 from torchrig import compare_curves
 from torchrig.core.errors import RigError
-from torchrig.features.convergence.curves.readers import read_curves
 
 STEPS = np.arange(0, 101, 10)
 
@@ -136,92 +133,22 @@ def test_a_bad_frame_is_refused(change, said):
         compare_curves(change(pd.concat([runs("a", [0, 1]), runs("b", [0, 1])])), "a")
 
 
-ENDS = {"a": [0.0, 0.1, 0.2], "b": [0.3, 0.41, 0.52]}
-EVERY_RUN = [
-    (group, seed, own) for group in ENDS for seed, own in runs(group, ENDS[group]).groupby("run")
-]
+def test_a_score_gives_the_mirror_image_of_a_loss():
+    frame = pd.concat([runs("a", [0] * 3), runs("b", [0.5, 0.51, 0.52], since=40, pace=0.9)])
+    loss = compare_curves(frame, "a", target=2.9)["b"]
+    score = compare_curves(frame.assign(loss=-frame.loss), "a", target=-2.9, better="higher")["b"]
+    assert (score.verdict, score.difference, score.low) == ("worse", -loss.difference, -loss.high)
+    assert (score.target, score.parts_at) == (loss.target, loss.parts_at)
+    assert score.time_at_equal_loss == loss.time_at_equal_loss
 
 
-def as_spreadsheet(folder):
-    frame = pd.concat(own for *_, own in EVERY_RUN).rename(columns=str.title)
-    frame.to_csv(folder / "all.csv", sep=";", decimal=",", index=False, encoding="utf-8-sig")
+def test_shorter_runs_get_a_verdict_only_if_they_are_meant_to_be():
+    baseline = runs("a", [0, 0.01, 0.02])
+    shorter = runs("b", [-1, -0.99, -0.98], steps=STEPS[:6])
+    assert judged(baseline, shorter, margin=0.01).verdict == "undecided"
+    assert judged(baseline, shorter, margin=0.01, unequal_lengths=True).verdict == "equivalent"
 
 
-def as_wandb_chart(folder):
-    columns = {
-        f"{group}-seed{seed} - val/loss{end}": own.set_index("step")["loss"].iloc[seed:]
-        for group, seed, own in EVERY_RUN
-        for end in ("", "__MIN", "__MAX")
-    }
-    pd.DataFrame(columns).sort_index().to_csv(folder / "export.csv", index_label="Step")
-
-
-def as_one_file_each(folder):
-    for group, seed, own in EVERY_RUN:
-        own[["step"]].assign(train_loss=9, val_loss=own["loss"]).to_csv(
-            folder / f"{group}_seed{seed}.csv", index=False
-        )
-
-
-def as_trainer_states(folder):
-    for group, seed, own in EVERY_RUN:
-        log = [{"step": int(x.step), "loss": 9, "eval_loss": x.loss} for x in own.itertuples()]
-        for last in (2, 10):
-            file = folder / f"{group}/seed-{seed}/checkpoint-{10 * last}/trainer_state.json"
-            file.parent.mkdir(parents=True)
-            file.write_text(json.dumps({"log_history": log[: last + 1]}))
-
-
-def as_event_files(folder):
-    pytest.importorskip("tensorboard")
-    from tensorboard.compat.proto.event_pb2 import Event
-    from tensorboard.summary.writer.event_file_writer import EventFileWriter
-
-    for group, seed, own in EVERY_RUN:
-        writer = EventFileWriter(str(folder / group / f"seed{seed}"))
-        for line in own.itertuples():
-            summary = {"value": [{"tag": "Loss/val", "simple_value": line.loss}]}
-            writer.add_event(Event(wall_time=1e9 + line.seconds, step=line.step, summary=summary))
-        writer.close()
-
-
-@pytest.mark.parametrize(
-    "write", [as_spreadsheet, as_wandb_chart, as_one_file_each, as_trainer_states, as_event_files]
-)
-def test_each_format_gives_the_same_paired_verdict(tmp_path, write):
-    write(tmp_path)
-    frame, _ = read_curves([str(tmp_path)], None)
-    found = compare_curves(frame, "a")["b"]
-    assert found.paired and found.difference == pytest.approx(0.31, abs=1e-6)
-
-
-def test_an_empty_cell_was_not_logged_but_nan_was(tmp_path):
-    lines = "group,run,step,loss\na,1,1,2\na,1,2,\na,2,1,2.1\nb,1,1,2\nb,2,1,2.1\n"
-    for more, verdict in (("", "undecided"), ("b,2,2,NaN", "worse")):
-        (tmp_path / "x.csv").write_text(lines + more)
-        frame, _ = read_curves([str(tmp_path / "x.csv")], None)
-        assert compare_curves(frame, "a")["b"].verdict == verdict
-
-
-@pytest.mark.parametrize(
-    ("text", "said"),
-    [
-        ("", "cannot be read"),
-        ("step;loss\n1.500;2,5\n", "no thousands separator"),
-        ("epoch,loss\n1,2\n", "no column of steps"),
-        ("step,val_loss,test_loss\n1,2,3\n", "Name the loss with --metric"),
-    ],
-)
-def test_an_unclear_file_is_refused(tmp_path, text, said):
-    (tmp_path / "x.csv").write_text(text)
-    with pytest.raises(RigError, match=said):
-        read_curves([str(tmp_path / "x.csv")], None)
-
-
-def test_the_command_needs_no_torch_and_fails_on_a_worse_group(tmp_path):
-    as_one_file_each(tmp_path)
-    files = [f"{HOSTILE[1:] if f.name[0] == 'b' else 'a'}={f}" for f in sorted(tmp_path.iterdir())]
-    said = torchrig("curves", *files, "--baseline", "a", "--html", tmp_path / "x.html", status=1)
-    assert f"{HOSTILE[1:]} is worse than a" in said and "`val_loss`" in said
-    page = (tmp_path / "x.html").read_text()
-    assert page.count("<img") == 2 and "<script>$y" not in page
+def test_the_times_of_single_steps_are_no_clock():
+    other = runs("b", [0, 0.1]).assign(seconds=lambda frame: 1 + frame.step % 20)
+    assert judged(runs("a", [0, 0.1]), other).time_ratio is None

@@ -1,7 +1,9 @@
 """`torchrig curves` judges the loss curves of runs that were made elsewhere."""
 
 import json
+import sys
 from dataclasses import asdict
+from enum import Enum
 from typing import Annotated
 
 import typer
@@ -12,12 +14,17 @@ from torchrig.core.errors import counted
 from torchrig.core.files import plain
 
 
+class Better(str, Enum):
+    LOWER = "lower"
+    HIGHER = "higher"
+
+
 def curves(
     sources: Annotated[
         list[str],
         Argument(
             metavar="FILE...",
-            help="CSV, trainer_state.json or TensorBoard files, or folders of them. GROUP=FILE "
+            help="CSV, JSON, TensorBoard or log files, or folders of them. GROUP=FILE "
             "names a file's group.",
         ),
     ],
@@ -27,8 +34,14 @@ def curves(
     ] = None,
     target: Annotated[float | None, Option(help="A loss, to give the steps and time to.")] = None,
     metric: Annotated[
-        str | None, Option(metavar="NAME", help="The column or tag that is the loss.")
+        str | None, Option(metavar="NAME", help="The column or tag to judge. By default, the loss.")
     ] = None,
+    better: Annotated[
+        Better | None, Option(help="Which way the metric is better, if its name does not tell.")
+    ] = None,
+    unequal_lengths: Annotated[
+        bool, Option("--unequal-lengths", help="The runs are meant to end at different steps.")
+    ] = False,
     as_json: Annotated[bool, Option("--json", help="Print each verdict, unrounded.")] = False,
     html: Html = None,
 ) -> None:
@@ -41,16 +54,18 @@ def curves(
     from torchrig.report.document import Document
     from torchrig.report.render import pages
 
-    frame, metric = readers.read_curves(sources, metric)
-    groups = runs.group_runs(frame)
+    logged = readers.read_curves(sources, metric, better.value if better else None)
+    groups = runs.group_runs(logged.frame, logged.better)
     verdict.require_baseline(groups, baseline)
-    record, verdicts = rows.make_record(
-        groups, label="group", baseline=baseline, margin=margin, target=target
+    question = verdict.Question(
+        baseline, margin, target, unequal_lengths, metric=logged.metric, unit=logged.unit
     )
+    record, verdicts = rows.make_record(groups, question, label="group")
 
     sizes = ", ".join(f"{name} has {counted(len(groups[name]), 'run')}" for name in groups)
-    lead = f"The loss is `{metric}`; {sizes}."
+    lead = f"The metric is `{logged.metric}`, and {logged.better} is better; {sizes}."
     section = sections.draw_without_job("curves", "convergence", record)
+    section.notes += logged.notes
     if html:
         document = Document("Loss curves", [lead], [section])
         pages.write_html(document, html)
@@ -61,6 +76,7 @@ def curves(
             fields[name]["time_ratio"] = result.time_ratio
             fields[name]["speedup_survives"] = result.speedup_survives
         print(json.dumps(plain(fields), indent=1))
+        print_lines(logged.notes, file=sys.stderr)
     else:
         print_lines([lead, *section_lines(section)])
 

@@ -17,7 +17,7 @@ from torchrig.core.files import digest
 from torchrig.core.record import BUSY, CURVE, RUN, Record, Row, doubt, number, warn
 from torchrig.features.convergence.curves.rows import make_record
 from torchrig.features.convergence.curves.runs import Run
-from torchrig.features.convergence.curves.verdict import UNDECIDED
+from torchrig.features.convergence.curves.verdict import UNDECIDED, Question
 
 # The parameters in which arms may differ.
 _ARM_PARAMS = {"model", "model_args", "variants", "strategies", "commands", "optimizer"}
@@ -58,13 +58,8 @@ def _join_runs(records: dict[str, Record]) -> Record:
         runs_by_arm[record["arm"]["name"]].append(_read_run(record))
 
     arm = first["arm"]
-    whole, _ = make_record(
-        runs_by_arm,
-        label=arm["label"],
-        baseline=arm["baseline"],
-        margin=arm["margin"],
-        target=arm["target"],
-    )
+    question = Question(arm["baseline"], arm["margin"], arm["target"])
+    whole, _ = make_record(runs_by_arm, question, label=arm["label"])
     whole["name"] = first["name"]
     whole["uses"] = first["uses"]
     whole["sweep"] = _sweep_point(first)

@@ -1,20 +1,20 @@
 """Writes groups of runs and their verdicts as the rows, tables and findings of a record."""
 
 import math
-from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from torchrig.core import metrics
-from torchrig.core.errors import listed
 from torchrig.core.files import plain
 from torchrig.core.metrics import FINAL_LOSS, LOSS, RANGE, SEEDS, TIME, TIME_RATIO, Metric
 from torchrig.core.record import NOT_IN_TURNS, Record, Row, blank, warn
 from torchrig.features.convergence.curves.intervals import Values, estimate_mean
-from torchrig.features.convergence.curves.runs import Run, losses_at, shared_steps
+from torchrig.features.convergence.curves.runs import Run, losses_at, shared_steps, step_label
 from torchrig.features.convergence.curves.verdict import (
     WORSE,
+    Question,
     Verdict,
     difference_by_step,
     judge_groups,
@@ -29,26 +29,29 @@ _MOST_POINTS = 200  # of a curve's rows
 
 
 def make_record(
-    groups: dict[Any, list[Run]],
-    *,
-    label: str,
-    baseline: Any,
-    margin: float | None,
-    target: float | None,
+    groups: dict[Any, list[Run]], question: Question, *, label: str
 ) -> tuple[Record, dict[Any, Verdict]]:
     """Return the record and the verdicts. `label` names a row's group, as `variant` does."""
-    verdicts = judge_groups(groups, baseline, margin, target) if baseline in groups else {}
+    baseline = question.baseline
+    verdicts = judge_groups(groups, question) if baseline in groups else {}
     record = blank("")
     baseline_first = sorted(groups, key=lambda name: name != baseline)
     for name in baseline_first:
         writer = _GroupWriter(record, label, name, groups[name])
         writer.add_curve()
-        if target is not None:
-            writer.add_target(target)
-        writer.warn_of_short_runs()
+        if question.target is not None:
+            writer.add_target(question.target)
         if name in verdicts:
             writer.add_verdict(verdicts[name], groups[baseline])
-    record["tables"]["Goals"] = [{"label": label, "margin": margin, "target": target}]
+    goals = {
+        "label": label,
+        "margin": question.margin,
+        "target": question.target,
+        "metric": question.metric,
+        "better": next((runs[0].better for runs in groups.values()), "lower"),
+        "unit": question.unit,
+    }
+    record["tables"]["Goals"] = [goals]
     return record, verdicts
 
 
@@ -69,7 +72,7 @@ class _GroupWriter:
         finals = [run.losses[-1] if run.diverged_at is None else math.nan for run in self.runs]
         with np.errstate(invalid="ignore"):  # a diverged run has NaN from there on
             for step, losses in zip(steps, losses_at(self.runs, steps).T, strict=True):
-                self._add_mean(LOSS, losses, step=_step_label(step))
+                self._add_mean(LOSS, losses, step=step_label(step))
             self._add_mean(FINAL_LOSS, finals)
 
         clocks = [(run.steps, run.seconds) for run in self.full_runs if run.seconds is not None]
@@ -88,16 +91,6 @@ class _GroupWriter:
             warn(self._add_median(TIME_TO_TARGET, seconds), NOT_IN_TURNS)
         reached_count = sum(map(math.isfinite, steps))
         self._add_columns("Runs at the target", reached=[reached_count], runs=[len(self.runs)])
-
-    def warn_of_short_runs(self) -> None:
-        run_counts = Counter(run.steps[-1] for run in self.full_runs)
-        usual_end = max(run_counts, key=lambda step: (run_counts[step], step))
-        names = [str(run.name) for run in self.full_runs if run.steps[-1] < 0.95 * usual_end]
-        if names:
-            self._add_alarm(
-                f"Some runs of {self.name} end well before step {usual_end:,.0f}, and their last"
-                f" loss is taken for their final one: {listed(names)}."
-            )
 
     def add_verdict(self, result: Verdict, baseline_runs: list[Run]) -> None:
         baseline = str(result.baseline)
@@ -160,6 +153,8 @@ class _GroupWriter:
         return row
 
     def _add_row(self, metric: Metric, value: Any, low: Any, high: Any, **labels: Any) -> Row:
+        if metric in (LOSS, FINAL_LOSS, LOSS_DIFFERENCE):
+            metric = replace(metric, better=self.runs[0].better)
         self.record["metrics"][metric.name] = metric.stored()
         row: Row = {
             "metric": metric.name,
@@ -191,7 +186,3 @@ def _thin_out(values: Values) -> Values:
     """Keep at most `_MOST_POINTS` evenly spaced values, the last among them."""
     stride = max(1, math.ceil(len(values) / _MOST_POINTS))
     return values[::-stride][::-1]
-
-
-def _step_label(step: float) -> float:
-    return int(step) if step == int(step) else float(step)

@@ -9,7 +9,9 @@ import numpy as np
 import pandas as pd
 
 from torchrig.core.errors import RigError
+from torchrig.core.metrics import Direction
 from torchrig.features.convergence.curves.intervals import Values
+from torchrig.features.convergence.curves.points import order_points
 
 COLUMNS = ("group", "run", "step", "loss")
 
@@ -21,6 +23,12 @@ class Run:
     steps: Values  # rising
     losses: Values
     seconds: Values | None
+    better: Direction = "lower"  # with `higher`, the losses are a score such as an accuracy
+
+    @property
+    def sign(self) -> int:
+        """The factor that turns its values into ones of which less is better."""
+        return 1 if self.better == "lower" else -1
 
     @property
     def diverged_at(self) -> float | None:
@@ -29,21 +37,24 @@ class Run:
         return diverged_steps[0] if len(diverged_steps) else None
 
     def first_reaching(self, loss: float) -> int | None:
-        """The index of the first logged loss that is at most `loss`. A diverged run has none."""
-        reached = np.flatnonzero(self.losses <= loss)
+        """The index of the first logged loss that is as good as `loss`. A diverged run has none."""
+        reached = np.flatnonzero(self.sign * self.losses <= self.sign * loss)
         return int(reached[0]) if len(reached) and self.diverged_at is None else None
 
     def seconds_to(self, loss: float) -> float:
-        """The time at which the line through its points first falls to `loss`."""
+        """The time at which the line through its points first reaches `loss`."""
         index = self.first_reaching(loss)
         if index is None or self.seconds is None:
             return math.inf
         around = [index, max(0, index - 1)]  # in the order of rising loss, as np.interp needs
-        return float(np.interp(loss, self.losses[around], self.seconds[around]))
+        losses = self.sign * self.losses[around]
+        return float(np.interp(self.sign * loss, losses, self.seconds[around]))
 
 
-def group_runs(frame: pd.DataFrame) -> dict[Any, list[Run]]:
+def group_runs(frame: pd.DataFrame, better: Direction = "lower") -> dict[Any, list[Run]]:
     """Return each group's runs. If a resumed run has logged a step twice, the later line counts."""
+    if better not in ("lower", "higher"):
+        raise RigError(f"`better` must be 'lower' or 'higher', not {better!r}.")
     frame = _validate(frame)
     has_seeds = "seed" in frame
     keys = ["group", "run", "seed"] if has_seeds else ["group", "run"]
@@ -51,13 +62,14 @@ def group_runs(frame: pd.DataFrame) -> dict[Any, list[Run]]:
     groups: dict[Any, list[Run]] = {}
     for key, lines in frame.groupby(keys, sort=False, dropna=False, observed=True):
         group, name = key[:2]
-        lines = lines.drop_duplicates("step", keep="last").sort_values("step")
+        lines, _ = order_points(lines, f"The run {name} of {group}")
         run = Run(
             name=name,
             seed=key[2] if has_seeds and not pd.isna(key[2]) else None,
             steps=lines["step"].to_numpy(),
             losses=lines["loss"].to_numpy(),
             seconds=_continuous_seconds(lines),
+            better=better,
         )
         groups.setdefault(group, []).append(run)
     return groups
@@ -85,11 +97,16 @@ def _validate(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _continuous_seconds(lines: pd.DataFrame) -> Values | None:
-    """A clock that starts again, as a resumed run's does, is continued at the run's usual pace."""
+    """A clock that starts again, as a resumed run's does, is continued at the run's usual pace.
+
+    A column that often falls or stands still holds the times of single steps, and is no clock.
+    """
     if "seconds" not in lines or lines["seconds"].isna().any():
         return None
     seconds = lines["seconds"].to_numpy()
     time_gaps = np.diff(seconds)
+    if (time_gaps <= 0).sum() > max(1, len(time_gaps) / 4):
+        return None
     if not (time_gaps < 0).any() or not (time_gaps > 0).any():
         return seconds
 
@@ -130,3 +147,8 @@ def shared_steps(runs: Sequence[Run]) -> Values:
 def losses_at(runs: Sequence[Run], steps: Values) -> Values:
     """Return the interpolated losses, with the shape (runs, steps)."""
     return np.array([np.interp(steps, run.steps, run.losses) for run in runs])
+
+
+def step_label(step: float) -> float:
+    """Return a whole step as an integer. An epoch may have a fraction."""
+    return int(step) if step == int(step) else float(step)

@@ -16,6 +16,7 @@ import pandas as pd
 from torchrig.core import stats
 from torchrig.core.errors import RigError, counted, listed, nearest
 from torchrig.core.formatting import amount, plain
+from torchrig.core.metrics import Direction
 from torchrig.features.convergence.curves.intervals import MeanEstimate, Values, estimate_difference
 from torchrig.features.convergence.curves.runs import (
     Run,
@@ -23,6 +24,7 @@ from torchrig.features.convergence.curves.runs import (
     losses_at,
     pair_by_seed,
     shared_steps,
+    step_label,
 )
 
 BETTER = "better"
@@ -37,6 +39,22 @@ _RELATIONS = {
 }
 _LARGEST_LOG = 700  # whose exponential is still a float
 _ROUNDING = 1e-6  # of a float32 loss. A steady difference below this share of it is no evidence
+# A run has ended early below this share of the steps of the longest in its group. Between groups
+# there is more room, since a recipe is often tuned by cutting a few steps.
+_WHOLE_RUN = 0.99
+_WHOLE_GROUP = 0.95
+
+
+@dataclass(frozen=True)
+class Question:
+    """What is asked of each group, and the words for the answer."""
+
+    baseline: Any
+    margin: float | None = None
+    target: float | None = None
+    unequal_lengths: bool = False  # whether runs are meant to end at different steps
+    metric: str = "loss"
+    unit: str = "step"  # what a run's steps count
 
 
 @dataclass(frozen=True)
@@ -54,18 +72,19 @@ class Verdict:
     group: Any
     baseline: Any
     verdict: str
-    difference: float  # of the mean final losses. More than 0 is worse
+    difference: float  # of the mean final losses. More than 0 is worse, unless higher is better
     low: float  # NaN without an interval
     high: float
     paired: bool
     margin: float | None
-    reason: str = ""  # where the interval did not decide it
+    reason: str = ""  # what a reader must know besides the interval
     seeds_needed: int | None = None  # in all, for an undecided one
-    parts_at: int | None = None  # the first step at which the curves differ
+    parts_at: float | None = None  # the first step at which the curves differ
     time: stats.Ratio | None = None  # of the whole runs
-    time_at_equal_loss: stats.Ratio | None = None  # to the highest final loss of any run
+    time_at_equal_loss: stats.Ratio | None = None  # to the worst final loss of any run
     target: Target | None = None
     baseline_target: Target | None = None
+    metric: str = "loss"
 
     @property
     def time_ratio(self) -> float | None:
@@ -82,7 +101,7 @@ class Verdict:
         text = f"{self.group} is {_RELATIONS[self.verdict]} {self.baseline}"
         if math.isfinite(self.difference):
             ends = (self.low, self.high) if math.isfinite(self.low) else (None, None)
-            text += f": its final loss differs by {amount(self.difference, '', *ends)}"
+            text += f": its final {self.metric} differs by {amount(self.difference, '', *ends)}"
             if self.margin:
                 text += f", with a margin of {plain(self.margin)}"
         text += "."
@@ -95,16 +114,24 @@ class Verdict:
 
 
 def compare_curves(
-    frame: pd.DataFrame, baseline: Any, margin: float | None = None, target: float | None = None
+    frame: pd.DataFrame,
+    baseline: Any,
+    margin: float | None = None,
+    target: float | None = None,
+    *,
+    better: Direction = "lower",
+    unequal_lengths: bool = False,
 ) -> dict[Any, Verdict]:
     """Judge each other group's final loss against that of the group `baseline`.
 
     `frame` has the columns group, run, step and loss, and optionally seconds and seed. Runs are
     paired by their seeds. `margin` is a difference that does not matter, and `target` a loss.
+    With `better="higher"`, the column loss is a score. Runs that end at different steps get a
+    verdict only with `unequal_lengths`.
     """
-    groups = group_runs(frame)
+    groups = group_runs(frame, better)
     require_baseline(groups, baseline)
-    return judge_groups(groups, baseline, margin, target)
+    return judge_groups(groups, Question(baseline, margin, target, unequal_lengths))
 
 
 def require_baseline(groups: dict[Any, list[Run]], baseline: Any) -> None:
@@ -115,9 +142,10 @@ def require_baseline(groups: dict[Any, list[Run]], baseline: Any) -> None:
         raise RigError(f"There is no group but {baseline!r} to compare with it.")
 
 
-def judge_groups(
-    groups: dict[Any, list[Run]], baseline: Any, margin: float | None, target: float | None
-) -> dict[Any, Verdict]:
+def judge_groups(groups: dict[Any, list[Run]], question: Question) -> dict[Any, Verdict]:
+    baseline = question.baseline
+    margin = question.margin
+    target = question.target
     if margin is not None and not 0 <= margin < math.inf:
         raise RigError(f"The margin must be a difference of the loss above 0, not {margin}.")
     if target is not None and not math.isfinite(target):
@@ -142,11 +170,48 @@ def judge_groups(
             margin=margin,
             target=_summarize_target(runs, target),
             baseline_target=_summarize_target(baseline_runs, target),
+            metric=question.metric,
         )
-        result = _judge_final_losses(result, runs, baseline_runs)
-        result = _add_time_ratios(result, runs, baseline_runs)
+        early_end = _describe_early_end(name, runs, baseline_runs, question)
+        if early_end:
+            result = replace(result, reason=early_end)
+        else:
+            result = _judge_final_losses(result, runs, baseline_runs)
+            result = _add_time_ratios(result, runs, baseline_runs)
+            lengths = _describe_lengths(runs, baseline_runs, question.unit)
+            if lengths and math.isfinite(result.difference):
+                result = replace(result, reason=f"{lengths} {result.reason}".strip())
         verdicts[name] = replace(result, parts_at=_find_parting_step(result, runs, baseline_runs))
     return verdicts
+
+
+def _describe_early_end(
+    group: Any, runs: list[Run], baseline: list[Run], question: Question
+) -> str | None:
+    """The last loss of a run that died is no final loss, and logs seldom say whether it died."""
+    if question.unequal_lengths or any(run.diverged_at is not None for run in runs + baseline):
+        return None
+    remedy = "If that is intended, pass --unequal-lengths, or `unequal_lengths=True` in Python."
+
+    ends = {}
+    for name, members in ((group, runs), (question.baseline, baseline)):
+        ends[name] = max(run.steps[-1] for run in members)
+        short = [str(run.name) for run in members if run.steps[-1] < _WHOLE_RUN * ends[name]]
+        if short:
+            end = f"{question.unit} {ends[name]:,.10g}"
+            return f"Some runs of {name} end before {end}: {listed(short)}. {remedy}"
+
+    if min(ends.values()) < _WHOLE_GROUP * max(ends.values()):
+        return f"{_describe_lengths(runs, baseline, question.unit)} {remedy}"
+    return None
+
+
+def _describe_lengths(runs: list[Run], baseline: list[Run], unit: str) -> str | None:
+    end = max(run.steps[-1] for run in runs)
+    baseline_end = max(run.steps[-1] for run in baseline)
+    if end == baseline_end:
+        return None
+    return f"Its runs end at {unit} {end:,.10g}, and the baseline's at {baseline_end:,.10g}."
 
 
 def _summarize_target(runs: Sequence[Run], target: float | None) -> Target | None:
@@ -209,7 +274,7 @@ def _judge_final_losses(result: Verdict, runs: list[Run], baseline: list[Run]) -
     if margin and -margin <= low and high <= margin:
         return replace(result, verdict=EQUIVALENT)
     if (low > 0 or high < 0) and not is_rounding:
-        return replace(result, verdict=WORSE if difference > 0 else BETTER)
+        return replace(result, verdict=WORSE if runs[0].sign * difference > 0 else BETTER)
 
     # More seeds decide it once the interval excludes zero, or fits within the margin.
     room_to_zero = 0 if is_rounding else abs(difference)
@@ -231,7 +296,7 @@ def _describe_divergence(group: Any, runs: list[Run]) -> str | None:
     return f"{len(names)} of {counted(len(runs), 'run')} of {group} gave NaN ({listed(names)})."
 
 
-def _find_parting_step(result: Verdict, runs: list[Run], baseline: list[Run]) -> int | None:
+def _find_parting_step(result: Verdict, runs: list[Run], baseline: list[Run]) -> float | None:
     """Return the first step at which a run diverges, or at which one of two tests sees a gap.
 
     Both tests allow for looking at many steps, so each is wrong in at most 5% of equal pairs.
@@ -251,7 +316,7 @@ def _find_parting_step(result: Verdict, runs: list[Run], baseline: list[Run]) ->
         is_apart = gap.mean * np.sign(result.difference) > np.maximum(gap.half_width(), rounding)
         stays_apart = np.logical_and.accumulate(is_apart[::-1])[::-1]
         parted_steps += list(steps[stays_apart])
-    return int(min(parted_steps)) if parted_steps else None
+    return step_label(min(parted_steps)) if parted_steps else None
 
 
 def _add_time_ratios(result: Verdict, runs: list[Run], baseline: list[Run]) -> Verdict:
@@ -264,8 +329,9 @@ def _add_time_ratios(result: Verdict, runs: list[Run], baseline: list[Run]) -> V
         baseline_times = [seconds_of(run) for run in baseline]
         return _geometric_ratio(times, baseline_times, paired=result.paired)
 
-    # Every run reaches the highest final loss, so none is left out of the time to that loss.
-    common_loss = max(run.losses[-1] for run in all_runs)
+    # Every run reaches the worst final loss, so none is left out of the time to that loss.
+    worst_run = max(all_runs, key=lambda run: run.sign * run.losses[-1])
+    common_loss = worst_run.losses[-1]
     return replace(
         result,
         time=time_ratio(lambda run: float(run.seconds[-1])),

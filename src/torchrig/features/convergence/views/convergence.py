@@ -44,19 +44,19 @@ def view(part: RecordPart) -> Iterator[Item]:
     if not verdicts:
         yield f"{names[0]} ends at a loss of {quantity(finals[0])}, with no arm to compare it with."
     for verdict in verdicts:
-        yield from _curve_and_speed_sentences(part, verdict, label)
+        yield from _curve_and_speed_sentences(part, verdict, goals)
     if target is not None:
         for line in part.table("Runs at the target"):
-            yield _target_sentence(part, line, label, target)
+            yield _target_sentence(part, line, goals)
 
     finding = verdicts[0]["text"] if verdicts else f"{names[0]} ends at {quantity(finals[0])}."
     loss_bands = {name: _loss_band(part, {label: name}) for name in names}
-    yield _loss_plot("loss", f"{finding} {_ABOUT_BANDS}", loss_bands, "Step", target)
+    yield _loss_plot("loss", f"{finding} {_ABOUT_BANDS}", loss_bands, goals["unit"].title(), goals)
     times = {name: part.table("Mean times", **{label: name}) for name in names}
     if times and all(times.values()):
-        yield _loss_by_time_plot(loss_bands, times, target)
+        yield _loss_by_time_plot(loss_bands, times, goals)
     if verdicts:
-        yield _difference_plot(part, label, names, goals["margin"])
+        yield _difference_plot(part, names, goals)
 
     for title, metrics in _TABLES.items():
         rows = []
@@ -68,11 +68,13 @@ def view(part: RecordPart) -> Iterator[Item]:
 
 
 def _curve_and_speed_sentences(
-    part: RecordPart, verdict: dict[str, Any], label: str
+    part: RecordPart, verdict: dict[str, Any], goals: dict[str, Any]
 ) -> Iterator[str]:
+    label = goals["label"]
     name = verdict[label]
     if verdict["parts_at"] is not None:
-        yield f"The curve of {name} parts from the baseline's at step {verdict['parts_at']:,}."
+        place = f"{goals['unit']} {verdict['parts_at']:,}"
+        yield f"The curve of {name} parts from the baseline's at {place}."
 
     ratio = part.one("time_ratio", **{label: name})
     if not ratio:
@@ -80,23 +82,28 @@ def _curve_and_speed_sentences(
     text = f"A run of {name} takes {quantity(ratio)} the time of the baseline's"
     ratio_at_equal_loss = part.one("time_ratio_at_equal_loss", **{label: name})
     if ratio_at_equal_loss:
-        text += f", and {quantity(ratio_at_equal_loss)} to a loss that all their runs reach"
+        text += f", and {quantity(ratio_at_equal_loss)} to a value that all their runs reach"
     if ratio["verdict"] == "faster" and verdict["verdict"] == "worse":
-        text += ": it ends above the baseline's loss, so the speed-up does not survive"
+        text += ": it ends worse than the baseline, so the speed-up does not survive"
     elif ratio["verdict"] == "faster":
         survives = "survives" if verdict["speedup_survives"] else "is not shown to survive"
         text += f": the speed-up {survives} at equal loss"
     yield f"{text} (not timed in turns)."
 
 
-def _target_sentence(part: RecordPart, line: dict[str, Any], label: str, target: float) -> str:
+def _target_sentence(part: RecordPart, line: dict[str, Any], goals: dict[str, Any]) -> str:
+    label = goals["label"]
+    target = f"{goals['target']:g} in {goals['metric']}"
     arm = {label: line[label]}
-    text = f"{line['reached']} of {line['runs']} runs of {line[label]} reach a loss of {target:g}"
+    text = f"{line['reached']} of {line['runs']} runs of {line[label]} reach {target}"
     steps = part.one("steps_to_target", **arm)
     if steps:
         time = part.one("time_to_target", **arm)
         took = f" and {quantity(time, interval=False)}" if time else ""
-        text += f", and the median of all {line['runs']} takes {plain(steps['value'])} steps{took}"
+        units = "entries" if goals["unit"] == "entry" else f"{goals['unit']}s"
+        text += (
+            f", and the median of all {line['runs']} takes {plain(steps['value'])} {units}{took}"
+        )
     return f"{text}."
 
 
@@ -117,7 +124,7 @@ def _loss_band(part: RecordPart, arm: dict[str, str]) -> Band:
 
 
 def _loss_by_time_plot(
-    bands_by_step: dict[str, Band], times: dict[str, list[Any]], target: float | None
+    bands_by_step: dict[str, Band], times: dict[str, list[Any]], goals: dict[str, Any]
 ) -> Plot:
     """`times` has each arm's lines of the table Mean times."""
     divisor, unit = formatting.scale("s", [lines[-1]["seconds"] for lines in times.values()])
@@ -127,10 +134,10 @@ def _loss_by_time_plot(
         bands[name] = band._replace(x=[time_by_step[step] for step in band.x])
 
     caption = (
-        "The mean loss over the mean time of training. Arms were not timed in turns."
+        f"The mean {goals['metric']} over the mean time of training. Arms were not timed in turns."
         f" {_ABOUT_BANDS}"
     )
-    return _loss_plot("loss-by-time", caption, bands, f"Time of training ({unit})", target)
+    return _loss_plot("loss-by-time", caption, bands, f"Time of training ({unit})", goals)
 
 
 def _draw_bands(axes: Any, bands: dict[str, Band], styles: SeriesStyle) -> None:
@@ -142,8 +149,10 @@ def _draw_bands(axes: Any, bands: dict[str, Band], styles: SeriesStyle) -> None:
 
 
 def _loss_plot(
-    name: str, caption: str, bands: dict[str, Band], x_axis: str, target: float | None
+    name: str, caption: str, bands: dict[str, Band], x_axis: str, goals: dict[str, Any]
 ) -> Plot:
+    target = goals["target"]
+    y_axis = "Loss" if goals["metric"] == "loss" else goals["metric"]
     styles = SeriesStyle.of(bands)
     means = [mean for band in bands.values() for mean in band.mean]
 
@@ -151,7 +160,7 @@ def _loss_plot(
         _draw_bands(axes, bands, styles)
         if target is not None:
             axes.axhline(target, color="black", linewidth=0.7, linestyle="--", label="target")
-        axes.set(xlabel=x_axis, ylabel=plots.titled("Loss", "", "lower"))
+        axes.set(xlabel=x_axis, ylabel=plots.titled(y_axis, "", goals["better"]))
         if means and min(means) > 0 and max(means) > 5 * min(means):
             lowest = min(means)
             if target:
@@ -160,11 +169,13 @@ def _loss_plot(
             plots.log_axis(axes.yaxis)
         plots.legend(axes)
 
-    title = f"Loss by {x_axis.partition(' (')[0].lower()}"
+    title = f"{y_axis} by {x_axis.partition(' (')[0].lower()}"
     return Plot(name, caption, draw, title=title, styles=styles)
 
 
-def _difference_plot(part: RecordPart, label: str, names: list[str], margin: float | None) -> Plot:
+def _difference_plot(part: RecordPart, names: list[str], goals: dict[str, Any]) -> Plot:
+    label = goals["label"]
+    margin = goals["margin"]
     baseline, *others = names
     styles = SeriesStyle.of(names)
     bands = {}
@@ -190,10 +201,13 @@ def _difference_plot(part: RecordPart, label: str, names: list[str], margin: flo
         if y_limit:
             bottom, top = axes.get_ylim()
             axes.set_ylim(max(-y_limit, bottom), min(y_limit, top))
-        axes.set(xlabel="Step", ylabel=plots.titled("Difference of the loss", "", "lower"))
+        y_axis = plots.titled(f"Difference of the {goals['metric']}", "", goals["better"])
+        axes.set(xlabel=goals["unit"].title(), ylabel=y_axis)
         plots.legend(axes)
 
     are_paired = all(verdict["paired"] for verdict in part.table("Verdicts"))
     pairing = "paired by seed" if are_paired else "unpaired"
-    caption = f"Each arm's loss minus that of {baseline}, {pairing}, with 95% intervals."
+    caption = (
+        f"Each arm's {goals['metric']} minus that of {baseline}, {pairing}, with 95% intervals."
+    )
     return Plot("difference", caption, draw, title=f"Difference from {baseline}", styles=styles)

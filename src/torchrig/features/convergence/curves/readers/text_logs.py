@@ -1,0 +1,139 @@
+"""Reads what a training script prints, such as `step 100: train loss 3.4, val loss 3.2`.
+
+Each number is named by the words before it. A line that has no step or epoch belongs to the last
+one that was printed.
+"""
+
+import ast
+import math
+import re
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from torchrig.features.convergence.curves import metric_names
+from torchrig.features.convergence.curves.readers import csv_files, json_files
+from torchrig.features.convergence.curves.readers.columns import AXES, headers_by_role
+from torchrig.features.convergence.curves.readers.series import ENTRY, EPOCH, STEP, NotALog, Series
+
+_DECORATION = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\x08|(?:tensor|np\.float\d+)\((?=[-\dni])")
+_DICTIONARY = re.compile(r"""\{\s*["'].*\}""")
+_NUMBER = re.compile(
+    r"""
+    (?<![\w.@/-])
+    (?P<number> -?(?:\d+(?:,\d+)*(?:\.\d+)?(?:e[-+]?\d+)? | nan\b | inf\b) )
+    (?P<unit> [a-z%]* )
+    (?P<total> \s*/\s*\d+ )?
+    (?: \s\(\s*(?P<average>\d+\.\d+(?:e[-+]?\d+)?|nan)\) )?  # as an AverageMeter prints it
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
+_SEPARATOR = re.compile(r"[|,;:=\[\]{}\t>]|\s-+\s|\s\s|\.\s")
+_STEP_NAME = re.compile(
+    r"(?<!per )(?<![\w/])((global|train)[_ ])?"
+    r"(step|steps|iter|iter_num|iteration|it|update|batch)$",
+    re.IGNORECASE,
+)
+_EPOCH_NAME = re.compile(r"(?<!per )(?<![\w/])(epoch|ep)$", re.IGNORECASE)
+_BATCH_COUNTER = re.compile(r"\[\s*\d+/\d+")
+_WHOLE_WORD = re.compile(r"(?<![\w/.-])[a-z]+(?![\w/.-])")
+
+
+def read_text(text: str) -> list[Series]:
+    if csv_files.is_header(text.partition("\n")[0]):
+        return csv_files.read_csv(text)
+
+    entries = []
+    position: dict[str, Any] = {}
+    for line in _DECORATION.sub("", text).split("\n"):
+        entry = _read_dictionary(line)
+        if entry is not None:
+            if not any(role in AXES for role in headers_by_role(entry)):
+                entry |= position
+        elif "%|" in line:  # a progress bar, which shows stale and smoothed values
+            continue
+        else:
+            entry = _read_line(line)
+            if EPOCH in entry:
+                position = {}
+            position |= {axis: entry[axis] for axis in (STEP, EPOCH) if axis in entry}
+            entry = entry | position if entry else {}
+        if entry:
+            entries.append(entry)
+
+    axis_names = _axis_names(entries)
+    if axis_names:  # what comes before the first step is the script's configuration
+        return json_files.read_entries([entry for entry in entries if axis_names & entry.keys()])
+    return _read_without_steps(entries)
+
+
+def _axis_names(entries: list[dict[str, Any]]) -> set[str]:
+    roles = headers_by_role({name for entry in entries for name in entry})
+    return {*roles.get(STEP, []), *roles.get(EPOCH, [])}
+
+
+def _read_without_steps(entries: list[dict[str, Any]]) -> list[Series]:
+    """Count each metric's values, from 1."""
+    if not any(metric_names.direction(name) for entry in entries for name in entry):
+        raise NotALog("It has no line such as `step 100: val loss 3.2`.")
+    numbered = [entry | {STEP: number} for number, entry in enumerate(entries)]
+    return [
+        replace(series, steps=np.arange(1, len(series.steps) + 1, dtype=float), unit=ENTRY)
+        for series in json_files.read_entries(numbered)
+    ]
+
+
+def _read_dictionary(line: str) -> dict[str, Any] | None:
+    """Return the JSON object or the Python dictionary in a line, such as Trainer prints."""
+    match = _DICTIONARY.search(line)
+    if not match:
+        return None
+    try:
+        entry = json_files.DECODER.decode(match[0])
+    except ValueError:
+        try:
+            entry = ast.literal_eval(re.sub(r"(?<=: )-?(nan|inf)\b", "'nan'", match[0]))
+        except (ValueError, SyntaxError, TypeError):
+            return None
+    if not isinstance(entry, dict):
+        return None
+    return {str(name): value for name, value in entry.items()}
+
+
+def _read_line(line: str) -> dict[str, Any]:
+    entry: dict[str, Any] = {}
+    split = None  # a word such as `validation` holds for the rest of its line
+    last_name = ""
+    last_end = 0
+    for match in _NUMBER.finditer(line):
+        words_before = line[last_end : match.start()]
+        last_end = match.end()
+        for word in _WHOLE_WORD.findall(words_before.lower()):
+            split = metric_names.SPLIT_BY_WORD.get(word, split)
+
+        name = _SEPARATOR.split(words_before.rstrip(" \t:=[#"))[-1].strip(" -*()'\"")
+        is_batch_counter = not name and match["total"] and last_name == EPOCH  # Epoch 3 [50/400]
+        digits = match["number"].replace(",", "")
+        is_count = digits.isdigit() and not match["unit"]
+        if is_count and (is_batch_counter or _STEP_NAME.search(name)):
+            name = STEP
+        elif _EPOCH_NAME.search(name) and not match["unit"]:
+            name = EPOCH
+        elif not name or "," in match["number"] or _has_role(name):
+            continue
+        elif split and not metric_names.split_of(name):
+            name = f"{split} {name}"
+
+        is_meter = match["average"] and _BATCH_COUNTER.search(line)
+        value = float(match["average"] if is_meter else digits)
+        entry.setdefault(name, value if math.isfinite(value) else math.inf)
+        last_name = name
+    return entry
+
+
+@cache
+def _has_role(name: str) -> bool:
+    """A number that is printed as `seed 3` or `tokens 4096` must not label or count the entries."""
+    return bool(headers_by_role([name]))
