@@ -8,6 +8,7 @@ the model's matmuls, convolutions and attention, forward and backward, without r
 import gc
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Literal
 
 import torch
@@ -126,11 +127,30 @@ def _time_steps(ctx: Context, steps: list[Step], peaks: MfuPeaks, budget_s: floa
         if step is not plain_steps[model]:
             ctx.record_ratio(timings, step, plain_steps[model], **step.labels, baseline=PLAIN)
         elif step is not first:
-            ctx.record_ratio(timings, step, first, **step.labels, baseline=first.labels["model"])
+            _record_ratio_of_models(ctx, timings, step, first)
 
     for model, step in plain_steps.items():
         step_s = min(timings.samples[step])  # the operators' times are their least too
         warn_of_undercount(ctx, step, step_s, flop_rows[model])
+
+
+def _record_ratio_of_models(ctx: Context, timings: Timings, step: Step, first: Step) -> None:
+    """Record the ratio of two models' times, for each token or sample if their steps differ."""
+    labels = step.labels | {"baseline": first.labels["model"]}
+    work = step.tuned.work
+    first_work = first.tuned.work
+    if work.tokens and first_work.tokens:
+        unit = "token"
+        work_ratio = work.tokens / first_work.tokens
+    else:
+        unit = "sample"
+        work_ratio = work.samples / first_work.samples if work.samples and first_work.samples else 1
+
+    for_equal_work = [seconds / work_ratio for seconds in timings.samples[step]]
+    timings = replace(timings, samples=timings.samples | {step: for_equal_work})
+    row = ctx.record_ratio(timings, step, first, **labels)
+    if work_ratio != 1:
+        row["per"] = unit
 
 
 def _record_step(ctx: Context, timings: Timings, step: Step, peak: Row) -> list[Row]:

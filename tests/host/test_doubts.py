@@ -156,3 +156,8 @@ def test_only_a_difference_of_times_has_an_interval_below_zero(repeats, is_diffe
 def test_a_stored_interval_below_zero_still_follows_from_its_samples():
     stored = row("time", [0.0, 0.1, 3.0])
     assert stored["low"] < 0 and not list(verify_statistics.disagreements(results([stored])))
+
+
+def test_the_rows_of_a_failed_job_say_so_in_the_dataframe():
+    (warning,) = frames.results_frame(results([row("m", 1.0)], status="failed"))["warnings"]
+    assert warning.startswith("failed")

@@ -58,3 +58,10 @@ def test_an_early_archives_table_is_redrawn_as_it_was():
     found = configured(TABLE % ", bold: true", timed([1.21] * 8, baseline="a"))
     texts = [paper.number_files(found, layout)["tables/t.tex"] for layout in (4, 5)]
     assert [text.count("textbf") for text in texts] == [4, 2]
+
+
+@pytest.mark.parametrize(("gain", "best"), [(1 / 1.21, {"a"}), (2 / 1.21, {"a", "b"})])
+def test_a_speed_up_counts_only_for_the_times_that_it_is_the_ratio_of(gain, best):
+    found = timed([1.21] * 8)
+    found.records["mine"]["rows"][-1] = row("speedup", [gain] * 8, "x", variant="b")
+    assert bold(found) == [best, best]

@@ -285,3 +285,19 @@ def test_half_precision_weights_get_no_loss_scale_which_cuda_could_not_undo():
     assert Trainer([work], cpu, torch.bfloat16).scaler.is_enabled()
     work.module.bfloat16()
     assert not Trainer([work], cpu, torch.bfloat16).scaler.is_enabled()
+
+
+@pytest.mark.slow
+def test_a_model_with_half_the_batch_is_compared_for_each_sample(tmp_path):
+    (tmp_path / "nets.py").write_text(
+        "import torch\n"
+        "def whole(): return torch.nn.Linear(8, 8), torch.ones(8, 8)\n"
+        "def half(): return torch.nn.Linear(8, 8), torch.ones(4, 8)\n"
+    )
+    models = ["nets.py:whole", "nets.py:half"]
+    found = run_ok(tmp_path, "training", params={"model": models})
+    (ratio,) = rows(found, "time_ratio")
+    whole, half = (rows(found, "throughput", model=name)[0]["samples"] for name in models)
+    assert ratio["per"] == "sample"
+    expected = [a / b for a, b in zip(whole, half, strict=True)]
+    assert ratio["samples"] == pytest.approx(expected, rel=1e-5)

@@ -73,12 +73,15 @@ def report(
 
     with tempfile.TemporaryDirectory() as scratch:
         results = open_results(source, Path(scratch))
+        warnings = [verdict.warning for verdict in claims.judge_all(results) if verdict.warning]
+        if warnings and source.is_dir():  # a study's config can be mended, unlike an archive's
+            raise RigError(" ".join(warnings))
         if folder.resolve() == source.resolve():
             folder = results.folder
         document = build.redraw(results, folder)
     if results.left_out:
         print_lines([left_out_note(results)])
-    print_lines(verdict.warning for verdict in claims.judge_all(results) if verdict.warning)
+    print_lines(warnings)
     print_lines([*document.not_drawn, *document.name_warnings, f"Report: {folder / 'report.html'}"])
 
 
@@ -86,7 +89,8 @@ def diff(
     a: Annotated[Path, Argument(help="A study, its results or an archive: the baseline.")],
     b: Annotated[Path, Argument(help="The results to compare with the baseline.")],
     fail_on_regression: Annotated[
-        bool, Option("--fail-on-regression", help="Exit with 1 if B is worse.")
+        bool,
+        Option("--fail-on-regression", help="Exit with 1 if B is worse, and 2 if it may be."),
     ] = False,
     spread: Annotated[
         float | None, Option(min=0, help="The fraction by which runs may differ by chance.")
@@ -102,19 +106,25 @@ def diff(
     from torchrig.study import staleness
     from torchrig.study.load import open_results
 
+    if spread is not None and not spread < 1:
+        raise RigError(f"--spread {spread:g} is not a fraction under 1. For 10%, give 0.1.")
     with tempfile.TemporaryDirectory() as scratch_a, tempfile.TemporaryDirectory() as scratch_b:
         old = open_results(a, Path(scratch_a))
         new = open_results(b, Path(scratch_b))
         comparison = diff.compare(old, new, spread)
-    stale_warnings = [f"In A, {text}" for text in staleness.warnings(a, old)]
-    stale_warnings += [f"In B, {text}" for text in staleness.warnings(b, new)]
-    document = diff.document(comparison, str(a), str(b), stale_warnings)
+    stale_in_a = [f"In A, {text}" for text in staleness.warnings(a, old)]
+    stale_in_b = [f"In B, {text}" for text in staleness.warnings(b, new)]
+    document = diff.document(comparison, str(a), str(b), stale_in_a + stale_in_b)
     print_lines(pages.terminal(document, every_table=every_row))
     if html:
         pages.write_html(document, html)
-    if fail_on_regression and not comparison.changes and not comparison.regressions:
-        raise RigError("No row is on both sides, so there is nothing to judge.")
-    raise typer.Exit(1 if fail_on_regression and comparison.regressions else 0)
+    if not fail_on_regression:
+        return
+    if comparison.regressions:
+        raise typer.Exit(1)
+    open_questions = stale_in_b + comparison.open_questions
+    if open_questions:
+        raise RigError(f"It is not known whether B is worse. {' '.join(open_questions)}")
 
 
 COMMANDS = [init, doctor, verify, report, diff]

@@ -89,6 +89,8 @@ def _open_questions(
         was_ok = a.records.get(job, {}).get("status") == "ok"
         if record["status"] == "crashed" or (record["status"] == "skipped" and was_ok):
             questions.append(f"In B, {job} gave no result to judge: {record['reason']}")
+        elif was_ok and not _have_same_sizes(a.records[job], record):
+            questions.append(f"{job} ran with another preset or other inputs in A than in B.")
 
     suspects = [change for change in changes if _may_be_worse(change, spread)]
     if suspects:
@@ -105,6 +107,15 @@ def _open_questions(
             f" {worst.a['metric']} ({labels}) in {worst.job}, by {excess:.0%}. {remedy}."
         )
     return questions
+
+
+def _have_same_sizes(a: Record, b: Record) -> bool:
+    """Whether two jobs had one preset, and gave each of their models inputs of one shape."""
+    if a["environment"].get("preset") != b["environment"].get("preset"):
+        return False
+    inputs_in_a = {line.get("model"): line.get("inputs") for line in a["tables"].get("Models", [])}
+    shared = [line for line in b["tables"].get("Models", []) if line.get("model") in inputs_in_a]
+    return all(line.get("inputs") == inputs_in_a[line.get("model")] for line in shared)
 
 
 def _may_be_worse(change: Change, spread: float | None) -> bool:

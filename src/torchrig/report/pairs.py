@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from torchrig.core import stats
-from torchrig.core.metrics import THROUGHPUT, TIME, TIME_RATIO, TOKENS_PER_S
+from torchrig.core.metrics import SPEEDUP, THROUGHPUT, TIME, TIME_RATIO, TOKENS_PER_S, verdict
 from torchrig.core.record import Labels, Row, doubt_kinds
 from torchrig.report import ranking
 
@@ -48,9 +48,9 @@ class Pairs:
 
         Its verdict says whether `row` is the faster, also where the two rows are rates.
         """
-        ratio = self._time_ratio(row, other)
+        ratio = self._time_ratio(row, other) or self._ratio_from_speedup(row, other)
         if ratio is None:
-            reverse = self._time_ratio(other, row)
+            reverse = self._time_ratio(other, row) or self._ratio_from_speedup(other, row)
             if reverse is None:
                 return None
             ratio = _inverse(reverse)
@@ -79,6 +79,24 @@ class Pairs:
             if is_unnamed or named_baseline == other_values[0]:
                 return ratio
         return None
+
+    def _ratio_from_speedup(self, row: Row, baseline: Row) -> Row | None:
+        """Returns the same from a speed-up, whose baseline is recognised by its samples."""
+        speedup = self._rows.get((SPEEDUP.name, _subject(row)))
+        time = self._rows.get((TIME.name, _subject(row)))
+        baseline_time = self._rows.get((TIME.name, _subject(baseline)))
+        if not (speedup and time and baseline_time and speedup["samples"]):
+            return None
+        if not len(speedup["samples"]) == len(time["samples"]) == len(baseline_time["samples"]):
+            return None
+
+        rounds = zip(speedup["samples"], time["samples"], baseline_time["samples"], strict=True)
+        for gain, seconds, baseline_seconds in rounds:
+            if not math.isclose(gain * seconds, baseline_seconds, rel_tol=1e-5):
+                return None
+        ratio = _inverse(speedup)
+        ratio["verdict"] = verdict(ratio)
+        return ratio
 
     def _are_rates_of_equal_work(self, row: Row, other: Row) -> bool:
         """Whether both rows are rates, and one call does the same work in both."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrig.core.metrics import GFLOPS, PEAK_MEMORY, SPEEDUP, Metric
+from torchrig.core.metrics import GFLOPS, PEAK, PEAK_MEMORY, SPEEDUP, Metric
 from torchrig.core.record import Labels, doubt, warn
 from torchrig.features.accuracy.record.run import map_inputs, named_inputs
 from torchrig.features.kernels.checking import REFERENCE, Function, Kernel
@@ -124,7 +124,10 @@ class KernelTimer:
             ctx.record_rate(DATA_RATE, least_bytes / 1e9, "", timings, name, **row_labels)
             if flops:
                 ctx.record_rate(GFLOPS, flops / 1e9, "", timings, name, **row_labels)
-            ctx.record_rate(PERCENT_OF_ROOFLINE, 100 * roofline_s, "", timings, name, **row_labels)
+            share = ctx.record_rate(
+                PERCENT_OF_ROOFLINE, 100 * roofline_s, "", timings, name, **row_labels
+            )
+            warn(share, self._doubt_about_roofline())
 
         for name, call in calls.items():
             peak_bytes = ctx.peak_memory(call.run_both_passes)
@@ -136,6 +139,11 @@ class KernelTimer:
         speedups = [1 / sample for sample in ratio["samples"]]
         row = self.ctx.record(SPEEDUP, samples=speedups, **labels)
         warn(row, doubt(ratio))
+
+    def _doubt_about_roofline(self) -> str | None:
+        rows = self.ctx.partial_record["rows"]
+        roofs = [row for row in rows if row["metric"] in (PEAK.name, BANDWIDTH.name)]
+        return next(filter(None, map(doubt, roofs)), None)
 
     def _record_peak(self, dtype: str) -> float:
         row = peak_rate(self.ctx, dtype).record(self.ctx, "measured", dtype=dtype)

@@ -292,7 +292,7 @@ def bars(
         height_in=margin_in + bar_in * max(len(rows), 2),
         title=title_of(title or axis, rows),
         styles=styles,
-        doubts=doubt_kinds(rows),
+        doubts=_doubts_of(rows),
     )
 
 
@@ -369,7 +369,14 @@ def lines(
 
     title = title_of(title or f"{axis} by {headers.in_a_sentence(x_axis or x)}", rows)
     caption += gaps_note(rows)
-    return Plot(name, caption, draw, title=title, styles=styles, doubts=doubt_kinds(rows))
+    return Plot(name, caption, draw, title=title, styles=styles, doubts=_doubts_of(rows))
+
+
+def _doubts_of(rows: Sequence[Measurement]) -> list[str] | None:
+    """Returns the rows' doubts, or None for times that a view computed, which carry none."""
+    if any("metric" not in row and row["unit"] != "B" for row in rows):
+        return None
+    return doubt_kinds(rows)
 
 
 def _split_into_series(

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from torchrig.core.record import Row, free_name, number
+from torchrig.core.record import Row, free_name, number, warn
 from torchrig.report.results.records import Results, label_names
 
 FIELDS = ("experiment", "metric", "value", "low", "high", "unit", "warnings")
@@ -21,8 +21,12 @@ def results_frame(results: Results) -> pd.DataFrame:
     entry_rows = list(results.rows())
     frame = rows_frame([row for _, _, row in entry_rows]).drop(columns=ROW)
     frame.insert(0, "experiment", pd.Series([entry for entry, _, _ in entry_rows], dtype=str))
-    warnings = pd.Series([warnings_text(row) for _, _, row in entry_rows], dtype=str)
-    frame.insert(FIELDS.index("warnings"), "warnings", warnings)
+    warnings = []
+    for _, job, row in entry_rows:
+        if job["status"] == "failed":
+            warn(row, "failed: its job failed a check")
+        warnings.append(warnings_text(row))
+    frame.insert(FIELDS.index("warnings"), "warnings", pd.Series(warnings, dtype=str))
     for column in frame.columns.difference(list(FIELDS)):
         frame[column] = _infer_dtype(frame[column])
     return frame

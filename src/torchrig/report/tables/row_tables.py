@@ -27,7 +27,13 @@ from torchrig.report.results.records import (
 METRICS_PER_TABLE = 3  # with intervals, more would not fit a page
 _FIELDS = ("value", "low", "high")
 # A row's fields that get a column.
-_CONDITIONS = {"resources": "resources", "tf32": "TF32", "peak": "which peak", "subject": "subject"}
+_CONDITIONS = {
+    "resources": "resources",
+    "tf32": "TF32",
+    "peak": "which peak",
+    "subject": "subject",
+    "per": "ratio for each",
+}
 _SUMMARY_COLUMNS = (
     *("experiment", "status", "device", "metric", "labels"),
     *("value", "low", "high", "unit", "samples", "warnings"),

@@ -146,6 +146,8 @@ def _ratio_sentence(part: RecordPart, ratio: Row) -> str:
     baseline = (
         "its plain step" if labels["variant"] != "plain" else f"a step of {labels['baseline']}"
     )
+    if "per" in ratio:
+        baseline = f"{labels['baseline']} for each {ratio['per']}"
     text = f"{_name(labels)} takes {quantity(ratio)} the time of {baseline} ({ratio['verdict']})"
     inputs = {line["model"]: line["inputs"] for line in part.table("Models")}
     if labels["variant"] == "plain" and inputs[labels["model"]] != inputs[labels["baseline"]]:
