@@ -9,7 +9,7 @@ import random
 import pytest
 from studies import HOSTILE, results, torchrig
 
-from benchmarks.made_snapshots import MIB, Allocator, frame, in_model, in_script
+from benchmarks.made_snapshots import BACKWARD, MIB, UPDATE, Allocator, frame, in_model, in_script
 from torchrig.core.errors import RigError
 from torchrig.features.profiler.memory.analyze import analyse
 from torchrig.report import sections
@@ -115,6 +115,72 @@ def test_steps_come_from_the_optimizers_annotations_where_there_are_any(read):
         ends.append(fields | {"time_us": allocator.events[-1]["time_us"]})
     assert read(allocator, external_annotations=ends)["leaks"][0]["bytes_per_step"] == MIB
     assert not read(allocator)["leaks"]  # these could be the layers of one forward pass
+
+
+@pytest.mark.parametrize("then_backward", [False, True])
+@pytest.mark.parametrize(
+    "loop_body",
+    [
+        [in_model(12, depth=1)],
+        [in_model(12, depth=1), in_model(30), in_model(31)],
+        [in_script(40), in_script(41)],  # plain functions
+        [in_script(19), in_model(30), in_model(31)],  # the script loops over layers or time
+    ],
+    ids=range(4),
+)
+def test_a_loop_within_one_forward_pass_has_no_steps_and_no_leak(read, loop_body, then_backward):
+    allocator = Allocator()
+    saved = [allocator.allocate(MIB, frames) for _ in range(8) for frames in loop_body]
+    if then_backward:
+        for address in reversed(saved):
+            allocator.allocate(512, BACKWARD)
+            allocator.free(address)
+    device = read(allocator)
+    assert device["steps"] == then_backward
+    assert not device["leaks"]
+
+
+@pytest.mark.parametrize("keeps_graph", [False, True])
+def test_a_leak_in_a_loop_of_inference_is_found(read, keeps_graph):
+    allocator = Allocator()
+    for _ in range(6):
+        batch = allocator.allocate(1000, in_script(19))
+        for line in [30, 31] * 4:
+            activation = allocator.allocate(MIB, in_model(line))
+            if not keeps_graph:
+                allocator.free(activation)
+        allocator.allocate(5000, in_model(95, depth=1))
+        allocator.free(batch)
+    device = read(allocator)
+    assert device["steps"] == 6
+    leaked_bytes = sum(leak["bytes_per_step"] for leak in device["leaks"])
+    assert leaked_bytes == 5000 + 8 * MIB * keeps_graph
+
+
+def test_the_growing_cache_of_one_generation_is_no_leak(read):
+    allocator = Allocator()
+    in_generate = [frame("/project/model.py", 200, "generate"), *in_script(20)]
+    for _ in range(8):
+        allocator.free(allocator.allocate(MIB, in_model(30)))
+        allocator.allocate(512, in_model(31))
+        allocator.free(allocator.allocate(8, in_generate))
+    assert not read(allocator)["leaks"]
+
+
+def test_a_step_is_an_update_and_not_a_micro_batch_or_a_rare_log(read):
+    allocator = Allocator()
+    for step in range(12):
+        for _ in range(3):
+            activation = allocator.allocate(MIB, in_model(30))
+            allocator.free(allocator.allocate(MIB, BACKWARD))
+            allocator.free(activation)
+        allocator.free(allocator.allocate(MIB, UPDATE))
+        allocator.allocate(4096, in_script(21))
+        if step % 4 == 0:
+            allocator.free(allocator.allocate(4, in_script(25)))
+    device = read(allocator)
+    assert device["steps"] == 12
+    assert [leak["bytes_per_step"] for leak in device["leaks"]] == [4096]
 
 
 def with_gaps(**segment):

@@ -14,6 +14,7 @@ from torchrig.features.profiler.memory.findings import Device
 from torchrig.features.profiler.memory.history import ALLOCATED, KINDS, History, read_histories
 from torchrig.features.profiler.memory.snapshot_file import Snapshot
 from torchrig.features.profiler.memory.stacks import StackReader
+from torchrig.features.profiler.memory.steps import step_moments
 
 _MOST_EXPLAINED = 3  # the last out-of-memory events. A search for a batch size has many
 _LARGEST_OVERHEAD = 20 * 2**20  # bytes that a new segment adds to a request
@@ -58,7 +59,7 @@ def _analyse_file(path: Path, *, pictures: bool) -> list[Device]:
 def _analyse_device(snapshot: Snapshot, number: int, history: History, *, pictures: bool) -> Device:
     peak_moment = int(history.requested.argmax())
     annotations = snapshot.get("external_annotations", [])
-    steps = growth.step_moments(history, [mark for mark in annotations if mark["device"] == number])
+    steps = step_moments(history, [mark for mark in annotations if mark["device"] == number])
     failures = [
         moment for moment in history.other_moments if history.event_at(moment)["action"] == "oom"
     ]

@@ -6,10 +6,10 @@ from typing import Any
 
 from torchrig.core.errors import counted
 from torchrig.core.formatting import amount, signed_bytes
-from torchrig.features.profiler.memory.growth import FEWEST_STEPS
 from torchrig.features.profiler.memory.history import History
 from torchrig.features.profiler.memory.reserve import REASONS
 from torchrig.features.profiler.memory.stacks import BEFORE_RECORDING, NO_FRAMES
+from torchrig.features.profiler.memory.steps import FEWEST_STEPS
 
 Device = dict[str, Any]  # one device's analysis, with the keys that `torchrig memory --json` prints
 format_bytes = partial(amount, unit="B")

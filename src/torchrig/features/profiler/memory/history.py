@@ -61,6 +61,9 @@ class History:
     def is_live(self, moment: int) -> np.ndarray:
         return (self.start <= moment) & (moment < self.end)
 
+    def is_in_phase(self, phase: str) -> np.ndarray:
+        return self._for_allocations([stack.phase == phase for stack in self.stacks])
+
     @cached_property
     def requested(self) -> np.ndarray:
         """The live bytes at each moment."""
@@ -114,8 +117,8 @@ class History:
         phases is a gradient or optimizer state. What backward frees of another phase's
         allocations was saved for it, and so is an activation.
         """
-        in_backward = self._for_allocations([stack.phase == BACKWARD for stack in self.stacks])
-        in_optimizer = self._for_allocations([stack.phase == OPTIMIZER for stack in self.stacks])
+        in_backward = self.is_in_phase(BACKWARD)
+        in_optimizer = self.is_in_phase(OPTIMIZER)
 
         # Allocations are in the order of their starts, so a phase is a run of them.
         count = len(self.stack)

@@ -20,6 +20,7 @@ _LIBRARY_FILE = re.compile(
     r"|/torchrig/(script|profiling|timing)/"  # in the snapshots that release 0.1.0 stored
 )
 _MAKES_WEIGHTS = {"__init__", "_apply", "load_state_dict", "from_pretrained", "reset_parameters"}
+_RUN_IN_BACKWARD = {"backward", "recompute_fn"}  # torch's checkpoint recomputes in the latter
 _FIELDS = itemgetter("filename", "line", "name")
 
 
@@ -112,7 +113,8 @@ def _phase_and_kind(frames: list[Frame], calls: tuple[Frame, ...]) -> tuple[str,
     in_module = not functions.isdisjoint(("forward", "_call_impl"))
     if any("AccumulateGrad" in frame.function for frame in frames):
         return BACKWARD, "gradients"
-    if "backward" in functions or any("autograd::Engine::" in frame.function for frame in frames):
+    in_engine = any("autograd::Engine::" in frame.function for frame in frames)
+    if in_engine or not functions.isdisjoint(_RUN_IN_BACKWARD):
         return BACKWARD, "activations" if in_module else None  # which checkpointing recomputes
     if in_module:
         return FORWARD, "activations"
