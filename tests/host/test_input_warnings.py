@@ -9,11 +9,9 @@ from studies import ANSWER, results, row, torchrig
 from torchrig.core import record
 from torchrig.core.errors import RigError
 from torchrig.core.files import write_json
-from torchrig.features.profiler.traces import terminal
 from torchrig.features.profiler.traces.analyze import analyse_all
 from torchrig.report import claims, sections
 from torchrig.study.config.jobs import make_study
-from torchrig.study.config.model_arguments import assignments
 from torchrig.study.config.reading import load_settings
 from torchrig.study.plan.fingerprint import Fingerprints
 
@@ -37,28 +35,11 @@ def test_a_tolerance_that_looks_like_a_percentage(tolerance):
         assert ("allows 1000% either way. For 10%, write 0.1." in text) == (tolerance == 10)
 
 
-def test_a_key_that_is_given_twice(capsys):
-    assert assignments("--layout", ["tp=2", "pp=2"]) and not capsys.readouterr().err
-    assert assignments("--layout", ["tp=2", "tp=4"]) == {"tp": 4}
-    assert "--layout gives tp more than once, and 'tp=4' wins" in capsys.readouterr().err
-
-
 def two_runs(folder, new="new/rank{}.json", old="old/rank{}.json"):
     return [
         [rank_file(folder, rank, event("gemm", 0, 10), name=name) for rank in range(2)]
         for name in (new, old)
     ]
-
-
-@pytest.mark.parametrize("content", ["", '{"traceEvents": []}'])
-def test_an_empty_rank_file_in_a_comparison(tmp_path, content):
-    new, _ = two_runs(tmp_path)
-    assert not analyse_all([tmp_path / "new"], against=[tmp_path / "old"])["warnings"]
-    new[1].write_text(content)
-    found = analyse_all([tmp_path / "new"], against=[tmp_path / "old"])
-    printed = "\n".join(terminal.lines(found))
-    assert found["against"] and "Warning: The new side leaves a file out: rank1.json" in printed
-    assert "different ranks: 0 on the new side, and 0, 1 on the old" in printed
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Traces side by side: a run against an older one, and the ranks of a job."""
 
+import gzip
 import time
 from collections import OrderedDict
 
@@ -7,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from made_traces import event, launched, on_gpu, rank_file, write
+from made_traces import event, launched, on_gpu, rank_file, text_of, write
 from studies import torchrig
 from torch import nn
 
@@ -240,6 +241,68 @@ def test_a_job_is_the_mean_of_its_ranks(tmp_path):
         for rank, length in enumerate(lengths):
             rank_file(tmp_path / side, rank, event("gemm", 0, length), name=side + "{}.json")
     assert against(tmp_path / "new", tmp_path / "old")["difference_us"] == 100
+
+
+def two_jobs(folder, name="rank{}.json"):
+    """Return the files of the new side and of the old."""
+    return [
+        [rank_file(folder / side, rank, event("gemm", 0, 10), name=name) for rank in range(2)]
+        for side in ("new", "old")
+    ]
+
+
+@pytest.mark.parametrize("name", ["rank{}.json", "t{}.json.gz", "host_{}.17.pt.trace.json"])
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"",
+        b" \n",
+        b"[]",
+        b"{}",
+        b'{"schemaVersion": 1, "traceEvents": []}',
+        b"\0" * 64,
+        gzip.compress(b""),
+        b"version https://git-lfs.github.com/spec/v1",
+        text_of(event("ProfilerStep#1", 0, 10, "user_annotation")).encode(),
+    ],
+    ids=range(9),
+)
+def test_an_empty_rank_file_on_either_side_is_refused(tmp_path, name, content):
+    new, _ = two_jobs(tmp_path, name)
+    new[1].write_bytes(content)
+    for first, second in (("new", "old"), ("old", "new"), ("new", "new")):
+        results = analyse_all([tmp_path / first], against=[tmp_path / second])
+        assert not results["against"]
+        assert new[1].name in results["errors"][0]
+
+
+def test_other_files_beside_the_ranks_are_only_skipped(tmp_path):
+    two_jobs(tmp_path)
+    (tmp_path / "new/args.json").write_text("")
+    (tmp_path / "new/metrics_rank0.json").write_text('{"loss": 2.5}')
+    assert against(tmp_path / "new", tmp_path / "old")["difference_us"] == 0
+
+
+def test_a_missing_rank_is_refused_and_a_smaller_job_is_compared(tmp_path):
+    new, old = two_jobs(tmp_path)
+    assert against(new[1], old[0])
+    new[1].unlink()
+    said = torchrig("trace", tmp_path / "new", "--against", tmp_path / "old", status=2)
+    assert "0 on the new side, and 0, 1 on the old" in said
+    rank_file(tmp_path / "new", 0, event("gemm", 0, 30), world_size=1)
+    assert against(tmp_path / "new", tmp_path / "old")["difference_us"] == 20
+
+
+def test_runs_with_no_marks_are_compared_by_their_optimizers_steps(tmp_path):
+    def run(name, steps):
+        events = []
+        for step in range(steps):
+            events.append(event("aten::mm", 100 * step, 90, "cpu_op"))
+            events.append(event("Optimizer.step#SGD.step", 100 * step + 90, 10, "user_annotation"))
+        return write(tmp_path / name, *events)
+
+    pair = against(run("new.json", 6), run("old.json", 2))
+    assert pair["new_us"] == pair["old_us"] == pytest.approx(100)
 
 
 def test_what_cannot_be_compared_is_refused(tmp_path):

@@ -1,7 +1,6 @@
 """Checks a model and its `--model-arg`s from the command line, as a config's are checked."""
 
 import ast
-import sys
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +26,7 @@ def assignments(option: str, words: list[str]) -> dict[str, Any]:
         if not equals_sign:
             raise RigError(f"{option} {word}: write it as NAME=VALUE.")
         if name in values:
-            warning = f"{option} gives {name} more than once, and {word!r} wins."
-            print(f"torchrig: warning: {warning}", file=sys.stderr)
+            raise RigError(f"{option} gives {name} more than once. Keep one of its values.")
         try:
             values[name] = read_text(value)
         except yaml.YAMLError:

@@ -31,6 +31,7 @@ from torchrig.features.profiler.traces.readers import ascend, nsight
 from torchrig.features.profiler.traces.readers.chrome_json import EventStream
 from torchrig.features.profiler.traces.readers.trace_files import (
     NotATraceError,
+    OtherJsonError,
     TraceError,
     files_in,
 )
@@ -80,7 +81,7 @@ def analyse_all(
     results["warnings"] = []
     if against:
         results["warnings"] += sides.warn_of_misplaced_files(paths, against)
-        results["warnings"] += sides.warn_of_incomplete_sides(results, old_results)
+        results["warnings"] += sides.warn_of_different_sides(results, old_results)
     results["errors"] += old_results["errors"]
     results["skipped"] += old_results["skipped"]
 
@@ -91,6 +92,8 @@ def analyse_all(
         results["modules"] = by_location.time_by_module(traces)
 
     results["against"] = []
+    if against and not results["errors"]:
+        results["errors"] += sides.find_incomplete_sides(traces, old_results["traces"])
     if against and not results["errors"]:
         try:
             results["against"] = differences.compare(traces, old_results["traces"])
@@ -110,7 +113,11 @@ def _drop_internal_keys(analysis: Analysis) -> Analysis:
 
 
 def _analyse_paths(paths: Iterable[Path], options: AnalysisOptions) -> dict[str, list[Any]]:
-    """Analyse files and folders. A folder may hold files that are no traces, which are skipped."""
+    """Analyse files and folders. A folder may hold files that are no traces, which are skipped.
+
+    But an empty or foreign file with the name of a rank's trace is an error, since the job's
+    figures would silently lack that rank.
+    """
     traces: list[Analysis] = []
     skipped: list[str] = []
     errors: list[str] = []
@@ -118,18 +125,30 @@ def _analyse_paths(paths: Iterable[Path], options: AnalysisOptions) -> dict[str,
         count_before = len(traces) + len(errors)
         files = files_in(path)
         name_counts = Counter(file.name for file in files)
+        unread: dict[Path, NotATraceError] = {}
         for file in files:
             try:
                 analysis = _analyse_file(file, options)
             except TraceError as error:
                 if isinstance(error, NotATraceError) and file != path:
-                    skipped.append(f"{file.name} {error}")
+                    unread[file] = error
                 else:
                     errors.append(f"{file.name} {error}")
                 continue
             if name_counts[file.name] > 1:
                 analysis["folder"] = file.parent.relative_to(path).as_posix()
             traces.append(analysis)
+
+        trace_names = [trace["file"] for trace in traces]
+        for file, reason in unread.items():
+            is_rank = ranks.is_named_like_a_rank(file.name, trace_names)
+            if is_rank and not isinstance(reason, OtherJsonError):
+                errors.append(
+                    f"{file.name} in {file.parent.name or file.parent} {reason} Record that rank"
+                    " again, or name the other ranks' files."
+                )
+            else:
+                skipped.append(f"{file.name} {reason}")
 
         if len(traces) + len(errors) == count_before:
             errors.append(

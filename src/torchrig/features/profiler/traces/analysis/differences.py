@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from torchrig.core.errors import counted
 from torchrig.core.formatting import duration, signed_duration
 from torchrig.features.profiler.traces.analysis import by_location, ranks
 from torchrig.features.profiler.traces.analysis.findings import Analysis
@@ -81,11 +82,10 @@ def _compare_jobs(new: Sequence[Analysis], old: Sequence[Analysis]) -> dict[str,
     }
 
     findings = [*_findings(comparison), *by_location.findings(comparison)]
-    unmarked = [side for side, job in (("new", new), ("old", old)) if not _step_times_us(job)]
-    if unmarked:
-        findings[0] += (
-            f" With no ProfilerStep marks, a whole run is a step ({', '.join(unmarked)})."
-        )
+    for side, job in (("new", new), ("old", old)):
+        if not _step_times_us(job):
+            steps = counted(job[0]["step_breakdown"].step_count, "step")
+            findings[0] += f" With no ProfilerStep marks, the {side} run counts as {steps}."
     return comparison | {"findings": findings + notes}
 
 

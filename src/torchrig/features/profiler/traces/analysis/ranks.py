@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 from torchrig.core.errors import counted
@@ -10,6 +10,7 @@ from torchrig.core.formatting import duration
 from torchrig.features.profiler.traces.analysis.findings import Analysis, file_name
 
 RANK_IN_NAME = re.compile(r"[-_]?rank[-_]?\d+")
+_HANDLER_SUFFIX = ".pt.trace.json"  # of TensorBoard's handler, which names a file after its host
 IMBALANCE_THRESHOLD = 0.05  # if the ranks' work differs by less, none is called the slowest
 
 
@@ -58,11 +59,22 @@ def name_without_rank(trace: Analysis) -> str:
     return RANK_IN_NAME.sub("", trace["file"])
 
 
+def is_named_like_a_rank(name: str, trace_names: Iterable[str]) -> bool:
+    """Whether a file's name says that it is a rank's trace, or is a trace's but for its digits."""
+    if RANK_IN_NAME.search(name) or _HANDLER_SUFFIX in name:
+        return True
+    return _without_digits(name) in map(_without_digits, trace_names)
+
+
+def _without_digits(name: str) -> str:
+    return re.sub(r"\d", "", name.removesuffix(".gz"))
+
+
 def _job_signature(trace: Analysis) -> Hashable:
     """Return what the traces of one job have in common."""
     steps = tuple(step["name"] for step in trace["steps"])
-    letters = re.sub(r"\d", "", trace["file"].partition(".")[0])
-    if ".pt.trace.json" in trace["file"]:  # TensorBoard's handler names it after the host
+    letters = _without_digits(trace["file"].partition(".")[0])
+    if _HANDLER_SUFFIX in trace["file"]:
         letters = ""
     return trace["world_size"], trace["span_us"] is None, steps, letters
 

@@ -1,4 +1,4 @@
-"""Warns when the two sides of a comparison may not be the runs that the user meant."""
+"""Checks that the two sides of a comparison are whole, and are the runs that the user meant."""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -30,23 +30,48 @@ def warn_of_misplaced_files(paths: Sequence[Path], against: Sequence[Path]) -> l
     return []
 
 
-def warn_of_incomplete_sides(new: dict[str, list[Any]], old: dict[str, list[Any]]) -> Iterator[str]:
-    """Warn of files that add nothing to their side, and of sides with different ranks."""
+def find_incomplete_sides(new: Sequence[Analysis], old: Sequence[Analysis]) -> Iterator[str]:
+    """Yield an error for each trace with no work, and for one job's sides with different ranks.
+
+    A side's step is the mean over its ranks, so either would pass for a change in speed.
+    """
+    for side, traces in (("new", new), ("old", old)):
+        for trace in traces:
+            parts = trace["step_breakdown"].by_operator
+            if not any(time_us for part, time_us in parts.items() if part.kind != "idle"):
+                yield (
+                    f"On the {side} side, {file_name(trace)} has no work in its steps. Record it"
+                    " again, or leave that rank out of both sides."
+                )
+
+    world_sizes = {trace["world_size"] for trace in [*new, *old]}
+    difference = _describe_different_ranks(new, old)
+    if difference and len(world_sizes) == 1:
+        yield f"{difference} Name the files of the same ranks on each side."
+
+
+def warn_of_different_sides(new: dict[str, list[Any]], old: dict[str, list[Any]]) -> Iterator[str]:
+    """Warn of files that are no traces, and of jobs of different sizes."""
     for side, results in (("new", new), ("old", old)):
         for reason in results["skipped"]:
             yield f"The {side} side leaves a file out: {reason}"
-        for trace in results["traces"]:
-            parts = trace["step_breakdown"].by_operator
-            if not any(time_us for part, time_us in parts.items() if part.kind != "idle"):
-                yield f"On the {side} side, {file_name(trace)} has no work in its steps."
 
-    new_ranks = _ranks(new["traces"])
-    old_ranks = _ranks(old["traces"])
-    if new_ranks != old_ranks and max(len(new_ranks), len(old_ranks)) > 1:
-        yield (
-            f"The sides are means over different ranks: {_list_ranks(new_ranks)} on the new side,"
-            f" and {_list_ranks(old_ranks)} on the old."
-        )
+    world_sizes = {trace["world_size"] for trace in new["traces"] + old["traces"]}
+    difference = _describe_different_ranks(new["traces"], old["traces"])
+    if difference and len(world_sizes) > 1:
+        yield difference
+
+
+def _describe_different_ranks(new: Sequence[Analysis], old: Sequence[Analysis]) -> str | None:
+    """One rank may be compared with another, so that counts as no difference."""
+    new_ranks = _ranks(new)
+    old_ranks = _ranks(old)
+    if new_ranks == old_ranks or max(len(new_ranks), len(old_ranks)) == 1:
+        return None
+    return (
+        f"The sides have different ranks: {_list_ranks(new_ranks)} on the new side, and"
+        f" {_list_ranks(old_ranks)} on the old."
+    )
 
 
 def _ranks(traces: Sequence[Analysis]) -> list[int]:

@@ -6,7 +6,7 @@ then copies. Whatever remains of the step is idle time.
 """
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache, partial
@@ -55,7 +55,8 @@ class _TimedComponent(NamedTuple):
 class StepBreakdown:
     by_operator: ComponentTimes
     by_kernel: ComponentTimes  # empty on a CPU
-    step_times_us: list[float]
+    step_count: int
+    step_times_us: list[float]  # empty with no ProfilerStep marks
     has_real_times: bool
     by_location: dict[Location | None, float]  # None has the idle time
     peak_device: str | None
@@ -76,7 +77,7 @@ def break_down(
         work_span_us = max((span.end_us for span in timelines[0]), default=0.0) - first_us
         idle = StepComponent("idle", "outside any operator")
 
-    step_count = _count_steps(steps)
+    step_count = _count_steps(trace, steps)
     by_operator: ComponentTimes = defaultdict(float)
     by_kernel: ComponentTimes = defaultdict(float)
     for timeline in timelines:
@@ -102,6 +103,7 @@ def break_down(
     return StepBreakdown(
         by_operator=by_operator,
         by_kernel=by_kernel if activity.work else {},
+        step_count=step_count,
         step_times_us=[step["time_us"] for step in steps],
         has_real_times=RANGES not in trace.categories,
         by_location=by_location,
@@ -123,7 +125,7 @@ def time_by_location(
     else:
         timelines = [_locate_cpu_time(trace)]
 
-    step_count = _count_steps(steps)
+    step_count = _count_steps(trace, steps)
     by_location: dict[Location, float] = defaultdict(float)
     for timeline in timelines:
         for location, time_us in timeline:
@@ -155,9 +157,20 @@ def _locate_cpu_time(trace: Trace) -> Iterator[tuple[Location, float]]:
     return zip(locations.locate(trace, midpoints), intervals.split_overlaps(claims), strict=True)
 
 
-def _count_steps(steps: list[dict[str, Any]]) -> int:
-    """A trace with no marked steps counts as one step."""
-    return len({step["name"] for step in steps}) or 1
+def _count_steps(trace: Trace, steps: list[dict[str, Any]]) -> int:
+    """Count the marked steps, or else those of the rarest optimizer. With neither, there is one."""
+    if steps:
+        return len({step["name"] for step in steps})
+    names = {name for name in trace.names if name.startswith("Optimizer.step#")}
+    if not names:
+        return 1
+    updates = Counter(
+        (thread, name)
+        for thread, spans in trace.threads.items()
+        for name in spans.name
+        if name in names
+    )
+    return min(updates.values(), default=1)
 
 
 def _steps_span_us(steps: list[dict[str, Any]]) -> float:

@@ -18,7 +18,11 @@ import msgspec
 
 from torchrig.features.profiler.traces.events import Event, as_event, decode_events, mend
 from torchrig.features.profiler.traces.readers import trace_files
-from torchrig.features.profiler.traces.readers.trace_files import NotATraceError, TraceError
+from torchrig.features.profiler.traces.readers.trace_files import (
+    NotATraceError,
+    OtherJsonError,
+    TraceError,
+)
 
 MAX_EVENT_BYTES = 2**24
 _HEADER_KEYS = ("distributedInfo", "deviceProperties")
@@ -61,6 +65,7 @@ class EventStream:
 
     def _read_object(self) -> Iterator[list[Event]]:
         has_events = False
+        has_fields = False  # other than those that the profiler writes before the events
         while self._peek() != b"}":
             key = self._read_value()
             if self._peek() != b":":
@@ -76,11 +81,13 @@ class EventStream:
                 return
             else:
                 value = self._read_value()
+                has_fields |= key not in (*_HEADER_KEYS, "schemaVersion")
                 if value and key in _HEADER_KEYS:
                     self.header[key] = value
 
         if not has_events:
-            raise NotATraceError("is not a Chrome trace: it is JSON with no `traceEvents` list.")
+            error = OtherJsonError if has_fields else NotATraceError
+            raise error("is not a Chrome trace: it is JSON with no `traceEvents` list.")
 
     def _read_last_fields(self, first_key: str) -> None:
         """Read the fields after the events, all of which are in the buffer.

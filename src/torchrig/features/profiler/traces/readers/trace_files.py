@@ -35,6 +35,10 @@ class NotATraceError(TraceError):
     """A file that is not a trace at all."""
 
 
+class OtherJsonError(NotATraceError):
+    """A JSON file with other content, such as a rank's metrics beside its trace."""
+
+
 def files_in(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
