@@ -14,6 +14,7 @@ from benchmarks.published import QWEN, Run
 from torchrig.core.bus_bandwidth import bus_factor
 from torchrig.features.forecast import fitted, machines
 from torchrig.features.forecast.fitted import EAGER, FUSED, Constants, Link, MatmulRate
+from torchrig.features.forecast.memory import MemoryModel
 from torchrig.features.forecast.precisions import PRECISIONS
 from torchrig.features.forecast.sizing import Execution, StepSizer
 from torchrig.features.forecast.step_time import StepTimeModel
@@ -107,6 +108,16 @@ def _sizer(model: Any, software: str, precision: str) -> StepSizer:
     return StepSizer(published.traced_model(model).prime_batch_step, execution)
 
 
+@cache
+def _offloaded_bytes(run: Run, software: str) -> float:
+    if not run.layout.offload:
+        return 0.0
+    sizer = _sizer(run.model, software, run.precision)
+    memory_model = MemoryModel(sizer, PRECISIONS[run.precision], fused_optimizer=True)
+    stage_blocks = sizer.step.equal_stages(run.layout.stages)
+    return memory_model.offload(run.layout, run.micro_batches, stage_blocks).micro_batch_bytes
+
+
 def measured_over_forecast(runs: list[Run], software: str, constants: Constants) -> np.ndarray:
     time_models = {}
     ratios = []
@@ -116,7 +127,10 @@ def measured_over_forecast(runs: list[Run], software: str, constants: Constants)
             machine = machines.built_in(run.gpu, None, None).running(software, constants)
             sizer = _sizer(run.model, software, run.precision)
             time_models[key] = StepTimeModel(sizer, machine, PRECISIONS[run.precision])
-        ratios.append(run.step_s / time_models[key].time(run.layout, run.micro_batches).total)
+        time = time_models[key].time(
+            run.layout, run.micro_batches, offloaded_bytes=_offloaded_bytes(run, software)
+        )
+        ratios.append(run.step_s / time.total)
     return np.array(ratios)
 
 

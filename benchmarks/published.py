@@ -26,6 +26,8 @@ MODELS: dict[str, tuple[str, dict[str, int]]] = {
         | {"experts": 128, "top_k": 8, "expert_ffn": 768, "vocab": 151936},
     ),
 }
+# The table does not say so, but these runs need 321 GiB without an offload. The share is inferred.
+_GB200_OFFLOAD = 0.5
 _GPUS = {"DGX-H100": "h100-80gb", "DGX-B200": "b200", "DGX-GB200": "gb200"}
 
 
@@ -93,6 +95,7 @@ def bridge() -> list[Run]:
             stages_per_rank=row["vp"],
             ep=row["ep"],
             cp=row["cp"],
+            offload=_GB200_OFFLOAD if row["fsdp"] and row["system"] == "DGX-GB200" else 0,
         )
         tokens = row["global_batch"] * row["seq_len"]
         run = Run(

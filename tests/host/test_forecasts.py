@@ -1,6 +1,7 @@
 """A forecast in a study: from the machine's own records, and never read as a measurement."""
 
 import csv
+import json
 
 import pytest
 from jobs import rows
@@ -62,6 +63,28 @@ def test_the_command_answers_a_layout_and_exits_with_1_if_it_does_not_fit():
     words = ["forecast", "gpt", "--gpu", "a100-40gb", "--model-arg", "layers=2"]
     said = torchrig(*words, "--layout", "tp=2, micro_batch=128", status=1, torch=True)
     assert "dp 4, tp 2, pp 1, micro-batch 128" in said and "It would fit as dp" in said
+
+
+@pytest.mark.slow
+def test_the_command_prints_the_same_figures_as_json():
+    words = ["forecast", "gpt_small", "--layout", "pp=2", "--layout", "tp=2", "--json"]
+    said = torchrig(*words, torch=True)
+    printed, _ = json.JSONDecoder().raw_decode(said, said.index("{"))
+    (model,) = printed["models"]
+    expected = forecast("gpt_small", layouts=[{"pp": 2}, {"tp": 2}])
+    for figures, answer in zip(model["forecasts"], expected, strict=True):
+        assert figures["layout"] == answer.layout
+        assert figures["step_range_s"] == pytest.approx(answer.step_range_s)
+        assert sum(figures["time"].values()) == pytest.approx(answer.step_s)
+        assert figures["peak_bytes"] == answer.peak_bytes
+
+
+@pytest.mark.parametrize(
+    "words",
+    [("--layout", "tp=2, tp=4"), ("--model-arg", "layers=2", "--model-arg", "layers=4")],
+)
+def test_a_repeated_key_is_refused(words):
+    assert "more than once" in torchrig("forecast", "gpt", *words, status=2)
 
 
 def test_megatrons_published_steps_are_within_a_tenth(shared):

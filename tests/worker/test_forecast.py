@@ -108,7 +108,7 @@ def test_what_a_layer_keeps_follows_megatrons_formula(tp, by_tokens, checkpointi
     memory_model = MemoryModel(
         StepSizer(gpt("unfused").step(16)), PRECISIONS["mixed"], fused_optimizer=True
     )
-    first = memory_model._distinct_ranks(2, 1, checkpointing)[0]
+    first = memory_model._distinct_ranks(2, (LAYERS // 2, LAYERS // 2), checkpointing)[0]
     one, two = (memory_model._rank_peak(layout, count, first) for count in (1, 2))
     extra = (two.activations - one.activations) / (16 * TOKENS * WIDTH)
     output = 2 / tp if by_tokens else 2
@@ -179,6 +179,9 @@ def test_a_model_that_does_not_fit_is_told_what_would_make_it():
         ({"precision": "float8"}, "No float8 matmul is known"),
         ({"software": "fussed"}, "Did you mean 'fused'"),
         ({"imbalance": 0.5}, "at least 1"),
+        ({"layouts": [{"offload": True}]}, "offload is a share"),
+        ({"layouts": [{"offload": 50}]}, "offload is a share"),
+        ({"layouts": [{"balance": "even"}]}, "balance cannot be 'even'"),
     ],
 )
 def test_what_is_impossible_is_refused_with_its_cause(changes, said):

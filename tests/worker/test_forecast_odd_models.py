@@ -97,7 +97,9 @@ def test_frozen_blocks_are_sharded_and_cut_too():
     model = nn.Sequential(*(block() for _ in range(16)))
     model[:-1].requires_grad_(False)
     assert forecast(model, gpus=8, sharding="fsdp")[0].memory.weights < 2 * weights(model) / 3
-    assert forecast(model, gpus=4, pp=4)[0].memory.weights == 2 * weights(model) / 4
+    equal = forecast(model, gpus=4, pp=4, balance="blocks")[0]
+    assert equal.memory.weights == 2 * weights(model) / 4
+    assert forecast(model, gpus=4, pp=4)[0].stage_blocks[-1] < 4  # only it has a backward pass
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

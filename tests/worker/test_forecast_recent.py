@@ -87,6 +87,57 @@ def test_imbalance_is_stated_and_costs_time_and_memory_only_with_ep():
     assert "2 times the mean" in " ".join(uneven.answer(8, [{"ep": 8}]).notes)
 
 
+@pytest.mark.parametrize("layouts", [[{"ep": 2}], [{"ep": 8}, {"ep": 2}], [{}]])
+def test_an_imbalance_above_ep_is_refused(layouts):
+    with pytest.raises(RigError, match=r"imbalance of 2\.5 is above"):
+        forecaster("moe", imbalance=2.5).answer(8, layouts)
+
+
+def test_no_rank_gets_more_than_all_the_tokens():
+    pair = ParallelLayout(8, ep=2)
+    at_most, beyond = forecaster("moe", imbalance=2), forecaster("moe", imbalance=3)
+    assert beyond.forecast_layout(pair) == at_most.forecast_layout(pair)  # as a search has it
+    assert len(at_most.answer(8, [{}, {"ep": 2}])) == 2
+    with pytest.raises(RigError, match="largest possible ep, 2"):
+        beyond.answer(2, None)
+
+
+def test_activations_are_offloaded_only_when_asked_and_that_takes_time():
+    gb200 = forecaster("llama", "gb200")
+    layout = ParallelLayout(1, micro_batch=64)
+    kept = gb200.forecast_layout(layout)
+    assert kept.offloaded_bytes == 0
+    assert kept.peak_bytes == forecaster("llama", "b200").forecast_layout(layout).peak_bytes
+    assert kept.peak_bytes > gb200.machine.memory_bytes and kept.fits == "no"
+    assert not any(forecast.offloaded_bytes for forecast in gb200.search(1))
+
+    moved = gb200.forecast_layout(replace(layout, offload=0.5))
+    assert kept.peak_bytes - moved.peak_bytes == pytest.approx(moved.offloaded_bytes, rel=0.02)
+    assert moved.step_s > kept.step_s
+    over_pcie = forecaster("llama", "b200").forecast_layout(replace(layout, offload=0.9))
+    assert over_pcie.step_s > 2 * over_pcie.offloaded_bytes / 64e9
+
+
+def test_the_range_widens_with_the_share_of_an_assumed_network():
+    def upper_end(layout, gpu="h100-80gb", node_gbps=None):
+        machine = machines.built_in(gpu, None, node_gbps).running(FUSED)
+        forecast = Forecaster(traced("llama"), machine, "mixed", 64).forecast_layout(layout)
+        return forecast.step_range_s[1] / forecast.step_s
+
+    usual = pytest.approx(TIME_RANGES[FUSED][1])
+    pipeline = ParallelLayout(1, tp=4, pp=4)
+    assert upper_end(ParallelLayout(1, tp=4, pp=2)) == usual
+    assert upper_end(pipeline, gpu="gb200") == usual  # within one rack's NVLink
+    assert 2 < upper_end(pipeline) < upper_end(pipeline, node_gbps=400)
+    one_reduction = upper_end(ParallelLayout(16))
+    assert TIME_RANGES[FUSED][1] < one_reduction < upper_end(ParallelLayout(16, sharding="fsdp"))
+
+
+def test_the_eager_range_reaches_down_to_todays_attention_kernels():
+    eager = forecaster("llama", software=EAGER).forecast_layout(ParallelLayout(8, micro_batch=2))
+    assert eager.time_range[0] < 0.8 * TIME_RANGES[EAGER][0]  # at 8,192 tokens
+
+
 def test_context_parallelism_divides_the_activations_and_not_the_weights():
     own = forecaster("llama")
     whole, split = (
@@ -184,6 +235,9 @@ def test_records_from_several_nodes_give_the_network(monkeypatch):
         assert 2 * (ranks - 1) / ranks * size / seconds == pytest.approx(rate, rel=0.01)
     measured = Forecaster(traced("llama"), machine, "mixed", 512).answer(512, [{}])
     assert "measured on up to 64 nodes" in measured.notes[0]
+    assert measured[0].time_range[1] == TIME_RANGES[EAGER][1]
+    beyond = Forecaster(traced("llama"), machine, "mixed", 2048).answer(2048, [{}])
+    assert beyond[0].time_range[1] > 2
     assert "assumed to give 85%" in forecaster("llama").answer(64, [{}]).notes[0]
 
 

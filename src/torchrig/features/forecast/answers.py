@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from torchrig.core.formatting import amount, text_table
 from torchrig.features.forecast.fitted import EAGER, TIME_RANGES
 from torchrig.features.forecast.layouts import ParallelLayout
 from torchrig.features.forecast.memory import Memory
+from torchrig.features.forecast.step import StageBlocks
 from torchrig.features.forecast.step_time import Time
 
 RESERVE = 1.2  # the allocator's reserve was 15 to 20% above the tensors in published Llama runs
@@ -22,7 +24,7 @@ _OVERHEADS = {
 
 @dataclass(frozen=True)
 class Forecast:
-    """The forecast for one layout. Its ranges come from the errors on published runs."""
+    """The forecast for one layout. Its ranges start from the errors on published runs."""
 
     chosen: ParallelLayout
     time: Time
@@ -33,7 +35,8 @@ class Forecast:
     ideal_s: float  # the step's FLOPs at the peak rate of all the GPUs
     peak: str = ""  # the source and dtype of that rate
     time_range: tuple[float, float] = TIME_RANGES[EAGER]  # as multiples of its step
-    offloaded_bytes: float = 0  # activations that fit only in the host's memory
+    offloaded_bytes: float = 0  # activations that wait in the host's memory
+    stage_blocks: StageBlocks = ()
 
     @property
     def layout(self) -> dict[str, Any]:
@@ -75,6 +78,15 @@ class Forecast:
         return self.peak_bytes, round(RESERVE * self.peak_bytes)
 
     @property
+    def stages_text(self) -> str:
+        """The blocks in each stage, with long runs shortened, as in "5 in 7 stages, 3"."""
+        words = []
+        for blocks, run in groupby(self.stage_blocks):
+            stages = len(list(run))
+            words += [f"{blocks} in {stages} stages"] if stages > 3 else [str(blocks)] * stages
+        return ", ".join(words)
+
+    @property
     def limit(self) -> str:
         """A sentence that names the step's largest overhead beside compute."""
         shares = {name: seconds / self.step_s for name, seconds in vars(self.time).items()}
@@ -85,6 +97,25 @@ class Forecast:
         if shares[worst] < 0.05:
             return f"It is bound by its arithmetic and memory traffic: {text}."
         return f"It loses {shares[worst]:.0%} of the step to {_OVERHEADS[worst]}, and {text}."
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return every figure as plain data, under the name of its attribute."""
+        return {
+            "layout": self.layout,
+            "stage_blocks": self.stage_blocks,
+            "step_s": self.step_s,
+            "step_range_s": self.step_range_s,
+            "tokens_per_s": self.tokens_per_s,
+            "samples_per_s": self.samples_per_s,
+            "mfu": self.mfu,
+            "peak": self.peak,
+            "time": {name: float(seconds) for name, seconds in vars(self.time).items()},
+            "peak_bytes": self.peak_bytes,
+            "peak_range_bytes": self.peak_range_bytes,
+            "memory": {name: round(size) for name, size in vars(self.memory).items()},
+            "offloaded_bytes": round(self.offloaded_bytes),
+            "fits": self.fits,
+        }
 
 
 def memory_verdict(peak_bytes: float, memory_bytes: float) -> str:
@@ -115,6 +146,24 @@ class Forecasts(list[Forecast]):
         if len(self) > MOST_SHOWN:
             lines += ["", f"... and {len(self) - MOST_SHOWN:,} more layouts."]
         return "\n".join([*lines, "", self.advice, *self.notes])
+
+
+def as_plain_data(by_model: Mapping[str, Forecasts], *, searched: bool) -> dict[str, Any]:
+    """Return what `--json` prints. Of a search, that has only the best layouts."""
+    models = []
+    for model, forecasts in by_model.items():
+        shown = forecasts[:MOST_SHOWN] if searched else forecasts
+        models.append(
+            {
+                "model": model,
+                "title": forecasts.title,
+                "advice": forecasts.advice,
+                "notes": forecasts.notes,
+                "layout_count": len(forecasts),
+                "forecasts": [forecast.as_dict() for forecast in shown],
+            }
+        )
+    return {"models": models}
 
 
 def side_by_side(by_model: Mapping[str, Forecasts]) -> Iterator[str]:
@@ -148,12 +197,14 @@ def _describe(forecast: Forecast) -> list[str]:
     times = [f"{name} {seconds / step_s:.0%}" for name, seconds in vars(forecast.time).items()]
     sizes = [f"{name} {amount(size, 'B')}" for name, size in vars(forecast.memory).items()]
     low, high = (amount(size, "B") for size in forecast.peak_range_bytes)
-    fits = forecast.fits
-    if forecast.offloaded_bytes:
-        fits = f"tight, with {amount(forecast.offloaded_bytes, 'B')} of activations offloaded"
-    return [
+    lines = [
         str(forecast.chosen),
         f"  {'; '.join(speeds)}",
         f"  time: {', '.join(times)}",
-        f"  memory: {low} to {high}, fits: {fits} ({', '.join(sizes)})",
+        f"  memory: {low} to {high}, fits: {forecast.fits} ({', '.join(sizes)})",
     ]
+    if forecast.offloaded_bytes:
+        lines.append(f"  offloaded to the host: {amount(forecast.offloaded_bytes, 'B')}")
+    if forecast.chosen.pp > 1:
+        lines.append(f"  blocks in each stage: {forecast.stages_text}")
+    return lines

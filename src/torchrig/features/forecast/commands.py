@@ -1,5 +1,6 @@
 """`torchrig forecast` predicts speed and memory on many GPUs."""
 
+import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -10,6 +11,7 @@ from typer import Argument, Option
 
 from torchrig.cli.shared import (
     MODEL_HELP,
+    AsJson,
     ModelArguments,
     SampleShape,
     parse_shape,
@@ -63,6 +65,7 @@ def forecast(
     ] = None,
     input_shape: SampleShape = None,
     model_arg: ModelArguments = None,
+    as_json: AsJson = False,
 ) -> None:
     """Forecast speed and memory on many GPUs, without a GPU.
 
@@ -76,7 +79,7 @@ def forecast(
 
     require_torch("forecast")
     from torchrig.features.forecast import api
-    from torchrig.features.forecast.answers import side_by_side
+    from torchrig.features.forecast.answers import as_plain_data, side_by_side
 
     by_model = {
         model: api.forecast(
@@ -101,9 +104,14 @@ def forecast(
         for model in names
     }
 
-    print_lines(["\n\n".join(map(str, by_model.values()))])
-    if len(by_model) > 1:
-        print_lines(["", "The first layout of each model, by forecast:", *side_by_side(by_model)])
+    if as_json:
+        print(json.dumps(as_plain_data(by_model, searched=not layouts), indent=1))
+    else:
+        print_lines(["\n\n".join(map(str, by_model.values()))])
+        if len(by_model) > 1:
+            print_lines(
+                ["", "The first layout of each model, by forecast:", *side_by_side(by_model)]
+            )
     for forecasts in by_model.values():
         if not any(result.fits == "yes" for result in forecasts):
             raise typer.Exit(1)

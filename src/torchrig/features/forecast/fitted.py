@@ -108,19 +108,20 @@ SOFTWARE = {
     ),
     FUSED: Constants(
         sustained_share_a100=0.95,
-        sustained_share_h100=0.899,
-        sustained_share_blackwell=0.87,
+        sustained_share_h100=0.9,
+        sustained_share_blackwell=0.877,
         elementwise_share=0.8,
         attention_share_a100=0.55,
-        attention_share_h100=0.635,
-        attention_share_blackwell=0.615,
+        attention_share_h100=0.634,
+        attention_share_blackwell=0.606,
         host_operator_us=20,
         host_collective_us=100,
         host_routing_us=1870,
         overlap_cost=0.05,
-        exposed_share=0.253,
+        exposed_share=0.259,
     ),
 }
 # Measured over forecast step time: about 90% of the published runs lie within, when left out of the
 # fit. The fused runs have only two dense models, so that range is wider than their errors.
+# time_range.py widens these for each layout.
 TIME_RANGES = {EAGER: (0.87, 1.45), FUSED: (0.8, 1.35), EXPERTS: (0.68, 1.69)}

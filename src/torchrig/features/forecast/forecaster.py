@@ -1,5 +1,6 @@
 """Forecasts layouts for one traced model on one kind of machine, and searches them."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
@@ -7,19 +8,19 @@ from typing import Any, NamedTuple
 
 from torchrig.core.errors import RigError, counted
 from torchrig.core.formatting import amount
-from torchrig.features.forecast import layouts
+from torchrig.features.forecast import layouts, time_range
 from torchrig.features.forecast.anchor import find_anchor
 from torchrig.features.forecast.answers import FITS, Forecast, Forecasts, memory_verdict
 from torchrig.features.forecast.caveats import list_caveats
 from torchrig.features.forecast.fitted import EXPERTS, FUSED, TIME_RANGES
 from torchrig.features.forecast.layouts import LayoutConstraints, ParallelLayout, SearchSpace
-from torchrig.features.forecast.machines import Machine
+from torchrig.features.forecast.machines import HOST_BYTES, Machine
 from torchrig.features.forecast.measured_machine import RecordPath
-from torchrig.features.forecast.memory import Memory, MemoryModel
+from torchrig.features.forecast.memory import MemoryModel
 from torchrig.features.forecast.network import NETWORK_SHARE
 from torchrig.features.forecast.precisions import PRECISIONS, add_optimizer_costs
 from torchrig.features.forecast.sizing import Execution, StepSizer, TensorSizing
-from torchrig.features.forecast.step import TracedStep
+from torchrig.features.forecast.step import StageBlocks, TracedStep
 from torchrig.features.forecast.step_time import StepTimeModel, Time
 from torchrig.features.forecast.traced_model import TracedModel
 from torchrig.models.optimizers import OptimizerChoice
@@ -27,7 +28,6 @@ from torchrig.models.optimizers import OptimizerChoice
 _MOST_DOUBLINGS = 6  # of the GPUs, in looking for enough of them
 _MOST_TP = 8  # that a search tries, unless a node has more GPUs
 _FEWEST_TOKENS = 4096  # that a search leaves a context-parallel rank
-_MOST_OFFLOADED = 0.6  # of the activations. NVIDIA's recipes offload up to half the layers
 _PROGRESS_EVERY = 2000  # layouts
 
 
@@ -44,6 +44,17 @@ class Assumptions:
 class _CostModels(NamedTuple):
     time: StepTimeModel
     memory: MemoryModel
+    best_case: StepTimeModel  # these two give the ends of the range
+    worst_case: StepTimeModel
+
+
+class _Schedule(NamedTuple):
+    """The arguments of `StepTimeModel.time`."""
+
+    layout: ParallelLayout
+    micro_batches: int
+    stage_blocks: StageBlocks
+    offloaded_bytes: float
 
 
 class Forecaster:
@@ -97,6 +108,7 @@ class Forecaster:
                 forecasts.append(self.forecast_layout(layout))
         if not forecasts:
             raise RigError(self._why_no_layout(gpus, searched=searched))
+        self._check_imbalance({forecast.chosen.ep for forecast in forecasts}, searched=searched)
 
         best = min(forecasts, key=_sort_key)
         notes = [*self._anchor_notes, *self._network_notes(best), *self._caveats(best.chosen)]
@@ -111,29 +123,37 @@ class Forecaster:
             or traced.why_no_ep(layout.ep)
             or traced.why_no_cp(layout.cp)
         )
+        if layout.offload and not machine.host_bytes_per_s:
+            reason = "records do not give the rate of copies to the host, so offload needs a `gpu`"
         if reason:
             raise RigError(f"The layout ({layout}) is impossible: {reason}.")
 
         micro_batches = self._constraints(layout.gpus).micro_batches(layout)
         models = self._cost_models(layout)
-        memory = models.memory.peak(layout, micro_batches)
-        offloaded_bytes = self._offloaded_bytes(memory)
-        fits = "tight" if offloaded_bytes else memory_verdict(memory.total, machine.memory_bytes)
+        stage_blocks = models.time.stage_blocks(layout)
+        memory = models.memory.peak(layout, micro_batches, stage_blocks)
+        offload = models.memory.offload(layout, micro_batches, stage_blocks)
+        fits = memory_verdict(memory.total, machine.memory_bytes)
+        if offload.held_bytes > HOST_BYTES:
+            fits = "no"
+        schedule = _Schedule(layout, micro_batches, stage_blocks, offload.micro_batch_bytes)
+        time = self._scale_by_anchor(models.time.time(*schedule))
 
         work = traced.work
         tokens = None if work.tokens is None else round(self.batch * work.tokens / work.batch)
         flops = self._flops(layout.micro_batch) * micro_batches * layout.dp
         return Forecast(
             chosen=layout,
-            time=self._scale_by_anchor(models.time.time(layout, micro_batches)),
-            memory=replace(memory, activations=memory.activations - offloaded_bytes),
+            time=time,
+            memory=memory,
             fits=fits,
             samples=self.batch,
             tokens=tokens,
             ideal_s=flops / layout.gpus / machine.peak_flops,
             peak=machine.peak,
-            time_range=TIME_RANGES[EXPERTS if traced.experts else machine.software],
-            offloaded_bytes=offloaded_bytes,
+            time_range=self._time_range(schedule, time.total),
+            offloaded_bytes=offload.held_bytes,
+            stage_blocks=stage_blocks,
         )
 
     def scaling(self, most_gpus: int) -> dict[int, Forecast]:
@@ -173,6 +193,38 @@ class Forecaster:
                 self.progress(f"{len(forecasts):,} layouts on {gpus:,} GPUs")
         return sorted(forecasts, key=_sort_key)
 
+    def _time_range(self, schedule: _Schedule, step_s: float) -> tuple[float, float]:
+        """Return the ends of the step's range, as multiples of `step_s`. See time_range.py."""
+        layout = schedule.layout
+        models = self._cost_models(layout)
+        low, high = TIME_RANGES[EXPERTS if self.traced.experts else self.machine.software]
+
+        is_attention_known = self._is_fused or self.assumptions.anchor or not self.machine.is_gpu
+        if models.time.step.has_fused_attention and not is_attention_known:
+            low *= models.best_case.time(*schedule).total / step_s
+        if layout.gpus > self.machine.network.domain:
+            slow_s = self._scale_by_anchor(models.worst_case.time(*schedule)).total
+            slow_s += models.worst_case.blocking_sends_s(layout, schedule.micro_batches)
+            high *= slow_s / step_s
+        return round(float(low), 2), round(float(high), 2)
+
+    def _check_imbalance(self, ep_sizes: set[int], *, searched: bool) -> None:
+        """Refuse an imbalance that cannot occur: at `ep`, one rank already has all the tokens.
+
+        A layout without `ep` may stand beside others for comparison, and so may a dense model.
+        """
+        if not self.traced.experts:
+            return
+        ep = max(ep_sizes) if searched else min(ep_sizes - {1}, default=1)
+        imbalance = self.assumptions.imbalance
+        if imbalance > ep:
+            which = "the largest possible ep" if searched else "the layout's ep"
+            raise RigError(
+                f"An imbalance of {imbalance:g} is above {which}, {ep}. It is the fullest"
+                " expert-parallel rank's tokens over the mean, so it is at most ep. Lower it, or"
+                " raise ep."
+            )
+
     def _best_that_fits(self, gpus: int) -> Forecast | None:
         forecasts = self.search(gpus)
         return forecasts[0] if forecasts and forecasts[0].fits == "yes" else None
@@ -209,16 +261,14 @@ class Forecaster:
             imbalance=self.assumptions.imbalance,
         )
         sizer = StepSizer(step, execution)
+        best_machine = time_range.with_recent_attention(self.machine)
+        worst_machine = time_range.with_slow_network(self.machine)
         return _CostModels(
             time=StepTimeModel(sizer, self.machine, self._precision),
             memory=MemoryModel(sizer, self._precision, fused_optimizer=self.machine.is_gpu),
+            best_case=StepTimeModel(sizer, best_machine, self._precision),
+            worst_case=StepTimeModel(sizer, worst_machine, self._precision),
         )
-
-    def _offloaded_bytes(self, memory: Memory) -> float:
-        """Return the activations that must go to the host, if that would make the step fit."""
-        excess_bytes = memory.total - self.machine.memory_bytes
-        most_bytes = min(self.machine.offload_bytes, _MOST_OFFLOADED * memory.activations)
-        return excess_bytes if self._is_fused and 0 < excess_bytes <= most_bytes else 0
 
     def _set_anchor(self, path: RecordPath) -> None:
         """Forecast the measured run, as plain data parallelism, and keep the ratio of the two."""
@@ -281,25 +331,26 @@ class Forecaster:
             if layout.gpus > most_nodes * network.per_node:
                 source += ", and is assumed to be as fast on more"
 
-        with_free_network_s = self._step_s_at_network_speed(layout, factor=1e9)
-        with_slow_network_s = self._step_s_at_network_speed(layout, factor=0.1)
+        share = 1 - self._step_s_with_free_network(best) / best.step_s
         yield (
-            f"The network between nodes {source}. It takes"
-            f" {1 - with_free_network_s / best.step_s:.0%} of the best layout's step, and at a"
-            f" tenth of that rate the step would take {with_slow_network_s / best.step_s:.2f} times"
-            " as long."
+            f"The network between nodes {source}. It takes {share:.0%} of the best layout's step."
+            " The range allows for a slower network, wherever `collectives` has not measured it."
         )
 
-    def _step_s_at_network_speed(self, layout: ParallelLayout, factor: float) -> float:
-        """Forecast the step with the network between nodes `factor` times as fast."""
-        network = self.machine.network
-        measured = {nodes: factor * rate for nodes, rate in network.measured.items()}
-        network = replace(network, node_gbps=factor * network.node_gbps, measured=measured)
+    def _step_s_with_free_network(self, forecast: Forecast) -> float:
+        """Forecast the step with no limit on the bandwidth between nodes."""
+        network = replace(self.machine.network, node_gbps=math.inf, measured={})
         machine = replace(self.machine, network=network)
-
-        time_model = StepTimeModel(self._cost_models(layout).time.sizer, machine, self._precision)
+        layout = forecast.chosen
+        models = self._cost_models(layout)
         micro_batches = self._constraints(layout.gpus).micro_batches(layout)
-        return self._scale_by_anchor(time_model.time(layout, micro_batches)).total
+        offload = models.memory.offload(layout, micro_batches, forecast.stage_blocks)
+
+        time_model = StepTimeModel(models.time.sizer, machine, self._precision)
+        time = time_model.time(
+            layout, micro_batches, forecast.stage_blocks, offload.micro_batch_bytes
+        )
+        return self._scale_by_anchor(time).total
 
     def _why_no_layout(self, gpus: int, *, searched: bool) -> str:
         if not searched:
@@ -323,6 +374,11 @@ class Forecaster:
             f" {low} to {high} of {amount(self.machine.memory_bytes, 'B')}, most of it for the"
             f" {largest_part}."
         )
+        if best.offloaded_bytes > HOST_BYTES:
+            problem += (
+                f" It offloads {amount(best.offloaded_bytes, 'B')}, and the host is taken to have"
+                f" {amount(HOST_BYTES, 'B')} for each GPU."
+            )
         remedies = self._remedies(gpus)
         if not remedies:
             return f"{problem} Shorten its inputs, or take a smaller model."

@@ -4,14 +4,24 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, fields
+from numbers import Real
 from typing import Any, NamedTuple
 
 from torchrig.core.errors import RigError, nearest
 
 SHARDINGS = ("none", "zero1", "zero2", "fsdp")
 CHECKPOINTINGS = ("none", "attention", "full")
+BALANCES = ("cost", "blocks")
+_CHOICES = {"sharding": SHARDINGS, "checkpointing": CHECKPOINTINGS, "balance": BALANCES}
 _MOST_STAGES_PER_RANK = 4  # in a search
-_RARE_DEFAULTS = {"sequence_parallel": False, "stages_per_rank": 1, "ep": 1, "cp": 1}
+_RARE_DEFAULTS = {
+    "sequence_parallel": False,
+    "stages_per_rank": 1,
+    "ep": 1,
+    "cp": 1,
+    "balance": "cost",
+    "offload": 0,
+}
 
 
 class ReplicaGroup(NamedTuple):
@@ -40,10 +50,16 @@ class ParallelLayout:
     stages_per_rank: int = 1  # more than one is the interleaved schedule
     ep: int = 1  # divides the ranks of a stage again, for the experts
     cp: int = 1
+    balance: str = "cost"  # what a pipeline's stages have equal shares of
+    offload: float = 0  # the share of the blocks' saved activations that waits in the host's memory
 
     @property
     def gpus(self) -> int:
         return self.pp * self.ranks_per_stage
+
+    @property
+    def stages(self) -> int:
+        return self.pp * self.stages_per_rank
 
     @property
     def ranks_per_stage(self) -> int:
@@ -70,7 +86,7 @@ class ParallelLayout:
         return self.sharding == "fsdp"
 
     def as_dict(self) -> dict[str, Any]:
-        """Return the fields, leaving out the last four if they have their defaults."""
+        """Return the fields, leaving out the rarely used ones if they have their defaults."""
         values = asdict(self)
         for key, default in _RARE_DEFAULTS.items():
             if values[key] == default:
@@ -92,6 +108,10 @@ class ParallelLayout:
             words.append("sequence parallel")
         if self.stages_per_rank > 1:
             words.append(f"{self.stages_per_rank} stages a rank")
+        if self.pp > 1 and self.balance == "blocks":
+            words.append("equal blocks a stage")
+        if self.offload:
+            words.append(f"{self.offload:.0%} offloaded")
         return ", ".join(words)
 
 
@@ -116,11 +136,13 @@ class LayoutConstraints:
         if self.batch % (layout.dp * layout.micro_batch):
             return f"the batch of {self.batch} does not divide by dp x micro_batch"
 
-        stages = layout.pp * layout.stages_per_rank
+        stages = layout.stages
         if stages > max(1, self.blocks):
             return f"{stages} stages need as many repeated blocks, and the model has {self.blocks}"
         if layout.checkpointing != "none" and not self.blocks:
             return "the model has no repeated blocks to recompute"
+        if layout.offload and not self.blocks:
+            return "the model has no repeated blocks to offload"
         if layout.sequence_parallel and layout.tp == 1:
             return "sequence parallelism needs tp above 1"
         is_interleaved = layout.stages_per_rank > 1
@@ -157,8 +179,8 @@ def parse_layout(
 
 
 def _parse_setting(key: str, value: Any) -> Any:
-    if key in ("sharding", "checkpointing"):
-        choices = SHARDINGS if key == "sharding" else CHECKPOINTINGS
+    if key in _CHOICES:
+        choices = _CHOICES[key]
         word = str(value).strip().lower().replace("zero3", "fsdp")
         if word not in choices:
             raise RigError(f"A layout's {key} cannot be {value!r}. {nearest(word, choices)}")
@@ -167,6 +189,13 @@ def _parse_setting(key: str, value: Any) -> Any:
         if not isinstance(value, bool):
             raise RigError(f"A layout's {key} is true or false, not {value!r}.")
         return value
+    if key == "offload":
+        if isinstance(value, bool) or not isinstance(value, Real) or not 0 <= float(value) < 1:
+            raise RigError(
+                f"A layout's offload is a share of the activations, from 0 to below 1, such as 0.5."
+                f" It cannot be {value!r}."
+            )
+        return float(value)
     return whole_number(f"A layout's {key}", value)
 
 

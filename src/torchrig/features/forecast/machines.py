@@ -20,22 +20,28 @@ class _BuiltInGpu(NamedTuple):
     node_gbps: float = 3200.0
     per_node: int = 8
     domain: int | None = None  # the GPUs that NVLink joins, where those are more than a node's
-    host_gib: int = 0  # of its CPU's memory, where their link is fast enough for activations
+    host_gb_per_s: float = 64  # to the host's memory, in each direction: PCIe 5.0 x16
 
 
 GPUS = {
-    "a100-40gb": _BuiltInGpu("NVIDIA A100-SXM4-40GB", "a100", 40_339, node_gbps=1600.0),
-    "a100-80gb": _BuiltInGpu("NVIDIA A100-SXM4-80GB", "a100", 81_050, node_gbps=1600.0),
+    "a100-40gb": _BuiltInGpu(
+        "NVIDIA A100-SXM4-40GB", "a100", 40_339, node_gbps=1600.0, host_gb_per_s=32
+    ),
+    "a100-80gb": _BuiltInGpu(
+        "NVIDIA A100-SXM4-80GB", "a100", 81_050, node_gbps=1600.0, host_gb_per_s=32
+    ),
     "h100-80gb": _BuiltInGpu("NVIDIA H100 80GB HBM3", "h100", 81_008),
     "h200": _BuiltInGpu("NVIDIA H200", "h100", 143_166),
     # nvidia-smi shows 183,359 and 189,471 MiB, of which the driver keeps some.
     "b200": _BuiltInGpu("NVIDIA B200", "b200", 182_600),
+    # Two GPUs share the 450 GB/s of one Grace CPU's NVLink-C2C.
     "gb200": _BuiltInGpu(
-        "NVIDIA GB200", "gb200", 188_400, node_gbps=1600.0, per_node=4, domain=72, host_gib=200
+        "NVIDIA GB200", "gb200", 188_400, node_gbps=1600.0, per_node=4, domain=72, host_gb_per_s=225
     ),
 }
 _GENERATIONS = {"a100": "a100", "h100": "h100", "b200": "blackwell", "gb200": "blackwell"}
 BANDWIDTH_SHARE = 0.8  # of the datasheet's, which a good streaming kernel reaches
+HOST_BYTES = 200 * 2**30  # of the host's memory that one GPU's offloaded activations may take
 
 
 @dataclass(frozen=True)
@@ -52,7 +58,7 @@ class Machine:
     bytes_per_s: float  # of a good streaming kernel
     network: Network
     generation: str | None = None  # None for one from records, which takes the mean of them all
-    offload_bytes: float = 0  # of the host's memory, for activations
+    host_bytes_per_s: float | None = None  # of copies to or from the host's memory
     warning: str | None = None  # from the records, if they were disturbed
     software: str = EAGER
     constants: Constants = fitted.SOFTWARE[EAGER]
@@ -114,5 +120,5 @@ def built_in(
         bytes_per_s=BANDWIDTH_SHARE * 1e9 * (datasheets.peak_gb_per_s(spec.name) or 0),
         network=Network(fitted.LINKS[spec.chip], per_node, domain, node_gbps or spec.node_gbps),
         generation=_GENERATIONS[spec.chip],
-        offload_bytes=spec.host_gib * 2**30,
+        host_bytes_per_s=BANDWIDTH_SHARE * 1e9 * spec.host_gb_per_s,
     )

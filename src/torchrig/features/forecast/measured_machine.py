@@ -15,7 +15,7 @@ from torchrig.features.forecast.network import Network
 
 RecordPath = str | os.PathLike[str]
 _CPU_OPERATOR_S = 10e-6  # Python, autograd and the dispatcher, which run on the same core
-_CPU_CONSTANTS = SOFTWARE[EAGER]._replace(
+CPU_CONSTANTS = SOFTWARE[EAGER]._replace(
     sustained_share_a100=1.0,
     sustained_share_h100=1.0,
     sustained_share_blackwell=1.0,
@@ -86,7 +86,7 @@ def from_records(
         bytes_per_s=1e9 * rate_share * gb_per_s,
         network=network,
         warning=_first_warning(used_records),
-        constants=SOFTWARE[EAGER] if is_gpu else _CPU_CONSTANTS,
+        constants=SOFTWARE[EAGER] if is_gpu else CPU_CONSTANTS,
     )
 
 

@@ -7,6 +7,7 @@ The peak lies either in that replay or in the optimizer's update.
 
 from dataclasses import dataclass
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,6 +23,7 @@ from torchrig.features.forecast.memory_events import (
 )
 from torchrig.features.forecast.precisions import Precision
 from torchrig.features.forecast.sizing import StepSizer, TensorSizing
+from torchrig.features.forecast.step import StageBlocks
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Memory:
     @property
     def total(self) -> float:
         return self.weights + self.gradients + self.optimizer + self.activations
+
+
+class Offload(NamedTuple):
+    micro_batch_bytes: float  # that go to the host in forward, and come back in backward
+    held_bytes: float  # in the host's memory at once
 
 
 @dataclass(frozen=True)
@@ -59,20 +66,40 @@ class MemoryModel:
         self._events = cache(partial(list_events, self.step))
         self._distinct_ranks = cache(self._find_distinct_ranks)
 
-    def peak(self, layout: ParallelLayout, micro_batches: int) -> Memory:
-        """Return the memory of the fullest rank."""
-        ranks = self._distinct_ranks(layout.pp, layout.stages_per_rank, layout.checkpointing)
+    def peak(
+        self, layout: ParallelLayout, micro_batches: int, stage_blocks: StageBlocks | None = None
+    ) -> Memory:
+        """Return the memory of the fullest rank. By default the stages have equal blocks."""
+        stage_blocks = stage_blocks or self.step.equal_stages(layout.stages)
+        ranks = self._distinct_ranks(layout.pp, stage_blocks, layout.checkpointing)
         peaks = [self._rank_peak(layout, micro_batches, rank) for rank in ranks]
         return max(peaks, key=lambda memory: memory.total)
 
+    def offload(
+        self, layout: ParallelLayout, micro_batches: int, stage_blocks: StageBlocks
+    ) -> Offload:
+        """Return the most that any rank moves to the host's memory, and the most that it holds."""
+        if not layout.offload:
+            return Offload(0.0, 0.0)
+        sizes = self.sizer.storage_bytes(TensorSizing.from_layout(layout))
+        moved = []
+        held = []
+        for rank in self._distinct_ranks(layout.pp, stage_blocks, layout.checkpointing):
+            events = rank.events
+            activation_changes = events.sign * sizes[events.storage] * (events.kind == ACTIVATION)
+            size = layout.offload * self._saved_bytes(layout, rank, sizes, activation_changes)
+            moved.append(size)
+            held.append(size * _micro_batches_in_flight(layout, micro_batches, rank.index))
+        return Offload(micro_batch_bytes=float(max(moved)), held_bytes=float(max(held)))
+
     def _find_distinct_ranks(
-        self, pp: int, stages_per_rank: int, checkpointing: str
+        self, pp: int, stage_blocks: StageBlocks, checkpointing: str
     ) -> list[_PipelineRank]:
         """Return the pipeline ranks that may be the fullest.
 
         Among ranks with equal blocks that is only the first, which holds the most micro-batches.
         """
-        block_ranks = self.step.pipeline_ranks(pp, stages_per_rank)
+        block_ranks = self.step.pipeline_ranks(pp, stage_blocks)
         events = self._events(checkpointing)
         distinct = {}
         for index in range(pp):
@@ -115,6 +142,10 @@ class MemoryModel:
         saved_bytes = self._saved_bytes(layout, rank, sizes, activation_changes)
         other_micro_batches = _micro_batches_in_flight(layout, micro_batches, rank.index) - 1
         activations = np.cumsum(activation_changes) + other_micro_batches * saved_bytes
+        if layout.offload:
+            is_before_head = events.owner_block < step.block_count - 1
+            saved_so_far = np.cumsum(activation_changes * is_before_head).clip(0, saved_bytes)
+            activations -= layout.offload * (saved_so_far + other_micro_batches * saved_bytes)
 
         has_buffer = self._has_gradient_buffer(layout, micro_batches)
         gradients = _new_gradient_bytes(events, changes, gradient_shards, has_buffer=has_buffer)

@@ -6,7 +6,7 @@ measurements of NCCL. Between domains they are assumed, unless the user's record
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from torchrig.features.forecast.fitted import Link
 # No published table here crosses nodes, so these are usual figures for NCCL over InfiniBand.
 NETWORK_SHARE = 0.85  # of the line rate
 NETWORK_HOP_S = 10e-6
+# How much slower than assumed a network may be, as when it is oversubscribed or lacks GPUDirect.
+SLOW_NETWORK_FACTOR = 10
 Size = np.ndarray | float
 
 
@@ -28,10 +30,26 @@ class Network:
     node_gbps: float
     # The user's all-reduce between nodes: by their number, the bus bandwidth for each GPU.
     measured: Mapping[int, float] = field(default_factory=dict)
+    hop_s: float = NETWORK_HOP_S
 
     def is_known_for(self, gpus: int) -> bool:
         knows_other_domains = bool(self.node_gbps or self.measured)
         return bool(self.links) and (gpus <= self.domain or knows_other_domains)
+
+    def slowed(self) -> "Network":
+        """Return the slowest network that is plausible. What was measured stays as it is.
+
+        Past the most nodes that were measured, the rate falls in proportion to their number.
+        """
+        if not self.measured:
+            return replace(
+                self,
+                node_gbps=self.node_gbps / SLOW_NETWORK_FACTOR,
+                hop_s=self.hop_s * SLOW_NETWORK_FACTOR,
+            )
+        nodes, rate = max(self.measured.items())
+        beyond = {nodes * SLOW_NETWORK_FACTOR: rate / SLOW_NETWORK_FACTOR}
+        return replace(self, measured={**self.measured, **beyond})
 
     def collective_s(self, kind: str, size: Size, ranks: int, stride: int) -> np.ndarray:
         """Return the time of a ring collective over `ranks`, on a buffer of `size` bytes.
@@ -50,7 +68,7 @@ class Network:
             # The group leaves a domain through the network cards of all its ranks there.
             bandwidth = min(bandwidth, ranks_per_domain * self._network_rate_per_gpu(domains))
             rounds = 2 if kind == "all_reduce" else 1  # a reduce-scatter, and then an all-gather
-            latency_s += rounds * NETWORK_HOP_S * (domains - 1)
+            latency_s += rounds * self.hop_s * (domains - 1)
         return np.where(size > 0, latency_s + bus_factor(kind, ranks) * size / bandwidth, 0.0)
 
     def all_to_all_s(self, size: np.ndarray, ranks: int, copies: float) -> np.ndarray:
@@ -72,14 +90,14 @@ class Network:
             other_domains_reached = (domains - 1) * (1 - chance_to_miss_a_domain)
             crossing_bytes = size / copies * other_domains_reached
             crossing_s = crossing_bytes / self._network_rate_per_gpu(domains)
-            seconds = NETWORK_HOP_S + np.maximum(seconds, crossing_s)
+            seconds = self.hop_s + np.maximum(seconds, crossing_s)
         return np.where(size > 0, latency_s + seconds, 0.0)
 
     def send_s(self, size: Size, *, crosses_domains: bool) -> Size:
         """Return the time to send `size` bytes to one rank, at a two-rank all-gather's rate."""
         latency_s, bandwidth = self._link("all_gather", 2)
         if crosses_domains:
-            latency_s += NETWORK_HOP_S
+            latency_s += self.hop_s
             bandwidth = min(bandwidth, self._network_rate_per_gpu(domains=2))
         return latency_s + size / bandwidth
 

@@ -68,6 +68,8 @@ def _record_layout(ctx: Context, forecast: Forecast, labels: dict[str, Any]) -> 
         line[f"{name}_s"] = float(seconds)
     for name, size in vars(forecast.memory).items():
         line[f"{name}_bytes"] = round(size)
+    if forecast.chosen.pp > 1:
+        line["stage_blocks"] = forecast.stages_text
     if forecast.offloaded_bytes:
         line["offloaded_bytes"] = round(forecast.offloaded_bytes)
     ctx.table("Forecast parts", [line])

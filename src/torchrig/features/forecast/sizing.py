@@ -213,7 +213,7 @@ class StepSizer:
         return expert_factors / np.where(is_split, sizing.tp, 1)
 
     def _imbalance(self, sizing: TensorSizing) -> float:
-        return self.execution.imbalance if sizing.ep > 1 else 1
+        return min(self.execution.imbalance, sizing.ep)  # at `ep`, one rank has all the tokens
 
     @cached_property
     def _fused_factors(self) -> np.ndarray:

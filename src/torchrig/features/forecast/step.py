@@ -17,6 +17,9 @@ from torchrig.features.forecast.fake_trace import FakeTrace
 from torchrig.features.forecast.tensor_parallel import TensorParallelSplit
 
 FORWARD, BACKWARD = range(2)  # the rows of an array that has one for each pass
+# The number of repeated blocks in each pipeline stage. The first stage also has the embedding and
+# the last has the head, so those two may have none.
+StageBlocks = tuple[int, ...]
 
 
 class TracedStep:
@@ -96,16 +99,20 @@ class TracedStep:
         is_in_repeated_block = self.weights_by_block[self.repeats > 1].any(axis=0)
         return np.where(is_in_repeated_block, uses, np.minimum(uses, 1))
 
-    def pipeline_ranks(self, pp: int, stages_per_rank: int) -> np.ndarray:
-        """Return the pipeline rank of each real block.
+    def equal_stages(self, stages: int) -> StageBlocks:
+        """Give each stage the same number of blocks, as Megatron does.
 
-        The first and the last stage also have the model's ends, so they get the fewest blocks.
+        The first and the last stage also have the model's ends, so they get no left-over block.
         """
-        stages = pp * stages_per_rank
         per_stage, left_over = divmod(self.block_count - 2, stages)
-        stage_sizes = np.full(stages, per_stage)
-        stage_sizes[1 : 1 + left_over] += 1
-        block_stages = np.array([0, *np.repeat(np.arange(stages), stage_sizes), stages - 1])
+        counts = np.full(stages, per_stage)
+        counts[1 : 1 + left_over] += 1
+        return tuple(counts.tolist())
+
+    def pipeline_ranks(self, pp: int, stage_blocks: StageBlocks) -> np.ndarray:
+        """Return the pipeline rank of each real block."""
+        stages = len(stage_blocks)
+        block_stages = np.array([0, *np.repeat(np.arange(stages), stage_blocks), stages - 1])
         return block_stages % pp
 
     @property

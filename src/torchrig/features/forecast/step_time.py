@@ -19,12 +19,16 @@ from torchrig.features.forecast.layouts import ParallelLayout
 from torchrig.features.forecast.machines import Machine
 from torchrig.features.forecast.precisions import UNFUSED_UPDATE_TRAFFIC, Precision
 from torchrig.features.forecast.sizing import StepSizer, TensorSizing
-from torchrig.features.forecast.step import BACKWARD
+from torchrig.features.forecast.step import BACKWARD, StageBlocks
 from torchrig.features.parallel.context.attention import ring_traffic
+from torchrig.features.parallel.pipeline.balance import balanced_starts
 
 # To cast an operand to float8 is to read it for its largest value, to read it again, and to write
 # it in two layouts of half its size.
 _CAST_TRAFFIC = 3
+# Interleaved ranks advance stage by stage together, so unequal stages stall them more than a rank's
+# sum shows. They keep equal blocks, as in Megatron, unless balancing gains at least this much.
+_LEAST_INTERLEAVED_GAIN = 1.1
 
 
 @dataclass(frozen=True)
@@ -57,14 +61,33 @@ class StepTimeModel:
         self.operator_s = cache(self._time_operators)
         self._block_s = cache(self._time_blocks)
         self._weight_bytes = cache(self._count_weight_bytes)
+        self._balanced_stages = cache(self._balance_stages)
 
-    def time(self, layout: ParallelLayout, micro_batches: int) -> Time:
-        """Predict the time of a step of `micro_batches` micro-batches."""
+    def stage_blocks(self, layout: ParallelLayout) -> StageBlocks:
+        """Return the number of blocks in each of the layout's pipeline stages."""
+        if layout.pp == 1 or layout.balance == "blocks":
+            return self.step.equal_stages(layout.stages)
         sizing = TensorSizing.from_layout(layout)
-        block_ranks = self.step.pipeline_ranks(layout.pp, layout.stages_per_rank)
+        return self._balanced_stages(sizing, layout.checkpointing, layout.pp, layout.stages)
+
+    def time(
+        self,
+        layout: ParallelLayout,
+        micro_batches: int,
+        stage_blocks: StageBlocks | None = None,
+        offloaded_bytes: float = 0,
+    ) -> Time:
+        """Predict the time of a step of `micro_batches` micro-batches.
+
+        By default the stages are balanced as the layout says. `offloaded_bytes` is what a rank
+        copies to the host for each micro-batch.
+        """
+        sizing = TensorSizing.from_layout(layout)
+        stage_blocks = stage_blocks or self.stage_blocks(layout)
+        block_ranks = self.step.pipeline_ranks(layout.pp, stage_blocks)
         is_on_rank = np.eye(layout.pp)[block_ranks]  # (blocks, pipeline ranks)
         weight_bytes, trained_bytes = self._weight_bytes(
-            layout.tp, layout.ep, layout.pp, layout.stages_per_rank
+            layout.tp, layout.ep, layout.pp, stage_blocks
         )
         gradient_bytes = self.precision.gradient_factor * trained_bytes
 
@@ -74,6 +97,8 @@ class StepTimeModel:
         if layout.shards_gradients:
             exposed_s += self._sharding_s(layout, compute_s, weight_bytes, gradient_bytes)
         exposed_s += self._pipeline_send_s(layout)
+        if offloaded_bytes:
+            exposed_s += self._offload_s(compute_s, offloaded_bytes)
         launch_s += self._collective_launch_s(layout, blocks_by_rank=is_on_rank.sum(axis=0))
 
         device_s = compute_s + exposed_s
@@ -92,6 +117,49 @@ class StepTimeModel:
             bubble=bubble_s,
             host=micro_batches * waiting_for_host_s,
         )
+
+    def blocking_sends_s(self, layout: ParallelLayout, micro_batches: int) -> float:
+        """Return what a pipeline across domains adds to a step if its sends are at their worst.
+
+        Each tensor-parallel rank then sends the whole activation and not its share. In each pass a
+        stage waits for its receive and then for its send, and its host cannot run ahead meanwhile.
+        """
+        if layout.pp == 1 or layout.gpus <= self.network.domain:
+            return 0.0
+        size = self.sizer.boundary_bytes(TensorSizing.from_layout(layout))
+        message_s = self.network.send_s(size, crosses_domains=True)
+        passes = 2 * (micro_batches * layout.stages_per_rank + layout.pp - 1)
+        return float(2 * passes * message_s)
+
+    def _balance_stages(
+        self, sizing: TensorSizing, checkpointing: str, pp: int, stages: int
+    ) -> StageBlocks:
+        """Divide the blocks by their time, which the embedding and the head have too.
+
+        With a large vocabulary, the head and the loss take as long as several blocks.
+        """
+        step = self.step
+        compute_s, exposed_s, launch_s = self._block_s(sizing, checkpointing)
+        weight_sizes = self.sizer.storage_bytes(sizing)[step.is_weight]
+        trained_bytes = step.weights_by_block @ (weight_sizes * step.is_trained[step.is_weight])
+        gradient_bytes = self.precision.gradient_factor * trained_bytes[step.traced_block]
+        device_s = compute_s + exposed_s
+        device_s[BACKWARD] += self._add_gradients_s(gradient_bytes)
+        block_s = _soft_maximum(device_s, launch_s).sum(axis=0)
+
+        equal = step.equal_stages(stages)
+        has_weights = step.weights_by_block[step.traced_block].sum(axis=1) > 0
+        starts = balanced_starts(block_s, has_weights, stages)
+        if starts is None:
+            return equal
+        balanced = tuple(np.diff([1, *starts, step.block_count - 1]).tolist())
+
+        def busiest_rank_s(stage_blocks: StageBlocks) -> float:
+            return np.bincount(step.pipeline_ranks(pp, stage_blocks), weights=block_s).max()
+
+        least_gain = _LEAST_INTERLEAVED_GAIN if stages > pp else 1
+        is_better = busiest_rank_s(equal) > least_gain * busiest_rank_s(balanced)
+        return balanced if is_better else equal
 
     def _time_operators(self, sizing: TensorSizing) -> np.ndarray:
         """Return the device's seconds for each operator."""
@@ -199,11 +267,11 @@ class StepTimeModel:
         return self._exposed_s(ring_s, self.operator_s(sizing), pieces=sizing.cp)
 
     def _count_weight_bytes(
-        self, tp: int, ep: int, pp: int, stages_per_rank: int
+        self, tp: int, ep: int, pp: int, stage_blocks: StageBlocks
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the bytes of each rank's weights before sharding, and of the trained ones."""
         step = self.step
-        block_ranks = step.pipeline_ranks(pp, stages_per_rank)
+        block_ranks = step.pipeline_ranks(pp, stage_blocks)
         copies = np.array([step.weight_counts(block_ranks == rank) for rank in range(pp)]).T
 
         sizes = self.sizer.storage_bytes(TensorSizing(micro_batch=1, tp=tp, ep=ep))[step.is_weight]
@@ -218,11 +286,24 @@ class StepTimeModel:
         """Return the time to add a micro-batch's gradients to those of the earlier ones."""
         if layout.shards_gradients:
             gradient_bytes = gradient_bytes / _replica_counts(layout)
-        # An eager addition reads both and writes the sum. A fused matmul only reads the old sum.
-        traffic = gradient_bytes.sum(axis=0) * (1 if self.is_fused else 3)
+        seconds = self._add_gradients_s(gradient_bytes.sum(axis=0))
         if self.precision.gradient_factor == 1:  # the first micro-batch's are then kept as they are
-            traffic *= 1 - 1 / micro_batches
-        return traffic / self.machine.bytes_per_s
+            seconds *= 1 - 1 / micro_batches
+        return seconds
+
+    def _add_gradients_s(self, gradient_bytes: np.ndarray) -> np.ndarray:
+        """An eager addition reads both terms and writes the sum. A fused matmul reads only one."""
+        return gradient_bytes * (1 if self.is_fused else 3) / self.machine.bytes_per_s
+
+    def _offload_s(self, compute_s: np.ndarray, size: float) -> np.ndarray:
+        """Return the exposed time of copying activations to the host in forward, and back again.
+
+        The copies run beside the pass, and take their share of the device's memory bandwidth. If
+        they are slower than the pass, it waits for them.
+        """
+        assert self.machine.host_bytes_per_s
+        copy_s = size / self.machine.host_bytes_per_s
+        return np.maximum(size / self.machine.bytes_per_s, copy_s - compute_s)
 
     def _sharding_s(
         self,

@@ -3,7 +3,6 @@
 A user names a cut by the module after which it lies. Inside, a cut is a position, as in cuts.py.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -15,6 +14,7 @@ from torch import Tensor, nn
 
 from torchrig.core.errors import RigError, nearest
 from torchrig.features.parallel.graph import CannotSplit, Graph
+from torchrig.features.parallel.pipeline.balance import balanced_starts
 from torchrig.features.parallel.pipeline.cuts import Cuts
 from torchrig.features.parallel.pipeline.stage import Stage, sendable
 from torchrig.models.meta_init import runnable
@@ -122,27 +122,11 @@ class Splitter:
         """
         positions = self._possible_positions()
         has_weights = [_has_weights(segment) for segment in self.stages(positions)]
-
-        @cache
-        def best_split(first: int, stage_count: int) -> tuple[float, tuple[int, ...]]:
-            """Split the segments from `first` on. Return the slowest stage's time, and the cuts."""
-            impossible = (math.inf, ())
-            if stage_count == 1:
-                return (sum(times[first:]), ()) if any(has_weights[first:]) else impossible
-            options = []
-            for end in range(first + 1, len(times)):
-                if not any(has_weights[first:end]):
-                    continue
-                later_s, later_cuts = best_split(end, stage_count - 1)
-                slowest_s = max(sum(times[first:end]), later_s)
-                options.append((slowest_s, (positions[end - 1], *later_cuts)))
-            return min(options, default=impossible)
-
-        slowest_s, cuts = best_split(0, count)
-        if math.isinf(slowest_s):
+        starts = balanced_starts(times, has_weights, count)
+        if starts is None:
             reason = f"it does not divide into {count} stages that each have weights"
             raise CannotSplit(f"{reason}: {self._obstacle}" if self._obstacle else reason)
-        return list(cuts)
+        return [positions[start - 1] for start in starts]
 
     def stages_are_apart(self, positions: Sequence[int]) -> bool:
         """Whether each weight and buffer that is read lies in a module that only one stage runs."""
