@@ -257,6 +257,14 @@ def test_against_names_the_lines_that_account_for_the_change(tmp_path):
     assert pair["difference_bytes"] == new.peak_requested - old.peak_requested
 
 
+def test_a_peak_is_not_compared_with_a_snapshot_that_has_no_history(tmp_path):
+    whole = trained(2).dump(tmp_path / "whole")
+    bare = trained(2).dump(tmp_path / "bare", device_traces=[[]])
+    with pytest.raises(RigError, match="has a history"):
+        analyse(whole, against=bare)
+    assert analyse(bare, against=bare)["against"][0]["difference_bytes"] == 0
+
+
 class Command:
     def __reduce__(self):
         return os.mkdir, ("ran",)

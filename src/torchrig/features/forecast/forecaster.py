@@ -334,7 +334,8 @@ class Forecaster:
         share = 1 - self._step_s_with_free_network(best) / best.step_s
         yield (
             f"The network between nodes {source}. It takes {share:.0%} of the best layout's step."
-            " The range allows for a slower network, wherever `collectives` has not measured it."
+            " The range allows for slow sends, and for a slower network wherever `collectives` has"
+            f" not measured it, so it ends at {best.time_range[1]:g} times the step."
         )
 
     def _step_s_with_free_network(self, forecast: Forecast) -> float:

@@ -30,6 +30,11 @@ def analyse(path: Path, *, against: Path | None = None, pictures: bool = False) 
         pairs = _pair_devices(devices, _analyse_file(against, pictures=False))
         if not pairs:
             raise RigError(f"{path} and {against} have no device in common.")
+        if any(bool(new["events"]) != bool(old["events"]) for new, old in pairs):
+            raise RigError(
+                f"Only one of {path} and {against} has a history, so the other has no peak to"
+                " compare. Call torch.cuda.memory._record_memory_history() in both runs."
+            )
         comparisons = [_compare(new, old) | {"file": against.name} for new, old in pairs]
     return {"file": path.name, "devices": devices, "against": comparisons}
 
