@@ -102,6 +102,39 @@ def test_runs_from_before_and_after_a_change_get_no_verdict(tmp_path):
     assert line["verdict"] == "undecided" and "different settings" in line["text"]
 
 
+@pytest.mark.parametrize(("first_loss", "verdict"), [(4.004, "better"), (2.0, "undecided")])
+def test_commands_are_compared_only_if_they_start_at_the_same_loss(tmp_path, first_loss, verdict):
+    results = made_up({"a": [2.0, 2.1, 2.2], "b": [1.0, 1.05, 1.1]}, tmp_path)
+    for run in results.records.values():
+        name = run["arm"]["name"]
+        run["arm"]["label"] = "command"
+        run["sweep"] = {"command": name, "seed": run["arm"]["seed"]}
+        run["environment"]["parts"][0]["params"] = {"steps": 10, "eval_every": 10}
+        run["tables"][record.RUN][0]["weights"] = first_loss if name == "b" else 4.0
+    (line,) = results.reported["c"]["tables"]["Verdicts"]
+    (difference,) = [r for _, _, r in results.rows() if r["metric"] == "loss_difference"]
+    assert line["verdict"] == difference["verdict"] == verdict
+
+
+@pytest.mark.parametrize(("chip", "verdict"), [("fast", "faster"), ("slow", "inconclusive")])
+def test_times_from_different_hardware_give_no_speedup(tmp_path, chip, verdict):
+    results = made_up({"a": [2.0, 2.1, 2.2], "b": [2.001, 2.1, 2.202]}, tmp_path)
+    for run in results.records.values():
+        is_baseline = run["arm"]["name"] == "a"
+        run["environment"]["parts"][0]["hardware"] = {"name": chip if is_baseline else "fast"}
+        run["tables"][record.CURVE][-1]["seconds"] *= 2 if is_baseline else 1
+    (ratio,) = [r for _, _, r in results.rows() if r["metric"] == "time_ratio"]
+    (line,) = results.reported["c"]["tables"]["Verdicts"]
+    assert ratio["verdict"] == verdict and bool(line["speedup_survives"]) == (verdict == "faster")
+
+
+def test_the_interval_of_a_time_is_never_negative(tmp_path):
+    results = made_up({"a": [2.0, 2.1], "b": [2.3, 2.41]}, tmp_path)
+    results.records["c/model=b+seed=0"]["tables"][record.CURVE][-1]["seconds"] = 3.0
+    times = [r for _, _, r in results.rows() if r["metric"] == "time"]
+    assert len(times) == 2 and all(0 <= r["low"] < r["value"] < r["high"] for r in times)
+
+
 @pytest.mark.slow
 def test_a_study_runs_only_new_seeds_and_its_archive_holds_the_verdict(folder):
     config = """

@@ -14,7 +14,7 @@ import numpy as np
 
 from torchrig.core import formatting, metrics
 from torchrig.core.files import digest
-from torchrig.core.record import BUSY, CURVE, RUN, Record, Row, doubt, number, warn
+from torchrig.core.record import BUSY, CURVE, PARTIAL, RUN, Record, Row, doubt, number, warn
 from torchrig.features.convergence.curves.rows import make_record
 from torchrig.features.convergence.curves.runs import Run
 from torchrig.features.convergence.curves.verdict import UNDECIDED, Question
@@ -23,6 +23,7 @@ from torchrig.features.convergence.curves.verdict import UNDECIDED, Question
 _ARM_PARAMS = {"model", "model_args", "variants", "strategies", "commands", "optimizer"}
 # For each label of arms, the parameter that lists them.
 _PARAM_BY_LABEL = {"model": "model", "variant": "variants", "strategy": "strategies"}
+_LOSS_ROUNDING = 2**-8  # of bfloat16, the coarsest dtype in which a script computes its loss
 
 
 def joined(records: dict[str, Record]) -> dict[str, Record]:
@@ -101,6 +102,29 @@ def _withhold_unsound_verdicts(
         reason = f"All runs of {arm} have the same losses, so their seed changes nothing."
         whole["findings"].append({"text": f"{reason} A command needs `{{seed}}`.", "alarm": True})
         _withhold_verdicts(whole, reason)
+    elif records[0]["arm"]["label"] == "command":
+        _withhold_unlike_commands(whole, records)
+
+
+def _withhold_unlike_commands(whole: Record, records: list[Record]) -> None:
+    """A script that scales or defines its loss differently would otherwise seem to learn better."""
+    first_losses = {}
+    for record in records:
+        arm = record["arm"]
+        first_losses[arm["name"], arm["seed"]] = _lines(record, RUN)[0].get("weights")
+
+    baseline = records[0]["arm"]["baseline"]
+    for (name, seed), loss in first_losses.items():
+        baseline_loss = first_losses.get((baseline, seed))
+        if loss is None or baseline_loss is None:  # a NaN, which has a verdict of its own
+            continue
+        if not math.isclose(loss, baseline_loss, rel_tol=_LOSS_ROUNDING):
+            reason = (
+                f"With seed {seed}, its training loss starts at {loss:.4g}, and that of {baseline}"
+                f" at {baseline_loss:.4g}, so the two may not measure the same thing. Seed both"
+                " scripts alike, or judge their validation logs with `torchrig curves`."
+            )
+            _withhold_verdicts(whole, reason, only_arm=name)
 
 
 def _distinct_models(records: list[Record]) -> list[dict[str, Any]]:
@@ -193,22 +217,27 @@ def _findings(records: list[Record]) -> Iterator[Any]:
                 )
                 yield {"text": text, "alarm": False}
 
-    parts = [record["environment"]["parts"][-1] for record in records]
-    hardware = sorted({str(part["hardware"].get("name")) for part in parts})
+    hardware = sorted(set(map(_hardware_name, records)))
     if len(hardware) > 1:
         text = f"Its runs were on different hardware, so their times differ: {', '.join(hardware)}."
         yield {"text": text, "alarm": True}
+
+
+def _hardware_name(record: Record) -> str:
+    return str(record["environment"]["parts"][-1]["hardware"].get("name"))
 
 
 def _mark_times(whole: Record, records: list[Record]) -> None:
     """Give each row of times its arm's resources, and the warnings of its arm and its baseline."""
     busy_by_arm: dict[Any, str | None] = {}
     resources_by_arm = {}
+    hardware_by_arm = defaultdict(set)
     for record in records:
         arm = record["arm"]["name"]
         time_row = _rows(record, metrics.TIME.name)[0]
         busy_by_arm[arm] = busy_by_arm.get(arm) or doubt(time_row, (BUSY,))
         resources_by_arm[arm] = _lines(record, RUN)[0].get("resources")
+        hardware_by_arm[arm].add(_hardware_name(record))
 
     label = whole["tables"]["Goals"][0]["label"]
     for row in whole["rows"]:
@@ -219,7 +248,16 @@ def _mark_times(whole: Record, records: list[Record]) -> None:
         if resources_by_arm[arm]:
             row["resources"] = resources_by_arm[arm]
         if "verdict" in row:
+            if len(hardware_by_arm[arm] | hardware_by_arm[row["labels"]["baseline"]]) > 1:
+                warn(row, f"{PARTIAL}: the runs were on different hardware")
             row["verdict"] = metrics.verdict(row)
+
+    doubted_arms = {
+        row["labels"][label] for row in whole["rows"] if "verdict" in row and doubt(row)
+    }
+    for line in whole["tables"].get("Verdicts", []):
+        if line[label] in doubted_arms:
+            line["speedup_survives"] = None
 
 
 def _are_of_several_configs(records: list[Record]) -> bool:
@@ -238,13 +276,16 @@ def _are_copies(runs: list[Run]) -> bool:
     return len(runs) > 1 and all(np.array_equal(run.losses, runs[0].losses) for run in runs)
 
 
-def _withhold_verdicts(whole: Record, reason: str) -> None:
+def _withhold_verdicts(whole: Record, reason: str, only_arm: str | None = None) -> None:
     label = whole["tables"]["Goals"][0]["label"]
     for line in whole["tables"].get("Verdicts", []):
+        if only_arm not in (None, line[label]):
+            continue
         whole["findings"] = [
             finding for finding in whole["findings"] if finding["text"] != line["text"]
         ]
         line |= {"verdict": UNDECIDED, "text": f"{line[label]} is undecided. {reason}"}
+        line |= {"parts_at": None, "seeds_needed": None, "speedup_survives": None}
     for row in whole["rows"]:
-        if row["metric"] == "loss_difference":
+        if row["metric"] == "loss_difference" and only_arm in (None, row["labels"][label]):
             row["verdict"] = UNDECIDED

@@ -131,7 +131,10 @@ class _GroupWriter:
 
     def _add_mean(self, metric: Metric, values: Any, **labels: Any) -> Row:
         estimate = estimate_mean(np.asarray(values, dtype=float))
-        row = self._add_row(metric, estimate.mean, *estimate.ends(), **labels)
+        low, high = estimate.ends()
+        if metric == TIME:  # with few runs, a t interval may reach below zero
+            low = np.maximum(low, 0)
+        row = self._add_row(metric, estimate.mean, low, high, **labels)
         if row["value"] is not None:
             row["samples"] = plain(values)
         return row
