@@ -16,7 +16,7 @@ PAGE = (
 _REPORT_BEGINNINGS = {
     "report.html": PAGE,
     "report.md": rb"# torchrig report\s",
-    "summary.csv": rb"experiment,status,device,metric,labels,value,low,high,unit,samples\s",
+    "summary.csv": rb"experiment,status,device,metric,labels,value,low,high,unit,samples[\s,]",
 }
 OTHER_RESULTS = "Move it away, or name another folder with `results` in the config."
 
