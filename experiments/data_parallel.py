@@ -12,6 +12,7 @@ from typing import Any, Literal
 import torch
 
 from torchrig import Context
+from torchrig.core.record import ONLY_BASELINE
 from torchrig.features.parallel import large, ranks
 from torchrig.features.parallel.baselines import Baseline
 from torchrig.features.parallel.batch_split import freeze_and_report_unused, survey_shares
@@ -91,7 +92,7 @@ def run(
         accumulation = max((options.accumulate for options in chosen.values()), default=1)
         batch_parts = math.lcm(*rank_counts) * accumulation
     else:
-        ctx.omit("the strategies and their controls", "one rank is only the baseline")
+        ctx.omit("the strategies and their controls", ONLY_BASELINE)
         batch_parts = 1
 
     works = load_models(batch_parts)

@@ -13,6 +13,7 @@ import torch
 
 from torchrig import Context
 from torchrig.checks.tensor_error import tolerance
+from torchrig.core.record import ONLY_BASELINE
 from torchrig.features.parallel import large
 from torchrig.features.parallel.layout import Layout
 from torchrig.features.parallel.mesh.layouts import MeshPlanner, measure_on_mesh
@@ -85,7 +86,7 @@ def _list_layouts(
 ) -> list[Layout]:
     layers, _ = plans.resolve_with_smaller(work, plan, ctx.world_size)
     if ctx.world_size == 1:
-        ctx.omit("the splits and their controls", "one rank is only the baseline")
+        ctx.omit("the splits and their controls", ONLY_BASELINE)
         return []
     for dtype, refusal in refused_dtypes(work.checked, ctx.device).items():
         ctx.omit(f"the {dtype_name(dtype)} check of {work.name}", refusal)

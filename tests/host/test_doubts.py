@@ -8,7 +8,7 @@ import pytest
 from studies import ANSWER, results, row
 
 from torchrig.core import metrics, record
-from torchrig.report import claims, diff, paper, sections
+from torchrig.report import build, claims, diff, paper, sections
 from torchrig.report.render import pages
 from torchrig.report.results import frames
 from torchrig.report.tables import row_tables, setup
@@ -156,8 +156,19 @@ def test_only_a_difference_of_times_has_an_interval_below_zero(repeats, is_diffe
 def test_a_stored_interval_below_zero_still_follows_from_its_samples():
     stored = row("time", [0.0, 0.1, 3.0])
     assert stored["low"] < 0 and not list(verify_statistics.disagreements(results([stored])))
+    found = results([stored, row("time", 2.0, n=1) | {"low": -3, "high": 7, "interval": "seeds"}])
+    assert list(frames.results_frame(found)["low"]) == [0, 0]
+    assert str(stored["low"]) in paper.summary_file(found, 4)
 
 
 def test_the_rows_of_a_failed_job_say_so_in_the_dataframe():
     (warning,) = frames.results_frame(results([row("m", 1.0)], status="failed"))["warnings"]
     assert warning.startswith("failed")
+
+
+@pytest.mark.parametrize("layout", [4, paper.TABLE_LAYOUT])
+def test_the_summary_of_any_release_is_known_as_ours(tmp_path, layout):
+    found = results([row("m", 1.0)])
+    (tmp_path / "summary.csv").write_text(paper.summary_file(found, layout))
+    build.write_report(found, tmp_path)
+    assert (tmp_path / "summary.csv").read_bytes().decode() == row_tables.summary_csv(found)

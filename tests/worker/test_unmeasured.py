@@ -6,7 +6,9 @@ import pytest
 import torch
 from jobs import run_job
 
+from torchrig.core.record import ONLY_BASELINE, blank
 from torchrig.worker.context import Context, Skipped
+from torchrig.worker.merge import merge_devices
 from torchrig.worker.unmeasured import skip_unless_measured
 
 # Its batch is a graph, which has no dimension of samples to split.
@@ -54,3 +56,10 @@ def test_a_model_whose_batch_is_fixed_skips_the_job(tmp_path, experiment, ranks,
     job = run_job(tmp_path, experiment, ranks=ranks, params=params)
     assert job["status"] == "skipped" and "graph.py:build" in job["reason"]
     assert not job["rows"]
+
+
+@pytest.mark.parametrize(("reason", "status"), [(ONLY_BASELINE, "skipped"), ("it is slow", "ok")])
+def test_one_gpus_baseline_does_not_stand_in_for_the_skipped_ranks(reason, status):
+    on_gpu = blank("job") | {"omitted": [{"what": "a part", "reason": reason}]}
+    on_cpu_ranks = blank("job", "skipped", "mine cannot be split.")
+    assert merge_devices({"cuda": on_gpu, "cpu": on_cpu_ranks})["status"] == status

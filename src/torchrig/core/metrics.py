@@ -126,10 +126,13 @@ def impossibility(row: Row) -> str | None:
 def cut_interval_at_zero(row: Row, metric: Metric) -> None:
     """End an interval at 0 if it reaches below, and its quantity cannot be negative.
 
-    Samples that include a 0 have no logarithms, so their interval is symmetric. The true value is
-    never in the part that is cut off, so the interval holds it as often as before.
+    The interval is symmetric for a mean over seeds, and for samples that include a 0. The true
+    value is never in the part that is cut off, so the interval holds it as often as before.
     """
-    if row["low"] is None or row["low"] >= 0 or not row["samples"] or min(row["samples"]) < 0:
+    low = row.get("low")
+    if low is None or low >= 0 or row["value"] is None:
+        return
+    if min(row.get("samples") or [row["value"]]) < 0:
         return
     is_amount = is_time_or_rate(row["unit"]) or row["unit"] == "B"
     if metric.name in _NEVER_NEGATIVE or (is_amount and not metric.difference):

@@ -27,6 +27,7 @@ FORECAST = "forecast"  # the row was not measured. This is also its `interval`
 
 # Texts that the worker writes and the report recognises.
 MISSED_CONTROL = "its check missed a control"  # why a variant was not timed
+ONLY_BASELINE = "one rank is only the baseline"  # why a parallel experiment ran no strategy
 NOT_IN_TURNS = "not timed in turns: each arm and seed ran as a job of its own"
 
 # The titles of tables.

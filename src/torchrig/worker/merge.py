@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from torchrig.core import file_use, metrics, sources
-from torchrig.core.record import LISTS, Check, Record, Row, free_name, number, row_key, warn
+from torchrig.core.record import (
+    LISTS,
+    ONLY_BASELINE,
+    Check,
+    Record,
+    Row,
+    free_name,
+    number,
+    row_key,
+    warn,
+)
 from torchrig.worker import verdicts
 
 # If the user has a label with the name of one that we add, ours gets this prefix.
@@ -69,7 +79,7 @@ def merge_devices(parts_by_device: dict[str, Record]) -> Record:
         return parts[0]
 
     label = free_name("device", _labels_and_columns(parts), _PREFIX)
-    any_part_ran = any(part["status"] == "ok" for part in parts)
+    any_part_ran = any(part["status"] == "ok" and not _is_only_a_baseline(part) for part in parts)
     tables: dict[str, list[Any]] = defaultdict(list)
     for device, part in parts_by_device.items():
         _mark_with_device(part, label, device)
@@ -84,6 +94,10 @@ def merge_devices(parts_by_device: dict[str, Record]) -> Record:
         merged[kind] = _all_items(parts, kind)
     merged["tables"] = dict(tables)
     return merged
+
+
+def _is_only_a_baseline(part: Record) -> bool:
+    return any(omission["reason"] == ONLY_BASELINE for omission in part["omitted"])
 
 
 def _mark_with_device(part: Record, label: str, device: str) -> None:

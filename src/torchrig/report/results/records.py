@@ -42,15 +42,13 @@ class Results:
         from torchrig.features.precision.study_peak import share_peaks  # which imports this module
 
         records = share_peaks(self.records)
-        if not any("arm" in record for record in records.values()):
-            return records
-        from torchrig.features.convergence.curves.arms import joined  # which is slow to import
+        if any("arm" in record for record in records.values()):
+            from torchrig.features.convergence.curves.arms import joined  # which is slow to import
 
-        reported = joined(records)
-        if not self.by_early_rules:
-            for job in reported.values():
-                _cut_times_over_seeds(job)
-        return reported
+            records = joined(records)
+        if self.by_early_rules:
+            return records
+        return {key: _with_intervals_cut(job) for key, job in records.items()}
 
     def entries(self) -> dict[str, dict[str, Record]]:
         """Returns what is reported of each entry: one record, or one for each point of a sweep."""
@@ -65,12 +63,13 @@ class Results:
                     yield entry, job, row
 
 
-def _cut_times_over_seeds(job: Record) -> None:
-    """Ends at 0 the t interval of a mean time, which a few unlike runs can take below that."""
-    for row in job["rows"]:
-        is_mean_time = row.get("interval") == metrics.SEEDS and row["metric"] == metrics.TIME.name
-        if is_mean_time and row["low"] is not None:
-            row["low"] = max(row["low"], 0.0)
+def _with_intervals_cut(job: Record) -> Record:
+    """Returns a copy in which no time's interval reaches below 0, as old ones could."""
+    described = metrics.recorded_metrics(job)
+    rows = [row.copy() for row in job["rows"]]
+    for row in rows:
+        metrics.cut_interval_at_zero(row, described[row["metric"]])
+    return job | {"rows": rows}
 
 
 def entry_name(key: str) -> str:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from torchrig.core.errors import RigError
+from torchrig.core.record import ONLY_BASELINE
 from torchrig.features.parallel import large
 from torchrig.features.parallel.batch_split import freeze_and_report_unused, survey_shares
 from torchrig.features.parallel.context.activations import ACTIVATION_MEMORY, saved_bytes
@@ -28,7 +29,7 @@ from torchrig.worker.context import Context
 def choose_mesh(ctx: Context, sizes: dict[Any, int]) -> Mesh | None:
     """The mesh with these sizes. If this job cannot form it, omit it and return None."""
     if ctx.world_size == 1:
-        ctx.omit("the splits and their controls", "one rank is only the baseline")
+        ctx.omit("the splits and their controls", ONLY_BASELINE)
         return None
     try:
         return Mesh.of(sizes, ctx.world_size)

@@ -5,6 +5,7 @@ from functools import cached_property
 
 from torch import nn
 
+from torchrig.core.record import ONLY_BASELINE
 from torchrig.features.parallel import large
 from torchrig.features.parallel.graph import CannotSplit
 from torchrig.features.parallel.layout import Layout
@@ -50,7 +51,7 @@ def schedule_layouts(
 ) -> list[Layout]:
     """A layout for the plain split, and one for each schedule and each count of micro-batches."""
     if ctx.world_size == 1:
-        ctx.omit("the schedules and their control", "one rank is only the baseline")
+        ctx.omit("the schedules and their control", ONLY_BASELINE)
         return []
     partitions = _partition_for_each(ctx, balancer, cuts, schedules)
     _record_placement(ctx, partitions)
