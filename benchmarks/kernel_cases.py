@@ -94,6 +94,8 @@ def rms_norm(fault: str) -> Kernel:
         dw = (dy * normed).sum(0)
         if fault == "overwrites the gradient" and gradient.is_contiguous():
             dx = gradient.copy_(dx)
+        if fault == "no gradient for the weight":
+            return dx, None
         return dx, dw - (dy * normed)[-1] * (fault == "weight gradient misses a row")
 
     return by_hand(forward, backward)
@@ -125,8 +127,11 @@ def softmax(fault: str) -> Kernel:
         total = torch.zeros(len(x), 1)
         for block in x.split(BLOCK, -1):
             new_top = top.maximum(block.amax(-1, True)) * (fault != "no maximum")
-            rescale = 1 if fault == "sum not rescaled" else (top - new_top).exp()
-            total = total * rescale + (block - new_top).exp().sum(-1, True)
+            shift = new_top.nan_to_num(neginf=0)
+            if fault == "NaN after a masked block":
+                shift = new_top
+            rescale = 1 if fault == "sum not rescaled" else (top - shift).exp()
+            total = total * rescale + (block - shift).exp().sum(-1, True)
             top = new_top
         return ((x - top).exp() / total)[:, :width] * (fault != "returns zeros")
 
@@ -148,6 +153,8 @@ def attention(fault: str) -> Kernel:
         scale = 0.25 if fault == "scale fixed for one head width" else q.shape[-1] ** -0.5
         if fault == "mask transposed":
             mask = mask.T
+        if fault == "takes a mask for a length":
+            mask = torch.arange(mask.shape[-1]) < mask.sum(-1, True)
         keys = k.shape[-2]
         if fault == "drops the last block of keys" and keys > 16:
             keys -= keys % 16
@@ -297,6 +304,58 @@ def loss_by_logsumexp(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
     return ((x @ weight.T).logsumexp(-1) - right)[labels >= 0].mean()
 
 
+def silu(fault: str) -> Kernel:
+    """Its grid is too small only for a large input, and only in that input's own dtype."""
+    dtypes: list[torch.dtype] = []
+
+    def without_tail(values: Tensor, dtype: torch.dtype, when: str) -> Tensor:
+        dtypes.append(dtype)
+        if fault == when and values.numel() >= 2**18 and dtype == dtypes[0]:
+            values = values.contiguous()
+            values.view(-1)[-8:] = 0
+        return values
+
+    def forward(x: Tensor) -> Tensor:
+        return without_tail(F.silu(x.float()), x.dtype, when="zeroes the last 8 outputs")
+
+    def backward(gradient: Tensor, x: Tensor) -> Any:
+        gate = x.float().sigmoid()
+        dx = gradient.float() * gate * (1 + x.float() * (1 - gate))
+        return (without_tail(dx, x.dtype, when="zeroes the last 8 gradients"),)
+
+    kernel = by_hand(forward, backward)
+    if fault == "returns a wider dtype":
+        return lambda x: kernel(x).to(torch.float32 if x.itemsize == 2 else torch.float64)
+    return kernel
+
+
+def router_reference(logits: Tensor) -> Tensor:
+    top, chosen = logits.topk(2, -1)
+    return torch.zeros_like(logits).scatter(-1, chosen, top.softmax(-1))
+
+
+def router(fault: str) -> Kernel:
+    def kernel(logits: Tensor) -> Tensor:
+        left = logits.detach().clamp(min=0 if fault == "best starts at zero" else -3e38)
+        picks = []
+        for _ in range(2):
+            picks.append(left.argmax(-1, keepdim=True))
+            left = left.scatter(-1, picks[-1], -math.inf)
+        chosen = torch.cat(picks, -1)
+        if fault == "picks by a product with one-hot rows":
+            top = (F.one_hot(chosen, logits.shape[-1]) * logits[:, None]).sum(-1)
+        else:
+            top = logits.gather(-1, chosen)
+        return torch.zeros_like(logits).scatter(-1, chosen, top.softmax(-1))
+
+    return in_float32(kernel)
+
+
+def router_by_sort(logits: Tensor) -> Tensor:
+    top, chosen = logits.sort(dim=-1, descending=True, stable=True)
+    return torch.zeros_like(logits).scatter(-1, chosen[:, :2], top[:, :2].softmax(-1))
+
+
 FAMILIES = {
     "RMSNorm": Family(
         lambda: (torch.randn(16, 64), torch.randn(64)),
@@ -314,6 +373,7 @@ FAMILIES = {
             "backward drops a term",
             "weight gradient misses a row",
             "overwrites the gradient",
+            "no gradient for the weight",
         ),
         {
             "torch's": lambda x, w: F.rms_norm(x, w.shape, w, EPS),
@@ -347,6 +407,7 @@ FAMILIES = {
             "pads with zeros",
             "returns zeros",
             "backward unweighted",
+            "NaN after a masked block",
         ),
         {
             "by logsumexp": in_float32(lambda x: (x - x.logsumexp(-1, True)).exp()),
@@ -367,6 +428,7 @@ FAMILIES = {
             "masks with -10,000",
             "NaN in a masked row",
             "values of another head",
+            "takes a mask for a length",
         ),
         {"online": in_float32(online_attention), "torch's fused": attention_reference},
     ),
@@ -414,5 +476,22 @@ FAMILIES = {
             "transposed": lambda a, b: (b.T @ a.T).T,
             "as a sum": in_float32(lambda a, b: (a[:, :, None] * b).sum(1)),
         },
+    ),
+    "large SiLU": Family(
+        lambda: (torch.randn(512, 512),),
+        F.silu,
+        silu,
+        ("zeroes the last 8 outputs", "zeroes the last 8 gradients", "returns a wider dtype"),
+        {
+            "by tanh": in_float32(lambda x: x / 2 * (1 + (x / 2).tanh())),
+            "in its own dtype": lambda x: x * x.sigmoid(),
+        },
+    ),
+    "router": Family(
+        lambda: (torch.randn(32, 64),),
+        router_reference,
+        router,
+        ("best starts at zero", "picks by a product with one-hot rows"),
+        {"by a stable sort": router_by_sort, "in float32": in_float32(router_reference)},
     ),
 }

@@ -12,7 +12,12 @@ import torch
 
 from torchrig import Context
 from torchrig.features.kernels import sample
-from torchrig.features.kernels.checking import COMPILED, REFERENCE, checked_kernels
+from torchrig.features.kernels.checking import (
+    COMPILED,
+    REFERENCE,
+    checked_kernels,
+    require_each_checked,
+)
 from torchrig.features.kernels.loading import build_inputs, load_functions
 from torchrig.features.kernels.timing import KernelTimer
 from torchrig.params import Function, Positive
@@ -68,3 +73,4 @@ def run(
             labels = {"dtype": dtype_name} | size
             kernels = checked_kernels(ctx, functions, arguments, dtype, labels, tries)
             timer.measure(kernels, arguments, dtype, labels)
+    require_each_checked(ctx, candidates)

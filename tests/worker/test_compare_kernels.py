@@ -1,6 +1,7 @@
 """The compare on functions, and the `kernels` experiment."""
 
 import importlib.util
+import itertools
 import os
 import subprocess
 import sys
@@ -32,6 +33,10 @@ def compared(family, kernel, **options):
         ("softmax", "returns zeros", ["forward, output is off by 100%", "everywhere"]),
         ("softmax", "no maximum", ["not finite", "large values in input[0]"]),
         ("softmax", "pads with zeros", ["size 1 in dimension 1", "to fail is [1, 1]"]),
+        ("softmax", "NaN after a masked block", ["not finite", "the first half of each row"]),
+        ("attention", "takes a mask for a length", ["of each row masked in input[3]"]),
+        ("router", "picks by a product with one-hot rows", ["of each row masked in input[0]"]),
+        ("RMSNorm", "no gradient for the weight", ["input[1] is missing", "set requires_grad"]),
         ("RMSNorm", "skips the last rows", ["left uninitialised"]),
         ("RMSNorm", "reads one block of 1,024", ["size 1025", "to fail is [1, 1025], [1025]"]),
         ("RMSNorm", "caches its weight", ["cached from the earlier call", "in input[1]"]),
@@ -84,14 +89,166 @@ def test_a_refused_input_is_no_fault_and_tries_narrows_the_search():
         torchrig.testing.assert_matches(torch.tanh, kernel, torch.randn(8, 16))
 
 
-def test_a_missing_gradient_is_a_fault_where_the_input_asks_for_one():
-    x, weight = torch.randn(4, 8), torch.randn(8)
-    assert "no gradient for input[1]" in str(
-        torchrig.compare(torch.mul, lambda a, b: a * b.detach(), (x, weight))
+class RefusesTheWeight(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(weight)
+        return x * weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        if ctx.needs_input_grad[1]:
+            raise NotImplementedError
+        return gradient * ctx.saved_tensors[0], None
+
+
+@pytest.mark.parametrize(
+    ("kernel", "required", "missing"),
+    [
+        (lambda x, w: x * w.detach(), (False, False), "input[1]"),
+        (lambda x, w: x * w.detach(), (True, True), "input[1]"),
+        (lambda x, w: x * w.detach(), (True, False), None),
+        (lambda x, w: (x * w).detach(), (False, False), None),
+        (lambda x, w: (x * w).detach(), (True, False), "input[0]"),
+        (RefusesTheWeight, (False, False), "input[1]"),
+        (RefusesTheWeight, (True, False), None),
+    ],
+)
+def test_the_gradients_that_a_kernel_must_give(kernel, required, missing):
+    x, weight = (torch.randn(4, 8, requires_grad=is_required) for is_required in required)
+    diagnosis = torchrig.compare(torch.mul, kernel, (x, weight), tries=[])
+    assert [fault.tensor for fault in diagnosis.faults] == [f"the gradient of {missing}"] * bool(
+        missing
     )
-    asked = x.requires_grad_(), weight.requires_grad_()
-    diagnosis = torchrig.compare(torch.mul, lambda a, b: a * b.detach(), asked)
-    assert "the gradient of input[1] is missing" in str(diagnosis.faults[0]) and x.grad is None
+    assert diagnosis.complete and x.grad is None
+
+
+@pytest.mark.parametrize("direction", ["outputs", "gradients"])
+def test_a_few_wrong_elements_of_a_large_result_are_found(direction):
+    kernel = FAMILIES["large SiLU"].make(f"zeroes the last 8 {direction}")
+    (fault,) = compared("large SiLU", kernel, dtype=torch.bfloat16, tries=[]).faults
+    assert fault.direction == {"outputs": "forward", "gradients": "backward"}[direction]
+    assert fault.precision == "bfloat16" and "the last row" in fault.symptom
+
+
+@pytest.mark.parametrize(
+    ("reference", "kernel", "is_sound"),
+    [
+        (torch.tanh, lambda x: x.float().tanh(), False),
+        (torch.tanh, lambda x: x.tanh().half(), False),
+        (lambda x: x.float().tanh(), torch.tanh, False),
+        (lambda x: x > 0, lambda x: (x > 0).to(x.dtype), False),
+        (torch.sum, lambda x: x.float().sum(), True),
+        (lambda x: x.float().sum(), torch.sum, False),
+        (lambda x: x.sum(-1, True), lambda x: x.float().sum(-1, True), True),
+        (torch.tanh, lambda x: x.bfloat16().tanh(), True),  # it has no float32 form
+    ],
+)
+def test_an_output_has_the_references_dtype_unless_it_is_reduced(reference, kernel, is_sound):
+    diagnosis = torchrig.compare(reference, kernel, torch.randn(4, 8).bfloat16(), tries=[])
+    assert diagnosis.ok == is_sound and diagnosis.complete, diagnosis
+
+
+def test_a_router_may_pick_any_of_the_masked_experts():
+    def reference(logits):
+        top, chosen = logits.topk(3)
+        return top.softmax(-1), chosen
+
+    def from_the_end(logits):
+        top, chosen = logits.flip(-1).sort(dim=-1, descending=True, stable=True)
+        return top[:, :3].softmax(-1), logits.shape[-1] - 1 - chosen[:, :3]
+
+    torchrig.testing.assert_matches(reference, from_the_end, torch.randn(8, 16), tries=["masks"])
+
+
+def test_a_router_may_pick_any_expert_whose_probability_underflows():
+    def reference(logits):
+        return logits.softmax(-1).topk(3).indices
+
+    inputs = torch.randn(32, 16)
+    torchrig.testing.assert_matches(reference, lambda x: x.topk(3).indices, inputs)
+    assert not torchrig.compare(reference, lambda x: x.abs().topk(3).indices, inputs).ok
+
+
+def test_a_loss_by_logsumexp_is_sound_at_large_logits():
+    def kernel(logits, labels):
+        return (logits.logsumexp(-1) - logits.gather(1, labels[:, None])[:, 0]).mean()
+
+    for seed in range(8):
+        torch.manual_seed(seed)
+        inputs = 3 * torch.randn(160, 100), torch.randint(100, (160,))
+        torchrig.testing.assert_matches(F.cross_entropy, kernel, inputs, tries=["values"])
+
+
+def test_an_integer_mask_is_varied_as_a_mask():
+    def reference(x, mask):
+        return x.masked_fill(mask == 0, -torch.inf).softmax(-1)
+
+    def additive(x, mask):
+        return (x + mask.to(x.dtype).log()).softmax(-1)
+
+    inputs = torch.randn(4, 16), torch.ones(4, 16, dtype=torch.long)
+    torchrig.testing.assert_matches(reference, additive, inputs)
+    assert not torchrig.compare(reference, lambda x, _: x.softmax(-1), inputs).ok
+
+
+def test_masked_logits_keep_their_labels_visible():
+    def by_one_hot(logits, labels):
+        return -(F.one_hot(labels, logits.shape[-1]) * logits.log_softmax(-1)).sum(-1).mean()
+
+    inputs = torch.randn(8, 16), torch.arange(8)
+    assert not torchrig.compare(F.cross_entropy, by_one_hot, inputs, tries=["masks"]).ok
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_sound"),
+    [
+        (lambda x: (1j * x).exp(), True),
+        (lambda x: (1j * x).exp().conj(), False),
+        (torch.cos, False),
+    ],
+)
+def test_a_complex_output_is_judged(kernel, is_sound):
+    diagnosis = torchrig.compare(
+        lambda x: torch.complex(x.cos(), x.sin()), kernel, torch.randn(4, 8), tries=["layouts"]
+    )
+    assert diagnosis.ok == is_sound and diagnosis.complete, diagnosis
+
+
+@pytest.mark.parametrize("shape", [(0, 8), (4, 0), (0,)])
+def test_an_empty_example_is_judged_and_then_filled(shape):
+    torchrig.testing.assert_matches(F.silu, lambda x: x * x.sigmoid(), torch.empty(shape))
+    assert not torchrig.compare(F.silu, F.gelu, torch.empty(shape)).ok
+
+
+def test_an_empty_cache_beside_other_inputs_and_an_output_of_the_kernels_own():
+    def reference(cache, x):
+        return torch.cat([cache, x]).softmax(-1)
+
+    def kernel(cache, x):
+        return reference(cache, x), x.logsumexp(-1)
+
+    torchrig.testing.assert_matches(reference, kernel, (torch.empty(0, 8), torch.randn(4, 8)))
+
+
+def test_offsets_and_the_dimension_that_they_divide_are_not_varied():
+    def reference(x, offsets):
+        return torch.cat([part.softmax(0) for part in x.tensor_split(offsets[1:-1].tolist())])
+
+    def kernel(x, offsets):
+        out = torch.empty_like(x)
+        for start, end in itertools.pairwise(offsets):
+            out[start:end] = x[start:end].softmax(0)
+        return out
+
+    torchrig.testing.assert_matches(
+        reference, kernel, (torch.randn(12, 16), torch.tensor([0, 5, 12]))
+    )
+
+
+def test_a_random_reference_is_refused():
+    with pytest.raises(RigError, match="random"):
+        torchrig.compare(F.dropout, F.dropout, torch.randn(4, 8))
 
 
 def test_a_custom_operator_with_no_backward_and_an_integer_size():
@@ -165,3 +322,21 @@ def test_the_experiment_times_only_what_has_passed(tmp_path):
         )
         assert value(record, "relative_error", **labels) < 1e-6
     assert value(record, "peak_memory", kernel="reference", direction="forward", k=32) == 4 * 8 * 4
+
+
+UNCHECKABLE = """
+import torch
+def reference(x): return x.tanh()
+def refuses(x): raise ValueError("needs another GPU")
+def broken_backward(x): return x.tanh().mul_(1)
+def inputs(): return (torch.randn(4, 8),)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["refuses", "broken_backward"])
+def test_a_candidate_that_could_not_be_checked_fails_the_experiment(tmp_path, name):
+    (tmp_path / "k.py").write_text(UNCHECKABLE)
+    params = {"reference": "k.py:reference", "inputs": "k.py:inputs", "tries": []}
+    record = run_job(tmp_path, "kernels", params=params | {"candidates": {"mine": f"k.py:{name}"}})
+    assert record["status"] == "failed" and not rows(record, "time", kernel="mine")

@@ -1,7 +1,7 @@
 """Checks each candidate at one size and dtype, and says which of them may be timed."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ from torchrig.worker.context import Context
 
 REFERENCE = "reference"
 COMPILED = "torch.compile"
+_MATCHES = "matches the reference"
 Function = Callable[..., Any]
 
 
@@ -70,12 +71,23 @@ def checked_kernels(
 
         _record_diagnosis(ctx, diagnosis, kernel_labels)
         if is_candidate:
-            ctx.check("matches the reference", _worst_score(diagnosis), ALARM, **kernel_labels)
+            ctx.check(_MATCHES, _worst_score(diagnosis), ALARM, **kernel_labels)
+            if diagnosis.skipped:
+                ctx.check("no check is skipped", len(diagnosis.skipped), 0, **kernel_labels)
         if interpreted_launches:
             ctx.omit(f"the times of {name}", "it ran under Triton's interpreter")
-        elif diagnosis.ok or name == REFERENCE:
+        elif (diagnosis.ok and diagnosis.complete) or name == REFERENCE:
             passed[name] = Kernel(function, diagnosis.differentiated)
     return passed
+
+
+def require_each_checked(ctx: Context, candidates: Iterable[str]) -> None:
+    """Fail the job for a candidate that has refused every size and dtype."""
+    checks = ctx.partial_record["checks"]
+    checked = {check["labels"]["kernel"] for check in checks if check["name"] == _MATCHES}
+    for name in candidates:
+        if name not in checked:
+            ctx.check("runs at some size and dtype", 1, 0, kernel=name)
 
 
 def _worst_score(diagnosis: KernelDiagnosis) -> float:

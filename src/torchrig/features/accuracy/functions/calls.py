@@ -1,7 +1,7 @@
 """Calls the candidate and the float64 reference on one case, forward and backward."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,12 +14,13 @@ from torchrig.features.accuracy.functions.inputs import GRADIENTS, Case, as_laid
 from torchrig.features.accuracy.judge.precision_ladder import Precision
 from torchrig.features.accuracy.record.run import as_non_leaf, autocast_as, map_inputs
 from torchrig.features.accuracy.replay.case import GRADIENT, Results, gradient_key
-from torchrig.features.accuracy.replay.rounding import Float64Mode, Jitter, named_noise
+from torchrig.features.accuracy.replay.rounding import Float64Mode, Jitter, named_noise, noise
 from torchrig.models.pytree import named_tensors
 from torchrig.torch_internals import dispatch
 
 # Their results come from a cancellation, which noise on their inputs alone would not show.
 _FUSED = ("layer_norm", "rms_norm", "group_norm", "softmax")
+_SELECTING = ("topk", "sort")
 
 
 class BackwardFails(Exception):
@@ -35,6 +36,7 @@ class CallSetup:
     device: torch.device  # the candidate's
     trained: list[str]  # the inputs whose gradients are compared
     widest: torch.dtype = torch.float64  # the reference's dtype
+    outputs: Collection[str] | None = None  # the reference's; a candidate's others are ignored
 
     def rounded_input(self, case: Case, path: str, tensor: Tensor) -> Tensor:
         """The values that the candidate gets for an input. Rounding makes none of them infinite."""
@@ -57,6 +59,8 @@ class Outcome:
     results: Results
     overwritten: list[str] = field(default_factory=list)  # the tensors that it was given or gave
     earlier: Results = field(default_factory=dict)  # the results of the call before, if any
+    outputs: dict[str, Tensor] = field(default_factory=dict)  # as returned, complex ones too
+    is_random: bool = False  # it drew from torch's generator
 
 
 def call_candidate(
@@ -111,7 +115,10 @@ def _call_once(
 
     torch.manual_seed(0)
     with autocast_as(setup.device, setup.precision.autocast):
-        outputs = _name_outputs(function(*args, **kwargs))
+        returned = _name_outputs(function(*args, **kwargs))
+    if setup.outputs is not None:
+        returned = {name: output for name, output in returned.items() if name in setup.outputs}
+    outputs = _as_real(returned)
     results = {("forward", name): output.detach() for name, output in outputs.items()}
 
     gradient_values = {}
@@ -131,7 +138,7 @@ def _call_once(
     for name, gradient in gradients.items():
         if not _is_same(gradient_values[name], gradient):
             overwritten.append(GRADIENT + name)
-    return Outcome(results, overwritten)
+    return Outcome(results, overwritten, outputs=returned)
 
 
 def call_reference(
@@ -152,9 +159,9 @@ def call_reference(
             leaves[path], arguments[path] = as_non_leaf(arguments[path])
     args, kwargs = map_inputs(lambda path, _: arguments[path], case.args, case.kwargs)
 
-    torch.manual_seed(0)
+    random_state = torch.manual_seed(0).get_state()
     with sdpa_kernel(SDPBackend.MATH), mode:
-        outputs = _name_outputs(function(*args, **kwargs))
+        outputs = _as_real(_name_outputs(function(*args, **kwargs)))
         with dispatch.without_modes():
             gradients = {
                 name: setup.output_gradient(case, name, output).contiguous()
@@ -168,14 +175,17 @@ def call_reference(
     overwritten = [path for path in arguments if not _is_same(values[path], arguments[path])]
     for path in overwritten:
         results["forward", f"{path} after the call"] = arguments[path].detach()
-    return Outcome(results, overwritten)
+    is_random = not torch.equal(random_state, torch.get_rng_state())
+    return Outcome(results, overwritten, outputs=outputs, is_random=is_random)
 
 
 class _DecomposingMode(Float64Mode):
-    """Runs fused operators as their parts, so that each part gets jitter."""
+    """Runs fused operators as their parts, so that each part gets jitter. It also breaks ties."""
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = dispatch.operator_name(func)
+        if name in _SELECTING and args[0].is_floating_point() and not kwargs.get("stable"):
+            return self._select_with_ties_broken(func, args, kwargs)
         is_fused = any(fused in name for fused in _FUSED)
         decomposed = dispatch.decomposition(func) if is_fused else None
         if decomposed:
@@ -183,11 +193,35 @@ class _DecomposingMode(Float64Mode):
                 return decomposed(*args, **kwargs)
         return super().run(func, args, kwargs)
 
+    def _select_with_ties_broken(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Put equal scores in a random order, since a kernel may pick any of them.
+
+        A router meets them where experts are masked, or where their probabilities underflow.
+        """
+        assert self._jitter is not None
+        scores, *other_args = args
+        limits = torch.finfo(scores.dtype)
+        finite = scores.clamp(limits.min / 2, limits.max / 2)
+        nudge = finite.abs() * (16 * limits.eps) + max(self._jitter.underflow, limits.tiny)
+        distinct = finite + nudge * noise(scores.shape, self._jitter.trial).to(scores.dtype)
+
+        _, indices = func(distinct, *other_args, **kwargs)
+        dim = dispatch.named_arguments(func, args, kwargs).get("dim", -1)
+        return scores.gather(dim, indices), indices
+
 
 def _name_outputs(output: Any) -> dict[str, Tensor]:
     """Name tensors by their order, since one function may give a tuple and the other a dict."""
     tensors = named_tensors(output).values()
     return {f"output[{index}]" if index else "output": t for index, t in enumerate(tensors)}
+
+
+def _as_real(outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Give a complex output a last dimension for its two parts, so that both get a gradient."""
+    return {
+        name: torch.view_as_real(output.resolve_conj()) if output.is_complex() else output
+        for name, output in outputs.items()
+    }
 
 
 def _backward(

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchrig.core.errors import RigError
 from torchrig.features.accuracy.diagnosis import FAULTY, SOUND, Verdict
+from torchrig.features.accuracy.functions import worst_element
 from torchrig.features.accuracy.functions.calls import (
     BackwardFails,
     CallSetup,
@@ -18,7 +19,9 @@ from torchrig.features.accuracy.functions.calls import (
 )
 from torchrig.features.accuracy.functions.inputs import Case
 from torchrig.features.accuracy.functions.location import where_wrong
+from torchrig.features.accuracy.functions.output_dtypes import WrongDtype, find_wrong_dtype
 from torchrig.features.accuracy.judge.calibration import (
+    Distances,
     Gap,
     calibrate,
     coarsest,
@@ -26,7 +29,12 @@ from torchrig.features.accuracy.judge.calibration import (
     unit_roundoff,
     worst_gap,
 )
-from torchrig.features.accuracy.judge.jitter import TRIALS, TRIALS_FOR_FLIPS, measure_spreads
+from torchrig.features.accuracy.judge.jitter import (
+    TRIALS,
+    TRIALS_FOR_FLIPS,
+    measure_distances,
+    measure_spreads,
+)
 from torchrig.features.accuracy.replay.case import GRADIENT, ResultKey, Results
 from torchrig.features.accuracy.replay.rounding import Jitter
 from torchrig.hardware import devices
@@ -47,9 +55,14 @@ class _Truth:
     """The float64 results, with zeros where they have no value that `dtype` could hold.
 
     The candidate cannot be right there, as in a softmax of a fully masked row, so anything goes.
+    A NaN in an output spoils its whole row, since a router puts it at whichever experts it picks.
+    If a variation causes that or an infinite loss, its gradients have no meaning either.
     """
 
-    def __init__(self, results: Results, dtype: torch.dtype) -> None:
+    def __init__(self, results: Results, dtype: torch.dtype, *, is_varied: bool) -> None:
+        outputs = {key: tensor for key, tensor in results.items() if key[0] == "forward"}
+        if is_varied and any(map(_is_undefined, outputs.values())):
+            results = outputs
         self.results = dict(results)
         self._is_defined: dict[ResultKey, Tensor] = {}  # for the results that are not everywhere
         limit = torch.finfo(dtype).max * (1 - 8 * unit_roundoff(dtype))
@@ -57,6 +70,8 @@ class _Truth:
             if not tensor.is_floating_point():
                 continue
             is_defined = tensor.abs() < limit
+            if key in outputs and tensor.ndim > 1:
+                is_defined &= ~tensor.isnan().any(-1, keepdim=True)
             if not is_defined.all():
                 self._is_defined[key] = is_defined
                 self.results[key] = tensor.where(is_defined, 0)
@@ -74,6 +89,11 @@ class _Truth:
             else:
                 comparable[key] = tensor
         return comparable
+
+
+def _is_undefined(output: Tensor) -> bool:
+    """Minus infinity does not count, since that is the log-probability of a masked class."""
+    return not (output.double() < torch.inf).all()
 
 
 @dataclass(frozen=True)
@@ -113,43 +133,80 @@ class KernelCheck:
         """Raise Invalid if the reference refuses the case, or Unsupported if the candidate does."""
         expected = self.run_reference(case)
         actual = self.run_candidate(case)
-        truth = _Truth(expected.results, self._dtype)
+        truth = _Truth(expected.results, self._dtype, is_varied=case.is_varied)
         results = truth.comparable(actual.results)
         gaps = [measure_gap(k, results.get(k), t, self._dtype) for k, t in truth.results.items()]
         if not gaps:
             raise Invalid("it returns no tensor")
 
         faults = [gap for gap in gaps if not gap.is_finite]
+        element_gaps = {}
         if not faults:
+            if case.is_exact:
+                element_gaps = worst_element.measure_gaps(results, truth.results, self._dtype)
+            for gap in (*gaps, *element_gaps.values()):
+                if gap.explained:  # integers must be exact
+                    gap.explained += case.slack * gap.size
             doubtful = [gap for gap in gaps if gap.is_fault and (case.is_exact or gap.trouble)]
-            self._allow_for_rounding([gap for gap in doubtful if not gap.trouble], case, truth)
+            self._allow_for_rounding(doubtful, element_gaps, case, truth)
             faults = [gap for gap in doubtful if gap.is_fault]
         if faults:
             worst = worst_gap(faults)
             symptom = "" if worst.trouble else self._symptom(worst, case, actual, truth)
             return replace(worst.as_fault(self.blank), symptom=symptom)
+        for gap in gaps:
+            if gap.key in element_gaps and element_gaps[gap.key].is_fault:
+                largest_errors = replace(gap, explained=torch.inf)  # only those are to be located
+                symptom = self._symptom(largest_errors, case, actual, truth)
+                return replace(element_gaps[gap.key].as_fault(self.blank), symptom=symptom)
 
         for name in actual.overwritten:
             if name not in expected.overwritten:
-                return replace(
-                    self.blank,
-                    verdict=FAULTY,
-                    direction="backward" if name.startswith(GRADIENT) else "forward",
-                    tensor=name,
-                    reason="is overwritten, which the reference does not do",
-                    explained=0,
-                )
+                return self.fault(name, "is overwritten, which the reference does not do")
         return max(gaps, key=lambda gap: gap.score).as_verdict(self.blank, SOUND)
 
-    def _allow_for_rounding(self, gaps: list[Gap], case: Case, truth: _Truth) -> None:
+    def fault(self, tensor: str, reason: str) -> Verdict:
+        """A fault that has no error to measure. `reason` follows the tensor's name."""
+        direction = "backward" if tensor.startswith(GRADIENT) else "forward"
+        return replace(
+            self.blank,
+            verdict=FAULTY,
+            direction=direction,
+            tensor=tensor,
+            reason=reason,
+            explained=0,
+        )
+
+    def wrong_dtype(self, case: Case) -> WrongDtype | None:
+        """Call both functions as the candidate is called, and compare their outputs' dtypes."""
+        forward_only = self.but(trained=[])
+        try:
+            expected = replace(forward_only, candidate=self.reference).run_candidate(case).outputs
+        except Unsupported:  # the reference does not run in this precision, or on this device
+            return None
+        actual = forward_only.run_candidate(case).outputs
+        return find_wrong_dtype(actual, expected, case, self.setup)
+
+    def _allow_for_rounding(
+        self, gaps: list[Gap], element_gaps: dict[ResultKey, Gap], case: Case, truth: _Truth
+    ) -> None:
+        gaps = [gap for gap in gaps if not gap.trouble]
+        element_gaps = {key: gap for key, gap in element_gaps.items() if gap.is_fault}
+
+        def measure(moved: Results, doubtful: Results) -> Distances:
+            worst = worst_element.measure_distances(moved, truth.results, element_gaps, self._dtype)
+            return measure_distances(moved, doubtful) | worst
+
         spreads = measure_spreads(
             lambda jitter: truth.comparable(self.run_reference(case, jitter).results),
             {gap.key: truth.results[gap.key] for gap in gaps},
             self.setup.precision.dtype,
             trials=TRIALS if case.elements > _LARGE_CASE else TRIALS_FOR_FLIPS,
             failures=(Invalid,),
+            measure=measure,
         )
-        calibrate(gaps, spreads, truth_rounds_too=self.setup.widest == self._dtype == torch.float32)
+        truth_rounds_too = self.setup.widest == self._dtype == torch.float32
+        calibrate([*gaps, *element_gaps.values()], spreads, truth_rounds_too=truth_rounds_too)
 
     def _symptom(self, fault: Gap, case: Case, actual: Outcome, truth: _Truth) -> str:
         """Say where in the tensor the fault lies, and what its cause looks like."""

@@ -21,6 +21,7 @@ from torchrig.features.accuracy.functions.check import Invalid, KernelCheck, Uns
 from torchrig.features.accuracy.functions.inputs import (
     Axis,
     Case,
+    filled_if_empty,
     find_axes,
     is_doubled,
     is_mask,
@@ -28,6 +29,7 @@ from torchrig.features.accuracy.functions.inputs import (
     size_of,
 )
 from torchrig.features.accuracy.functions.trials import Trial
+from torchrig.features.accuracy.judge.calibration import MISSING, is_half
 from torchrig.features.accuracy.judge.precision_ladder import (
     Precision,
     climb_ladder,
@@ -37,7 +39,7 @@ from torchrig.features.accuracy.judge.reference import at_least_float32
 from torchrig.features.accuracy.record.end_to_end import sizes_of_difference
 from torchrig.features.accuracy.record.run import map_inputs, named_inputs
 from torchrig.features.accuracy.record.store import TensorLayout
-from torchrig.features.accuracy.replay.case import Results, gradient_key
+from torchrig.features.accuracy.replay.case import GRADIENT, Results, gradient_key
 from torchrig.models.tensor_values import is_strided
 from torchrig.models.workload import split_inputs
 
@@ -46,6 +48,10 @@ _SHRUNK_SIZES = (1, 2, 3, 5, 9, 17, 33, 65, 129)
 _MOST_SHOWN = 5
 # An error with these words says that the candidate has no backward, and not that its one is broken.
 _NO_BACKWARD = ("NotImplemented", "autograd formula", "requires grad", "not implemented")
+_HOW_TO_EXEMPT = (
+    "if an input needs no gradient, as rotary angles do not, set requires_grad on exactly those"
+    " that need one"
+)
 
 
 @dataclass(frozen=True)
@@ -170,13 +176,15 @@ class _Search:
     example: Case
     diagnosis: KernelDiagnosis
     axes: list[Axis] = field(default_factory=list)  # the sizes that can be varied
+    without_gradient: list[str] = field(default_factory=list)  # inputs that should get one
 
     def run(self, kinds: Sequence[str], *, gradients_are_required: bool) -> None:
         precision = self.check.setup.precision
         try:
+            self._settle_reference()
             if precision.is_own:
-                self._settle_reference()
                 self._settle_gradients(are_required=gradients_are_required)
+            interface_fault = self._interface_fault(gradients_are_required=gradients_are_required)
             verdict = self.check.judge(self.example)
         except Invalid as error:
             raise RigError(f"The reference does not run on the inputs: {error}.") from error
@@ -186,12 +194,42 @@ class _Search:
                 self.diagnosis.skipped.append(f"The candidate refuses the example itself: {error}.")
             return
 
-        if trials.SIZES in kinds:
-            self.axes = find_axes(self.example, self._is_valid)
-        self._report(Trial("the example", self.example), verdict)
-        if verdict.is_culprit:
+        if interface_fault and not verdict.is_culprit:
+            self.diagnosis.calls.append(interface_fault)
+            return
+        first_trial = Trial("the example", self.example)
+        if not verdict.is_culprit and self._has_empty_batch():
+            self._report(first_trial, verdict)
+            self._judge_filled_example(kinds)
             return
 
+        if trials.SIZES in kinds:
+            self.axes = find_axes(self.example, self._is_valid)
+        self._report(first_trial, verdict)
+        if not verdict.is_culprit:
+            self._vary_example(kinds)
+
+    def _has_empty_batch(self) -> bool:
+        """Whether the example has an empty input, and gives no output but zeros and NaN."""
+        if all(tensor.numel() for tensor in self.example.tensors.values()):
+            return False
+        outputs = self.check.run_reference(self.example).outputs.values()
+        return not any(output.nan_to_num().any() for output in outputs)
+
+    def _judge_filled_example(self, kinds: Sequence[str]) -> None:
+        """Empty inputs show only shapes, so the search goes on with values in them."""
+        self.example = filled_if_empty(self.example)
+        if trials.SIZES in kinds:
+            self.axes = find_axes(self.example, self._is_valid)
+        calls_before = len(self.diagnosis.calls)
+        if self._finds_fault(Trial("values in place of the empty inputs", self.example)):
+            return
+        if len(self.diagnosis.calls) > calls_before:
+            self._vary_example(kinds)
+        elif self.check.setup.precision.is_own:
+            self.diagnosis.skipped.append("The example is empty. Give one that holds values.")
+
+    def _vary_example(self, kinds: Sequence[str]) -> None:
         base = self._halve_example()
         for kind in kinds:
             # One fault of each kind is enough.
@@ -205,7 +243,14 @@ class _Search:
             self.check = check
             if self._is_valid(self.example):
                 break
-        if self.check.setup.widest != torch.float64:
+        outcome = self.check.run_reference(self.example)
+        if outcome.is_random:
+            raise RigError(
+                "The reference draws random numbers, which a kernel cannot be expected to repeat."
+                " Turn dropout off, or pass the noise to both functions as an input."
+            )
+        self.check = self.check.but(outputs=list(outcome.outputs))
+        if self.check.setup.widest != torch.float64 and self.check.setup.precision.is_own:
             note = "The reference does not run in float64, so float32 was the truth."
             self.diagnosis.notes.append(note)
 
@@ -219,36 +264,55 @@ class _Search:
         return checks
 
     def _settle_gradients(self, *, are_required: bool) -> None:
-        """Find out which gradients the candidate gives. Only those are compared, unless required.
+        """Find out which gradients the candidate gives, and which it should give as well.
 
-        The user requires gradients by setting requires_grad on the inputs.
+        The user requires gradients by setting requires_grad on the inputs. Otherwise the candidate
+        may have no backward at all, but not one that leaves an input out.
         """
         diagnosis = self.diagnosis
         truth = self.check.run_reference(self.example).results
-        try:
-            actual = self.check.run_candidate(self.example).results
-        except Unsupported as error:
-            actual = self.check.but(trained=[]).run_candidate(self.example).results
-            if not any(words in str(error) for words in _NO_BACKWARD):
-                diagnosis.skipped.append(f"Gradients were not compared: {error}.")
+        actual, backward_raises = self._candidates_results()
 
         expected = [path for path in self.check.setup.trained if gradient_key(path) in truth]
         provided = [path for path in expected if gradient_key(path) in actual]
-        compared = expected if are_required and provided else provided
-        self.check = self.check.but(trained=compared)
-        diagnosis.differentiated.extend(compared)
+        self.check = self.check.but(trained=provided)
+        diagnosis.differentiated.extend(provided)
+        diagnosis.end_to_end.extend(_differences(actual, truth))
 
-        missing = [path for path in expected if path not in compared]
-        if expected and not provided:
+        if backward_raises:
+            diagnosis.skipped.append(f"Gradients were not compared: {backward_raises}.")
+        elif provided or are_required:
+            missing = [path for path in expected if path not in provided]
+            self.without_gradient = [path for path in missing if truth[gradient_key(path)].any()]
+        elif expected:
             diagnosis.notes.append(
                 "The candidate has no backward, so only its outputs were checked."
             )
-        elif missing:
-            diagnosis.notes.append(
-                f"The candidate gives no gradient for {listed(missing)}. If it should, set "
-                "requires_grad on the inputs that need one."
-            )
-        diagnosis.end_to_end.extend(_differences(actual, truth))
+
+    def _candidates_results(self) -> tuple[Results, Unsupported | None]:
+        """The example's outputs and the gradients it gets, and the error of a broken backward."""
+        try:
+            return self.check.run_candidate(self.example).results, None
+        except Unsupported as error:
+            results = self.check.but(trained=[]).run_candidate(self.example).results
+            if not any(words in str(error) for words in _NO_BACKWARD):
+                return results, error
+        for path in self.check.setup.trained:  # it may refuse only some of the gradients
+            with suppress(Unsupported):
+                results |= self.check.but(trained=[path]).run_candidate(self.example).results
+        return results, None
+
+    def _interface_fault(self, *, gradients_are_required: bool) -> Verdict | None:
+        """A fault that does not depend on the values: another dtype, or a missing gradient."""
+        wrong = self.check.wrong_dtype(self.example)
+        if wrong and self.check.setup.precision.is_own:
+            return self.check.fault(wrong.output, wrong.reason)
+        if wrong and wrong.actual.is_floating_point and is_half(wrong.actual):
+            raise Unsupported(f"its {wrong.output} {wrong.reason}")  # it has no float32 form
+        if not self.without_gradient:
+            return None
+        fault = self.check.fault(GRADIENT + listed(self.without_gradient), MISSING)
+        return fault if gradients_are_required else replace(fault, symptom=_HOW_TO_EXEMPT)
 
     def _trials(self, kind: str, base: Case) -> Iterator[Trial]:
         setup = self.check.setup
@@ -259,7 +323,7 @@ class _Search:
         if kind == trials.VALUES:
             return trials.vary_values(base, setup.precision.dtype)
         if kind == trials.MASKS:
-            return trials.mask_rows(base, lambda path: self._ignores_shift(base, path))
+            return trials.mask_rows(base, self.axes, lambda path: self._ignores_shift(base, path))
         return trials.repeat_call(base)
 
     def _finds_fault(self, trial: Trial) -> bool:
@@ -301,7 +365,7 @@ class _Search:
 
     def _halve_example(self) -> Case:
         """Make the example cheap to vary. Halving keeps a power of two, which many kernels need."""
-        case = replace(self.example, layouts={})
+        case = replace(self.example, layouts={}, is_varied=True)
         axes = list(self.axes)
         while axes and case.elements > _SMALL:
             longest = max(axes, key=lambda axis: size_of(case, axis))

@@ -12,8 +12,9 @@ from torch import Tensor
 
 from torchrig.features.accuracy.record.run import map_inputs, named_inputs
 from torchrig.features.accuracy.record.store import TensorLayout
-from torchrig.features.accuracy.replay.rounding import noise
+from torchrig.features.accuracy.replay.rounding import named_noise, noise
 from torchrig.models.pytree import map_tensors
+from torchrig.models.tensor_values import holds_integers
 
 # The layouts that are tried, in the words of a verdict.
 TRANSPOSED = "transposed"
@@ -24,6 +25,7 @@ BROADCAST = "one number, as after a sum"
 GRADIENTS = "the output gradient"  # in `Case.layouts`
 _MARGIN = 4096  # elements behind each tensor, so that a read past its end finds NaN
 _MASKED = -1e4  # an additive mask holds this or less
+_FILLED_SIZE = 8
 _MOST_TO_SEPARATE = 6  # more dimensions of one size have too many subsets to try
 
 
@@ -36,6 +38,8 @@ class Case:
     layouts: Mapping[str, str | TensorLayout] = field(default_factory=dict)  # by path
     before: "Case | None" = None  # is called first, in the same memory
     is_exact: bool = True  # False where ties make gradients arbitrary, so that only NaN counts
+    is_varied: bool = False  # it is not the user's own, and may be more than the reference can take
+    slack: float = 0.0  # a relative error that is allowed beyond what jitter explains
 
     @property
     def tensors(self) -> dict[str, Tensor]:
@@ -67,12 +71,45 @@ def is_mask(tensor: Tensor) -> bool:
     return tensor.is_floating_point() and bool((tensor <= _MASKED).any() & (tensor == 0).any())
 
 
+def is_integer_mask(tensor: Tensor) -> bool:
+    """Whether the tensor holds rows of zeros and ones, as a tokenizer's `attention_mask` does."""
+    if not holds_integers(tensor) or tensor.ndim < 2 or not tensor.numel():
+        return False
+    return bool(tensor.min() >= 0 and tensor.max() == 1)
+
+
+def offset_totals(case: Case) -> dict[str, int]:
+    """The inputs that divide a dimension into segments, as `cu_seqlens` does, and its size.
+
+    Such an input holds the segments' ends or their lengths, and no variation may change those.
+    """
+    shapes = [t.squeeze().shape for t in case.tensors.values() if t.is_floating_point()]
+    all_sizes = {size for shape in shapes for size in shape}
+    leading_sizes = {shape[0] for shape in shapes if shape}
+    totals = {}
+    for path, tensor in case.tensors.items():
+        if not holds_integers(tensor) or tensor.ndim != 1 or not tensor.numel() or tensor.min() < 0:
+            continue
+        # Each sample's own length, in a padded batch, must not pass for offsets.
+        sizes = all_sizes if tensor[0] == 0 else leading_sizes
+        if (tensor.diff() >= 0).all() and int(tensor[-1]) in sizes:
+            totals[path] = int(tensor[-1])
+        elif int(tensor.sum()) in leading_sizes:
+            totals[path] = int(tensor.sum())
+    return totals
+
+
 def is_doubled(tensor: Tensor, dim: int = -1) -> bool:
     """Whether each value is there twice, in halves or in pairs, as in a rotary table.
 
     A kernel may read only one of the two, so a variation must keep them equal.
     """
-    if not tensor.ndim or tensor.shape[dim] % 2 or not tensor.is_floating_point():
+    if (
+        not tensor.ndim
+        or not tensor.numel()
+        or tensor.shape[dim] % 2
+        or not tensor.is_floating_point()
+    ):
         return False
     rows = tensor.movedim(dim, -1)
     repeats = torch.equal(*rows.chunk(2, -1)) or torch.equal(rows[..., ::2], rows[..., 1::2])
@@ -96,7 +133,8 @@ def is_innermost(case: Case, axis: Axis) -> bool:
 def find_axes(case: Case, accepts: Callable[[Case], bool]) -> list[Axis]:
     """Dimensions of equal size are one axis, unless the reference `accepts` them resized apart.
 
-    Tensors of one shape, such as q, k and v, always keep one shape.
+    Tensors of one shape, such as q, k and v, always keep one shape. Offsets, and the dimension that
+    they divide, are no axis.
     """
     # A group is the same dimension of all the tensors that have one shape.
     groups: dict[tuple[torch.Size, int], Axis] = {}
@@ -112,7 +150,14 @@ def find_axes(case: Case, accepts: Callable[[Case], bool]) -> list[Axis]:
     axes = []
     for size, same_sized in groups_by_size.items():
         axes += _separate_axes(case, same_sized, 6 if size == 4 else 4, accepts)
-    return axes
+
+    totals = offset_totals(case)
+    return [
+        axis
+        for axis in axes
+        if size_of(case, axis) not in totals.values()
+        and not any(path in totals for path, _ in axis)
+    ]
 
 
 def _separate_axes(
@@ -144,14 +189,17 @@ def resized(case: Case, axis: Axis, size: int) -> Case | None:
     Indices into the axis, and integer arguments that give its size, follow it.
     """
     old_size = size_of(case, axis)
+    offsets = offset_totals(case)
     for path, dim in axis:
         if is_doubled(case.tensors[path], dim) and size % 2:
             return None
         case = case.changed(path, partial(_resize_tensor, dim=dim, size=size))
 
-    def follow_size(_: str, value: Any) -> Any:
+    def follow_size(path: str, value: Any) -> Any:
         if not isinstance(value, Tensor):
             return size if value == old_size and is_innermost(case, axis) else value
+        if path in offsets or is_integer_mask(value):
+            return value
         is_integer = value.dtype in (torch.int32, torch.int64)
         if is_integer and size < old_size and value.numel() and value.max() <= old_size:
             return value.where(value < size, value % size)
@@ -160,7 +208,23 @@ def resized(case: Case, axis: Axis, size: int) -> Case | None:
     def is_integer_argument(_: str, value: Any) -> bool:
         return type(value) is int
 
-    args, kwargs = map_tensors(follow_size, (case.args, case.kwargs), "", is_integer_argument)
+    args = map_tensors(follow_size, case.args, "input", is_integer_argument)
+    kwargs = map_tensors(follow_size, case.kwargs, "input", is_integer_argument)
+    return replace(case, args=args, kwargs=kwargs)
+
+
+def filled_if_empty(case: Case) -> Case:
+    """The case with a few elements in each dimension of size 0: noise, or zeros for indices."""
+
+    def fill(path: str, tensor: Tensor) -> Tensor:
+        if tensor.numel():
+            return tensor
+        shape = torch.Size(size or _FILLED_SIZE for size in tensor.shape)
+        if tensor.is_floating_point():
+            return named_noise(shape, path).to(tensor.dtype, copy=True)
+        return tensor.new_zeros(shape)
+
+    args, kwargs = map_inputs(fill, case.args, case.kwargs)
     return replace(case, args=args, kwargs=kwargs)
 
 

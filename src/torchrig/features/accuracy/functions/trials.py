@@ -14,10 +14,14 @@ from torchrig.features.accuracy.functions.inputs import (
     Axis,
     Case,
     is_innermost,
+    is_integer_mask,
     is_mask,
+    offset_totals,
     resized,
     size_of,
 )
+from torchrig.features.accuracy.judge.calibration import unit_roundoff
+from torchrig.models.tensor_values import holds_integers
 
 SIZES = "sizes"
 LAYOUTS = "layouts"
@@ -31,6 +35,14 @@ _WIDE_ROW = 1025  # for a last dimension, which a kernel often takes in one bloc
 _MOST_ELEMENTS = 2**18
 _MOST_TENSORS = 5
 _OFFSET = 1000.0
+_ALL_BUT_THE_LAST = "all but the last element"
+# Each takes the columns' indices and their number, and says which of them are masked.
+_MASKED_PARTS: dict[str, Callable[[Tensor, int], Tensor]] = {
+    "the second half": lambda columns, width: 2 * columns >= width,
+    "the first half": lambda columns, width: columns < width // 2,
+    "every other element": lambda columns, _: columns % 2 == 1,
+    _ALL_BUT_THE_LAST: lambda columns, width: columns < width - 1,
+}
 
 
 @dataclass(frozen=True)
@@ -43,22 +55,24 @@ class Trial:
 
 
 def vary_sizes(base: Case, axes: list[Axis]) -> Iterator[Trial]:
-    most_elements = max(_MOST_ELEMENTS, 2 * base.elements)
     for axis in axes:
         old_size = size_of(base, axis)
         sizes = {*_ODD_SIZES, old_size - 1, old_size + 1, old_size + 2}
         if is_innermost(base, axis):
             sizes.add(_WIDE_ROW)
-        # A tensor can have the axis twice, as an attention mask does, and grows with its square.
-        power = max(Counter(path for path, _ in axis).values())
 
         path, dim = axis[0]
         for size in sorted(sizes - {0, old_size}):
-            if (size / old_size) ** power * base.elements > most_elements:
-                continue
-            case = resized(base, axis, size)
+            case = resized(base, axis, size) if _is_affordable(base, axis, size) else None
             if case:
                 yield Trial(f"size {size} in dimension {dim} of {path}", case)
+
+
+def _is_affordable(base: Case, axis: Axis, size: int) -> bool:
+    # A tensor can have the axis twice, as an attention mask does, and grows with its square.
+    power = max(Counter(path for path, _ in axis).values())
+    elements = (size / size_of(base, axis)) ** power * base.elements
+    return elements <= max(_MOST_ELEMENTS, 2 * base.elements)
 
 
 def vary_layouts(base: Case, *, has_backward: bool) -> Iterator[Trial]:
@@ -66,8 +80,11 @@ def vary_layouts(base: Case, *, has_backward: bool) -> Iterator[Trial]:
         return replace(case, layouts={**case.layouts, path: layout})
 
     layouts = (inputs.TRANSPOSED, inputs.SLICED, inputs.STRIDED, inputs.EXPANDED)
+    offsets = offset_totals(base)
     for path, tensor in list(base.tensors.items())[:_MOST_TENSORS]:
         for layout in layouts:
+            if layout == inputs.EXPANDED and path in offsets:
+                continue  # it would change their values
             least_dimensions = 2 if layout == inputs.TRANSPOSED else 1
             if tensor.ndim >= least_dimensions:
                 yield Trial(f"{path} {layout}", base, partial(lay_out, path, layout))
@@ -84,9 +101,13 @@ def vary_values(base: Case, dtype: torch.dtype) -> Iterator[Trial]:
     large = 300.0 if dtype == torch.float16 else 1e4
     tiny = 1e-3 if dtype == torch.float16 else 1e-6
     paths = _data_paths(base)
+    # A backward that works from a saved log-sum-exp is off by one rounding of that large number.
+    with_slack = replace(base, slack=large * unit_roundoff(torch.float32))
     for path in paths:
+        enlarge = partial(Case.changed, path=path, change=lambda t: t * large)
+        yield Trial(f"large values in {path} (times {large:,.0f})", with_slack, enlarge)
+
         changes: dict[str, Callable[[Tensor], Tensor]] = {
-            f"large values in {path} (times {large:,.0f})": lambda t: t * large,
             f"tiny values in {path} (times {tiny:g})": lambda t: t * tiny,
         }
         if path == paths[0]:
@@ -100,13 +121,17 @@ def vary_values(base: Case, dtype: torch.dtype) -> Iterator[Trial]:
         yield Trial(f"a row of zeros in {paths[0]}", replace(base, is_exact=False), zero_a_row)
 
 
-def mask_rows(base: Case, is_softmax: Callable[[str], bool]) -> Iterator[Trial]:
+def mask_rows(base: Case, axes: list[Axis], is_softmax: Callable[[str], bool]) -> Iterator[Trial]:
     """`is_softmax` says whether the reference ignores a shift of an input, as of logits."""
     first_data_path = next(iter(_data_paths(base)), None)
     for path, tensor in base.tensors.items():
+        if not tensor.numel():
+            continue
         fills: list[float] = []
         if tensor.dtype == torch.bool:
             fills = [False, True]  # either may mean masked
+        elif is_integer_mask(tensor):
+            fills = [0, 1]
         elif is_mask(tensor):
             fills = [float(tensor.min())]
         elif path == first_data_path and is_softmax(path):
@@ -114,6 +139,48 @@ def mask_rows(base: Case, is_softmax: Callable[[str], bool]) -> Iterator[Trial]:
         for fill in fills:
             text = f"a fully masked row in {path} (all {fill})"
             yield Trial(text, base, partial(_fill_first_row, path, fill))
+            if tensor.ndim:
+                yield from _mask_parts_of_rows(base, axes, path, fill)
+
+
+def _mask_parts_of_rows(base: Case, axes: list[Axis], path: str, fill: float) -> Iterator[Trial]:
+    def trial(part: str, case: Case) -> Trial:
+        text = f"{part} of each row masked in {path} (with {fill})"
+        return Trial(text, case, partial(_fill_part_of_rows, path, fill, _MASKED_PARTS[part]))
+
+    for part in _MASKED_PARTS:
+        yield trial(part, base)
+
+    # An online softmax fails if its whole first block is masked, and that may be a wide one.
+    last_dim = (path, base.tensors[path].ndim - 1)
+    for axis in axes:
+        if last_dim in axis:
+            sizes = [size for size in (_WIDE_ROW, _ODD_SIZES[-1]) if _can_grow(base, axis, size)]
+            wide = resized(base, axis, sizes[0]) if sizes else None
+            if wide:
+                yield trial(_ALL_BUT_THE_LAST, wide)
+
+
+def _can_grow(base: Case, axis: Axis, size: int) -> bool:
+    return size > size_of(base, axis) and _is_affordable(base, axis, size)
+
+
+def _fill_part_of_rows(
+    path: str, fill: float, is_in_part: Callable[[Tensor, int], Tensor], case: Case
+) -> Case:
+    """Fill some columns of an input, and leave each row's label visible if it holds logits."""
+    tensor = case.tensors[path]
+    width = tensor.shape[-1]
+    columns = torch.arange(width)
+    is_filled = is_in_part(columns, width)
+    if not tensor.is_floating_point():
+        mask = torch.full_like(tensor, not fill).masked_fill(is_filled, fill)
+        return case.changed(path, lambda _: mask)
+
+    for labels in case.tensors.values():
+        if holds_integers(labels) and labels.shape == tensor.shape[:-1]:
+            is_filled = is_filled & (columns != labels[..., None])
+    return case.changed(path, lambda t: t.masked_fill(is_filled, fill))
 
 
 def repeat_call(base: Case) -> Iterator[Trial]:
@@ -129,7 +196,8 @@ def repeat_call(base: Case) -> Iterator[Trial]:
 
 def _data_paths(case: Case) -> list[str]:
     """The first few floating inputs that are not masks."""
-    paths = [path for path, t in case.tensors.items() if t.is_floating_point() and not is_mask(t)]
+    floating = {path: t for path, t in case.tensors.items() if t.is_floating_point() and t.numel()}
+    paths = [path for path, tensor in floating.items() if not is_mask(tensor)]
     return paths[:_MOST_TENSORS]
 
 

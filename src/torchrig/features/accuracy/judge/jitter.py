@@ -33,19 +33,21 @@ def measure_spreads(
     *,
     trials: int = TRIALS,
     failures: tuple[type[Exception], ...] = (RuntimeError, IndexError, CannotCheck),
+    measure: Callable[[Results, Results], Distances] | None = None,
 ) -> Iterator[Distances]:
     """Yield, for each trial, how far jitter the size of a rounding to `dtype` moves each result.
 
     `rerun` computes `truth` again with the jitter that it is given. A trial runs only when its
     spread is asked for. Jitter can push a computed index out of range or change a branch, so a
-    trial that raises one of `failures` is passed over.
+    trial that raises one of `failures` is passed over. `measure` replaces `measure_distances`.
     """
+    measure = measure or measure_distances
     for trial in range(trials):
         try:
             moved = rerun(Jitter(unit_roundoff(dtype), underflow(dtype), trial))
         except failures:
             continue
-        yield measure_distances(moved, truth)
+        yield measure(moved, truth)
 
 
 def measure_distances(results: Results, truth: Results) -> Distances:
