@@ -350,6 +350,52 @@ READ = {
     "running averages": lambda: printed(
         "Epoch: [{e}][50/50]\tLoss {tr} ({v})\tAcc@1  50.00 ( 40.00)"
     ),
+    "litgpt": lambda: printed("Epoch 1 | iter {t} | loss train: {tr}, val: {v} | time: 10.0 ms"),
+    "a pair of losses": lambda: printed("step {t}: train/val loss {tr}/{v}"),
+    "a pair after its name": lambda: printed("step {t}: loss (train/val): {tr} / {v}"),
+    "the split after the number": lambda: printed(
+        "step {t}: loss {tr}, loss {v} on the validation set"
+    ),
+    "the split at the line's end": lambda: printed(
+        "step={t} loss={v} split=val\nstep={t}1 loss={tr} split=train"
+    ),
+    "the split before a dictionary": lambda: printed(
+        "step {t} val: {{'loss': {v}}}\nstep {t} train: {{'loss': {tr}}}"
+    ),
+    "the time of an evaluation": lambda: printed("step {t} | train loss {v} | eval 12.5s"),
+    "a table with spaces": lambda: each(
+        "{g}_seed{s}.txt", "# step loss val_loss", "{t:.6e}  {tr} {v}"
+    ),
+    "a split under another name": lambda: each(
+        "{g}_seed{s}.csv", "type,step,loss", "eval,{t},{v}\nupdate,{t}.5,{tr}"
+    ),
+    "a flag for the split": lambda: each(
+        "{g}_seed{s}.csv", "step,is_val,loss", "{t},True,{v}\n{t}.5,False,{tr}"
+    ),
+    "names without separators": lambda: each("{g}_{s}.csv", "step,loss,valloss", "{t},{tr},{v}"),
+    "a column for the trial": lambda: one("method,trial,epoch,loss", "{g},{s},{e},{v}"),
+    "seeds in brackets": lambda: wide("epoch", "{g} (seed {s})"),
+    "JSON with nested lists": lambda: documents(
+        "{g}_seed{s}.json",
+        lambda g, s: {
+            "train_loss": [train(g, s, t) for t in STEPS],
+            "val": {"loss": [val(g, s, t) for t in STEPS]},
+        },
+    ),
+    "JSON with entries for each split": lambda: documents(
+        "{g}_seed{s}.json",
+        lambda g, s: {
+            "train": [{"step": t, "loss": train(g, s, t)} for t in STEPS],
+            "val": [{"step": t, "loss": val(g, s, t)} for t in STEPS],
+        },
+    ),
+    "pandas' JSON": lambda: documents(
+        "{g}_seed{s}.json",
+        lambda g, s: {
+            "step": dict(enumerate(STEPS)),
+            "loss": dict(enumerate(val(g, s, t) for t in STEPS)),
+        },
+    ),
     "a log without steps": lambda: printed("val loss = {v}"),
     "a spread in brackets": lambda: printed("step {t}: val loss {v} (0.01)"),
     "a log beside a table with a seed": lambda: (
@@ -517,6 +563,15 @@ REFUSED = {
     "a loss that drops to 0": (
         lambda: each("{g}_{s}.csv", "step,loss", lambda g, s, t: f"{t},{val(g, s, t) * (t < 900)}"),
         "NaN",
+    ),
+    "a held-out perplexity beside the training loss": (
+        lambda: each("{g}_{s}.csv", "step,loss,val_ppl", "{t},{tr},{v}"),
+        "val_ppl",
+    ),
+    "held-out values without a name": (lambda: printed("step {t} loss {tr} val {v}"), "--metric"),
+    "a loss that may be held out": (
+        lambda: each("{g}_{s}.csv", "step,loss,vloss", "{t},{tr},{v}"),
+        "vloss",
     ),
     "only a loss scale": (lambda: each("{g}_{s}.csv", "step,loss_scale", "{t},{v}"), "--metric"),
     "Ultralytics' several losses": (

@@ -17,6 +17,7 @@ SPLIT_BY_WORD = {
     **dict.fromkeys(["eval", "evaluation", "heldout", "holdout"], VALIDATION),
     **dict.fromkeys(["test", "testing"], TEST),
 }
+SPLIT_WORD = "|".join(SPLIT_BY_WORD)  # as a regular expression
 
 
 def _word_set(text: str) -> frozenset[str]:
@@ -24,7 +25,8 @@ def _word_set(text: str) -> frozenset[str]:
 
 
 _LOSSES = _word_set("loss losses nll ce xent crossentropy")
-_LOWER = _LOSSES | _word_set("ppl perplexity bpb bpc err error mse rmse mae mape wer cer fid lpips")
+_RESCALED_LOSSES = _word_set("ppl perplexity bpb bpc")
+_LOWER = _LOSSES | _RESCALED_LOSSES | _word_set("err error mse rmse mae mape wer cer fid lpips")
 _HIGHER = _word_set(
     "acc accuracy top auc auroc auprc ap map iou miou dice precision recall fscore bleu sacrebleu"
     " rouge rougel rougelsum meteor psnr ssim reward rewards return returns rew mrr ndcg em"
@@ -44,6 +46,7 @@ _FILLERS = _word_set("value metrics metric lm epoch avg average mean total globa
 @cache
 def words_of(name: str) -> tuple[str, ...]:
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower()
+    spaced = re.sub(rf"(?<![a-z])({SPLIT_WORD})(?=loss|acc|ppl)", r"\1 ", spaced)  # `valloss`
     spaced = re.sub(r"cross.?entropy", "crossentropy", spaced)
     spaced = re.sub(r"(?<![a-z])f1(.?score)?", "fscore", spaced)
     return tuple(re.findall(r"[a-z]+|\d+", spaced))
@@ -53,6 +56,11 @@ def split_of(name: str) -> str | None:
     """Return the data that a name mentions. `train/val_loss` is of the validation data."""
     splits = {SPLIT_BY_WORD.get(word) for word in words_of(name)}
     return next((split for split in (TEST, VALIDATION, TRAINING) if split in splits), None)
+
+
+def without_split(name: str) -> str:
+    """Return `loss` for `loss train`."""
+    return " ".join(word for word in words_of(name) if word not in SPLIT_BY_WORD)
 
 
 @cache
@@ -112,7 +120,17 @@ def choose_metric(names: Collection[str]) -> str:
         if of_split:
             candidates = [name for name in of_split if is_whole_loss(name)] or of_split
             break
+    if candidates and meaning(candidates[0])[0] == TRAINING:
+        candidates = [*candidates, *filter(_may_be_held_out_loss, names)]
     if len({meaning(name) for name in candidates}) != 1:
         choices = listed(sorted(candidates or names), 12)
         raise RigError(f"Name the metric to judge with --metric. The files have {choices}.")
     return _shortest(candidates)
+
+
+def _may_be_held_out_loss(name: str) -> bool:
+    """Whether the name is like `val` or `val_ppl`, which a training loss must not stand in for."""
+    if name.lower() == "vloss":  # which may also be a critic's value loss
+        return True
+    is_held_out = split_of(name) in (VALIDATION, TEST)
+    return is_held_out and _subject(name) <= _RESCALED_LOSSES and "epoch" not in words_of(name)

@@ -13,18 +13,18 @@ from torchrig.features.convergence.curves.readers.series import EPOCH, STEP
 _NAMES_BY_ROLE = {
     STEP: "global_step train_global_step trainer_global_step step steps train_step current_steps"
     " iteration iter iter_num iterations update updates num_updates total_timesteps"
-    " time_total_timesteps timesteps batch batch_idx",
+    " time_total_timesteps timesteps training_iteration batch batch_idx",
     EPOCH: "epoch epochs train_epoch",
     "token": "tokens tokens_seen",
     "seconds": "seconds runtime relative_time_process elapsed",
     "clock": "wall_time timestamp",
     "group": "group arm variant",
-    "run": "run run_name name dir_name experiment",
+    "run": "run run_name name dir_name experiment experiment_key trial fold repeat",
     "run_id": "run_id run_uuid",
     "seed": "seed random_seed",
     "split": "split phase stage mode subset set",
-    "metric": "key metric tag metric_name variable",
-    "value": "value metric_value",
+    "metric": "key metric tag metric_name metricname variable",
+    "value": "value metric_value metricvalue",
 }
 AXES = (STEP, EPOCH, "token")
 SETTING_NAMES = re.compile(

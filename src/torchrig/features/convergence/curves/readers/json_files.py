@@ -7,6 +7,7 @@ from typing import Any
 import pandas as pd
 
 from torchrig.core.errors import RigError
+from torchrig.features.convergence.curves import metric_names
 from torchrig.features.convergence.curves.readers.columns import has_axis
 from torchrig.features.convergence.curves.readers.series import EPOCH, NotALog, Series
 from torchrig.features.convergence.curves.readers.table import read_table
@@ -74,7 +75,14 @@ def _is_tensorboard_point(point: Any) -> bool:
 
 def _read_lists(content: dict[str, Any]) -> list[Series]:
     """Read a list for each metric. Without steps, as in Keras's history, the items are epochs."""
-    lists = {name: values for name, values in content.items() if isinstance(values, list)}
+    lists = _find_lists(content)
+    split_entries = []
+    for name, entries in lists.items():  # as in {"train": [entries], "val": [entries]}
+        if metric_names.split_of(name) and all(isinstance(entry, dict) for entry in entries):
+            split_entries += [{"split": name} | entry for entry in entries]
+    if split_entries and has_axis(split_entries[0]):
+        return read_entries(split_entries)
+
     if not any(values and isinstance(values[0], float) for values in lists.values()):
         raise NotALog("It holds no list of logged entries.")
     if len(set(map(len, lists.values()))) > 1:
@@ -86,3 +94,18 @@ def _read_lists(content: dict[str, Any]) -> list[Series]:
     if not has_axis(lists):
         entries = [entry | {EPOCH: epoch} for epoch, entry in enumerate(entries, start=1)]
     return read_entries(entries)
+
+
+def _find_lists(content: dict[str, Any], prefix: str = "") -> dict[str, list[Any]]:
+    """Return the lists by their joined keys, as in `val/loss`."""
+    lists = {}
+    for name, value in content.items():
+        if isinstance(value, list):
+            lists[prefix + name] = value
+        elif isinstance(value, dict) and has_axis(content) and all(map(str.isdigit, value)):
+            lists[prefix + name] = list(value.values())  # a column, as pandas writes it
+        elif isinstance(value, dict) and (
+            metric_names.split_of(name) or metric_names.direction(name)
+        ):
+            lists |= _find_lists(value, f"{prefix}{name}/")
+    return lists

@@ -11,7 +11,7 @@ from torchrig.features.convergence.curves.readers.columns import SETTING_NAMES
 Name = tuple[str, ...]  # the parts of a path
 
 _SEPARATORS = "-_ .,/"
-_SEED = re.compile(r"[-_ .,]*seed[-_= ]?(\d+)", re.IGNORECASE)
+_SEED = re.compile(r"[-_ .,(]*seed[-_= ]?(\d+)\)?", re.IGNORECASE)
 _RUN_NUMBER = re.compile(
     r"(^|[-_ .]+)(s|rep|repeat|trial|fold)[-_= ]?\d+$|[-_ .]*run[-_= ]?\d+$|^\d+$", re.IGNORECASE
 )

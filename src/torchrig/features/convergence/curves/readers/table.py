@@ -24,6 +24,8 @@ from torchrig.features.convergence.curves.readers.series import (
 
 _LABEL_ROLES = ("group", "run", "run_id", "seed")
 _MOST_BATCH_SIZES = 4  # a column `batch` with more values counts batches
+_MOST_KINDS_OF_ROW = 10  # in a column that names splits, and perhaps events such as `checkpoint`
+_TRUTH_BY_CELL = {"true": True, "1": True, "false": False, "0": False}
 
 
 def read_table(cells: pd.DataFrame) -> list[Series]:
@@ -38,16 +40,16 @@ def read_table(cells: pd.DataFrame) -> list[Series]:
 
 class _Table:
     def __init__(self, cells: pd.DataFrame) -> None:
-        self.cells = cells.reset_index(drop=True)
+        self.cells = _with_flag_as_split(cells.reset_index(drop=True))
         roles = self._find_roles()
         self.header_by_role = {role: headers[0] for role, headers in roles.items() if headers}
         self.axes = [(unit, header) for unit in columns.AXES for header in roles.get(unit, [])]
         with_role = {*self.header_by_role.values(), *(header for _, header in self.axes)}
-        self.other_headers = [header for header in cells.columns if header not in with_role]
+        self.other_headers = [header for header in self.cells.columns if header not in with_role]
 
         self.numbers: dict[str, Values] = {}
         self.problems: dict[str, str] = {}
-        for header in cells.columns:
+        for header in self.cells.columns:
             if header not in map(self.header_by_role.get, (*_LABEL_ROLES, "split", "metric")):
                 self._convert(header)
         self.axes = [axis for axis in self.axes if self._is_usable_axis(*axis)]
@@ -66,9 +68,22 @@ class _Table:
             for header in roles.get("split", [])
             if any(map(metric_names.split_of, self._distinct(header)))
         ]
+        with_role = {header for headers in roles.values() for header in headers}
+        for header in self.cells.columns:
+            if header not in with_role and self._names_splits(header):
+                roles["split"].append(header)
         if "batch" in roles.get(STEP, []) and len(self._distinct("batch")) <= _MOST_BATCH_SIZES:
             roles[STEP].remove("batch")
         return roles
+
+    def _names_splits(self, header: str) -> bool:
+        """Whether a column of any name, such as `type` or `event`, holds both `train` and `val`."""
+        column = self.cells[header]
+        if pd.api.types.is_numeric_dtype(column) or column.nunique() > _MOST_KINDS_OF_ROW:
+            return False
+        cells = set(self._distinct(header))
+        marks_evaluations = len(cells) > 1 and bool(cells & {"val", "valid", "validation", "eval"})
+        return marks_evaluations or len(set(map(metric_names.split_of, cells)) - {None}) > 1
 
     def _distinct(self, header: str) -> list[str]:
         return list(map(str, self.cells[header].unique())) if header in self.cells else []
@@ -212,6 +227,22 @@ class _Table:
             values = values[is_last]
             seconds = None if seconds is None else seconds[is_last]
         return Series(metric, steps, values, unit, seconds, problem=self.problems.get(header))
+
+
+def _with_flag_as_split(cells: pd.DataFrame) -> pd.DataFrame:
+    """Replace a column such as `is_val` or `training`, of true and false, with a column `split`."""
+    if "split" in cells:
+        return cells
+    for header in cells.columns:
+        split = metric_names.SPLIT_BY_WORD.get(header.lower().removeprefix("is_"))
+        if not split:
+            continue
+        flags = cells[header].astype(str).str.lower().map(_TRUTH_BY_CELL)
+        if flags.notna().all():
+            is_training = split == metric_names.TRAINING
+            other_split = metric_names.VALIDATION if is_training else metric_names.TRAINING
+            return cells.drop(columns=header).assign(split=np.where(flags, split, other_split))
+    return cells
 
 
 def _count_through_epochs(steps: Values, epochs: Values) -> Values:

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from torchrig.features.convergence.curves import metric_names
+from torchrig.features.convergence.curves.metric_names import SPLIT_WORD
 from torchrig.features.convergence.curves.readers import csv_files, json_files
-from torchrig.features.convergence.curves.readers.columns import AXES, headers_by_role
+from torchrig.features.convergence.curves.readers.columns import AXES, has_axis, headers_by_role
 from torchrig.features.convergence.curves.readers.series import ENTRY, EPOCH, STEP, NotALog, Series
 
 _DECORATION = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\x08|(?:tensor|np\.float\d+)\((?=[-\dni])")
@@ -39,11 +40,27 @@ _STEP_NAME = re.compile(
 _EPOCH_NAME = re.compile(r"(?<!per )(?<![\w/])(epoch|ep)$", re.IGNORECASE)
 _BATCH_COUNTER = re.compile(r"\[\s*\d+/\d+")
 _WHOLE_WORD = re.compile(r"(?<![\w/.-])[a-z]+(?![\w/.-])")
+_SPLIT_OF_LINE = re.compile(rf"\b(?:split|phase|stage|mode)=({SPLIT_WORD})\b", re.IGNORECASE)
+_SPLIT_AFTER_NUMBER = re.compile(rf" on (?:the )?({SPLIT_WORD})\b", re.IGNORECASE)
+_HAS_PAIR = re.compile(rf"/(?:{SPLIT_WORD})", re.IGNORECASE)  # a quick test before `_PAIR`
+# As in `train/val loss 3.1/3.2` and `loss (train/val): 3.1 / 3.2`.
+_PAIR = re.compile(
+    rf"""
+    (?P<before> [a-z]+\s\(? )?
+    (?P<first_split> {SPLIT_WORD} ) / (?P<second_split> {SPLIT_WORD} ) \)?
+    (?P<after> [\s_][a-z]+ )? [:=\s]+
+    (?P<first> [\w.+-]+ ) \s?/\s? (?P<second> [\w.+-]+ )
+    """,
+    re.VERBOSE | re.IGNORECASE,
+)
 
 
 def read_text(text: str) -> list[Series]:
     if csv_files.is_header(text.partition("\n")[0]):
         return csv_files.read_csv(text)
+    if _is_table_with_spaces(text):
+        lines = text.lstrip("# ").splitlines()
+        return csv_files.read_csv("\n".join("\t".join(line.split()) for line in lines))
 
     entries = []
     position: dict[str, Any] = {}
@@ -67,6 +84,15 @@ def read_text(text: str) -> list[Series]:
     if axis_names:  # what comes before the first step is the script's configuration
         return json_files.read_entries([entry for entry in entries if axis_names & entry.keys()])
     return _read_without_steps(entries)
+
+
+def _is_table_with_spaces(text: str) -> bool:
+    """Whether it starts with a header and a row of numbers, as `numpy.savetxt` writes them."""
+    header, _, rest = text.partition("\n")
+    headers = header.lstrip("# ").split()
+    cells = rest.partition("\n")[0].split()
+    is_row_of_numbers = all(map(_NUMBER.match, cells))
+    return len(cells) == len(headers) > 1 and is_row_of_numbers and has_axis(headers)
 
 
 def _axis_names(entries: list[dict[str, Any]]) -> set[str]:
@@ -99,19 +125,47 @@ def _read_dictionary(line: str) -> dict[str, Any] | None:
             return None
     if not isinstance(entry, dict):
         return None
-    return {str(name): value for name, value in entry.items()}
+
+    # The words before it may give its step and its data, as in `step 100 val {...}`.
+    prefix = line[: match.start()]
+    counters = _read_line(prefix)
+    result = {axis: counters[axis] for axis in (STEP, EPOCH) if axis in counters}
+    split = _last_split(_SEPARATOR.split(prefix.rstrip(" :=]"))[-1])
+    for key, value in entry.items():
+        name = str(key)
+        needs_split = split and metric_names.direction(name) and not metric_names.split_of(name)
+        result[f"{split} {name}" if needs_split else name] = value
+    return result
+
+
+def _last_split(text: str) -> str | None:
+    """Return the data that the last word such as `validation` in the text names."""
+    words = reversed(_WHOLE_WORD.findall(text.lower()))
+    return next(filter(None, map(metric_names.SPLIT_BY_WORD.get, words)), None)
+
+
+def _spell_out_pair(pair: re.Match[str]) -> str:
+    name = pair["after"] or pair["before"] or ""
+    name = name.strip(" _(")
+    return (
+        f"{pair['first_split']} {name} {pair['first']},"
+        f" {pair['second_split']} {name} {pair['second']}"
+    )
 
 
 def _read_line(line: str) -> dict[str, Any]:
     entry: dict[str, Any] = {}
-    split = None  # a word such as `validation` holds for the rest of its line
+    if _HAS_PAIR.search(line):
+        line = _PAIR.sub(_spell_out_pair, line)
+    # A word such as `validation` holds for the rest of its line.
+    split_of_line = _SPLIT_OF_LINE.search(line)
+    split = _last_split(split_of_line[1]) if split_of_line else None
     last_name = ""
     last_end = 0
     for match in _NUMBER.finditer(line):
         words_before = line[last_end : match.start()]
         last_end = match.end()
-        for word in _WHOLE_WORD.findall(words_before.lower()):
-            split = metric_names.SPLIT_BY_WORD.get(word, split)
+        split = _last_split(words_before) or split
 
         name = _SEPARATOR.split(words_before.rstrip(" \t:=[#"))[-1].strip(" -*()'\"")
         is_batch_counter = not name and match["total"] and last_name == EPOCH  # Epoch 3 [50/400]
@@ -123,8 +177,15 @@ def _read_line(line: str) -> dict[str, Any]:
             name = EPOCH
         elif not name or "," in match["number"] or _has_role(name):
             continue
-        elif split and not metric_names.split_of(name):
-            name = f"{split} {name}"
+        elif name.lower() in metric_names.SPLIT_BY_WORD:
+            if match["unit"] not in ("", "%"):  # a duration, as in `eval 12s`
+                continue
+            if metric_names.split_of(last_name):  # as in `loss train 3.1, val 3.2`
+                name = f"{name} {metric_names.without_split(last_name)}"
+        elif not metric_names.split_of(name):
+            split_after = _SPLIT_AFTER_NUMBER.match(line, match.end())
+            own_split = split_after[1] if split_after else split
+            name = f"{own_split} {name}" if own_split else name
 
         is_meter = match["average"] and _BATCH_COUNTER.search(line)
         value = float(match["average"] if is_meter else digits)
