@@ -6,6 +6,7 @@ training work, over whole periods. Warm-up, compilation, evaluations and checkpo
 """
 
 from torchrig import Context
+from torchrig.core.errors import RigError, nearest
 from torchrig.features.script.launch import ScriptCommand
 from torchrig.features.script.rounds import run_interleaved
 from torchrig.features.script.rows import record_commands
@@ -19,6 +20,7 @@ def run(
     ctx: Context,
     *,
     commands: dict[str, Command] = {"sample": "python -m torchrig.features.script.sample"},
+    meant_to_differ: list[str] = [],
     steps: Size = 50,
     processes: Size | None = None,
     samples: Size | None = None,
@@ -28,6 +30,7 @@ def run(
 ) -> None:
     """
     commands: By name, each as text or as `{run: ..., commit: ...}`. The first is the baseline.
+    meant_to_differ: Commands whose first loss need not be the baseline's, as with another model.
     steps: Optimizer steps that are timed, after 5 of warm-up. Rare slow steps raise it.
     processes: For each command. By default 3 for one command, and else 4 to 24, as ratios need.
     samples: In one step over all ranks, where the model's inputs do not tell.
@@ -37,6 +40,17 @@ def run(
     if ctx.device.type == "xla":
         ctx.skip("A script's phases cannot be timed on XLA, which runs them as one graph.")
 
+    for name in meant_to_differ:
+        if name not in commands:
+            raise RigError(f"`meant_to_differ` names no command: {name}. {nearest(name, commands)}")
+
     parsed = [ScriptCommand.parse(name, command) for name, command in commands.items()]
     measured = run_interleaved(ctx, parsed, steps=steps, processes=processes, stall_s=stall_s)
-    record_commands(ctx, measured, samples=samples, tokens_per_sample=tokens_per_sample)
+    record_commands(
+        ctx,
+        measured,
+        baseline=parsed[0].name,
+        meant_to_differ=meant_to_differ,
+        samples=samples,
+        tokens_per_sample=tokens_per_sample,
+    )

@@ -34,6 +34,7 @@ NOT_IN_TURNS = "not timed in turns: each arm and seed ran as a job of its own"
 OUTCOMES = "Layouts and their outcomes"  # of a job that ran parallel strategies
 CURVE = "Seconds of training"  # of one arm's run with one seed
 RUN = "Run"  # likewise
+OUT_OF_MEMORY_TABLE = "Out of memory"  # the commands that did not fit
 
 # How the names of events begin in a job's traces.
 MODULE = "module::"  # a module's call
@@ -226,7 +227,7 @@ def read(path: Path) -> Record:
 
 
 def without_secrets(record: Record, secrets: Secrets) -> Record:
-    """Take the known secrets out of all that the experiment's own code has experiments_fields."""
+    """Take the known secrets out of all that the experiment's own code has produced."""
     experiments_fields = ("reason", "params", "tables", *LISTS)
     return record | {field: secrets.redacted(record[field]) for field in experiments_fields}
 

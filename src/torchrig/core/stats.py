@@ -91,6 +91,16 @@ def paired_ratio(times: Sequence[float], baseline: Sequence[float]) -> Ratio:
     return Ratio(median.value, median.low, median.high)
 
 
+def unpaired_ratio(top: Estimate, bottom: Estimate, factor: float = 1.0) -> Estimate:
+    """`factor` times the ratio of two positive estimates whose errors are independent."""
+    value = factor * top.value / bottom.value
+    if not (top.low and top.high and bottom.low and bottom.high):
+        return Estimate(value, None, None)
+    below = math.hypot(math.log(top.value / top.low), math.log(bottom.high / bottom.value))
+    above = math.hypot(math.log(top.high / top.value), math.log(bottom.value / bottom.low))
+    return Estimate(value, value * _exp(-below), value * _exp(above))
+
+
 def drift(samples: Sequence[float]) -> float | None:
     """The last third's median over the first's, if they differ clearly and by over 5%."""
     third = len(samples) // 3

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from torchrig.core.errors import RigError, nearest
+from torchrig.core.out_of_memory import says_out_of_memory
 from torchrig.hardware import datasheets, machine, xla
 from torchrig.torch_internals.backends import onednn_allows
 
@@ -45,12 +46,6 @@ _WITHOUT_TENSOR_CORES = {"GTX", "T400", "T500", "T550", "T600", "T1000", "T1200"
 _ASSUMED_CACHE_BYTES = 128 * 2**20  # for a device that reports no cache
 # torch reports an AMD GPU's L2 of a few MB. Behind it lies a last-level cache of up to this size.
 _INFINITY_CACHE_BYTES = 256 * 2**20
-_OUT_OF_MEMORY_MESSAGES = (
-    "_STATUS_ALLOC_FAILED",
-    "DEVICE_ALLOCATION_FAILED",
-    "CUDA error: out of memory",
-    "unable to find an engine",  # cuDNN, when no plan's workspace fits
-)
 # What a plain script gets, and so what training is timed under. Checks run with TF32 off.
 TORCH_DEFAULTS = {"tf32_matmul": False, "tf32_conv": True, "cudnn_benchmark": False}
 _FAMILIES = {
@@ -275,10 +270,7 @@ def free_bytes(device: torch.device) -> int | None:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
-    if isinstance(error, torch.OutOfMemoryError):
-        return True
-    # cuDNN and cuBLAS allocate outside torch's allocator, and raise errors of their own.
-    return any(message in str(error) for message in _OUT_OF_MEMORY_MESSAGES)
+    return isinstance(error, torch.OutOfMemoryError) or says_out_of_memory(str(error))
 
 
 def release_cache(device: torch.device) -> None:

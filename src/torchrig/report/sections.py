@@ -1,8 +1,8 @@
 """Turns results into a document, with a section for each entry of the config's `experiments`.
 
 A section holds its jobs' messages, then figures, then tables of all their numbers. The figures come
-from the experiment's view, if it has one. An experiment without a view, and a sweep, get generic
-plots that are chosen from the rows' labels.
+from the experiment's view, if it has one. An experiment without a view, and most sweeps, get
+generic plots that are chosen from the rows' labels.
 """
 
 import re
@@ -179,7 +179,8 @@ def _entry_section(
     first_job = next(iter(jobs.values()))
     if first_job.get("sweep"):
         # The plots across the sweep come first, and then the view of each point.
-        _add_generic_plots(section, jobs, lost, page_hardware)
+        if not _add_sweep_view(section, view, jobs, page_hardware):
+            _add_generic_plots(section, jobs, lost, page_hardware)
         if view:
             _add_view(section, view, jobs, folder, page_hardware)
     else:
@@ -218,16 +219,35 @@ def _add_out_of_memory_snapshots(section: Section, jobs: dict[str, Record], fold
                 )
 
 
+def _add_sweep_view(
+    section: Section, view: str | None, jobs: dict[str, Record], page_hardware: str
+) -> bool:
+    """Adds the experiment's own figures of a whole sweep, and says whether it has any."""
+    items: list[Item] = []
+    with section.surviving("the figures of its sweep"):
+        items = views.draw_sweep(view, list(jobs.values()))
+    _add_across_jobs(section, items, jobs, page_hardware)
+    return bool(items)
+
+
+def _add_across_jobs(
+    section: Section, items: list[Item], jobs: dict[str, Record], page_hardware: str
+) -> None:
+    rows = _all_labelled(jobs, "rows")
+    for item in items:
+        if isinstance(item, Plot):
+            item = _add_conditions(item, rows, section.where, page_hardware)
+        section.items.append(item)
+
+
 def _add_generic_plots(
     section: Section, jobs: dict[str, Record], lost: list[Labels], page_hardware: str
 ) -> None:
     rows = _all_labelled(jobs, "rows")
     first_job = next(iter(jobs.values()))
     with section.surviving("its plots"):
-        for item in list(generic.view(rows, list(point_labels(first_job)), lost)):
-            if isinstance(item, Plot):
-                item = _add_conditions(item, rows, section.where, page_hardware)
-            section.items.append(item)
+        items = list(generic.view(rows, list(point_labels(first_job)), lost))
+        _add_across_jobs(section, items, jobs, page_hardware)
 
 
 def _add_view(

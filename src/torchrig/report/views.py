@@ -5,6 +5,7 @@ file may also have:
 
 IDENTIFIED_BY   checks, metrics or tables that only its experiment records, which identify a copy
 HIDDEN_TABLES   tables that only feed the view, and are not printed
+sweep_view      a function that draws all the records of a sweep, in place of the generic plots
 """
 
 from collections.abc import Callable, Iterator
@@ -43,3 +44,9 @@ def name_for(record: Record) -> str | None:
 
 def hidden_tables(name: str | None) -> tuple[str, ...]:
     return getattr(_MODULES.get(name or ""), "HIDDEN_TABLES", ())
+
+
+def draw_sweep(name: str | None, records: list[Record]) -> list[Item]:
+    """Draw the records of a sweep together, or nothing if the view has no way to."""
+    module = _MODULES.get(name or "")
+    return list(module.sweep_view(records)) if module and hasattr(module, "sweep_view") else []

@@ -5,9 +5,13 @@ import os
 import re
 import signal
 
+from torchrig.core.out_of_memory import says_out_of_memory
+
 _LAST_LINES = 20
 _MOST_LINE_CHARACTERS = 300
 _PYTHON_ERROR = re.compile(r"(\S+ )?[\w.]+Error\b")  # such as "[rank1]: ValueError"
+_MEMORY_ERROR = re.compile(r"(\S+ )?[\w.]*MemoryError\b")  # Python's, NumPy's or torch's
+_KILLED_RANK = re.compile(r"failed \(exitcode: -9\)|terminated with signal SIGKILL")
 # How the kernel says that a guard has denied a write, where no listener of ours was asked.
 _SIGNS_OF_A_DENIAL = {
     "overlay": (errno.EROFS, errno.EXDEV),
@@ -28,6 +32,16 @@ def describe_exit(status: int) -> str:
     if status - 128 in signal.valid_signals():
         return f"was killed by a signal ({signal.strsignal(status - 128)})"
     return f"exited with status {status}"
+
+
+def find_out_of_memory(status: int, output: str) -> str | None:
+    """Return the evidence that the command ended for want of memory, if there is any."""
+    for line in output.splitlines():
+        if _MEMORY_ERROR.match(line) or (_PYTHON_ERROR.match(line) and says_out_of_memory(line)):
+            return line.strip()[:_MOST_LINE_CHARACTERS]
+    if status == 128 + signal.SIGKILL or _KILLED_RANK.search(output):
+        return "it was killed, as Linux kills a process when memory has run out"
+    return None
 
 
 def quote_end_of_output(output: str) -> str:

@@ -32,6 +32,8 @@ _OUTPUT_SHOWN_BYTES = 2**16
 class Stopped(RigError):
     """The command crashed, ended or hung before its observers were done."""
 
+    out_of_memory: str | None = None  # the evidence, if that is why
+
 
 @dataclass
 class Sandbox:
@@ -99,7 +101,11 @@ class Sandbox:
             if self.is_complete(reports, nodes) and are_final:
                 return
             if status is not None:
-                raise self._fail(failure.describe_exit(status))
+                error = self._fail(failure.describe_exit(status))
+                if isinstance(error, Stopped) and status:
+                    output = self._read_end_of_output()
+                    error.out_of_memory = failure.find_out_of_memory(status, output)
+                raise error
             if time.time() > deadline:
                 raise self._fail("ran into timeout_s", where=self._describe_where_ranks_are())
             if time.monotonic() > last_step_at + stall_s:

@@ -60,6 +60,7 @@ class Context:
     model_options: dict[str, Any] = field(default_factory=dict)  # keywords of catalog.load
     peak_tflops: Mapping[str, float] = field(default_factory=dict)  # by dtype
     checkouts: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by commit's name
+    is_swept: bool = False  # the job is one point of a sweep
     ends_at: float = math.inf  # the time.time() at which timeout_s ends the job
 
     # The worker's own state.

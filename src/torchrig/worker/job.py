@@ -39,6 +39,10 @@ def run_job(spec: Spec) -> Record:
         return blank(spec.name, "skipped", "Several ranks are not supported on XLA.")
 
     available = devices.count(device_type) * len(spec.hosts)
+    if spec.runs_commands and device_type != "cpu" and available < spec.ranks:
+        reason = f"Its {spec.ranks} ranks need a device each, and there are {available}."
+        return blank(spec.name, "skipped", reason)
+
     parts: dict[str, Record] = {}
     for device, ranks in placements(device_type, available, spec.ranks):
         stands_in = device != device_type

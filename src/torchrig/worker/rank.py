@@ -159,6 +159,7 @@ def _make_context(spec: Spec, group: Group, rank: int, result: Record) -> Contex
         oversubscribed=device.type == "cpu" and ranks_per_host > spec.threads,
         cpu_group=cpu_group,
         extends_curve=group.extends_curve,
+        is_swept=spec.is_swept,
         peak_tflops={} if group.stands_in else spec.peak_tflops,
         checkouts=spec.checkouts,
         ends_at=group.ends_at or math.inf,

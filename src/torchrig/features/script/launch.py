@@ -17,7 +17,7 @@ from torchrig.core.record import COMMIT_FOLDER
 from torchrig.hardware import machine
 from torchrig.sandbox import used_files
 from torchrig.sandbox.commit import Checkout
-from torchrig.sandbox.run import Sandbox
+from torchrig.sandbox.run import Sandbox, Stopped
 from torchrig.worker.context import Context
 from torchrig.worker.multi_node import free_port
 
@@ -42,6 +42,7 @@ class ScriptCommand:
 class Outcome:
     reports: list[dict[str, Any]]  # by rank, or none unless every rank has reported
     error: str | None  # why the command stopped before its observers were done
+    out_of_memory: str | None  # the evidence, if it stopped for that reason
     steps: int  # optimizer steps that it made
     written: list[str]  # the files that were set aside
     denials: list[str]  # a sentence for each thing that the guard denied
@@ -84,7 +85,7 @@ def launch(
             Path.cwd(),
             observer,
             options,
-            variables=_launcher_variables(placeholders) if len(ctx.hosts) > 1 else {},
+            variables=_launcher_variables(placeholders),
             checkout=checkout,
             failure_sign=failure_sign,
         )
@@ -107,6 +108,8 @@ def _placeholder_values(ctx: Context, node: int) -> dict[str, str]:
     """Return what stands for `{nodes}` and the like in a command. All ranks must call this."""
     nodes = len(ctx.hosts)
     return {
+        "ranks": str(ctx.world_size),
+        "ranks_per_node": str(ctx.world_size // nodes),
         "nodes": str(nodes),
         "node_rank": str(node),
         "master_addr": ctx.hosts[0] if nodes > 1 else "127.0.0.1",
@@ -115,8 +118,13 @@ def _placeholder_values(ctx: Context, node: int) -> dict[str, str]:
 
 
 def _launcher_variables(placeholders: dict[str, str]) -> dict[str, str]:
-    """Return the environment variables that tell a command on several hosts where it runs."""
-    return {
+    """Return the environment variables that tell a command its ranks and its hosts."""
+    variables = {}
+    if placeholders["ranks_per_node"] != "1":
+        variables["PET_NPROC_PER_NODE"] = placeholders["ranks_per_node"]  # torchrun's default
+    if placeholders["nodes"] == "1":
+        return variables
+    return variables | {
         # A script with one process on each host reads these.
         "NODE_RANK": placeholders["node_rank"],
         "MASTER_ADDR": placeholders["master_addr"],
@@ -137,6 +145,7 @@ def _run_on_host(
 ) -> Outcome:
     """Run the command on this host. Its artifacts go to the folder of `output`."""
     error = None
+    out_of_memory = None
     busy = None
     steps_to_ask_at = [timed.start, timed.stop]
 
@@ -152,6 +161,7 @@ def _run_on_host(
             sandbox.wait(len(ctx.hosts), stall_s, ctx.ends_at - _REPORTING_S, on_steps)
         except RigError as stopped:
             error = str(stopped)
+            out_of_memory = stopped.out_of_memory if isinstance(stopped, Stopped) else None
         ctx.gather(None)  # stopping any sooner would break the other hosts' connections
         sandbox.stop()
 
@@ -163,6 +173,7 @@ def _run_on_host(
         return Outcome(
             reports=[_without_used_files(report) for report in sandbox.reports()],
             error=error,
+            out_of_memory=out_of_memory,
             steps=sandbox.steps,
             written=sandbox.set_aside(),
             denials=sandbox.denials(),
@@ -215,6 +226,7 @@ def _merge_outcomes(ctx: Context, command: ScriptCommand, by_host: list[Outcome]
     return Outcome(
         reports=reports,
         error=errors[0] if errors else None,
+        out_of_memory=next((host.out_of_memory for host in by_host if host.out_of_memory), None),
         steps=max(host.steps for host in by_host),
         written=sorted({name for host in by_host for name in host.written}),
         denials=sorted({denial for host in by_host for denial in host.denials}),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from torchrig.core import stats
 from torchrig.core.errors import RigError
-from torchrig.core.record import command_folder
+from torchrig.core.record import OUT_OF_MEMORY_TABLE, command_folder
 from torchrig.features.script.launch import Outcome, ScriptCommand, launch
 from torchrig.features.script.script_run import ScriptRun
 from torchrig.features.script.steps import COUNTED_STEPS, TRACED_STEPS, WARM_UP_STEPS
@@ -36,6 +36,14 @@ class MeasuredCommand:
     runs: list[ScriptRun]
 
 
+class _OutOfMemory(RigError):
+    """A command did not fit. That is a result, and the other commands go on."""
+
+    def __init__(self, message: str, evidence: str) -> None:
+        super().__init__(message)
+        self.evidence = evidence
+
+
 def run_interleaved(
     ctx: Context,
     commands: Sequence[ScriptCommand],
@@ -44,30 +52,50 @@ def run_interleaved(
     processes: int | None,
     stall_s: float,
 ) -> list[MeasuredCommand]:
-    """Run each command `processes` times, or by default until all ratios are precise."""
-    most_rounds = processes or (_MOST_ROUNDS if len(commands) > 1 else _ROUNDS_FOR_ONE_COMMAND)
-    all_measured: list[MeasuredCommand] = []
-    for round_index in range(most_rounds):
-        order = list(enumerate(commands))
-        if round_index % 2 == 1:
-            order.reverse()  # so that drift affects all commands alike
+    """Run each command `processes` times, or by default until all ratios are precise.
 
-        for index, command in order:
+    A command that runs out of memory is recorded as such, and is left out of the result.
+    """
+    measured: dict[ScriptCommand, MeasuredCommand] = {}
+    remaining = list(commands)
+    for round_index in range(processes or _MOST_ROUNDS):
+        # The order alternates, so that drift affects all commands alike.
+        for command in remaining[:: -1 if round_index % 2 else 1]:
             ctx.progress(f"{command.name}: process {round_index + 1}")
-            out = ctx.out / command_folder(index)
-            if round_index == 0:
-                all_measured.append(_run_first(ctx, command, steps, stall_s, out))
-                continue
-            runs = all_measured[index].runs
-            outcome = _run(ctx, command, len(runs[0].times), stall_s, out, counts_work=False)
-            _require_reports(outcome, len(runs[0].times))
-            runs.append(ScriptRun(outcome.reports, outcome.busy))
+            out = ctx.out / command_folder(commands.index(command))
+            try:
+                if round_index == 0:
+                    measured[command] = _run_first(ctx, command, steps, stall_s, out)
+                else:
+                    _run_again(ctx, measured[command], stall_s, out)
+            except _OutOfMemory as error:
+                remaining.remove(command)
+                _record_out_of_memory(ctx, command, error, is_last=not remaining)
 
-        if not processes:
-            all_ratios = [time_ratios(measured, all_measured[0]) for measured in all_measured]
-            if has_enough_rounds(all_ratios):
-                break
-    return all_measured
+        if not processes and _is_precise([measured[command] for command in remaining]):
+            break
+    return [measured[command] for command in remaining]
+
+
+def _is_precise(all_measured: list[MeasuredCommand]) -> bool:
+    first = all_measured[0]
+    if len(all_measured) == 1:
+        return len(first.runs) >= _ROUNDS_FOR_ONE_COMMAND
+    return has_enough_rounds([time_ratios(measured, first) for measured in all_measured])
+
+
+def _record_out_of_memory(
+    ctx: Context, command: ScriptCommand, error: _OutOfMemory, *, is_last: bool
+) -> None:
+    """If no command is left, end the job. In a sweep that is expected, and so is no failure."""
+    ctx.table(OUT_OF_MEMORY_TABLE, [{"command": command.name, "error": error.evidence}])
+    if not is_last:
+        text = f"{command.name}: it ran out of memory, and has no rows ({error.evidence})."
+        ctx.finding(text, alarm=not ctx.is_swept)
+    elif ctx.is_swept:
+        ctx.skip(f"Every command ran out of memory ({error.evidence}).")
+    else:
+        raise error
 
 
 def time_ratios(measured: MeasuredCommand, baseline: MeasuredCommand) -> list[float]:
@@ -114,6 +142,13 @@ def _run_first(
     return MeasuredCommand(command, outcome, [run])
 
 
+def _run_again(ctx: Context, measured: MeasuredCommand, stall_s: float, out: Path) -> None:
+    steps = len(measured.runs[0].times)
+    outcome = _run(ctx, measured.command, steps, stall_s, out, counts_work=False)
+    _require_reports(outcome, steps)
+    measured.runs.append(ScriptRun(outcome.reports, outcome.busy))
+
+
 def _run(
     ctx: Context,
     command: ScriptCommand,
@@ -142,6 +177,8 @@ def _require_reports(outcome: Outcome, steps: int) -> None:
     if outcome.reports:
         return
     message = str(outcome.error)
+    if outcome.out_of_memory:
+        raise _OutOfMemory(message, outcome.out_of_memory)
     if outcome.steps:
         needed = steps + _UNTIMED_STEPS
         message += f"\n  Timing {steps} steps takes {needed}, with warm-up and counting."

@@ -1,12 +1,12 @@
 """Records what was measured of each command: its rows, its tables and its findings."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from itertools import chain
 from statistics import fmean
 from typing import Any
 
 from torchrig.core import metrics
-from torchrig.core.errors import listed
+from torchrig.core.errors import RigError, listed
 from torchrig.core.metrics import (
     EXECUTED_FLOPS_PER_STEP,
     FLOPS_PER_STEP,
@@ -19,7 +19,7 @@ from torchrig.core.metrics import (
     TOKENS_PER_S,
     Metric,
 )
-from torchrig.core.record import PARTIAL, Row, set_warning, warn
+from torchrig.core.record import OUT_OF_MEMORY_TABLE, PARTIAL, Row, set_warning, warn
 from torchrig.features.profiler.uncounted import notable_shares, warn_of_uncounted
 from torchrig.features.script import ratios
 from torchrig.features.script.advice import advise
@@ -40,10 +40,13 @@ def record_commands(
     ctx: Context,
     all_measured: Sequence[MeasuredCommand],
     *,
+    baseline: str,
+    meant_to_differ: Container[str],
     samples: int | None,
     tokens_per_sample: float | None,
 ) -> None:
-    """Record each command, and each later command's ratio to the first."""
+    """Record each command, and its ratio to the command `baseline`, if that was measured."""
+    _require_ranks(ctx, all_measured)
     peaks = MfuPeaks(ctx)
     recorders = []
     for measured in all_measured:
@@ -55,8 +58,22 @@ def record_commands(
         recorder.record_findings()
         recorders.append(recorder)
 
+    if recorders[0].name != baseline:
+        return
     for recorder in recorders[1:]:
-        recorder.record_ratio(baseline=recorders[0])
+        is_meant_to_differ = recorder.name in meant_to_differ or baseline in meant_to_differ
+        recorder.record_ratio(recorders[0], is_meant_to_differ=is_meant_to_differ)
+
+
+def _require_ranks(ctx: Context, all_measured: Sequence[MeasuredCommand]) -> None:
+    """Refuse a point of a sweep that would be labelled with more ranks than any command had."""
+    most_ranks = max(len(measured.first_outcome.reports) for measured in all_measured)
+    has_every_command = OUT_OF_MEMORY_TABLE not in ctx.partial_record["tables"]
+    if ctx.is_swept and has_every_command and most_ranks < ctx.world_size:
+        raise RigError(
+            f"The job has {ctx.world_size} ranks, and its commands trained on {most_ranks}. "
+            "Start them with torchrun, or give their launcher {ranks}."
+        )
 
 
 class _Recorder:
@@ -123,7 +140,7 @@ class _Recorder:
         rows = [flops_row, executed_row, rate_row, mfu_row]
         warn_of_uncounted(ctx, self.name, notable_shares(shares), rows)
 
-    def record_ratio(self, baseline: "_Recorder") -> None:
+    def record_ratio(self, baseline: "_Recorder", *, is_meant_to_differ: bool) -> None:
         ratio = ratios.compare(self.measured, self.work, baseline.measured, baseline.work)
         by_round = [[value] for value in ratio.by_round]
         row = self._record_samples(TIME_RATIO, by_round, baseline=baseline.name)
@@ -137,9 +154,10 @@ class _Recorder:
 
         dtypes = [work.dtype for work in (self.work, baseline.work) if work]
         caveat = compare_first_losses(self.measured, baseline.measured, dtypes)
-        if caveat:
+        if caveat and not is_meant_to_differ:
             warn(row, caveat.text)
-            self._add_finding(caveat.text, is_alarm=caveat.is_alarm)
+            remedy = f"If that is intended, list {self.name} in `meant_to_differ`"
+            self._add_finding(f"{caveat.text}. {remedy}", is_alarm=caveat.is_alarm)
 
     def record_tables(self) -> None:
         self.ctx.table("Commands", [self._describe_command()])

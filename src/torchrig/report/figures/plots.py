@@ -37,6 +37,8 @@ _STYLE = {
 }
 _ARROWS: dict[str | None, str] = {"higher": " ↑", "lower": " ↓"}
 _NOT_FINITE = {"nan": "NaN", "inf": "∞", "-inf": "−∞"}
+_NO_RESULT = "no result"
+_OUT_OF_MEMORY = "OOM"
 _DODGE = 0.014  # the share of the x axis by which overlapping series are shifted apart
 _DOUBT_NOTES = {
     BUSY: "Measured on a busy machine",
@@ -182,7 +184,7 @@ def finite(rows: Iterable[Measurement]) -> list[Measurement]:
 
 def not_finite(row: Measurement) -> str:
     """Returns the text that stands in a plot for a value that cannot be drawn."""
-    return "no result" if row.get("is_lost") else _NOT_FINITE[str(number(row))]
+    return str(row["gap"]) if "gap" in row else _NOT_FINITE[str(number(row))]
 
 
 def gaps_note(rows: Sequence[Measurement]) -> str:
@@ -310,21 +312,24 @@ def lines(
     scales: tuple[str | None, str | None] = (None, None),
     joined: bool = True,
     lost: Sequence[Mapping[str, Any]] = (),
+    out_of_memory: Sequence[dict[str, Any]] = (),
 ) -> Plot:
     """Plots a line for each series over the numeric label `x`.
 
     `series` names a row's line. `axis` and `x_axis` are the titles of the y and the x axis.
     `scales` has "linear" or "log" for x and for y, and by default a wide range gets a log axis.
     `lost` are the points of a sweep whose jobs gave no result. Lines are broken at them.
+    `out_of_memory` has the labels of each row that is missing because its memory ran out.
     """
     divisor, unit = formatting.scale_of(rows)
     lost_xs = {point[x] for point in lost if type(point.get(x)) in (int, float)}
-    rows_by_series = _split_into_series(rows, x, series, lost_xs)
+    gaps = [{"value": None, "labels": labels, "gap": _OUT_OF_MEMORY} for labels in out_of_memory]
+    rows_by_series = _split_into_series([*rows, *gaps], x, series, lost_xs)
     styles = SeriesStyle.of(rows_by_series)
     styles.texts = [axis]
 
     x_scale, y_scale = scales
-    xs = sorted({row["labels"][x] for row in rows} | lost_xs)
+    xs = sorted({row["labels"][x] for row in [*rows, *gaps]} | lost_xs)
     is_wide = xs[0] > 0 and xs[-1] >= 4 * xs[0]
     is_log = x_scale == "log" or (x_scale is None and is_wide)
     dodge = _DODGE if _intervals_overlap(rows, x) else 0
@@ -389,7 +394,7 @@ def _split_into_series(
 
     for series_rows in rows_by_series.values():
         for missing_x in lost_xs - {row["labels"][x] for row in series_rows}:
-            series_rows.append({"value": None, "labels": {x: missing_x}, "is_lost": True})
+            series_rows.append({"value": None, "labels": {x: missing_x}, "gap": _NO_RESULT})
         series_rows.sort(key=lambda row: row["labels"][x])
     return rows_by_series
 
@@ -403,7 +408,7 @@ def _mark_gaps(
             continue
         position = row["labels"][x]
         # A lost job leaves a gap in every series, and one mark is enough for them all.
-        if not (row.get("is_lost") and gaps_at[position]):
+        if not (row.get("gap") == _NO_RESULT and gaps_at[position]):
             mark_gap(axes, position, not_finite(row), colour, line=gaps_at[position])
         gaps_at[position] += 1
 

@@ -39,7 +39,9 @@ class Results:
         They share the study's peak rates, and one record that holds the verdicts stands in place of
         the runs of arms and seeds.
         """
-        from torchrig.features.precision.study_peak import share_peaks  # which imports this module
+        # Both of these import this module.
+        from torchrig.features.precision.study_peak import share_peaks
+        from torchrig.features.script.scaling import with_scaling_efficiency
 
         records = share_peaks(self.records)
         if any("arm" in record for record in records.values()):
@@ -48,6 +50,7 @@ class Results:
             records = joined(records)
         if self.by_early_rules:
             return records
+        records = with_scaling_efficiency(records)
         return {key: _with_intervals_cut(job) for key, job in records.items()}
 
     def entries(self) -> dict[str, dict[str, Record]]:

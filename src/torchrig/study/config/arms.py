@@ -12,7 +12,7 @@ from torchrig.core.errors import RigError
 from torchrig.params import ONE_DEVICE, PLAIN, optimizer_text, split_optimizer
 
 _VERDICT_KEYS = ("seeds", "margin", "target")  # no run depends on these
-_NOT_FOR_COMMANDS = (
+NOT_FOR_COMMANDS = (
     *("model", "model_args", "optimizer", "weights", "batch", "input_shape", "autocast"),
     *("schedule", "warmup", "clip", "accumulate", "eval_batches"),
 )
@@ -77,7 +77,7 @@ def _find_arms(
 
     if "commands" in params:
         for key in params:
-            if key in _NOT_FOR_COMMANDS:
+            if key in NOT_FOR_COMMANDS:
                 raise RigError(f"Config: {prefix}.{key} has no effect on `commands`. Remove it.")
         commands = params["commands"]
         return "command", {name: {"commands": {name: commands[name]}} for name in commands}

@@ -15,9 +15,9 @@ from pydantic import BaseModel, ConfigDict, ValidationError
 
 from torchrig.core import locations
 from torchrig.core.errors import RigError, nearest
-from torchrig.core.signature import read_signature
+from torchrig.core.signature import Signature, read_signature
 from torchrig.params import Mesh
-from torchrig.study.config import arms, presentation, sweeps
+from torchrig.study.config import arms, commands, presentation, sweeps
 from torchrig.study.config.parameters import (
     Dependencies,
     ParameterChecker,
@@ -46,6 +46,7 @@ class Job(BaseModel):
     timeout_s: float
     resources: Resources
     every_gpu: bool = False  # whether it may use more ranks than `ranks`, if there are more GPUs
+    command_ranks: int = 0  # the most that its commands' launchers start on a node, if it has any
     arm: dict[str, Any] = {}  # as in its record, if it is one run of an arm with a seed
 
 
@@ -249,14 +250,17 @@ def _make_job(
 
     fixed_params = {key: value for key, value in keys.items() if key not in Entry.model_fields}
     swept_params = {key: value for key, value in point.items() if key not in swept_entry_keys}
+    signature = checker.signature
+    placeholders = _pop_placeholders(swept_params, fixed_params, checker)
     params, named = checker.check(
-        sweeps.nest_model_args(fixed_params | swept_params),
+        commands.fill_placeholders(
+            sweeps.nest_model_args(fixed_params | swept_params), signature, point
+        ),
         other_keys=[] if swept_params else list(Entry.model_fields),
     )
     if uses == "forecast":  # it needs a hub model's config alone
         named.pretrained.clear()
 
-    signature = checker.signature
     mesh = params.get("mesh") if signature.has("mesh", "MeshSizes") else None
     if mesh:
         ranks = entry.ranks or Mesh(**mesh).ranks
@@ -268,7 +272,8 @@ def _make_job(
         problem = f"must be a multiple of nodes ({entry.nodes})."
         raise refusal(f"{checker.prefix}.ranks", ranks, problem)
 
-    sweep = sweeps.point_labels(list(point), params | {"ranks": ranks, "nodes": entry.nodes})
+    swept_values = params | placeholders | {"ranks": ranks, "nodes": entry.nodes}
+    sweep = sweeps.point_labels(list(point), swept_values)
     return Job(
         name=name,
         key=_job_key(name, sweep),
@@ -282,7 +287,42 @@ def _make_job(
         timeout_s=entry.timeout_s,
         resources=entry.resources,
         every_gpu=signature.every_gpu and entry.ranks is None and entry.nodes == 1 and not mesh,
+        command_ranks=_command_ranks(params, signature, entry.nodes),
     )
+
+
+def _pop_placeholders(
+    swept_params: dict[str, Any], fixed_params: dict[str, Any], checker: ParameterChecker
+) -> dict[str, Any]:
+    """Remove the swept keys that only fill a placeholder, and return their values as labels."""
+    signature = checker.signature
+    command_lines = commands.commands_in(fixed_params | swept_params, signature)
+    parameters = set(signature.parameters)
+    if "commands" in fixed_params and signature.has_arms:
+        parameters -= set(arms.NOT_FOR_COMMANDS)
+
+    labels = {}
+    for key, value in list(swept_params.items()):
+        if key in parameters or sweeps.is_model_arg(key) or not command_lines:
+            continue
+        if not commands.has_placeholder(command_lines, key):
+            if signature.takes_any:
+                continue
+            raise RigError(
+                f"Config: {checker.prefix}.sweep.{key} is no parameter, and no command has "
+                f"{{{key}}} for it to fill. {nearest(key, parameters)}"
+            )
+        if value is None or isinstance(value, dict | list):
+            problem = "a placeholder takes a number or a text."
+            raise refusal(f"{checker.prefix}.sweep.{key}", value, problem)
+        labels[key] = sweeps.placeholder_label(swept_params.pop(key))
+    return labels
+
+
+def _command_ranks(params: dict[str, Any], signature: Signature, nodes: int) -> int:
+    own_commands = {name: value for name, value in params.items() if signature.has(name, "Command")}
+    command_lines = commands.commands_in(own_commands, signature)
+    return commands.ranks_per_node(command_lines, nodes) if command_lines else 0
 
 
 def _job_key(name: str, sweep: dict[str, Any]) -> str:

@@ -88,7 +88,8 @@ class Resources(ConfigSection):
     """CPUs per node. Locally, the most cores that the job uses. Under Slurm the default is 4 for
     each GPU, or 4 with none, but at most what a node has, and at least one for each rank."""
     gpus: Count | None = None
-    """GPUs per node under Slurm. The default is one per rank if `device` is `cuda`, else none."""
+    """GPUs per node under Slurm. If `device` is `cuda`, the default is one for each rank of the job
+    or of its commands. Otherwise it is none."""
     gpu_type: Text | None = None
     """Slurm's name for the kind of GPU, such as `a100`."""
     mem_mb: Size = 16000
@@ -114,8 +115,8 @@ class Entry(ConfigSection):
     repeats: Size = 1
     """Fresh processes to run in. Intervals then include the spread between them."""
     sweep: dict[str, Annotated[list[Any], BeforeValidator(listed), Field(min_length=1)]] = {}
-    """Lists of values for parameters, `model_args.NAME`, `ranks` or `nodes`. Each combination is
-    one job."""
+    """Lists of values for parameters, `model_args.NAME`, `ranks`, `nodes`, or a command's
+    `{KEY}`. Each combination is one job."""
     resources: Resources = Resources()
     """The CPUs, GPUs, memory and time that the job requests."""
     timeout_s: Positive = 3600.0

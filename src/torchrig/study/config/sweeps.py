@@ -5,8 +5,10 @@ import re
 from typing import Any
 
 from torchrig.core.files import digest, from_strict_json
+from torchrig.study.config.values import YamlNumber
 
 _MODEL_ARG = "model_args."
+_NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
 
 
 def dotted_keys(entry: dict[str, Any]) -> set[str]:
@@ -17,9 +19,13 @@ def dotted_keys(entry: dict[str, Any]) -> set[str]:
     return keys
 
 
+def is_model_arg(key: Any) -> bool:
+    return str(key).startswith(_MODEL_ARG)
+
+
 def nest_model_args(params: dict[str, Any]) -> dict[str, Any]:
     """Move each `model_args.NAME` key into the `model_args` mapping."""
-    dotted = [key for key in params if str(key).startswith(_MODEL_ARG)]
+    dotted = [key for key in params if is_model_arg(key)]
     nested = {key: value for key, value in params.items() if key not in dotted}
     for key in dotted:
         model_args = nested.get("model_args") or {}
@@ -35,13 +41,23 @@ def point_labels(swept: list[str], params: dict[str, Any]) -> dict[str, Any]:
     """
     labels = {}
     for key in swept:
-        if key.startswith(_MODEL_ARG):
+        if is_model_arg(key):
             name = key.removeprefix(_MODEL_ARG)
             label = key if name in swept else name
             labels[label] = _label_value(params["model_args"][name])
         else:
             labels[key] = _label_value(params.get(key))
     return labels
+
+
+def placeholder_label(value: Any) -> Any:
+    """Return a placeholder's value as a number, if it spells one. YAML reads 1e-3 as text."""
+    if isinstance(value, YamlNumber):
+        value.is_text = value.text != str(value)  # so that a stored config keeps its spelling
+        value = value.text
+    if isinstance(value, str) and _NUMBER.fullmatch(value):
+        return int(value) if value.lstrip("-").isdigit() else float(value)
+    return value
 
 
 def _label_value(value: Any) -> Any:

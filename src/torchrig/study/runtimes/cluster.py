@@ -80,6 +80,10 @@ def _parse_gres(gres: str) -> list[SlurmGpus]:
     return gpus
 
 
+def _ranks_per_node(job: Job) -> int:
+    return max(job.ranks // job.nodes, job.command_ranks)
+
+
 def _requested_gpus(study: Study, job: Job, profile: Profile) -> SlurmGpus:
     """Return the GPUs that we request. There are none if the entry leaves that to the profile."""
     configured = job.resources
@@ -87,7 +91,7 @@ def _requested_gpus(study: Study, job: Job, profile: Profile) -> SlurmGpus:
         return SlurmGpus(configured.gpus, configured.gpu_type)
     profile_requests_gpus = "gres" in profile or "gpu" in profile
     if configured.gpu_type or (study.settings.device == "cuda" and not profile_requests_gpus):
-        return SlurmGpus(job.ranks // job.nodes, configured.gpu_type)
+        return SlurmGpus(_ranks_per_node(job), configured.gpu_type)
     return SlurmGpus()
 
 
@@ -131,7 +135,7 @@ def _default_size(job: Job, gpus: SlurmGpus, nodes: list[SlurmNode]) -> tuple[in
         cores = min(cores, offered_cores)
         mem_mb = min(mem_mb, offered_mem_mb)
 
-    cores = job.resources.cpus or max(cores, job.ranks // job.nodes)
+    cores = job.resources.cpus or max(cores, _ranks_per_node(job))
     return cores, max(mem_mb, DEFAULT_MEM_MB)
 
 

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from torchrig.core.metrics import Metric
+from torchrig.core.metrics import SCALING_EFFICIENCY, Metric
 from torchrig.features.parallel import large, ranks
 from torchrig.features.parallel.baselines import Baseline
 from torchrig.features.parallel.data import nn_data_parallel, replica
@@ -17,7 +17,6 @@ from torchrig.hardware import devices
 from torchrig.models.workload import Workload
 from torchrig.worker.context import MIN_ROUNDS, Context
 
-EFFICIENCY = Metric("scaling_efficiency", "%", "higher")
 COMMUNICATION_WAIT = Metric("communication_wait", "s", "lower", difference=True)
 
 # What a strategy costs, counted in steps on the whole batch on one rank.
@@ -135,7 +134,7 @@ def record_scaling(timed: Timed) -> None:
 def _record_efficiency(timed: Timed, scaling: str, step: str, samples: int | None) -> None:
     speedup = timed.record_step(step, samples, scaling=scaling)
     percents = [100 * sample / timed.group.size for sample in speedup["samples"]]
-    timed.group.ctx.record(EFFICIENCY, samples=percents, **timed.labels, scaling=scaling)
+    timed.group.ctx.record(SCALING_EFFICIENCY, samples=percents, **timed.labels, scaling=scaling)
 
 
 def _record_one_rank(timed: Timed) -> None:

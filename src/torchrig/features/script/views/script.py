@@ -11,6 +11,7 @@ from torchrig.core.formatting import percent, quantity
 from torchrig.core.record import FIRST_STEPS, Row, command_folder, is_snapshot
 from torchrig.features.profiler.traces.analyze import analyse_all
 from torchrig.features.profiler.views import memory, trace
+from torchrig.features.script.views import sweep
 from torchrig.report.document import Item, Plot, Table
 from torchrig.report.figures import plots
 from torchrig.report.figures.figure_labels import shortened, wrapped
@@ -20,6 +21,7 @@ from torchrig.report.tables import row_tables
 
 IDENTIFIED_BY = ("phase_time", "Kinds of steps")
 HIDDEN_TABLES = ("Commands", "Kinds of steps", "Phases by rank")
+sweep_view = sweep.draw
 _RATES = ("throughput", "tokens_per_s")
 _WORK = ("mfu", "flops_per_step", "peak_memory")
 
@@ -39,13 +41,13 @@ def view(part: RecordPart) -> Iterator[Item]:
     yield _phases_plot(part, times)
     if ratios:
         caption = _ratio_sentence(ratios[0])
-        per = next((f" for each {ratio['per']}" for ratio in ratios if "per" in ratio), "")
-        axis = f"Time{per} over that of {ratios[0]['labels']['baseline']}"
+        axis = f"Time{sweep.per_phrase(ratios)} over that of {ratios[0]['labels']['baseline']}"
         yield plots.bars("ratio", caption, ratios, _command, axis, colour=_command, baseline=1)
     yield from _tables(part)
 
+    names = list(part.environment["params"]["commands"])  # with those that ran out of memory
     for index, line in enumerate(part.table("Commands")):
-        files = _artifacts(part, index)
+        files = _artifacts(part, names.index(line["command"]))
         traces = [file for file in files if file.name.startswith("trace-")]
         yield from _trace_items(traces, line["command"], with_plots=index == 0)
         snapshots = [file for file in files if is_snapshot(file, FIRST_STEPS)]
@@ -77,12 +79,7 @@ def _command(labels: dict[str, Any]) -> str:
 def _ratio_sentence(ratio: Row) -> str:
     labels = ratio["labels"]
     text = f"{labels['command']} takes {quantity(ratio)} the time of {labels['baseline']}"
-    if "per" in ratio:
-        text += f" for each {ratio['per']}"
-    # The caveats on what a command trains, such as "its first loss ...", all start alike.
-    caveats = [warning for warning in ratio.get("warnings", []) if warning.startswith("its ")]
-    but = f", but {'; and '.join(caveats)}" if caveats else ""
-    return f"{text} ({ratio['verdict']}){but}."
+    return f"{text}{sweep.per_phrase([ratio])} ({ratio['verdict']}){sweep.caveats_phrase([ratio])}."
 
 
 def _speed_sentence(part: RecordPart, time: Row) -> str:
