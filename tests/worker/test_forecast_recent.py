@@ -118,6 +118,14 @@ def test_activations_are_offloaded_only_when_asked_and_that_takes_time():
     assert over_pcie.step_s > 2 * over_pcie.offloaded_bytes / 64e9
 
 
+@pytest.mark.slow
+def test_every_recorded_layout_has_its_offload_if_one_has(tmp_path):
+    layouts = [{"offload": 0.5}, {"tp": 2}]
+    record = run_ok(tmp_path, "forecast", params={"layouts": layouts})
+    moved, kept = record["tables"]["Forecast parts"]
+    assert moved["offloaded_bytes"] > 0 and kept["offloaded_bytes"] == 0
+
+
 def test_the_range_widens_with_the_share_of_an_assumed_network():
     def upper_end(layout, gpu="h100-80gb", node_gbps=None):
         machine = machines.built_in(gpu, None, node_gbps).running(FUSED)

@@ -19,9 +19,11 @@ BEST_THROUGHPUT = Metric("forecast_best_throughput", "samples/s", "higher")
 def record_layouts(ctx: Context, forecasts: Forecasts, model: str, *, searched: bool) -> None:
     """Record the layouts. The label `choice` counts from 1, best first or in the order given."""
     recorded = forecasts[:MOST_SHOWN] if searched else forecasts
+    # A column gets a unit only if every line has a number in it.
+    any_offloads = any(forecast.offloaded_bytes for forecast in recorded)
     for choice, forecast in enumerate(recorded, start=1):
         labels = {"model": model, "choice": choice, "layout": str(forecast.chosen)}
-        _record_layout(ctx, forecast, labels)
+        _record_layout(ctx, forecast, labels, with_offload=any_offloads)
 
     # The plot gets the best layouts, and evenly spaced ones of the rest.
     spacing = 1 + len(forecasts) // MOST_LISTED
@@ -54,7 +56,9 @@ def record_scaling(ctx: Context, best_by_gpus: dict[int, Forecast], model: str) 
         ctx.table("Forecast of the best layout at each size", [line])
 
 
-def _record_layout(ctx: Context, forecast: Forecast, labels: dict[str, Any]) -> None:
+def _record_layout(
+    ctx: Context, forecast: Forecast, labels: dict[str, Any], *, with_offload: bool
+) -> None:
     _record_with_range(ctx, TIME, forecast.step_s, forecast.step_range_s, labels)
     _record_rate(ctx, THROUGHPUT, forecast.samples_per_s, forecast, labels)
     if forecast.tokens_per_s is not None:
@@ -70,7 +74,7 @@ def _record_layout(ctx: Context, forecast: Forecast, labels: dict[str, Any]) -> 
         line[f"{name}_bytes"] = round(size)
     if forecast.chosen.pp > 1:
         line["stage_blocks"] = forecast.stages_text
-    if forecast.offloaded_bytes:
+    if with_offload:
         line["offloaded_bytes"] = round(forecast.offloaded_bytes)
     ctx.table("Forecast parts", [line])
 
