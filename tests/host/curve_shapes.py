@@ -396,6 +396,7 @@ READ = {
             "loss": dict(enumerate(val(g, s, t) for t in STEPS)),
         },
     ),
+    "no-break spaces": lambda: printed("step\xa0{t}: val\xa0loss\xa0{v}, loss {tr}"),
     "a log without steps": lambda: printed("val loss = {v}"),
     "a spread in brackets": lambda: printed("step {t}: val loss {v} (0.01)"),
     "a log beside a table with a seed": lambda: (

@@ -56,6 +56,7 @@ _PAIR = re.compile(
 
 
 def read_text(text: str) -> list[Series]:
+    text = text.replace("\N{NO-BREAK SPACE}", " ")  # as in a log that was copied from a web page
     if csv_files.is_header(text.partition("\n")[0]):
         return csv_files.read_csv(text)
     if _is_table_with_spaces(text):
