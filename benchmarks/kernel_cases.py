@@ -35,14 +35,17 @@ def load(x: Tensor, fault: str, misreads_with: str = "assumes contiguous inputs"
     return x.float()
 
 
-def by_hand(forward: Kernel, backward: Kernel) -> Kernel:
-    """Make a kernel with its own `backward`, which gets the output's gradient and the inputs."""
+def by_hand(forward: Kernel, backward: Kernel, dtype: torch.dtype | None = None) -> Kernel:
+    """Make a kernel with its own `backward`, which gets the output's gradient and the inputs.
+
+    Its output has `dtype`, or else the first input's.
+    """
 
     class Function(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, *inputs: Any) -> Tensor:
             ctx.save_for_backward(*inputs)
-            return forward(*inputs).to(inputs[0].dtype)
+            return forward(*inputs).to(dtype or inputs[0].dtype)
 
         @staticmethod
         def backward(ctx: Any, gradient: Tensor) -> Any:
@@ -251,7 +254,7 @@ def chunked_loss(fault: str) -> Kernel:
         _, dx, dw = loss_and_gradients(*inputs)
         return scale * dx, scale * dw, None
 
-    return by_hand(lambda *inputs: loss_and_gradients(*inputs)[0], backward)
+    return by_hand(lambda *inputs: loss_and_gradients(*inputs)[0], backward, torch.float32)
 
 
 def split_k(fault: str) -> Kernel:
@@ -300,6 +303,8 @@ def complex_rotary(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def loss_by_logsumexp(x: Tensor, weight: Tensor, labels: Tensor) -> Tensor:
+    x = x.float()
+    weight = weight.float()
     right = (x * weight[labels.clamp(min=0)]).sum(-1)
     return ((x @ weight.T).logsumexp(-1) - right)[labels >= 0].mean()
 
@@ -458,7 +463,7 @@ FAMILIES = {
             "log of softmax",
             "drops the last words",
         ),
-        {"by logsumexp": in_float32(loss_by_logsumexp), "in its own dtype": loss_reference},
+        {"by logsumexp": loss_by_logsumexp, "in its own dtype": loss_reference},
     ),
     "split-K matmul": Family(
         lambda: (torch.randn(24, 64), torch.randn(64, 16)),

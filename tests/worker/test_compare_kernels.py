@@ -131,6 +131,69 @@ def test_a_few_wrong_elements_of_a_large_result_are_found(direction):
     assert fault.precision == "bfloat16" and "the last row" in fault.symptom
 
 
+def with_zeroed_tail(function):
+    """It is wrong only in bfloat16, so the pass in float32 cannot help."""
+
+    def kernel(x):
+        output = function(x).clone()
+        if x.dtype == torch.bfloat16:
+            output.data.view(-1)[-16:] = 0
+        return output
+
+    return kernel
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, x):
+        return self.function(x)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, Calls])
+def test_a_wrong_run_of_small_values_is_found(wrap):
+    x = (torch.randn(64, 64) * torch.logspace(0, -2, 64)[:, None]).bfloat16()
+    (fault,) = torchrig.compare(wrap(F.silu), wrap(with_zeroed_tail(F.silu)), x).faults
+    assert fault.error == 1 and "[63, 48]" in fault.tensor
+
+
+def test_a_wrong_run_of_integers_is_found():
+    def quantise(x):
+        return (127 * x.float() / x.abs().amax(-1, True)).round().to(torch.int8)
+
+    x = torch.randn(64, 64).bfloat16()
+    assert torchrig.compare(quantise, quantise, x, tries=[]).ok
+    assert not torchrig.compare(quantise, with_zeroed_tail(quantise), x, tries=[]).ok
+
+
+def test_a_router_is_sound_where_large_logits_tie():
+    def reference(logits):
+        top, chosen = logits.float().softmax(-1).topk(2)
+        return (top / top.sum(-1, True)).to(logits.dtype), chosen
+
+    def kernel(logits):
+        top, chosen = logits.topk(2)
+        return top.float().softmax(-1).to(logits.dtype), chosen
+
+    torch.manual_seed(0)
+    logits = torch.randn(512, 16).bfloat16()
+    torchrig.testing.assert_matches(reference, kernel, logits, tries=["values"])
+
+
+def test_a_gradient_that_the_reference_refuses_exempts_no_other():
+    def reference(logits, labels, weights, scale):
+        return F.cross_entropy(logits, labels, weights) * scale
+
+    def kernel(logits, labels, weights, scale):
+        return reference(logits, labels, weights, scale.detach())
+
+    inputs = torch.randn(8, 16), torch.arange(8), torch.rand(16), torch.tensor(2.0)
+    (fault,) = torchrig.compare(reference, kernel, inputs, tries=[]).faults
+    assert fault.tensor == "the gradient of input[3]"
+
+
 @pytest.mark.parametrize(
     ("reference", "kernel", "is_sound"),
     [

@@ -154,3 +154,17 @@ def test_bad_folders_and_other_models_are_refused(saved_folder, tmp_path):
         np.save(path, np.array([print], dtype=object))
     with pytest.raises(RigError, match="damaged"):
         torchrig.compare(Net(0), None, ids(), against=damaged)
+
+
+class CachesItsInput(nn.Linear):
+    def forward(self, x):
+        self.last_input = x.detach()
+        return super().forward(x)
+
+
+def test_state_between_calls_leaves_a_saved_compare_incomplete(tmp_path):
+    model = CachesItsInput(4, 4)
+    x = torch.randn(2, 4)
+    assert torchrig.compare(model, None, x, save=tmp_path / "saved").complete
+    diagnosis = torchrig.compare(model, None, x, against=tmp_path / "saved")
+    assert diagnosis.ok and not diagnosis.complete

@@ -305,6 +305,6 @@ def _write_reproducers(diagnosis: Diagnosis, passes: list[PrecisionPass], folder
         if script:
             diagnosis.reproducers[fault.name] = script
         else:
-            diagnosis.notes.append(f"{name} has no reproducer: no eager replay of it fails.")
+            diagnosis.notes.append(f"{name} has no reproducer: no eager replay's norm shows it.")
     if len(diagnosis.faults) > MOST_REPRODUCERS:
         diagnosis.notes.append(f"Only the worst {MOST_REPRODUCERS} culprits have reproducers.")

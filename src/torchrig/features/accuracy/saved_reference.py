@@ -281,6 +281,9 @@ class _SavedResults:
     def spreads(self, dtype: torch.dtype, keys: Collection[ResultKey]) -> Iterator[Distances]:
         yield self.largest_spreads.get(dtype, {})
 
+    def jittered_results(self, dtype: torch.dtype) -> Iterator[Results]:
+        return iter(())  # the folder holds only their distances
+
     def run_in_candidates_precision(self) -> None:
         return None
 

@@ -1,6 +1,6 @@
 """Judges a candidate function on one case, against its reference in float64."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -33,13 +33,15 @@ from torchrig.features.accuracy.judge.jitter import (
     TRIALS,
     TRIALS_FOR_FLIPS,
     measure_distances,
-    measure_spreads,
+    run_trials,
 )
+from torchrig.features.accuracy.judge.wrong_runs import find_wrong_run
 from torchrig.features.accuracy.replay.case import GRADIENT, ResultKey, Results
 from torchrig.features.accuracy.replay.rounding import Jitter
 from torchrig.hardware import devices
 
 # Above so many elements, the trials for rare flips would only add to the cost of a gross error.
+_NOISE = 100  # a result that jitter moves by this multiple of its own size has no meaning
 _LARGE_CASE = 2**20
 
 
@@ -89,6 +91,17 @@ class _Truth:
             else:
                 comparable[key] = tensor
         return comparable
+
+    def mended(self, jittered: Results) -> Results:
+        """Comparable results of a trial, with the truth wherever jitter made them not finite.
+
+        One such element would otherwise hide how far the trial has moved all the others.
+        """
+        mended = self.comparable(jittered)
+        for key, truth in self.results.items():
+            if key in mended and mended[key].shape == truth.shape:
+                mended[key] = mended[key].where(mended[key].isfinite(), truth)
+        return mended
 
 
 def _is_undefined(output: Tensor) -> bool:
@@ -159,6 +172,11 @@ class KernelCheck:
                 largest_errors = replace(gap, explained=torch.inf)  # only those are to be located
                 symptom = self._symptom(largest_errors, case, actual, truth)
                 return replace(element_gaps[gap.key].as_fault(self.blank), symptom=symptom)
+        if not case.is_varied:  # a variation is small, and its norm shows a wrong run
+            jittered = self._jittered_results(case, truth, TRIALS_FOR_FLIPS)
+            wrong_run = find_wrong_run(results, truth.results, self._dtype, jittered)
+            if wrong_run:
+                return wrong_run.as_fault(self.blank)
 
         for name in actual.overwritten:
             if name not in expected.overwritten:
@@ -192,21 +210,32 @@ class KernelCheck:
     ) -> None:
         gaps = [gap for gap in gaps if not gap.trouble]
         element_gaps = {key: gap for key, gap in element_gaps.items() if gap.is_fault}
+        all_gaps = [*gaps, *element_gaps.values()]
 
-        def measure(moved: Results, doubtful: Results) -> Distances:
-            worst = worst_element.measure_distances(moved, truth.results, element_gaps, self._dtype)
-            return measure_distances(moved, doubtful) | worst
+        def measure(moved: Results) -> Distances:
+            spread = measure_distances(moved, {gap.key: truth.results[gap.key] for gap in gaps})
+            spread |= worst_element.measure_distances(
+                moved, truth.results, element_gaps, self._dtype
+            )
+            for gap in all_gaps:
+                # A variation can leave a result that is mere noise, as a saturated softmax's
+                # gradient is. One rounding then makes it any size at all.
+                if case.is_varied and gap.size and spread.get(gap.key, 0.0) > _NOISE * gap.size:
+                    spread[gap.key] = torch.inf
+            return spread
 
-        spreads = measure_spreads(
-            lambda jitter: truth.comparable(self.run_reference(case, jitter).results),
-            {gap.key: truth.results[gap.key] for gap in gaps},
-            self.setup.precision.dtype,
-            trials=TRIALS if case.elements > _LARGE_CASE else TRIALS_FOR_FLIPS,
-            failures=(Invalid,),
-            measure=measure,
-        )
+        trials = TRIALS if case.elements > _LARGE_CASE else TRIALS_FOR_FLIPS
+        spreads = map(measure, self._jittered_results(case, truth, trials))
         truth_rounds_too = self.setup.widest == self._dtype == torch.float32
-        calibrate([*gaps, *element_gaps.values()], spreads, truth_rounds_too=truth_rounds_too)
+        calibrate(all_gaps, spreads, truth_rounds_too=truth_rounds_too)
+
+    def _jittered_results(self, case: Case, truth: _Truth, trials: int) -> Iterator[Results]:
+        return run_trials(
+            lambda jitter: truth.mended(self.run_reference(case, jitter).results),
+            self.setup.precision.dtype,
+            trials,
+            failures=(Invalid,),
+        )
 
     def _symptom(self, fault: Gap, case: Case, actual: Outcome, truth: _Truth) -> str:
         """Say where in the tensor the fault lies, and what its cause looks like."""

@@ -239,10 +239,8 @@ class _Search:
 
     def _settle_reference(self) -> None:
         """Find out whether the reference runs in float64, and with which inputs' gradients."""
-        for check in self._ways_to_run_reference():
-            self.check = check
-            if self._is_valid(self.example):
-                break
+        if not self._settle_widest_dtype():
+            self._drop_refused_gradients()
         outcome = self.check.run_reference(self.example)
         if outcome.is_random:
             raise RigError(
@@ -254,14 +252,23 @@ class _Search:
             note = "The reference does not run in float64, so float32 was the truth."
             self.diagnosis.notes.append(note)
 
-    def _ways_to_run_reference(self) -> list[KernelCheck]:
+    def _settle_widest_dtype(self) -> bool:
+        """Choose the widest dtype in which the reference runs. Return whether there is one."""
+        for widest in (torch.float64, torch.float32):
+            self.check = self.check.but(widest=widest)
+            if self._is_valid(self.example):
+                return True
+        return False
+
+    def _drop_refused_gradients(self) -> None:
         """Some operators refuse an argument that needs a gradient, such as a loss's weights."""
-        trained = self.check.setup.trained
-        checks = []
-        for count in range(len(trained), -1, -1):
-            for widest in (torch.float64, torch.float32):
-                checks.append(self.check.but(trained=trained[:count], widest=widest))
-        return checks
+        accepted: list[str] = []
+        for path in self.check.setup.trained:
+            self.check = self.check.but(trained=[*accepted, path])
+            if self._settle_widest_dtype():
+                accepted.append(path)
+        self.check = self.check.but(trained=accepted)
+        self._settle_widest_dtype()
 
     def _settle_gradients(self, *, are_required: bool) -> None:
         """Find out which gradients the candidate gives, and which it should give as well.

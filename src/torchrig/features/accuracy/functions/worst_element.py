@@ -20,11 +20,11 @@ _MARGIN = 2  # the largest of many errors varies more between two algorithms tha
 
 
 def measure_gaps(results: Results, truth: Results, dtype: torch.dtype) -> dict[ResultKey, Gap]:
-    """The worst element's gap for each large floating result, under the key of the whole result."""
+    """The worst element's gap for each large result, under the key of the whole result."""
     gaps = {}
     for key, expected in truth.items():
         actual = results.get(key)
-        is_large = expected.is_floating_point() and expected.numel() >= _FEWEST_ELEMENTS
+        is_large = expected.numel() >= _FEWEST_ELEMENTS
         if is_large and actual is not None and actual.shape == expected.shape:
             gaps[key] = _measure_gap(key, actual, expected, dtype)
     return gaps
@@ -39,6 +39,7 @@ def measure_distances(
 
 
 def _measure_gap(key: ResultKey, actual: Tensor, truth: Tensor, dtype: torch.dtype) -> Gap:
+    is_rounded = truth.is_floating_point()  # integers and booleans must be exact
     actual, truth = without_masks(actual.cpu().double(), truth.double(), actual.dtype)
     typical = float(truth.norm()) / max(1, int(truth.count_nonzero())) ** 0.5
     smallest_rounded = underflow(dtype) / unit_roundoff(dtype)
@@ -50,5 +51,5 @@ def _measure_gap(key: ResultKey, actual: Tensor, truth: Tensor, dtype: torch.dty
         _PREFIX + name,
         size=1.0,
         distance=float(errors.max()),
-        explained=_MARGIN * unit_roundoff(dtype),
+        explained=_MARGIN * unit_roundoff(dtype) if is_rounded else 0.0,
     )

@@ -7,6 +7,7 @@ although rounding explains it, and otherwise it is sound.
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -21,7 +22,13 @@ from torchrig.features.accuracy.judge.calibration import (
     is_half,
     measure_gap,
 )
-from torchrig.features.accuracy.judge.jitter import TRIALS, TRIALS_FOR_FLIPS, measure_spreads
+from torchrig.features.accuracy.judge.jitter import (
+    TRIALS,
+    TRIALS_FOR_FLIPS,
+    measure_spreads,
+    run_trials,
+)
+from torchrig.features.accuracy.judge.wrong_runs import find_wrong_run
 from torchrig.features.accuracy.peers import CannotCheck, PeerRanks
 from torchrig.features.accuracy.replay.case import GRADIENT, ReplayCase, ResultKey, Results
 from torchrig.features.accuracy.replay.runner import replay_in_float64, replay_on_reference
@@ -41,6 +48,9 @@ class ExpectedResults(Protocol):
 
     def spreads(self, dtype: torch.dtype, keys: Collection[ResultKey]) -> Iterator[Distances]:
         """Yield, for each trial, how far jitter the size of a rounding moves these results."""
+
+    def jittered_results(self, dtype: torch.dtype) -> Iterator[Results]:
+        """Yield each trial's results themselves, or nothing if this process cannot make them."""
 
     def run_in_candidates_precision(self) -> Results | None:
         """What the reference's code gives in the candidate's precision, if it can be run."""
@@ -68,6 +78,9 @@ class ReplayedResults:
             dtype,
             trials=TRIALS_FOR_FLIPS if self.case.may_flip else TRIALS,
         )
+
+    def jittered_results(self, dtype: torch.dtype) -> Iterator[Results]:
+        return run_trials(partial(replay_in_float64, self.case), dtype, TRIALS_FOR_FLIPS)
 
     def run_in_candidates_precision(self) -> Results | None:
         try:
@@ -111,6 +124,10 @@ def judge_results(
 
     faults = [gap for gap in gaps if gap.is_fault]
     faults = overflows or sorted(faults, key=lambda gap: gap.severity, reverse=True)
+    if not faults:
+        jittered_results = expected.jittered_results(dtype)
+        wrong_run = find_wrong_run(actual, expected.results, dtype, jittered_results)
+        faults = [wrong_run] if wrong_run else []
     large = None if faults else _first_large_error(doubtful, dtype, weights)
 
     # Calibration assumes that every step is rounded. The reference may take more care.

@@ -24,6 +24,26 @@ TRIALS = 4
 # Rounding can move a ReLU's input across zero, or a token to another expert. That is rare, and
 # moves a result far, so jitter needs more trials to do the same. Callers stop when one does.
 TRIALS_FOR_FLIPS = 12
+_FAILURES = (RuntimeError, IndexError, CannotCheck)
+
+
+def run_trials(
+    rerun: Callable[[Jitter], Results],
+    dtype: torch.dtype,
+    trials: int,
+    failures: tuple[type[Exception], ...] = _FAILURES,
+) -> Iterator[Results]:
+    """Yield what `rerun` gives in each trial, with jitter the size of a rounding to `dtype`.
+
+    A trial runs only when its results are asked for. Jitter can push a computed index out of range
+    or change a branch, so a trial that raises one of `failures` is passed over.
+    """
+    for trial in range(trials):
+        try:
+            moved = rerun(Jitter(unit_roundoff(dtype), underflow(dtype), trial))
+        except failures:
+            continue
+        yield moved
 
 
 def measure_spreads(
@@ -32,22 +52,11 @@ def measure_spreads(
     dtype: torch.dtype,
     *,
     trials: int = TRIALS,
-    failures: tuple[type[Exception], ...] = (RuntimeError, IndexError, CannotCheck),
-    measure: Callable[[Results, Results], Distances] | None = None,
+    failures: tuple[type[Exception], ...] = _FAILURES,
 ) -> Iterator[Distances]:
-    """Yield, for each trial, how far jitter the size of a rounding to `dtype` moves each result.
-
-    `rerun` computes `truth` again with the jitter that it is given. A trial runs only when its
-    spread is asked for. Jitter can push a computed index out of range or change a branch, so a
-    trial that raises one of `failures` is passed over. `measure` replaces `measure_distances`.
-    """
-    measure = measure or measure_distances
-    for trial in range(trials):
-        try:
-            moved = rerun(Jitter(unit_roundoff(dtype), underflow(dtype), trial))
-        except failures:
-            continue
-        yield measure(moved, truth)
+    """Yield, for each of `run_trials`, how far jitter moves each result in `truth`."""
+    for moved in run_trials(rerun, dtype, trials, failures):
+        yield measure_distances(moved, truth)
 
 
 def measure_distances(results: Results, truth: Results) -> Distances:

@@ -139,7 +139,7 @@ class _WholeRunCheck:
         is_saved = bool(pass_.reference.saved)
         if runs.mode.second_call and is_saved:
             names = listed([name or "the model" for name in self.stateful])
-            pass_.notes.append(
+            pass_.skipped.append(
                 f"A call leaves state in {names}, and a saved reference has no second call."
             )
             return

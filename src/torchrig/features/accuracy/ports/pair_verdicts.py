@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from torchrig.core.errors import listed
 from torchrig.features.accuracy.diagnosis import NOT_CHECKED, Verdict
 from torchrig.features.accuracy.judge.calibration import Distances
 from torchrig.features.accuracy.judge.call_verdict import judge_results
-from torchrig.features.accuracy.judge.jitter import TRIALS_FOR_FLIPS, measure_spreads
+from torchrig.features.accuracy.judge.jitter import TRIALS_FOR_FLIPS, measure_spreads, run_trials
 from torchrig.features.accuracy.judge.precision_ladder import Precision
 from torchrig.features.accuracy.judge.reference import RecordedReference
 from torchrig.features.accuracy.peers import CannotCheck
@@ -218,6 +218,10 @@ class _PairResults:
             dtype,
             trials=TRIALS_FOR_FLIPS,
         )
+
+    def jittered_results(self, dtype: torch.dtype) -> Iterator[Results]:
+        rerun = partial(self.comparison.jittered_results, self.pair)
+        return run_trials(rerun, dtype, TRIALS_FOR_FLIPS)
 
     def run_in_candidates_precision(self) -> None:
         return None

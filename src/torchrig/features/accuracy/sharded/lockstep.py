@@ -79,6 +79,9 @@ class _RankResults:
         truth = {key: self.results[key] for key in keys}
         return measure_spreads(rerun, truth, dtype, failures=(CannotCheck,))
 
+    def jittered_results(self, dtype: torch.dtype) -> Iterator[Results]:
+        return iter(())  # a trial may call collectives, so one rank cannot make it alone
+
     def run_in_candidates_precision(self) -> Results | None:
         try:
             return self._share_of(partial(replay_on_reference, self._case))

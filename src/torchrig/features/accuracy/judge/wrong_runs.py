@@ -1,0 +1,157 @@
+"""Finds a run of adjacent elements that are far off, as a grid that is too small leaves behind.
+
+In half precision, the norm of a large result hides such a run, and so does its worst element if the
+run's values are small. So the result is cut into short runs, and each is judged by its own values
+and by what jitter does to them. A run is measured by its fourth largest element, so that a few
+ReLUs that rounding has flipped neither condemn nor excuse it.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from torchrig.features.accuracy.judge.calibration import (
+    ALARM,
+    Gap,
+    is_half,
+    underflow,
+    unit_roundoff,
+)
+from torchrig.features.accuracy.record.end_to_end import without_masks
+from torchrig.features.accuracy.replay.case import ResultKey, Results
+from torchrig.models.tensor_values import is_sharded, is_strided
+
+_LENGTH = 16  # of a run
+_RANK = 4  # so many of a run's elements must be wrong
+_FAR = 0.25  # a smaller relative error needs no jitter, and is left to the norm
+_MARGIN = 2  # the worst of many runs varies more between two algorithms than the norm does
+_SAMPLE = 1024  # about so many elements give a result's typical size
+
+
+def find_wrong_run(
+    actual: Results,
+    truth: Results,
+    dtype: torch.dtype,
+    jittered_results: Iterator[Results],
+) -> Gap | None:
+    """The gap of the first run that rounding to `dtype` cannot explain, if any.
+
+    `jittered_results` yields the reference's results in each trial of jitter. It is read only if
+    some run is far off, and a healthy result rarely has one.
+    """
+    if not is_half(dtype):
+        return None
+    suspects = []
+    for key, expected in truth.items():
+        if _can_be_cut(actual.get(key), expected):
+            suspect = _Runs.if_any_is_far_off(key, actual[key], expected, dtype)
+            if suspect:
+                suspects.append(suspect)
+    if not suspects:
+        return None
+
+    for moved in jittered_results:
+        for runs in suspects:
+            runs.add_trial(moved.get(runs.key))
+        suspects = [runs for runs in suspects if runs.is_unexplained().any()]
+        if not suspects:
+            return None
+    for runs in suspects:
+        if runs.spreads and not runs.rounding_flips_runs():
+            return runs.first_gap()
+    return None
+
+
+@dataclass
+class _Runs:
+    """One result's runs. `sizes`, `errors` and each trial's spread hold a number for each run."""
+
+    key: ResultKey
+    truth: Tensor
+    sizes: Tensor
+    errors: Tensor
+    negligible: float  # an error this small does not count, whatever the run's size
+    spreads: list[Tensor]
+
+    @staticmethod
+    def if_any_is_far_off(
+        key: ResultKey, actual: Tensor, truth: Tensor, dtype: torch.dtype
+    ) -> "_Runs | None":
+        truth = truth.double()
+        errors = _errors(actual, truth)
+        sizes = truth.abs()
+        negligible = unit_roundoff(dtype) * _median_of_nonzero(sizes) + ALARM * underflow(dtype)
+
+        is_far = errors > sizes * _FAR + negligible
+        if not is_far.any() or _cut(is_far).sum(1).max() < _RANK:
+            return None
+        return _Runs(key, truth, _measure(sizes), _measure(errors), negligible, spreads=[])
+
+    def add_trial(self, moved: Tensor | None) -> None:
+        if moved is not None and moved.shape == self.truth.shape:
+            self.spreads.append(_measure(_errors(moved, self.truth)))
+
+    def is_unexplained(self) -> Tensor:
+        return self._is_far(self.errors, self._largest_spread())
+
+    def rounding_flips_runs(self) -> bool:
+        """Whether jitter spoils a run in a few trials only, as when a token changes its expert.
+
+        The candidate's rounding may then do the same to any other run.
+        """
+        usual_spread = torch.stack(self.spreads).median(0).values
+        return bool(self._is_far(self._largest_spread(), usual_spread).any())
+
+    def first_gap(self) -> Gap:
+        run = int(self.is_unexplained().nonzero()[0])
+        padding = -self.truth.numel() % _LENGTH
+        start = torch.tensor(max(0, run * _LENGTH - padding))
+        place = [int(index) for index in torch.unravel_index(start, self.truth.shape)]
+
+        direction, name = self.key
+        return Gap(
+            direction,
+            f"{name}, in the {_LENGTH} elements from {place},",
+            size=float(self.sizes[run]),
+            distance=float(self.errors[run]),
+            explained=_MARGIN * float(self._largest_spread()[run]) + self.negligible / ALARM,
+        )
+
+    def _largest_spread(self) -> Tensor:
+        return torch.stack([torch.zeros_like(self.sizes), *self.spreads]).amax(0)
+
+    def _is_far(self, errors: Tensor, spread: Tensor) -> Tensor:
+        return errors > _FAR * self.sizes + ALARM * _MARGIN * spread + self.negligible
+
+
+def _can_be_cut(actual: Tensor | None, truth: Tensor) -> bool:
+    if actual is None or not all(is_strided(t) and not is_sharded(t) for t in (actual, truth)):
+        return False
+    is_real = not (actual.is_complex() or truth.is_complex())
+    return is_real and actual.shape == truth.shape and truth.numel() > _LENGTH**2
+
+
+def _errors(actual: Tensor, truth: Tensor) -> Tensor:
+    """Each element's absolute error. Two mask values count as equal."""
+    actual, truth = without_masks(actual.cpu().to(truth.dtype), truth, actual.dtype)
+    return (actual - truth).abs_().nan_to_num_(math.inf)
+
+
+def _median_of_nonzero(sizes: Tensor) -> float:
+    step = sizes.numel() // _SAMPLE | 1  # odd, so that it does not stay in one column
+    sample = sizes.flatten()[::step]
+    sample = sample[(sample > 0) & sample.isfinite()]
+    return float(sample.median()) if len(sample) else 0.0
+
+
+def _cut(tensor: Tensor) -> Tensor:
+    """Make a row of each run. The padding goes in front, so that the last run is whole."""
+    padding = tensor.new_zeros(-tensor.numel() % _LENGTH)
+    return torch.cat([padding, tensor.flatten()]).view(-1, _LENGTH)
+
+
+def _measure(magnitudes: Tensor) -> Tensor:
+    return _cut(magnitudes).topk(_RANK).values[:, -1]
