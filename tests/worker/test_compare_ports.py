@@ -176,3 +176,18 @@ def test_models_that_divide_their_work_differently():
         torchrig.compare(reference, wrong, x, names={"sqash": "last"})
     with pytest.raises(RigError, match="none of its weights' values"):
         torchrig.compare(reference, Inside(Outside()), x)
+
+
+@pytest.mark.parametrize(
+    ("momentum", "training", "culprits"),
+    [(1 - 0.9, True, []), (0.9, True, ["norm"]), (None, True, ["norm"]), (0.9, False, [])],
+)
+def test_a_ports_batch_norm_has_the_references_momentum(momentum, training, culprits):
+    original = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)).train(training)
+    port = nn.Sequential()
+    port.linear = nn.Linear(8, 8)
+    port.norm = nn.BatchNorm1d(8, momentum=momentum)
+    port.linear.load_state_dict(original[0].state_dict())
+
+    diagnosis = torchrig.compare(original, port.train(training), torch.randn(16, 8))
+    assert diagnosis.culprits == culprits and diagnosis.complete, str(diagnosis)

@@ -22,6 +22,7 @@ from torchrig.features.accuracy.judge.precision_ladder import (
 from torchrig.features.accuracy.judge.reference import RecordedReference
 from torchrig.features.accuracy.ports.pair_verdicts import Port, Verdicts, faulty_pairs, judge_pairs
 from torchrig.features.accuracy.ports.pairs import CallTree, Pair, pair_calls
+from torchrig.features.accuracy.ports.running_statistics import find_other_momenta
 from torchrig.features.accuracy.ports.weights import (
     WHOLE,
     Part,
@@ -85,6 +86,7 @@ def compare_port(
         diagnosis.end_to_end.extend(_output_differences(recorded, run, root=pairs[0]))
 
     verdicts = _judge_in_each_precision(port, pairs, precision, diagnosis.skipped)
+    verdicts |= dict(find_other_momenta(reference, candidate, verdicts))
     diagnosis.calls.extend(_verdicts_of_all_calls(candidate, verdicts))
     diagnosis.skipped.extend(_unchecked(port))
     diagnosis.notes.append(
