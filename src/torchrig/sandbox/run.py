@@ -245,7 +245,7 @@ class Sandbox:
         if self.steps:
             when = f"after {counted(self.steps, 'optimizer step')}"
         else:
-            when = "before its first step of a torch.optim.Optimizer"
+            when = "before its first update of the weights"
         headline = f"`{self.command}` {what_happened} {when}.{where}"
         last_lines = failure.quote_end_of_output(self._read_end_of_output())
         return Stopped(" ".join([headline, *self.denials(), last_lines]))

@@ -1,6 +1,6 @@
 """The state of autograd and torch.func, and what autograd keeps on a tensor."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -71,6 +71,37 @@ def around_each_backward(
     patched = torch.compiler.disable(run_within) if uncompiled else run_within
     with patch.object(torch.autograd, "_engine_run_backward", patched):
         yield
+
+
+def before_next_backward(callback: Callable[[], None]) -> Callable[[], None]:
+    """Call `callback` as a backward pass is about to start, and return what cancels this.
+
+    The callback must cancel it. It may then install hooks that see the same backward pass.
+    """
+
+    def call_and_run(*args: Any, **kwargs: Any) -> Any:
+        callback()
+        return torch.autograd._engine_run_backward(*args, **kwargs)
+
+    patcher = patch.object(torch.autograd, "_engine_run_backward", call_and_run)
+    patcher.start()
+    return patcher.stop
+
+
+def leaves_of(outputs: Sequence[Any]) -> list[Tensor]:
+    """List the tensors that a backward pass from `outputs` gives gradients to."""
+    waiting = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
+    seen = set()
+    leaves = []
+    while waiting:
+        node = waiting.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            leaves.append(node.variable)
+        waiting += [earlier for earlier, _ in node.next_functions]
+    return leaves
 
 
 def version(tensor: Tensor) -> int:

@@ -1,17 +1,17 @@
 """The sandbox's entry point for a command whose loss curve is wanted.
 
 Every Python process of the command imports this module, so it must stay light. Only a process that
-makes an optimizer imports the step hooks.
+trains imports the step hooks.
 """
 
 import itertools
 
-from torchrig.features.script.observer import before_first_optimizer
+from torchrig.features.script.training_start import before_training
 from torchrig.sandbox import inside
 
 
 def install(steps: int) -> None:
-    before_first_optimizer(lambda: _watch_losses(steps))
+    before_training(lambda: _watch_losses(steps))
 
 
 def _watch_losses(steps: int) -> None:

@@ -34,7 +34,7 @@ def advise(run: ScriptRun) -> Iterator[Advice]:
     yield from _recompilations(run)
     yield from _straggler(run)
     yield from _slow_loader(run)
-    yield from _large_rest(run)
+    yield from _time_outside_model(run)
     yield from _synchronisations(run)
     yield from _memory_growth(run)
     yield from _uneven_steps(run)
@@ -62,18 +62,25 @@ def _slow_loader(run: ScriptRun) -> Iterator[Advice]:
     yield Advice(f"{text}. {remedy}", is_alarm=True)
 
 
-def _large_rest(run: ScriptRun) -> Iterator[Advice]:
+def _time_outside_model(run: ScriptRun) -> Iterator[Advice]:
+    """Name the slow lines, and say how large `rest` is if they do not explain it."""
+    report = run.reports[run.shown_rank]
     rest_s = run.phase_medians()[REST]
-    if rest_s < _LARGE_REST * run.step_s:
-        return
-    causes = "logging, metrics and gradient clipping"
-    if not run.has_loader:
-        causes = f"making batches without a DataLoader, {causes}"
-    text = (
-        f"{_time_and_share(rest_s, run)} is spent outside the model and the optimizer. That"
-        f" includes {causes}, and the trace shows its operators"
-    )
-    yield Advice(text, is_alarm=False)
+    has_large_rest = rest_s >= _LARGE_REST * run.step_s
+    least_share = NOTABLE_SHARE / 2 if has_large_rest else NOTABLE_SHARE
+    lines = [line for line in report.get("slow_lines", []) if line["share"] >= least_share]
+
+    places = []
+    for line in lines:
+        code = f"`{line['code']}` at " if line["code"] else ""
+        places.append(f"{code}{_file_and_line(line)} takes about {line['share']:.0%} of a step")
+    is_alarm = any(line["share"] >= _LARGE_REST for line in lines) and not report["updates_by_hand"]
+
+    if has_large_rest:
+        text = f"{_time_and_share(rest_s, run)} is spent outside the model and the optimizer"
+        yield Advice(f"{text}: {'; '.join(places)}" if places else text, is_alarm)
+    elif places:
+        yield Advice(f"outside the model and the optimizer, {'; '.join(places)}", is_alarm)
 
 
 def _synchronisations(run: ScriptRun) -> Iterator[Advice]:

@@ -43,6 +43,7 @@ class PhaseTracker:
         self.step = StepLog()
         self.thread: int | None = threading.get_ident()  # other threads' calls are ignored
         self.on_backward: Callable[[list[Tensor]], None] = lambda _: None
+        self.after_backward: Callable[[list[Tensor]], None] = lambda _: None
         self.updates = 0  # of any optimizer, so far
         self._stack = [REST]
         self._now: Callable[[], Any] = time.perf_counter
@@ -85,6 +86,15 @@ class PhaseTracker:
             return event
 
         self._now = recorded_event
+
+    def wait_at_each_change(self, wait_for_device: Callable[[], object]) -> None:
+        """From now on, let the device finish each phase before the host begins the next."""
+
+        def time_after_waiting() -> float:
+            wait_for_device()
+            return time.perf_counter()
+
+        self._now = time_after_waiting
 
     def end_step(self) -> StepLog:
         self._log_change()
@@ -223,6 +233,7 @@ class PhaseTracker:
         self.on_backward(outputs)
         with self.in_phase(BACKWARD):
             yield
+        self.after_backward(outputs)
 
     def _wrap_fetch(self, fetch: Callable[[Any], Any]) -> Callable[[Any], Any]:
         @torch.compiler.disable

@@ -27,7 +27,7 @@ from torchrig.features.script.first_loss import compare_first_losses, first_loss
 from torchrig.features.script.rounds import MeasuredCommand
 from torchrig.features.script.script_run import ScriptRun
 from torchrig.features.script.step_work import StepWork
-from torchrig.features.script.steps import DATA, PHASES, WARM_UP, WARM_UP_STEPS
+from torchrig.features.script.steps import DATA, OPTIMIZER, PHASES, WARM_UP, WARM_UP_STEPS
 from torchrig.features.training.mfu import MfuPeaks, mark_peak
 from torchrig.worker.context import Context
 
@@ -93,8 +93,10 @@ class _Recorder:
     def record_times(self) -> None:
         has_loader = self.first_run.has_loader
         self._record_samples(TIME, [run.time_samples() for run in self.runs])
+        updates_by_hand = self.first_run.reports[0]["updates_by_hand"]
+        is_unseen = {DATA: not has_loader, OPTIMIZER: updates_by_hand}
         for phase in PHASES:
-            if phase != DATA or has_loader:
+            if not is_unseen.get(phase):
                 by_run = [run.phase_samples([phase]) for run in self.runs]
                 self._record_samples(PHASE_TIME, by_run, phase=phase)
 
@@ -103,6 +105,10 @@ class _Recorder:
         else:
             reason = "it uses no torch DataLoader, so making its batches counts as `rest`"
             self.ctx.omit(f"data_wait of {self.name}", reason)
+
+        if updates_by_hand:
+            reason = "it updates its weights by hand, which counts as `rest`"
+            self.ctx.omit(f"the optimizer's phase of {self.name}", reason)
 
         peak_bytes = max(report["peak_bytes"] or 0 for report in self.first_run.reports)
         if peak_bytes:

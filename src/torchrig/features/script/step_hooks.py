@@ -1,6 +1,7 @@
 """Runs inside the script: cuts its training into steps, through torch's own hooks.
 
-A step ends with a step of the first optimizer. Every rank counts the same steps, so the ranks need
+A step ends with a step of the first optimizer. In a loop that updates its weights by hand, it ends
+with the first backward pass after an update. Every rank counts the same steps, so the ranks need
 not communicate.
 """
 
@@ -20,6 +21,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from torchrig.features.script import training_start
+from torchrig.features.script.hand_updates import HandUpdates
 from torchrig.features.script.phases import PhaseTracker
 from torchrig.features.script.step_log import StepLog
 from torchrig.features.script.steps import (
@@ -30,7 +33,7 @@ from torchrig.features.script.steps import (
     SKIPPED,
 )
 from torchrig.sandbox import inside, saves
-from torchrig.torch_internals import dynamo
+from torchrig.torch_internals import autograd, dynamo
 from torchrig.torch_internals.grad_scaler import UnscaledLosses
 
 # After this many steps of another optimizer in a row, the first one is taken to be out of use.
@@ -54,6 +57,8 @@ class StepHooks:
         self._main_optimizer: Optimizer | None = None  # the one whose updates end the steps
         self._updates_in_step: Counter[int] = Counter()  # by the optimizer's id
         self._update_depth = 0
+        self._hand_updates = HandUpdates()
+        self._new_losses = 0  # that the latest backward pass was called on
         self._unscaled_losses = UnscaledLosses()
         self._compiled_frames = dynamo.compiled_frames()
         self._step_counter = inside.step_counter()  # a file, by whose size progress is watched
@@ -61,6 +66,7 @@ class StepHooks:
     def install(self) -> None:
         self.phases.install()
         self.phases.on_backward = self._keep_losses
+        self.phases.after_backward = self._look_for_hand_update
         self.phases.start_step()
 
         register_optimizer_step_pre_hook(torch.compiler.disable(self._update_starts))
@@ -71,11 +77,14 @@ class StepHooks:
         # A DataLoader's forked worker must not record events on its parent's GPU.
         os.register_at_fork(after_in_child=lambda: setattr(self.phases, "thread", None))
 
+    @property
+    def updates_by_hand(self) -> bool:
+        return self._main_optimizer is None
+
     def stated_period(self) -> int:
         """Return the steps between the optimizer's heavy updates, if its options state them."""
-        assert self._main_optimizer is not None
         periods = [1]
-        for group in self._main_optimizer.param_groups:
+        for group in self._main_optimizer.param_groups if self._main_optimizer else ():
             for name, value in group.items():
                 if _PERIOD_OPTION.search(name) and type(value) is int and value <= _LONGEST_PERIOD:
                     periods.append(value)
@@ -140,10 +149,26 @@ class StepHooks:
         torch.amp.GradScaler.step = step  # type: ignore[method-assign,assignment]
 
     def _keep_losses(self, backward_roots: list[Any]) -> None:
+        self._new_losses = 0
         for loss in self._unscaled_losses.take(backward_roots):
             if isinstance(loss, Tensor) and loss.numel() == 1:
                 # A copy, since CUDA graphs write each step's loss to the same memory.
                 self.phases.step.losses.append(loss.detach().clone())
+                self._new_losses += 1
+
+    def _look_for_hand_update(self, backward_roots: list[Any]) -> None:
+        if training_start.has_optimizer() or autograd.is_in_func_transform():
+            return
+        if not self._hand_updates.precedes(backward_roots):
+            return
+        self.device = self._hand_updates.device
+        self.phases.updates += 1
+        # The backward pass that has shown the update belongs to the next update.
+        losses = self.phases.step.losses
+        first_new = len(losses) - self._new_losses
+        self.phases.step.losses = losses[:first_new]
+        self._close_step()
+        self.phases.step.losses = losses[first_new:]
 
     def _count_update(self, optimizer: Optimizer) -> None:
         self.phases.updates += 1

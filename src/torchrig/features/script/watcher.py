@@ -1,36 +1,22 @@
-"""Runs inside the script: times its steps after a warm-up, and reports them.
-
-A command's first process then goes on for a few untimed steps. In those it takes a trace, and
-counts the FLOPs, samples and tokens of a step.
-"""
+"""Runs inside the script: times its steps after a warm-up, and reports them."""
 
 import platform
 import time
-from collections import Counter
 from collections.abc import Iterator
-from typing import Any
 
 import torch
-from torch.profiler import ProfilerAction
 
 from torchrig.core.record import FIRST_STEPS
-from torchrig.features.profiler import profiler, snapshots
-from torchrig.features.profiler.uncounted import uncounted_in_profile
-from torchrig.features.script import memory
-from torchrig.features.script.phases import PhaseTracker
+from torchrig.features.profiler import snapshots
+from torchrig.features.script import memory, untimed_steps
 from torchrig.features.script.step_hooks import StepHooks
 from torchrig.features.script.step_report import describe_steps
 from torchrig.features.script.steps import (
     COMPILATION,
-    COUNTED_STEPS,
     NO_GRADIENTS,
-    TRACED_STEPS,
     WARM_UP_STEPS,
     Report,
-    workload_of,
 )
-from torchrig.features.script.synchronisations import Synchronisations
-from torchrig.features.script.work_counter import WorkCounter
 from torchrig.hardware import devices
 from torchrig.sandbox import inside
 from torchrig.torch_internals import dynamo
@@ -71,7 +57,7 @@ class Watcher:
             report = self._report_timed_steps()
             if not self.counts_work:
                 inside.finish(report)  # which does not return
-            self._untimed_steps = _trace_and_count(self._hooks.phases, device, report)
+            self._untimed_steps = untimed_steps.run(self._hooks.phases, device, report)
 
         if self._untimed_steps is not None:
             next(self._untimed_steps)
@@ -99,59 +85,10 @@ class Watcher:
             "warm_up_has_rollout": any(
                 NO_GRADIENTS in step["events"] for step in steps[:WARM_UP_STEPS]
             ),
+            "updates_by_hand": self._hooks.updates_by_hand,
             "stated_period": self._hooks.stated_period(),
             "steps": steps[WARM_UP_STEPS:],
             "memory": self._memory_readings,
             "peak_bytes": memory.accelerator_peak_bytes(device),
             "recompilations": dynamo.recompilations(),
         }
-
-
-def _trace_and_count(phases: PhaseTracker, device: torch.device, report: Report) -> Iterator[None]:
-    """Add the results of the untimed steps to `report`, and then stop the script.
-
-    The script makes one step at each `yield`. The report is sent after each stage, in case the
-    script fails or ends during the next.
-    """
-    inside.report(report)
-
-    synchronisations = Synchronisations(phases, device)
-    wait_for_device = devices.waiter(device)
-    with profiler.make_profiler(device, schedule=lambda _: ProfilerAction.RECORD) as profile:
-        for index in range(TRACED_STEPS):
-            if index > 0:
-                profile.step()
-            synchronisations.start_step()
-            with synchronisations.watching():
-                yield
-            wait_for_device()  # so that a step's kernels lie inside it
-
-    report["synchronisations"] = synchronisations.in_every_step()
-    if device.type == "cpu":
-        report["peak_bytes"] = memory.cpu_peak_bytes(profile)
-    rank, _ = inside.rank_of_world()
-    profiler.save_trace(profile, inside.artifact(f"trace-rank{rank}.json.gz"))
-    inside.report(report)
-
-    events = profiler.Events(profile, device, TRACED_STEPS)
-    uncounted = _recurring_workloads(report)
-    report["work"] = []
-    while True:
-        counter = WorkCounter(phases, device)
-        with counter.counting() as flop_count:
-            yield
-        report["work"].append(counter.totals())
-        uncounted.discard(workload_of(report["work"][-1]))
-        if len(report["work"]) < COUNTED_STEPS:  # more than one, since one may hold an evaluation
-            continue
-        if "uncounted_s" not in report:
-            report["uncounted_s"] = uncounted_in_profile(events, flop_count)
-            inside.report(report)
-        if not uncounted or len(report["work"]) >= len(report["steps"]):
-            inside.finish(report)
-
-
-def _recurring_workloads(report: Report) -> set[Any]:
-    """Return the kinds of work that several timed steps had, such as a second optimizer's."""
-    counts = Counter(workload_of(step) for step in report["steps"])
-    return {workload for workload, count in counts.items() if count > 1}

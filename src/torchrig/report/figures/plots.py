@@ -37,6 +37,7 @@ _STYLE = {
 }
 _ARROWS: dict[str | None, str] = {"higher": " ↑", "lower": " ↓"}
 _NOT_FINITE = {"nan": "NaN", "inf": "∞", "-inf": "−∞"}
+_GAP_MARK = "gap"  # the id of a text that stands above the plot for a missing value
 _NO_RESULT = "no result"
 _OUT_OF_MEMORY = "OOM"
 _DODGE = 0.014  # the share of the x axis by which overlapping series are shifted apart
@@ -72,7 +73,9 @@ def render(plot: Plot, kind: str) -> bytes:
         axes = figure.add_subplot()
         plot.draw(axes)
         if notes:
-            axes.set_title("\n".join(notes), loc="right", fontsize=6.5, color="#b00020", pad=10)
+            marks = [text for text in axes.texts if text.get_gid() == _GAP_MARK]
+            pad = 10 + max((mark.get_position()[1] for mark in marks), default=0)
+            axes.set_title("\n".join(notes), loc="right", fontsize=6.5, color="#b00020", pad=pad)
         if title_lines:
             figure.suptitle(
                 "\n".join(title_lines), x=0.01, ha="left", fontsize=7.5, fontweight="bold"
@@ -226,6 +229,7 @@ def mark_gap(axes: Any, x: float, text: str, colour: str, line: int = 0) -> None
         va="bottom",
         fontsize=6,
         fontweight="bold",
+        gid=_GAP_MARK,
     )
     axes.axvline(x, color=colour, linewidth=0.5, linestyle=":")
 
