@@ -3,6 +3,7 @@
 Each arm and seed is a job of its own, which gets only its own value of each list below. Arms that
 share a seed share their first weights and their order of data, and are compared in pairs with the
 first arm. The verdict is drawn from all those jobs, so `seeds`, `margin` and `target` rerun none.
+Nor does another `metric`, since a command's logs are kept.
 """
 
 from typing import Literal
@@ -10,6 +11,7 @@ from typing import Literal
 import torch
 
 from torchrig import Context
+from torchrig.core.errors import RigError
 from torchrig.features.convergence.command_run import train_command
 from torchrig.features.convergence.curve import record_curve
 from torchrig.features.convergence.model_run import Recipe, batches_for, train_model
@@ -60,8 +62,10 @@ def run(
     ]
     | None = None,
     commands: dict[str, Command] | None = None,
+    metric: str | None = None,
+    better: Literal["lower", "higher"] | None = None,
     optimizer: list[Optimizer] = [{"name": "AdamW", "lr": 1e-3}],
-    steps: Size = 200,
+    steps: Size | None = 200,
     seeds: Size | list[Count] = 5,
     margin: Positive | None = None,
     target: float | None = None,
@@ -81,12 +85,14 @@ def run(
     """
     variants: Arms beside `plain`. With no other arms and no `model`, that is `autocast`.
     strategies: Arms beside `single device`, on 2 ranks by default. `dtensor` needs a `tp_plan`.
-    commands: Arms as in `script`, in which `{seed}` is filled in.
+    commands: Arms as in `script`. `{seed}` is filled in, or else their own seeds are offset.
+    metric: What the commands are judged by, as their output or their log files name it.
+    better: Which way `metric` is better, if its name does not tell.
     optimizer: The first is used throughout. Each further one is an arm, like a variant.
-    steps: Optimizer steps in each run.
+    steps: Optimizer steps in each run. With a `metric`, the default is a command's whole run.
     seeds: How many, from the config's `seed` on, or a list of them.
-    margin: A difference of the final loss that does not matter.
-    target: A loss, to which the steps and the time are given.
+    margin: A difference of the final loss or `metric` that does not matter.
+    target: A loss or a value of `metric`, to which the steps and the time are given.
     schedule: How the learning rate falls to zero, after the warm-up.
     warmup: Steps in which the learning rate rises from zero.
     clip: The largest norm of all gradients together.
@@ -112,6 +118,8 @@ def run(
         record_curve(ctx, command_curve)
         return
 
+    if steps is None:
+        raise RigError("Only `commands` can run without `steps`.")
     if strategies and ctx.world_size == 1:
         ctx.skip("A strategy needs several ranks.")
     half = devices.autocast_dtype(ctx.device) if autocast == "auto" else getattr(torch, autocast)

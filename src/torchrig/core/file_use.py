@@ -75,6 +75,10 @@ class FileUse:
             "is_complete": self.is_complete,
         }
 
+    def emptied(self) -> list[str]:
+        """List the files that were written from their start, and not appended to."""
+        return sorted(_normalize_all(self._created))
+
     def _sought_paths(self, study: str) -> list[str]:
         """The paths in the study at which the job looked for something that it did not write."""
         tried = [path for path in (*self._looked_at, *self._first_read_s) if is_within(path, study)]

@@ -42,6 +42,8 @@ BACKWARD_NODE = "autograd::engine::evaluate_function"  # one node of a backward 
 
 # Parts of the names of artifacts.
 COMMIT_FOLDER = "commit"  # holds the files that a command used from its commit
+LOGS_FOLDER = "logs"  # holds the logs of metrics that a command wrote
+CLOCK_FILE = "clock.json"  # a command's time after each step, and when it evaluated
 OUT_OF_MEMORY = "out-of-memory"  # a memory snapshot of that moment
 FIRST_STEPS = "first-steps"  # a memory snapshot of a script's first steps
 

@@ -9,14 +9,14 @@ Three kinds of process take part. They talk through the files of one folder, the
 
 1. The job. `run.Sandbox` starts the supervisor and waits for the command's reports. `variables`
    makes the command's environment, `failure` explains an early stop, and `used_files` adds what the
-   command read to the job's fingerprint.
+   command read to the job's fingerprint. `kept_logs` saves its logs of metrics.
 2. The supervisor (`supervisor`). It starts the command under the first of the `guards` that works
    here, notes which files it opens (`reads`), and kills all of its processes at the end. `overlay`
    and `redirect/` are the two ways of setting writes aside. `commit` uses either to show the
    command the files of another commit.
 3. The command. Each of its Python processes runs `startup/sitecustomize.py`, which calls `inside`.
-   That installs the hooks in `saves`, `signals` and `cached_reads`, and uses `import_hooks` to
-   start a feature's observer once torch has been imported.
+   That installs the hooks in `saves`, `signals`, `cached_reads` and `seeds`, and uses
+   `import_hooks` to start a feature's observer once torch has been imported.
 
 `kernel/` wraps the features of Linux that all this needs, and explains each. `watch` stands apart:
 it notes the files that an ordinary experiment reads, and guards nothing.

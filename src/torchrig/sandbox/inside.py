@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 from torchrig.core import secret_values, sources
 from torchrig.core.files import to_strict_json
 from torchrig.core.record import snapshot_name
-from torchrig.sandbox import cached_reads, saves, signals
+from torchrig.sandbox import cached_reads, saves, seeds, signals
 from torchrig.sandbox.import_hooks import after_import
 from torchrig.sandbox.layout import (
     ARTIFACTS,
@@ -50,6 +50,8 @@ def activate() -> None:
     signals.restart_interrupted_calls()
     saves.install()
     cached_reads.install()
+    if settings()["seed_offset"]:
+        seeds.install(settings()["seed_offset"])
     observer = settings()["observer"]
     options = settings()["options"]
     after_import("torch", lambda _: importlib.import_module(observer).install(**options))
@@ -87,7 +89,7 @@ def report(observations: dict[str, Any]) -> None:
     rank, world_size = rank_of_world()
     used = sources.used(Path(settings()["folder"]))
     used |= {"prefix": sys.prefix, "torch": sys.modules["torch.version"].__file__}
-    whole_report = observations | {"rank": rank, "world_size": world_size, "used": used}
+    whole_report = {"rank": rank, "world_size": world_size, "used": used} | observations
     # The job may read at any moment, so the report appears whole, by a rename.
     draft = channel() / f"draft-{os.getpid()}"
     draft.write_text(json.dumps(to_strict_json(whole_report)))

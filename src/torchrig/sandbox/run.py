@@ -54,6 +54,7 @@ class Sandbox:
     variables: Mapping[str, str] = field(default_factory=dict)
     checkout: Checkout | None = None
     failure_sign: Path | None = None  # a file by which hosts tell each other of a failure
+    seed_offset: int = 0  # which is added to the command's own seeds
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
@@ -85,7 +86,8 @@ class Sandbox:
     ) -> None:
         """Wait for the final report of each rank on this host, or raise Stopped.
 
-        It also returns once another host has raised. `deadline` is a time.time(). `on_steps`
+        A report with `has_ended` is final once the whole command has ended without an error.
+        This also returns once another host has raised. `deadline` is a time.time(). `on_steps`
         gets the number of steps so far, whenever that is seen to have grown.
         """
         steps_seen = 0
@@ -98,7 +100,8 @@ class Sandbox:
                 last_step_at = time.monotonic()
                 on_steps(steps_seen)
             are_final = all("is_final" in report for report in reports)
-            if self.is_complete(reports, nodes) and are_final:
+            have_ended = status == 0 and all("has_ended" in report for report in reports)
+            if self.is_complete(reports, nodes) and (are_final or have_ended):
                 return
             if status is not None:
                 error = self._fail(failure.describe_exit(status))
@@ -147,7 +150,7 @@ class Sandbox:
         return [json.loads(line) for line in read_text(self.channel / layout.SOURCES).splitlines()]
 
     def summary(self) -> dict[str, Any]:
-        """Read the supervisor's account, with the keys `guard`, `written` and `use`."""
+        """Read the supervisor's account, with the keys `guard`, `written`, `emptied` and `use`."""
         if not self._summary:  # it is written once, and lists every file that was read
             self._summary = read_json_or_empty(self.channel / layout.SUMMARY)
         return self._summary
@@ -157,6 +160,18 @@ class Sandbox:
         written = self.summary().get("written", {})
         paths = [Path(path) for path in written if self._is_users_output(path)]
         return sorted(locations.shorten(path, self.folder) for path in paths)
+
+    def outputs(self) -> dict[Path, Path]:
+        """Map each file that the command wrote, in its TMPDIR too, to where it is stored."""
+        summary = self.summary()
+        written = summary.get("written", {})
+        if summary.get("guard") == "off":
+            written = {path: path for path in summary["emptied"]}
+        outputs = {file: file for file in Path(self.layout.temporary).rglob("*")}
+        for path, stored in written.items():
+            if self._is_users_output(path) or is_within(path, self.layout.temporary):
+                outputs[Path(path)] = Path(stored)
+        return outputs
 
     def without_secrets(self, output: bytes) -> bytes:
         """Remove from `output` the job's secrets, and those that the command's processes found."""
@@ -182,7 +197,12 @@ class Sandbox:
 
     def _start_supervisor(self) -> None:
         """Start the supervisor, and send it the order through a pipe, as that may hold secrets."""
-        settings = {"folder": str(self.folder), "observer": self.observer, "options": self.options}
+        settings: dict[str, Any] = {
+            "folder": str(self.folder),
+            "observer": self.observer,
+            "options": self.options,
+        }
+        settings["seed_offset"] = self.seed_offset
         (self.channel / layout.SETTINGS).write_text(json.dumps(settings))
         order = self._make_order()
         with self.output.open("ab") as output:

@@ -82,7 +82,8 @@ class Supervisor:
         self._use.is_complete = self._listener is not None
         writes_are_real = self.guard.name == "off"
         use = self._use.summary(self.order.folder, writes_are_real=writes_are_real)
-        self._write_summary({"guard": self.guard.name, "written": self.guard.written(), "use": use})
+        writes = {"written": self.guard.written(), "emptied": self._use.emptied()}
+        self._write_summary({"guard": self.guard.name, "use": use, **writes})
         return status if status >= 0 else 128 - status  # Python gives a signal as a negative status
 
     def _start_under_first_guard(self) -> int | None:

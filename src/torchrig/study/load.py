@@ -27,6 +27,7 @@ def load(source: str | os.PathLike[str]) -> "pd.DataFrame":
 
     with tempfile.TemporaryDirectory() as scratch:
         results = open_results(Path(source).expanduser(), Path(scratch))
+        frame = frames.results_frame(results)  # which may read an archive's logs
     for key, job in results.records.items():
         if job["status"] == "failed":
             warnings.warn(f"{key} failed, and its rows are here: {job['reason']}", stacklevel=2)
@@ -37,7 +38,7 @@ def load(source: str | os.PathLike[str]) -> "pd.DataFrame":
             warnings.warn(f"{key}: {busy}", stacklevel=2)
     if results.left_out:
         warnings.warn(left_out_note(results), stacklevel=2)
-    return frames.results_frame(results)
+    return frame
 
 
 def left_out_note(results: Results) -> str:

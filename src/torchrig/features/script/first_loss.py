@@ -22,6 +22,12 @@ def first_loss(run: ScriptRun) -> float | None:
     return fmean(losses) if losses else None
 
 
+def loss_rounding(dtypes: Sequence[str]) -> float:
+    """Return the relative difference of two losses that matmuls in these dtypes explain."""
+    roundings = [_ROUNDING.get(dtype, _FLOAT32_ROUNDING) for dtype in dtypes]
+    return max(roundings, default=_FLOAT32_ROUNDING)
+
+
 def compare_first_losses(
     measured: MeasuredCommand, baseline: MeasuredCommand, dtypes: Sequence[str]
 ) -> Advice | None:
@@ -33,8 +39,7 @@ def compare_first_losses(
         text = f"its first loss was not compared with that of {name}, since one was not seen"
         return Advice(text, is_alarm=False)
 
-    roundings = [_ROUNDING.get(dtype, _FLOAT32_ROUNDING) for dtype in dtypes]
-    tolerance = max(roundings, default=_FLOAT32_ROUNDING) * max(map(abs, losses + baseline_losses))
+    tolerance = loss_rounding(dtypes) * max(map(abs, losses + baseline_losses))
     spread = max(max(losses) - min(losses), max(baseline_losses) - min(baseline_losses))
     difference = abs(fmean(losses) - fmean(baseline_losses))
 

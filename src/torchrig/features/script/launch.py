@@ -7,15 +7,15 @@ other ranks wait for the outcome.
 import os
 import shutil
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from torchrig.core import file_kinds
 from torchrig.core.errors import RigError
-from torchrig.core.record import COMMIT_FOLDER
+from torchrig.core.record import COMMIT_FOLDER, LOGS_FOLDER
 from torchrig.hardware import machine
-from torchrig.sandbox import used_files
+from torchrig.sandbox import kept_logs, used_files
 from torchrig.sandbox.commit import Checkout
 from torchrig.sandbox.run import Sandbox, Stopped
 from torchrig.worker.context import Context
@@ -48,6 +48,7 @@ class Outcome:
     denials: list[str]  # a sentence for each thing that the guard denied
     guard: str
     busy: str | None  # the warning, if other programs were at work during the timed steps
+    logs_too_large: list[str] = field(default_factory=list)  # to be kept
 
 
 def launch(
@@ -59,11 +60,14 @@ def launch(
     timed: range,
     stall_s: float,
     out: Path,
+    seed_offset: int = 0,
+    keeps_logs: bool = False,
 ) -> Outcome:
     """Run `command`. Every rank of the job calls this, and gets the same outcome.
 
     `observer` is the module whose `install(**options)` runs in each of the command's processes.
-    Other programs' load is watched during the steps in `timed`. Artifacts go to `out`.
+    Other programs' load is watched during the steps in `timed`. Artifacts go to `out`, and with
+    `keeps_logs` so do the logs of metrics that the command writes.
     """
     _limit_to_allowed_cores(ctx)
     checkout = Checkout(**ctx.checkouts[command.commit]) if command.commit else None
@@ -88,9 +92,11 @@ def launch(
             variables=_launcher_variables(placeholders),
             checkout=checkout,
             failure_sign=failure_sign,
+            seed_offset=seed_offset,
         )
         output = out / (f"output-node{node}.txt" if node else "output.txt")
-        host_outcome = _run_on_host(ctx, sandbox, timed, stall_s, output)
+        logs = out / (f"{LOGS_FOLDER}-node{node}" if node else LOGS_FOLDER) if keeps_logs else None
+        host_outcome = _run_on_host(ctx, sandbox, timed, stall_s, output, logs)
     else:
         ctx.gather(None)  # matches the gather in _run_on_host
 
@@ -141,7 +147,7 @@ def _launcher_variables(placeholders: dict[str, str]) -> dict[str, str]:
 
 
 def _run_on_host(
-    ctx: Context, sandbox: Sandbox, timed: range, stall_s: float, output: Path
+    ctx: Context, sandbox: Sandbox, timed: range, stall_s: float, output: Path, logs: Path | None
 ) -> Outcome:
     """Run the command on this host. Its artifacts go to the folder of `output`."""
     error = None
@@ -162,6 +168,8 @@ def _run_on_host(
         except RigError as stopped:
             error = str(stopped)
             out_of_memory = stopped.out_of_memory if isinstance(stopped, Stopped) else None
+        if sandbox.steps and not error:  # it may have ended by itself, within the timed steps
+            on_steps(timed.stop)
         ctx.gather(None)  # stopping any sooner would break the other hosts' connections
         sandbox.stop()
 
@@ -179,6 +187,7 @@ def _run_on_host(
             denials=sandbox.denials(),
             guard=sandbox.summary().get("guard") or "",
             busy=busy,
+            logs_too_large=kept_logs.keep_logs(sandbox, logs) if logs else [],
         )
 
 
@@ -232,4 +241,5 @@ def _merge_outcomes(ctx: Context, command: ScriptCommand, by_host: list[Outcome]
         denials=sorted({denial for host in by_host for denial in host.denials}),
         guard=by_host[0].guard,
         busy=busy_warnings[0] if busy_warnings else None,
+        logs_too_large=[name for host in by_host for name in host.logs_too_large],
     )

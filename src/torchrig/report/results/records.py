@@ -47,7 +47,7 @@ class Results:
         if any("arm" in record for record in records.values()):
             from torchrig.features.convergence.curves.arms import joined  # which is slow to import
 
-            records = joined(records)
+            records = joined(records, self.folder)
         if self.by_early_rules:
             return records
         records = with_scaling_efficiency(records)

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from torchrig.core.errors import RigError
+from torchrig.features.convergence.curves import metric_names
 from torchrig.params import ONE_DEVICE, PLAIN, optimizer_text, split_optimizer
 
-_VERDICT_KEYS = ("seeds", "margin", "target")  # no run depends on these
+_VERDICT_KEYS = ("seeds", "margin", "target", "metric", "better")  # no run depends on these
 NOT_FOR_COMMANDS = (
     *("model", "model_args", "optimizer", "weights", "batch", "input_shape", "autocast"),
     *("schedule", "warmup", "clip", "accumulate", "eval_batches"),
@@ -45,7 +46,10 @@ def runs_of(
         "baseline": next(iter(arms)),
         "margin": params.get("margin"),
         "target": params.get("target"),
+        **_metric_settings(params, prefix),
     }
+    if "metric" in params:  # a script's own metric is that of its whole run, in every preset
+        shared_params.setdefault("steps", None)
 
     for name, arm_params in arms.items():
         for seed in seeds:
@@ -53,6 +57,24 @@ def runs_of(
                 params=shared_params | arm_params | {"seeds": [seed]},
                 arm={"label": label, "name": name, "seed": seed} | verdict_settings,
             )
+
+
+def _metric_settings(params: dict[str, Any], prefix: str) -> dict[str, str]:
+    """Return the script's own metric and its direction, if the entry names one."""
+    if "metric" not in params:
+        if "better" in params:
+            raise RigError(f"Config: {prefix}.better says which way a `metric` is better. Add one.")
+        return {}
+    metric = params["metric"]
+    if "commands" not in params:
+        raise RigError(f"Config: {prefix}.metric is a number that `commands` log. Remove it.")
+    better = params.get("better") or metric_names.direction(metric)
+    if not better:
+        raise RigError(
+            f"Config: {prefix}: the name {metric!r} does not say what is better. Add"
+            " `better: lower` or `better: higher`."
+        )
+    return {"metric": metric, "better": better}
 
 
 def _find_arms(

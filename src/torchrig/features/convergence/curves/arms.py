@@ -8,6 +8,8 @@ runs' records whenever results are read.
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,19 +17,27 @@ import numpy as np
 from torchrig.core import formatting, metrics
 from torchrig.core.files import digest
 from torchrig.core.record import BUSY, CURVE, PARTIAL, RUN, Record, Row, doubt, number, warn
+from torchrig.features.convergence.curves import script_metric
 from torchrig.features.convergence.curves.rows import make_record
 from torchrig.features.convergence.curves.runs import Run
+from torchrig.features.convergence.curves.script_logs import read_script_logs
+from torchrig.features.convergence.curves.script_metric import ChosenMetric, CommandRun
 from torchrig.features.convergence.curves.verdict import UNDECIDED, Question
 
 # The parameters in which arms may differ.
 _ARM_PARAMS = {"model", "model_args", "variants", "strategies", "commands", "optimizer"}
 # For each label of arms, the parameter that lists them.
 _PARAM_BY_LABEL = {"model": "model", "variant": "variants", "strategy": "strategies"}
-_LOSS_ROUNDING = 2**-8  # of bfloat16, the coarsest dtype in which a script computes its loss
+_UNEQUAL_LENGTHS = "Let each script end by itself, or choose `steps` at which all of them evaluate."
+# The rows that mean nothing unless both arms' losses measure the same thing.
+_COMPARED_LOSSES = ("loss_difference", "time_ratio_at_equal_loss")
 
 
-def joined(records: dict[str, Record]) -> dict[str, Record]:
-    """Return `records`, with one record in place of the runs of each entry or point of a sweep."""
+def joined(records: dict[str, Record], folder: Path) -> dict[str, Record]:
+    """Return `records`, with one record in place of the runs of each entry or point of a sweep.
+
+    `folder` holds the records' own folders, in which commands have left their logs.
+    """
     groups: dict[str, dict[str, Record]] = defaultdict(dict)
     for key, record in records.items():
         group_key = _entry_key(record) if "arm" in record else key
@@ -36,7 +46,7 @@ def joined(records: dict[str, Record]) -> dict[str, Record]:
     result = {}
     for key, group in groups.items():
         is_plain_job = key in group
-        result[key] = group[key] if is_plain_job else _join_runs(group)
+        result[key] = group[key] if is_plain_job else _join_runs(group, folder)
     return result
 
 
@@ -51,15 +61,27 @@ def _sweep_point(record: Record) -> dict[str, Any]:
     return {name: value for name, value in record["sweep"].items() if name not in run_labels}
 
 
-def _join_runs(records: dict[str, Record]) -> Record:
+def _join_runs(records: dict[str, Record], folder: Path) -> Record:
     first = next(iter(records.values()))
-    finished = [record for record in records.values() if record["status"] == "ok"]
-    runs_by_arm = defaultdict(list)
-    for record in finished:
-        runs_by_arm[record["arm"]["name"]].append(_read_run(record))
-
     arm = first["arm"]
-    question = Question(arm["baseline"], arm["margin"], arm["target"])
+    finished = [record for record in records.values() if record["status"] == "ok"]
+    metric = _choose_metric(records, folder)
+    runs_by_arm = defaultdict(list)
+    for record, run in zip(finished, metric.runs, strict=True):
+        runs_by_arm[record["arm"]["name"]].append(run)
+
+    question = Question(
+        arm["baseline"],
+        arm["margin"],
+        arm["target"],
+        # A script that ends without an error has not died, so its last value is its final one.
+        unequal_lengths=all(_facts(record).get("has_ended") for record in finished),
+        metric=metric.name,
+        unit=metric.unit,
+        remedy=_UNEQUAL_LENGTHS,
+    )
+    if metric.is_missing:
+        question = replace(question, margin=None, target=None)
     whole, _ = make_record(runs_by_arm, question, label=arm["label"])
     whole["name"] = first["name"]
     whole["uses"] = first["uses"]
@@ -71,20 +93,52 @@ def _join_runs(records: dict[str, Record]) -> Record:
         whole["files"] += [f"{key}/{name}" for name in ("record.json", *record["artifacts"])]
         whole["findings"] += record["findings"]
         whole["omitted"] += record["omitted"]
-    whole["findings"] += _findings(finished)
+    whole["findings"] += _findings(finished, metric)
     whole["tables"]["Models"] = _distinct_models(finished)
-    whole["tables"]["Runs"] = [_describe_run(record) for record in finished]
+    whole["tables"]["Runs"] = list(map(_describe_run, finished, metric.runs))
 
     _mark_times(whole, finished)
-    _withhold_unsound_verdicts(whole, list(records.values()), runs_by_arm)
+    _withhold_for_metric(whole, metric)
+    _withhold_unsound_verdicts(whole, list(records.values()))
     return whole
 
 
-def _withhold_unsound_verdicts(
-    whole: Record, records: list[Record], runs_by_arm: dict[Any, list[Run]]
-) -> None:
+def _choose_metric(records: dict[str, Record], folder: Path) -> ChosenMetric:
+    """Return the curve of each run that finished. A model's is the loss that its job measured."""
+    finished = {key: record for key, record in records.items() if record["status"] == "ok"}
+    arm = next(iter(records.values()))["arm"]
+    if arm["label"] != "command" or not finished:
+        return ChosenMetric("loss", [_read_run(record) for record in finished.values()])
+
+    runs = []
+    for key, record in finished.items():
+        logs = read_script_logs(record, folder / key)
+        runs.append(CommandRun(record["arm"]["name"], _read_run(record), _facts(record), logs))
+    return script_metric.choose(runs, arm)
+
+
+def _withhold_for_metric(whole: Record, metric: ChosenMetric) -> None:
+    """Give no verdict on an arm whose metric is in doubt, and let no claim rest on its rows."""
+    for name, reason in metric.doubts.items():
+        _withhold_verdicts(whole, reason, only_arm=name)
+    for row in whole["rows"]:
+        if metric.is_missing and row["metric"] in ("loss", "final_loss", *_COMPARED_LOSSES):
+            warn(row, f"{PARTIAL}: this is of the training loss, since `metric` was not read")
+        elif row["metric"] in _COMPARED_LOSSES and row["labels"].get("command") in metric.doubts:
+            warn(row, f"{PARTIAL}: the training losses may not measure the same thing")
+        if row["metric"] == "time_ratio_at_equal_loss":
+            row["verdict"] = metrics.verdict(row)
+    if metric.is_missing:
+        whole["findings"].append({"text": next(iter(metric.doubts.values())), "alarm": True})
+
+
+def _withhold_unsound_verdicts(whole: Record, records: list[Record]) -> None:
     """Give no verdict if runs are missing, are of different configs, or ignore their seeds."""
     lost = [record for record in records if record["status"] != "ok"]
+    runs_by_arm = defaultdict(list)
+    for record in records:
+        if record["status"] == "ok":  # by its loss, since an accuracy may be equal by chance
+            runs_by_arm[record["arm"]["name"]].append(_read_run(record))
     unseeded_arms = [name for name, runs in runs_by_arm.items() if _are_copies(runs)]
     if lost:
         whole["status"] = "failed" if len(lost) < len(records) else lost[0]["status"]
@@ -102,29 +156,6 @@ def _withhold_unsound_verdicts(
         reason = f"All runs of {arm} have the same losses, so their seed changes nothing."
         whole["findings"].append({"text": f"{reason} A command needs `{{seed}}`.", "alarm": True})
         _withhold_verdicts(whole, reason)
-    elif records[0]["arm"]["label"] == "command":
-        _withhold_unlike_commands(whole, records)
-
-
-def _withhold_unlike_commands(whole: Record, records: list[Record]) -> None:
-    """A script that scales or defines its loss differently would otherwise seem to learn better."""
-    first_losses = {}
-    for record in records:
-        arm = record["arm"]
-        first_losses[arm["name"], arm["seed"]] = _lines(record, RUN)[0].get("weights")
-
-    baseline = records[0]["arm"]["baseline"]
-    for (name, seed), loss in first_losses.items():
-        baseline_loss = first_losses.get((baseline, seed))
-        if loss is None or baseline_loss is None:  # a NaN, which has a verdict of its own
-            continue
-        if not math.isclose(loss, baseline_loss, rel_tol=_LOSS_ROUNDING):
-            reason = (
-                f"With seed {seed}, its training loss starts at {loss:.4g}, and that of {baseline}"
-                f" at {baseline_loss:.4g}, so the two may not measure the same thing. Seed both"
-                " scripts alike, or judge their validation logs with `torchrig curves`."
-            )
-            _withhold_verdicts(whole, reason, only_arm=name)
 
 
 def _distinct_models(records: list[Record]) -> list[dict[str, Any]]:
@@ -152,6 +183,10 @@ def _lines(record: Record, table: str) -> list[dict[str, Any]]:
     return [line for line in record["tables"].get(table, []) if _is_of_last_part(record, line)]
 
 
+def _facts(record: Record) -> dict[str, Any]:
+    return _lines(record, RUN)[0]
+
+
 def _environment(record: Record) -> dict[str, Any]:
     """Return a run's environment as that of the whole entry, with only the part that trained."""
     environment = record["environment"]
@@ -167,9 +202,11 @@ def _shared_params(params: dict[str, Any], arm: dict[str, Any]) -> dict[str, Any
     if arm["label"] == "command":  # the other parameters are defaults that had no effect
         shared = {key: params[key] for key in ("steps", "eval_every")}
     else:
-        varying = (_PARAM_BY_LABEL[arm["label"]], "seeds")
+        varying = (_PARAM_BY_LABEL[arm["label"]], "seeds", "metric", "better")
         shared = {key: value for key, value in params.items() if key not in varying}
-    return shared | {"margin": arm["margin"], "target": arm["target"]}
+    return shared | {
+        key: arm[key] for key in ("margin", "target", "metric", "better") if key in arm
+    }
 
 
 def _read_run(record: Record) -> Run:
@@ -184,31 +221,30 @@ def _read_run(record: Record) -> Run:
     )
 
 
-def _describe_run(record: Record) -> dict[str, Any]:
+def _describe_run(record: Record, run: Run) -> dict[str, Any]:
     arm = record["arm"]
-    run = _read_run(record)
     return {
         arm["label"]: arm["name"],
         "seed": arm["seed"],
-        "steps": int(run.steps[-1]),
+        "steps": int(_read_run(record).steps[-1]),
         "final_loss": f"{run.losses[-1]:.6g}" if run.diverged_at is None else "NaN",
         "time_s": _rows(record, metrics.TIME.name)[0]["value"],
     }
 
 
-def _findings(records: list[Record]) -> Iterator[Any]:
+def _findings(records: list[Record], metric: ChosenMetric) -> Iterator[Any]:
     """Say what the loss is, and in what the runs differ although they should not."""
     facts_by_run = {}
     for record in records:
-        facts_by_run[record["arm"]["name"], record["arm"]["seed"]] = _lines(record, RUN)[0]
+        facts_by_run[record["arm"]["name"], record["arm"]["seed"]] = _facts(record)
     for facts in facts_by_run.values():
-        yield {"text": f"The loss is {facts['loss']}.", "alarm": False}
+        yield {"text": metric.note or f"The loss is {facts['loss']}.", "alarm": False}
 
     for (name, seed), facts in facts_by_run.items():
         baseline = records[0]["arm"]["baseline"]
         baseline_facts = facts_by_run.get((baseline, seed), facts)
         for checksum, subject in (("weights", "first weights"), ("data", "order of data")):
-            if checksum not in facts:
+            if checksum not in facts or "rounding" in facts:  # a command shows only its loss
                 continue
             if not math.isclose(facts[checksum] or 0, baseline_facts[checksum] or 0, rel_tol=1e-6):
                 text = (
@@ -236,7 +272,7 @@ def _mark_times(whole: Record, records: list[Record]) -> None:
         arm = record["arm"]["name"]
         time_row = _rows(record, metrics.TIME.name)[0]
         busy_by_arm[arm] = busy_by_arm.get(arm) or doubt(time_row, (BUSY,))
-        resources_by_arm[arm] = _lines(record, RUN)[0].get("resources")
+        resources_by_arm[arm] = _facts(record).get("resources")
         hardware_by_arm[arm].add(_hardware_name(record))
 
     label = whole["tables"]["Goals"][0]["label"]

@@ -93,6 +93,14 @@ def is_whole_loss(name: str) -> bool:
     return bool(subject) and subject <= _LOSSES
 
 
+def is_loss_of(name: str, split: str) -> bool:
+    """Whether the name is that of any loss on this split, but not of its best value so far."""
+    subject = _subject(name)
+    return (
+        split_of(name) == split and bool(subject & _LOSSES) and not subject & (_DERIVED | _PARTIAL)
+    )
+
+
 def find_spelling(wanted: str, names: Collection[str]) -> str | None:
     """Return `wanted` if it is among `names`, or else the shortest name with the same meaning."""
     if wanted in names:

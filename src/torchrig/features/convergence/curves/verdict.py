@@ -55,6 +55,10 @@ class Question:
     unequal_lengths: bool = False  # whether runs are meant to end at different steps
     metric: str = "loss"
     unit: str = "step"  # what a run's steps count
+    # What to do about runs that end at different steps.
+    remedy: str = (
+        "If that is intended, pass --unequal-lengths, or `unequal_lengths=True` in Python."
+    )
 
 
 @dataclass(frozen=True)
@@ -191,7 +195,7 @@ def _describe_early_end(
     """The last loss of a run that died is no final loss, and logs seldom say whether it died."""
     if question.unequal_lengths or any(run.diverged_at is not None for run in runs + baseline):
         return None
-    remedy = "If that is intended, pass --unequal-lengths, or `unequal_lengths=True` in Python."
+    remedy = question.remedy
 
     ends = {}
     for name, members in ((group, runs), (question.baseline, baseline)):

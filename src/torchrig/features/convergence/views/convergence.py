@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torchrig.core import formatting
 from torchrig.core.formatting import plain, quantity
+from torchrig.report import headers
 from torchrig.report.document import Item, Plot
 from torchrig.report.figures import plots
 from torchrig.report.results.parts import RecordPart
@@ -42,7 +43,8 @@ def view(part: RecordPart) -> Iterator[Item]:
 
     yield from (verdict["text"] for verdict in verdicts)
     if not verdicts:
-        yield f"{names[0]} ends at a loss of {quantity(finals[0])}, with no arm to compare it with."
+        final = f"a final {goals['metric']} of {quantity(finals[0])}"
+        yield f"{names[0]} has {final}, with no arm to compare it with."
     for verdict in verdicts:
         yield from _curve_and_speed_sentences(part, verdict, goals)
     if target is not None:
@@ -58,13 +60,26 @@ def view(part: RecordPart) -> Iterator[Item]:
     if verdicts:
         yield _difference_plot(part, names, goals)
 
+    spelling = _headers_for(goals["metric"])
     for title, metrics in _TABLES.items():
         rows = []
         for metric in metrics:
             rows += [row for row in part.all_rows if row["metric"] == metric]
         if rows:
             rows = [row_tables.without_label(row, "baseline") for row in rows]
-            yield row_tables.pivot(title, rows, shown=True)
+            yield row_tables.pivot(title, rows, shown=True, spelling=spelling)
+
+
+def _headers_for(metric: str) -> headers.Headers:
+    """Rows are called `final_loss` and so on, whatever the metric is. Their headers name it."""
+    if metric == "loss":
+        return headers.CURRENT
+    titles = {
+        "final_loss": f"Final {metric}",
+        "loss_difference": f"Difference in {metric}",
+        "time_ratio_at_equal_loss": f"Time ratio at equal {metric}",
+    }
+    return headers.Headers(metric=lambda name: titles.get(name) or headers.title(name))
 
 
 def _curve_and_speed_sentences(
@@ -87,7 +102,7 @@ def _curve_and_speed_sentences(
         text += ": it ends worse than the baseline, so the speed-up does not survive"
     elif ratio["verdict"] == "faster":
         survives = "survives" if verdict["speedup_survives"] else "is not shown to survive"
-        text += f": the speed-up {survives} at equal loss"
+        text += f": the speed-up {survives} at equal {goals['metric']}"
     yield f"{text} (not timed in turns)."
 
 
