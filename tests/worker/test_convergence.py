@@ -155,6 +155,6 @@ def test_a_commands_curve_is_the_scripts_own_training_loss(tmp_path):
     params = {"commands": {"a": "python train.py {seed}"}, "steps": 8, "eval_every": 4}
     found = run_ok(tmp_path, "convergence", params=params | {"seeds": [7]})
     printed = (tmp_path / "out/command-1/output.txt").read_text().split()
-    losses = torch.tensor([*map(float, printed[::2])]).view(2, 4).mean(1)
+    losses = torch.tensor([*map(float, printed[:16:2])]).view(2, 4).mean(1)
     assert [row["value"] for row in rows(found, "loss")] == pytest.approx(losses.tolist())
     assert printed[1] == "7"

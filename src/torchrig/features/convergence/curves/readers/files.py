@@ -3,12 +3,12 @@
 import csv
 import os
 import re
-import struct
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from pathlib import Path
 
+from torchrig.core import event_records
 from torchrig.core.errors import RigError
 from torchrig.core.garbage_collector import paused_collector
 from torchrig.features.convergence.curves import metric_names
@@ -72,7 +72,7 @@ def _format_of(file: Path) -> Format | None:
         return Format.MLFLOW
     if file.name == _STATE:
         return Format.TRAINER_STATE
-    if "tfevents" in file.name:
+    if event_records.is_event_file(file.name):
         return Format.EVENTS
     return _FORMAT_BY_SUFFIX.get(file.suffix.lower())
 
@@ -149,7 +149,7 @@ def _read_log(file: Path) -> Log:
             raise NotALog("It has no logged numbers.")
     except RigError as error:
         log.error = type(error)(f"{file} cannot be read as curves. {error}")
-    except (OSError, ValueError, csv.Error, struct.error) as error:
+    except (OSError, ValueError, csv.Error) as error:
         log.error = RigError(f"{file} cannot be read as curves: {error!s:.200}.")
     _take_metric_from_place(log)
     return log
