@@ -154,6 +154,14 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Comparison:
+    """Each command against the baseline, across entries."""
+
+    sentences: list[str]  # one for each command
+    table: Table
+
+
+@dataclass(frozen=True)
 class Document:
     title: str
     lead: list[str]  # where and how it ran
@@ -161,6 +169,7 @@ class Document:
     tables: list[Table] = field(default_factory=list)  # of the whole study
     problems: list[str] = field(default_factory=list)  # mistakes that fail the run
     warnings: list[str] = field(default_factory=list)  # that a reader must see first
+    comparison: Comparison | None = None
     claims: Table | None = None
     authored: Section = field(default_factory=lambda: Section("figures and tables"))
     hardware: str = ""  # named in `lead`, and therefore left out of the page's captions

@@ -15,7 +15,7 @@ from torchrig.core.record import Labels, Row, doubt_kinds
 from torchrig.report import ranking
 
 # A time ratio with the field `per` is for each token or sample, and so compares that rate alone.
-_RATE_PER = {"token": TOKENS_PER_S.name, "sample": THROUGHPUT.name}
+RATE_PER = {"token": TOKENS_PER_S.name, "sample": THROUGHPUT.name}
 _OPPOSITE_VERDICTS = {"faster": "slower", "slower": "faster"}
 
 
@@ -48,21 +48,21 @@ class Pairs:
 
         Its verdict says whether `row` is the faster, also where the two rows are rates.
         """
-        ratio = self._time_ratio(row, other) or self._ratio_from_speedup(row, other)
+        ratio = self.time_ratio(row, other) or self._ratio_from_speedup(row, other)
         if ratio is None:
-            reverse = self._time_ratio(other, row) or self._ratio_from_speedup(other, row)
+            reverse = self.time_ratio(other, row) or self._ratio_from_speedup(other, row)
             if reverse is None:
                 return None
             ratio = _inverse(reverse)
             ratio["verdict"] = _OPPOSITE_VERDICTS.get(reverse["verdict"], reverse["verdict"])
 
         if "per" in ratio:
-            return _inverse(ratio) if row["metric"] == _RATE_PER[ratio["per"]] else None
+            return _inverse(ratio) if row["metric"] == RATE_PER[ratio["per"]] else None
         if row["metric"] == TIME.name:
             return ratio
         return _inverse(ratio) if self._are_rates_of_equal_work(row, other) else None
 
-    def _time_ratio(self, row: Row, baseline: Row) -> Row | None:
+    def time_ratio(self, row: Row, baseline: Row) -> Row | None:
         """Returns the recorded ratio of the time of `row` to that of `baseline`."""
         labels = row["labels"]
         if row.get("job") != baseline.get("job") or labels.keys() != baseline["labels"].keys():

@@ -11,7 +11,8 @@ from torchrig.core.errors import RigError
 from torchrig.core.record import BUSY, Row, doubt
 from torchrig.report import claims, headers, sections
 from torchrig.report.authored import own_items
-from torchrig.report.document import Document, Plot, Table
+from torchrig.report.comparison import headline
+from torchrig.report.document import Comparison, Document, Plot, Table
 from torchrig.report.file_sets import write_set
 from torchrig.report.render import latex, pages
 from torchrig.report.results.records import Results, all_hardware, with_distinct_labels
@@ -39,21 +40,36 @@ def write_paper(results: Results, out: Path) -> list[str]:
     files: dict[str, str | bytes] = {}
     for name, data in pages.pictures(document, "pdf").items():
         files[f"figures/{name}.pdf"] = data
-    tables = list(_tables(passed, document.authored.tables, headers.CURRENT))
+    leading_tables = _leading_tables(document.authored.tables, document.comparison)
+    tables = list(_tables(passed, leading_tables, headers.CURRENT))
     files |= _number_files(passed, judgements, tables, TABLE_LAYOUT)
 
     variables = _describe_setup(passed) | {
         "figures": _figures(document),
         "tables": [(name, table, len(table.rows) <= ROWS_PER_FLOAT) for name, table in tables],
+        "comparison": document.comparison,
+        "figures_in": latex.figures,
         "judged": judgements,
         "left_out": sorted(results.records.keys() - passed.records.keys()),
     }
-    for name in ("setup", "appendix", "floats", "example"):
+    template_names = ["setup", "appendix", "floats", "example"]
+    if document.comparison:
+        template_names.append("comparison")
+    for name in template_names:
         template = pages.environment(latex.text).get_template(f"{name}.tex.j2")
         files[f"{name}.tex"] = template.render(variables)
 
     write_set(out, files)
     return document.not_drawn + document.name_warnings
+
+
+def _leading_tables(authored: list[Table], comparison: Comparison | None) -> list[Table]:
+    """Returns the comparison's table and then the author's, who keeps a name that both have."""
+    if comparison is None:
+        return authored
+    taken = {table.name.lower() for table in authored}
+    name = sections.file_name(comparison.table.name, taken)
+    return [replace(comparison.table, name=name), *authored]
 
 
 def _figures(document: Document) -> list[Plot]:
@@ -91,7 +107,8 @@ def number_files(results: Results, layout: Any = TABLE_LAYOUT) -> dict[str, str]
 
     passed = _passed(results)
     authored = own_items.section(results, kinds=("tables",), spelling=authored_spelling)
-    tables = _tables(passed, authored.tables, spelling)
+    comparison = None if results.by_early_rules else headline.build(results)
+    tables = _tables(passed, _leading_tables(authored.tables, comparison), spelling)
     return _number_files(passed, claims.judge_all(results), tables, layout)
 
 
@@ -161,12 +178,13 @@ def _passed(results: Results) -> Results:
 
 
 def _tables(
-    results: Results, authored: list[Table], spelling: headers.Headers
+    results: Results, leading: list[Table], spelling: headers.Headers
 ) -> Iterator[tuple[str, Table]]:
-    """Yields the author's tables and then the built-in ones, each with its file's name."""
-    for table in authored:
+    """Yields the `leading` tables and then the built-in ones, each with its file's name."""
+    for table in leading:
         yield table.name, table
-    taken = {table.name.lower() for table in authored}
+    taken = {table.name.lower() for table in leading}
+    names = results.presentation.get("names", {})
 
     strategy_results = _with_unmarked_times(results) if results.by_early_rules else results
     strategy_table = strategies.table(strategy_results, spelling)
@@ -178,7 +196,7 @@ def _tables(
     for entry, jobs in results.entries().items():
         hardware = "; ".join(all_hardware(jobs.values()))
         for table in sections.number_tables(jobs, spelling):
-            title = f"{entry}: {table.title}. On {hardware}."
+            title = f"{names.get(entry, entry)}: {table.title}. On {hardware}."
             yield sections.file_name(f"{entry}-{table.name}", taken), replace(table, title=title)
 
 

@@ -27,6 +27,7 @@ from torchrig.features.profiler.traces.analyze import analyse_all
 from torchrig.features.profiler.views import memory, trace
 from torchrig.report import claims, headers, messages, style, views
 from torchrig.report.authored import own_items
+from torchrig.report.comparison import headline
 from torchrig.report.document import Document, Item, Plot, Section, Table, with_model_in_title
 from torchrig.report.figures import generic
 from torchrig.report.results.parts import RecordPart, parts_of
@@ -83,6 +84,7 @@ def document(results: Results, only: Results | None = None) -> Document:
         tables=[table for table in study_tables if table and table.rows],
         problems=problems + authored.problems,
         warnings=warnings,
+        comparison=headline.build(results),
         claims=claims.table(judgements) if judgements else None,
         authored=authored,
         hardware=page_hardware,
@@ -105,7 +107,7 @@ def _lead(results: Results, page_hardware: str) -> list[str]:
 
 
 def _apply_names_and_colours(authored: Section, sections: list[Section], results: Results) -> None:
-    """Gives each series one colour in all plots, and puts the author's `names` into the plots."""
+    """Gives each series one colour in all plots, and puts the author's `names` into the text."""
     names = dict(results.presentation.get("names", {}))
     metrics = {row["metric"] for _, _, row in results.rows()}
     for metric in names.keys() & metrics:
@@ -117,9 +119,29 @@ def _apply_names_and_colours(authored: Section, sections: list[Section], results
     style.assign_styles(all_styles, names)
 
     for section in sections:
-        for index, item in enumerate(section.items):
-            if isinstance(item, Plot):
-                section.items[index] = replace(item, title=style.printed_title(item.title, names))
+        values = _text_values(results, section.name)
+        section.items = [_with_names(item, names, values) for item in section.items]
+
+
+def _text_values(results: Results, entry: str) -> set[str]:
+    """Returns the words that an entry's labels have as values, and the names of its models."""
+    values = {value for _, _, row in results.rows(entry) for value in row["labels"].values()}
+    for record in results.entries().get(entry, {}).values():
+        values.update(line.get("model") for line in record["tables"].get("Models", []))
+    return {value for value in values if isinstance(value, str) and value}
+
+
+def _with_names(item: Item, names: dict[str, str], values: set[str]) -> Item:
+    if isinstance(item, str):
+        return style.renamed(item, names, values)
+    if isinstance(item, Plot):
+        return replace(
+            item,
+            title=style.printed_title(item.title, names, values),
+            caption=style.renamed(item.caption, names, values),
+            page_caption=style.renamed(item.page_caption, names, values),
+        )
+    return replace(item, title=style.renamed(item.title, names, values))
 
 
 def named(sections: list[Section], reserved: Iterable[str] = ()) -> list[Section]:

@@ -6,7 +6,7 @@ fixed slots. Any other series gets the least used slot that is free in all the p
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,6 +43,11 @@ _FAMILIES = (
     ("forward", "backward", "optimizer", "data"),
 )
 _TITLE_PARTS = re.compile(r"( by |: |, | \(|=|\)$)")
+# A word after one of these is English, as in "the baseline's", and not a label's value.
+_DETERMINERS = ("the", "a", "an", "each", "every", "its", "their", "any", "no", "this")
+_WORD = r"(?<![\w./=-])(?:{})(?![\w/=-]|\.\w)"
+_LABEL = r"(?<![\w./-])([\w.]+)=([\w.+-]*\w)"
+_ARTICLE_A = re.compile(r"a (?!(?:takes|is|has|ends|needs|and|or|at|for|from|in)\b)\w")
 _FIXED_SLOTS = {name: slot for family in _FAMILIES for slot, name in enumerate(family)} | {"": 0}
 
 
@@ -90,9 +95,14 @@ def series_name(names: Sequence[str], labels: dict[str, Any]) -> str:
     )
 
 
-def printed_title(title: str, names: Mapping[str, str]) -> str:
-    """Puts the author's names into a title of the form `WHAT by LABEL: MODEL (LABEL=VALUE)`."""
-    parts = [names.get(part, part) for part in _TITLE_PARTS.split(title)]  # separators included
+def printed_title(title: str, names: Mapping[str, str], values: Collection[str] = ()) -> str:
+    """Puts the author's names into a title of the form `WHAT by LABEL: MODEL (LABEL=VALUE)`.
+
+    The labels' `values` are also renamed inside those parts, as in `Difference from baseline`.
+    """
+    parts = [  # separators included
+        names.get(part) or renamed(part, names, values) for part in _TITLE_PARTS.split(title)
+    ]
     if len(parts) > 1 and parts[1] == " by ":
         parts[2] = in_a_sentence(parts[2])
     return "".join(parts)
@@ -107,6 +117,34 @@ def printed(text: Any, names: Mapping[str, str]) -> str:
         words = [names.get(word, word) for word in part.split("=", 1)]
         parts.append("=".join(words))
     return ", ".join(parts)
+
+
+def printed_label(label: str, value: Any, names: Mapping[str, str]) -> str:
+    """Returns `label=value` with the author's names, for the middle of a sentence."""
+    name = in_a_sentence(names[label]) if label in names else label
+    return f"{name}={names.get(str(value), value)}"
+
+
+def renamed(text: str, names: Mapping[str, str], values: Collection[str]) -> str:
+    """Puts the author's names into sentences: in each `label=value`, and for each of `values`.
+
+    `values` are the labels' values that the text may mention. Other keys of `names`, such as the
+    metric `time`, are left alone, since a sentence also uses them as plain words.
+    """
+    words = sorted(filter(names.__contains__, values), key=len, reverse=True)
+    pattern = _LABEL
+    if words:
+        pattern += "|" + _WORD.format("|".join(map(re.escape, words)))
+
+    def rename(match: re.Match[str]) -> str:
+        if match[1]:
+            return printed_label(match[1], match[2], names)
+        word_before = text[: match.start()].removesuffix(" ").rpartition(" ")[2]
+        if word_before.lower() in _DETERMINERS or _ARTICLE_A.match(text, match.start()):
+            return match[0]
+        return names[match[0]]
+
+    return re.sub(pattern, rename, text)
 
 
 def renamable(text: Any) -> set[str]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from torchrig.core import formatting
 from torchrig.core.record import Row, doubt_kinds
-from torchrig.report import ranking
+from torchrig.report import ranking, relative
 from torchrig.report.authored.selection import Point, RowSelector, SpecError
 from torchrig.report.document import Plot
 from torchrig.report.figures import plots
@@ -69,7 +69,14 @@ def _metric_against_label(selector: RowSelector) -> tuple[Plot, list[Row]]:
 
 
 def _finding(selector: RowSelector, rows: Sequence[Row], title: str) -> str:
-    """Returns the default caption, which names the best point if it is clearly the best."""
+    """Returns the default caption, which sets each series against the baseline.
+
+    Without a baseline, it names the best point if that is clearly the best.
+    """
+    comparison = _against_baseline(selector, rows)
+    if comparison:
+        return f"{title}. {comparison}"
+
     candidates = [row for row in rows if row["value"] is not None]
     if selector.spec["baseline"]:  # the baseline's ratio to itself is 1, which is no finding
         candidates = [row for row in candidates if row["value"] != 1 or row["low"] is not None]
@@ -89,6 +96,21 @@ def _finding(selector: RowSelector, rows: Sequence[Row], title: str) -> str:
         caveat = ranking.not_apart_from([_describe_point(selector, row) for row in tied])
         return f"{title}. It is {value} for {point}. {caveat.removesuffix('.')}"
     return f"{title}. The {'lowest' if lower_is_better else 'highest'} is {value}, for {point}"
+
+
+def _against_baseline(selector: RowSelector, rows: Sequence[Row]) -> str | None:
+    spec = selector.spec
+    is_scatter_of_metrics = selector.has_metric(spec["x"])
+    if spec["baseline"] and (is_scatter_of_metrics or len(spec["baseline"]) > 1):
+        return None
+    baselines = selector.baselines
+    if spec["baseline"]:
+        # `rows` are ratios already, and the wording starts from the rows that were measured.
+        baselines = set(spec["baseline"].values())
+        selector = replace(selector, spec={**spec, "baseline": None})
+        rows = list(selector.points(spec["metric"], [*spec["series"], spec["x"]]).values())
+    subject = in_a_sentence(selector.metric_name(spec["metric"]))
+    return relative.finding(rows, subject, baselines, selector.pairs, selector.names)
 
 
 def _describe_point(selector: RowSelector, row: Row) -> str:

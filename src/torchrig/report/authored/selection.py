@@ -14,9 +14,8 @@ from typing import Any
 from torchrig.core import formatting
 from torchrig.core.errors import RigError, nearest
 from torchrig.core.record import Record, Row, doubt_kinds
-from torchrig.report import headers, style
+from torchrig.report import headers, relative, style
 from torchrig.report.pairs import Pairs
-from torchrig.report.ranking import interval_ends
 from torchrig.report.results.records import (
     Results,
     device_label,
@@ -57,6 +56,11 @@ class RowSelector:
     @cached_property
     def pairs(self) -> Pairs:
         return Pairs([] if self.results.by_early_rules else self._rows())
+
+    @property
+    def baselines(self) -> set[Any]:
+        """The commands or models that these experiments measured the others against."""
+        return relative.baselines_in(self._rows())
 
     @property
     def names(self) -> dict[str, str]:
@@ -274,7 +278,7 @@ class RowSelector:
                 if self._absent_jobs():
                     raise NoResultError(f"its baseline {problem}")
                 raise SpecError(f"the baseline {problem}. Leave that point out, with `where`.")
-            ratios[point] = _ratio(row, baseline_row, self.pairs.ratio(row, baseline_row))
+            ratios[point] = relative.divide(row, baseline_row, self.pairs.ratio(row, baseline_row))
         return ratios
 
 
@@ -335,28 +339,3 @@ def _how_divided(ratios: Sequence[Row]) -> str:
     if False not in is_paired:
         return "paired round by round"
     return "paired where the two were timed in turns, and else with their intervals combined"
-
-
-def _ratio(row: Row, baseline: Row, paired: Row | None) -> Row:
-    """Divides a row by its baseline, or takes their `paired` ratio if that was measured.
-
-    Without one, the interval spans the ratios of all bounds, so it is conservative.
-    """
-    ratio: Any = {"unit": "x", "value": None, "low": None, "high": None, "discrete": False}
-    ratio["warnings"] = [*row.get("warnings", []), *baseline.get("warnings", [])]
-    if paired:
-        ratio |= {"value": paired["value"], "low": paired["low"], "high": paired["high"]}
-        ratio["is_paired"] = True
-    elif row["labels"] == baseline["labels"] and row["value"]:
-        ratio["value"] = 1.0
-    elif row["value"] is not None and baseline["value"]:
-        ratio["value"] = row["value"] / baseline["value"]
-        low, high = interval_ends(row)
-        baseline_low, baseline_high = interval_ends(baseline)
-        has_interval = low != high or baseline_low != baseline_high
-        baseline_excludes_zero = baseline_low * baseline_high > 0
-        if has_interval and baseline_excludes_zero:
-            bounds = [low / baseline_low, low / baseline_high]
-            bounds += [high / baseline_low, high / baseline_high]
-            ratio |= {"low": min(bounds), "high": max(bounds)}
-    return row | ratio

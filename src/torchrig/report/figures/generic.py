@@ -12,9 +12,10 @@ import pandas as pd
 
 from torchrig.core import formatting
 from torchrig.core.record import Labels, Row
-from torchrig.report import headers
+from torchrig.report import headers, relative
 from torchrig.report.document import Item, Plot
 from torchrig.report.figures import plots
+from torchrig.report.pairs import Pairs
 from torchrig.report.results import frames
 from torchrig.report.results.records import distinct, with_distinct_labels
 from torchrig.report.style import series_name
@@ -35,8 +36,17 @@ def view(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels] = ())
     grouped = frame.groupby([frame["metric"], frame["unit"], label_sets], sort=False)
     groups = [frames.rows_of(group) for _, group in grouped]
     groups.sort(key=_plot_order)
-    yield from distinct(_sentence(group) for group in groups[:MOST_SENTENCES])
-    yield from (_plot(group, swept, lost) for group in groups[:MOST_PLOTS])
+    baselines = relative.baselines_in(rows)
+    pairs = Pairs(rows)
+    findings = []
+    for group in groups[:MOST_PLOTS]:
+        subject = headers.phrase(group[0]["metric"])
+        comparison = relative.finding(group, subject, baselines, pairs, names={})
+        findings.append(comparison or _sentence(group))
+
+    yield from distinct(findings[:MOST_SENTENCES])
+    for group, finding in zip(groups, findings, strict=False):
+        yield _plot(group, finding, swept, lost)
     if len(groups) > MOST_PLOTS:
         yield (
             f"The first {MOST_PLOTS} of {len(groups)} metrics are plotted. The tables hold them"
@@ -79,7 +89,7 @@ def _describe_row(row: Row) -> str:
     return text
 
 
-def _plot(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels]) -> Plot:
+def _plot(rows: Sequence[Row], caption: str, swept: Sequence[str], lost: Sequence[Labels]) -> Plot:
     """Chooses between lines and bars for rows that share a metric."""
     labels = frames.label_texts(rows)
     value_counts = labels.nunique()
@@ -88,13 +98,13 @@ def _plot(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels]) -> 
     numeric = [name for name in varied if _is_quantity(name, rows)]
     x_candidates = [name for name in numeric if name in swept or value_counts[name] > 2]
     if not x_candidates:
-        return _bars(rows, varied or list(labels.columns))
+        return _bars(rows, caption, varied or list(labels.columns))
 
     x = max(x_candidates, key=lambda name: (name in swept, value_counts[name]))
     series = [name for name in varied if name != x and not _follows(labels, name, x, rows)]
     if series and len(labels.drop_duplicates(series)) == len(rows):  # no line would have two points
-        return _bars(rows, varied)
-    return _lines(rows, x, series, lost)
+        return _bars(rows, caption, varied)
+    return _lines(rows, caption, x, series, lost)
 
 
 def _drop_redundant(labels: pd.DataFrame, names: list[str]) -> list[str]:
@@ -131,10 +141,9 @@ def _is_quantity(name: str, rows: Sequence[Row]) -> bool:
     return not (name == rank_label and counts_from_zero)
 
 
-def _bars(rows: Sequence[Row], names: list[str]) -> Plot:
+def _bars(rows: Sequence[Row], caption: str, names: list[str]) -> Plot:
     """Plots a bar for each row, named by the labels `names`."""
     metric = rows[0]["metric"]
-    caption = _sentence(rows)
     if len(rows) > MOST_BARS:
         caption += f" The first {MOST_BARS} of {len(rows)} rows are shown."
 
@@ -152,10 +161,11 @@ def _bars(rows: Sequence[Row], names: list[str]) -> Plot:
     )
 
 
-def _lines(rows: Sequence[Row], x: str, names: list[str], lost: Sequence[Labels]) -> Plot:
+def _lines(
+    rows: Sequence[Row], caption: str, x: str, names: list[str], lost: Sequence[Labels]
+) -> Plot:
     """Plots a line over the label `x` for each combination of the labels `names`."""
     metric = rows[0]["metric"]
-    caption = _sentence(rows)
     name_series = partial(series_name, names)
     series = distinct(name_series(row["labels"]) for row in rows)
     if len(series) > MOST_SERIES:

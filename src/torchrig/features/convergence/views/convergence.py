@@ -51,7 +51,8 @@ def view(part: RecordPart) -> Iterator[Item]:
         for line in part.table("Runs at the target"):
             yield _target_sentence(part, line, goals)
 
-    finding = verdicts[0]["text"] if verdicts else f"{names[0]} ends at {quantity(finals[0])}."
+    finding = " ".join(verdict["text"] for verdict in verdicts)
+    finding = finding or f"{names[0]} ends at {quantity(finals[0])}."
     loss_bands = {name: _loss_band(part, {label: name}) for name in names}
     yield _loss_plot("loss", f"{finding} {_ABOUT_BANDS}", loss_bands, goals["unit"].title(), goals)
     times = {name: part.table("Mean times", **{label: name}) for name in names}

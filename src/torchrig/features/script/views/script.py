@@ -12,10 +12,12 @@ from torchrig.core.record import FIRST_STEPS, Row, command_folder, is_snapshot
 from torchrig.features.profiler.traces.analyze import analyse_all
 from torchrig.features.profiler.views import memory, trace
 from torchrig.features.script.views import sweep
+from torchrig.report import relative
 from torchrig.report.document import Item, Plot, Table
 from torchrig.report.figures import plots
 from torchrig.report.figures.figure_labels import shortened, wrapped
 from torchrig.report.results.parts import RecordPart
+from torchrig.report.results.records import distinct
 from torchrig.report.style import GREY, SeriesStyle
 from torchrig.report.tables import row_tables
 
@@ -40,9 +42,7 @@ def view(part: RecordPart) -> Iterator[Item]:
 
     yield _phases_plot(part, times)
     if ratios:
-        caption = _ratio_sentence(ratios[0])
-        axis = f"Time{sweep.per_phrase(ratios)} over that of {ratios[0]['labels']['baseline']}"
-        yield plots.bars("ratio", caption, ratios, _command, axis, colour=_command, baseline=1)
+        yield _ratio_plot(ratios)
     yield from _tables(part)
 
     names = list(part.environment["params"]["commands"])  # with those that ran out of memory
@@ -77,9 +77,8 @@ def _command(labels: dict[str, Any]) -> str:
 
 
 def _ratio_sentence(ratio: Row) -> str:
-    labels = ratio["labels"]
-    text = f"{labels['command']} takes {quantity(ratio)} the time of {labels['baseline']}"
-    return f"{text}{sweep.per_phrase([ratio])} ({ratio['verdict']}){sweep.caveats_phrase([ratio])}."
+    clause = relative.time_clause([ratio], names={}) + relative.caveats([ratio], names={})
+    return f"{_command(ratio['labels'])} {clause}."
 
 
 def _speed_sentence(part: RecordPart, time: Row) -> str:
@@ -107,6 +106,22 @@ def _longest_phase_sentence(part: RecordPart, time: Row) -> str:
     largest = max(phases, key=lambda row: row["value"])
     share = percent(largest["value"] / sum(row["value"] for row in phases))
     return f"Its longest phase is {largest['labels']['phase']}, with {share}."
+
+
+def _ratio_plot(ratios: list[Row]) -> Plot:
+    caption = " ".join(map(_ratio_sentence, ratios))
+    units = distinct(ratio["per"] for ratio in ratios if "per" in ratio)
+    per = f" for each {' or '.join(units)}" if units else ""
+    return plots.bars(
+        "ratio",
+        caption,
+        ratios,
+        label=_command,
+        axis=f"Time ratio{per}",
+        colour=_command,
+        baseline=1,
+        title=f"Time{per} over that of {ratios[0]['labels']['baseline']}",
+    )
 
 
 def _phases_plot(part: RecordPart, times: list[Row]) -> Plot:
@@ -147,6 +162,7 @@ def _phases_plot(part: RecordPart, times: list[Row]) -> Plot:
 
     longest_phase = _longest_phase_sentence(part, times[0])
     caption = f"A step of {names[0]} takes {quantity(times[0])}. {longest_phase}"
+    caption = " ".join([*map(_ratio_sentence, part.rows("time_ratio")), caption])
     height_in = 0.95 + 0.24 * len(names)
     return Plot("phases", caption, draw, height_in, title="Where a step goes", styles=styles)
 

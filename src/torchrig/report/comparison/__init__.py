@@ -1,0 +1,1 @@
+"""Each command against the baseline in speed, memory and quality, which opens a report."""
