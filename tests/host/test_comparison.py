@@ -142,12 +142,14 @@ def test_a_sweep_gives_each_point_and_the_range():
     records = swept({128: 2, 256: 0.8, 512: 0.5, 1024: 0.1})
     last = records["script/length=1024"]
     last["rows"] = [row for row in last["rows"][:-1] if row["labels"]["command"] == "ours"]
+    last["tables"][record.OUT_OF_MEMORY_TABLE] = [{"command": "base"}]
+    assert lines_of(records)[-2]["Step (ms)"] == "OOM"
     lines = lines_of(records)[1::2]
     assert [line["Length"] for line in lines] == ["128", "256", "512", "1024"]
     assert [line["Speed"] for line in lines] == ["slower", "faster", "faster", "–"]
     (sentence,) = headline.build(study(records)).sentences
     assert sentence.index("0.500×") < sentence.index("=512") < sentence.index("2.00")
-    assert "slower at 1" in sentence and "base has no result at length=1024" in sentence
+    assert "slower at 1" in sentence and "base runs out of memory at length=1024" in sentence
 
 
 def test_a_job_that_failed_gives_no_number():
@@ -186,9 +188,15 @@ def test_a_caption_compares_at_equal_points_and_does_not_name_the_highest(baseli
     spec = FigureSpec.model_validate(keys | ({"baseline": baseline} if baseline else {}))
     results = study(swept({128: 2, 512: 0.25}), figures={"speed": spec.model_dump()})
     document = sections.document(results)
-    (generic,) = [plot for plot in document.sections[0].plots if plot.name == "script-tokens-per-s"]
-    for plot in (*document.authored.plots, generic):
-        assert "0.500×" in plot.caption and "4.00×" in plot.caption and "2,000" not in plot.caption
+    (caption,) = [plot.caption for plot in document.authored.plots]
+    assert "0.500×" in caption and "4.00×" in caption and "2,000" not in caption
+
+
+@pytest.mark.parametrize("points", [(128, 512), ("short", "long")])
+def test_a_sweeps_own_caption_compares_too(points):
+    (section,) = sections.document(study(swept(dict.fromkeys(points, 0.5)))).sections
+    (memory,) = [plot for plot in section.plots if plot.name == "script-peak-memory"]
+    assert "0.750×" in memory.caption and "MiB" not in memory.caption
 
 
 def test_names_reach_every_title_and_caption():

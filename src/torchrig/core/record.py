@@ -9,7 +9,7 @@ from typing import Any, TypedDict
 
 from torchrig.core import own_outputs
 from torchrig.core.errors import RigError
-from torchrig.core.files import write_atomic, write_json
+from torchrig.core.files import read_json_or_empty, write_atomic, write_json
 from torchrig.core.secret_values import Secrets
 
 FORMAT = 1
@@ -46,6 +46,8 @@ LOGS_FOLDER = "logs"  # holds the logs of metrics that a command wrote
 CLOCK_FILE = "clock.json"  # a command's time after each step, and when it evaluated
 OUT_OF_MEMORY = "out-of-memory"  # a memory snapshot of that moment
 FIRST_STEPS = "first-steps"  # a memory snapshot of a script's first steps
+
+ELAPSED = "elapsed.json"  # in a running attempt's .work folder: its seconds so far
 
 Record = dict[str, Any]
 Labels = dict[str, Any]  # each value is a bool, a number or a string
@@ -250,6 +252,24 @@ def publish(folder: Path, record: Record, attempt: str) -> None:
     record["artifacts"] = [name for name in names if "/.work/" not in name]
     _copy_latest_to_history(folder)
     write_json(folder / "record.json", record)
+
+
+def interrupted_attempts(folder: Path) -> list[Record]:
+    """Return a record of how long each of a job's unpublished attempts ran before it was killed."""
+    records = []
+    for work in sorted(folder.glob("attempts/*/.work")):
+        attempt = work.parent.name
+        if not _is_published(folder, attempt):
+            interrupted = blank(folder.name, "crashed", "It was interrupted.")
+            elapsed_s = read_json_or_empty(work / ELAPSED).get("seconds", 0)
+            records.append(interrupted | {"attempt": attempt, "duration_s": elapsed_s})
+    return records
+
+
+def _is_published(folder: Path, attempt: str) -> bool:
+    latest = folder / "record.json"
+    in_latest = latest.exists() and attempt.encode() in latest.read_bytes()
+    return in_latest or (folder / "history" / f"{attempt}.json").exists()
 
 
 def restore(folder: Path, earlier: Path) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from torchrig.core import formatting
 from torchrig.core.errors import RigError
 from torchrig.core.record import BUSY, Row, doubt
-from torchrig.report import claims, headers, sections
+from torchrig.report import claims, compute, headers, sections
 from torchrig.report.authored import own_items
 from torchrig.report.comparison import headline
 from torchrig.report.document import Comparison, Document, Plot, Table
@@ -47,6 +47,7 @@ def write_paper(results: Results, out: Path) -> list[str]:
     variables = _describe_setup(passed) | {
         "figures": _figures(document),
         "tables": [(name, table, len(table.rows) <= ROWS_PER_FLOAT) for name, table in tables],
+        "compute": compute.sentences(results, reported=passed),
         "comparison": document.comparison,
         "figures_in": latex.figures,
         "judged": judgements,
@@ -84,7 +85,6 @@ def _figures(document: Document) -> list[Plot]:
 def _describe_setup(results: Results) -> dict[str, Any]:
     """Returns the templates' variables that say where and how the results were measured."""
     records = list(results.records.values())
-    duration_s = sum(record.get("duration_s", 0) for record in records)
     return {
         "sentences": setup.sentences(results),
         "was_timed": any("calls_per_sample" in row for _, _, row in results.rows()),
@@ -92,7 +92,7 @@ def _describe_setup(results: Results) -> dict[str, Any]:
         "facts": [list(map(_shorten_digests, line)) for line in setup.table(results).rows],
         "hardware": "; ".join(all_hardware(records)),
         "checks": row_tables.tally([check for record in records for check in record["checks"]]),
-        "minutes": max(1, round(duration_s / 60)),
+        "compute_by_entry": compute.by_entry_lines(results),
         "disk": formatting.amount(max(_disk_bytes(results), 1), "B"),
         "in_container": any(record["environment"].get("image_id") for record in records),
     }

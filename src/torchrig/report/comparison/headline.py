@@ -36,6 +36,11 @@ class _Line:
         return entry.row(self.command, self.point, metric) if entry else None
 
     @property
+    def is_out_of_memory(self) -> bool:
+        entry = self.match.speed
+        return entry is not None and (self.command, self.point) in entry.out_of_memory
+
+    @property
     def memory_ratio(self) -> Row | None:
         memory = self.speed("peak_memory")
         baseline_memory = self.speed("peak_memory", self.match.baseline)
@@ -49,6 +54,7 @@ class _Column:
     header: str
     rows: list[Row | None]  # one for each line
     shows_verdict: bool = False  # in place of the number
+    shows_out_of_memory: bool = False
 
 
 def build(results: Results) -> Comparison | None:
@@ -103,21 +109,18 @@ def _sentence(match: Match, command: str, names: Names) -> str:
         clauses[-1] = f"and {clauses[-1]}"
     text = ", ".join(clauses) or f"could not be compared with {baseline}"
     text += relative.caveats(time_ratios, names)
-    gaps = "".join(f"; {gap}" for gap in _gaps(match, command, names))
+    gaps = "".join(f"; {gap}" for gap in _out_of_memory_clauses(match, command, names))
     return f"{style.printed(command, names)} {text}{gaps}."
 
 
-def _gaps(match: Match, command: str, names: Names) -> Iterator[str]:
-    """Says at which points a command or its baseline was not timed, as when memory ran out."""
-    if not match.speed or command not in match.speed.arguments:
-        return
+def _out_of_memory_clauses(match: Match, command: str, names: Names) -> Iterator[str]:
+    """Says at which points a command or its baseline ran out of memory."""
     for name in (match.baseline, command):
-        points = [point for point in match.speed.points if not match.speed.row(name, point, "time")]
+        points = [point for point in match.points if _Line(match, point, name).is_out_of_memory]
         if points:
             places = listed([relative.point_text(dict(point), names) for point in points])
-            yield f"{style.printed(name, names)} has no result" + (
-                f" at {places}" if places else ""
-            )
+            where = f" at {places}" if places else ""
+            yield f"{style.printed(name, names)} runs out of memory{where}"
 
 
 def _quality_name(entry: matching.Entry, names: Names) -> str:
@@ -147,7 +150,12 @@ def _table(results: Results, matches: list[Match], lines: list[_Line], names: Na
         divisor, unit = formatting.scale_of(rows)
         numbers[len(cells)] = [row_tables.in_unit(row, divisor) for row in column.rows]
         header_texts.append(headers.with_unit(column.header, unit))
-        cells.append([_cell(row, divisor) for row in column.rows])
+        texts = [_cell(row, divisor) for row in column.rows]
+        if column.shows_out_of_memory:
+            for index, line in enumerate(lines):
+                if line.is_out_of_memory:
+                    texts[index] = "OOM"
+        cells.append(texts)
 
     records = [record for match in matches for entry in match.entries for record in entry.records]
     caption, page_caption = setup.captions(
@@ -191,7 +199,8 @@ def _label_columns(matches: list[Match], lines: list[_Line], names: Names) -> di
 
 def _speed_columns(lines: list[_Line], names: Names) -> Iterator[_Column]:
     ratios = [line.speed("time_ratio") for line in lines]
-    yield _Column(names.get("time", "Step"), [line.speed("time") for line in lines])
+    times = [line.speed("time") for line in lines]
+    yield _Column(names.get("time", "Step"), times, shows_out_of_memory=True)
     # Where steps differ in work, their times cannot be compared, and the ratio is that of a rate.
     for unit in distinct(ratio["per"] for ratio in _present(ratios) if "per" in ratio):
         metric = RATE_PER[unit]
@@ -200,7 +209,7 @@ def _speed_columns(lines: list[_Line], names: Names) -> Iterator[_Column]:
     yield _Column(names.get("time_ratio", "Time ratio"), ratios)
     yield _Column("Speed", ratios, shows_verdict=True)
     memories = [line.speed("peak_memory") for line in lines]
-    yield _Column(names.get("peak_memory", "Peak memory"), memories)
+    yield _Column(names.get("peak_memory", "Peak memory"), memories, shows_out_of_memory=True)
     yield _Column("Memory ratio", [line.memory_ratio for line in lines])
 
 

@@ -10,10 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from torchrig.core.record import Labels, Record, Row
+from torchrig.core.record import OUT_OF_MEMORY_TABLE, Labels, Record, Row
 from torchrig.report import views
 from torchrig.report.relative import BASELINE
-from torchrig.report.results.records import Results, distinct, entry_name, labelled
+from torchrig.report.results.records import Results, distinct, entry_name, labelled, point_labels
 
 COMMAND = "command"
 SPEED = "script"
@@ -36,14 +36,12 @@ class Entry:
     records: list[Record] = field(default_factory=list)  # of the jobs that ended well
     arguments: dict[str, frozenset[str]] = field(default_factory=dict)  # the baseline's first
     rows: dict[tuple[str, Point, str], Row] = field(default_factory=dict)
+    points: list[Point] = field(default_factory=list)
+    out_of_memory: set[tuple[str, Point]] = field(default_factory=set)  # commands, at their points
 
     @property
     def baseline(self) -> str:
         return next(iter(self.arguments))
-
-    @property
-    def points(self) -> list[Point]:
-        return distinct(point for _, point, _ in self.rows)
 
     @property
     def quality_metric(self) -> str:
@@ -112,7 +110,7 @@ def left_out(results: Results) -> list[str]:
     return [
         f"{key} ({record['status']})"
         for key, record in results.reported.items()
-        if record["status"] != "ok" and _kind(record) and len(_commands(results, key)) > 1
+        if not _has_result(record) and _kind(record) and len(_commands(results, key)) > 1
     ]
 
 
@@ -142,7 +140,7 @@ def _read_entries(results: Results) -> list[Entry]:
     entries: dict[str, Entry] = {}
     for key, record in results.reported.items():
         kind = _kind(record)
-        if not kind or record["status"] != "ok":
+        if not kind or not _has_result(record):
             continue
         name = entry_name(key)
         if name not in entries:
@@ -150,12 +148,28 @@ def _read_entries(results: Results) -> list[Entry]:
             arguments = {command: _arguments(text) for command, text in commands.items()}
             entries[name] = Entry(name, kind, arguments=arguments)
 
-        entry = entries[name]
-        entry.records.append(record)
-        for row in labelled(record, "rows"):
-            if row["metric"] in _METRICS[kind] and COMMAND in row["labels"]:
-                entry.rows[row["labels"][COMMAND], _point(row["labels"]), row["metric"]] = row
+        _add_job(entries[name], record)
     return [entry for entry in entries.values() if entry.rows]
+
+
+def _add_job(entry: Entry, record: Record) -> None:
+    entry.records.append(record)
+    points = []
+    for row in labelled(record, "rows"):
+        if row["metric"] in _METRICS[entry.kind] and COMMAND in row["labels"]:
+            points.append(_point(row["labels"]))
+            entry.rows[row["labels"][COMMAND], points[-1], row["metric"]] = row
+    for line in record["tables"].get(OUT_OF_MEMORY_TABLE, []):
+        points.append(_point(point_labels(record)))
+        entry.out_of_memory.add((line[COMMAND], points[-1]))
+    entry.points = distinct(entry.points + points)
+
+
+def _has_result(record: Record) -> bool:
+    """Whether a job ended well. It is also a result that no command fitted into memory."""
+    if record["status"] == "skipped":
+        return OUT_OF_MEMORY_TABLE in record["tables"]
+    return bool(record["status"] == "ok")
 
 
 def _kind(record: Record) -> str | None:

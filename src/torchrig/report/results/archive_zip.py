@@ -122,6 +122,7 @@ def results_in(folder: Path, manifest: dict[str, Any]) -> Results:
             claims=list(manifest["claims"]),
             traces=traces,
             presentation=presentation,
+            other_attempts=list(manifest.get("other_attempts", [])),
             traces_against=[
                 folder / _safe_name(name) for name in manifest.get("traces_against", [])
             ],

@@ -28,6 +28,8 @@ class Results:
     presentation: dict[str, dict[str, Any]] = field(default_factory=dict)
     traces_against: list[Path] = field(default_factory=list)
     communication_kernels: list[str] = field(default_factory=list)
+    # What attempts other than `records` used, if they are not in `folder`, as in an archive.
+    other_attempts: list[Any] | None = None
     # This is set only to check an early archive's tables. Those used no paired ratios, cut no
     # interval at zero, and marked a busy number only in a table's cell.
     by_early_rules: bool = False

@@ -23,7 +23,7 @@ from torchrig.core.record import Record
 from torchrig.core.spec import ENGINES
 from torchrig.features.profiler.traces.readers import nsight
 from torchrig.hardware import machine
-from torchrig.report import paper
+from torchrig.report import compute, paper
 from torchrig.report.build import write_report
 from torchrig.report.file_sets import LISTING
 from torchrig.report.results import archive_zip
@@ -231,6 +231,7 @@ def _redraw(contents: ArchiveContents, scrubber: Scrubber, stage: Path) -> Resul
         "jobs": list(contents.results.records),
         "claims": scrubber.scrub_json(contents.results.claims),
         "presentation": scrubber.scrub_json(contents.results.presentation),
+        "other_attempts": compute.other_attempts(contents.results),
         "drawn_with": verify_outputs.libraries(),
         "traces": [f"study/{name}" for name in contents.traces],
         "traces_against": [f"study/{name}" for name in contents.traces_against],

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -57,10 +58,13 @@ def run_job(
     out = folder / "attempts" / attempt
     (out / ".work").mkdir(parents=True)
 
+    start_s = time.monotonic()
     try:
         result = _measure(study, job, out, scheduled=scheduled, submitted=submitted)
     except RigError as error:
         result = record.blank(job.name, "crashed", str(error))
+    # A worker that was killed has not said how long it ran.
+    result.setdefault("duration_s", round(time.monotonic() - start_s, 2))
     _describe_job(result, job)
 
     record.publish(folder, result, attempt)
@@ -69,10 +73,11 @@ def run_job(
 
 
 def _remove_unfinished_attempts(folder: Path) -> None:
-    """Remove what killed runs left. An attempt has a .work folder until it has finished."""
-    for work in folder.glob("attempts/*/.work"):
-        if not _is_published(folder, work.parent.name):
-            shutil.rmtree(work.parent, ignore_errors=True)
+    """Remove what killed runs left, but keep their times, which count as the study's compute."""
+    for interrupted in record.interrupted_attempts(folder):
+        attempt = interrupted["attempt"]
+        write_json(folder / "history" / f"{attempt}.json", interrupted)
+        shutil.rmtree(folder / "attempts" / attempt, ignore_errors=True)
 
 
 def _measure(
@@ -244,6 +249,7 @@ def _run_worker(
                 redact=secrets.redacted_log,
                 timeout_s=job.timeout_s + START_UP_S,
                 lock=spec.lock,
+                elapsed=spec.scratch / record.ELAPSED,
                 progress=Progress.for_job(study, job),
             )
     finally:
@@ -337,12 +343,6 @@ def _expand_home(value: Any, files: list[str]) -> Any:
             if file.startswith("~/"):
                 value = value.replace(file, str(Path.home()) + file[1:])
     return value
-
-
-def _is_published(folder: Path, attempt: str) -> bool:
-    latest = folder / "record.json"
-    in_latest = latest.exists() and attempt.encode() in latest.read_bytes()
-    return in_latest or (folder / "history" / f"{attempt}.json").exists()
 
 
 def _diagnose(log: str) -> str:

@@ -12,11 +12,13 @@ from pathlib import Path
 from typing import IO
 
 from torchrig.core import parent_watchdog
+from torchrig.core.files import write_json
 from torchrig.core.spec import PROGRESS
 from torchrig.study.run.progress import Progress
 
 LOG_LIMIT_BYTES = 2**25
 PEER_GRACE_S = 5.0
+_NOTE_AGAIN_AT = 1.02  # times the seconds that were last noted, so a long job writes seldom
 _LONGEST_LINE_BYTES = 2**20
 
 
@@ -29,15 +31,19 @@ def supervise(
     redact: Callable[[bytes], bytes],
     timeout_s: float,
     lock: Path,
+    elapsed: Path | None = None,
     progress: Progress | None = None,
 ) -> str | None:
     """Run one command for each node, until node 0's ends. Return the reason if it was stopped.
 
-    The workers watch `lock` to know that this process lives.
+    The workers watch `lock` to know that this process lives. The seconds so far are kept in the
+    file `elapsed`, so that they are known even if this process is killed.
     """
     progress = progress or Progress("so far")
     progress.show("starting")
-    deadline = time.monotonic() + timeout_s
+    start_s = time.monotonic()
+    noted_s = 0.0
+    deadline = start_s + timeout_s
     reason_to_stop = "It did not stop at timeout_s."
 
     processes: list[subprocess.Popen[bytes]] = []
@@ -60,6 +66,11 @@ def supervise(
                     return None
                 parent_watchdog.answer(lock)
                 progress.tick()
+                elapsed_s = time.monotonic() - start_s
+                if elapsed and elapsed_s > _NOTE_AGAIN_AT * noted_s + 1:
+                    noted_s = elapsed_s
+                    with contextlib.suppress(OSError):  # a full disk is the job's to report
+                        write_json(elapsed, {"seconds": round(elapsed_s, 2)})
 
                 # If another node fails, node 0 gets a moment to write a record of that.
                 for node, peer in enumerate(processes[1:], start=1):

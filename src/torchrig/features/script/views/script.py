@@ -110,8 +110,7 @@ def _longest_phase_sentence(part: RecordPart, time: Row) -> str:
 
 def _ratio_plot(ratios: list[Row]) -> Plot:
     caption = " ".join(map(_ratio_sentence, ratios))
-    units = distinct(ratio["per"] for ratio in ratios if "per" in ratio)
-    per = f" for each {' or '.join(units)}" if units else ""
+    per = sweep.per_phrase(ratios)
     return plots.bars(
         "ratio",
         caption,

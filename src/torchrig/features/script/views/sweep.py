@@ -5,7 +5,8 @@ from dataclasses import dataclass
 
 from torchrig.core.formatting import label_text, quantity
 from torchrig.core.record import OUT_OF_MEMORY_TABLE, Labels, Record, Row
-from torchrig.report import headers
+from torchrig.report import headers, relative
+from torchrig.report.pairs import Pairs
 from torchrig.report.document import Item, Plot
 from torchrig.report.figures import plots
 from torchrig.report.results.records import distinct, labelled, lost_points, matches, point_labels
@@ -45,9 +46,7 @@ def draw(records: Sequence[Record]) -> Iterator[Item]:
         if metric:
             yield _plot(sweep, metric, comparison or _range_sentences(sweep, metric))
     if sweep.rows_of("peak_memory"):
-        caption = " ".join(
-            [_range_sentences(sweep, "peak_memory"), *_out_of_memory_sentences(sweep)]
-        )
+        caption = " ".join([_memory_sentences(sweep), *_out_of_memory_sentences(sweep)])
         yield _plot(sweep, "peak_memory", caption)
     if sweep.rows_of("time_ratio"):
         yield _ratio_plot(sweep, comparison)
@@ -115,7 +114,7 @@ def _ratio_plot(sweep: _Sweep, caption: str) -> Plot:
         rows=ratios,
         x=sweep.x,
         series=sweep.series,
-        axis=f"Time{per_phrase(ratios)} over that of {ratios[0]['labels']['baseline']}",
+        axis=f"Time ratio{per_phrase(ratios)}",
         baseline=1,
         title=f"Time ratio by {sweep.x}",
         lost=sweep.lost,
@@ -126,16 +125,6 @@ def _ratio_plot(sweep: _Sweep, caption: str) -> Plot:
 def per_phrase(ratios: Sequence[Row]) -> str:
     """Return ` for each token` or the like, if any of the ratios is not of whole steps."""
     return next((f" for each {ratio['per']}" for ratio in ratios if "per" in ratio), "")
-
-
-def caveats_phrase(ratios: Sequence[Row]) -> str:
-    """Return `, but ...` with the first doubt about whether the commands train the same thing."""
-    for ratio in ratios:
-        # Such caveats, as "its first loss ...", all start alike.
-        caveats = [warning for warning in ratio.get("warnings", []) if warning.startswith("its ")]
-        if caveats:
-            return f", but {'; and '.join(caveats)}"
-    return ""
 
 
 def _by_series(sweep: _Sweep, metric: str) -> dict[str, list[Row]]:
@@ -160,7 +149,7 @@ def _ratio_sentences(sweep: _Sweep) -> Iterator[str]:
         subject = f"The time of {name}{per_phrase(ratios)}"
         baseline = ratios[0]["labels"]["baseline"]
         ends = _at_both_ends(sweep, ratios)
-        yield f"{subject} over that of {baseline} is {ends}{caveats_phrase(ratios)}."
+        yield f"{subject} over that of {baseline} is {ends}{relative.caveats(ratios, names={})}."
 
 
 def _range_sentences(sweep: _Sweep, metric: str) -> str:
@@ -169,6 +158,13 @@ def _range_sentences(sweep: _Sweep, metric: str) -> str:
         for name, rows in _by_series(sweep, metric).items()
     ]
     return " ".join(sentences)
+
+
+def _memory_sentences(sweep: _Sweep) -> str:
+    baselines = relative.baselines_in(sweep.rows)
+    rows = sweep.rows_of("peak_memory")
+    comparison = relative.finding(rows, "peak memory", baselines, Pairs(sweep.rows), names={})
+    return comparison or _range_sentences(sweep, "peak_memory")
 
 
 def _out_of_memory_sentences(sweep: _Sweep) -> Iterator[str]:
