@@ -48,7 +48,7 @@ def run(
 ) -> None:
     """
     candidate: A second implementation. It is given `model`'s weights, unless its names differ.
-    autocast: `auto` is bfloat16 where the candidate would otherwise be the reference itself.
+    autocast: `auto` is a script's own, or else bfloat16 if nothing else sets the candidate apart.
     dtype: Cast the candidate's weights to this.
     loss_scale: By default 1, or for float16 a power of two that suits the gradients.
     fail_on_fault: Fail on a culprit or an incomplete diagnosis. If false, those are only findings.

@@ -18,7 +18,7 @@ from torchrig.core.metrics import PEAK_MEMORY, THROUGHPUT
 from torchrig.core.record import Labels, warn
 from torchrig.features.training.decoding import measure_decoding, without_labels
 from torchrig.hardware import devices
-from torchrig.models.training import autocast_to
+from torchrig.models.training import autocast_to, chosen_autocast
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import Model, Size
 from torchrig.worker.timing.engine import Timings, Variants
@@ -39,14 +39,14 @@ def run(
     *,
     model: list[Model] = ["gpt", "llama"],
     batches: list[Size] = [1, 8, 32],
-    autocast: Literal["none", "float16", "bfloat16"] = "none",
+    autocast: Literal["auto", "none", "float16", "bfloat16"] = "auto",
     new_tokens: Size = 32,
     calls: Size | None = None,
 ) -> None:
     """
     batches: The batch sizes to serve.
     batch: Refused, since `batches` takes its place.
-    autocast: The dtype of the forward pass.
+    autocast: The dtype of the forward pass. `auto` is a script's own, if all the models share it.
     new_tokens: Decoded after a prompt that fills the rest of the model's sequence; at most half.
     calls: The fewest at each batch. By default 100, if they take under a minute in all.
     """
@@ -54,8 +54,11 @@ def run(
         raise RigError("`inference` has no one `batch`. Give the sizes to serve in `batches`.")
     if ctx.device.type == "xla":
         ctx.skip("Decoding has new shapes at every token, and XLA would compile for each.")
-    half = None if autocast == "none" else getattr(torch, autocast)
-    devices.require_autocast(ctx.device, half)
+    works = [without_labels(work).copy(ctx.device) for work in ctx.models(model, SIZES[ctx.preset])]
+    half, *other_dtypes = {chosen_autocast(autocast, work, ctx.device) for work in works}
+    if other_dtypes:
+        half = None
+        ctx.finding("The models train under different autocasts, so all are served without one.")
 
     @contextmanager
     def serving() -> Iterator[None]:
@@ -63,7 +66,6 @@ def run(
             yield
 
     batches = sorted(set(batches))
-    works = [without_labels(work).copy(ctx.device) for work in ctx.models(model, SIZES[ctx.preset])]
     served = {}  # by the model's name and the batch size
     for work in works:
         work.module.eval()

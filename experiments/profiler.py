@@ -16,6 +16,7 @@ from torchrig.core.metrics import PEAK_MEMORY
 from torchrig.core.record import OUT_OF_MEMORY, Labels, Row, snapshot_name, trace_name
 from torchrig.features.profiler import operators, phases, profiler, snapshots
 from torchrig.hardware import devices
+from torchrig.models.training import chosen_autocast
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import Model, Optimizer, Size
 from torchrig.worker import heap
@@ -32,18 +33,16 @@ def run(
     model: list[Model] = ["transformer"],
     optimizer: Optimizer = "Adam",
     modes: list[Literal["inference", "training"]] = ["inference", "training"],
-    autocast: Literal["none", "float16", "bfloat16"] = "none",
+    autocast: Literal["auto", "none", "float16", "bfloat16"] = "auto",
     steps: Size = 6,
 ) -> None:
     """
     modes: What to profile. Each gets a trace of its own.
-    autocast: The dtype of the forward pass, and of the measured peak.
+    autocast: The dtype of the forward pass, and of the measured peak. `auto` is a script's own.
     steps: Recorded in each trace, after one that is skipped and one that warms the profiler up.
     """
     if ctx.device.type == "xla":
         ctx.skip("torch's profiler sees only XLA's tracing, and not the compiled graph's work.")
-    half = None if autocast == "none" else getattr(torch, autocast)
-    devices.require_autocast(ctx.device, half)
     works = list(ctx.models(model, SIZES[ctx.preset], optimizer=optimizer))
     works += large_llama(ctx, optimizer)
     for work in works:
@@ -51,6 +50,7 @@ def run(
 
     cases = []
     for model_index, work in enumerate(works):
+        half = chosen_autocast(autocast, work, ctx.device)
         cases += [_Case(work, model_index, mode, half) for mode in dict.fromkeys(modes)]
 
     with devices.torch_defaults():

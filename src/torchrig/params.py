@@ -78,6 +78,7 @@ LIBRARIES = ("torchvision", "timm", "hf")
 PLAIN = "plain"  # the baseline of training variants
 ONE_DEVICE = "single device"  # the baseline of parallel strategies
 SCRIPT = "script"  # the source of a model that is taken from a training script
+_LONGEST_SCRIPT_NAME = 40
 HUB_PINS = "TORCHRIG_HUB_REVISIONS"  # an environment variable: JSON of each hub model's commit
 
 
@@ -205,6 +206,42 @@ def script_files(command: str) -> list[str]:
         if re.fullmatch(r"[^-=][^=]*\.(py|sh)", word):  # not an option, and not KEY=VALUE
             return [word]
     return []
+
+
+def script_name(command: str) -> str:
+    """Return the short name of a `script:` model: its script's file name, or its module's name."""
+    files = script_files(command)
+    if files:
+        return Path(files[0]).name
+    _, words = split_command(command)
+    return words[words.index("-m") + 1] if "-m" in words[:-1] else Path(words[0]).name
+
+
+def names_of_scripts(models: Iterable[str]) -> dict[str, str]:
+    """Return a different short name for each `script:` model among `models`.
+
+    Two commands for scripts of one name also get the words in which they differ, as in
+    `train.py --fused`. If those are long or do not tell them apart, the commands are numbered.
+    """
+    words_by_name: dict[str, dict[str, list[str]]] = {}
+    for model in models:
+        if model.startswith(f"{SCRIPT}:"):
+            _, command = split_model(model)
+            words_by_name.setdefault(script_name(command), {})[model] = shlex.split(command)
+
+    names = {}
+    for name, words_by_model in words_by_name.items():
+        shared_words = set.intersection(*map(set, words_by_model.values()))
+        namesakes = []
+        for words in words_by_model.values():
+            own_words = [word for word in words if word not in shared_words]
+            has_own_path = bool(own_words) and Path(own_words[0]).name == name
+            namesakes.append(" ".join(own_words if has_own_path else [name, *own_words]))
+        is_too_long = len(namesakes) > 1 and max(map(len, namesakes)) > _LONGEST_SCRIPT_NAME
+        if is_too_long or len(set(namesakes)) < len(namesakes):
+            namesakes = [f"{name} {index + 1}" for index in range(len(namesakes))]
+        names.update(zip(words_by_model, namesakes, strict=True))
+    return names
 
 
 def split_optimizer(value: Any) -> tuple[str, dict[str, Any]]:

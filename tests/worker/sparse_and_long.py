@@ -131,15 +131,44 @@ def vision():
     return model, (torch.randn(4, 3, 12, 12), torch.randint(5, (4,))), F.cross_entropy
 
 
-class _SizesFromInput(nn.Module):
+class _FixedSizes(nn.Module):
     def __init__(self):
         super().__init__()
         self.qkv, self.proj = nn.Linear(8, 24), nn.Linear(8, 8)
 
     def forward(self, x):
-        q, k, v = self.qkv(x).split(x.shape[-1], -1)
+        q, k, v = self.qkv(x).split(8, -1)
         return self.proj(F.scaled_dot_product_attention(q, k, v))
 
 
-def sizes_from_input():
-    return nn.Sequential(_SizesFromInput()), torch.randn(2, 4, 8)
+def fixed_sizes():
+    return nn.Sequential(_FixedSizes()), torch.randn(2, 4, 8)
+
+
+class _WidthFromInput(nn.Module):
+    """Attention in the styles of nanoGPT and its forks."""
+
+    def __init__(self, style):
+        super().__init__()
+        self.style, self.n_head, self.n_embd = style, 6, 12
+        self.norm, self.qkv, self.proj = nn.LayerNorm(12), nn.Linear(12, 36), nn.Linear(12, 12)
+
+    def forward(self, x):
+        inputs = x
+        if self.style == "norm inside":
+            x = self.norm(x)
+        B, T, C = x.size() if self.style == "size" else x.shape
+        q, k, v = (
+            part.view(B, T, self.n_head, C // self.n_head).transpose(1, 2)
+            for part in self.qkv(x).split(self.n_embd if self.style == "size" else C, dim=2)
+        )
+        weights = (q @ k.mT * (C // self.n_head) ** -0.5).softmax(-1)
+        y = self.proj((weights @ v).transpose(1, 2).contiguous().view(B, T, C))
+        return inputs + y if self.style == "norm inside" else y
+
+
+def width_from_input():
+    layers = [_WidthFromInput("size")]
+    for style in ("shape", "norm inside"):
+        layers = [nn.Sequential(*layers), type(style, (_WidthFromInput,), {})(style)]
+    return nn.Sequential(*layers), torch.randn(2, 4, 12)

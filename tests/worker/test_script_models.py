@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from torchrig.core.errors import RigError
 from torchrig.models import catalog
+from torchrig.models.user_models import has_real_loss
 
 pytest.importorskip("cloudpickle")
 
@@ -69,17 +70,15 @@ def test_what_cannot_be_taken_is_said(load):
     work = load(
         """
         class Mine(torch.optim.SGD): pass
-        scale = nn.Parameter(torch.ones(4))
-        optimizer = Mine([*model.parameters(), scale], 0.1)
-        with torch.autocast("cpu"):
-            loss = F.cross_entropy(model(data[:8][0]) * scale, data[:8][1])
-        loss.backward()
+        optimizer = Mine(model.parameters(), 0.1)
+        compiled_loss = torch.jit.trace(lambda logits: logits.square().mean(), torch.ones(8, 4))
+        compiled_loss(model(data[:8][0])).backward()
         optimizer.step()
         """
     )
-    notes = str(work.batch_notes())
-    for said in ("loss was not taken", "Mine, was not taken", "4 trained weights", "bfloat16"):
-        assert said in notes
+    assert "Mine" in str(work.batch_notes())
+    assert len(work.left_out) == 1
+    assert not has_real_loss(work, work.forward())
 
 
 @pytest.mark.slow
@@ -93,6 +92,7 @@ def test_training_libraries(load, library, body):
     work = load(body)
     assert (work.batch, work.optimizer.name) == (8, "AdamW")
     assert "not taken" not in str(work.batch_notes())
+    assert not work.left_out
     x, y = (work.kwargs["x"], work.kwargs["labels"]) if work.kwargs else (*work.args, work.targets)
     logits = work.module.head(work.module.hidden(x).relu())
     torch.testing.assert_close(work.loss(work.forward()), F.cross_entropy(logits, y))

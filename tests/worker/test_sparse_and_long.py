@@ -223,8 +223,21 @@ def test_each_part_of_a_fused_layer_is_split_on_its_own(function, args, plan, la
 
 
 def test_a_fused_layer_that_cannot_be_split_is_named_with_a_hint():
-    with pytest.raises(CannotSplit, match=r"0.qkv is a fused layer.*not from its input"):
-        fit_to_shards(load("sizes_from_input"), {"0.qkv": "column", "0.proj": "row"}, 2, CPU)
+    with pytest.raises(CannotSplit, match=r"0.qkv is a fused layer.*its own attributes"):
+        fit_to_shards(load("fixed_sizes"), {"0.qkv": "column", "0.proj": "row"}, 2, CPU)
+
+
+@pytest.mark.slow
+def test_attention_that_reads_its_width_from_its_input_is_split(tmp_path):
+    """On three ranks, a shard of `qkv` is as wide as the input."""
+    params = {
+        "model": [f"{MODELS}:width_from_input"],
+        "plan": {"*qkv": "column", "*proj": "row"},
+        "strategies": ["own", "dtensor"],
+    }
+    found = run_ok(tmp_path, "tensor_parallel", ranks=3, params=params)
+    checks = [check for check in found["checks"] if check["name"] == "weight gradients match"]
+    assert {check["labels"]["strategy"] for check in checks} == {"own", "dtensor"}
 
 
 @pytest.mark.slow

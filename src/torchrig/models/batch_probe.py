@@ -24,7 +24,7 @@ from torchrig.models.batch import Batch, Candidate, Inputs
 from torchrig.models.functional_module import FunctionalModule
 from torchrig.models.pytree import named_tensors
 from torchrig.models.tensor_values import is_strided
-from torchrig.models.workload import Workload, move
+from torchrig.models.workload import CONVOLUTIONS, Workload, move
 from torchrig.torch_internals.dynamo import without_compiling
 
 # Models with fewer parameters are tried on the CPU first. A bad index on a GPU would end the CUDA
@@ -61,6 +61,13 @@ class ForwardRun:
     lookups: list[Lookup] = field(default_factory=list)
     # The (batch, length) of each sequence that an RNN or an attention module was given.
     sequences: list[tuple[int, int]] = field(default_factory=list)
+    # Whether each linear layer, convolution, RNN or attention module was given a batch dimension.
+    layers_got_batch: set[bool] = field(default_factory=set)
+
+    @property
+    def is_unbatched(self) -> bool:
+        """Whether it ran on bare samples, whose first dimension holds features or channels."""
+        return self.layers_got_batch == {False}
 
     def note(self, name: str, module: nn.Module, first_input: Any) -> None:
         """Keep what one call of a module tells about the batch."""
@@ -68,10 +75,24 @@ class ForwardRun:
             return
         if isinstance(module, nn.Embedding):
             self.lookups.append(Lookup(name, module, first_input))
+        sample_dims = _dims_of_one_sample(module)
+        if sample_dims:
+            self.layers_got_batch.add(first_input.ndim > sample_dims)
         is_sequence_model = isinstance(module, nn.RNNBase | nn.MultiheadAttention)
         if is_sequence_model and is_strided(first_input) and first_input.ndim == 3:
             rows, columns, _ = first_input.shape
             self.sequences.append((rows, columns) if module.batch_first else (columns, rows))
+
+
+def _dims_of_one_sample(module: nn.Module) -> int | None:
+    """Return the dimensions of an unbatched input, for those of torch's layers that take one."""
+    if isinstance(module, nn.Linear | nn.RNNCellBase):
+        return 1
+    if isinstance(module, nn.RNNBase | nn.MultiheadAttention):
+        return 2
+    if isinstance(module, CONVOLUTIONS):
+        return 1 + len(module.kernel_size)
+    return None
 
 
 def with_inferred_batch(
@@ -147,7 +168,9 @@ def _probe_batch(
             return None
         run.is_whole = True
 
-    if confirmed:
+    if run.is_unbatched:
+        batch = Batch(stated_samples)
+    elif confirmed:
         batch = _batch_from(work, chosen, stated_samples)
     elif mixing:
         batch = _guess_batch(work, mixing, stated_samples, "its samples affect each other")

@@ -27,7 +27,7 @@ from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.optional import need
 from torchrig.models.user_models import as_workload, reshaped
 from torchrig.models.workload import Sizes, Workload, batch_first
-from torchrig.params import SCRIPT, DefinedModel, split_model
+from torchrig.params import SCRIPT, DefinedModel, names_of_scripts, script_name, split_model
 
 _LIBRARY_LOADERS: dict[str, Callable[..., Workload]] = {
     "builtin": builtin.from_builtin,
@@ -106,7 +106,7 @@ def load(
     is_named_in_config = defined != defined.uses
     if is_named_in_config:
         work = replace(work, name=str(defined))
-    if request.args or is_named_in_config:
+    if source != SCRIPT and (request.args or is_named_in_config):
         arguments = ", ".join(f"{key}={value}" for key, value in request.args.items())
         work = replace(work, definition=f"{defined.uses}({arguments})")
     return _load_weights(work, weights) if weights else work
@@ -123,13 +123,17 @@ def load_each(
 ) -> Iterator[Workload]:
     """Load one model, or each of a list in turn.
 
-    A user's model is named after its file. If two files have one name, their folders are kept.
+    A user's model is named after its file. If two files have one name, their folders are kept, and
+    so are the words in which two commands for one script differ.
     """
     models = [models] if isinstance(models, str) else list(dict.fromkeys(models))
     short_names = [Path(model).name for model in models]
+    script_names = names_of_scripts(models)
     for model in models:
         work = load(model, sizes, **options)
-        if short_names.count(work.name) > 1:
+        if model in script_names:
+            work = replace(work, name=script_names[model])
+        elif short_names.count(work.name) > 1:
             work = replace(work, name=str(model))
         yield work
 
@@ -193,7 +197,8 @@ def _load_from_file(request: _Request, file: str, function_name: str) -> Workloa
 def _load_from_script(request: _Request, command: str, seed: int) -> Workload:
     if request.args:
         raise RigError(f"{request.uses} takes no `model_args`. Add them to its command.")
-    work, is_divisible = from_script(request.uses, command, seed)
+    work, is_divisible = from_script(script_name(command), command, seed)
+    work = replace(work, definition=request.uses)
     work = _shape_and_describe(work, request)
     if not is_divisible:
         work = replace(work, described=replace(work.batch_description, dims={}))

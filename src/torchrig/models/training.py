@@ -32,6 +32,14 @@ def autocast_to(device: torch.device, dtype: torch.dtype | None) -> AbstractCont
     return nullcontext() if dtype is None else torch.autocast(device.type, dtype=dtype)
 
 
+def chosen_autocast(choice: str, work: Workload, device: torch.device) -> torch.dtype | None:
+    """Return the dtype that an `autocast` parameter names. `auto` is a script's own, or none."""
+    dtypes = {"auto": work.autocast, "none": None}
+    dtype = dtypes[choice] if choice in dtypes else getattr(torch, choice)
+    devices.require_autocast(device, dtype)
+    return dtype
+
+
 def unwrap(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, nn.parallel.DistributedDataParallel) else module
 

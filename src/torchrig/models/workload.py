@@ -22,9 +22,17 @@ from torchrig.core.errors import RigError
 from torchrig.models.batch import Batch, Inputs, candidate_dims, leaves, select, sizes_of
 from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.pytree import map_tensors, named_tensors
-from torchrig.models.tensor_values import elements, holds_integers, is_inexact, is_strided
+from torchrig.models.tensor_values import dtype_name, elements, holds_integers, is_inexact, is_strided
 
 UNKNOWN_SAMPLES = "its inputs do not tell how many samples they hold. State that with `samples`"
+CONVOLUTIONS = (
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Conv3d,
+    nn.ConvTranspose1d,
+    nn.ConvTranspose2d,
+    nn.ConvTranspose3d,
+)
 
 
 def default_loss(output: Any) -> Tensor:
@@ -134,6 +142,9 @@ class Workload:
     criterion: Callable[[Any, Any], Tensor] = projection
     weights: str = "random, from the seed"  # where the weights came from, for the report
     optimizer: OptimizerChoice = field(default_factory=OptimizerChoice)
+    autocast: torch.dtype | None = None  # what a script trains under
+    # The parts of a script's step that this workload lacks. Any of them makes a result incomplete.
+    left_out: tuple[str, ...] = ()
     definition: str = ""  # what the config built it from, where its name does not say
     # The batch as it was when the model was loaded. `batch_description` gives the present one.
     described: Batch | None = None
@@ -257,9 +268,7 @@ class Workload:
 
     @property
     def convolves(self) -> bool:
-        plain = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-        transposed = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
-        return any(isinstance(part, plain + transposed) for part in self.module.modules())
+        return any(isinstance(part, CONVOLUTIONS) for part in self.module.modules())
 
     def forward(self) -> Any:
         return self.module(*self.args, **self.kwargs)
@@ -333,6 +342,8 @@ class Workload:
             facts["checked with"] = self.checked_with
         if self.optimizer != OptimizerChoice():
             facts["optimizer"] = str(self.optimizer)
+        if self.autocast:
+            facts["script's autocast"] = dtype_name(self.autocast)
         if not all(p.requires_grad for p in parameters):
             facts["trained"] = sum(p.numel() for p in parameters if p.requires_grad)
         return facts

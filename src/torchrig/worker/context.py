@@ -259,6 +259,11 @@ class Context:
         self.table("Models", [work.describe()])
         for note in work.batch_notes():
             self.finding(note)
+        for part in work.left_out:
+            self.finding(f"Incomplete: {work.name}: {part}.", alarm=True)
+        if work.left_out:
+            name = "the script's whole step is taken"
+            self.check(name, len(work.left_out), 0, on_ranks=[self.rank], model=work.name)
 
     def finding(self, text: str, *, alarm: bool = False) -> None:
         """Say something learned about the platform or the model. It does not fail the run."""

@@ -30,7 +30,7 @@ def compare(
         str, Option(help="Where the candidate runs, such as cuda or cuda:1.")
     ] = "auto",
     autocast: Annotated[
-        str, Option(help="none, float16 or bfloat16. auto is bfloat16 if nothing else differs.")
+        str, Option(help="none, float16 or bfloat16. auto is a script's own, or else bfloat16 if nothing else differs.")
     ] = "auto",
     dtype: Annotated[str | None, Option(help="Cast the candidate's weights to this.")] = None,
     loss_scale: Annotated[

@@ -12,6 +12,7 @@ from torchrig.features.accuracy.diagnosis import Diagnosis
 from torchrig.features.profiler import profiler
 from torchrig.hardware import devices
 from torchrig.models import catalog
+from torchrig.models.tensor_values import dtype_name
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
 
@@ -40,10 +41,12 @@ class Candidate:
     ) -> "Candidate":
         """Build a candidate from names.
 
-        An `autocast` of "auto" means bfloat16 if nothing else would set the candidate apart from
-        the reference, and otherwise none.
+        An `autocast` of "auto" means a script's own. For any other model it means bfloat16 if
+        nothing else would set the candidate apart from the reference, and otherwise none.
         """
-        if autocast == "auto":
+        if autocast == "auto" and work.autocast and not dtype:
+            autocast = dtype_name(work.autocast)
+        elif autocast == "auto":
             differs = device.type != "cpu" or model or dtype or backend
             autocast = "none" if differs else "bfloat16"
         if backend:
@@ -74,7 +77,7 @@ class Candidate:
     def diagnose(self, **options: Any) -> Diagnosis:
         """Compare the candidate with its reference. `options` go to `compare`."""
         work = self.work
-        return compare(
+        diagnosis = compare(
             work.module,
             self.as_run,
             work.inputs,
@@ -84,6 +87,8 @@ class Candidate:
             dtype=self.dtype,
             **options,
         )
+        diagnosis.skipped.extend(f"{part}." for part in work.left_out)
+        return diagnosis
 
     def trace_step(self, file: Path) -> None:
         """Write a profiler trace of the candidate's training step."""

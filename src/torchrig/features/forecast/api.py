@@ -241,4 +241,6 @@ def load_model(
             tokens_per_sample=tokens_per_sample,
             fake_device=fake_device,
         )
+    if work.left_out:
+        raise RigError(f"A forecast of {work.name} would be incomplete: {work.left_out[0]}.")
     return replace(work, weights="none: it is only traced")

@@ -23,6 +23,7 @@ from torchrig.features.parallel.layout import Build, Layout, StepTimes, Timed
 from torchrig.features.parallel.protocol import ParallelStrategy
 from torchrig.features.parallel.rank_group import RankGroup
 from torchrig.hardware import devices
+from torchrig.models.tensor_values import dtype_name
 from torchrig.models.training import CannotStepShards, Trainer
 from torchrig.models.workload import Workload
 from torchrig.models.zero_weights import perturbed_note, zeros_perturbed
@@ -64,6 +65,11 @@ def measure_strategies(
     """
     ctx.model(work)
     runner = _Runner(ctx, work)
+    if work.autocast:
+        ctx.finding(
+            f"{work.name} trains under {dtype_name(work.autocast)} autocast. Here only a strategy "
+            "that has autocast in its name uses any, and the others run in the weights' dtype."
+        )
 
     def plain_trainer() -> Trainer:
         return Trainer([work.copy(ctx.device)], ctx.device)

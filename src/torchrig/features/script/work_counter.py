@@ -174,6 +174,9 @@ def _count_samples(micro_batches: list[ForwardRun], loaded_samples: int) -> tupl
     The shapes allow several counts, one for each dimension that may be the batch. A DataLoader
     can confirm one of those, and so can a module that knows its batch, such as an LSTM.
     """
+    if any(run.is_unbatched for run in micro_batches):
+        return loaded_samples or None, bool(loaded_samples)
+
     sizes_by_micro_batch = []
     for run in micro_batches:
         sizes_by_micro_batch.append([candidate.samples for candidate in candidate_dims(run.inputs)])

@@ -42,7 +42,7 @@ class BatchSearch:
         self.work = work.copy(device)
         self.device = device
         self.budget_bytes = budget_bytes
-        self.trainer = Trainer([self.work], device)
+        self.trainer = Trainer([self.work], device, self.work.autocast)
         self.fits: list[Trial] = []
 
     def run(self, max_batch: int) -> list[Trial]:

@@ -68,7 +68,7 @@ def candidate_settings(work: Workload, device: torch.device) -> dict[str, Settin
             if device.type == "cuda" and convolves
             else "no convolution runs on cuDNN"
         ),
-        "autocast": _autocast_setting(device),
+        "autocast": "the script uses it already" if work.autocast else _autocast_setting(device),
         "channels_last": _CHANNELS_LAST if convolves else "the model has no 2-D convolution",
         "fused_optimizer": _fused_optimizer_setting(work),
         "threads": _fewer_threads_setting(device),
@@ -115,6 +115,8 @@ class Tuned:
     ) -> None:
         """With `own_plans`, the step runs on its own thread, and so shares no cuDNN plan."""
         self.options = setting.options
+        if work.autocast:  # a script's own is a part of its plain step
+            self.options = {"autocast": work.autocast} | setting.options
         self.device = device
         self._run: Callable[..., Any] = OwnThread(device).run if own_plans else _call
 

@@ -139,6 +139,8 @@ class Variants:
             return "XLA compiles each step itself, and would merge what is recomputed"
         if "autocast" not in options:
             return None
+        if self.work.autocast == self.half:
+            return "the script's own autocast is on in the plain step and in every variant"
         if not devices.can_autocast(ctx.device, self.half):
             return f"{ctx.device.type} has no autocast to {self.half}"
         if {"variants", "autocast"} & ctx.configured:  # the user asked for it, however slow

@@ -1,157 +1,149 @@
-"""Runs inside the script: saves its first step, with the script's own classes as code."""
+"""Runs inside the script: saves its first step, and says how that differs from its training."""
 
 import inspect
-import marshal
-import sys
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
-from types import CodeType
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from torchrig.core import sources
 from torchrig.core.errors import counted
-from torchrig.models.batch import candidate_dims
+from torchrig.models.from_script import assemble, pickling
+from torchrig.models.from_script.assemble import Model, NotReplayable
+from torchrig.models.from_script.first_step import FirstStep, weights_of
 from torchrig.models.from_script.load import FIRST_STEP
-from torchrig.models.from_script.loss_tape import (
-    Call,
-    LossTape,
-    NotReplayable,
-    make_tape,
-    undo_accumulation,
-)
-from torchrig.models.optional import need
-from torchrig.models.pytree import map_tensors, named_tensors
-from torchrig.models.tensor_values import dtype_name, is_sharded
-from torchrig.models.workload import projection
+from torchrig.models.pytree import map_tensors
+from torchrig.models.tensor_values import is_sharded
 from torchrig.params import OPTIMIZERS
 from torchrig.sandbox import inside
 
-_REPLAY_TOLERANCE = 0.02  # the script's loss may have run under autocast
 _NOT_OPTIONS = ("params", "lr", "capturable", "differentiable")
+_MOST_NAMED = 3
 
 
-@dataclass
-class ModuleCall:
-    module: nn.Module
-    inputs: tuple[tuple[Any, ...], dict[str, Any]]  # copies of its args and kwargs
-    output: Any
-    autocast: torch.dtype | None
-
-
-@dataclass
-class FirstStep:
-    """The outermost calls of trained modules before the first backward, and what followed them."""
-
-    modules: list[ModuleCall] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    loss: Tensor | None = None
-    micro_batches: int = 0
-
-
-def hand_over(step: FirstStep, optimizer: Optimizer) -> str | None:
+def hand_over(step: FirstStep, optimizers: list[Optimizer]) -> str | None:
     """Write the first step for `load.py`, or return why that cannot be done.
 
-    The model is the module with the most trained weights, among those that the script called.
+    `optimizers` are all of the script's, including those that have not stepped.
     """
-    if not step.modules:
-        return "it calls no nn.Module with trained weights before its first backward"
-    call = max(step.modules, key=lambda call: _count_trained(call.module.parameters()))
-    if any(map(is_sharded, call.module.parameters())):
+    if not step.losses:
+        return "it updates its weights without calling backward"
+    if any(map(is_sharded, step.trained)):
         return "its weights are sharded. Give a command that trains in one process"
     rank, _ = inside.rank_of_world()
     if rank != 0:
         return None
 
-    contents = _collect_contents(step, call, optimizer)
-    if "_original_forward" in vars(call.module):  # accelerate's autocast, which holds its state
-        del vars(call.module)["forward"]
-        del vars(call.module)["_original_forward"]
-
-    pickler = _pickler_for_script_code()
+    left_out = []
+    waiting = step.waiting_weights(optimizers)
     try:
-        torch.save(contents, inside.artifact(FIRST_STEP), pickle_module=pickler)
+        model = assemble.with_scripts_loss(step)
+    except NotReplayable as error:
+        if not step.first_calls:
+            return f"it calls no nn.Module with trained weights, and as for its loss, {error}"
+        model = assemble.with_projection(step)
+        left_out.append(f"the script's loss was not taken, since {error}. A projection stands in")
+        waiting -= step.trained & set(model.module.parameters())
+    if not step.trained & set(model.module.parameters()):
+        return "its optimizer holds none of the weights that its loss is computed from"
+    if waiting:
+        left_out.append(
+            f"{_describe_weights(step, waiting)} had no update from a loss in the script's first "
+            "steps, though an optimizer holds them. Their training was not taken"
+        )
+
+    notes = list(_notes(step, model))
+    _prepare_to_leave(model, trained=step.trained | waiting)
+    main_optimizer = _main_optimizer(step)
+    contents = vars(model) | {
+        "optimizer": _describe_optimizer(main_optimizer) if main_optimizer else "SGD",
+        "notes": notes,
+        "left_out": left_out,
+    }
+    try:
+        pickling.save(contents, inside.artifact(FIRST_STEP))
     except Exception as error:
         return f"its module holds something that cannot be copied ({error!s:.200})"
     return None
 
 
-def _collect_contents(step: FirstStep, call: ModuleCall, optimizer: Optimizer) -> dict[str, Any]:
-    notes = list(_notes(step, call, optimizer))
-    criterion: Callable[..., Tensor]
-    try:
-        criterion, targets = _make_checked_tape(step, call)
-        is_divisible = _is_divisible(criterion, call.output, targets)
-    except NotReplayable as error:
-        criterion = projection
-        targets = None
-        is_divisible = True
-        notes.append(f"the script's loss was not taken, since {error}. A projection stands in")
+def _prepare_to_leave(model: Model, trained: set[Tensor]) -> None:
+    """Freeze the weights that nothing updates, and remove what is left of the script's autocast."""
+    for weight in model.module.parameters():
+        weight.requires_grad_(weight in trained and weight.is_floating_point() | weight.is_complex())
+    for module in model.module.modules():
+        if "_original_forward" in vars(module):  # accelerate's autocast, which holds its state
+            del vars(module)["forward"]
+            del vars(module)["_original_forward"]
 
-    args, kwargs = call.inputs
-    # With this count of a whole step's tokens, a transformers model's loss is no mean of its batch.
-    kwargs.pop("num_items_in_batch", None)
-    return {
-        "module": call.module,
-        "args": args,
-        "kwargs": kwargs,
-        "targets": targets,
-        "criterion": criterion,
-        "is_divisible": is_divisible,
-        "optimizer": _describe_optimizer(optimizer),
-        "notes": notes,
-    }
+    def widen(_: str, tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype == model.autocast else tensor
+
+    # An input that was computed under autocast would not fit the weights in a run without it.
+    if all(weight.dtype != model.autocast for weight in model.module.parameters()):
+        inputs = (model.args, model.kwargs, model.targets)
+        model.args, model.kwargs, model.targets = map_tensors(widen, inputs)
 
 
-def _pickler_for_script_code() -> Any:
-    """Return cloudpickle, set up to save the script's own modules as code and not by name."""
-    cloudpickle = need("cloudpickle", "cloudpickle")
-    for module in list(sys.modules.values()):
-        file = vars(module).get("__file__") if inspect.ismodule(module) else None
-        if file and str(sources.as_imported(file)) in sources.loaded:
-            cloudpickle.register_pickle_by_value(module)
-    cloudpickle.Pickler.dispatch_table[CodeType] = _reduce_code
-    return cloudpickle
+def _count_elements(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
 
 
-def _reduce_code(code: CodeType) -> tuple[Any, ...]:
-    """Pickle a function's code with its file name, which cloudpickle would drop.
-
-    The accuracy compare needs that name to point at a faulty line.
-    """
-    return marshal.loads, (marshal.dumps(code),)
-
-
-def _count_trained(weights: Iterable[Tensor]) -> int:
-    return sum(weight.numel() for weight in weights if weight.requires_grad)
+def _describe_weights(step: FirstStep, weights: set[Tensor]) -> str:
+    """Write, for example, "1,024 weights (in netG)"."""
+    names = {step.names[id(weight)] for weight in weights if id(weight) in step.names}
+    owners = sorted({name.rpartition(".")[0] or name for name in names})
+    listed = ", ".join(owners[:_MOST_NAMED]) + (" and more" if owners[_MOST_NAMED:] else "")
+    count = counted(_count_elements(weights), "weight")
+    return f"{count} (in {listed})" if owners else count
 
 
-def _notes(step: FirstStep, call: ModuleCall, optimizer: Optimizer) -> Iterator[str]:
+def _notes(step: FirstStep, model: Model) -> Iterator[str]:
     """Say in what ways the workload differs from the script's training."""
-    note = "every step uses the script's first batch, without its loading, clipping or schedule"
-    if step.micro_batches > 1:
-        note += f". That is one of the {step.micro_batches} micro-batches of its step"
+    note = (
+        "every step uses the script's first batch, without its loading, clipping, schedule or "
+        "passes without gradients"
+    )
+    micro_batches = max(loss.micro_batches for loss in step.losses)
+    if micro_batches > 1:
+        note += f". That is one of the {micro_batches} micro-batches of its step"
     yield note
 
-    all_weights: set[Tensor] = set()
-    for module_call in step.modules:
-        all_weights.update(module_call.module.parameters())
-    for group in optimizer.param_groups:
-        all_weights.update(group["params"])
-    outside = _count_trained(all_weights.difference(call.module.parameters()))
-    if outside:
-        name = type(call.module).__name__
-        yield f"only its {name} was taken, and not {counted(outside, 'trained weight')} outside it"
+    if step.updates > 1:
+        note = (
+            f"the script's step has {step.updates} updates. Here their losses are added up for one "
+            "update, so a weight gets the gradient of every loss that uses it"
+        )
+        if step.has_repeated_updates:
+            note += ". An update that the script makes more often than the others is taken once"
+        yield note
 
-    if call.autocast:
-        yield f"the script's {dtype_name(call.autocast)} autocast was not taken. Set `autocast`"
-    if _describe_optimizer(optimizer) is None:
-        yield f"the script's optimizer, {type(optimizer).__name__}, was not taken. Set `optimizer`"
-    elif len(optimizer.param_groups) > 1:
+    not_held = set()
+    for weight in model.module.parameters():
+        if weight.grad is not None and weight not in step.trained:
+            not_held.add(weight)
+    if not_held:
+        yield f"{_describe_weights(step, not_held)} are frozen, since no optimizer trains them"
+    yield from _optimizer_notes(step)
+
+
+def _optimizer_notes(step: FirstStep) -> Iterator[str]:
+    main = _main_optimizer(step)
+    if main is None:
+        yield "the script updates its weights by hand. SGD stands in, unless you set `optimizer`"
+        return
+    description = _describe_optimizer(main)
+    if description is None:
+        yield f"the script's optimizer, {type(main).__name__}, was not taken. Set `optimizer`"
+    elif any(_describe_optimizer(other) != description for other in step.optimizers):
+        yield f"all weights get the script's {type(main).__name__}, which trains the most of them"
+    elif len(main.param_groups) > 1:
         yield "all weights get the options of the first parameter group of the script's optimizer"
+
+
+def _main_optimizer(step: FirstStep) -> Optimizer | None:
+    return max(step.optimizers, key=lambda each: _count_elements(weights_of(each)), default=None)
 
 
 def _describe_optimizer(optimizer: Optimizer) -> dict[str, Any] | None:
@@ -169,64 +161,3 @@ def _describe_optimizer(optimizer: Optimizer) -> dict[str, Any] | None:
         if option in group and option not in _NOT_OPTIONS and group[option] != parameter.default:
             description[option] = group[option]
     return description
-
-
-def _make_checked_tape(step: FirstStep, call: ModuleCall) -> tuple[LossTape, Any]:
-    """Return the script's loss as a tape, and its targets."""
-    assert step.loss is not None
-    loss = undo_accumulation(step.calls, step.loss, step.micro_batches)
-    if loss.numel() != 1:
-        raise NotReplayable("backward was called on more than one number")
-
-    batch_sizes = {candidate.samples for candidate in candidate_dims((*call.inputs, None))}
-    batch_sizes |= {len(tensor) for tensor in named_tensors(call.inputs).values() if tensor.ndim}
-    tape, targets = make_tape(step.calls, call.output, loss, batch_sizes)
-    _check_replay(tape, tape.select_outputs(call.output), targets, loss)
-    return tape, targets
-
-
-def _check_replay(tape: LossTape, outputs: dict[str, Tensor], targets: Any, loss: Tensor) -> None:
-    """Require that the tape gives the script's loss, and its gradient for the module's output."""
-    # The clone is no leaf, so the loss may change it in place.
-    copies = {
-        path: tensor.detach().requires_grad_(tensor.requires_grad).clone()
-        for path, tensor in outputs.items()
-    }
-    try:
-        replayed_loss = tape.replay(copies, targets)
-        originals = _loss_and_gradient(loss, outputs)
-        replays = _loss_and_gradient(replayed_loss, copies)
-    except RuntimeError as error:
-        raise NotReplayable(f"its calls fail when they are made again ({error!s:.100})") from None
-
-    for original, replay in zip(originals, replays, strict=True):
-        is_close = (original - replay).norm() <= _REPLAY_TOLERANCE * original.norm()
-        if not is_close:
-            raise NotReplayable("its calls give another result when they are made again")
-
-
-def _loss_and_gradient(loss: Tensor, outputs: dict[str, Tensor]) -> list[Tensor]:
-    """Return the loss, and its gradient if the module has only one trained output.
-
-    Of several outputs, the module may have computed one from another. That path is not on the tape,
-    so the gradients would differ.
-    """
-    trained = [tensor for tensor in outputs.values() if tensor.requires_grad]
-    results = [loss]
-    if len(trained) == 1:
-        results += torch.autograd.grad(loss, trained)
-    return [tensor.detach().float() for tensor in results]
-
-
-def _is_divisible(tape: LossTape, output: Any, targets: Any) -> bool:
-    """Whether the loss also takes half of the batch. It may have the batch's size built in."""
-
-    def second_half(_: str, tensor: Tensor) -> Tensor:
-        return tensor.detach()[len(tensor) // 2 :].clone() if tensor.ndim else tensor
-
-    outputs = tape.select_outputs(output)
-    try:
-        tape.replay(*map_tensors(second_half, (outputs, targets)))
-    except (RuntimeError, ValueError, IndexError):
-        return False
-    return True

@@ -1,4 +1,4 @@
-"""Runs a script in the sandbox up to its first update, and makes a workload of that step."""
+"""Runs a script in the sandbox for its first step, and makes a workload of that step."""
 
 import io
 from dataclasses import replace
@@ -33,6 +33,8 @@ def from_script(name: str, command: str, seed: int) -> tuple[Workload, bool]:
         criterion=saved["criterion"],
         weights="the script's, before its first update",
         optimizer=OptimizerChoice.of(saved["optimizer"]),
+        autocast=saved["autocast"],
+        left_out=tuple(saved["left_out"]),
     )
     described = replace(work.batch_description, notes=tuple(saved["notes"]))
     return replace(work, described=described), saved["is_divisible"]

@@ -1,95 +1,153 @@
-"""Runs inside the script: follows its first micro-batch, and stops it before its first update."""
+"""Runs inside the script: follows it until every trained weight has had its turn, and stops it.
 
+Most scripts are stopped before their first update. A GAN's step goes on until its second optimizer
+is about to update. An update that only repeats an earlier one, as a critic's does, adds nothing.
+"""
+
+import atexit
 import functools
+import os
 import random
+import traceback
+from collections.abc import Callable
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
-from torch.overrides import TorchFunctionMode
 
-from torchrig.models.from_script.hand_over import FirstStep, ModuleCall, hand_over
-from torchrig.models.from_script.loss_tape import Call
-from torchrig.models.pytree import map_tensors, named_tensors
+from torchrig.models.from_script.first_step import FirstStep, Loss, weights_of
+from torchrig.models.from_script.hand_over import hand_over
+from torchrig.models.from_script.names import names_in_script
+from torchrig.models.from_script.recorder import Recorder
 from torchrig.sandbox import inside
 from torchrig.torch_internals.grad_scaler import UnscaledLosses
 
+# After this many updates that add nothing, the weights that have not had their turn are left out.
+_MOST_REPEATS = 16
 
-class _Observer(TorchFunctionMode):
-    """Records the calls of modules, and the torch calls after them, up to the first backward."""
 
+class _Observer:
     def __init__(self) -> None:
-        super().__init__()
-        self.step = FirstStep()
+        self._recorder = Recorder(self._backward_starts)
+        self._step = FirstStep(first_calls=self._recorder.first_calls)
+        self._optimizers: WeakSet[Optimizer] = WeakSet()  # all that the script has built
         self._unscaled_losses = UnscaledLosses()
-        self._is_in_module = False
+        self._losses: list[Loss] = []  # whose gradients the next update uses
+        self._has_updated = False  # since the last backward
+        self._repeats = 0
+        self._first_weights: dict[Tensor, Tensor] = {}  # copies, from before any update
+        self._watched_weights: dict[Tensor, Tensor] = {}  # copies, from the last backward
+        self._step_counter = inside.step_counter()  # a file, by whose size progress is watched
 
     def install(self) -> None:
-        self._watch_module_calls()
-        register_optimizer_step_pre_hook(self._update_starts)
+        self._watch_new_optimizers()
+        register_optimizer_step_pre_hook(self._optimizer_steps)
         self._unscaled_losses.install()
-        self.__enter__()
+        self._recorder.install()
+        atexit.register(self._script_ends)
 
-    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func in (Tensor.backward, torch.autograd.backward):
-            self.step.micro_batches += 1
-            if self.step.loss is None:
-                roots = [args[0]] if isinstance(args[0], Tensor) else list(args[0])
-                self.step.loss = self._unscaled_losses.take(roots)[0]
-                kwargs = kwargs | {"retain_graph": True}  # the replayed loss is checked against it
-            return func(*args, **kwargs)
+    def _watch_new_optimizers(self) -> None:
+        initialize = Optimizer.__init__
 
-        result = func(*args, **kwargs)
-        if self.step.modules and self.step.loss is None and not self._is_in_module:
-            self.step.calls.append(Call(func, args, kwargs, result))
-        return result
+        @functools.wraps(initialize)
+        def initialize_and_note(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            initialize(optimizer, *args, **kwargs)
+            self._optimizers.add(optimizer)
 
-    def _watch_module_calls(self) -> None:
-        """Patch nn.Module, since a hook on all modules would not get their keyword arguments."""
-        call_module = nn.Module.__call__
+        Optimizer.__init__ = initialize_and_note  # type: ignore[method-assign,assignment]
 
-        @functools.wraps(call_module)
-        def record_and_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            if self._is_in_module or self.step.loss is not None or not _is_model(module):
-                return call_module(module, *args, **kwargs)
+    def _backward_starts(self, roots: list[Tensor], gradients: list[Tensor | None]) -> None:
+        if not self._optimizers:
+            self._look_for_update_by_hand()
+        if self._has_updated:
+            self._losses = []
+            self._has_updated = False
 
-            self._is_in_module = True
-            try:
-                inputs = map_tensors(lambda _, tensor: tensor.detach().clone(), (args, kwargs))
-                output = call_module(module, *args, **kwargs)
-                if any(tensor.requires_grad for tensor in named_tensors(output).values()):
-                    call = ModuleCall(module, inputs, output, _autocast_dtype(module))
-                    self.step.modules.append(call)
-            finally:
-                self._is_in_module = False
-            return output
+        source = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
+        for root, gradient in zip(self._unscaled_losses.take(roots), gradients, strict=False):
+            if gradient is not None:
+                with torch.enable_grad():
+                    root = self._recorder.call(torch.mul, (root, gradient), {})
+            self._add_loss(Loss(self._recorder.value_of(root), root.detach().clone(), source))
+        self._step.names = names_in_script() | self._step.names
 
-        nn.Module.__call__ = record_and_call  # type: ignore[method-assign]
+        if not self._optimizers:
+            for weight in self._losses[-1].weights:
+                if weight.requires_grad:
+                    self._watched_weights[weight] = weight.detach().clone()
+                    self._first_weights.setdefault(weight, self._watched_weights[weight])
 
-    def _update_starts(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> None:
+    def _add_loss(self, loss: Loss) -> None:
+        """Keep the loss, unless it is an earlier one's on another micro-batch."""
+        for earlier in self._losses:
+            # A discriminator's losses on real and fake images differ only in their lines. So do
+            # the micro-batches of a loop that spells out the one that all-reduces.
+            is_same_place = earlier.source == loss.source or len(self._optimizers) < 2
+            if is_same_place and earlier.ingredients == loss.ingredients:
+                earlier.micro_batches += 1
+                return
+        self._losses.append(loss)
+
+    def _look_for_update_by_hand(self) -> None:
+        """Without an optimizer, an update shows only in the weights' values."""
+        changed = set()
+        for weight, earlier in self._watched_weights.items():
+            if not torch.equal(weight.detach(), earlier):
+                changed.add(weight)
+        self._watched_weights.clear()
+        if changed:
+            self._count_update(changed)
+        if self._repeats >= _MOST_REPEATS:
+            self._finish()
+
+    def _optimizer_steps(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Note an update that is about to be made. Return the arguments to make it with."""
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if callable(closure):  # Lightning runs forward and backward there
             with torch.enable_grad():
-                closure()
+                args = (optimizer, _returning(closure()))
+            kwargs = {key: value for key, value in kwargs.items() if key != "closure"}
 
-        if self.step.loss is not None:
-            self.__exit__(None, None, None)
-            inside.finish({"problem": hand_over(self.step, optimizer)})
+        with self._recorder.paused():
+            self._optimizers.add(optimizer)
+            weights = weights_of(optimizer)
+            if self._losses and optimizer not in self._step.optimizers:
+                self._step.optimizers.append(optimizer)
+            self._count_update({weight for weight in weights if weight.requires_grad})
+
+            is_whole = self._step.losses and not self._step.waiting_weights(self._optimizers)
+            if is_whole or self._repeats >= _MOST_REPEATS:
+                self._finish()
+            for weight in weights - self._first_weights.keys():
+                self._first_weights[weight] = weight.detach().to("cpu", copy=True)
+        return args, kwargs
+
+    def _count_update(self, weights: set[Tensor]) -> None:
+        os.write(self._step_counter, b".")
+        self._has_updated = True
+        if not self._step.add_update(weights, self._losses):
+            self._repeats += 1
+
+    def _script_ends(self) -> None:
+        """Hand over what there is, if the script ends while a weight still waits for its turn."""
+        with self._recorder.paused():
+            if not self._optimizers:
+                self._look_for_update_by_hand()
+            if self._step.losses:
+                self._finish()
+
+    def _finish(self) -> None:
+        for weight, first in self._first_weights.items():
+            weight.data.copy_(first)
+        inside.finish({"problem": hand_over(self._step, list(self._optimizers))})
 
 
-def _is_model(module: nn.Module) -> bool:
-    """Whether it has weights, as a loss does not, and is not one of torch's wrappers."""
-    wrappers = (nn.parallel.DistributedDataParallel, nn.DataParallel)
-    is_wrapper = isinstance(module, wrappers) or type(module).__name__ == "OptimizedModule"
-    return not is_wrapper and next(module.parameters(), None) is not None
-
-
-def _autocast_dtype(module: nn.Module) -> torch.dtype | None:
-    device_type = next(module.parameters()).device.type
-    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+def _returning(loss: Any) -> Callable[[], Any]:
+    """Return a closure for an optimizer, in place of one that has already run."""
+    return lambda: loss
 
 
 def install(seed: int) -> None:

@@ -1,8 +1,9 @@
 """Makes a module's own code work on a shard: its head counts, its widths and its fused layers.
 
 `view(..., self.heads, -1)` needs its count divided by the ranks, and `view(..., -1, self.width //
-self.heads)` must not have that. The rows of a fused layer may be in the order of its heads, or all
-queries and then all keys. The only way to know is to try, on the first rank's shard.
+self.heads)` must not have that. The width may also come from the input (input_width.py). The rows of
+a fused layer may be in the order of its heads, or all queries and then all keys.
+The only way to know is to try, on the first rank's shard.
 """
 
 import copy
@@ -19,6 +20,7 @@ from torch import Tensor, nn
 
 from torchrig.checks.tensor_error import relative_error
 from torchrig.features.parallel.graph import CannotSplit
+from torchrig.features.parallel.tensor.input_width import report_shard_width, see_true_width
 from torchrig.features.parallel.tensor.plans import (
     Plan,
     features,
@@ -60,6 +62,7 @@ class _Fit:
 
     part_sizes: PartSizes  # each part of a fused layer is split on its own
     divided: tuple[str, ...]  # the module's attributes that are divided by the ranks
+    reads_input_width: bool = False  # as in `B, T, C = x.size()`, so `C` must be divided too
 
 
 def fit_to_shards(work: Workload, plan: Plan, ways: int, device: torch.device) -> UndoSteps:
@@ -149,8 +152,8 @@ def _find_fit(name: str, module: nn.Module, layers: Plan, ways: int, inputs: Any
     if fused:
         raise CannotSplit(
             f"{name}.{fused[0]} is a fused layer, and {name} gives a wrong result on a shard of "
-            "it. Let its forward take its sizes from that layer's output or from its own "
-            "attributes, and not from its input".lstrip(".")
+            "it. Let its forward take its sizes from a tensor's shape or from its own "
+            "attributes".lstrip(".")
         )
     # The plan itself may be wrong, which the step check will show.
     return _Fit(_one_part, tuple(head_counts(module)))
@@ -175,9 +178,10 @@ def _candidate_fits(module: nn.Module, layers: Plan) -> Iterator[_Fit]:
     fused_orders: list[PartSizes] = [_one_part]
     if _fused_layers(module, layers):
         fused_orders += [_equal_parts, _grouped_heads]
-    for divided in dict.fromkeys(attribute_sets):
-        for part_sizes in fused_orders:
-            yield _Fit(part_sizes, divided)
+    for reads_input_width in (False, True):
+        for divided in dict.fromkeys(attribute_sets):
+            for part_sizes in fused_orders:
+                yield _Fit(part_sizes, divided, reads_input_width)
 
 
 def _apply_fit(fit: _Fit, module: nn.Module, layers: Plan, ways: int) -> dict[str, Tensor]:
@@ -190,6 +194,10 @@ def _apply_fit(fit: _Fit, module: nn.Module, layers: Plan, ways: int) -> dict[st
     for name in fit.divided:
         owner = module.config if name.startswith("config.") else module
         setattr(owner, name.removeprefix("config."), attrgetter(name)(module) // ways)
+    if fit.reads_input_width:
+        report_shard_width(module, ways)
+        for name in layers:
+            see_true_width(module.get_submodule(name))
     if fit.part_sizes is _one_part:
         return {}
 
@@ -226,7 +234,7 @@ def _first_shard_matches(
                 if shard_layer.bias is not None:
                     shard_layer.bias = nn.Parameter(shard_layer.bias[:share])
         actual = _first_output(shard, inputs)
-    except (RuntimeError, ValueError, AssertionError, ZeroDivisionError):
+    except (RuntimeError, ValueError, AssertionError, ZeroDivisionError, IndexError):
         return False
     return relative_error(actual, _first_output(whole, inputs)) < _CLOSE
 

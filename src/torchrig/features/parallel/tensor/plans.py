@@ -24,10 +24,12 @@ BLOCK_PARTS = {
     "mlp": {"up": "column", "down": "row"},
     "attention": {"qkv": "column", "out": "row"},
 }
-# For models with no `tp_plan`: GPT-2 and its copies, and timm's transformers.
+# For models with no `tp_plan`: GPT-2 and nanoGPT, timm's transformers, and the forks of nanoGPT
+# that have a layer each for queries, keys and values.
 _USUAL_PLANS = (
     {"*attn.c_attn": "column", "*mlp.c_fc": "column", "*attn.c_proj": "row", "*mlp.c_proj": "row"},
     {"*attn.qkv": "column", "*mlp.fc1": "column", "*attn.proj": "row", "*mlp.fc2": "row"},
+    {"*attn.c_[qkv]": "column", "*mlp.c_fc": "column", "*attn.c_proj": "row", "*mlp.c_proj": "row"},
 )
 _HEAD_COUNT = re.compile(r"(n_?|num_)?(local_)?(kv_|key_value_|attention_|q_|query_)?heads?")
 _HEAD_WIDTHS = ("head_dim", "head_width", "head_size", "attention_head_size", "d_head")

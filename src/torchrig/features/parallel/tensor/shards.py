@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Placement, parallel
 
 from torchrig.features.parallel.tensor import linear
+from torchrig.features.parallel.tensor.input_width import see_true_width, sees_true_width
 from torchrig.features.parallel.tensor.local_shapes import fit_to_shards, restore_layout
 from torchrig.features.parallel.tensor.plans import Plan, replicated_inside
 from torchrig.features.parallel.traffic import Traffic
@@ -41,7 +42,10 @@ class TensorShards:
         """Replace each planned layer by one of ours, which is split over all the ranks."""
         for name, style in self.plan.items():
             dense: Any = self.module.get_submodule(name)
-            self.module.set_submodule(name, layers[style](dense))
+            layer = layers[style](dense)
+            if sees_true_width(dense):
+                see_true_width(layer)
+            self.module.set_submodule(name, layer)
 
     def split_with_dtensor(
         self,
