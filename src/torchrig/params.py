@@ -229,7 +229,7 @@ def names_of_scripts(models: Iterable[str]) -> dict[str, str]:
             _, command = split_model(model)
             words_by_name.setdefault(script_name(command), {})[model] = shlex.split(command)
 
-    names = {}
+    names: dict[str, str] = {}
     for name, words_by_model in words_by_name.items():
         shared_words = set.intersection(*map(set, words_by_model.values()))
         namesakes = []

@@ -7,10 +7,10 @@ import pytest
 from studies import HOSTILE, row
 
 from torchrig.core import metrics, record
-from torchrig.report import paper, sections, style
+from torchrig.report import compute, paper, sections, style
 from torchrig.report.comparison import headline
 from torchrig.report.render import latex, pages
-from torchrig.report.results.records import Results
+from torchrig.report.results.records import WITHOUT_STUDY, Results
 from torchrig.study.config.schema import FigureSpec
 
 COMMANDS = {"base": "python train.py", "ours": "python train.py --ours"}
@@ -220,3 +220,29 @@ def test_names_reach_every_title_and_caption():
 def test_only_a_labels_value_is_renamed_in_a_sentence(text, expected):
     names = {"baseline": "Adam", "a": "Lion", "time": "Latency", "length": "Sequence length"}
     assert style.renamed(text, names, ["baseline", "a"]) == expected
+
+
+def test_only_a_study_is_advised_to_run_snakemake():
+    busy = timed(warnings=["busy: others ran"])
+    for extra, has_study in (({}, True), ({WITHOUT_STUDY: True}, False)):
+        (section,) = sections.document(study({"script": busy | extra})).sections
+        (alarm,) = section.alarms
+        assert ("snakemake" in alarm) == has_study
+
+
+def test_the_compute_includes_failed_and_interrupted_attempts(tmp_path):
+    part = PART | {"device": "cuda", "ranks": [{"host": "node"}] * 4}
+    job = timed() | {"environment": PLACE | {"parts": [part]}}
+    folder = tmp_path / "script"
+    crashed = {"status": "crashed", "reason": "It crashed.", "duration_s": 1800}
+    for attempt, fields in (("1", crashed), ("2", {"duration_s": 3600})):
+        (folder / "attempts" / attempt).mkdir(parents=True)
+        record.publish(folder, job | fields, attempt)
+    killed = folder / "attempts/killed/.work"
+    killed.mkdir(parents=True)
+    (killed / record.ELAPSED).write_text('{"seconds": 1800}')
+
+    results = Results(tmp_path, {"script": record.read(folder / "record.json")})
+    reported, total = compute.sentences(results, reported=results)
+    assert "4.0 GPU-hours on Chip" in reported
+    assert "2 failed" in total and "8.0 GPU-hours on Chip" in total

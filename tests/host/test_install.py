@@ -117,6 +117,8 @@ def test_compare_exits_with_1_on_a_fault_and_2_if_it_cannot_tell(tmp_path):
     words = ["compare", "nets.py:net", "--candidate", "nets.py:port", "--against", "kept"]
     said = torchrig(*words, "--compile", "--backend", "eager", status=1, **options)
     assert "nets.py:port compiled by eager" in said and "1 (GELU) is faulty" in said
+    answer = json.loads(torchrig(*words, "--json", status=1, **options))
+    assert (answer["ok"], answer["complete"], answer["culprits"]) == (False, True, ["1"])
     assert "Incomplete" in torchrig("compare", "nets.py:mute", status=2, **options)
     assert "Did you mean 'resnet18'" in torchrig("compare", "resnet81", status=2, **options)
 

@@ -67,3 +67,11 @@ def test_an_open_slowdown_names_the_key_that_would_decide_it(tmp_path):
 @pytest.mark.parametrize(("spread", "status"), [("0.05", 1), ("0.5", 0), ("10", 2), ("nan", 2)])
 def test_a_given_spread_decides_unless_it_is_no_fraction(tmp_path, spread, status):
     assert gate(tmp_path, job(1), job(1.35), "--spread", spread)[0] == status
+
+
+def test_json_has_the_ratio_and_the_verdict(tmp_path):
+    assert gate(tmp_path, job(1), job(2))[0] == 1
+    words = ["diff", str(tmp_path / "a"), str(tmp_path / "b"), "--json"]
+    answer = json.loads(CliRunner().invoke(make_app(), words).stdout)
+    (change,) = answer["changes"]
+    assert (answer["regressions"], change["ratio"], change["verdict"]) == (1, 2, "regression")

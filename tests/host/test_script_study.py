@@ -103,6 +103,13 @@ def test_an_unknown_commit_is_refused_before_any_job(folder):
 
 
 @pytest.mark.slow
+def test_the_commands_advice_names_its_own_options(tmp_path):
+    (tmp_path / "idle.py").write_text("import time\ntime.sleep(100)\n")
+    words = ["script", "--stall-s", 1, "--", sys.executable, "idle.py"]
+    assert "`--stall-s`" in torchrig(*words, status=2, cwd=tmp_path, torch=True)
+
+
+@pytest.mark.slow
 def test_the_command_measures_the_example_and_leaves_its_folder_alone(tmp_path):
     example = ROOT / "examples/script"
     before = sorted(example.rglob("*"))

@@ -49,7 +49,7 @@ class Trial:
         assert snapshot(folder.parent) == before
 
     def succeeded(self):
-        assert "ended before its first step" in self.error, self.error
+        assert "ended before its first update" in self.error, self.error
         return self
 
 

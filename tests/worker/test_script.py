@@ -226,7 +226,7 @@ def test_commands_take_turns_and_a_different_first_loss_is_said(tmp_path):
     ("text", "said"),
     [
         ("print('bye'); raise ValueError('no data')", ["status 1", "bye", "ValueError: no data"]),
-        ("print('done')", ["ended before its first step", "done"]),
+        ("print('done')", ["ended before its first update", "done"]),
         ("import time\ntime.sleep(60)", ["no step for 1 s", "train.py, line 2"]),
     ],
 )

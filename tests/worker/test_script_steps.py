@@ -58,10 +58,14 @@ SEVERAL_MODULES = """
 class Reverse(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, gradient: -gradient)
+reverse = Reverse.apply
+class Flipped(nn.Linear):
+    def forward(self, x):
+        return super().forward(reverse(x))
 class Agent(nn.Module):
     def __init__(self):
         super().__init__()
-        self.actor, self.critic = nn.Linear(4, 3), nn.Linear(4, 1)
+        self.actor, self.critic = Flipped(4, 3), nn.Linear(4, 1)
 agent, frozen, scale = Agent(), nn.Linear(4, 4), torch.ones(3, requires_grad=True)
 weights = [*model.parameters(), *agent.parameters(), scale]
 batch = (data[:8][0], data[:8][1] % 3)

@@ -231,7 +231,7 @@ def test_a_fused_layer_that_cannot_be_split_is_named_with_a_hint():
 def test_attention_that_reads_its_width_from_its_input_is_split(tmp_path):
     """On three ranks, a shard of `qkv` is as wide as the input."""
     params = {
-        "model": [f"{MODELS}:width_from_input"],
+        "model": [f"{ZOO}:width_from_input"],
         "plan": {"*qkv": "column", "*proj": "row"},
         "strategies": ["own", "dtensor"],
     }

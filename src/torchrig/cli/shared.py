@@ -1,6 +1,7 @@
 """The options and helpers that several commands use."""
 
 import importlib.util
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from typer import Option
 
 from torchrig.core import formatting, own_outputs
 from torchrig.core.errors import RigError
+from torchrig.core.files import plain
 
 if TYPE_CHECKING:
     from torchrig.report.document import Section
@@ -47,6 +49,11 @@ def print_lines(lines: Iterable[str], file: Any = None) -> None:
             character if character.isprintable() or character == "\n" else "?" for character in line
         )
         print(printable, file=file, flush=True)
+
+
+def print_json(value: Any) -> None:
+    """Print strict JSON, in which NaN and infinities are null."""
+    print(json.dumps(plain(value), indent=1))
 
 
 def section_lines(section: "Section", hidden_columns: int = 0) -> Iterator[str]:

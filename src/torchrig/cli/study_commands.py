@@ -1,13 +1,14 @@
 """The commands that work on a study or its archive, and belong to no feature."""
 
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from torchrig.cli.shared import Html, print_lines
+from torchrig.cli.shared import AsJson, Html, print_json, print_lines
 from torchrig.core.errors import RigError
 
 
@@ -98,6 +99,7 @@ def diff(
     every_row: Annotated[
         bool, Option("--all", help="Also print the rows that did not change.")
     ] = False,
+    as_json: AsJson = False,
     html: Html = None,
 ) -> None:
     """Compare two sets of results."""
@@ -115,7 +117,11 @@ def diff(
     stale_in_a = [f"In A, {text}" for text in staleness.warnings(a, old)]
     stale_in_b = [f"In B, {text}" for text in staleness.warnings(b, new)]
     document = diff.document(comparison, str(a), str(b), stale_in_a + stale_in_b)
-    print_lines(pages.terminal(document, every_table=every_row))
+    if as_json:
+        summary = {"regressions": comparison.regressions, "stale": stale_in_a + stale_in_b}
+        print_json(summary | asdict(comparison))
+    else:
+        print_lines(pages.terminal(document, every_table=every_row))
     if html:
         pages.write_html(document, html)
     if not fail_on_regression:

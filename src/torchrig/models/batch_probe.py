@@ -168,7 +168,8 @@ def _probe_batch(
             return None
         run.is_whole = True
 
-    if run.is_unbatched:
+    is_list = chosen is not None and chosen.is_list  # of samples, which may each run alone
+    if run.is_unbatched and not is_list:
         batch = Batch(stated_samples)
     elif confirmed:
         batch = _batch_from(work, chosen, stated_samples)
@@ -176,7 +177,7 @@ def _probe_batch(
         batch = _guess_batch(work, mixing, stated_samples, "its samples affect each other")
     else:
         batch = _guess_batch(work, candidates, stated_samples, "it does not run on two samples")
-    return _add_tokens(batch, work, run, is_list=chosen is not None and chosen.is_list)
+    return _add_tokens(batch, work, run, is_list=is_list)
 
 
 def _try_candidates(

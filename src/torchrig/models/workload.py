@@ -22,7 +22,13 @@ from torchrig.core.errors import RigError
 from torchrig.models.batch import Batch, Inputs, candidate_dims, leaves, select, sizes_of
 from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.pytree import map_tensors, named_tensors
-from torchrig.models.tensor_values import dtype_name, elements, holds_integers, is_inexact, is_strided
+from torchrig.models.tensor_values import (
+    dtype_name,
+    elements,
+    holds_integers,
+    is_inexact,
+    is_strided,
+)
 
 UNKNOWN_SAMPLES = "its inputs do not tell how many samples they hold. State that with `samples`"
 CONVOLUTIONS = (

@@ -33,7 +33,7 @@ def other_attempts(results: Results) -> list[Usage]:
     usages = []
     for key in _job_keys(results.folder):
         attempts = {job.get("attempt"): job for job in _read_attempts(results.folder / key)}
-        # An attempt that was killed names no hardware, and most likely had that of its job's others.
+        # A killed attempt names no hardware. It most likely had that of the job's other attempts.
         started = [job for job in attempts.values() if "device" in job["environment"]]
         for name, job in attempts.items():
             if (key, name) not in current:

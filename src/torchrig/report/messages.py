@@ -7,7 +7,14 @@ the page, where they are called warnings.
 from torchrig.core import formatting
 from torchrig.core.record import IMPOSSIBLE, Record, Row, doubt
 from torchrig.report.document import Section
-from torchrig.report.results.records import Results, busy_note, distinct, entry_name, labelled
+from torchrig.report.results.records import (
+    Results,
+    busy_note,
+    distinct,
+    entry_name,
+    how_to_measure_again,
+    labelled,
+)
 
 MOST_NOTES = 40
 MOST_WARNINGS = 9
@@ -96,8 +103,7 @@ def move_alarms_to_top(results: Results, sections: list[Section]) -> list[str]:
     entries = distinct(map(entry_name, busy_notes))
     shared_warning = (
         f"Numbers of {', '.join(entries)} came from a busy machine, are marked, and may be far"
-        f" off. To measure again when it is quiet:"
-        f" snakemake --cores 1 {' '.join(entries)} --force"
+        f" off. {how_to_measure_again(entries)}"
     )
     return [shared_warning, *_quote_alarms(first_alarms, limit=MOST_WARNINGS - 1)]
 

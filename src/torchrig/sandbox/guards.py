@@ -179,7 +179,7 @@ def deny_if_remote(program: str) -> None:
     if os.path.basename(program) in _REMOTE_PROGRAMS and os.path.exists(program):
         raise Denied(
             f"running {program}, since what that starts would be unguarded. Give the training "
-            "command itself, with `nodes` for several hosts"
+            "command itself. For several hosts, set `nodes` in a study"
         )
 
 

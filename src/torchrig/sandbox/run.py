@@ -110,9 +110,9 @@ class Sandbox:
                     error.out_of_memory = failure.find_out_of_memory(status, output)
                 raise error
             if time.time() > deadline:
-                raise self._fail("ran into timeout_s", where=self._describe_where_ranks_are())
+                raise self._fail("ran into `timeout_s`", where=self._describe_where_ranks_are())
             if time.monotonic() > last_step_at + stall_s:
-                what_happened = f"made no step for {stall_s:g} s (stall_s)"
+                what_happened = f"made no step for {stall_s:g} s (`stall_s`)"
                 raise self._fail(what_happened, where=self._describe_where_ranks_are())
             time.sleep(0.1)
 

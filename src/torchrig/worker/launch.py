@@ -106,9 +106,8 @@ def _supervise(
             return None
         if time.monotonic() > deadline:
             _log_stacks(processes)
-            return (
-                f"Timed out after {spec.timeout_s:g} s (timeout_s). The log has each rank's stack."
-            )
+            reason = f"Timed out after {spec.timeout_s:g} s (`timeout_s`)."
+            return f"{reason} The log has each rank's stack."
         if is_run_gone():
             raise SystemExit("The run that started this job is gone.")
         _wait_for_an_exit(processes, 0.25)
@@ -148,7 +147,7 @@ def _run_across_hosts(spec: Spec, group: Group, deadline: float) -> str | None:
                 time.sleep(GRACE_S)
                 return _describe_lost_ranks(spec, group)
             if time.monotonic() > deadline:
-                return f"Timed out after {spec.timeout_s:g} s (timeout_s)."
+                return f"Timed out after {spec.timeout_s:g} s (`timeout_s`)."
             if is_run_gone():
                 raise SystemExit("The run that started this job is gone.")
             time.sleep(0.1)

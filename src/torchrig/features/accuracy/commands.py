@@ -2,6 +2,8 @@
 
 import re
 import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -10,9 +12,11 @@ from typer import Argument, Option
 
 from torchrig.cli.shared import (
     MODEL_HELP,
+    AsJson,
     ModelArguments,
     SampleShape,
     parse_shape,
+    print_json,
     print_lines,
     require_torch,
     resolve_model,
@@ -30,7 +34,11 @@ def compare(
         str, Option(help="Where the candidate runs, such as cuda or cuda:1.")
     ] = "auto",
     autocast: Annotated[
-        str, Option(help="none, float16 or bfloat16. auto is a script's own, or else bfloat16 if nothing else differs.")
+        str,
+        Option(
+            help="none, float16 or bfloat16. auto is a script's own, or else bfloat16 if nothing "
+            "else differs."
+        ),
     ] = "auto",
     dtype: Annotated[str | None, Option(help="Cast the candidate's weights to this.")] = None,
     loss_scale: Annotated[
@@ -57,6 +65,7 @@ def compare(
     against: Annotated[
         Path | None, Option(metavar="DIR", help="Compare with a reference that --save wrote.")
     ] = None,
+    as_json: AsJson = False,
 ) -> None:
     """Name the layers that a device, precision, compiler or port gets wrong.
 
@@ -81,14 +90,15 @@ def compare(
 
     loading = {"weights": weights, "batch": batch, "input_shape": shape, "seed": seed}
     try:
-        chosen = from_command_line(model, loading, candidate, device, autocast, dtype, backend)
-        diagnosis = chosen.diagnose(
-            loss_scale=loss_scale,
-            memory_mib=memory_mib,
-            reproducers=reproducers,
-            save=save,
-            against=against,
-        )
+        with redirect_stdout(sys.stderr if as_json else sys.stdout):  # a model may print
+            chosen = from_command_line(model, loading, candidate, device, autocast, dtype, backend)
+            diagnosis = chosen.diagnose(
+                loss_scale=loss_scale,
+                memory_mib=memory_mib,
+                reproducers=reproducers,
+                save=save,
+                against=against,
+            )
     except RigError:
         raise
     except Exception:  # the model's own error, which must not pass for a fault that was found
@@ -96,7 +106,15 @@ def compare(
         raise typer.Exit(2) from None
 
     reference = against or f"{chosen.work.name} in float64 on the CPU"
-    print_lines([f"{chosen.name} on {chosen.device}, against {reference}.", str(diagnosis)])
+    if as_json:
+        answer = {
+            "ok": diagnosis.ok,
+            "complete": diagnosis.complete,
+            "culprits": diagnosis.culprits,
+        }
+        print_json(answer | asdict(diagnosis))
+    else:
+        print_lines([f"{chosen.name} on {chosen.device}, against {reference}.", str(diagnosis)])
     if not diagnosis.ok:
         raise typer.Exit(1)
     raise typer.Exit(0 if diagnosis.complete else 2)

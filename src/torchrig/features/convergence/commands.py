@@ -1,6 +1,5 @@
 """`torchrig curves` judges the loss curves of runs that were made elsewhere."""
 
-import json
 import sys
 from dataclasses import asdict
 from enum import Enum
@@ -9,9 +8,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from torchrig.cli.shared import Html, print_lines, section_lines
+from torchrig.cli.shared import Html, print_json, print_lines, section_lines
 from torchrig.core.errors import counted
-from torchrig.core.files import plain
 
 
 class Better(str, Enum):
@@ -75,7 +73,7 @@ def curves(
             fields[name] = asdict(result)
             fields[name]["time_ratio"] = result.time_ratio
             fields[name]["speedup_survives"] = result.speedup_survives
-        print(json.dumps(plain(fields), indent=1))
+        print_json(fields)
         print_lines(logged.notes, file=sys.stderr)
     else:
         print_lines([lead, *section_lines(section)])

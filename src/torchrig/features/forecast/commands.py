@@ -1,6 +1,5 @@
 """`torchrig forecast` predicts speed and memory on many GPUs."""
 
-import json
 import sys
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ from torchrig.cli.shared import (
     ModelArguments,
     SampleShape,
     parse_shape,
+    print_json,
     print_lines,
     require_torch,
     resolve_model,
@@ -105,7 +105,7 @@ def forecast(
     }
 
     if as_json:
-        print(json.dumps(as_plain_data(by_model, searched=not layouts), indent=1))
+        print_json(as_plain_data(by_model, searched=not layouts))
     else:
         print_lines(["\n\n".join(map(str, by_model.values()))])
         if len(by_model) > 1:

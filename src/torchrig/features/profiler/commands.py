@@ -1,12 +1,11 @@
 """`torchrig trace` analyses profiler traces, and `torchrig memory` a CUDA memory snapshot."""
 
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from torchrig.cli.shared import AsJson, Html, print_lines
+from torchrig.cli.shared import AsJson, Html, print_json, print_lines
 from torchrig.core.errors import RigError
 
 
@@ -36,7 +35,7 @@ def trace(
         for analysis in results["traces"]:
             del analysis["pictures"]
     if as_json:
-        print(json.dumps(results, indent=1))
+        print_json(results)
     else:
         print_lines(terminal.lines(results))
     if results["errors"]:
@@ -62,7 +61,7 @@ def memory(
         for device in analysis["devices"]:
             del device["pictures"]
     if as_json:
-        print(json.dumps(analysis, indent=1))
+        print_json(analysis)
     else:
         print_lines(terminal.lines(analysis))
 

@@ -1,6 +1,5 @@
 """`torchrig script` measures one training command, with no study."""
 
-import json
 import os
 import shlex
 import shutil
@@ -11,8 +10,9 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from torchrig.cli.shared import Html, print_lines, require_torch, section_lines
+from torchrig.cli.shared import Html, print_json, print_lines, require_torch, section_lines
 from torchrig.core.errors import RigError
+from torchrig.core.record import Record
 from torchrig.core.spec import THREAD_VARIABLES
 from torchrig.core.temporary_folders import temporary_folder
 from torchrig.params import script_files, split_command
@@ -28,9 +28,13 @@ def script(
     samples: Annotated[
         int | None, Option(min=1, help="In one step over all ranks, if its inputs do not tell.")
     ] = None,
+    tokens_per_sample: Annotated[
+        float | None, Option(min=1, help="If the model's inputs do not tell.")
+    ] = None,
     stall_s: Annotated[
         float, Option(min=1, help="Seconds without a step, after which it counts as hung.")
     ] = 300,
+    timeout_s: Annotated[float, Option(min=1, help="Seconds for the whole measurement.")] = 3600,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Keep the record, output and traces here.")
     ] = None,
@@ -43,7 +47,7 @@ def script(
     """
     from torchrig.report import sections
     from torchrig.report.render import pages
-    from torchrig.report.results.records import Results
+    from torchrig.report.results.records import WITHOUT_STUDY, Results
     from torchrig.study.config.jobs import make_study
     from torchrig.study.config.schema import Settings
     from torchrig.study.run import attempt
@@ -57,7 +61,9 @@ def script(
         "steps": steps,
         "processes": processes,
         "samples": samples,
+        "tokens_per_sample": tokens_per_sample,
         "stall_s": stall_s,
+        "timeout_s": timeout_s,
     }
 
     # The command runs as the only job of a study that exists just for this call.
@@ -66,19 +72,36 @@ def script(
         study = make_study(Settings(**settings, experiments={"script": entry}), Path.cwd())  # type: ignore[arg-type]
         with redirect_stdout(sys.stderr):  # its progress
             record = attempt.run_job(study, study.jobs[0], scheduled=False)
+        record = _advising_on_options(record, keys=[*entry, "device"])
         if record["status"] != "ok":
             raise RigError(record["reason"])
 
-        document = sections.document(Results(study.results, {"script": record}))
+        document = sections.document(
+            Results(study.results, {"script": record | {WITHOUT_STUDY: True}})
+        )
         (section,) = document.sections
         if html:
             section.files.clear()  # the page lies elsewhere
             pages.write_html(document, html)
 
     if as_json:
-        print(json.dumps(record, indent=1))
+        print_json(record)
     else:
         print_lines([f"On {section.where}.", *section_lines(section, hidden_columns=1)])
+
+
+def _advising_on_options(record: Record, keys: list[str]) -> Record:
+    """Return the record with this command's options wherever its advice names a config's key."""
+
+    def reword(text: str) -> str:
+        for key in keys:
+            text = text.replace(f"`{key}`", f"`--{key.replace('_', '-')}`")
+        return text
+
+    return record | {
+        "reason": record["reason"] and reword(record["reason"]),
+        "findings": [finding | {"text": reword(finding["text"])} for finding in record["findings"]],
+    }
 
 
 def _pin_to_callers_shell(words: list[str]) -> str:

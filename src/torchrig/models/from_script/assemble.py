@@ -109,7 +109,9 @@ class _Assembler:
 
     def slots_from_body(self, values: Iterable[Value]) -> list[int]:
         """Return the slots of those `values` that the body makes or changes."""
-        body_slots = {slot for call in self.body for slot in (*call.results.values(), *call.changed)}
+        body_slots = {
+            slot for call in self.body for slot in (*call.results.values(), *call.changed)
+        }
         return list(dict.fromkeys(value.slot for value in values if value.slot in body_slots))
 
     def build_model(self, output_slots: list[int]) -> tuple[Model, list[str]]:
@@ -186,7 +188,9 @@ class _Assembler:
         )
         if args and kwargs:  # the compare takes one kind or the other
             parameters = list(forward_signature(call.module).parameters.values())[: len(args)]
-            names = [p.name for p in parameters if p.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD]
+            names = [
+                p.name for p in parameters if p.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
+            ]
             if len(names) < len(args):
                 return None
             kwargs = dict(zip(names, args, strict=True)) | kwargs

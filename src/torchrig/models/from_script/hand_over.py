@@ -14,7 +14,7 @@ from torchrig.models.from_script.assemble import Model, NotReplayable
 from torchrig.models.from_script.first_step import FirstStep, weights_of
 from torchrig.models.from_script.load import FIRST_STEP
 from torchrig.models.pytree import map_tensors
-from torchrig.models.tensor_values import is_sharded
+from torchrig.models.tensor_values import is_inexact, is_sharded
 from torchrig.params import OPTIMIZERS
 from torchrig.sandbox import inside
 
@@ -71,7 +71,7 @@ def hand_over(step: FirstStep, optimizers: list[Optimizer]) -> str | None:
 def _prepare_to_leave(model: Model, trained: set[Tensor]) -> None:
     """Freeze the weights that nothing updates, and remove what is left of the script's autocast."""
     for weight in model.module.parameters():
-        weight.requires_grad_(weight in trained and weight.is_floating_point() | weight.is_complex())
+        weight.requires_grad_(weight in trained and is_inexact(weight))
     for module in model.module.modules():
         if "_original_forward" in vars(module):  # accelerate's autocast, which holds its state
             del vars(module)["forward"]
@@ -119,7 +119,7 @@ def _notes(step: FirstStep, model: Model) -> Iterator[str]:
             note += ". An update that the script makes more often than the others is taken once"
         yield note
 
-    not_held = set()
+    not_held: set[Tensor] = set()
     for weight in model.module.parameters():
         if weight.grad is not None and weight not in step.trained:
             not_held.add(weight)

@@ -3,6 +3,7 @@
 import inspect
 import re
 from collections.abc import Iterator, Mapping
+from types import FrameType
 from typing import Any
 
 from torch import Tensor, nn
@@ -30,7 +31,10 @@ def names_in_script() -> dict[int, str]:
 
     names: dict[int, str] = {}
     for root_name, root in roots:
-        for name, part in (*root.named_modules(prefix=root_name), *root.named_parameters(root_name)):
+        for name, part in (
+            *root.named_modules(prefix=root_name),
+            *root.named_parameters(root_name),
+        ):
             names.setdefault(id(part), name)
     for name, value in variables:
         if isinstance(value, Tensor):
@@ -40,7 +44,7 @@ def names_in_script() -> dict[int, str]:
 
 def _variables() -> Iterator[tuple[str, Any]]:
     """Yield the running functions' variables, the outermost first, and then what those hold."""
-    frames = []
+    frames: list[FrameType] = []
     frame = inspect.currentframe()
     while frame is not None:
         if not frame.f_globals.get("__name__", "").startswith(("torchrig.", "torch.")):

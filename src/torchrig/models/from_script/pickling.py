@@ -33,11 +33,11 @@ class LeftBehind:
     """Stands for an object that could not be saved, and raises only if the model uses it."""
 
     def __init__(self, kind: str) -> None:
-        self._kind = kind
+        self.left_behind_kind = kind
 
     def __getattr__(self, name: str) -> NoReturn:
         # Copying and torch both probe objects for attributes, so this must be an AttributeError.
-        kind = vars(self).get("_kind")
+        kind = vars(self).get("left_behind_kind")
         raise AttributeError(f"The model uses `{name}` of a {kind} that cannot leave its script")
 
 
@@ -49,7 +49,7 @@ def save(contents: Any, file: Path) -> None:
         if source and str(sources.as_imported(source)) in sources.loaded:
             cloudpickle.register_pickle_by_value(module)
 
-    class Pickler(cloudpickle.Pickler):  # type: ignore[name-defined,misc]
+    class Pickler(cloudpickle.Pickler):  # type: ignore[name-defined]
         def reducer_override(self, value: Any) -> Any:
             reduced = _reduce_special(value)
             if reduced is NotImplemented:
@@ -70,11 +70,17 @@ def _reduce_special(value: Any) -> Any:
         return CopyableLock, ()
     if type(value) is threading.local:
         return SimpleNamespace, (), dict(vars(value))
-    is_standard = value is sys.stdout or value is sys.stderr
-    if isinstance(value, io.TextIOWrapper) and not is_standard:
-        if value.closed or value.writable():
-            return io.StringIO, ()  # a log, which the model must not write outside the guard
+    if inspect.ismethod(value) and value.__name__ == "apply" and inspect.isclass(value.__self__):
+        return getattr, (value.__self__, "apply")  # an autograd function's, without our recorder
+    if _is_log(value):
+        return io.StringIO, ()  # the model must not write it outside the guard
     return NotImplemented
+
+
+def _is_log(value: Any) -> bool:
+    if not isinstance(value, io.TextIOWrapper) or value in (sys.stdout, sys.stderr):
+        return False
+    return value.closed or value.writable()
 
 
 def _reduce_or_leave_behind(value: Any) -> Any:

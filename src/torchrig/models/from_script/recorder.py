@@ -317,19 +317,18 @@ class Recorder(TorchFunctionMode):
 
     def _watch_custom_functions(self) -> None:
         """Patch `Function.apply`. The calls in a function's forward say nothing of its backward."""
-        apply = vars(torch.autograd.Function)["apply"].__func__
+        class_method = vars(torch.autograd.Function)["apply"]
 
-        @functools.wraps(apply)
-        def record_and_apply(function: Any, *args: Any, **kwargs: Any) -> Any:
+        def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
             if not self._is_recording():
-                return apply(function, *args, **kwargs)
+                return class_method.__get__(None, function)(*args, **kwargs)
             if function is CheckpointFunction:  # it would hide the modules that it calls
                 checkpointed, _, *inputs = args
                 return checkpointed(*inputs)
             with self.paused():
                 return self.call(functools.partial(apply_function, function), args, kwargs)
 
-        torch.autograd.Function.apply = classmethod(record_and_apply)  # type: ignore[assignment,method-assign]
+        torch.autograd.Function.apply = classmethod(apply)
 
 
 def _is_backward(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -13,6 +13,7 @@ from torchrig.core.record import Record, Row
 from torchrig.params import dtype_name
 
 NOTE = ".report.json"  # the file that notes which inputs the study's report was drawn from
+WITHOUT_STUDY = "without_study"  # a key that a standalone command adds to the record that it shows
 
 
 @dataclass(frozen=True)
@@ -150,10 +151,16 @@ def busy_note(key: str, job: Record) -> str | None:
     if not warnings:
         return None
     cause = warnings[0].partition(": ")[2]
-    return (
-        f"{len(warnings)} of {counted(len(doubts), 'number')} came from a busy machine ({cause}). "
-        f"To measure again when it is quiet: snakemake --cores 1 {entry_name(key)} --force"
+    note = (
+        f"{len(warnings)} of {counted(len(doubts), 'number')} came from a busy machine ({cause})."
     )
+    if job.get(WITHOUT_STUDY):
+        return f"{note} Run the command again when it is quiet."
+    return f"{note} {how_to_measure_again([entry_name(key)])}"
+
+
+def how_to_measure_again(entries: Iterable[str]) -> str:
+    return f"To measure again when it is quiet: snakemake --cores 1 {' '.join(entries)} --force"
 
 
 def label_names(rows: Iterable[Row]) -> list[str]:

@@ -44,7 +44,7 @@ def supervise(
     start_s = time.monotonic()
     noted_s = 0.0
     deadline = start_s + timeout_s
-    reason_to_stop = "It did not stop at timeout_s."
+    reason_to_stop = "It did not stop at `timeout_s`."
 
     processes: list[subprocess.Popen[bytes]] = []
     try:

@@ -1,9 +1,9 @@
 """Makes a module's own code work on a shard: its head counts, its widths and its fused layers.
 
 `view(..., self.heads, -1)` needs its count divided by the ranks, and `view(..., -1, self.width //
-self.heads)` must not have that. The width may also come from the input (input_width.py). The rows of
-a fused layer may be in the order of its heads, or all queries and then all keys.
-The only way to know is to try, on the first rank's shard.
+self.heads)` must not have that. The width may also come from the input (input_width.py). The rows
+of a fused layer may be in the order of its heads, or all queries and then all keys. The only way to
+know is to try, on the first rank's shard.
 """
 
 import copy

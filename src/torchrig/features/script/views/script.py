@@ -17,7 +17,6 @@ from torchrig.report.document import Item, Plot, Table
 from torchrig.report.figures import plots
 from torchrig.report.figures.figure_labels import shortened, wrapped
 from torchrig.report.results.parts import RecordPart
-from torchrig.report.results.records import distinct
 from torchrig.report.style import GREY, SeriesStyle
 from torchrig.report.tables import row_tables
 

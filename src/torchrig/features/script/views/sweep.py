@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torchrig.core.formatting import label_text, quantity
 from torchrig.core.record import OUT_OF_MEMORY_TABLE, Labels, Record, Row
 from torchrig.report import headers, relative
-from torchrig.report.pairs import Pairs
 from torchrig.report.document import Item, Plot
 from torchrig.report.figures import plots
+from torchrig.report.pairs import Pairs
 from torchrig.report.results.records import distinct, labelled, lost_points, matches, point_labels
 from torchrig.report.style import series_name
 from torchrig.report.tables import row_tables
