@@ -244,5 +244,5 @@ def test_the_compute_includes_failed_and_interrupted_attempts(tmp_path):
 
     results = Results(tmp_path, {"script": record.read(folder / "record.json")})
     reported, total = compute.sentences(results, reported=results)
-    assert "4.0 GPU-hours on Chip" in reported
-    assert "2 failed" in total and "8.0 GPU-hours on Chip" in total
+    assert "4 GPU-hours on Chip" in reported
+    assert "2 failed" in total and "8 GPU-hours on Chip" in total

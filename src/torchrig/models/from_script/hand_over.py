@@ -71,7 +71,7 @@ def hand_over(step: FirstStep, optimizers: list[Optimizer]) -> str | None:
 def _prepare_to_leave(model: Model, trained: set[Tensor]) -> None:
     """Freeze the weights that nothing updates, and remove what is left of the script's autocast."""
     for weight in model.module.parameters():
-        weight.requires_grad_(weight in trained and is_inexact(weight))
+        weight.requires_grad_(weight in trained and is_inexact(weight.dtype))
     for module in model.module.modules():
         if "_original_forward" in vars(module):  # accelerate's autocast, which holds its state
             del vars(module)["forward"]
