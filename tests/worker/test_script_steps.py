@@ -128,6 +128,40 @@ def test_a_gan_has_both_networks_or_is_incomplete(load, generator_starts):
     assert_same_step(work, scope, loss)
 
 
+@pytest.mark.slow
+def test_a_further_optimizer_of_the_same_module_adds_its_loss(load):
+    setup = """
+    weights, (x, y) = list(model.parameters()), data[:8]
+    losses = [lambda: F.cross_entropy(model(x), y), lambda: model(x).square().mean()]
+    """
+    work = load(
+        setup,
+        """
+        optimizers = [torch.optim.SGD(weights, 0) for _ in losses]
+        while True:
+            for optimizer, loss in zip(optimizers, losses):
+                loss().backward()
+                optimizer.step()
+        """,
+    )
+    scope = run_here(setup)
+    assert_same_step(work, scope, sum(loss() for loss in scope["losses"]))
+
+
+@pytest.mark.slow
+def test_a_product_with_a_transposed_weight_is_in_the_model_beside_a_float64_scalar(load):
+    setup = """
+    scale, table = torch.tensor(np.log(2), requires_grad=True), nn.Parameter(torch.randn(7, 4))
+    weights, batch = [scale, table, *model.parameters()], data[:8]
+    loss_of = lambda x, y: F.cross_entropy(model(x) * scale @ table.T, y)
+    """
+    work = load("import numpy as np", setup, TRAIN)
+    (logits,) = work.forward()
+    assert (logits.shape, work.dtype) == ((8, 7), torch.float32)
+    diagnosis = Candidate.named(work, None, CPU, "none", None).diagnose()
+    assert diagnosis.ok and diagnosis.complete
+
+
 PENALTY = """
 critic = nn.Linear(4, 1)
 weights, batch = [*model.parameters(), *critic.parameters()], data[:8][:1]
@@ -152,6 +186,24 @@ def test_a_gradient_penalty_in_a_loop_that_updates_by_hand(load):
     scope = run_here(PENALTY)
     assert (work.optimizer.name, work.left_out) == ("SGD", ())
     assert_same_step(work, scope, scope["loss_of"](*scope["batch"]))
+    diagnosis = Candidate.named(work, None, CPU, "none", None).diagnose()
+    assert max(row.relative for row in diagnosis.end_to_end) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_target_network_with_an_unused_optimizer_is_not_missed(load):
+    work = load(
+        """
+        target = nn.Linear(4, 4)
+        optimizer, unused = (torch.optim.SGD(net.parameters(), 0.1) for net in (model, target))
+        while True:
+            F.cross_entropy(model(data[:8][0]), data[:8][1]).backward()
+            optimizer.step()
+            for weight in target.parameters():
+                weight.data.mul_(0.9)
+        """
+    )
+    assert not work.left_out
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Reads the numbers in any kind of tensor: strided, sparse, nested, complex or sharded."""
 
+from collections.abc import Iterable
+
 import torch
 from torch import Tensor
 
@@ -88,6 +90,16 @@ def _with_zeros_at(tensor: Tensor, other: Tensor) -> Tensor:
     indices = torch.cat([tensor.indices(), other.indices()], dim=1)
     values = torch.cat([tensor.values(), tensor.values().new_zeros(other.values().shape)])
     return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False)
+
+
+def floating_dtypes(weights: Iterable[Tensor]) -> list[torch.dtype]:
+    """Return each floating or complex weight's real dtype, in order, but with the scalars last.
+
+    A scalar, such as a temperature that came from NumPy in float64, does not widen what it meets.
+    """
+    scalars_last = sorted(weights, key=lambda weight: weight.shape == ())
+    dtypes = [weight.dtype.to_real() for weight in scalars_last]
+    return [dtype for dtype in dtypes if dtype.is_floating_point]
 
 
 def dtype_name(dtype: torch.dtype) -> str:

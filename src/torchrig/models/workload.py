@@ -25,6 +25,7 @@ from torchrig.models.pytree import map_tensors, named_tensors
 from torchrig.models.tensor_values import (
     dtype_name,
     elements,
+    floating_dtypes,
     holds_integers,
     is_inexact,
     is_strided,
@@ -269,8 +270,7 @@ class Workload:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of its first floating-point weight."""
-        dtypes = (p.dtype for p in self.module.parameters() if p.is_floating_point())
-        return next(dtypes, torch.float32)
+        return next(iter(floating_dtypes(self.module.parameters())), torch.float32)
 
     @property
     def convolves(self) -> bool:

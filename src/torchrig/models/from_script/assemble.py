@@ -157,7 +157,14 @@ class _Assembler:
     def _needs_model(self, call: RecordedCall) -> bool:
         if call.module is not None or call.function is torch.autograd.grad:
             return True
-        return any(map(self._is_weight, call.inputs))
+        return any(map(self._stands_for_weight, call.inputs))
+
+    def _stands_for_weight(self, value: Value) -> bool:
+        """Whether it is a weight, or a tensor that is made from weights alone, as `weight.T` is."""
+        call = value.made_by
+        if call is None or call.module is not None or not value.shape:
+            return self._is_weight(value)
+        return bool(call.inputs) and all(map(self._stands_for_weight, call.inputs))
 
     def _sources(self, calls: Iterable[RecordedCall]) -> list[Value]:
         """Return the data that `calls` take: their inputs that are neither results nor weights."""

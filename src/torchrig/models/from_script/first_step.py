@@ -1,6 +1,6 @@
 """Runs inside the script: the losses and updates that make up its first step."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -54,17 +54,26 @@ class FirstStep:
     optimizers: list[Optimizer] = field(default_factory=list)  # those that have stepped
     trained: set[Tensor] = field(default_factory=set)  # the weights that an update may change
     taken: set[Tensor] = field(default_factory=set)  # those of them that `losses` use
+    followers: set[Tensor] = field(default_factory=set)  # they change untrained, as an average does
     names: dict[int, str] = field(default_factory=dict)  # of modules and weights, by their ids
     updates: int = 0  # that have a loss of their own
     has_repeated_updates: bool = False  # some weights were updated again before others' first turn
     _has_repeated: bool = False
 
-    def add_update(self, weights: set[Tensor], losses: list[Loss]) -> bool:
-        """Take the losses of an update of `weights`, if it trains any that is new. Say if so."""
+    def add_update(
+        self, weights: set[Tensor], losses: list[Loss], optimizer: Optimizer | None = None
+    ) -> bool:
+        """Take the losses of an update of `weights`, unless it repeats an earlier one. Say if so.
+
+        An optimizer's first update is no repeat, even if other optimizers train the same modules.
+        InfoGAN's third optimizer does so, and only its loss reaches two of the heads.
+        """
         self.trained |= weights
         used = {weight for loss in losses for weight in loss.weights}
         is_first = bool(losses) and not self.losses
-        if not is_first and used & weights <= self.taken:
+        if optimizer is not None and losses and optimizer not in self.optimizers:
+            self.optimizers.append(optimizer)
+        elif not is_first and used & weights <= self.taken:
             self._has_repeated = True
             return False
 
@@ -76,6 +85,11 @@ class FirstStep:
             self.has_repeated_updates = self._has_repeated and not is_first
         return True
 
+    def is_whole(self, optimizers: Collection[Optimizer]) -> bool:
+        """Whether each of the script's optimizers, and each of their weights, has had its turn."""
+        have_stepped = all(optimizer in self.optimizers for optimizer in optimizers)
+        return have_stepped and not self.waiting_weights(optimizers)
+
     def waiting_weights(self, optimizers: Iterable[Optimizer]) -> set[Tensor]:
         """Return the weights that `optimizers` hold, and that no loss of the step trains yet.
 
@@ -84,7 +98,7 @@ class FirstStep:
         """
         stepped = {weight for optimizer in self.optimizers for weight in weights_of(optimizer)}
         held = {weight for optimizer in optimizers for weight in weights_of(optimizer)}
-        return (self.trained - self.taken) | (held - stepped)
+        return (self.trained - self.taken) | (held - stepped - self.followers)
 
 
 def weights_of(optimizer: Optimizer) -> set[Tensor]:

@@ -114,21 +114,19 @@ class _Observer:
         with self._recorder.paused():
             self._optimizers.add(optimizer)
             weights = weights_of(optimizer)
-            if self._losses and optimizer not in self._step.optimizers:
-                self._step.optimizers.append(optimizer)
-            self._count_update({weight for weight in weights if weight.requires_grad})
+            self._count_update({weight for weight in weights if weight.requires_grad}, optimizer)
 
-            is_whole = self._step.losses and not self._step.waiting_weights(self._optimizers)
-            if is_whole or self._repeats >= _MOST_REPEATS:
+            if self._step.is_whole(self._optimizers) or self._repeats >= _MOST_REPEATS:
                 self._finish()
-            for weight in weights - self._first_weights.keys():
+            waiting = self._step.waiting_weights(self._optimizers)
+            for weight in (weights | waiting) - self._first_weights.keys():
                 self._first_weights[weight] = weight.detach().to("cpu", copy=True)
         return args, kwargs
 
-    def _count_update(self, weights: set[Tensor]) -> None:
+    def _count_update(self, weights: set[Tensor], optimizer: Optimizer | None = None) -> None:
         os.write(self._step_counter, b".")
         self._has_updated = True
-        if not self._step.add_update(weights, self._losses):
+        if not self._step.add_update(weights, self._losses, optimizer):
             self._repeats += 1
 
     def _script_ends(self) -> None:
@@ -141,6 +139,10 @@ class _Observer:
 
     def _finish(self) -> None:
         for weight, first in self._first_weights.items():
+            # A target network may have an optimizer that is never used.
+            has_changed = not torch.equal(weight.detach().to(first.device), first)
+            if has_changed and weight not in self._step.trained:
+                self._step.followers.add(weight)
             weight.data.copy_(first)
         inside.finish({"problem": hand_over(self._step, list(self._optimizers))})
 

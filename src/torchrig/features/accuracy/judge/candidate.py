@@ -28,6 +28,7 @@ from torchrig.features.accuracy.record.run import ModelSetup
 from torchrig.features.accuracy.replay.case import ReplayCase
 from torchrig.models.functional_module import FunctionalModule
 from torchrig.models.pytree import named_tensors
+from torchrig.models.tensor_values import floating_dtypes
 
 MOST_LOCATED = 20  # so many culprits are searched for their first wrong operator
 MakePass = Callable[[RecordedReference, ModelSetup, Precision], PrecisionPass]
@@ -78,12 +79,7 @@ class CandidateSettings:
 
 def _weight_dtypes(model: FunctionalModule) -> list[torch.dtype]:
     """The floating dtypes of the parameters or, if there are none, of the buffers."""
-    for tensors in (model.modules[""].parameters(), model.state.values()):
-        real_dtypes = [tensor.dtype.to_real() for tensor in tensors]
-        floating = [dtype for dtype in real_dtypes if dtype.is_floating_point]
-        if floating:
-            return floating
-    return []
+    return floating_dtypes(model.modules[""].parameters()) or floating_dtypes(model.state.values())
 
 
 def judge_candidate(
