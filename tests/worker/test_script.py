@@ -73,7 +73,7 @@ def test_a_step_has_its_phases_its_work_and_its_advice(tmp_path):
     assert value(found, "peak_memory") > 18 * 2**20  # the kept tensors
     lines = (tmp_path / "train.py").read_text().splitlines()
     line = next(n for n, text in enumerate(lines, 1) if "the synchronisation" in text)
-    assert f".item() at train.py:{line} is a synchronisation" in findings(found)
+    assert f"in .item() at train.py:{line}" in findings(found)
     assert "loader cannot keep up" in findings(found, alarm=True)
     assert "memory grows by 1.00 MiB in every step" in findings(found, alarm=True)
     assert (tmp_path / "out/command-1/trace-rank0.json.gz").is_file()

@@ -105,3 +105,34 @@ def test_time_outside_the_model_is_traced_to_its_line(tmp_path, before_backward,
     named = re.search(rf"gc.collect\(\)\)` at train.py:{line} takes about (\d+)%", findings(found))
     assert named and int(named[1]) > 50, findings(found)
     assert "a-secret" not in findings(found)
+
+
+@pytest.mark.slow
+def test_an_action_that_is_chosen_with_gradients_is_not_the_batch(tmp_path):
+    found = measure_ok(
+        tmp_path,
+        """
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in itertools.count():
+            if step % 3 == 0:
+                model(data[:1][0])
+            F.cross_entropy(model(data[:8][0]), data[:8][1]).backward()
+            optimizer.step()
+        """,
+    )
+    assert found["tables"]["Commands"][0]["samples"] == BATCH
+    assert value(found, "flops_per_step") == BATCH * FLOPS_PER_SAMPLE
+
+
+@pytest.mark.slow
+def test_episodes_of_unequal_lengths_give_no_flops(tmp_path):
+    found = measure_ok(
+        tmp_path,
+        """
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in itertools.count():
+            sum(model(data[index][0]).sum() for index in range(1 + step % 5)).backward()
+            optimizer.step()
+        """,
+    )
+    assert rows(found, "time") and not rows(found, "flops_per_step") and not rows(found, "mfu")

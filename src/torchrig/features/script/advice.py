@@ -100,7 +100,7 @@ def _synchronisations(run: ScriptRun) -> Iterator[Advice]:
     else:
         cost = f"The host waits {wait} there, and cannot queue work ahead"
     remedy = "Keep the value on the device, and read it every few steps"
-    text = f"{calls} is a synchronisation in every step. {cost}. {remedy}"
+    text = f"every step synchronises with the device, in {calls}. {cost}. {remedy}"
     yield Advice(text, is_alarm=not is_cpu)
 
 

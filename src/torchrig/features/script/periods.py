@@ -4,7 +4,9 @@ Shampoo, lazy regularisers and rollouts make every Nth step slow. The median ste
 and the mean of an arbitrary number of steps holds too much or too little of it.
 """
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from statistics import fmean, median
 
 _CLEAR_PATTERN = 0.5  # a period leaves at most this share of the steps' spread unexplained
@@ -44,19 +46,20 @@ def find_period(times: Sequence[float | None]) -> int:
 def cut_into_samples(times: Sequence[float], period: int, fewest_steps: int) -> list[range]:
     """Cut the steps' indices into ranges of whole periods, each of which gives one sample.
 
-    A row's value is the median of its samples, and it must equal the mean step. So the ranges are
-    the shortest for which that holds. They are long if slow steps come at irregular times.
+    A row's value is the median of its samples, and it must equal the mean step. So there are as
+    many ranges as allow that, of nearly equal lengths. They are few if slow steps come irregularly.
     """
-    whole_periods = len(times) - len(times) % period
-    mean_s = fmean(times[:whole_periods])
-    for size in range(period, whole_periods // 2 + 1, period):
-        if size < fewest_steps:
-            continue
-        starts = range(0, whole_periods - size + 1, size)
-        median_s = median(fmean(times[start : start + size]) for start in starts)
-        if abs(median_s / mean_s - 1) <= _LARGEST_BIAS:
-            return [range(start, start + size) for start in starts]
-    return [range(whole_periods)]
+    period_count = len(times) // period
+    totals = [0.0, *accumulate(times)]
+    mean_s = totals[period_count * period] / (period_count * period)
+    most_samples = period_count // max(1, math.ceil(fewest_steps / period))
+    for count in range(most_samples, 1, -1):
+        cuts = [period * (period_count * index // count) for index in range(count + 1)]
+        means = [(totals[end] - totals[start]) / (end - start) for start, end in pairwise(cuts)]
+        # Two samples are about halves, whose median is their mean.
+        if count == 2 or abs(median(means) / mean_s - 1) <= _LARGEST_BIAS:
+            return [range(start, end) for start, end in pairwise(cuts)]
+    return [range(period_count * period)]
 
 
 def has_rare_slow_steps(times: Sequence[float]) -> bool:

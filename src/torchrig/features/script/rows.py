@@ -129,6 +129,11 @@ class _Recorder:
         if work.has_tokens:
             self._record_rate(TOKENS_PER_S, work.tokens)
 
+        if work.flops_vary_unseen:
+            reason = "they differ between steps whose inputs look alike, and only a few are counted"
+            ctx.omit(f"the FLOPs and MFU of {self.name}", reason)
+            return
+
         flops = round(self._mean_per_step(work.flops))
         executed_flops = round(self._mean_per_step(work.executed_flops))
         flops_row = ctx.record(FLOPS_PER_STEP, flops, command=self.name)

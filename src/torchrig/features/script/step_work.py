@@ -7,12 +7,14 @@ they are scaled if its inputs have other shapes.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations
 from statistics import fmean, mode
 from typing import Any
 
 from torchrig.features.script.script_run import ScriptRun
-from torchrig.features.script.steps import Report, workload_of
+from torchrig.features.script.steps import NO_GRADIENTS, Report, workload_of
 
+_SAME_FLOPS_WITHIN = 0.05
 Shapes = list[list[int]]  # of the first input of each of a step's micro-batches
 Counts = dict[str, Any]  # of one step on one rank, from `WorkCounter.totals`
 
@@ -23,6 +25,7 @@ class StepWork:
     counted_by_workload: dict[Any, list[Counts]]
     stated_samples: int | None = None
     tokens_per_sample: float | None = None
+    flops_vary_unseen: bool = False  # so the counted steps do not stand for the timed ones
 
     @staticmethod
     def from_reports(
@@ -42,7 +45,7 @@ class StepWork:
 
         usual_workload = mode(workload_of(step) for step in reports[0]["steps"])
         usual = by_workload.get(usual_workload, counted_steps[0])
-        return StepWork(usual, by_workload, samples, tokens_per_sample)
+        return StepWork(usual, by_workload, samples, tokens_per_sample, _vary_unseen(counted_steps))
 
     @property
     def dtype(self) -> str:
@@ -67,7 +70,7 @@ class StepWork:
         total = 0.0
         for rank in self._reading_ranks:
             work = self._counts_for(run, index)[rank]
-            shapes = run.reports[rank]["steps"][index]["shapes"]
+            shapes = _trained_shapes(run.reports[rank]["steps"][index], work)
             total += _samples_in(shapes, work) / work["ranks_per_batch"]
         return total
 
@@ -94,7 +97,7 @@ class StepWork:
     def shapes_vary(self, run: ScriptRun) -> bool:
         for index in run.sampled_steps:
             for report, work in zip(run.reports, self._counts_for(run, index), strict=True):
-                if _size_ratio(report["steps"][index]["shapes"], work["shapes"]) != 1:
+                if _size_ratio(_trained_shapes(report["steps"][index], work), work["shapes"]) != 1:
                     return True
         return False
 
@@ -144,7 +147,32 @@ class StepWork:
         """Scale one of a rank's counts to the size of its inputs in the step at `index`."""
         work = self._counts_for(run, index)[rank]
         step = run.reports[rank]["steps"][index]
-        return float(work[key] * _size_ratio(step["shapes"], work["shapes"]))
+        return float(work[key] * _size_ratio(_trained_shapes(step, work), work["shapes"]))
+
+
+def _trained_shapes(step: dict[str, Any], work: Counts) -> Shapes:
+    """Return a step's shapes, or the counted ones if it began with a pass over a lone sample.
+
+    An agent may choose an action with gradients on, before it trains on a batch.
+    """
+    shapes: Shapes = step["shapes"]
+    for shape, counted in zip(shapes, work["shapes"], strict=False):
+        is_lone_sample = shape in (counted[1:], [1, *counted[1:]])
+        if is_lone_sample and shape != counted and not step["fetches"]:
+            return list(work["shapes"])
+    return shapes
+
+
+def _vary_unseen(counted_steps: list[list[Counts]]) -> bool:
+    """Whether two steps that look alike differ in FLOPs, as episodes of unequal lengths do."""
+    for one, other in combinations(counted_steps, 2):
+        look_alike = workload_of(one[0]) == workload_of(other[0])
+        have_same_shapes = [work["shapes"] for work in one] == [work["shapes"] for work in other]
+        if look_alike and have_same_shapes and NO_GRADIENTS not in one[0]["events"]:
+            flops = [sum(work["flops"] for work in step) for step in (one, other)]
+            if not math.isclose(*flops, rel_tol=_SAME_FLOPS_WITHIN):
+                return True
+    return False
 
 
 def _size_ratio(shapes: Shapes, counted: Shapes) -> float:

@@ -35,13 +35,13 @@ class EndToEndComparer:
         self._reference_state = keeper.state
         self._loss_scale = loss_scale
         # A gradient penalty notes a gradient twice. As in the reference, the later one stands.
-        self._rows: dict[tuple[Key, str, str], Difference] = {}
+        self.rows_by_tensor: dict[tuple[Key, str, str], Difference] = {}
         self.with_gradient: list[str] = []  # the names of the parameters that got one
 
     @property
     def rows(self) -> list[Difference]:
         """The differences, in the order of execution."""
-        return list(self._rows.values())
+        return list(self.rows_by_tensor.values())
 
     def __call__(self, kind: str, key: Key, path: str, tensor: Tensor) -> TensorLayout:
         if kind == "parameter gradient":
@@ -58,7 +58,7 @@ class EndToEndComparer:
             actual, expected = side_by_side(whole(tensor.detach()).cpu(), reference.values())
             if actual.numel():
                 sizes = sizes_of_difference(actual, expected, scale)
-                self._rows[key, kind, path] = Difference(*key, kind, path, *sizes)
+                self.rows_by_tensor[key, kind, path] = Difference(*key, kind, path, *sizes)
         return layout
 
     def _reference_tensor(self, kind: str, key: Key, path: str) -> StoredTensor | None:

@@ -256,10 +256,7 @@ class LockstepPass(PrecisionPass):
                 keeper.state["parameter gradient", name] = stored
                 comparer("parameter gradient", (name, 0), name, tensor)
 
-        rows = {}
-        for row in [*self.comparer.rows, *comparer.rows]:  # a new row takes an old one's place
-            rows[row.name, row.call, row.kind, row.tensor] = row
-        self.comparer.rows = list(rows.values())
+        self.comparer.rows_by_tensor |= comparer.rows_by_tensor
 
     def find_differing_masks(self, users_state: RandomState) -> None:
         """Blame dropout that draws different masks on ranks that hold the same tensor.
