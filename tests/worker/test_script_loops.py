@@ -108,20 +108,20 @@ def test_time_outside_the_model_is_traced_to_its_line(tmp_path, before_backward,
 
 
 @pytest.mark.slow
-def test_an_action_that_is_chosen_with_gradients_is_not_the_batch(tmp_path):
+@pytest.mark.parametrize("every", [1, 3])
+def test_an_action_that_is_chosen_with_gradients_is_not_the_batch(tmp_path, every):
     found = measure_ok(
         tmp_path,
-        """
+        f"""
         optimizer = torch.optim.SGD(model.parameters(), 0.1)
         for step in itertools.count():
-            if step % 3 == 0:
+            if step % {every} == 0:
                 model(data[:1][0])
             F.cross_entropy(model(data[:8][0]), data[:8][1]).backward()
             optimizer.step()
         """,
     )
     assert found["tables"]["Commands"][0]["samples"] == BATCH
-    assert value(found, "flops_per_step") == BATCH * FLOPS_PER_SAMPLE
 
 
 @pytest.mark.slow

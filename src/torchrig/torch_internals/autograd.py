@@ -88,20 +88,21 @@ def before_next_backward(callback: Callable[[], None]) -> Callable[[], None]:
     return patcher.stop
 
 
-def leaves_of(outputs: Sequence[Any]) -> list[Tensor]:
-    """List the tensors that a backward pass from `outputs` gives gradients to."""
+def nodes_behind(outputs: Sequence[Any]) -> list[Any]:
+    """List the autograd nodes that a backward pass from `outputs` runs."""
     waiting = [output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs]
-    seen = set()
-    leaves = []
+    nodes: dict[Any, None] = {}
     while waiting:
         node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
-            leaves.append(node.variable)
-        waiting += [earlier for earlier, _ in node.next_functions]
-    return leaves
+        if node is not None and node not in nodes:
+            nodes[node] = None
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return list(nodes)
+
+
+def leaves_of(outputs: Sequence[Any]) -> list[Tensor]:
+    """List the tensors that a backward pass from `outputs` gives gradients to."""
+    return [node.variable for node in nodes_behind(outputs) if hasattr(node, "variable")]
 
 
 def version(tensor: Tensor) -> int:

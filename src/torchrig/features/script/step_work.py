@@ -110,8 +110,7 @@ class StepWork:
                 "step has. State that with `samples`"
             )
         elif not self.stated_samples and not all(work["is_confirmed"] for work in readers):
-            shapes = readers[0]["shapes"]
-            shape = " x ".join(map(str, shapes[0])) if shapes else ""
+            shape = " x ".join(map(str, readers[0]["first_shape"]))
             samples = self.samples(run, 0)
             yield (
                 f"a step is taken to have {samples:,.0f} samples, from the shape of the model's "

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,17 +13,24 @@ from torchrig.features.script.phases import PhaseTracker
 from torchrig.features.script.steps import BACKWARD, DATA, NO_GRADIENTS, OPTIMIZER
 from torchrig.hardware import devices
 from torchrig.models import flop_counter
-from torchrig.models.batch import candidate_dims
+from torchrig.models.batch import Inputs, candidate_dims
 from torchrig.models.batch_probe import ForwardRun, token_lookups
 from torchrig.models.pytree import named_tensors
 from torchrig.models.tensor_values import dtype_name, is_strided
-from torchrig.torch_internals import dispatch
+from torchrig.torch_internals import autograd, dispatch
+
+
+class _OuterCall(NamedTuple):
+    """The script's own call of a module with weights, with gradients on."""
+
+    inputs: Inputs
+    output_nodes: set[Any]  # in autograd's graph
 
 
 class WorkCounter:
     """Counts one step.
 
-    A micro-batch is the input of the first module that runs with gradients before a backward.
+    A micro-batch is the input of the first module whose output a backward pass goes through.
     """
 
     def __init__(self, phases: PhaseTracker, device: torch.device) -> None:
@@ -35,6 +42,7 @@ class WorkCounter:
         self._module_depth = 0
         self._module_names: dict[nn.Module, str] = {}
         self._micro_batch = _empty_run()
+        self._outer_calls: list[_OuterCall] = []  # since the last backward
         self._micro_batches_by_update: dict[int, list[ForwardRun]] = {}
 
     @contextmanager
@@ -76,6 +84,7 @@ class WorkCounter:
             "ranks_per_batch": self._ranks_per_batch,
             "gets_activations": any(tensor.requires_grad for tensor in inputs),
             "checksum": [float(tensor.detach().cpu().double().sum()) for tensor in inputs],
+            "first_shape": list(inputs[0].shape) if inputs else [],
             "padding_share": _padding_share(micro_batches),
             "events": +(step.events + Counter({NO_GRADIENTS: bool(step.forward_passes)})),
             "backward_passes": step.backward_passes,
@@ -124,7 +133,7 @@ class WorkCounter:
                 self._module_names.setdefault(submodule, name)
         self._module_depth += 1
 
-    def _module_ends(self, module: nn.Module, args: Any, kwargs: Any, *_: Any) -> None:
+    def _module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
         if not self._is_training_forward():
             return
         self._module_depth -= 1
@@ -137,23 +146,25 @@ class WorkCounter:
         self._micro_batch.note(name, module, inputs[0] if inputs else None)
 
         has_weights = next(module.parameters(), None) is not None
-        if self._module_depth == 0 and has_weights and not _has_inputs(self._micro_batch):
-            self._micro_batch.inputs = (args, kwargs, None)
+        if self._module_depth == 0 and has_weights and inputs:
+            nodes = {tensor.grad_fn for tensor in named_tensors(output).values()}
+            self._outer_calls.append(_OuterCall((args, kwargs, None), nodes))
 
-    def _backward_starts(self, _: list[Any]) -> None:
-        if _has_inputs(self._micro_batch):
+    def _backward_starts(self, roots: list[Any]) -> None:
+        if self._outer_calls:
+            # An agent may have chosen an action with gradients on. A pipeline's backward, on the
+            # other hand, may belong to a call before the last backward.
+            nodes = set(autograd.nodes_behind(roots))
+            trained = [call for call in self._outer_calls if call.output_nodes & nodes]
+            self._micro_batch.inputs = (trained or self._outer_calls)[0].inputs
             update = self.phases.updates
             self._micro_batches_by_update.setdefault(update, []).append(self._micro_batch)
         self._micro_batch = _empty_run()
+        self._outer_calls = []
 
 
 def _empty_run() -> ForwardRun:
     return ForwardRun(inputs=((), {}, None))
-
-
-def _has_inputs(run: ForwardRun) -> bool:
-    args, kwargs, _ = run.inputs
-    return bool(args or kwargs)
 
 
 def _padding_share(micro_batches: list[ForwardRun]) -> float:
