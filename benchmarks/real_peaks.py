@@ -23,7 +23,8 @@ RANKS = 2
 
 
 def run(ctx: Context, *, model: list[Model], batch: Size = 8, pixels: Size = 64) -> None:
-    for work in catalog.load_each(model, catalog.Sizes(batch, pixels, 256), batch=batch):
+    for name in model:
+        work = catalog.load(name, catalog.Sizes(batch, pixels, 256), batch=batch)
         work.module.train()
         plan = plans.own_plan(work.module)
         if work.name.startswith("transformer"):

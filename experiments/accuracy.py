@@ -19,7 +19,7 @@ from torchrig.features.accuracy.judge.calibration import ALARM
 from torchrig.features.accuracy.named_candidate import Candidate
 from torchrig.hardware import devices
 from torchrig.models import catalog
-from torchrig.models.workload import Sizes
+from torchrig.models.workload import Sizes, Workload
 from torchrig.params import Model, Positive
 
 EXPECTED_S = {"smoke": 8, "quick": 15}
@@ -62,8 +62,7 @@ def run(
         backend = "inductor"
     _run_control(ctx)
 
-    works = catalog.load_each(model, SIZES[ctx.preset], seed=ctx.seed, **ctx.model_options)
-    for index, work in enumerate(works):
+    def diagnose(work: Workload, index: int) -> None:
         checked = Candidate.named(
             work, candidate, ctx.device, autocast, dtype, backend=backend, seed=ctx.seed
         )
@@ -92,6 +91,15 @@ def run(
             ctx.omit("the trace", "torch's profiler sees only XLA's tracing")
         elif trace:
             checked.trace_step(ctx.out / trace_name("candidate", index, None))
+
+    options = ctx.model_options | {"seed": ctx.seed}
+    for index, work in enumerate(
+        ctx.loaded_models(model, SIZES[ctx.preset], catalog.load, **options)
+    ):
+        with ctx.failures.of_model(work.name):
+            diagnose(work, index)
+    for name in ctx.failures.errors if fail_on_fault else ():
+        ctx.check("the compare runs to its end", 1, 0, model=name)
 
 
 def _record_diagnosis(ctx: Context, diagnosis: Diagnosis, labels: Labels) -> None:

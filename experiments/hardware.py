@@ -52,8 +52,9 @@ def run(
     budget_bytes = memory_budget(ctx, memory_mib)
     if "alignment" in parts:
         ctx.progress("alignment")
-        measure_alignment(ctx, width)
-        measure_padding(ctx, hidden, batch=16 * sizes.batch)
+        with ctx.failures.out_of_memory("alignment"):
+            measure_alignment(ctx, width)
+            measure_padding(ctx, hidden, batch=16 * sizes.batch)
     if "tuning" not in parts and "batch" not in parts:
         return
 
@@ -63,10 +64,12 @@ def run(
         train_without_dropout(work.module)
         if "tuning" in parts:
             ctx.progress(f"{work.name}: settings")
-            _recommend_settings(ctx, work, compile=compile)
+            with ctx.failures.of_model(work.name, part="settings"):
+                _recommend_settings(ctx, work, compile=compile)
         if "batch" in parts:
             ctx.progress(f"{work.name}: batch size")
-            with devices.torch_defaults():
+            refusal = None
+            with ctx.failures.of_model(work.name, part="batch size"), devices.torch_defaults():
                 refusal = search_batch_sizes(ctx, work, budget_bytes, max_batch)
             if refusal:
                 ctx.omit(f"batch size for {work.name}", refusal)

@@ -54,10 +54,13 @@ def run(
         raise RigError("`inference` has no one `batch`. Give the sizes to serve in `batches`.")
     if ctx.device.type == "xla":
         ctx.skip("Decoding has new shapes at every token, and XLA would compile for each.")
-    works = [without_labels(work).copy(ctx.device) for work in ctx.models(model, SIZES[ctx.preset])]
-    half, *other_dtypes = {chosen_autocast(autocast, work, ctx.device) for work in works}
-    if other_dtypes:
-        half = None
+    works = []
+    for work in ctx.models(model, SIZES[ctx.preset]):
+        with ctx.failures.of_model(work.name):
+            works.append(without_labels(work).copy(ctx.device))
+    dtypes = {chosen_autocast(autocast, work, ctx.device) for work in works}
+    half = next(iter(dtypes)) if len(dtypes) == 1 else None
+    if len(dtypes) > 1:
         ctx.finding("The models train under different autocasts, so all are served without one.")
 
     @contextmanager
@@ -69,8 +72,13 @@ def run(
     served = {}  # by the model's name and the batch size
     for work in works:
         work.module.eval()
-        for sized in _at_batch_sizes(ctx, work, batches):
-            served[work.name, sized.samples] = sized
+        for size in _batch_sizes(ctx, work, batches):
+            with ctx.failures.of_model(work.name, part=f"a batch of {size}"), serving():
+                sized = work.resized(size)
+                sized.forward()
+                served[work.name, sized.samples] = sized
+    if not served:
+        return
 
     ctx.progress("latency")
     # A set-up, even an empty one, makes each sample a single call.
@@ -107,11 +115,11 @@ def _time_with_tail(ctx: Context, variants: Variants, calls: int | None) -> Timi
     return timings
 
 
-def _at_batch_sizes(ctx: Context, work: Workload, batches: list[int]) -> list[Workload]:
+def _batch_sizes(ctx: Context, work: Workload, batches: list[int]) -> list[int]:
     if work.why_fixed:
         ctx.omit(f"other batch sizes for {work.name}", work.why_fixed)
-        return [work]
-    return [work.resized(batch) for batch in batches]
+        return [work.batch]
+    return batches
 
 
 def _record_latency(ctx: Context, timings: Timings, key: Hashable, labels: Labels) -> None:

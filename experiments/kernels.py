@@ -6,20 +6,25 @@ Triton kernels run under its interpreter, and are checked but never timed.
 """
 
 import os
+from itertools import product
 from typing import Any, Literal
 
 import torch
 
 from torchrig import Context
+from torchrig.core.formatting import label_text
+from torchrig.core.record import Labels
 from torchrig.features.kernels import sample
 from torchrig.features.kernels.checking import (
     COMPILED,
     REFERENCE,
+    DeviceLostBy,
     checked_kernels,
     require_each_checked,
 )
 from torchrig.features.kernels.loading import build_inputs, load_functions
 from torchrig.features.kernels.timing import KernelTimer
+from torchrig.hardware import devices
 from torchrig.params import Function, Positive
 
 EXPECTED_S = {"smoke": 10, "quick": 60}
@@ -63,14 +68,23 @@ def run(
             sizes = [{"rows": SAMPLE_ROWS[ctx.preset], "width": width} for width in (256, 1024)]
 
     timer = KernelTimer(ctx, budget_s)
-    for size in sizes or [{}]:
+
+    def check_and_time(size: Labels, dtype_name: str) -> None:
+        if compile:
+            torch.compiler.reset()  # or many sizes would reach its limit, and run eagerly
+            functions[COMPILED] = torch.compile(functions[REFERENCE], dynamic=False)
         arguments = build_inputs(make_inputs, size, ctx.seed)
-        for dtype_name in dict.fromkeys(dtypes):
-            if compile:
-                torch.compiler.reset()  # or many sizes would reach its limit, and run eagerly
-                functions[COMPILED] = torch.compile(functions[REFERENCE], dynamic=False)
-            dtype = getattr(torch, dtype_name)
-            labels = {"dtype": dtype_name} | size
+        dtype = getattr(torch, dtype_name)
+        labels = {"dtype": dtype_name} | size
+        with ctx.failures.out_of_memory(label_text(labels)):
             kernels = checked_kernels(ctx, functions, arguments, dtype, labels, tries)
             timer.measure(kernels, arguments, dtype, labels)
+
+    try:
+        with devices.triton_without_tf32(ctx.device):  # as it is off for the reference
+            for size, dtype_name in product(sizes or [{}], dict.fromkeys(dtypes)):
+                check_and_time(size, dtype_name)
+    except DeviceLostBy as kernel:
+        ctx.omit("all later checks and times", f"{kernel} has ended the device's context")
+        return
     require_each_checked(ctx, candidates)

@@ -52,13 +52,15 @@ def run(
 
     for shape in all_shapes:
         ctx.progress(f"matmul {shape_text(shape)}")
-        _measure_shape(ctx, shape, usable, budget_s / len(all_shapes))
+        with ctx.failures.out_of_memory(f"matmul {shape_text(shape)}"):
+            _measure_shape(ctx, shape, usable, budget_s / len(all_shapes))
     if not ctx.partial_record["rows"] and not ctx.partial_record["checks"]:
         reasons = [omission["reason"] for omission in ctx.partial_record["omitted"][:3]]
         ctx.skip("No GEMM can run: " + "; ".join(reasons))
 
     record_percent_of_peak(ctx, hardware["name"])
-    bandwidth.measure_bandwidth(ctx, hardware["name"])
+    with ctx.failures.out_of_memory("bandwidth"):
+        bandwidth.measure_bandwidth(ctx, hardware["name"])
 
 
 def _measure_shape(ctx: Context, shape: Shape, dtypes: list[str], budget_s: float) -> None:

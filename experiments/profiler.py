@@ -7,7 +7,10 @@ On a GPU it also keeps memory snapshots, of its first steps and of an allocation
 """
 
 from collections import Counter
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
@@ -19,6 +22,7 @@ from torchrig.hardware import devices
 from torchrig.models.training import chosen_autocast
 from torchrig.models.workload import Sizes, Workload
 from torchrig.params import Model, Optimizer, Size
+from torchrig.torch_internals import cuda
 from torchrig.worker import heap
 from torchrig.worker.gpu_sized_models import large_llama
 
@@ -53,21 +57,31 @@ def run(
         half = chosen_autocast(autocast, work, ctx.device)
         cases += [_Case(work, model_index, mode, half) for mode in dict.fromkeys(modes)]
 
+    def for_each_case(cases: Iterable[_Case], call: Callable[[_Case], Any]) -> dict[_Case, Any]:
+        """Return the result for each case that does not fail."""
+        results = {}
+        for case in cases:
+            with ctx.failures.of_model(case.work.name, part=case.mode):
+                results[case] = call(case)
+        return results
+
     with devices.torch_defaults():
-        if ctx.device.type == "cuda" and snapshots.can_record():
+        if cuda.is_cuda(ctx.device) and snapshots.can_record():
             failure_file = ctx.out / snapshot_name(OUT_OF_MEMORY, 0, ctx.rank_if_several)
             snapshots.save_when_out_of_memory(lambda: failure_file)
-            for case in cases:
-                _save_snapshot(ctx, case)
+            cases = list(for_each_case(cases, partial(_save_snapshot, ctx)))
 
         # Times come before traces: once a profiler has attached, a GPU's launches stay slower.
-        plain_times = [_time_step(ctx, case) for case in cases]
+        plain_times = for_each_case(cases, partial(_time_step, ctx))
         peaks = operators.OperatorPeaks(ctx)
-        for case, plain_time in zip(cases, plain_times, strict=True):
-            _trace_step(ctx, case, peaks, steps=steps, plain_time=plain_time)
+        for_each_case(
+            plain_times,
+            lambda case: _trace_step(ctx, case, peaks, steps=steps, plain_time=plain_times[case]),
+        )
 
 
-class _Case(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class _Case:
     """One model in one mode."""
 
     work: Workload
@@ -82,11 +96,14 @@ class _Case(NamedTuple):
 
 def _save_snapshot(ctx: Context, case: _Case) -> None:
     snapshots.start_history()
-    step = phases.prepare_step(ctx, case.work.copy(ctx.device), case.mode, case.half)
-    for _ in range(snapshots.STEPS):
-        step.run()
-    name = snapshot_name(case.mode, case.model_index, ctx.rank_if_several)
-    snapshots.save_history(ctx.out / name)
+    try:
+        step = phases.prepare_step(ctx, case.work.copy(ctx.device), case.mode, case.half)
+        for _ in range(snapshots.STEPS):
+            step.run()
+        name = snapshot_name(case.mode, case.model_index, ctx.rank_if_several)
+        snapshots.save(ctx.out / name)
+    finally:
+        snapshots.stop_history()
 
 
 def _time_step(ctx: Context, case: _Case) -> Row:

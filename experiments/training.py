@@ -14,6 +14,7 @@ from typing import Literal
 import torch
 
 from torchrig import Context
+from torchrig.core.formatting import label_text
 from torchrig.core.metrics import (
     EXECUTED_FLOPS_PER_STEP,
     FLOPS_PER_STEP,
@@ -32,7 +33,7 @@ from torchrig.models.workload import Sizes, Workload
 from torchrig.params import PLAIN, Model, Optimizer, Positive
 from torchrig.worker.context import BUDGET_S
 from torchrig.worker.gpu_sized_models import is_small_card, large_llama
-from torchrig.worker.timing.engine import Timings
+from torchrig.worker.timing.engine import Timings, Variant
 
 EXPECTED_S = {"smoke": 10, "quick": 15}
 PRESETS = {
@@ -97,28 +98,36 @@ def _checked_steps(
     half: torch.dtype,
     variants: list[str],
     optimizers: list[OptimizerChoice],
-) -> list[Step]:
-    steps: list[Step] = []
+) -> dict[Step, Variant]:
+    steps = {}
     for work in works:
         gc.collect()  # hooks tie the models of earlier checks into cycles
         ctx.progress(f"{work.name}: {PLAIN}")
         ctx.model(work)
-        steps += Variants(ctx, work, half).steps(variants, optimizers)
+        with ctx.failures.of_model(work.name):
+            for step in Variants(ctx, work, half).steps(variants, optimizers):
+                steps[step] = step.variant
     return steps
 
 
-def _time_steps(ctx: Context, steps: list[Step], peaks: MfuPeaks, budget_s: float | None) -> None:
+def _time_steps(
+    ctx: Context, steps: dict[Step, Variant], peaks: MfuPeaks, budget_s: float | None
+) -> None:
     """Time all steps in the same rounds.
 
     A variant is set against its model's plain step, and a plain step against the first model's.
     """
-    if not steps:
-        return
     ctx.progress("timing")
     budget_s = budget_s or BUDGET_S[ctx.preset] * max(1, len(steps) / 2)
-    timings = ctx.time({step: step.variant for step in steps}, budget_s)
+    timings = ctx.failures.time_what_fits(
+        lambda variants: ctx.time(variants, budget_s),
+        steps,
+        name=lambda step: f"{step.labels['variant']} for {step.labels['model']}",
+    )
+    if timings is None:
+        return
 
-    first = steps[0]
+    first = next(iter(steps))
     plain_steps = {step.labels["model"]: step for step in steps if step.labels["variant"] == PLAIN}
     flop_rows: dict[str, list[Row]] = defaultdict(list)
     for step in steps:
@@ -169,7 +178,7 @@ def _record_step(ctx: Context, timings: Timings, step: Step, peak: Row) -> list[
     mfu = ctx.record_rate(MFU, 100 * step.flops / 1e9 / peak["value"], "", timings, step, **labels)
     mark_peak(mfu, peak, step.count)
 
-    with step.tuned.switches():
+    with step.tuned.switches(), ctx.failures.out_of_memory(f"the peak of {label_text(labels)}"):
         peak_bytes = step.trainer.peak_bytes()
         if peak_bytes is not None:
             ctx.record(PEAK_MEMORY, peak_bytes, **labels)

@@ -65,6 +65,25 @@ def on_npus(count, unlike=""):
     }
 
 
+def gpu_variables(folder, count=1, memory=2**31, **switches):
+    """The environment in which every Python process gets simulated GPUs as it imports torch."""
+    plug_in = folder / "plug-in/simulated_gpu-0.dist-info"
+    plug_in.mkdir(parents=True, exist_ok=True)
+    (plug_in / "METADATA").write_text("Name: simulated_gpu\nVersion: 0\n")
+    (plug_in / "entry_points.txt").write_text("[torch.backends]\ngpu = simulated_gpu:install\n")
+    folders = [plug_in.parent, Path(__file__).parent / "worker", os.environ.get("PYTHONPATH")]
+    return {
+        "PYTHONPATH": os.pathsep.join(map(str, filter(None, folders))),
+        "GPU_DEVICES": str(count),
+        "GPU_MEMORY": str(memory),
+        **{f"GPU_{name.upper()}": str(folder) for name, is_on in switches.items() if is_on},
+    }
+
+
+def on_gpus(folder, *args, **options):
+    return {"env": gpu_variables(folder, *args, **options), "device": "auto"}
+
+
 def run_ok(folder, experiment, **fields):
     found = run_job(folder, experiment, **fields)
     assert found["status"] == "ok", f"{found['reason']}\n{found['log'][-3000:]}"

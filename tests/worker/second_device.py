@@ -1,7 +1,8 @@
 """An out-of-tree device, `npu`, that computes real numbers on the CPU.
 
-Like a GPU, it refuses tensors from another device, and its work is queued: `queued_s` only passes
-when someone waits. Registering it cannot be undone, so it is used in a process of its own.
+Like a GPU, it refuses tensors from another device, and its work is queued: an operator's `cost_s`
+only passes when someone waits. simulated_gpu.py adds what is particular to CUDA. Registering a
+device cannot be undone, so it is used in a process of its own.
 """
 
 import contextlib
@@ -24,7 +25,10 @@ class Event:
         self.at = None
 
     def record(self, stream=None):
-        self.at = time.perf_counter() + module.queued_s
+        self.at = max(time.perf_counter(), module.busy_until)
+
+    def query(self):
+        return time.perf_counter() >= self.at
 
     def elapsed_time(self, end):
         return 1e3 * (end.at - self.at)
@@ -47,7 +51,8 @@ class Module:
     get_rng_state = staticmethod(lambda device=None: torch.get_rng_state())
     set_rng_state = staticmethod(lambda state, device=None: None)
     devices = 1
-    queued_s = 0.0
+    name = "npu"
+    busy_until = 0.0
     current = 0
 
     def is_available(self):
@@ -79,8 +84,16 @@ class Module:
         return []
 
     def synchronize(self, device=None):
-        waited, self.queued_s = self.queued_s, 0.0
-        time.sleep(waited)
+        time.sleep(max(0.0, self.busy_until - time.perf_counter()))
+
+    def launch(self, func, args, kwargs, device):
+        """Run an operator on the CPU tensors behind its arguments, and queue its cost."""
+        result = faults.get(func, lambda x: x)(func(*args, **kwargs))
+        self.busy_until = max(time.perf_counter(), self.busy_until) + cost_s.get(func, 0)
+        return result
+
+    def hold(self, data, index):
+        """Note that the CPU tensor `data` stands for memory on a device."""
 
 
 module = Module()
@@ -90,13 +103,14 @@ class OnNpu(torch.Tensor):
     @staticmethod
     def __new__(cls, data, device):
         index = module.current if device.index is None else device.index
+        module.hold(data, index)
         self = torch.Tensor._make_wrapper_subclass(
             cls,
             data.shape,
             strides=data.stride(),
             storage_offset=data.storage_offset(),
             dtype=data.dtype,
-            device=torch.device("npu", index),
+            device=torch.device(module.name, index),
         )
         self.real_data = data
         return self
@@ -125,9 +139,8 @@ class OnNpu(torch.Tensor):
         inner = tree_map(lambda t: t.real_data if isinstance(t, cls) else t, (args, kwargs))
         if "device" in kwargs:
             inner[1]["device"] = torch.device("cpu")
-        result = faults.get(func, lambda x: x)(func(*inner[0], **inner[1]))
-        module.queued_s += cost_s.get(func, 0)
-        if target.type != "npu" or (
+        result = module.launch(func, *inner, target)
+        if target.type != module.name or (
             not isinstance(args[0], (cls, list)) and func is aten.copy_.default
         ):
             return result
@@ -135,11 +148,13 @@ class OnNpu(torch.Tensor):
         return return_and_correct_aliasing(func, args, kwargs, result)
 
 
-def install(devices=1):
+def install(devices=1, backend=module):
+    global module
+    module = backend
     module.devices = devices
-    _setup_privateuseone_for_python_backend("npu", module)
+    _setup_privateuseone_for_python_backend(module.name, module)
     torch.__future__.set_overwrite_module_params_on_conversion(True)  # `.data =` skips a wrapper
-    torch.distributed.Backend.backend_capability["gloo"].append("npu")
+    torch.distributed.Backend.backend_capability["gloo"].append(module.name)
     torch.autograd.set_multithreading_enabled(False)
 
     def empty(size, *, dtype=None, device=None, memory_format=None, **_):
@@ -156,4 +171,4 @@ def install(devices=1):
     module.library.impl("empty.memory_format", empty, "PrivateUse1")
     module.library.impl("empty_strided", empty_strided, "PrivateUse1")
     module.library.impl("_copy_from", copy_from, "PrivateUse1")
-    return torch.device("npu", 0)
+    return torch.device(module.name, 0)

@@ -30,6 +30,7 @@ from torchrig.checks.rank_step import (
 )
 from torchrig.checks.rounding_noise import HalfRounding, jitter_weights
 from torchrig.checks.tensor_error import Distance, TensorError, Tensors
+from torchrig.hardware import devices
 from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.tensor_values import is_strided
 from torchrig.models.training import Trainer
@@ -54,6 +55,7 @@ _NOISE_MARGIN = 1.75
 # An estimate from few elements is itself uncertain, so this over their count is added to the
 # margin. It is about Student's t at 99.9%, which is 31.6 for two samples.
 _FEW_SAMPLES = 60
+_RUN_TO_RUN_MARGIN = 4  # times the difference between two runs of the reference
 _MAX_OPTIMIZER_RTOL = 0.1  # low enough that a skipped update, or one from a single shard, fails
 
 
@@ -202,6 +204,7 @@ class StepReference:
         allowed = override
         if allowed is None:
             allowed = tensor_error.tolerance(self.autocast or self.work.dtype)
+        allowed += self._run_to_run_errors.get(kind, 0.0)
         if kind == UPDATE:
             allowed += self.steps * (self._optimizer_noise + self._storage_error)
         return allowed
@@ -279,6 +282,21 @@ class StepReference:
         if self.steps:
             results[UPDATE] = step.run_update(self.optimizer_options, self.steps)
         return results
+
+    @cached_property
+    def _run_to_run_errors(self) -> dict[str, float]:
+        """By kind, the relative error that is allowed since the device does not repeat its results.
+
+        Many of a GPU's backward kernels add in whichever order their threads arrive.
+        """
+        if devices.runs_on_cpu(self.device):
+            return {}
+        errors = {}
+        for kind, tensors in self._run(self._new_step(), update=bool(self.steps)).items():
+            actual, expected = _zero_shared_non_finite(tensors, self.results[kind])
+            error = tensor_error.worst_error(actual, expected)
+            errors[kind] = min(_RUN_TO_RUN_MARGIN * error, _OTHER_KERNELS_RTOL)
+        return errors
 
     @cached_property
     def _optimizer_noise(self) -> float:

@@ -56,18 +56,19 @@ def print_json(value: Any) -> None:
     print(json.dumps(plain(value), indent=1))
 
 
-def section_lines(section: "Section", hidden_columns: int = 0) -> Iterator[str]:
+def section_lines(section: "Section", hidden_column: str | None = None) -> Iterator[str]:
     """Yield a report's section as lines for the terminal, without figures and folded tables.
 
-    The first `hidden_columns` columns of each table are left out.
+    A table that begins with the column `hidden_column` is shown without it.
     """
     yield from section.sentences
     for table in section.tables:
         if not table.shown:
             continue
-        columns = table.columns[hidden_columns:]
-        rows = [row[hidden_columns:] for row in table.rows]
-        label_columns = max(0, table.labels - hidden_columns)
+        first = 1 if table.columns[0] == hidden_column else 0
+        columns = table.columns[first:]
+        rows = [row[first:] for row in table.rows]
+        label_columns = max(0, table.labels - first)
         yield f"\n{table.title}"
         yield from formatting.text_table(columns, rows, label_columns)
     warnings = [alarm for alarm in section.alarms if alarm not in section.sentences]

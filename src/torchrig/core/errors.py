@@ -44,3 +44,9 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     if len(names) > most:
         text += f" and {len(names) - most} more"
     return text
+
+
+def describe_error(error: BaseException | None) -> str:
+    """Return an error's type and the start of its first line, without a full stop."""
+    first_line = (str(error).strip().splitlines() or [""])[0]
+    return f"{type(error).__name__}: {first_line:.200}".rstrip(":. ")

@@ -43,7 +43,6 @@ class Spec:
     hosts: list[str] = field(default_factory=lambda: [socket.gethostname()])
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # `uses` and `args`, by name
     every_gpu: bool = False  # under `full`, also run on more ranks, up to all accelerators
-    runs_commands: bool = False  # which choose their own device, so no CPU ranks can stand in
     is_swept: bool = False  # it is one point of a sweep
     # The name and driver of a GPU that the host sees, and so that `auto` must find.
     expected_gpu: list[str] = field(default_factory=list)

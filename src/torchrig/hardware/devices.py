@@ -8,7 +8,7 @@ can be known without torch is in machine.py.
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from itertools import accumulate, dropwhile
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from torchrig.core.errors import RigError, nearest
 from torchrig.core.out_of_memory import says_out_of_memory
 from torchrig.hardware import datasheets, machine, xla
+from torchrig.torch_internals import cuda, triton_precision
 from torchrig.torch_internals.backends import onednn_allows
 
 # Bits of NVML's clock event reasons. Idling and chosen application clocks are not throttling.
@@ -90,7 +91,7 @@ def choose_type(wanted: str) -> str:
     if wanted in ("cpu", available):
         return wanted
 
-    if wanted == "cuda" and (gpu := machine.first_gpu()):
+    if cuda.is_cuda(wanted) and (gpu := machine.first_gpu()):
         name, driver = gpu
         raise RigError(f"device: 'cuda' is not available. {unused_gpu(name, driver)}")
     raise RigError(
@@ -100,7 +101,7 @@ def choose_type(wanted: str) -> str:
 
 
 def _choose_automatically(available: str) -> str:
-    if available == "cuda" and torch.version.hip and not _has_rocm_kernels(0):
+    if cuda.is_cuda(available) and torch.version.hip and not _has_rocm_kernels(0):
         available = "cpu"  # ROCm also lists GPUs that it cannot use, such as a laptop's graphics
     if available == "cpu" and os.environ.get("PJRT_DEVICE") and xla.is_installed():
         return "xla"
@@ -116,22 +117,23 @@ def unused_gpu(name: str, driver: str) -> str:
 
 def require_kernels(kind: str) -> None:
     """Refuse a GPU that this build has no kernels for. torch would fail at the first one."""
-    if kind != "cuda":
+    if not cuda.is_cuda(kind):
         return
-    targets = torch.cuda.get_arch_list()
+    targets = cuda.backend().get_arch_list()
 
     if torch.version.hip:
         if not _has_rocm_kernels(0):  # later GPUs are used only if they are of the same model
+            name = cuda.backend().get_device_name(0)
             raise RigError(
-                f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(0)},"
+                f"torch {torch.__version__} has no kernels for the {name},"
                 f" only for {', '.join(targets)}. Choose another GPU with HIP_VISIBLE_DEVICES."
             )
         return
 
-    for index in range(torch.cuda.device_count()):
-        major, minor = torch.cuda.get_device_capability(index)
+    for index in range(cuda.backend().device_count()):
+        major, minor = cuda.backend().get_device_capability(index)
         if not any(_runs_on(target, major, minor) for target in targets):
-            name = f"{torch.cuda.get_device_name(index)} (compute capability {major}.{minor})"
+            name = f"{cuda.backend().get_device_name(index)} (compute capability {major}.{minor})"
             raise RigError(
                 f"torch {torch.__version__} has no kernels for the {name}, only for"
                 f" {', '.join(targets)}. Use our image, which has CUDA 12.6 for older GPUs, or"
@@ -142,8 +144,8 @@ def require_kernels(kind: str) -> None:
 def _has_rocm_kernels(index: int) -> bool:
     """Say whether the build lists the GPU's architecture. A generic target may serve any GPU."""
     # A name may go on with features, as in gfx90a:xnack-.
-    targets = [target.partition(":")[0] for target in torch.cuda.get_arch_list()]
-    architecture = _properties(torch.device("cuda", index)).gcnArchName.partition(":")[0]
+    targets = [target.partition(":")[0] for target in cuda.backend().get_arch_list()]
+    architecture = _properties(torch.device(cuda.DEVICE_TYPE, index)).gcnArchName.partition(":")[0]
     has_generic_target = any("generic" in target or "spirv" in target for target in targets)
     return not targets or architecture in targets or has_generic_target
 
@@ -182,8 +184,16 @@ def unlike(kind: str) -> list[str]:
     return list(dropwhile(lambda name: name == all_names[0], all_names))
 
 
+def without_opening(kind: str, index: int) -> torch.device:
+    """Return a device that can be described, but that this process has not taken yet.
+
+    A CUDA context takes half a gigabyte, and in exclusive-process mode it locks others out.
+    """
+    return torch.device(kind, index) if cuda.is_cuda(kind) else select(kind, index)
+
+
 def select(kind: str, index: int) -> torch.device:
-    """Make a device the current one of this process, and return it."""
+    """Make a device the current one of this process, and return it. This opens a CUDA context."""
     if kind == "cpu":
         return torch.device("cpu")
     if kind == "xla":
@@ -214,18 +224,38 @@ def waiter(device: torch.device) -> Callable[[], None]:
     if not hasattr(backend, "memory_reserved"):
         return backend.synchronize
 
+    devices_in_use = in_use(device)
+
+    def wait() -> None:
+        for used in devices_in_use:
+            backend.synchronize(used.index)
+
+    return wait
+
+
+def in_use(device: torch.device) -> list[torch.device]:
+    """List `device`, and any other of its type on which this process holds memory."""
+    if device.type in ("cpu", "meta") or not hasattr(module_of(device), "memory_reserved"):
+        return [device]
+    backend = module_of(device)
     own_index = backend.current_device() if device.index is None else device.index
-    indices_in_use = [
-        index
+    return [
+        torch.device(device.type, index)
         for index in range(backend.device_count())
         if index == own_index or backend.memory_reserved(index)
     ]
 
-    def wait() -> None:
-        for index in indices_in_use:
-            backend.synchronize(index)
 
-    return wait
+def is_lost(device: torch.device) -> bool:
+    """Whether an error has ended the device's context, as an illegal memory access does.
+
+    Every later call in this process then raises the same error. Other errors are raised only once.
+    """
+    for _ in range(2):
+        with suppress(RuntimeError):
+            synchronize(device)
+            return False
+    return True
 
 
 def end_graph(device: torch.device) -> None:
@@ -240,7 +270,8 @@ def runs_on_cpu(device: torch.device) -> bool:
 
 
 def has_events(device: torch.device) -> bool:
-    return device.type in ("cuda", "xpu", "npu") and hasattr(module_of(device), "Event")
+    is_known_to_have = cuda.is_cuda(device) or device.type in ("xpu", "npu")
+    return is_known_to_have and hasattr(module_of(device), "Event")
 
 
 def event(device: torch.device) -> Any:
@@ -269,7 +300,7 @@ def free_bytes(device: torch.device) -> int | None:
     return int(free)
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError) or says_out_of_memory(str(error))
 
 
@@ -356,7 +387,7 @@ def native_dtypes(device: torch.device) -> list[str]:
     elif device.type == "xla":
         native.append("bfloat16")
     elif _is_nvidia(device):
-        capability = torch.cuda.get_device_capability(device)
+        capability = cuda.backend().get_device_capability(device)
         native += [dtype for dtype, least in _MIN_COMPUTE_CAPABILITY.items() if capability >= least]
     else:
         native.append("float16")
@@ -429,7 +460,7 @@ def is_exclusive(device: torch.device) -> bool:
 
 def clocks(device: torch.device) -> dict[str, Any]:
     """Read an NVIDIA GPU's present clocks, temperature and reasons for throttling."""
-    if not _is_nvidia(device) or not torch.cuda.is_initialized():
+    if not _is_nvidia(device) or not cuda.backend().is_initialized():
         return {}
     fields = "clocks.sm,clocks.mem,temperature.gpu,clocks_throttle_reasons.active"
     rows = machine.query_gpus(fields, f"--id={nvidia_uuid(device)}")
@@ -455,6 +486,7 @@ def switches(
     tf32_matmul: bool | None = None,
     tf32_conv: bool | None = None,
     cudnn_benchmark: bool | None = None,
+    cudnn_deterministic: bool | None = None,
     threads: int | None = None,
 ) -> Iterator[None]:
     """Set torch's global switches within this context. A switch that is None is left alone.
@@ -466,6 +498,7 @@ def switches(
         (torch.backends.cuda.matmul, "allow_tf32"): tf32_matmul,
         (torch.backends.cudnn, "allow_tf32"): tf32_conv,
         (torch.backends.cudnn, "benchmark"): cudnn_benchmark,
+        (torch.backends.cudnn, "deterministic"): cudnn_deterministic,
     }
     new_values = {switch: value for switch, value in wanted.items() if value is not None}
     old_values = {(backend, name): getattr(backend, name) for backend, name in new_values}
@@ -481,6 +514,11 @@ def switches(
             setattr(backend, name, value)
         if torch.get_num_threads() != threads_before:
             torch.set_num_threads(threads_before)
+
+
+def triton_without_tf32(device: torch.device) -> AbstractContextManager[None]:
+    """Return a context in which Triton multiplies float32 in full. Only a GPU has TF32."""
+    return triton_precision.without_tf32() if cuda.is_cuda(device) else nullcontext()
 
 
 @contextmanager
@@ -517,7 +555,7 @@ def torch_defaults() -> AbstractContextManager[None]:
 
 def tf32_in_use(device: torch.device) -> str | None:
     """Name the operators that round float32 to TF32 at present. None if the device has no TF32."""
-    if device.type != "cuda" or "tf32" not in native_dtypes(device):
+    if not cuda.is_cuda(device) or "tf32" not in native_dtypes(device):
         return None
     backends: Any = torch.backends
     settings = {"products": backends.cuda.matmul, "convolutions": backends.cudnn.conv}
@@ -542,9 +580,9 @@ def _properties(device: torch.device) -> Any:
 
 
 def _is_nvidia(device: torch.device) -> bool:
-    return device.type == "cuda" and not torch.version.hip
+    return cuda.is_cuda(device) and not torch.version.hip
 
 
 def _is_amd(device: torch.device) -> bool:
     """A ROCm build of torch calls its GPUs "cuda" too."""
-    return device.type == "cuda" and bool(torch.version.hip)
+    return cuda.is_cuda(device) and bool(torch.version.hip)

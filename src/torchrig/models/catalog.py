@@ -119,9 +119,9 @@ def without_download(model: str) -> dict[str, Any]:
 
 
 def load_each(
-    models: str | Sequence[str], sizes: Sizes, load: Callable[..., Workload] = load, **options: Any
-) -> Iterator[Workload]:
-    """Load one model, or each of a list in turn.
+    models: str | Sequence[str], sizes: Sizes, load: Callable[..., Workload | None], **options: Any
+) -> Iterator[tuple[str, Workload | None]]:
+    """Load one model, or each of a list in turn, and yield it after its name. `load` may give None.
 
     A user's model is named after its file. If two files have one name, their folders are kept, and
     so are the words in which two commands for one script differ.
@@ -131,11 +131,14 @@ def load_each(
     script_names = names_of_scripts(models)
     for model in models:
         work = load(model, sizes, **options)
+        if work is None:
+            yield model, None
+            continue
         if model in script_names:
             work = replace(work, name=script_names[model])
         elif short_names.count(work.name) > 1:
             work = replace(work, name=str(model))
-        yield work
+        yield work.name, work
 
 
 @contextmanager

@@ -7,6 +7,7 @@ model's own or are recomputation. A kernel that torch does not dispatch states i
 """
 
 import math
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from numbers import Real
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
 from torchrig.core import flop_rules
 from torchrig.models import operator_flops
@@ -70,11 +72,42 @@ def _counting_as_run(listener: Listener | None = None) -> Iterator[FlopCount]:
     counter = _FlopCounter(listener)
     _running_counters.append(counter)
     try:
-        with counter.tracker.watching(), counter:
+        with counter.tracker.watching(), counter, _following_into_threads(counter):
             yield counter.flop_count
     finally:
         _running_counters.remove(counter)
     counter.finish()
+
+
+@contextmanager
+def _following_into_threads(counter: "_FlopCounter") -> Iterator[None]:
+    """Also count the modules that run on other threads, as nn.DataParallel's replicas do.
+
+    A dispatch mode belongs to the thread that entered it, and to autograd's threads.
+    """
+    own_thread = threading.get_ident()
+    depths: Counter[int] = Counter()  # of the module calls, by thread
+
+    def is_followed() -> bool:
+        return threading.get_ident() != own_thread and not autograd.is_in_backward()
+
+    def module_starts(*_: Any) -> None:
+        if is_followed():
+            depths[threading.get_ident()] += 1
+            if depths[threading.get_ident()] == 1:
+                counter.reentered().__enter__()
+
+    def module_ends(*_: Any) -> None:
+        if is_followed() and depths[threading.get_ident()]:
+            depths[threading.get_ident()] -= 1
+            if depths[threading.get_ident()] == 0:
+                counter.reentered().__exit__(None, None, None)
+
+    with (
+        register_module_forward_pre_hook(module_starts),
+        register_module_forward_hook(module_ends, always_call=True),
+    ):
+        yield
 
 
 def add_flops(flops: float) -> None:
@@ -101,6 +134,7 @@ class _FlopCounter(dispatch.OperatorMode):
         self.flop_count = FlopCount()
         self.tracker = RecomputationTracker()
         self._listener = listener
+        self._lock = threading.Lock()
         self._add_flops_calls = 0
         # The autograd nodes whose forward, or whose backward, has called add_flops.
         self._stated_forward: set[int] = set()
@@ -149,13 +183,14 @@ class _FlopCounter(dispatch.OperatorMode):
     def _add(
         self, operator: str, inputs: Sequence[torch.Tensor], flops: int, *, is_recomputed: bool
     ) -> None:
-        if flops and self._listener:
-            self._listener(operator, inputs, flops, is_recomputed)
-        if is_recomputed:
-            self.flop_count.recomputed[operator] += flops
-        else:
-            self.flop_count.model += flops
-            self.flop_count.skippable += flops * flop_rules.skippable_share(operator)
+        with self._lock:
+            if flops and self._listener:
+                self._listener(operator, inputs, flops, is_recomputed)
+            if is_recomputed:
+                self.flop_count.recomputed[operator] += flops
+            else:
+                self.flop_count.model += flops
+                self.flop_count.skippable += flops * flop_rules.skippable_share(operator)
 
     def _run_in_parts(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         """Run an operator that is made of others, and count those. Else return NotImplemented.

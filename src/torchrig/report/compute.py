@@ -104,7 +104,9 @@ def _devices(job: Record) -> tuple[int, str, str]:
         return environment.get("threads", 1) * hosts, "core", environment.get("cpu") or "a CPU"
 
     # A command's launcher may start more ranks than its job has.
-    launched = [line.get("ranks", 1) for line in job["tables"].get("Commands", [])]
+    launched = [
+        line.get("devices") or line.get("ranks", 1) for line in job["tables"].get("Commands", [])
+    ]
     unit = "GPU" if part.get("device") == "cuda" else "device"
     name = part.get("hardware", {}).get("name") or part.get("device")
     return max(1, len(ranks), *launched), unit, str(name)

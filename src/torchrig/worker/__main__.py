@@ -102,16 +102,12 @@ def _describe(wanted: str) -> dict[str, object]:
         devices.require_kernels(device_type)
     except RigError as error:
         return {"error": str(error)}
-    # Selecting a GPU opens a context, which fails in exclusive-process mode if another has one.
-    first = (
-        torch.device(device_type, 0) if device_type == "cuda" else devices.select(device_type, 0)
-    )
     return {
         "torch": torch.__version__,
         "is_rocm_build": bool(torch.version.hip),
         "device": device_type,
         "count": devices.count(device_type),
-        "hardware": devices.describe(first),
+        "hardware": devices.describe(devices.without_opening(device_type, 0)),
     }
 
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from torchrig.core import metrics, stats
-from torchrig.core.errors import RigError
+from torchrig.core.errors import RigError, describe_error
 from torchrig.core.files import plain
 from torchrig.core.formatting import label_text
 from torchrig.core.metrics import COMPILE_TIME, RECOMPILATIONS, SPEEDUP, TIME, TIME_RATIO, Metric
@@ -25,6 +25,7 @@ from torchrig.models.flop_counter import count_flops
 from torchrig.models.workload import Sizes, Workload
 from torchrig.worker import verdicts
 from torchrig.worker.contention_monitor import WAIT_S, ContentionMonitor, Result
+from torchrig.worker.failures import Failures
 from torchrig.worker.rendezvous import Rendezvous
 from torchrig.worker.timing.device_clocks import device_clock
 from torchrig.worker.timing.engine import Timings, Variants, measure
@@ -53,6 +54,7 @@ class Context:
     cores: int = 1  # shared by all the ranks on this host
     oversubscribed: bool = False  # more CPU ranks than cores, so times say nothing of scaling
     cpu_group: dist.ProcessGroup | None = None  # all ranks, for CPU tensors and Python objects
+    stands_in: bool = False  # these are CPU ranks in place of missing GPUs
     extends_curve: bool = False  # an earlier launch of this job has measured fewer ranks
 
     # What the config says beyond the experiment's parameters.
@@ -247,9 +249,45 @@ class Context:
         and `model_args`. `sizes` gives a built-in model's batch where the entry does not.
         """
         options: dict[str, Any] = self.model_options | {"seed": self.seed, "optimizer": optimizer}
-        for work in catalog.load_each(model, sizes or Sizes(), **options):
+
+        def load(name: str, *args: Any, **kwargs: Any) -> Workload | None:
+            with self.failures.of_model(name):
+                return catalog.load(name, *args, **kwargs)
+            return None
+
+        for work in self.loaded_models(model, sizes or Sizes(), load, **options):
             self.model(work)
             yield work
+
+    def loaded_models(
+        self,
+        models: str | Sequence[str],
+        sizes: Sizes,
+        load: Callable[..., Workload | None],
+        **options: Any,
+    ) -> Iterator[Workload]:
+        """Yield the models that `load` gives. If all those that matter fail, end the job."""
+        asked_models = self.failures.asked_models
+        loaded_names = set()
+        for name, work in catalog.load_each(models, sizes, load, **options):
+            asked_models.append(name)
+            if work is not None:
+                loaded_names.add(name)
+                yield work
+        self.end_if_models_failed(loaded_names)
+
+    def end_if_models_failed(self, good_models: set[str]) -> None:
+        """End the job with a model's error, unless a model that it is about is among these."""
+        error = self.failures.error_that_ends_the_job(good_models)
+        if error and self.stands_in:
+            self.skip(f"The model does not run on CPU ranks ({describe_error(error)}).")
+        if error:
+            raise error
+
+    @cached_property
+    def failures(self) -> Failures:
+        is_only_rank = self.world_size == 1
+        return Failures(self.device, self.partial_record, self.gather, is_only_rank, self.stands_in)
 
     def model(self, work: Workload) -> None:
         """List a model in the table of models, and say what is unknown or unusual in its batch."""

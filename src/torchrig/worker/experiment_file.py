@@ -4,14 +4,17 @@ import inspect
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from torchrig.core import locations, secret_values, sources
+from torchrig.core.errors import RigError
 from torchrig.core.files import from_strict_json
 from torchrig.core.signature import MODEL_OPTIONS, Signature, read_signature
 from torchrig.core.spec import Spec
-from torchrig.params import DefinedModel
+from torchrig.models.from_script import load as from_script
+from torchrig.params import SCRIPT, DefinedModel, split_model
 from torchrig.sandbox import cached_reads, watch
 from torchrig.worker.context import Context
 
@@ -39,6 +42,27 @@ def run_experiment(spec: Spec, ctx: Context) -> None:
     for name in signature.implied:
         arguments.pop(name, None)
     run(ctx, **arguments)
+    ctx.end_if_models_failed({row["labels"].get("model") for row in ctx.partial_record["rows"]})
+
+
+def runs_commands(spec: Spec) -> bool:
+    """Whether the job runs commands. They open its devices, and no CPU ranks can stand in."""
+    signature = read_signature(Path(spec.file))
+    values = signature.defaults | spec.params
+    return any(value and signature.has(name, "Command") for name, value in values.items())
+
+
+def take_script_models(spec: Spec) -> None:
+    """Run the script of each `script:` model that the config names, for a later load to find."""
+    os.chdir(spec.root)
+    names = [model["uses"] for model in spec.models.values()]
+    for value in spec.params.values():
+        names += value if isinstance(value, list) else [value]
+    for name in names:
+        if isinstance(name, str) and name.startswith(f"{SCRIPT}:"):
+            _, command = split_model(name)
+            with suppress(RigError):  # the load raises it again
+                from_script.first_step(command, spec.seed)
 
 
 def _load_run_function(spec: Spec) -> Callable[..., object]:

@@ -16,6 +16,7 @@ from torchrig.core.record import Record, blank
 from torchrig.core.spec import Spec, further_counts, placements, preset_for
 from torchrig.hardware import devices, machine
 from torchrig.worker import merge, more_ranks, verdicts
+from torchrig.worker.experiment_file import runs_commands
 from torchrig.worker.launch import run_group
 from torchrig.worker.rank import Group
 
@@ -39,7 +40,7 @@ def run_job(spec: Spec) -> Record:
         return blank(spec.name, "skipped", "Several ranks are not supported on XLA.")
 
     available = devices.count(device_type) * len(spec.hosts)
-    if spec.runs_commands and device_type != "cpu" and available < spec.ranks:
+    if device_type != "cpu" and available < spec.ranks and runs_commands(spec):
         reason = f"Its {spec.ranks} ranks need a device each, and there are {available}."
         return blank(spec.name, "skipped", reason)
 

@@ -24,11 +24,13 @@ from torchrig.core.files import to_strict_json, write_json
 from torchrig.core.record import Record, blank
 from torchrig.core.spec import NO_GPUS, Spec
 from torchrig.hardware import devices, gpu_watch
+from torchrig.models.from_script import load as from_script
 from torchrig.sandbox import watch
-from torchrig.worker import heap, nccl_transport
+from torchrig.torch_internals import cuda
+from torchrig.worker import heap, nccl_transport, verdicts
 from torchrig.worker.contention_monitor import ContentionMonitor
 from torchrig.worker.context import Context, Skipped
-from torchrig.worker.experiment_file import run_experiment
+from torchrig.worker.experiment_file import run_experiment, runs_commands, take_script_models
 from torchrig.worker.rendezvous import Rendezvous
 
 _GPU_IS_TAKEN = (
@@ -95,17 +97,23 @@ def run_rank(spec: Spec, group: Group, rank: int) -> NoReturn:
 
 
 def _run(spec: Spec, group: Group, rank: int, result: Record) -> None:
-    uses_nccl = group.device == "cuda" and group.ranks > 1
+    opens_device = not (cuda.is_cuda(group.device) and runs_commands(spec))
+    uses_nccl = cuda.is_cuda(group.device) and group.ranks > 1 and opens_device
     nccl_log = nccl_transport.keep_log(Path(group.out), rank) if uses_nccl else None
     if spec.secrets_file:
         secret_values.set_for_job(json.loads(Path(spec.secrets_file).read_bytes()))
-    ctx = _make_context(spec, group, rank, result)
+    from_script.share_between_ranks(spec.scratch / "scripts")
+    if cuda.is_cuda(group.device):
+        take_script_models(spec)  # before this rank opens its GPU
+    ctx = _make_context(spec, group, rank, result, opens_device=opens_device)
 
     with devices.switches(tf32_matmul=False, tf32_conv=False):  # float32 means float32
         run_experiment(spec, ctx)
         if ctx.rendezvous:
             ctx.rendezvous.leave()
-        devices.synchronize(ctx.device)  # a queued kernel's error belongs to this run
+        # A queued kernel's error belongs to this run, unless a check has reported it already.
+        if opens_device and not verdicts.failure(result["checks"]):
+            devices.synchronize(ctx.device)
 
     if ctx.contention and (blind_spot := ctx.contention.blind_spot()):
         ctx.finding(blind_spot)
@@ -116,7 +124,7 @@ def _run(spec: Spec, group: Group, rank: int, result: Record) -> None:
             ctx.finding(warning, alarm=True)
 
 
-def _make_context(spec: Spec, group: Group, rank: int, result: Record) -> Context:
+def _make_context(spec: Spec, group: Group, rank: int, result: Record, *, opens_device: bool) -> Context:
     """Take this rank's device and threads, join the other ranks, and seed the generators."""
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)  # as a DataLoader has in a script
@@ -125,7 +133,8 @@ def _make_context(spec: Spec, group: Group, rank: int, result: Record) -> Contex
     ranks_per_host = group.ranks // group.nodes
     threads = max(1, spec.threads // ranks_per_host)
     torch.set_num_threads(threads)
-    device = devices.select(group.device, rank % ranks_per_host)
+    take_device = devices.select if opens_device else devices.without_opening
+    device = take_device(group.device, rank % ranks_per_host)
     backend = _join_process_group(group, rank, device)
 
     random.seed(spec.seed)
@@ -158,6 +167,7 @@ def _make_context(spec: Spec, group: Group, rank: int, result: Record) -> Contex
         cores=spec.threads,
         oversubscribed=device.type == "cpu" and ranks_per_host > spec.threads,
         cpu_group=cpu_group,
+        stands_in=group.stands_in,
         extends_curve=group.extends_curve,
         is_swept=spec.is_swept,
         peak_tflops={} if group.stands_in else spec.peak_tflops,

@@ -115,7 +115,8 @@ def compare(
 
     if not (isinstance(reference, nn.Module) and isinstance(candidate, nn.Module)):
         _refuse_for_functions(save=save, against=against, shards=shards, names=names)
-        with _restoring(RandomState(device or torch.device(devices.default_type()))):
+        function_device = device or torch.device(devices.default_type())
+        with _restoring(RandomState(function_device), function_device):
             return compare_functions(reference, candidate, inputs, device, autocast, dtype, tries)
 
     if tries is not None:
@@ -138,7 +139,7 @@ def compare(
         candidate_optimizer=candidate_optimizer or optimizer,
         random_state=RandomState(device),
     )
-    with _restoring(settings.random_state), closing(Store(memory_mib * 2**20)) as store:
+    with _restoring(settings.random_state, device), closing(Store(memory_mib * 2**20)) as store:
         arguments = split_inputs(inputs)
         recording = (FunctionalModule(unwrap(reference)), arguments, loss or default_loss, store)
         record = partial(record_reference, *recording)
@@ -188,13 +189,18 @@ def _prepare_device(
 
 
 @contextmanager
-def _restoring(random_state: RandomState) -> Iterator[None]:
+def _restoring(random_state: RandomState, device: torch.device) -> Iterator[None]:
     """A context with gradients on and TF32 off, after which the random state is put back.
 
-    cuDNN uses TF32 by default, and its error would count as a fault of every convolution.
+    cuDNN and Triton use TF32 by default, and its error would count as a fault of every product.
     """
     try:
-        with torch.inference_mode(False), torch.enable_grad(), devices.without_tf32():
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            devices.without_tf32(),
+            devices.triton_without_tf32(device),
+        ):
             yield
     finally:
         random_state.restore()

@@ -17,6 +17,7 @@ from torchrig.features.script.step_report import describe_steps
 from torchrig.features.script.steps import EVALUATION
 from torchrig.hardware import devices
 from torchrig.sandbox import inside
+from torchrig.torch_internals import cuda
 
 _LOGS_AT_ONCE = 1000  # a step's log holds tensors and events, so a long run cannot keep them all
 # Loggers that hold values back: the module, the class, and the method that writes them out.
@@ -103,7 +104,7 @@ class RunWatcher:
             with contextlib.suppress(AttributeError):  # its __init__ may have failed
                 dtypes.update(weight.dtype for weight in module.parameters(recurse=False))
         names = {str(dtype).removeprefix("torch.") for dtype in dtypes}
-        if self._hooks.device.type == "cuda":  # where convolutions use it by default
+        if cuda.is_cuda(self._hooks.device):  # cuDNN's convolutions use TF32 by default
             names.add("tf32")
         return sorted(names)
 

@@ -15,6 +15,7 @@ from torchrig.core.metrics import RELATIVE_ERROR
 from torchrig.core.record import MISSED_CONTROL, Labels
 from torchrig.features.accuracy.functions.diagnose import KernelDiagnosis, compare_functions
 from torchrig.features.accuracy.judge.calibration import ALARM
+from torchrig.hardware import devices
 from torchrig.models.pytree import map_tensors
 from torchrig.worker.context import Context
 
@@ -22,6 +23,10 @@ REFERENCE = "reference"
 COMPILED = "torch.compile"
 _MATCHES = "matches the reference"
 Function = Callable[..., Any]
+
+
+class DeviceLostBy(Exception):
+    """The kernel that the message names has ended the device's context. Its check has failed."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ def checked_kernels(
             ctx.check(_MATCHES, _worst_score(diagnosis), ALARM, **kernel_labels)
             if diagnosis.skipped:
                 ctx.check("no check is skipped", len(diagnosis.skipped), 0, **kernel_labels)
+        if devices.is_lost(ctx.device):
+            raise DeviceLostBy(label_text(kernel_labels))
         if interpreted_launches:
             ctx.omit(f"the times of {name}", "it ran under Triton's interpreter")
         elif (diagnosis.ok and diagnosis.complete) or name == REFERENCE:

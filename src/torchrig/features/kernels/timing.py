@@ -115,7 +115,9 @@ class KernelTimer:
             ctx.record(INTENSITY, flops / least_bytes, **labels)
 
         variants = {name: call.variant for name, call in calls.items()}
-        timings = ctx.time(variants, self.budget_s, cold=needs_cold_cache(least_bytes, ctx.device))
+        # A cold measurement uses the device's events, and so leaves out the time of the launch.
+        is_cold = devices.has_events(ctx.device) or needs_cold_cache(least_bytes, ctx.device)
+        timings = ctx.time(variants, self.budget_s, cold=is_cold)
         for name in calls:
             row_labels = {"kernel": name} | labels
             ctx.record_time(timings, name, **row_labels)

@@ -10,6 +10,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
+
 from torchrig.core.errors import RigError
 from torchrig.core.formatting import amount
 from torchrig.hardware import devices, machine
@@ -17,7 +19,7 @@ from torchrig.models import catalog
 from torchrig.models.fake_tensors import FakeTensorRunner
 from torchrig.models.meta_init import without_weights
 from torchrig.models.workload import Sizes, Workload, train_without_dropout
-from torchrig.params import SCRIPT, DefinedModel
+from torchrig.params import BUILTIN_MODELS, SCRIPT, DefinedModel
 from torchrig.worker.context import Context
 
 _SURELY_FITS = 2**27  # bytes of weights. A model up to this size is built only once
@@ -32,11 +34,29 @@ def load_each(
 ) -> Iterator[Workload]:
     """Load each model in turn, turn its dropout off, and list it in the record."""
     load = partial(_load_large, ctx, check_args) if check_args else partial(_load_whole, ctx)
-    for work in catalog.load_each(models, sizes, load, seed=ctx.seed, **options):
+
+    def load_and_try(model: str, *args: Any, **kwargs: Any) -> Workload | None:
+        """Once the ranks work together, a model's error would end the job."""
+        return ctx.failures.try_on_all_ranks(
+            model, lambda: _tried(ctx, load(model, *args, **kwargs))
+        )
+
+    for work in ctx.loaded_models(models, sizes, load_and_try, seed=ctx.seed, **options):
         train_without_dropout(work.module)
         train_without_dropout(work.checked.module)
         ctx.model(work)
         yield work
+
+
+def _tried(ctx: Context, work: Workload) -> Workload:
+    """Return a user's model once a forward and a backward pass have run on this rank's device."""
+    if work.name not in BUILTIN_MODELS:
+        trial = work.checked.few_samples().copy(ctx.device)
+        with torch.random.fork_rng(devices=[]):
+            loss = trial.loss(trial.forward())
+        if loss.requires_grad:
+            loss.backward()
+    return work
 
 
 def state_bytes(

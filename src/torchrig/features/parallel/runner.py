@@ -76,7 +76,10 @@ def measure_strategies(
 
     gc.freeze()  # the runner collects after each layout, and need not walk all of torch each time
     try:
-        with zeros_perturbed(work.checked.module) as perturbed:
+        with (
+            zeros_perturbed(work.checked.module) as perturbed,
+            devices.switches(cudnn_deterministic=True),
+        ):
             passed = runner.check(runner.keep_runnable(layouts))
         if perturbed and layouts:
             ctx.finding(perturbed_note(work.name, perturbed))

@@ -12,6 +12,9 @@ from torchrig.worker.context import Context
 
 BANDWIDTH = Metric("bandwidth", "GB/s", "higher")
 PEAK_BANDWIDTH = Metric("peak_bandwidth", "GB/s", "higher")
+# The cache holds up to a quarter of a buffer, which needs no trip to memory. A timer that fails to
+# wait for the device is off by far more.
+_HEADROOM = 4 / 3
 
 
 def needs_cold_cache(touched_bytes: int, device: torch.device) -> bool:
@@ -48,4 +51,4 @@ def measure_bandwidth(ctx: Context, device_name: str) -> None:
     if published:
         best = max(row["value"] for row in rows)
         set_warning(ctx.record(PEAK_BANDWIDTH, published, source="datasheet"), None)
-        ctx.check("bandwidth is at most the datasheet's", best / published, 1.0)
+        ctx.check("bandwidth is at most the datasheet's", best / published, _HEADROOM)

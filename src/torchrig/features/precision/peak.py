@@ -86,7 +86,11 @@ def known_peak(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRat
 def measured_peak(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRate:
     """Return the rate of the fastest sample of a large square GEMM on this rank."""
     side = _CPU_SIDE if devices.runs_on_cpu(ctx.device) else _ACCELERATOR_SIDE
+    free_bytes = devices.free_bytes(ctx.device)
     while side > _SMALLEST_SIDE:
+        if any(ctx.gather(gemm.missing_memory(dtype, (side, side, side), free_bytes))):
+            side //= 2
+            continue
         predicted_s, _ = gemm.predict_s(dtype, (side, side, side), ctx.device, LONGEST_GEMM_S)
         if max(ctx.gather(predicted_s)) <= LONGEST_GEMM_S:
             break

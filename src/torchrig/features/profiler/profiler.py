@@ -23,6 +23,22 @@ from torchrig.core.record import MODULE
 from torchrig.hardware import devices
 from torchrig.models.functional_module import FunctionalModule
 
+# The events in which CUPTI reports its own cost. Before torch 2.14, such an event also got the
+# kernels of any operator with the same id, so an operator around it had them twice.
+_OVERHEADS = {
+    "Activity Buffer Request",
+    "Buffer Flush",
+    "Command Buffer Full",
+    "Driver Compiler",
+    "Instrumentation",
+    "Lazy Function Loading",
+    "Resource",
+    "Runtime Triggered Module Loading",
+    "UVM Activity Init",
+    "Unknown",
+    "Unrecognized",
+}
+
 
 def make_profiler(device: torch.device, *, details: bool = True, **options: Any) -> profile:
     """With `details`, it also records shapes and memory, which makes each operator slower."""
@@ -73,6 +89,9 @@ class Events:
         self.all = [
             event for event in recording.events() or [] if event.device_type == DeviceType.CPU
         ]
+        for event in self.all:
+            if event.name in _OVERHEADS:
+                event.kernels = []
         self.on_device = device.type != "cpu" and any(
             event.self_device_time_total for event in self.all
         )
@@ -105,7 +124,8 @@ class Events:
     def work(self, *, executed: bool = False) -> dict[str, list[tuple[int, float]]]:
         """Return the (FLOPs, seconds) in each step, for matmul, convolution and attention.
 
-        With `executed`, the FLOPs that a causal attention kernel skips are left out.
+        With `executed`, the FLOPs are those that took the time, for a rate. That leaves out what a
+        causal attention kernel skips, and any operator whose kernels the profiler has dropped.
         """
         totals: dict[str, dict[int, tuple[int, float]]] = defaultdict(dict)  # by kind and step
         for event in self.operators:
@@ -116,6 +136,8 @@ class Events:
                 continue  # the caller's count includes this one
 
             time_us = event.device_time_total if self.on_device else event.cpu_time_total
+            if executed and not time_us:
+                flops = 0
             by_step = totals[kind_of(event.name)]
             step = self._step_number(event)
             flops_so_far, seconds_so_far = by_step.get(step, (0, 0.0))

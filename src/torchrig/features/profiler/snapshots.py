@@ -1,43 +1,83 @@
-"""Keeps CUDA memory snapshots: of steps that are not timed, and when an allocation fails."""
+"""Keeps CUDA memory snapshots: of steps that are not timed, and when an allocation fails.
+
+A snapshot is an extra, so nothing here may fail or stall a job. An error is printed to the log.
+"""
 
 import pickle
-from collections.abc import Callable
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-import torch
-
 from torchrig.core.files import write_atomic
-from torchrig.torch_internals import cuda_memory
+from torchrig.torch_internals import cuda
 
 STEPS = 4  # enough to see memory grow
 _MOST_EVENTS = 200_000  # about 40 MB
+# cuDNN's benchmark and a search for the batch size let many allocations fail, and carry on. The
+# snapshots of those may take this many seconds, and this share of the time since.
+_FREE_S = 2.0
+_MOST_SHARE = 0.1
 
 
 def can_record() -> bool:
-    """Whether CUDA has torch's own caching allocator. cudaMallocAsync has no history."""
-    return torch.cuda.get_allocator_backend() == "native"
+    """Whether CUDA has started, with torch's own allocator. cudaMallocAsync has no history."""
+    return cuda.backend().is_initialized() and _has_own_allocator()
 
 
 def start_history() -> None:
-    cuda_memory.record_history(_MOST_EVENTS)
+    with _logging_errors():
+        if _has_own_allocator():
+            cuda.record_history(_MOST_EVENTS)
 
 
-def save_history(file: Path) -> None:
-    """Write a snapshot with its history, and stop the recording, which slows every allocation."""
-    write_atomic(file, pickle.dumps(cuda_memory.snapshot()))
-    cuda_memory.stop_history()
+def save(file: Path) -> None:
+    """Write a snapshot, with the history so far."""
+    with _logging_errors():
+        write_atomic(file, pickle.dumps(cuda.snapshot()))
+
+
+def stop_history() -> None:
+    """The recording slows every allocation, so it must end before anything is timed."""
+    with _logging_errors():
+        cuda.stop_history()
 
 
 def save_when_out_of_memory(file: Callable[[], Path]) -> None:
     """Write a snapshot to `file()` whenever an allocation fails, before the error frees memory."""
+    began_s = time.monotonic()
+    spent_s = 0.0
 
-    def save(device: int, asked_bytes: int, _: int, free_bytes: int) -> None:
-        snapshot = cuda_memory.snapshot()
-        events = snapshot["device_traces"][device]
-        if not events:  # no history is being recorded
-            events.append(
-                {"action": "oom", "size": asked_bytes, "device_free": free_bytes, "frames": []}
-            )
-        write_atomic(file(), pickle.dumps(snapshot))
+    def save_failure(device: int, asked_bytes: int, _: int, free_bytes: int) -> None:
+        nonlocal spent_s
+        now_s = time.monotonic()
+        if spent_s < _FREE_S + _MOST_SHARE * (now_s - began_s):
+            with _logging_errors():
+                _write_failure(file(), device, asked_bytes, free_bytes)
+            spent_s += time.monotonic() - now_s
 
-    cuda_memory.on_out_of_memory(save)
+    with _logging_errors():
+        if _has_own_allocator():
+            cuda.on_out_of_memory(save_failure)
+
+
+def _write_failure(file: Path, device: int, asked_bytes: int, free_bytes: int) -> None:
+    snapshot = cuda.snapshot()
+    events = snapshot["device_traces"][device]
+    if not events:  # no history is being recorded
+        failure = {"action": "oom", "size": asked_bytes, "device_free": free_bytes, "frames": []}
+        events.append(failure)
+    write_atomic(file, pickle.dumps(snapshot))
+
+
+def _has_own_allocator() -> bool:
+    return bool(cuda.backend().get_allocator_backend() == "native")
+
+
+@contextmanager
+def _logging_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # torch's C++ raises many kinds, and a disk may be full
+        print(f"torchrig: no memory snapshot: {type(error).__name__}: {error}", file=sys.stderr)

@@ -87,7 +87,7 @@ def script(
     if as_json:
         print_json(record)
     else:
-        print_lines([f"On {section.where}.", *section_lines(section, hidden_columns=1)])
+        print_lines([f"On {section.where}.", *section_lines(section, hidden_column="Command")])
 
 
 def _advising_on_options(record: Record, keys: list[str]) -> Record:

@@ -34,11 +34,19 @@ def in_use_bytes(device: torch.device) -> int:
     return counts[_MAPPED] + counts[_IN_USE]
 
 
+def forget_peak(device: torch.device) -> None:
+    backend = devices.module_of(device)
+    if hasattr(backend, "reset_peak_memory_stats"):
+        for used in devices.in_use(device):
+            backend.reset_peak_memory_stats(used)
+
+
 def accelerator_peak_bytes(device: torch.device) -> int | None:
+    """Return the most that any of the process's devices has held since `forget_peak`."""
     backend = devices.module_of(device)
     if not hasattr(backend, "max_memory_allocated"):
         return None
-    return backend.max_memory_allocated(device)
+    return int(max(map(backend.max_memory_allocated, devices.in_use(device))))
 
 
 def cpu_peak_bytes(profile: Any) -> int:

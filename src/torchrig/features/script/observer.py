@@ -8,7 +8,7 @@ from torchrig.core.record import OUT_OF_MEMORY
 from torchrig.features.profiler import snapshots
 from torchrig.features.script.training_start import before_training
 from torchrig.sandbox import inside
-from torchrig.torch_internals import cuda_memory
+from torchrig.torch_internals import cuda
 
 
 def install(steps: int, counts_work: bool) -> None:
@@ -18,10 +18,9 @@ def install(steps: int, counts_work: bool) -> None:
         Watcher(steps, counts_work).install()
 
     def watch_memory() -> None:
-        if snapshots.can_record():
-            snapshots.save_when_out_of_memory(lambda: inside.snapshot(OUT_OF_MEMORY))
-            if counts_work:
-                snapshots.start_history()
+        snapshots.save_when_out_of_memory(lambda: inside.snapshot(OUT_OF_MEMORY))
+        if counts_work:
+            snapshots.start_history()
 
-    cuda_memory.once_cuda_starts(watch_memory)
+    cuda.once_started(watch_memory)
     before_training(watch_steps)

@@ -42,8 +42,10 @@ class PhaseTracker:
     def __init__(self) -> None:
         self.step = StepLog()
         self.thread: int | None = threading.get_ident()  # other threads' calls are ignored
+        self.is_paused = False  # so that every thread's calls are ignored
         self.on_backward: Callable[[list[Tensor]], None] = lambda _: None
         self.after_backward: Callable[[list[Tensor]], None] = lambda _: None
+        self.on_paused_backward: Callable[[list[Tensor]], None] = lambda _: None
         self.updates = 0  # of any optimizer, so far
         self._stack = [REST]
         self._now: Callable[[], Any] = time.perf_counter
@@ -61,7 +63,7 @@ class PhaseTracker:
 
     @property
     def is_training_thread(self) -> bool:
-        return threading.get_ident() == self.thread
+        return threading.get_ident() == self.thread and not self.is_paused
 
     def install(self) -> None:
         warnings.filterwarnings("ignore", ".*when there are global hooks on modules")
@@ -222,6 +224,8 @@ class PhaseTracker:
     @contextmanager
     def _around_backward(self, outputs: list[Any], _: bool) -> Iterator[None]:
         # Checkpointing nests backward passes, and a compiler traces some on fake tensors.
+        if self.is_paused and threading.get_ident() == self.thread:
+            self.on_paused_backward(outputs)
         if self.phase == BACKWARD or not self.is_training_thread or torch.compiler.is_compiling():
             yield
             return

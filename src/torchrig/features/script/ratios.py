@@ -27,9 +27,9 @@ class TimeRatio:
 
 def compare(
     measured: MeasuredCommand,
-    work: StepWork | None,
+    work: StepWork,
     baseline: MeasuredCommand,
-    baseline_work: StepWork | None,
+    baseline_work: StepWork,
 ) -> TimeRatio:
     step_ratios = time_ratios(measured, baseline)
     name = baseline.command.name
@@ -43,7 +43,6 @@ def compare(
         )
         return TimeRatio(step_ratios, explanation=text, doubt=f"{PARTIAL}: {text}")
 
-    assert work and baseline_work
     amounts = _amounts(measured, work, unit)
     baseline_amounts = _amounts(baseline, baseline_work, unit)
     if _are_equal(amounts, baseline_amounts):
@@ -60,12 +59,12 @@ def compare(
 
 def _unit_of_work(
     measured: MeasuredCommand,
-    work: StepWork | None,
+    work: StepWork,
     baseline: MeasuredCommand,
-    baseline_work: StepWork | None,
+    baseline_work: StepWork,
 ) -> str | None:
     """Return "token" or "sample", or None if neither was counted for both commands."""
-    if work is None or baseline_work is None:
+    if not (work.is_counted and baseline_work.is_counted):
         return None
     have_samples = work.has_samples and baseline_work.has_samples
     if not (work.has_tokens and baseline_work.has_tokens):
@@ -94,7 +93,10 @@ def _input_sizes(measured: MeasuredCommand) -> list[float]:
     """Return each run's number of input elements in a step, over all ranks."""
 
     def size(run: ScriptRun, index: int) -> float:
-        shapes = [shape for report in run.reports for shape in report["steps"][index]["shapes"]]
+        shapes = []
+        for report, first_report in zip(run.reports, measured.first_outcome.reports, strict=True):
+            # The replay of a CUDA graph shows no shapes, so those of an eager step stand in.
+            shapes += report["steps"][index]["shapes"] or first_report["work"][0]["shapes"]
         return sum(map(math.prod, shapes))
 
     return _mean_by_run(measured, size)

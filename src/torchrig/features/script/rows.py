@@ -27,8 +27,9 @@ from torchrig.features.script.first_loss import compare_first_losses, first_loss
 from torchrig.features.script.rounds import MeasuredCommand
 from torchrig.features.script.script_run import ScriptRun
 from torchrig.features.script.step_work import StepWork
-from torchrig.features.script.steps import DATA, OPTIMIZER, PHASES, WARM_UP, WARM_UP_STEPS
+from torchrig.features.script.steps import DATA, OPTIMIZER, WARM_UP, WARM_UP_STEPS
 from torchrig.features.training.mfu import MfuPeaks, mark_peak
+from torchrig.hardware import devices
 from torchrig.worker.context import Context
 
 DATA_WAIT = Metric("data_wait", "s", "lower")
@@ -47,6 +48,7 @@ def record_commands(
 ) -> None:
     """Record each command, and its ratio to the command `baseline`, if that was measured."""
     _require_ranks(ctx, all_measured)
+    devices.select(ctx.device.type, ctx.device.index or 0)  # the commands have left it by now
     peaks = MfuPeaks(ctx)
     recorders = []
     for measured in all_measured:
@@ -77,12 +79,9 @@ def _require_ranks(ctx: Context, all_measured: Sequence[MeasuredCommand]) -> Non
 
 
 class _Recorder:
-    """Records one command. Its times come from all its runs, and the rest from the first run.
+    """Records one command. Its times come from all its runs, and the rest from the first run."""
 
-    `work` is None if the command ended before a step was counted.
-    """
-
-    def __init__(self, ctx: Context, measured: MeasuredCommand, work: StepWork | None) -> None:
+    def __init__(self, ctx: Context, measured: MeasuredCommand, work: StepWork) -> None:
         self.ctx = ctx
         self.measured = measured
         self.work = work
@@ -95,7 +94,7 @@ class _Recorder:
         self._record_samples(TIME, [run.time_samples() for run in self.runs])
         updates_by_hand = self.first_run.reports[0]["updates_by_hand"]
         is_unseen = {DATA: not has_loader, OPTIMIZER: updates_by_hand}
-        for phase in PHASES:
+        for phase in self.first_run.phases:
             if not is_unseen.get(phase):
                 by_run = [run.phase_samples([phase]) for run in self.runs]
                 self._record_samples(PHASE_TIME, by_run, phase=phase)
@@ -118,17 +117,19 @@ class _Recorder:
         """Record the throughput, the FLOPs and the MFU."""
         ctx = self.ctx
         work = self.work
-        if work is None:
-            error = self.measured.first_outcome.error
-            reason = f"they are counted after the timed steps, and {error}"
-            ctx.omit(f"the throughput and FLOPs of {self.name}", reason)
-            return
-
         if work.has_samples:
             self._record_rate(THROUGHPUT, work.samples)
         if work.has_tokens:
             self._record_rate(TOKENS_PER_S, work.tokens)
 
+        if not work.is_counted:
+            error = self.measured.first_outcome.error
+            reason = f"they are counted after the timed steps, and {error}"
+            ctx.omit(
+                f"the FLOPs and MFU of {self.name}",
+                self.first_run.reports[0].get("why_uncounted", reason),
+            )
+            return
         if work.flops_vary_unseen:
             reason = "they differ between steps whose inputs look alike, and only a few are counted"
             ctx.omit(f"the FLOPs and MFU of {self.name}", reason)
@@ -140,7 +141,7 @@ class _Recorder:
         executed_row = ctx.record(EXECUTED_FLOPS_PER_STEP, executed_flops, command=self.name)
 
         # A CPU's peak is measured on one of the job's ranks, whose cores the script's ranks share.
-        device_count = ctx.world_size if ctx.device.type == "cpu" else len(self.first_run.reports)
+        device_count = ctx.world_size if ctx.device.type == "cpu" else work.device_count
         peak = peaks.of_dtype(work.dtype)
         rate_row = self._record_rate(GFLOPS, work.flops, factor=1e-9 / device_count)
         mfu_row = self._record_rate(MFU, work.flops, factor=100e-9 / device_count / peak["value"])
@@ -163,7 +164,7 @@ class _Recorder:
         if ratio.explanation:
             self._add_finding(ratio.explanation, is_alarm=bool(ratio.doubt))
 
-        dtypes = [work.dtype for work in (self.work, baseline.work) if work]
+        dtypes = [work.dtype for work in (self.work, baseline.work) if work.is_counted]
         caveat = compare_first_losses(self.measured, baseline.measured, dtypes)
         if caveat and not is_meant_to_differ:
             warn(row, caveat.text)
@@ -181,7 +182,11 @@ class _Recorder:
         if rank_count > 1:
             for rank in range(rank_count):
                 medians = self.first_run.phase_medians(rank)
-                columns = {f"{phase}_s": seconds for phase, seconds in medians.items()}
+                columns = {
+                    f"{phase}_s": seconds
+                    for phase, seconds in medians.items()
+                    if phase in self.first_run.phases
+                }
                 self.ctx.table("Phases by rank", [{"command": self.name, "rank": rank, **columns}])
 
     def record_findings(self) -> None:
@@ -190,9 +195,8 @@ class _Recorder:
         if self.first_run.unseen_work:
             remedy = "Raise `steps`, and let the script run for that long"
             self._add_finding(f"{self._too_few_steps}. {remedy}", is_alarm=True)
-        if self.work:
-            for note in self.work.notes(self.first_run):
-                self._add_finding(note)
+        for note in self.work.notes(self.first_run):
+            self._add_finding(note)
 
         outcome = self.measured.first_outcome
         if outcome.written:
@@ -211,17 +215,18 @@ class _Recorder:
             line["commit"] = self.ctx.checkouts[command.commit]["commit"]
         line["torch"] = report["torch"]
         line["python"] = report["python"]
-        if self.work:
+        if self.work.is_counted:
             line["dtype"] = self.work.dtype
         line["ranks"] = len(self.first_run.reports)
+        if self.work.is_counted and self.work.device_count > line["ranks"]:
+            line["devices"] = self.work.device_count
         line["threads"] = report["threads"]
         line["processes"] = len(self.runs)
         line["steps"] = len(self.first_run.sampled_steps)
         line["period"] = self.first_run.period
         line["first_loss"] = first_loss(self.first_run)
-        if self.work:
-            line["micro_batches"] = self.work.counted[0]["micro_batches"]
-            line["samples"] = self._samples_per_step
+        line["micro_batches"] = self.work.counted[0]["micro_batches"]
+        line["samples"] = self._samples_per_step
         return line
 
     def _times_by_kind(self) -> dict[str, list[float]]:
@@ -248,7 +253,7 @@ class _Recorder:
 
     @property
     def _samples_per_step(self) -> float | None:
-        if self.work and self.work.has_samples:
+        if self.work.has_samples:
             return self._mean_per_step(self.work.samples)
         return None
 

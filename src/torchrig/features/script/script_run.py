@@ -11,6 +11,7 @@ from torchrig.features.script.steps import (
     DATA,
     EVENTS,
     FORWARD,
+    GRAPH,
     NO_GRADIENTS,
     NOTABLE_SHARE,
     OPTIMIZER,
@@ -113,6 +114,16 @@ class ScriptRun:
     @cached_property
     def workers(self) -> int:
         return max(step["workers"] for report in self.reports for step in report["steps"])
+
+    @cached_property
+    def phases(self) -> list[str]:
+        """The phases that the rows give. A CUDA graph hides those that it holds."""
+        used = {
+            phase for step in self._steps_s(rank=0) for phase, seconds in step.items() if seconds
+        }
+        if GRAPH in used:
+            return [phase for phase in PHASES if phase in used]
+        return [phase for phase in PHASES if phase != GRAPH]
 
     @property
     def has_loader(self) -> bool:

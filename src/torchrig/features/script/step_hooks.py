@@ -22,6 +22,7 @@ from torch.optim.optimizer import (
 )
 
 from torchrig.features.script import training_start
+from torchrig.features.script.cuda_graphs import Captured, CudaGraphs
 from torchrig.features.script.hand_updates import HandUpdates
 from torchrig.features.script.phases import PhaseTracker
 from torchrig.features.script.step_log import StepLog
@@ -51,12 +52,14 @@ class StepHooks:
 
     def __init__(self, on_step_end: Callable[[], None]) -> None:
         self.phases = PhaseTracker()
-        self.device = torch.device("cpu")  # of the main optimizer's weights, once it has stepped
+        self.device = torch.device("cpu")  # that the script trains on, once it has made a step
         self.logs: list[StepLog] = []
         self._on_step_end = on_step_end
         self._main_optimizer: Optimizer | None = None  # the one whose updates end the steps
         self._updates_in_step: Counter[int] = Counter()  # by the optimizer's id
         self._update_depth = 0
+        self._updated_groups: set[int] = set()  # the main optimizer's, since the last backward pass
+        self._graphs = CudaGraphs(self.phases, self._graph_replayed)
         self._hand_updates = HandUpdates()
         self._new_losses = 0  # that the latest backward pass was called on
         self._unscaled_losses = UnscaledLosses()
@@ -67,7 +70,9 @@ class StepHooks:
         self.phases.install()
         self.phases.on_backward = self._keep_losses
         self.phases.after_backward = self._look_for_hand_update
+        self.phases.on_paused_backward = self._keep_captured_losses
         self.phases.start_step()
+        self._graphs.install()
 
         register_optimizer_step_pre_hook(torch.compiler.disable(self._update_starts))
         register_optimizer_step_post_hook(torch.compiler.disable(self._update_ends))
@@ -94,8 +99,11 @@ class StepHooks:
         if self.phases.is_training_thread:
             self.phases.step.events[event] += 1
 
-    def _update_starts(self, _: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _update_starts(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         """Enter the optimizer's phase. If the step has a closure, return its new arguments."""
+        if self._graphs.capturing:
+            self._graphs.capturing.optimizers.append(optimizer)
+            return None
         is_forked_child = self.phases.thread is None
         if self._main_optimizer is None and not is_forked_child:
             self.phases.thread = threading.get_ident()  # the first thread to update is followed
@@ -109,7 +117,7 @@ class StepHooks:
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._wrap_closure(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
-            optimizer, closure, *rest = args
+            _, closure, *rest = args
             return (optimizer, self._wrap_closure(closure), *rest), kwargs
         return None
 
@@ -149,12 +157,33 @@ class StepHooks:
         torch.amp.GradScaler.step = step  # type: ignore[method-assign,assignment]
 
     def _keep_losses(self, backward_roots: list[Any]) -> None:
-        self._new_losses = 0
-        for loss in self._unscaled_losses.take(backward_roots):
-            if isinstance(loss, Tensor) and loss.numel() == 1:
-                # A copy, since CUDA graphs write each step's loss to the same memory.
-                self.phases.step.losses.append(loss.detach().clone())
-                self._new_losses += 1
+        self._note_losses(self._losses_among(backward_roots))
+
+    def _keep_captured_losses(self, backward_roots: list[Any]) -> None:
+        if self._graphs.capturing:
+            self._graphs.capturing.losses += self._losses_among(backward_roots)
+
+    def _losses_among(self, backward_roots: list[Any]) -> list[Tensor]:
+        roots = self._unscaled_losses.take(backward_roots)
+        return [root.detach() for root in roots if isinstance(root, Tensor) and root.numel() == 1]
+
+    def _note_losses(self, losses: list[Tensor]) -> None:
+        self._updated_groups.clear()
+        self._new_losses = len(losses)
+        for loss in losses:
+            self._note_device(loss)
+            # A copy, since CUDA graphs write each step's loss to the same memory.
+            self.phases.step.losses.append(loss.clone())
+
+    def _note_device(self, tensor: Tensor) -> None:
+        """An accelerator wins, since an offloaded optimizer keeps its weights on the CPU."""
+        if self.device.type == "cpu":
+            self.device = tensor.device
+
+    def _graph_replayed(self, captured: Captured) -> None:
+        self._note_losses(captured.losses)
+        for optimizer in dict.fromkeys(captured.optimizers):
+            self._count_update(optimizer)
 
     def _look_for_hand_update(self, backward_roots: list[Any]) -> None:
         if training_start.has_optimizer() or autograd.is_in_func_transform():
@@ -177,11 +206,22 @@ class StepHooks:
         if self._main_optimizer is None or has_taken_over:
             self._follow(optimizer)
 
-        if optimizer is self._main_optimizer:
-            self._updates_in_step.clear()
-            self._close_step()
-        else:
+        if optimizer is not self._main_optimizer:
             self._note_event(OTHER_OPTIMIZER)
+            return
+        self._updates_in_step.clear()
+        if not self._continues_update(optimizer):
+            self._close_step()
+
+    def _continues_update(self, optimizer: Optimizer) -> bool:
+        """Whether the optimizer has stepped further weights with the same backward pass.
+
+        DeepSpeed's ZeRO steps it once for each parameter group, and hides the other groups.
+        """
+        groups = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
+        is_further = bool(self._updated_groups) and self._updated_groups.isdisjoint(groups)
+        self._updated_groups = self._updated_groups | groups if is_further else groups
+        return is_further
 
     def _follow(self, optimizer: Optimizer) -> None:
         """Make `optimizer` the main one, and count the steps from the start."""
@@ -189,8 +229,7 @@ class StepHooks:
         self.logs = []
         for group in optimizer.param_groups:
             if group["params"]:
-                self.device = group["params"][0].device
-                break
+                self._note_device(group["params"][0])
 
     def _close_step(self) -> None:
         log = self.phases.end_step()

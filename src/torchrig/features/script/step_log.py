@@ -31,6 +31,7 @@ class StepLog:
     backward_passes: int = 0
     shapes: list[tuple[int, ...]] = field(default_factory=list)  # of each micro-batch's first input
     batch_sizes: list[int | None] = field(default_factory=list)  # as the loaders state them
+    has_replay: bool = False  # of a CUDA graph, whose operators cannot be seen
     workers: int = 0  # the most of any of those loaders
     losses: list[Tensor] = field(default_factory=list)  # what backward was called on
 

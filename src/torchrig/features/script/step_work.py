@@ -30,11 +30,7 @@ class StepWork:
     @staticmethod
     def from_reports(
         reports: list[Report], samples: int | None, tokens_per_sample: float | None
-    ) -> "StepWork | None":
-        """Return None if a rank has counted no step."""
-        if not all("work" in report for report in reports):
-            return None
-
+    ) -> "StepWork":
         work_by_rank = [report["work"] for report in reports]
         # Of equal kinds, the step with the fewest FLOPs is the one that holds no evaluation.
         counted_steps = [list(step) for step in zip(*work_by_rank, strict=False)]
@@ -46,6 +42,16 @@ class StepWork:
         usual_workload = mode(workload_of(step) for step in reports[0]["steps"])
         usual = by_workload.get(usual_workload, counted_steps[0])
         return StepWork(usual, by_workload, samples, tokens_per_sample, _vary_unseen(counted_steps))
+
+    @property
+    def is_counted(self) -> bool:
+        """If not, the script has ended too soon or replays a graph, and only samples are known."""
+        return all(work["is_counted"] for work in self.counted)
+
+    @property
+    def device_count(self) -> int:
+        """A rank may use several accelerators, as under nn.DataParallel."""
+        return sum(work["devices"] for work in self.counted)
 
     @property
     def dtype(self) -> str:
@@ -61,7 +67,7 @@ class StepWork:
     def has_tokens(self) -> bool:
         if self.tokens_per_sample:
             return self.has_samples
-        return any(self.counted[rank]["tokens"] for rank in self._reading_ranks)
+        return self.is_counted and any(self.counted[rank]["tokens"] for rank in self._reading_ranks)
 
     def samples(self, run: ScriptRun, index: int) -> float:
         """Return the samples in the timed step at `index`, over all ranks."""

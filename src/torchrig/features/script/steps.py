@@ -13,7 +13,8 @@ FORWARD = "forward"
 BACKWARD = "backward"
 OPTIMIZER = "optimizer"
 REST = "rest"
-PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, REST)
+GRAPH = "graph"  # the replay of a CUDA graph, whose parts cannot be told apart
+PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, GRAPH, REST)
 
 # What a step may hold. The first three are not training, so their time is set apart. A step that
 # holds several is named after the first in EVENTS.

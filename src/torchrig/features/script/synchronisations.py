@@ -18,6 +18,7 @@ from torch import Tensor
 from torchrig.core import locations, sources
 from torchrig.features.script.phases import PhaseTracker
 from torchrig.features.script.steps import DATA, OPTIMIZER
+from torchrig.torch_internals import cuda
 
 # The methods of a tensor that read its value, and how a script spells each call.
 _METHODS = {
@@ -54,8 +55,8 @@ class Synchronisations:
             for name, call in _METHODS.items():
                 timed = self._add_timer(getattr(Tensor, name), call)
                 stack.enter_context(mock.patch.object(Tensor, name, timed))
-            timed = self._add_timer(torch.cuda.synchronize, "torch.cuda.synchronize()")
-            stack.enter_context(mock.patch.object(torch.cuda, "synchronize", timed))
+            timed = self._add_timer(cuda.backend().synchronize, "torch.cuda.synchronize()")
+            stack.enter_context(mock.patch.object(cuda.backend(), "synchronize", timed))
             yield
 
     def start_step(self) -> None:

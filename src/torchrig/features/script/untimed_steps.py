@@ -91,19 +91,23 @@ def _count(
     """Count the work of each recurring kind of step."""
     events = profiler.Events(profile, device, TRACED_STEPS)
     uncounted = _recurring_workloads(report)
-    report["work"] = []
+    counted_steps: list[dict[str, Any]] = []
     while True:
         counter = WorkCounter(phases, device)
         with counter.counting() as flop_count:
             yield
-        report["work"].append(counter.totals())
-        uncounted.discard(workload_of(report["work"][-1]))
-        if len(report["work"]) < COUNTED_STEPS:  # more than one, since one may hold an evaluation
+        if phases.step.has_replay:
+            report["why_uncounted"] = "it replays a CUDA graph, whose operators cannot be seen"
+            return
+        counted_steps.append(counter.totals())
+        uncounted.discard(workload_of(counted_steps[-1]))
+        if len(counted_steps) < COUNTED_STEPS:  # more than one, since one may hold an evaluation
             continue
+        report["work"] = counted_steps
         if "uncounted_s" not in report:
             report["uncounted_s"] = uncounted_in_profile(events, flop_count)
             inside.report(report)
-        if not uncounted or len(report["work"]) >= len(report["steps"]):
+        if not uncounted or len(counted_steps) >= len(report["steps"]):
             return
 
 

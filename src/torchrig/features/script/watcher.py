@@ -13,10 +13,12 @@ from torchrig.features.script.step_hooks import StepHooks
 from torchrig.features.script.step_report import describe_steps
 from torchrig.features.script.steps import (
     COMPILATION,
+    GRAPH,
     NO_GRADIENTS,
     WARM_UP_STEPS,
     Report,
 )
+from torchrig.features.script.work_counter import work_from_shapes
 from torchrig.hardware import devices
 from torchrig.sandbox import inside
 from torchrig.torch_internals import dynamo
@@ -34,17 +36,21 @@ class Watcher:
         self._untimed_steps: Iterator[None] | None = None
         self._started_at = time.perf_counter()
         self._warm_up_s = 0.0
+        self._has_saved_snapshot = False
+        self._has_seen_graph = False
 
     def install(self) -> None:
         self._hooks.install()
 
     def _step_ends(self) -> None:
         device = self._hooks.device
+        self._warm_up_again_at_first_graph()
         timed_so_far = len(self._hooks.logs) - WARM_UP_STEPS
         if timed_so_far == -1 and self.counts_work:  # one step of warm-up is left
             self._save_snapshot()
 
         if timed_so_far == 0:
+            memory.forget_peak(device)  # such as cuDNN's workspaces, as it tried every algorithm
             self._hooks.phases.use_device(device)
             self._warm_up_s = time.perf_counter() - self._started_at
             self._memory_readings = []
@@ -57,16 +63,27 @@ class Watcher:
             report = self._report_timed_steps()
             if not self.counts_work:
                 inside.finish(report)  # which does not return
+            report["work"] = [work_from_shapes(self._hooks.logs)]
             self._untimed_steps = untimed_steps.run(self._hooks.phases, device, report)
 
         if self._untimed_steps is not None:
             next(self._untimed_steps)
 
+    def _warm_up_again_at_first_graph(self) -> None:
+        """A script runs some eager steps before it captures its graph, and those are warm-up."""
+        logs = self._hooks.logs
+        has_graph = any(stretch.phase == GRAPH for stretch in logs[-1].stretches)
+        if has_graph and not self._has_seen_graph and self._untimed_steps is None:
+            self._has_seen_graph = True
+            del logs[1:]  # the first has the first loss, and the shapes of a step
+
     def _save_snapshot(self) -> None:
         """Save the memory history since CUDA started. The saving does not count as warm-up."""
-        if torch.cuda.is_initialized() and snapshots.can_record():
+        if snapshots.can_record() and not self._has_saved_snapshot:
+            self._has_saved_snapshot = True
             saving_from = time.perf_counter()
-            snapshots.save_history(inside.snapshot(FIRST_STEPS))
+            snapshots.save(inside.snapshot(FIRST_STEPS))
+            snapshots.stop_history()
             self._started_at += time.perf_counter() - saving_from
 
     def _report_timed_steps(self) -> Report:

@@ -9,15 +9,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
+from torchrig.features.script import memory
 from torchrig.features.script.phases import PhaseTracker
-from torchrig.features.script.steps import BACKWARD, DATA, NO_GRADIENTS, OPTIMIZER
+from torchrig.features.script.step_log import StepLog
+from torchrig.features.script.steps import BACKWARD, DATA, FORWARD, NO_GRADIENTS, OPTIMIZER
 from torchrig.hardware import devices
 from torchrig.models import flop_counter
 from torchrig.models.batch import Inputs, candidate_dims
 from torchrig.models.batch_probe import ForwardRun, token_lookups
 from torchrig.models.pytree import named_tensors
 from torchrig.models.tensor_values import dtype_name, is_strided
-from torchrig.torch_internals import autograd, dispatch
+from torchrig.sandbox import inside
+from torchrig.torch_internals import autograd, dispatch, dynamo
+
+_EAGER_FITS_BELOW = 0.3  # of a device's memory, that a compiled step takes
 
 
 class _OuterCall(NamedTuple):
@@ -39,11 +44,15 @@ class WorkCounter:
         self._flops_by_dtype: dict[str, float] = defaultdict(float)
         self._recomputed_flops = 0.0
         self._ranks_per_batch = 1  # more under tensor parallelism, whose ranks share a batch
+        self._devices: set[torch.device] = set()  # those that have multiplied
         self._module_depth = 0
+        self._offloading = ExitStack()
         self._module_names: dict[nn.Module, str] = {}
         self._micro_batch = _empty_run()
         self._outer_calls: list[_OuterCall] = []  # since the last backward
         self._micro_batches_by_update: dict[int, list[ForwardRun]] = {}
+        # Compiled code is counted eagerly, and then keeps far more activations than usual.
+        self._is_short_of_memory = dynamo.compiled_frames() > 0 and _fills_much_of(device)
 
     @contextmanager
     def counting(self) -> Iterator[flop_counter.FlopCount]:
@@ -73,6 +82,8 @@ class WorkCounter:
         by_dtype = self._flops_by_dtype
         flops = sum(by_dtype.values())
         return {
+            "is_counted": True,
+            "devices": sum(device.type != "cpu" for device in self._devices) or 1,
             "flops": flops,
             "executed_flops": flops + self._recomputed_flops,
             "dtype": max(by_dtype, key=lambda dtype: by_dtype[dtype], default="float32"),
@@ -96,6 +107,8 @@ class WorkCounter:
     ) -> None:
         if self.phases.phase in (DATA, OPTIMIZER):
             return  # a loader's augmentations and Muon's matmuls are not the model's
+
+        self._devices.update(tensor.device for tensor in inputs[:1])
 
         # An operator on DTensors is seen whole by each rank of their mesh.
         meshes = [tensor.device_mesh for tensor in inputs if hasattr(tensor, "device_mesh")]
@@ -131,12 +144,18 @@ class WorkCounter:
                 pass
             for name, submodule in module.named_modules():
                 self._module_names.setdefault(submodule, name)
+            if self._is_short_of_memory:
+                self._offloading.enter_context(torch.autograd.graph.save_on_cpu())
         self._module_depth += 1
 
     def _module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        if not self._is_training_forward():
+        is_replica = self._module_depth > 0 and self.phases.phase == FORWARD  # on another thread
+        if self._is_training_forward():
+            self._module_depth -= 1
+        elif not is_replica:
             return
-        self._module_depth -= 1
+        if self._module_depth == 0:
+            self._offloading.close()
         if not torch.is_grad_enabled():
             return
 
@@ -161,6 +180,40 @@ class WorkCounter:
             self._micro_batches_by_update.setdefault(update, []).append(self._micro_batch)
         self._micro_batch = _empty_run()
         self._outer_calls = []
+
+
+def work_from_shapes(logs: Sequence[StepLog]) -> dict[str, Any]:
+    """Return what the timed steps tell of a step's work, in case no step can be counted.
+
+    That is only its samples: as many as its loaders deliver, or else its inputs' first sizes.
+    """
+    log = next((log for log in reversed(logs) if log.shapes and not log.forward_passes), logs[-1])
+    loaded_samples = sum(size for size in log.batch_sizes if size)
+    first_sizes = sum(shape[0] for shape in log.shapes if len(shape) > 1)
+    _, world_size = inside.rank_of_world()
+    # Ranks may share a batch, which only a counted step would show.
+    samples = (loaded_samples or first_sizes) if world_size == 1 else None
+    return {
+        "is_counted": False,
+        "flops": 0,
+        "samples": samples,
+        "is_confirmed": bool(loaded_samples) and loaded_samples == first_sizes,
+        "micro_batches": len(log.shapes),
+        "tokens": 0,
+        "ranks_per_batch": 1,
+        "gets_activations": False,
+        "checksum": [],
+        "first_shape": list(log.shapes[0]) if log.shapes else [],
+        "events": {},
+        "backward_passes": log.backward_passes,
+        "shapes": log.shapes,
+    }
+
+
+def _fills_much_of(device: torch.device) -> bool:
+    total_bytes = device.type != "cpu" and devices.describe(device)["memory_bytes"]
+    peak_bytes = memory.accelerator_peak_bytes(device) or 0
+    return bool(total_bytes) and peak_bytes > _EAGER_FITS_BELOW * total_bytes
 
 
 def _empty_run() -> ForwardRun:

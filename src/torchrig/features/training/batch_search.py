@@ -7,17 +7,20 @@ from dataclasses import dataclass
 
 import torch
 
-from torchrig.core.errors import RigError
+from torchrig.core.errors import RigError, describe_error
 from torchrig.core.formatting import amount
 from torchrig.core.metrics import PEAK_MEMORY, THROUGHPUT, Metric
 from torchrig.core.record import Row, doubt, warn
 from torchrig.hardware import devices, machine
+from torchrig.models.operator_recorder import OperatorCall, OperatorRecorder
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
 from torchrig.worker.context import Context
 from torchrig.worker.timing.engine import Variant
 
 CPU_MEMORY_MIB = {"smoke": 512, "quick": 384, "full": 4096}
+# Many kernels index with 32 bits. Beyond this, they refuse a tensor or end the device's context.
+MOST_ELEMENTS = 2**31 - 1
 AS_GOOD = 0.97  # of the best throughput
 PREDICTED_PEAK = Metric("predicted_peak_memory", "B", discrete=True)
 MEMORY_BUDGET = Metric("memory_budget", "B", discrete=True)
@@ -32,6 +35,7 @@ class Trial:
     batch: int
     step_bytes: int
     forward_bytes: int
+    most_elements: int  # of any activation
     predicted_bytes: float | None  # from smaller batches, before this one ran
 
 
@@ -44,6 +48,9 @@ class BatchSearch:
         self.budget_bytes = budget_bytes
         self.trainer = Trainer([self.work], device, self.work.autocast)
         self.fits: list[Trial] = []
+        self.limit = "memory"  # what the largest batch was limited by
+        self.kernel_error: str | None = None  # the latest, if a kernel has refused a batch
+        self._most_elements = 0  # of any activation in the latest forward pass
 
     def run(self, max_batch: int) -> list[Trial]:
         """Double the batch while the prediction fits, then close in on the budget.
@@ -70,7 +77,13 @@ class BatchSearch:
 
             largest = self.fits[-1].batch
             ceiling = max_batch if too_big > max_batch else (largest + too_big) // 2
-            batch = min(2 * largest, ceiling)
+            most_indexable = largest * MOST_ELEMENTS // max(1, self.fits[-1].most_elements)
+            if most_indexable <= 1.03 * largest:
+                self.limit = "32-bit indices"
+            batch = min(2 * largest, ceiling, most_indexable)
+
+        if self.fits and self.fits[-1].batch == max_batch:
+            self.limit = "max_batch"
         return self.fits
 
     def predict(self, batch: int) -> float | None:
@@ -103,16 +116,20 @@ class BatchSearch:
             self.trainer.chunks = [self.work]
 
     def _try(self, batch: int, predicted: float | None) -> Trial | None:
-        """Measure the memory of a step at this batch size, or return None if it runs out."""
+        """Measure the memory of a step at this batch size, or return None if it fails."""
         try:
             with self._holding(batch):
                 step_bytes = self.trainer.peak_bytes(warm=bool(self.fits)) or 0
                 activation_bytes = devices.extra_peak_bytes(self.device, self._forward) or 0
                 forward_bytes = self.trainer.held_bytes() + activation_bytes
-                return Trial(batch, step_bytes, forward_bytes, predicted)
+                return Trial(batch, step_bytes, forward_bytes, self._most_elements, predicted)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
-                raise
+                # A kernel may refuse a size, as for its grid. A model's own error comes at once.
+                if not self.fits or devices.is_lost(self.device):
+                    raise
+                self.limit = "a kernel's error"
+                self.kernel_error = f"At a batch of {batch:,}: {describe_error(error)}"
         # This is outside the handler, whose traceback holds the activations.
         self.trainer.optimizer.zero_grad()
         gc.collect()
@@ -120,7 +137,15 @@ class BatchSearch:
         return None
 
     def _forward(self) -> None:
-        self.trainer.chunks[0].forward()
+        weight_sizes = {weight.numel() for weight in self.work.module.parameters()}
+        self._most_elements = 0
+
+        def note_sizes(call: OperatorCall) -> None:
+            sizes = {tensor.numel() for tensor in call.outputs} - weight_sizes
+            self._most_elements = max([self._most_elements, *sizes])
+
+        with OperatorRecorder(note_sizes):
+            self.trainer.chunks[0].forward()
 
 
 def memory_budget(ctx: Context, memory_mib: float | None) -> float | None:
@@ -161,9 +186,10 @@ def search_batch_sizes(
             predicted = round(trial.predicted_bytes)
             ctx.record(PREDICTED_PEAK, predicted, model=model, batch=trial.batch)
     largest = trials[-1].batch
-    limit = "max_batch" if largest == max_batch else "memory"
+    if search.kernel_error:
+        ctx.finding(f"{model} has a limit other than memory. {search.kernel_error}.")
     ctx.record(MEMORY_BUDGET, round(budget_bytes), model=model)
-    ctx.record(LARGEST_BATCH, largest, model=model, limit=limit)
+    ctx.record(LARGEST_BATCH, largest, model=model, limit=search.limit)
 
     powers_of_two = [trial.batch for trial in trials[:-1] if trial.batch.bit_count() == 1]
     rates = _record_throughputs(ctx, search, [*powers_of_two, largest])
@@ -177,19 +203,14 @@ def search_batch_sizes(
 def _record_throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[int, Row]:
     """Time the batches together, and leave out the largest for as long as memory runs out."""
     model = search.work.name
-    timings = None
-    while batches and timings is None:
-        try:
-            timings = ctx.time({batch: search.variant(batch) for batch in batches})
-        except RuntimeError as error:
-            if not devices.is_out_of_memory(error):
-                raise
-            what = f"throughput of {model} at {batches.pop()}"
-            ctx.omit(what, "it fits only in unfragmented memory")
-        devices.release_cache(ctx.device)
+    variants = {batch: search.variant(batch) for batch in batches}
+    timings = ctx.failures.time_what_fits(
+        ctx.time, variants, name=lambda batch: f"throughput of {model} at {batch}"
+    )
+    devices.release_cache(ctx.device)
     if timings is None:
         return {}
     return {
         batch: ctx.record_rate(THROUGHPUT, batch, "", timings, batch, model=model, batch=batch)
-        for batch in batches
+        for batch in variants
     }

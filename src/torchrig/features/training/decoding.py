@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from torchrig.checks.tensor_error import relative_error, tolerance
+from torchrig.core.formatting import label_text
 from torchrig.core.metrics import TOKENS_PER_S, Metric
 from torchrig.core.record import Labels
 from torchrig.models.user_models import forward_signature, label_arguments
@@ -68,8 +69,11 @@ class Decoder:
 
     def prefill(self) -> None:
         """Run the prompt, which gives the first new token."""
-        self._cache = None
+        self.forget()
         self.feed(self.prompt)
+
+    def forget(self) -> None:
+        self._cache = None
 
     def decode(self, count: int) -> None:
         for _ in range(count):
@@ -118,7 +122,9 @@ def measure_decoding(
     """Time the first token and the decoding of each language model at each batch size."""
     cases = []
     for work in works:
-        cases += _checked_cases(ctx, work, batches, new_tokens)
+        with ctx.failures.of_model(work.name, part="decoding"):
+            cases += _checked_cases(ctx, work, batches, new_tokens)
+    cases = [case for case in cases if _fits(ctx, case, mode)]
     if not cases:
         return
 
@@ -135,6 +141,16 @@ def measure_decoding(
         tokens = case.labels["batch"] * case.new_tokens
         labels = case.labels | {"new": case.new_tokens}
         ctx.record_rate(TOKENS_PER_S, tokens, "", timings, (case.key, "decode"), **labels)
+
+
+def _fits(ctx: Context, case: _Case, mode: Mode) -> bool:
+    """Whether the case's cache fits in memory, beside those of the cases before it."""
+    with ctx.failures.out_of_memory(f"decoding with {label_text(case.labels)}"), mode():
+        case.decoder.prefill()
+        case.decoder.decode(case.new_tokens)
+        return True
+    case.decoder.forget()
+    return False
 
 
 def _checked_cases(

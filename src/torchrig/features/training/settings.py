@@ -21,6 +21,7 @@ from torchrig.models.tensor_values import dtype_name
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
 from torchrig.models.zero_weights import set_weights
+from torchrig.torch_internals import cuda
 from torchrig.worker.timing.engine import Variant
 from torchrig.worker.timing.threads import OwnThread
 
@@ -65,7 +66,7 @@ def candidate_settings(work: Workload, device: torch.device) -> dict[str, Settin
         "tf32": _TF32 if "tf32" in devices.native_dtypes(device) else "this device has no TF32",
         "cudnn_benchmark": (
             _CUDNN_BENCHMARK
-            if device.type == "cuda" and convolves
+            if cuda.is_cuda(device) and convolves
             else "no convolution runs on cuDNN"
         ),
         "autocast": "the script uses it already" if work.autocast else _autocast_setting(device),

@@ -4,6 +4,7 @@ from torchrig.core.metrics import COMPILE_TIME
 from torchrig.core.record import MISSED_CONTROL, Labels
 from torchrig.features.training.setting_check import SettingCheck
 from torchrig.features.training.settings import DEFAULTS, Setting, Tuned, combine
+from torchrig.hardware import devices
 from torchrig.models.workload import Workload
 from torchrig.worker.context import BUDGET_S, Context
 
@@ -86,6 +87,8 @@ class Tuner:
                 ctx.record(COMPILE_TIME, tuned.compile_s(), **labels)
             results = tuned.results(self._check.reference)
         except RuntimeError as failure:
+            if devices.is_lost(ctx.device):
+                raise
             ctx.omit(f"{setting.name} for {model}", f"it fails: {str(failure).strip():.200}")
             return None
         if not self._check.catches_control(tuned.rounding):

@@ -1,10 +1,10 @@
 """Variants of a model's training step, such as autocast, each checked against the plain step."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -74,16 +74,20 @@ class Variants:
 
         for name in dict.fromkeys(names):
             self.ctx.progress(f"{self.work.name}: {name}")
-            tuned = self._build_and_check(name)
-            step = self._prepare_step(name, tuned) if tuned else None
-            if step:
-                yield step
+            yield from self._variant_step(name, partial(self._build_and_check, name))
 
         for optimizer in optimizers:
-            tuned = Tuned(replace(self.work, optimizer=optimizer), DEFAULTS, self.ctx.device)
-            step = self._prepare_step(str(optimizer), tuned)
-            if step:
-                yield step
+            work = replace(self.work, optimizer=optimizer)
+            build = partial(Tuned, work, DEFAULTS, self.ctx.device)
+            yield from self._variant_step(str(optimizer), build)
+
+    def _variant_step(self, name: str, build: Callable[[], Tuned | None]) -> list[Step]:
+        """Return a list of the variant's step, which is empty if it fails or fails a check."""
+        with self.ctx.failures.of_model(self.work.name, part=name):
+            tuned = build()
+            step = self._prepare_step(name, tuned) if tuned else None
+            return [step] if step else []
+        return []
 
     def _count_flops(self, *, checkpointing: bool) -> FlopCount:
         """Count on a copy, since a compiled step would run eagerly under the counter."""
@@ -98,7 +102,7 @@ class Variants:
         return SettingCheck(self.ctx, self.work)
 
     def _build_and_check(self, name: str) -> Tuned | None:
-        """Return the variant's step, unless it cannot run or differs from the plain step."""
+        """Return the variant's step, unless it is left out here or differs from the plain step."""
         ctx = self.ctx
         labels = self._labels(name)
         options = options_of(name, self.half)
@@ -107,17 +111,12 @@ class Variants:
             ctx.omit(f"{name} for {self.work.name}", reason)
             return None
 
-        try:
-            tuned = Tuned(self.work, Setting(name, (), options), ctx.device)
-            if "compile" in options:
-                tuned.module.train()  # time the compilation of the step that will be timed
-                ctx.record(COMPILE_TIME, tuned.compile_s(), **labels)
-                train_without_dropout(tuned.module)
-            results = tuned.results(self._check.reference)
-        except RuntimeError as failure:
-            cause = f"{str(failure).strip():.300}"
-            ctx.finding(f"{self.work.name} does not run with {name}: {cause}", alarm=True)
-            return None
+        tuned = Tuned(self.work, Setting(name, (), options), ctx.device)
+        if "compile" in options:
+            tuned.module.train()  # time the compilation of the step that will be timed
+            ctx.record(COMPILE_TIME, tuned.compile_s(), **labels)
+            train_without_dropout(tuned.module)
+        results = tuned.results(self._check.reference)
         if not self._check.catches_control(tuned.rounding):
             ctx.omit(f"{name} for {self.work.name}", MISSED_CONTROL)
             return None

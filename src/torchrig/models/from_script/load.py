@@ -1,6 +1,7 @@
 """Runs a script in the sandbox for its first step, and makes a workload of that step."""
 
 import io
+import time
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 
 from torchrig.core.errors import RigError
+from torchrig.core.files import digest, write_atomic
 from torchrig.models.optimizers import OptimizerChoice
 from torchrig.models.optional import need
 from torchrig.models.workload import Workload
@@ -17,12 +19,13 @@ from torchrig.sandbox.run import Sandbox
 
 FIRST_STEP = "first-step.pt"
 _OBSERVER = "torchrig.models.from_script.observer"
+_shared_folder: Path | None = None
 
 
 def from_script(name: str, command: str, seed: int) -> tuple[Workload, bool]:
     """Return the workload, and whether its loss also works on a part of the batch."""
     need("cloudpickle", "cloudpickle")
-    data = io.BytesIO(_run_first_step(command, seed, Path.cwd()))
+    data = io.BytesIO(first_step(command, seed))
     saved: dict[str, Any] = torch.load(data, map_location="cpu", weights_only=False)
     work = Workload(
         name,
@@ -40,9 +43,45 @@ def from_script(name: str, command: str, seed: int) -> tuple[Workload, bool]:
     return replace(work, described=described), saved["is_divisible"]
 
 
-@cache
-def _run_first_step(command: str, seed: int, folder: Path) -> bytes:
+def share_between_ranks(folder: Path) -> None:
+    """From now on, run each script only once for all the processes that name this folder.
+
+    Otherwise every rank would run it at once on the first GPU, and CPU ranks would have no GPU.
+    """
+    global _shared_folder
+    _shared_folder = folder
+
+
+def first_step(command: str, seed: int) -> bytes:
     """Return the file that `hand_over` saves. From its bytes, each caller gets a fresh model."""
+    if _shared_folder is None:
+        return _run_once_in_this_process(command, seed, Path.cwd())
+
+    folder = _shared_folder / digest([command, seed, str(Path.cwd())])
+    step_file = folder / FIRST_STEP
+    error_file = folder / "error.txt"
+    try:
+        folder.mkdir(parents=True)  # only one process can, even where there is no flock
+    except FileExistsError:
+        while not (step_file.exists() or error_file.exists()):
+            time.sleep(0.1)
+    else:
+        try:
+            write_atomic(step_file, _run_first_step(command, seed, Path.cwd()))
+        except Exception as error:  # or the other ranks would wait for ever
+            write_atomic(error_file, str(error).encode())
+
+    if error_file.exists():
+        raise RigError(error_file.read_text(encoding="utf-8"))
+    return step_file.read_bytes()
+
+
+@cache
+def _run_once_in_this_process(command: str, seed: int, folder: Path) -> bytes:
+    return _run_first_step(command, seed, folder)
+
+
+def _run_first_step(command: str, seed: int, folder: Path) -> bytes:
     no_compilation = {"TORCH_COMPILE_DISABLE": "1"}
     sandbox = Sandbox(command, folder, _OBSERVER, options={"seed": seed}, variables=no_compilation)
     with sandbox.running():

@@ -310,7 +310,6 @@ def _make_spec(launch: WorkerLaunch, hosts: list[str]) -> Spec:
         hosts=hosts,
         expected_gpu=_expected_gpu(study),
         every_gpu=job.every_gpu,
-        runs_commands=job.command_ranks > 0,
         is_swept=bool(job.sweep),
         peak_tflops=settings.peak_tflops,
         models=_expand_home(job.named.models, files),

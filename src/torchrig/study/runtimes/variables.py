@@ -10,16 +10,18 @@ from torchrig.core.spec import THREAD_VARIABLES
 _TUNING = (
     *("ATEN_", "CUBLAS", "CUDA_", "CUDNN_", "DNNL_", "GOMP_", "HIP_", "KMP_", "MALLOC_", "MKL_"),
     *("NCCL_", "NVIDIA_TF32", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTORCH_", "ROCR_", "TORCH_"),
-    *("TORCHINDUCTOR_", "GLOO_", "XLA_", "PJRT_", "TPU_", "LIBTPU_"),
+    *("TORCHINDUCTOR_", "TRITON_", "GLOO_", "XLA_", "PJRT_", "TPU_", "LIBTPU_"),
     *("HIPBLASLT_", "HSA_", "MIOPEN_", "RCCL_", "ROCBLAS_"),
 )
 _NAMES_AN_OUTPUT_FILE = re.compile("DEBUG|DUMP|LOG|TUNABLE")  # files that a job writes
 # Stricter than `secret_rules.is_secret`, which also weighs the value: it must not mistake a model's
 # settings for secrets. No setting that we record has such a name, so here the name alone decides.
 _SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)(API)?KEY($|_)")
-# Anybody may name a variable TORCH_*. Of those, only these are known to hold a setting.
-_KNOWN_TORCH_SETTING = re.compile(
+# Anybody may name a variable TORCH_* or TRITON_*. Of those, only these are known to hold a setting.
+_OPEN_PREFIXES = ("TORCH_", "PYTORCH_", "TRITON_")
+_KNOWN_SETTING = re.compile(
     "(PY)?TORCH_(.*ALLOC_CONF|.*ARCH|BLAS|COMPILE|CPP_LOG|CUDNN|DISTRIBUTED|LINALG|LOGS|NCCL|TUNABLE)"
+    "|TRITON_(F32_DEFAULT|.*ARCH)"
 )
 
 
@@ -60,7 +62,7 @@ def recorded_variables() -> dict[str, str]:
 
 def _may_be_private(name: str, value: str) -> bool:
     """Say whether a value holds a path, or is free text in a variable that we do not know."""
-    is_unknown = name.startswith(("TORCH_", "PYTORCH_")) and not _KNOWN_TORCH_SETTING.match(name)
+    is_unknown = name.startswith(_OPEN_PREFIXES) and not _KNOWN_SETTING.match(name)
     is_number_or_switch = re.fullmatch(r"-?\d{0,6}|true|false|on|off", value, re.IGNORECASE)
     return "/" in value or (is_unknown and not is_number_or_switch)
 

@@ -9,7 +9,10 @@ import torch.distributed as dist
 
 from torchrig.core.errors import RigError
 from torchrig.hardware import devices, xla
+from torchrig.torch_internals import cuda
 from torchrig.worker.timing.clocks import Clock, Observed
+
+_MOST_OVERWRITES = 64  # a few milliseconds. No number is enough for a call that synchronises
 
 
 class DeviceClock(Clock):
@@ -18,7 +21,7 @@ class DeviceClock(Clock):
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         self.device = device
         self.group = group
-        self.has_state = device.type == "cuda"
+        self.has_state = cuda.is_cuda(device)
         self._wait: Callable[[], None] = partial(devices.synchronize, device)
         if device.type != "cpu" or group is not None:
             self.block_s = 0.005  # a synchronisation or a barrier costs tens of microseconds
@@ -56,6 +59,7 @@ class ColdClock(DeviceClock):
         self.block_s = 0.0002  # each call drags an overwrite along, so blocks stay short
         filler_bytes = 2 * devices.cache_bytes(device)
         self.filler = torch.zeros(filler_bytes // 4, dtype=torch.int32, device=device)
+        self._overwrites = 1  # before each call
 
     def time(self, call: Callable[[], object], calls: int) -> float:
         if devices.has_events(self.device):
@@ -67,15 +71,25 @@ class ColdClock(DeviceClock):
         return total_s
 
     def _time_with_events(self, call: Callable[[], object], calls: int) -> float:
-        """The host runs ahead during the overwrite, so the events leave out the launch too."""
+        """Time the device alone. The host must launch the whole call during the overwrites.
+
+        Launching a backward pass takes longer than one overwrite. If the device has reached a call
+        before its launch has ended, later calls get more overwrites, which the warm-up settles.
+        """
         events = [(devices.event(self.device), devices.event(self.device)) for _ in range(calls)]
+        has_waited_for_host = False
         self.align()
         for start, end in events:
-            self.filler.add_(1)
+            for _ in range(self._overwrites):
+                self.filler.add_(1)
             start.record()
             call()
             end.record()
+            has_waited_for_host |= start.query()
         self.synchronize()
+
+        if has_waited_for_host:
+            self._overwrites = min(4 * self._overwrites, _MOST_OVERWRITES)
         total_ms = sum(start.elapsed_time(end) for start, end in events)
         return total_ms / 1e3
 
@@ -118,7 +132,7 @@ def device_clock(
             raise RigError("cold=True is not supported on XLA, which has no events to time by.")
         return XlaClock(device, group)
 
-    if device.type == "cuda" and device.index is None:
+    if cuda.is_cuda(device) and device.index is None:
         # The GPU's clock rates are read on another thread, which has its own current device.
-        device = torch.device("cuda", torch.cuda.current_device())
+        device = torch.device(device.type, cuda.backend().current_device())
     return ColdClock(device, group) if cold else DeviceClock(device, group)

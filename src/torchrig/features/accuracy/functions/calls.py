@@ -15,6 +15,7 @@ from torchrig.features.accuracy.judge.precision_ladder import Precision
 from torchrig.features.accuracy.record.run import as_non_leaf, autocast_as, map_inputs
 from torchrig.features.accuracy.replay.case import GRADIENT, Results, gradient_key
 from torchrig.features.accuracy.replay.rounding import Float64Mode, Jitter, named_noise, noise
+from torchrig.hardware import devices
 from torchrig.models.pytree import named_tensors
 from torchrig.torch_internals import dispatch
 
@@ -116,6 +117,7 @@ def _call_once(
     torch.manual_seed(0)
     with autocast_as(setup.device, setup.precision.autocast):
         returned = _name_outputs(function(*args, **kwargs))
+    devices.synchronize(setup.device)  # a queued kernel's error must be put down to its own pass
     if setup.outputs is not None:
         returned = {name: output for name, output in returned.items() if name in setup.outputs}
     outputs = _as_real(returned)
@@ -130,6 +132,7 @@ def _call_once(
             gradients[name] = place(gradient_values[name], layout, setup.device)
     try:
         results |= _backward(outputs, gradients, leaves)
+        devices.synchronize(setup.device)
     except Exception as error:
         raise BackwardFails from error
     results |= {("forward", f"{path} after the call"): t for path, t in inputs.items()}

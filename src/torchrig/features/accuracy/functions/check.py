@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchrig.core.errors import RigError
+from torchrig.core.errors import RigError, describe_error
 from torchrig.features.accuracy.diagnosis import FAULTY, SOUND, Verdict
 from torchrig.features.accuracy.functions import worst_element
 from torchrig.features.accuracy.functions.calls import (
@@ -40,8 +40,8 @@ from torchrig.features.accuracy.replay.case import GRADIENT, ResultKey, Results
 from torchrig.features.accuracy.replay.rounding import Jitter
 from torchrig.hardware import devices
 
-# Above so many elements, the trials for rare flips would only add to the cost of a gross error.
 _NOISE = 100  # a result that jitter moves by this multiple of its own size has no meaning
+# Above so many elements, the trials for rare flips would only add to the cost of a gross error.
 _LARGE_CASE = 2**20
 
 
@@ -51,6 +51,15 @@ class Invalid(Exception):
 
 class Unsupported(Exception):
     """The candidate refuses this case with an error, which the message gives."""
+
+
+class DeviceLost(Exception):
+    """The candidate has ended the device's context, so nothing can run there any more."""
+
+    def __init__(self, case: Case, error: BaseException | None, *, in_backward: bool) -> None:
+        super().__init__(describe_error(error))
+        self.case = case
+        self.in_backward = in_backward
 
 
 class _Truth:
@@ -126,17 +135,18 @@ class KernelCheck:
         except RigError:
             raise
         except Exception as error:
-            raise Invalid(_describe(error)) from error
+            raise Invalid(describe_error(error)) from error
 
     def run_candidate(self, case: Case, *, poison: bool = True) -> Outcome:
         try:
-            outcome = call_candidate(self.candidate, case, self.setup, poison=poison)
-            devices.synchronize(self.setup.device)
-        except BackwardFails as error:
-            raise Unsupported(f"in backward, {_describe(error.__cause__)}") from error
+            return call_candidate(self.candidate, case, self.setup, poison=poison)
         except Exception as error:
-            raise Unsupported(_describe(error)) from error
-        return outcome
+            in_backward = isinstance(error, BackwardFails)
+            cause = error.__cause__ if in_backward else error
+            if devices.is_lost(self.setup.device):
+                raise DeviceLost(case, cause, in_backward=in_backward) from error
+            where = "in backward, " if in_backward else ""
+            raise Unsupported(where + describe_error(cause)) from error
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -254,8 +264,3 @@ class KernelCheck:
             if not torch.equal(wrong.isnan(), without_poison.isnan()):
                 symptoms.append("it comes from memory that is left uninitialised")
         return ", and ".join(symptoms)
-
-
-def _describe(error: BaseException | None) -> str:
-    first_line = (str(error).strip().splitlines() or [""])[0]
-    return f"{type(error).__name__}: {first_line:.200}".rstrip(":. ")

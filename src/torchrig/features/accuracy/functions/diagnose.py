@@ -17,7 +17,7 @@ from torchrig.core.errors import RigError, counted, listed, nearest
 from torchrig.features.accuracy.diagnosis import NOT_CHECKED, SOUND, Diagnosis, Difference, Verdict
 from torchrig.features.accuracy.functions import trials
 from torchrig.features.accuracy.functions.calls import CallSetup
-from torchrig.features.accuracy.functions.check import Invalid, KernelCheck, Unsupported
+from torchrig.features.accuracy.functions.check import DeviceLost, Invalid, KernelCheck, Unsupported
 from torchrig.features.accuracy.functions.inputs import (
     Axis,
     Case,
@@ -40,6 +40,7 @@ from torchrig.features.accuracy.record.end_to_end import sizes_of_difference
 from torchrig.features.accuracy.record.run import map_inputs, named_inputs
 from torchrig.features.accuracy.record.store import TensorLayout
 from torchrig.features.accuracy.replay.case import GRADIENT, Results, gradient_key
+from torchrig.hardware import devices
 from torchrig.models.tensor_values import is_strided
 from torchrig.models.workload import split_inputs
 
@@ -97,6 +98,9 @@ def compare_functions(
     tensors = named_inputs(args, kwargs)
     if not tensors or not all(is_strided(t) and not t.is_complex() for t in tensors.values()):
         raise RigError("To compare functions, `inputs` must hold tensors that are dense and real.")
+    device = device or next(iter(tensors.values())).device
+    if devices.is_lost(device):
+        raise RigError(f"An earlier error has ended the context of {device}. Start a new process.")
     layouts = {path: TensorLayout.of(tensor) for path, tensor in tensors.items()}
     example = Case(*map_inputs(lambda _, tensor: _widen_on_cpu(tensor), args, kwargs), layouts)
 
@@ -106,7 +110,7 @@ def compare_functions(
     setup = CallSetup(
         precision=own,
         input_dtypes=input_dtypes,
-        device=device or next(iter(tensors.values())).device,
+        device=device,
         trained=requiring_grad or _likely_trained(example),
     )
     functions = as_function(reference), as_function(candidate)
@@ -177,8 +181,21 @@ class _Search:
     diagnosis: KernelDiagnosis
     axes: list[Axis] = field(default_factory=list)  # the sizes that can be varied
     without_gradient: list[str] = field(default_factory=list)  # inputs that should get one
+    running: str = "the example"  # the text of the trial that is being tried
 
     def run(self, kinds: Sequence[str], *, gradients_are_required: bool) -> None:
+        try:
+            self._try_all(kinds, gradients_are_required=gradients_are_required)
+        except DeviceLost as lost:
+            fault = self.check.fault("the call", f"ends the device's context ({lost})")
+            symptom = (
+                f"It does so with {self.running}, on inputs of {lost.case.shapes}. Nothing was"
+                " tried after that, and this process can no longer use the device"
+            )
+            direction = "backward" if lost.in_backward else "forward"
+            self.diagnosis.calls.append(replace(fault, direction=direction, symptom=symptom))
+
+    def _try_all(self, kinds: Sequence[str], *, gradients_are_required: bool) -> None:
         precision = self.check.setup.precision
         try:
             self._settle_reference()
@@ -230,6 +247,7 @@ class _Search:
             self.diagnosis.skipped.append("The example is empty. Give one that holds values.")
 
     def _vary_example(self, kinds: Sequence[str]) -> None:
+        self.running = "a smaller example"
         base = self._halve_example()
         for kind in kinds:
             # One fault of each kind is enough.
@@ -334,6 +352,7 @@ class _Search:
         return trials.repeat_call(base)
 
     def _finds_fault(self, trial: Trial) -> bool:
+        self.running = trial.text
         try:
             verdict = self.check.judge(trial.change(trial.case))
         except Invalid:

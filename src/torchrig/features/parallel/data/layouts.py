@@ -15,6 +15,7 @@ from torchrig.features.parallel.protocol import STEP
 from torchrig.features.training.emulation import would_overrun
 from torchrig.hardware import devices
 from torchrig.models.workload import Workload
+from torchrig.torch_internals import cuda
 from torchrig.worker.context import MIN_ROUNDS, Context
 
 COMMUNICATION_WAIT = Metric("communication_wait", "s", "lower", difference=True)
@@ -99,7 +100,7 @@ def _large_layout(ctx: Context, work: Workload, name: str, options: Strategy) ->
 
 def _one_process_layouts(ctx: Context, work: Workload) -> list[Layout]:
     """nn.DataParallel's layout, if it can run. With under two GPUs it would silently do nothing."""
-    if ctx.device.type != "cuda" or devices.count("cuda") < 2 or work.batch % 2:
+    if not cuda.is_cuda(ctx.device) or devices.count(ctx.device.type) < 2 or work.batch % 2:
         ctx.omit("nn.DataParallel", "it needs two CUDA GPUs and an even batch")
         return []
     if not nn_data_parallel.can_scatter(work):

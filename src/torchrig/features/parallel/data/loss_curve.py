@@ -22,6 +22,7 @@ from torchrig.models.tensor_values import dtype_name
 from torchrig.models.training import Trainer, adam, autocast_to
 from torchrig.models.training_loop import train
 from torchrig.models.workload import Sizes, Workload
+from torchrig.torch_internals import cuda
 from torchrig.worker.context import Context
 
 
@@ -60,7 +61,7 @@ class LoaderRun:
             sampler=self.sampler,
             num_workers=workers,
             persistent_workers=workers > 0,
-            pin_memory=device.type == "cuda",
+            pin_memory=cuda.is_cuda(device),
             drop_last=True,
         )
 

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from torchrig.features.profiler.memory.history import History
+from torchrig.features.profiler.memory.stacks import OUR_OWN
 from torchrig.features.profiler.memory.steps import FEWEST_STEPS
 
 _MOST_COMPARED = 1000  # steps, evenly spaced
@@ -38,5 +39,6 @@ def find_leaks(history: History, moments: np.ndarray) -> list[dict[str, Any]]:
             "bytes": int(sizes[source, -1]),
         }
         for source in np.flatnonzero(is_leak)
+        if history.sources[source] != OUR_OWN.source
     ]
     return sorted(leaks, key=lambda leak: -leak["bytes_per_step"])

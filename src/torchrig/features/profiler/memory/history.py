@@ -234,6 +234,6 @@ def _replay(segments: list[dict[str, Any]], events: list[Event]) -> History:
         size=sizes,
         address=addresses,
         stack=stacks,
-        stacks=list(reader.stacks),
+        stacks=reader.finish(),
         unmatched=never_freed_count - len(end_slots.keys() & blocks.keys()),
     )

@@ -19,6 +19,8 @@ _LIBRARY_FILE = re.compile(
     r"|/torchrig/(features/(script|profiler)|sandbox|worker|torch_internals)/"
     r"|/torchrig/(script|profiling|timing)/"  # in the snapshots that release 0.1.0 stored
 )
+# The hooks that watch a script keep a copy of each step's loss, and of a few samples.
+_OUR_HOOKS = re.compile(r"/torchrig/(features/)?script/(?!sample\.py)")
 _MAKES_WEIGHTS = {"__init__", "_apply", "load_state_dict", "from_pretrained", "reset_parameters"}
 _RUN_IN_BACKWARD = {"backward", "recompute_fn"}  # torch's checkpoint recomputes in the latter
 _FIELDS = itemgetter("filename", "line", "name")
@@ -48,6 +50,8 @@ class Stack(NamedTuple):
 
 NO_FRAMES = Stack("(no frames)")
 BEFORE_RECORDING = Stack("(before the recording began)")
+IN_BACKWARD_THREAD = Stack("(backward, with no Python frames)", phase=BACKWARD)
+OUR_OWN = Stack("(torchrig's own)")
 
 
 class StackReader:
@@ -58,6 +62,7 @@ class StackReader:
         self._by_list: dict[int, int] = {}
         self._by_objects: dict[tuple[int, ...], int] = {}
         self._by_values = cache(self._add)
+        self._has_native_frames = False
 
     def index_of(self, frames: list[dict[str, Any]]) -> int:
         """Return the index of the frames' stack in `stacks`.
@@ -75,8 +80,20 @@ class StackReader:
             self._by_list[id(frames)] = index
         return index
 
+    def finish(self) -> list[Stack]:
+        """Return the stacks by their indices.
+
+        Where only Python's frames were recorded, an allocation with none comes from a thread that
+        runs no Python. That is the thread in which autograd runs a GPU's backward passes.
+        """
+        stacks = list(self.stacks)
+        if any(stack.calls for stack in stacks) and not self._has_native_frames:
+            stacks[self.stacks[NO_FRAMES]] = IN_BACKWARD_THREAD
+        return stacks
+
     def _add(self, fields: tuple[tuple[str, int, str], ...]) -> int:
         frames = [Frame(file.replace("\\", "/"), line, name) for file, line, name in fields]
+        self._has_native_frames |= not all(map(_is_python, frames))
         return self.stacks.setdefault(_read_stack(frames), len(self.stacks))
 
 
@@ -84,11 +101,13 @@ def _read_stack(frames: list[Frame]) -> Stack:
     """The frames come innermost first, and those of C++ lie between those of Python."""
     if not frames:
         return NO_FRAMES
-    calls = tuple(frame for frame in frames if frame.file.endswith((".py", ".ipynb", ">")))
+    calls = tuple(filter(_is_python, frames))
     phase, kind = _phase_and_kind(frames, calls)
     if not calls:
-        source = "(backward, with no Python frames)" if phase == BACKWARD else "(no Python frames)"
+        source = IN_BACKWARD_THREAD.source if phase == BACKWARD else "(no Python frames)"
         return Stack(source, phase=phase, kind=kind)
+    if _OUR_HOOKS.search(calls[0].file):
+        return OUR_OWN
 
     user_frames = (call for call in calls if not _LIBRARY_FILE.search(call.file))
     frame = next(user_frames, calls[0])
@@ -101,6 +120,10 @@ def _read_stack(frames: list[Frame]) -> Stack:
 
     module_depth = sum(map(_is_module_forward, calls))
     return Stack(source, frame, phase, kind, module_depth, calls)
+
+
+def _is_python(frame: Frame) -> bool:
+    return frame.file.endswith((".py", ".ipynb", ">"))
 
 
 def _is_module_forward(frame: Frame) -> bool:
