@@ -5,6 +5,7 @@ import json
 import shlex
 
 import pytest
+from torchrig.study.config import secret_formats
 from studies import Folder, published, torchrig
 
 from torchrig.core.errors import RigError
@@ -223,3 +224,11 @@ def test_a_declared_file_with_a_secret_is_refused(gossip):
     said = gossip.run("archive", "--config", "archive={files: [credentials.json]}", status=1)
     assert "credentials.json is declared, and holds a secret" in said and "MADEUP" not in said
     assert list(gossip.results.glob("archives/*.zip")) == [gossip.archive]
+
+
+@pytest.mark.parametrize(
+    "key",
+    ["AIza" + "SyA12345678-123456789012345_1234567", "SG." + "a1b2c3-" * 3 + "x." + "d4e5f6_" * 6 + "y"],
+)
+def test_a_key_is_found_although_dashes_break_it_up(key):
+    assert list(secret_formats.find(key))

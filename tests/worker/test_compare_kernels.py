@@ -153,13 +153,13 @@ class Calls(torch.nn.Module):
 
 
 @pytest.mark.parametrize("wrap", [lambda function: function, Calls])
-def test_a_wrong_run_of_small_values_is_found(wrap):
+def test_a_wrong_span_of_small_values_is_found(wrap):
     x = (torch.randn(64, 64) * torch.logspace(0, -2, 64)[:, None]).bfloat16()
     (fault,) = torchrig.compare(wrap(F.silu), wrap(with_zeroed_tail(F.silu)), x).faults
     assert fault.error == 1 and "[63, 48]" in fault.tensor
 
 
-def test_a_wrong_run_of_integers_is_found():
+def test_a_wrong_span_of_integers_is_found():
     def quantise(x):
         return (127 * x.float() / x.abs().amax(-1, True)).round().to(torch.int8)
 

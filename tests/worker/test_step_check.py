@@ -19,7 +19,7 @@ from torchrig.features.training.settings import Setting, Tuned
 from torchrig.models import catalog
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Sizes, classifier, train_without_dropout
-from torchrig.models.zero_weights import perturbed_zeros
+from torchrig.models.zero_weights import values_for_zeros
 
 CPU = torch.device("cpu")
 AUTOCAST = Setting("autocast", options={"autocast": torch.bfloat16})
@@ -121,9 +121,9 @@ def test_a_fault_behind_a_zero_weight_is_found_and_the_weight_is_left_as_it_was(
 
 def test_only_zeros_that_can_hide_something_are_perturbed():
     model = nn.Sequential(nn.Embedding(4, 4, padding_idx=0), nn.LayerNorm(4), nn.Linear(4, 6))
-    assert not perturbed_zeros(model)
+    assert not values_for_zeros(model)
     nn.init.zeros_(model[2].weight[3:])
-    (new,) = perturbed_zeros(model).values()
+    (new,) = values_for_zeros(model).values()
     assert new.all() and torch.equal(new[:3], model[2].weight[:3])
 
 

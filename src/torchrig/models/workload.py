@@ -273,6 +273,11 @@ class Workload:
         return next(iter(floating_dtypes(self.module.parameters())), torch.float32)
 
     @property
+    def is_large(self) -> bool:
+        """Whether it is built only in shards, and has a smaller model for its checks."""
+        return self.smaller is not None
+
+    @property
     def convolves(self) -> bool:
         return any(isinstance(part, CONVOLUTIONS) for part in self.module.modules())
 

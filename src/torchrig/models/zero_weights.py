@@ -18,7 +18,7 @@ from torchrig.models.tensor_values import is_strided
 NEGLIGIBLE = 1e-5  # LayerScale starts at this or below, and hides its branch as well as zero does
 
 
-def perturbed_zeros(module: nn.Module, at_most: float = 0.0) -> dict[str, Tensor]:
+def values_for_zeros(module: nn.Module, at_most: float = 0.0) -> dict[str, Tensor]:
     """Return new values for each weight that is zero, or has whole rows or columns of zeros.
 
     An element counts as zero if its magnitude is `at_most` or less. The new values depend only on
@@ -48,7 +48,7 @@ def perturbed_zeros(module: nn.Module, at_most: float = 0.0) -> dict[str, Tensor
 @contextmanager
 def zeros_perturbed(module: nn.Module) -> Iterator[list[str]]:
     """Perturb the zero weights within this context, which yields their names."""
-    values = perturbed_zeros(module, NEGLIGIBLE)
+    values = values_for_zeros(module, NEGLIGIBLE)
     originals = {name: module.get_parameter(name).detach().clone() for name in values}
     set_weights(module, values)
     try:

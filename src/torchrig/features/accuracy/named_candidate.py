@@ -32,7 +32,7 @@ class Candidate:
     @staticmethod
     def named(
         work: Workload,
-        model: str | None,
+        candidate: str | None,
         device: torch.device,
         autocast: str,
         dtype: str | None,
@@ -41,31 +41,33 @@ class Candidate:
     ) -> "Candidate":
         """Build a candidate from names.
 
-        An `autocast` of "auto" means a script's own. For any other model it means bfloat16 if
-        nothing else would set the candidate apart from the reference, and otherwise none.
+        For a model that was taken from a script, an `autocast` of "auto" means the script's, unless
+        `dtype` is given. Otherwise it means bfloat16 if nothing else would set the candidate apart
+        from the reference, and else none.
         """
         if autocast == "auto" and work.autocast and not dtype:
             autocast = dtype_name(work.autocast)
         elif autocast == "auto":
-            differs = device.type != "cpu" or model or dtype or backend
+            differs = device.type != "cpu" or candidate or dtype or backend
             autocast = "none" if differs else "bfloat16"
         if backend:
             _require_backend(backend)
         return Candidate(
             work=work,
-            module=catalog.second_implementation(model, work, seed) if model else None,
+            module=catalog.second_implementation(candidate, work, seed) if candidate else None,
             device=device,
             autocast=None if autocast == "none" else getattr(torch, autocast),
             dtype=getattr(torch, dtype) if dtype else None,
-            source=str(model) if model else None,
+            source=str(candidate) if candidate else None,
             backend=backend,
         )
 
     @property
     def name(self) -> str:
         name = self.source or self.work.name
+        # Like other models' names it drops its folder, unless it would then be the reference's.
         if ".py:" in name and Path(name).name != self.work.name:
-            name = Path(name).name  # without its folder, like other models' names
+            name = Path(name).name
         return f"{name} compiled by {self.backend}" if self.backend else name
 
     @property
@@ -93,7 +95,10 @@ class Candidate:
     def trace_step(self, file: Path) -> None:
         """Write a profiler trace of the candidate's training step."""
         work = self.work if self.module is None else self.work.using(self.module)
-        trainer = Trainer([work.copy(self.device, self.dtype)], self.device, self.autocast)
+        work = work.copy(self.device, self.dtype)
+        if self.backend:
+            work.module.compile(backend=self.backend)
+        trainer = Trainer([work], self.device, self.autocast)
         profiler.trace(trainer.step, self.device, file)
 
 

@@ -74,21 +74,23 @@ def save(recorded: RecordedReference, folder: Path) -> None:
     persistent_names = [plain_name(name) for name in model.modules[""].state_dict()]
     weights = {name: model.state[name] for name in persistent_names if name in model.state}
 
-    truths = {}
+    expected_by_case = {}
     for case in _cases_to_save(recorded):
-        with suppress(CannotCheck):
-            expected = ONE_PROCESS.attempt(partial(ReplayedResults, case))
-            truths[_signature(case)] = _encode_results(expected, recorded, files)
+        with suppress(CannotCheck):  # the call cannot run alone, so it gets no entry
+            replay_in_high_precision = partial(ReplayedResults, case)
+            expected = ONE_PROCESS.attempt(replay_in_high_precision)
+            expected_by_case[_signature(case)] = _encode_results(expected, recorded, files)
 
+    after_step = recorded.keeper.state  # the weights' gradients, and the buffers
     index = {
         "format": FORMAT,
         "torch": torch.__version__,
-        "random": recorded.run.side.random,
-        "largest_gradient": recorded.keeper.largest_gradient,
+        "random": recorded.run.side.random,  # whether the model draws random numbers
+        "largest_gradient": recorded.keeper.largest_gradient,  # which sets float16's loss scale
         "weights": {name: files.put(tensor) for name, tensor in weights.items()},
-        "state": [[*key, files.put_kept(stored)] for key, stored in recorded.keeper.state.items()],
+        "state": [[*key, files.put_recorded(stored)] for key, stored in after_step.items()],
         "calls": [_encode_call(call, files) for call in recorded.run.calls.values()],
-        "truths": truths,
+        "truths": expected_by_case,
     }
     write_json(folder / INDEX, index)  # last, so that an interrupted save cannot be loaded
 
@@ -96,7 +98,8 @@ def save(recorded: RecordedReference, folder: Path) -> None:
 def _cases_to_save(recorded: RecordedReference) -> Iterator[ReplayCase]:
     """Yield each call twice: whole, and with its children replaced by their recorded outputs.
 
-    The whole one serves a candidate whose children differ from the reference's.
+    A child that is replaced so is a stub. The whole call serves a candidate whose children differ
+    from the reference's.
     """
     calls = recorded.run.calls
     for call in calls.values():
@@ -114,7 +117,11 @@ def _cases_to_save(recorded: RecordedReference) -> Iterator[ReplayCase]:
 
 
 def _pair_with_itself(call: RecordedCall, dtype: torch.dtype | None = None) -> CallPair:
-    """Pair a call with itself as the candidate, whose floating tensors are in `dtype` if given."""
+    """Make up a candidate for a call, since a replay takes a pair and no candidate exists yet.
+
+    A replay reads only the shapes, strides and dtypes of the candidate's tensors. Here those are
+    the reference's, with `dtype` for the floating ones if it is given.
+    """
     layouts: dict[str, Any] = {group: {} for group in _TENSORS}
     for group in _TENSORS:
         for path, stored in getattr(call, group).items():
@@ -126,7 +133,11 @@ def _pair_with_itself(call: RecordedCall, dtype: torch.dtype | None = None) -> C
 
 
 def _signature(case: ReplayCase) -> str:
-    """The key of a case's results in the index. It is a part of the saved format."""
+    """The key of a case's results in the index. It is a part of the saved format.
+
+    A case's gradients depend on which children are stubs, and on whether one stub's output goes
+    straight into another stub. So a candidate finds results only if it agrees in both.
+    """
     stubs = []
     for stub in case.stubs:
         is_passed_on = [case.passes_on(stub, path) for path in stub.reference.inputs]
@@ -147,6 +158,7 @@ def _encode_results(
             tensor = tensor.float()  # half the size, and it rounds far within float32's tolerance
         spreads = [largest.get(key, 0.0) for largest in spreads_by_precision]
         rows.append([*key, files.put(tensor), spreads])
+    # `widest` is the dtype of the replay: float64, or float32 if the module does not run in that.
     return {"widest": dtype_name(expected.widest), "results": rows}
 
 
@@ -177,7 +189,7 @@ def _encode_call(call: RecordedCall, files: TensorFiles) -> dict[str, Any]:
     entry["autocast"] = dtype_name(call.autocast) if call.autocast else None
     for group in _TENSORS:
         tensors = getattr(call, group)
-        entry[group] = {path: files.put_kept(stored) for path, stored in tensors.items()}
+        entry[group] = {path: files.put_recorded(stored) for path, stored in tensors.items()}
     return entry
 
 
@@ -209,7 +221,7 @@ def _decode_reference(
     decoded_calls = [_decode_call(entry, files) for entry in index["calls"]]
     calls = {call.key: call for call in decoded_calls}
     root = calls[ROOT]
-    weights = {name: files.kept(entry) for name, entry in index["weights"].items()}
+    weights = {name: files.read(entry) for name, entry in index["weights"].items()}
     _refuse_another_model(weights, model, root, inputs)
     inputs = map_inputs(lambda path, _: root.inputs[path].values(), *inputs)
 
@@ -218,7 +230,7 @@ def _decode_reference(
     run.calls = calls
     keeper = TensorSnapshots(store)
     keeper.largest_gradient = index["largest_gradient"]
-    keeper.state = {(kind, name): files.kept(entry) for kind, name, entry in index["state"]}
+    keeper.state = {(kind, name): files.read(entry) for kind, name, entry in index["state"]}
 
     def look_up_results(case: ReplayCase) -> _SavedResults:
         entry = index["truths"].get(_signature(case))
@@ -259,7 +271,7 @@ def _refuse_another_model(
 def _decode_call(entry: dict[str, Any], files: TensorFiles) -> RecordedCall:
     fields = {name: entry[name] for name in _FLAGS}
     for group in _TENSORS:
-        fields[group] = {path: files.kept(tensor) for path, tensor in entry[group].items()}
+        fields[group] = {path: files.read(tensor) for path, tensor in entry[group].items()}
     return RecordedCall(
         key=tuple(entry["key"]),
         autocast=named_dtype(entry["autocast"]) if entry["autocast"] else None,
@@ -285,7 +297,7 @@ class _SavedResults:
         return iter(())  # the folder holds only their distances
 
     def run_in_candidates_precision(self) -> None:
-        return None
+        return None  # that would take the reference's code
 
 
 def _decode_results(entry: dict[str, Any], files: TensorFiles, loss_scale: float) -> _SavedResults:
@@ -294,7 +306,7 @@ def _decode_results(entry: dict[str, Any], files: TensorFiles, loss_scale: float
     largest_spreads: dict[torch.dtype, Distances] = {dtype: {} for dtype in _PRECISIONS}
     for direction, name, tensor, spreads in entry["results"]:
         scale = loss_scale if direction == "backward" else 1
-        values = files.kept(tensor).values()
+        values = files.read(tensor).values()
         results[direction, name] = values if scale == 1 else values * scale
         for dtype, spread in zip(_PRECISIONS, spreads, strict=True):
             largest_spreads[dtype][direction, name] = spread * scale

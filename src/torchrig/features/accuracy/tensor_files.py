@@ -27,17 +27,17 @@ class TensorFiles:
         self._loaded: dict[int, StoredTensor] = {}  # one tensor that was passed twice stays one
 
     def put(self, tensor: Tensor) -> Entry:
-        """Write a tensor, and return the entry that `kept` reads it back from."""
+        """Write a tensor, and return the entry that `read` reads it back from."""
         return self._put(tensor.detach().cpu(), TensorLayout.of(tensor))
 
-    def put_kept(self, stored: StoredTensor) -> Entry:
+    def put_recorded(self, stored: StoredTensor) -> Entry:
         """Write a recorded tensor once. Its entry's `id` lets it be read back as one tensor."""
         if stored not in self._entries:
             entry = self._put(stored.values(), stored.layout)
             self._entries[stored] = entry | {"id": len(self._entries)}
         return self._entries[stored]
 
-    def kept(self, entry: Entry) -> StoredTensor:
+    def read(self, entry: Entry) -> StoredTensor:
         """Return the tensor that `entry` describes. Its values are read from disk on demand."""
         layout = TensorLayout(
             shape=torch.Size(entry["shape"]),

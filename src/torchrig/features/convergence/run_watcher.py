@@ -61,7 +61,7 @@ class RunWatcher:
         torch.autocast.__enter__ = enter_and_note  # type: ignore[method-assign]
 
     def _step_ends(self) -> None:
-        if self._logs is not self._hooks.logs:
+        if self._logs is not self._hooks.logs:  # the first step, or a new optimizer's first
             self._start_report()
         steps_made = len(self._report["losses"]) + len(self._hooks.logs)
         if self.steps is not None and steps_made > self.steps:
@@ -73,7 +73,7 @@ class RunWatcher:
             self._hooks.logs.clear()
 
     def _script_ends(self) -> None:
-        has_crashed = hasattr(sys, "last_value")  # which a shell script around it may hide
+        has_crashed = hasattr(sys, "last_value")  # a wrapper script may hide the exit status
         if self._logs is None or has_crashed:
             return
         self._hooks.logs.append(self._hooks.phases.end_step())

@@ -85,7 +85,7 @@ def measure_strategies(
             ctx.finding(perturbed_note(work.name, perturbed))
 
         with devices.torch_defaults():
-            if work.smaller:
+            if work.is_large:
                 with heap.returning_large_blocks() if ctx.device.type == "cpu" else nullcontext():
                     runner.time_one_by_one(passed)
             else:
@@ -148,7 +148,7 @@ class _Runner:
 
     def keep_runnable(self, layouts: Sequence[Layout]) -> list[Layout]:
         """The layouts that fit in memory, and in which rank 0 opens no GPU that is closed to it."""
-        if self.work.smaller:
+        if self.work.is_large:
             return self._keep_fitting(layouts)
         if not any(layout.one_process for layout in layouts):
             return list(layouts)
@@ -376,7 +376,7 @@ class _Runner:
 
     def _labels(self, layout: Layout) -> dict[str, Any]:
         labels = {"model": self.work.name, "strategy": layout.name} | layout.labels
-        if self.work.smaller:
+        if self.work.is_large:
             labels["checked_with"] = self.work.checked_with
         return labels | {"ranks": self._rank_count(layout)}
 

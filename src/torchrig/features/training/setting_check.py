@@ -9,7 +9,7 @@ from torchrig.core.record import Labels
 from torchrig.features.training.settings import DEFAULTS, Tuned
 from torchrig.models.tensor_values import dtype_name
 from torchrig.models.workload import Workload
-from torchrig.models.zero_weights import NEGLIGIBLE, perturbed_note, perturbed_zeros, set_weights
+from torchrig.models.zero_weights import NEGLIGIBLE, perturbed_note, values_for_zeros, set_weights
 from torchrig.worker.context import Context
 
 
@@ -22,7 +22,7 @@ class SettingCheck:
 
         # A weight of zeros would hide any fault in the layers whose output it multiplies.
         checked = work.copy()
-        perturbed = perturbed_zeros(checked.module, NEGLIGIBLE)
+        perturbed = values_for_zeros(checked.module, NEGLIGIBLE)
         if perturbed:
             set_weights(checked.module, perturbed)
             ctx.finding(perturbed_note(work.name, list(perturbed)))

@@ -1,4 +1,4 @@
-"""Recognises the keys of known services by their formats, with no name beside them."""
+"""Recognises the keys of known services by their formats, even without a label like `API_KEY=`."""
 
 import re
 from collections.abc import Iterator
@@ -27,8 +27,8 @@ _FURTHER_FORMATS = (  # which detect-secrets lacks
     r"wandb_v1_\w{40,}",
     r"PRIVATE KEY-----(?:\s|\\n)+(?P<value>[A-Za-z0-9+/]{40,})",
 )
-# Every format has one of these, and loading the detectors takes a tenth of a second.
-_WORTH_A_LOOK = re.compile(r"[A-Za-z0-9]{16}|xox|sk-|gl\w+-|PRIVATE KEY")
+# Loading the detectors takes a tenth of a second. Any text with a key in it matches this pattern.
+_WORTH_A_LOOK = re.compile(r"[A-Za-z0-9]{16}|AIza|SG\.|_pat_|_v1_|gh\w_|pypi-|xox|sk-|gl\w+-|PRIVATE KEY|Key=")
 
 
 def find(text: str) -> Iterator[Secret]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from torchrig.core.errors import RigError
+from torchrig.core.errors import RigError, describe_error
 from torchrig.params import HUB_PINS, hub_repository, hub_revision
 from torchrig.study.config.jobs import Job
 
@@ -117,6 +117,6 @@ def fetch(model: str, *, weights: bool = True) -> None:
             f"{model} is gated. Accept its terms on its page at the Hub, and run `hf auth login`."
         ) from None
     except Exception as error:
-        raise RigError(f"Cannot download {model}: {str(error).strip().splitlines()[0]}") from None
+        raise RigError(f"Cannot download {model}: {describe_error(error)}.") from None
     if not revision(model, weights=weights):
         raise RigError(f"Cannot use {model}: {repository} has no config.json with PyTorch weights.")

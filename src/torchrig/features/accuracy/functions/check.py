@@ -35,7 +35,7 @@ from torchrig.features.accuracy.judge.jitter import (
     measure_distances,
     run_trials,
 )
-from torchrig.features.accuracy.judge.wrong_runs import find_wrong_run
+from torchrig.features.accuracy.judge.wrong_spans import find_wrong_span
 from torchrig.features.accuracy.replay.case import GRADIENT, ResultKey, Results
 from torchrig.features.accuracy.replay.rounding import Jitter
 from torchrig.hardware import devices
@@ -182,11 +182,11 @@ class KernelCheck:
                 largest_errors = replace(gap, explained=torch.inf)  # only those are to be located
                 symptom = self._symptom(largest_errors, case, actual, truth)
                 return replace(element_gaps[gap.key].as_fault(self.blank), symptom=symptom)
-        if not case.is_varied:  # a variation is small, and its norm shows a wrong run
+        if not case.is_varied:  # a variation is small, and its norm shows a wrong span
             jittered = self._jittered_results(case, truth, TRIALS_FOR_FLIPS)
-            wrong_run = find_wrong_run(results, truth.results, self._dtype, jittered)
-            if wrong_run:
-                return wrong_run.as_fault(self.blank)
+            wrong_span = find_wrong_span(results, truth.results, self._dtype, jittered)
+            if wrong_span:
+                return wrong_span.as_fault(self.blank)
 
         for name in actual.overwritten:
             if name not in expected.overwritten:

@@ -28,7 +28,7 @@ from torchrig.features.accuracy.judge.jitter import (
     measure_spreads,
     run_trials,
 )
-from torchrig.features.accuracy.judge.wrong_runs import find_wrong_run
+from torchrig.features.accuracy.judge.wrong_spans import find_wrong_span
 from torchrig.features.accuracy.peers import CannotCheck, PeerRanks
 from torchrig.features.accuracy.replay.case import GRADIENT, ReplayCase, ResultKey, Results
 from torchrig.features.accuracy.replay.runner import replay_in_float64, replay_on_reference
@@ -126,8 +126,8 @@ def judge_results(
     faults = overflows or sorted(faults, key=lambda gap: gap.severity, reverse=True)
     if not faults:
         jittered_results = expected.jittered_results(dtype)
-        wrong_run = find_wrong_run(actual, expected.results, dtype, jittered_results)
-        faults = [wrong_run] if wrong_run else []
+        wrong_span = find_wrong_span(actual, expected.results, dtype, jittered_results)
+        faults = [wrong_span] if wrong_span else []
     large = None if faults else _first_large_error(doubtful, dtype, weights)
 
     # Calibration assumes that every step is rounded. The reference may take more care.

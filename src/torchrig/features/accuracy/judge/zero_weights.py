@@ -21,7 +21,7 @@ from torchrig.features.accuracy.record.store import StoredTensor, TensorLayout
 from torchrig.features.accuracy.replay.real_run import RealRun, RunMode
 from torchrig.models.functional_module import FunctionalModule, plain_name
 from torchrig.models.tensor_values import elements, whole
-from torchrig.models.zero_weights import perturbed_zeros
+from torchrig.models.zero_weights import values_for_zeros
 from torchrig.torch_internals.dispatch import OperatorMode, operator_name, tensors_in
 
 _WAS_HIDDEN = "Zero weights hide this fault until they have other values"
@@ -48,7 +48,7 @@ def check_behind_zeros(
     peers: PeerRanks,
 ) -> Diagnosis:
     """Add to `diagnosis` what `compare_again` finds with both sides' zeros perturbed alike."""
-    new_values = _perturbed_zeros(recorded)
+    new_values = _values_for_zeros(recorded)
     if not all(peers.gather(bool(new_values))):
         return diagnosis
     try:
@@ -77,12 +77,12 @@ def check_behind_zeros(
         return _merge_diagnoses(diagnosis, compare_again(), list(new_values))
 
 
-def _perturbed_zeros(recorded: RecordedReference) -> dict[str, Tensor]:
+def _values_for_zeros(recorded: RecordedReference) -> dict[str, Tensor]:
     """Random values for each of the reference's weights that is all zeros."""
     setup = recorded.run.side
     # A saved reference's weights are in the model only while it runs on copies.
     with setup.model.with_tensor_copies("", setup.convert) if recorded.saved else nullcontext():
-        values = perturbed_zeros(setup.model.modules[""])
+        values = values_for_zeros(setup.model.modules[""])
     return {plain_name(name): tensor.cpu() for name, tensor in values.items()}
 
 

@@ -19,7 +19,7 @@ from torchrig.features.parallel.graph import CannotSplit
 from torchrig.models.patched_functions import PatchedFunctions
 from torchrig.models.pytree import named_tensors
 from torchrig.models.workload import Workload, wildcard_indices
-from torchrig.models.zero_weights import NEGLIGIBLE, perturbed_zeros, set_weights
+from torchrig.models.zero_weights import NEGLIGIBLE, values_for_zeros, set_weights
 
 
 def refuse_other_mixing(work: Workload, device: torch.device) -> None:
@@ -29,7 +29,7 @@ def refuse_other_mixing(work: Workload, device: torch.device) -> None:
     """
     work = work.few_samples().copy(device)
     # A weight that is zero or frozen could hide a path between two tokens from the gradients.
-    set_weights(work.module, perturbed_zeros(work.module, NEGLIGIBLE))
+    set_weights(work.module, values_for_zeros(work.module, NEGLIGIBLE))
     for weight in work.module.parameters():
         weight.requires_grad_(weight.is_floating_point())
 

@@ -59,7 +59,7 @@ def list_layouts(
     ctx: Context, work: Workload, strategies: dict[str, Strategy], rank_counts: list[int]
 ) -> list[Layout]:
     """A layout for each strategy at each number of ranks, and one for nn.DataParallel."""
-    if work.smaller:
+    if work.is_large:
         if not rank_counts:
             return []
         return [_large_layout(ctx, work, name, options) for name, options in strategies.items()]

@@ -108,7 +108,7 @@ class Replica(Trainer, ParallelStrategy):
 
     def timed_steps(self, silent_group: dist.ProcessGroup | None) -> dict[str, Variant]:
         steps = {STEP: Variant(self.step)}
-        if self.work.smaller:  # the other steps would take more memory than a large model leaves
+        if self.work.is_large:  # the other steps would take more memory than a large model leaves
             return steps
 
         steps[WEAK] = Variant(self.step_on_whole_batch)

@@ -1,6 +1,8 @@
 """Chooses where to cut a single-device model, and makes its stages.
 
-A user names a cut by the module after which it lies. Inside, a cut is a position, as in cuts.py.
+A user names a cut by the module after which it lies. Inside, a cut is a position: the module calls
+of one forward pass are numbered from 1 in the order of their returns, and a cut has the number of
+the last call before it.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +28,8 @@ from torchrig.worker.timing.engine import measure
 class Splitter:
     """Lists the places where one model can be cut, chooses among them, and builds the stages.
 
-    `cuts_for` analyses the model at a batch size. Copies of a model share it, and so its cache.
+    `cuts_for` traces the model at a batch size, and caches the result. Pass another splitter's to
+    reuse that work for a copy of its model.
     """
 
     def __init__(self, work: Workload, cuts_for: Callable[[int], Cuts] | None = None) -> None:
@@ -42,7 +45,7 @@ class Splitter:
         blocks = _outermost_blocks(self.work.module)
         possible = {}
         for name, position in self._position_after.items():
-            if self.work.smaller and name not in blocks:
+            if self.work.is_large and name not in blocks:
                 continue  # a large model has thousands of other places, and enough blocks
             try:
                 sent_tensors = len(self._analysis.crossing(position))
@@ -90,7 +93,7 @@ class Splitter:
 
     def name_of(self, position: int) -> str:
         """Return the name of the outermost module that ends at a cut."""
-        return next(name for name, end in self._position_after.items() if end == position)
+        return next(name for name, cut in self._position_after.items() if cut == position)
 
     def stages(self, positions: Sequence[int]) -> list[Stage]:
         starts = [0, *positions]
@@ -129,14 +132,18 @@ class Splitter:
         return [positions[start - 1] for start in starts]
 
     def stages_are_apart(self, positions: Sequence[int]) -> bool:
-        """Whether each weight and buffer that is read lies in a module that only one stage runs."""
+        """Whether the stages can lie on different devices in one process, with no copy of a weight.
+
+        For that, each weight and buffer must lie in a module that only one stage runs.
+        """
         held: list[Tensor] = []
         for stage in self.stages(positions):
             held += [*stage.parts.parameters(), *stage.parts.buffers()]
         in_model = {*self.work.module.parameters(), *self.work.module.buffers()}
         is_each_held_once = len(held) == len(set(held)) == len(in_model)
 
-        # The last stage runs any earlier call that it cannot skip, and would need its state.
+        # A stage runs the whole forward, and skips the calls before its cut. A call that it cannot
+        # skip would need weights from another device. The last stage has the most to skip.
         last_cut = positions[-1]
         earlier = {call for call in self._analysis.graph.calls if call.position <= last_cut}
         outermost = {call for call in earlier if call.parent not in earlier}
@@ -170,7 +177,8 @@ class OverDevices(nn.Module):
         super().__init__()
         work = stages[0].work
         for stage in stages:
-            stage.route(work.batch)  # while the whole model can still run
+            # This traces the model, which cannot run whole once its parts are on several devices.
+            stage.route(work.batch)
 
         self.places = places
         self.stages = nn.ModuleList()
@@ -248,8 +256,8 @@ def _analyze_cuts(work: Workload, batch: int) -> Cuts:
 def _positions_after_modules(graph: Graph) -> dict[str, int]:
     """Map each module's name to the cut after its last call, with the outermost names first.
 
-    Calls with no operator between their returns share a cut. A module that ends together with the
-    model has no cut.
+    A call's `end` counts the operators before its return, so calls with the same `end` have nothing
+    between them, and share a cut. A module that ends together with the model has no cut.
     """
     inner_calls = graph.calls[1:]
     cut_by_end: dict[int, int] = {}

@@ -1,9 +1,12 @@
-"""Finds a run of adjacent elements that are far off, as a grid that is too small leaves behind.
+"""Finds a span of adjacent elements that are far off, as when a kernel gets too few blocks.
 
-In half precision, the norm of a large result hides such a run, and so does its worst element if the
-run's values are small. So the result is cut into short runs, and each is judged by its own values
-and by what jitter does to them. A run is measured by its fourth largest element, so that a few
-ReLUs that rounding has flipped neither condemn nor excuse it.
+In half precision, the norm of a large result hides such a span, and so does its worst element if
+the span's values are small. So the result is cut into short spans, and each is judged alone.
+
+A span may be as far off as rounding can move it. To measure that, the reference is run again with
+jitter, which is noise of the size of a rounding. A span's spread is how far one such trial moves
+it. Sizes, errors and spreads are those of a span's fourth largest element, so that a few ReLUs that
+rounding has flipped neither condemn nor excuse it.
 """
 
 import math
@@ -24,71 +27,72 @@ from torchrig.features.accuracy.record.end_to_end import without_masks
 from torchrig.features.accuracy.replay.case import ResultKey, Results
 from torchrig.models.tensor_values import is_sharded, is_strided
 
-_LENGTH = 16  # of a run
-_RANK = 4  # so many of a run's elements must be wrong
-_FAR = 0.25  # a smaller relative error needs no jitter, and is left to the norm
-_MARGIN = 2  # the worst of many runs varies more between two algorithms than the norm does
+_LENGTH = 16  # of a span
+_FEWEST_WRONG = 4  # so many of a span's elements must be wrong
+_FAR = 0.25  # an element is far off from this relative error. The norm judges smaller errors
+_MARGIN = 2  # the worst of many spans varies more between two algorithms than the norm does
 _SAMPLE = 1024  # about so many elements give a result's typical size
 
 
-def find_wrong_run(
+def find_wrong_span(
     actual: Results,
     truth: Results,
     dtype: torch.dtype,
     jittered_results: Iterator[Results],
 ) -> Gap | None:
-    """The gap of the first run that rounding to `dtype` cannot explain, if any.
+    """The gap of the first span that rounding to `dtype` cannot explain, if any.
 
     `jittered_results` yields the reference's results in each trial of jitter. It is read only if
-    some run is far off, and a healthy result rarely has one.
+    some span is far off, and a healthy result rarely has one.
     """
     if not is_half(dtype):
         return None
     suspects = []
     for key, expected in truth.items():
         if _can_be_cut(actual.get(key), expected):
-            suspect = _Runs.if_any_is_far_off(key, actual[key], expected, dtype)
+            suspect = _Spans.if_any_is_far_off(key, actual[key], expected, dtype)
             if suspect:
                 suspects.append(suspect)
     if not suspects:
         return None
 
     for moved in jittered_results:
-        for runs in suspects:
-            runs.add_trial(moved.get(runs.key))
-        suspects = [runs for runs in suspects if runs.is_unexplained().any()]
+        for spans in suspects:
+            spans.add_trial(moved.get(spans.key))
+        suspects = [spans for spans in suspects if spans.is_unexplained().any()]
         if not suspects:
             return None
-    for runs in suspects:
-        if runs.spreads and not runs.rounding_flips_runs():
-            return runs.first_gap()
+    for spans in suspects:
+        has_trials = bool(spans.spreads)  # without any, nothing shows what rounding explains
+        if has_trials and not spans.rounding_flips_spans():
+            return spans.first_gap()
     return None
 
 
 @dataclass
-class _Runs:
-    """One result's runs. `sizes`, `errors` and each trial's spread hold a number for each run."""
+class _Spans:
+    """One result's spans. `sizes`, `errors` and each trial's spread hold a number for each span."""
 
     key: ResultKey
     truth: Tensor
     sizes: Tensor
     errors: Tensor
-    negligible: float  # an error this small does not count, whatever the run's size
+    negligible: float  # an error this small does not count, whatever the span's size
     spreads: list[Tensor]
 
     @staticmethod
     def if_any_is_far_off(
         key: ResultKey, actual: Tensor, truth: Tensor, dtype: torch.dtype
-    ) -> "_Runs | None":
+    ) -> "_Spans | None":
         truth = truth.double()
         errors = _errors(actual, truth)
         sizes = truth.abs()
         negligible = unit_roundoff(dtype) * _median_of_nonzero(sizes) + ALARM * underflow(dtype)
 
         is_far = errors > sizes * _FAR + negligible
-        if not is_far.any() or _cut(is_far).sum(1).max() < _RANK:
+        if not is_far.any() or _cut(is_far).sum(1).max() < _FEWEST_WRONG:
             return None
-        return _Runs(key, truth, _measure(sizes), _measure(errors), negligible, spreads=[])
+        return _Spans(key, truth, _measure(sizes), _measure(errors), negligible, spreads=[])
 
     def add_trial(self, moved: Tensor | None) -> None:
         if moved is not None and moved.shape == self.truth.shape:
@@ -97,27 +101,28 @@ class _Runs:
     def is_unexplained(self) -> Tensor:
         return self._is_far(self.errors, self._largest_spread())
 
-    def rounding_flips_runs(self) -> bool:
-        """Whether jitter spoils a run in a few trials only, as when a token changes its expert.
+    def rounding_flips_spans(self) -> bool:
+        """Whether jitter spoils a span in a few trials only, as when a token changes its expert.
 
-        The candidate's rounding may then do the same to any other run.
+        The candidate's rounding may then do the same to any other span.
         """
         usual_spread = torch.stack(self.spreads).median(0).values
         return bool(self._is_far(self._largest_spread(), usual_spread).any())
 
     def first_gap(self) -> Gap:
-        run = int(self.is_unexplained().nonzero()[0])
+        span = int(self.is_unexplained().nonzero()[0])
         padding = -self.truth.numel() % _LENGTH
-        start = torch.tensor(max(0, run * _LENGTH - padding))
+        start = torch.tensor(max(0, span * _LENGTH - padding))
         place = [int(index) for index in torch.unravel_index(start, self.truth.shape)]
 
+        # A Gap allows ALARM times `explained`, and `negligible` must count only once.
         direction, name = self.key
         return Gap(
             direction,
             f"{name}, in the {_LENGTH} elements from {place},",
-            size=float(self.sizes[run]),
-            distance=float(self.errors[run]),
-            explained=_MARGIN * float(self._largest_spread()[run]) + self.negligible / ALARM,
+            size=float(self.sizes[span]),
+            distance=float(self.errors[span]),
+            explained=_MARGIN * float(self._largest_spread()[span]) + self.negligible / ALARM,
         )
 
     def _largest_spread(self) -> Tensor:
@@ -148,10 +153,10 @@ def _median_of_nonzero(sizes: Tensor) -> float:
 
 
 def _cut(tensor: Tensor) -> Tensor:
-    """Make a row of each run. The padding goes in front, so that the last run is whole."""
+    """Make a row of each span. The padding goes in front, so that the last span is whole."""
     padding = tensor.new_zeros(-tensor.numel() % _LENGTH)
     return torch.cat([padding, tensor.flatten()]).view(-1, _LENGTH)
 
 
 def _measure(magnitudes: Tensor) -> Tensor:
-    return _cut(magnitudes).topk(_RANK).values[:, -1]
+    return _cut(magnitudes).topk(_FEWEST_WRONG).values[:, -1]
