@@ -5,11 +5,11 @@ import json
 import shlex
 
 import pytest
-from torchrig.study.config import secret_formats
 from studies import Folder, published, torchrig
 
 from torchrig.core.errors import RigError
 from torchrig.core.secret_values import Secrets
+from torchrig.study.config import secret_formats
 from torchrig.study.config.schema import Settings
 from torchrig.study.inputs import job_secrets
 from torchrig.study.inputs.secret_files import secrets_in
@@ -228,7 +228,10 @@ def test_a_declared_file_with_a_secret_is_refused(gossip):
 
 @pytest.mark.parametrize(
     "key",
-    ["AIza" + "SyA12345678-123456789012345_1234567", "SG." + "a1b2c3-" * 3 + "x." + "d4e5f6_" * 6 + "y"],
+    [
+        "AIza" + "SyA12345678-123456789012345_1234567",
+        "SG." + "a1b2c3-" * 3 + "x." + "d4e5f6_" * 6 + "y",
+    ],
 )
 def test_a_key_is_found_although_dashes_break_it_up(key):
     assert list(secret_formats.find(key))

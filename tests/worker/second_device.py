@@ -120,6 +120,12 @@ class OnNpu(torch.Tensor):
     def __repr__(self):
         return f"OnNpu({self.real_data}, {self.device})"
 
+    def __reduce_ex__(self, protocol):
+        """It is loaded on the CPU, as under `map_location`."""
+        if isinstance(self, torch.nn.Parameter):
+            return torch.nn.Parameter, (self.real_data, self.requires_grad)
+        return self.real_data.__reduce_ex__(protocol)
+
     def tolist(self):
         return self.cpu().tolist()
 

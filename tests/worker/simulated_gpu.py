@@ -19,6 +19,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchrig.hardware import machine
+from torchrig.sandbox.import_hooks import after_import
 from torchrig.torch_internals import autograd, cuda
 
 ILLEGAL_ACCESS = "CUDA error: an illegal memory access was encountered"
@@ -275,8 +277,43 @@ class Gpu(second_device.Module):
 gpu = Gpu()
 
 
+def query_driver(fields, *_):
+    mode = "Exclusive_Process" if "GPU_EXCLUSIVE" in os.environ else "Default"
+    modes = [[f"GPU-simulated-{index}", mode] for index in range(gpu.device_count())]
+    return modes if fields == "uuid,compute_mode" else []
+
+
+def copy_between_devices_in_python():
+    """nn.DataParallel's copies are written in C++ for CUDA alone."""
+    comm = torch.nn.parallel.comm
+
+    def to(tensor, index):
+        return tensor.to(torch.device(gpu.name, index))
+
+    comm.scatter = lambda tensor, devices, sizes, dim, streams: tuple(
+        map(to, tensor.chunk(len(devices), dim), devices)
+    )
+    comm.gather = lambda tensors, dim, index: torch.cat([to(t, index) for t in tensors], dim)
+    comm.broadcast_coalesced = lambda tensors, devices: [
+        [to(tensor, index) for tensor in tensors] for index in devices
+    ]
+    comm.reduce_add_coalesced = lambda by_device, index: tuple(
+        sum(to(tensor, index) for tensor in tensors) for tensors in zip(*by_device, strict=True)
+    )
+    torch.accelerator.current_stream = lambda device=None: contextlib.nullcontext()
+    torch.accelerator.device_index = lambda device: contextlib.nullcontext()
+
+
+def keep_fsdps_storage(module):
+    """FSDP2 frees and regrows a tensor's storage, which a simulated tensor does not have."""
+    module.alloc_storage = module.free_storage = lambda tensor: None
+
+
 def install():
     second_device.install(int(os.environ["GPU_DEVICES"]), gpu)
     torch._C._gpu_attach_out_of_memory_observer = gpu.observers.append
     torch.Tensor.pin_memory = lambda tensor, device=None: tensor
+    copy_between_devices_in_python()
+    after_import("torch.distributed.fsdp._fully_shard._fsdp_param", keep_fsdps_storage)
+    machine.query_gpus = query_driver
     cuda.DEVICE_TYPE = gpu.name

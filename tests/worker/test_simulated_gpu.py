@@ -64,7 +64,9 @@ def models_with(found, metric):
         ("accuracy", {}, "culprits", "failed"),
     ],
 )
-def test_a_model_that_does_not_fit_costs_only_its_rows(tmp_path, experiment, params, metric, status):
+def test_a_model_that_does_not_fit_costs_only_its_rows(
+    tmp_path, experiment, params, metric, status
+):
     found = run_models(tmp_path, experiment, ["hungry", "small"], **params)
     assert found["status"] == status, found["reason"]
     assert models_with(found, metric) == {"nets.py:small"}
@@ -133,10 +135,11 @@ class SlowToLaunch(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x * 2)
     @staticmethod
     def backward(ctx, gradient):
-        second_device.cost_s[torch.ops.aten.add_.Tensor] = 0.005  # the overwrite of the cache
-        second_device.cost_s[torch.ops.aten.neg.default] = 0.001
         time.sleep(0.02)
-        return gradient.neg() * -2
+        return gradient * 2
+
+second_device.cost_s[torch.ops.aten.add_.Tensor] = 0.005  # the overwrite of the cache
+second_device.cost_s[torch.ops.aten.mul.Tensor] = 0.001
 """
 
 
@@ -149,7 +152,10 @@ def run_kernels(folder, *names, **params):
 
 @pytest.mark.parametrize(
     ("kernel", "said"),
-    [("overruns_odd_rows", ["forward", "7 x 16"]), ("OverrunsInBackward", ["backward", "8 x 16"])],
+    [
+        ("overruns_odd_rows", ["forward", "size 1 in dimension 0"]),
+        ("OverrunsInBackward", ["backward", "the example"]),
+    ],
 )
 def test_an_illegal_access_is_a_fault_and_ends_the_trials(tmp_path, kernel, said):
     found = run_kernels(tmp_path, kernel, "SlowToLaunch")
@@ -161,7 +167,7 @@ def test_an_illegal_access_is_a_fault_and_ends_the_trials(tmp_path, kernel, said
 
 
 def test_a_kernels_backward_time_is_the_devices(tmp_path):
-    found = run_kernels(tmp_path, "SlowToLaunch", tries=[], budget_s=3)
+    found = run_kernels(tmp_path, "SlowToLaunch", tries=[], budget_s=2)
     assert found["status"] == "ok", found["reason"]
     seconds = value(found, "time", kernel="SlowToLaunch", direction="backward")
     assert seconds == pytest.approx(0.001, rel=0.01)

@@ -23,7 +23,10 @@ triton.runtime.driver.set_active(SimpleNamespace(
 def square(source, target, PRECISION: tl.constexpr):
     places = tl.arange(0, 16)[:, None] * 16 + tl.arange(0, 16)[None, :]
     block = tl.load(source + places)
-    tl.store(target + places, tl.dot(block, block, input_precision=PRECISION))
+    if PRECISION is None:
+        tl.store(target + places, tl.dot(block, block))
+    else:
+        tl.store(target + places, tl.dot(block, block, input_precision=PRECISION))
 
 def say_if_tf32():
     for precision in (None, "tf32"):

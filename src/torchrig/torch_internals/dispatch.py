@@ -102,7 +102,8 @@ def is_higher_order(func: Any) -> bool:
 
 def triton_kernel(index: int) -> Any:
     """The Triton function that a higher-order operator launches, without its autotuner."""
-    kernel = private("torch._higher_order_ops.triton_kernel_wrap.get_kernel", _FEATURE)(index)
+    table = private("torch._higher_order_ops.triton_kernel_wrap.kernel_side_table", _FEATURE)
+    kernel = table.get_kernel(index)
     while hasattr(getattr(kernel, "fn", None), "fn"):
         kernel = kernel.fn
     return kernel

@@ -183,6 +183,11 @@ def before_compiled_code(listener: Callable[[tuple[Any, ...]], None]) -> None:
     mock.patch(f"{_EVAL_FRAME}._callback_from_stance", announce).start()
 
 
+def allow_recompilations(count: int) -> None:
+    """Set how often one function may be compiled. torch 2.9 has no public name for that."""
+    private("torch._dynamo.config", "Compiling several models").recompile_limit = count
+
+
 def compiled_frames() -> int:
     """How many frames dynamo has compiled so far."""
     return private("torch._dynamo.utils.counters", _WATCHING)["frames"]["total"]

@@ -26,6 +26,8 @@ _LOGSUMEXP_ALIGNMENT = 32  # the memory-efficient kernel pads the tokens to a mu
 
 def _ring_internal(name: str) -> Any:
     module = "torch.distributed.tensor.experimental._context_parallel._attention"
+    if torch.__version__ < "2.10":
+        module = "torch.distributed.tensor.experimental._attention"
     return private(f"{module}.{name}", "Ring attention")
 
 

@@ -124,7 +124,9 @@ def _run(spec: Spec, group: Group, rank: int, result: Record) -> None:
             ctx.finding(warning, alarm=True)
 
 
-def _make_context(spec: Spec, group: Group, rank: int, result: Record, *, opens_device: bool) -> Context:
+def _make_context(
+    spec: Spec, group: Group, rank: int, result: Record, *, opens_device: bool
+) -> Context:
     """Take this rank's device and threads, join the other ranks, and seed the generators."""
     if sys.platform == "linux":
         multiprocessing.set_start_method("fork", force=True)  # as a DataLoader has in a script

@@ -57,7 +57,8 @@ class StepLog:
         return by_phase
 
     def checkpoint_stretches(self) -> set[int]:
-        return {index for index, stretch in enumerate(self.stretches) if stretch.has_save}
+        """The last stretch lies between two steps, where only our own files are saved."""
+        return {index for index, stretch in enumerate(self.stretches[:-1]) if stretch.has_save}
 
     def evaluation_stretches(self, evaluations: Container[ForwardPass]) -> set[int]:
         """Return the stretches of `evaluations`, with their loading and their metrics."""

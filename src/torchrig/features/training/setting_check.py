@@ -9,7 +9,7 @@ from torchrig.core.record import Labels
 from torchrig.features.training.settings import DEFAULTS, Tuned
 from torchrig.models.tensor_values import dtype_name
 from torchrig.models.workload import Workload
-from torchrig.models.zero_weights import NEGLIGIBLE, perturbed_note, values_for_zeros, set_weights
+from torchrig.models.zero_weights import NEGLIGIBLE, perturbed_note, set_weights, values_for_zeros
 from torchrig.worker.context import Context
 
 

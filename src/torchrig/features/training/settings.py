@@ -21,7 +21,7 @@ from torchrig.models.tensor_values import dtype_name
 from torchrig.models.training import Trainer
 from torchrig.models.workload import Workload
 from torchrig.models.zero_weights import set_weights
-from torchrig.torch_internals import cuda
+from torchrig.torch_internals import cuda, dynamo
 from torchrig.worker.timing.engine import Variant
 from torchrig.worker.timing.threads import OwnThread
 
@@ -133,7 +133,7 @@ class Tuned:
             checkpoint_blocks(work)
         if self.options.get("compile"):
             # Every model and variant of one class shares this limit, past which it runs eagerly.
-            torch.compiler.config.recompile_limit = 64
+            dynamo.allow_recompilations(64)
             self.module.compile(dynamic=False)
         self.work = work
 

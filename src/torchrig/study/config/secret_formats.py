@@ -28,7 +28,9 @@ _FURTHER_FORMATS = (  # which detect-secrets lacks
     r"PRIVATE KEY-----(?:\s|\\n)+(?P<value>[A-Za-z0-9+/]{40,})",
 )
 # Loading the detectors takes a tenth of a second. Any text with a key in it matches this pattern.
-_WORTH_A_LOOK = re.compile(r"[A-Za-z0-9]{16}|AIza|SG\.|_pat_|_v1_|gh\w_|pypi-|xox|sk-|gl\w+-|PRIVATE KEY|Key=")
+_WORTH_A_LOOK = re.compile(
+    r"[A-Za-z0-9]{16}|AIza|SG\.|_pat_|_v1_|gh\w_|pypi-|xox|sk-|gl\w+-|PRIVATE KEY|Key="
+)
 
 
 def find(text: str) -> Iterator[Secret]:

@@ -19,7 +19,7 @@ from torchrig.features.parallel.graph import CannotSplit
 from torchrig.models.patched_functions import PatchedFunctions
 from torchrig.models.pytree import named_tensors
 from torchrig.models.workload import Workload, wildcard_indices
-from torchrig.models.zero_weights import NEGLIGIBLE, values_for_zeros, set_weights
+from torchrig.models.zero_weights import NEGLIGIBLE, set_weights, values_for_zeros
 
 
 def refuse_other_mixing(work: Workload, device: torch.device) -> None:

@@ -24,6 +24,7 @@ from torchrig.models.optimizers import optimizer_state
 from torchrig.models.pytree import named_tensors
 from torchrig.models.workload import Workload, storage_bytes
 from torchrig.models.zero_weights import zeros_perturbed
+from torchrig.torch_internals.pipelining import make_schedule, step_schedule
 from torchrig.worker.timing.engine import Variant
 
 ALONE = "stages alone"  # the step that a pipeline times beside its own
@@ -66,7 +67,8 @@ class Pipeline(ParallelStrategy):
         self._indexes = torch.arange(micro_batches)  # on the CPU, so reading one waits for nothing
 
         stages = [self._wrap_stage(index) for index in placement.own]
-        self._schedule = _SCHEDULES[schedule](
+        self._schedule = make_schedule(
+            _SCHEDULES[schedule],
             stages if schedule == "interleaved" else stages[0],
             micro_batches,
             loss_fn=self._loss,
@@ -77,8 +79,8 @@ class Pipeline(ParallelStrategy):
         """Run all the micro-batches forward and backward. The last stage returns its outputs."""
         self.recorder.begin_step()
         target = self._indexes if self.placement.has_last_stage else None
-        outputs = self._schedule.step(
-            target=target, index=self._indexes, return_outputs=return_outputs
+        outputs = step_schedule(
+            self._schedule, target=target, index=self._indexes, return_outputs=return_outputs
         )
         self.placement.sum_tied_gradients()
         return outputs
