@@ -269,6 +269,7 @@ def test_under_a_scheduler_the_submitters_variables_and_partition_count(copy):
 
 def test_a_setting_is_recorded_and_a_secret_is_not(monkeypatch):
     given = {"TORCH_LOGS": "recompiles", "NCCL_IB_PKEY": "7", "TORCH_API_KEY": "x", "TORCH_X": "1"}
+    given |= {"TRITON_F32_DEFAULT": "ieee"}
     for name, value in given.items():
         monkeypatch.setenv(name, value)
     recorded = variables.recorded_variables()

@@ -126,6 +126,10 @@ class OnNpu(torch.Tensor):
             return torch.nn.Parameter, (self.real_data, self.requires_grad)
         return self.real_data.__reduce_ex__(protocol)
 
+    def new_tensor(self, data):
+        """torch's own asks a device guard for the index, and ours always says 0."""
+        return torch.tensor(data, dtype=self.dtype).to(self.device)
+
     def tolist(self):
         return self.cpu().tolist()
 

@@ -193,3 +193,9 @@ def test_a_step_check_allows_what_the_device_does_not_repeat(tmp_path):
     found = run_ok(tmp_path, textwrap.dedent(source), **on_gpus(tmp_path))
     (gradients,) = [check for check in found["checks"] if check["name"] == "gradients match"]
     assert gradients["error"] > 2e-4
+
+
+@pytest.mark.parametrize("experiment", ["context_parallel", "expert_parallel"])
+def test_the_parallel_experiments_outside_the_default_study(tmp_path, experiment):
+    found = run_ok(tmp_path, experiment, ranks=2, timeout_s=300, **on_gpus(tmp_path, 2))
+    assert rows(found, "time", ranks=2)

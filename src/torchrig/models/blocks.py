@@ -13,7 +13,7 @@ from torchrig.models.workload import Workload
 
 def blocks_of(work: Workload) -> list[nn.Module]:
     """Find the blocks from a trial forward pass, which shows how often each module is called."""
-    if work.is_large:
+    if work.smaller:
         # A large model cannot run yet, so its blocks are the modules of the smaller one's classes.
         block_types = {type(block) for block in blocks_of(work.smaller)}
         assumed_calls = Counter(m for m in work.module.modules() if type(m) in block_types)

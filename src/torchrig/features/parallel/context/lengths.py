@@ -78,6 +78,6 @@ def _resize_sequences(work: Workload, length: int) -> Workload:
         return tensor.index_select(1, torch.arange(length) % original_length)
 
     resized = work.with_inputs(map_inputs(resize, work.all_inputs))
-    if work.is_large and length < input_length(work.smaller):
+    if work.smaller and length < input_length(work.smaller):
         return replace(resized, smaller=_resize_sequences(work.smaller, length))
     return resized

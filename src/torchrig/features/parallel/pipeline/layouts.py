@@ -74,7 +74,7 @@ def _partition_for_each(
     """All schedules share one partition, except `interleaved`, which has two stages on a rank."""
     splitter = balancer.splitter
     work = splitter.work
-    checked = Balancer(ctx, work.smaller, balancer.micro_batches) if work.is_large else balancer
+    checked = Balancer(ctx, work.smaller, balancer.micro_batches) if work.smaller else balancer
 
     plain = _Partition(splitter, cuts, checked)
     partitions = {name: plain for name in ("split", *schedules) if name != "interleaved"}

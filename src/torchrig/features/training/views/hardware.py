@@ -86,7 +86,7 @@ def _batch_sizes(part: RecordPart, model: str) -> Iterator[Item]:
     largest = part.one("largest_batch", model=model)
     budget = part.one("memory_budget", model=model)
     assert largest and budget
-    limit = "the search's limit" if largest["labels"]["limit"] == "max_batch" else "the largest"
+    limit = "the search's limit" if largest["labels"]["limit"] != "memory" else "the largest"
     text = f"A batch of {largest['value']:,.0f} is {limit} for {model} within {quantity(budget)}"
 
     best = part.one("best_batch", model=model)
