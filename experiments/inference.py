@@ -74,7 +74,7 @@ def run(
         work.module.eval()
         for size in _batch_sizes(ctx, work, batches):
             with ctx.failures.of_model(work.name, part=f"a batch of {size}"), serving():
-                sized = work.resized(size)
+                sized = work if work.why_fixed else work.resized(size)
                 sized.forward()
                 served[work.name, sized.samples] = sized
     if not served:
@@ -116,9 +116,10 @@ def _time_with_tail(ctx: Context, variants: Variants, calls: int | None) -> Timi
 
 
 def _batch_sizes(ctx: Context, work: Workload, batches: list[int]) -> list[int]:
+    """A batch that cannot be resized is served once, as it is."""
     if work.why_fixed:
         ctx.omit(f"other batch sizes for {work.name}", work.why_fixed)
-        return [work.batch]
+        return [work.samples or 1]
     return batches
 
 

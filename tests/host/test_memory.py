@@ -96,7 +96,7 @@ def test_a_librarys_model_is_named_beside_the_line_that_calls_it(read):
     allocator.allocate(512, [])
     assert list(by_source(read(allocator))) == [
         "project/train.py:5 (main), in transformers/modeling_llama.py:7 (forward)",
-        "(no frames)",
+        "(backward, with no Python frames)",
     ]
 
 

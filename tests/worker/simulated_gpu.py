@@ -35,12 +35,16 @@ class Allocator:
         self.total = int(os.environ["GPU_MEMORY"])
         self.allocated = 0
         self.peak = 0
+        self.pooled = 0  # what captures have set aside, which counts as free
         self.blocks = {}  # by address: the size, and the frames
         self.events = []
         self.addresses = itertools.count(2**40, 2**40)
 
     def allocate(self, storage):
         size = storage.nbytes()
+        if gpu.capture is not None:
+            self.pooled += size
+            return
         if self.allocated + size > self.total:
             free = self.total - self.allocated
             self.note("oom", size=size, device_free=free, frames=frames())
@@ -208,6 +212,13 @@ class Gpu(second_device.Module):
         if self.error_at is not None and time.perf_counter() >= self.error_at:
             raise RuntimeError(ILLEGAL_ACCESS)
 
+    def get_rng_state(self, device=None):
+        self.raise_if_lost()
+        return super().get_rng_state(device)
+
+    def set_rng_state(self, state, device=None):
+        self.raise_if_lost()
+
     def synchronize(self, device=None):
         self.open(device)
         if self.capture is not None:
@@ -258,6 +269,10 @@ class Gpu(second_device.Module):
 
     def get_allocator_backend(self):
         return "native"
+
+    def memory_snapshot(self):
+        pool = {"segment_pool_id": (0, 1), "allocated_size": 0}
+        return [pool | {"device": i, "total_size": a.pooled} for i, a in self.allocators.items()]
 
     def record(self, enabled, context="all", stacks="all", max_entries=None):
         self.stacks = enabled and stacks

@@ -248,20 +248,31 @@ def test_a_card_of_8_gb_takes_every_dtype_at_8192(monkeypatch):
     assert gemm.missing_memory("float64", (16384, 16384, 16384), 7 * 2**30)
 
 
-@pytest.mark.parametrize("said", ["CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED", None])
-def test_the_batch_search_survives_a_librarys_own_lack_of_memory(said):
-    def fail_past_8(_, inputs):
-        if len(inputs[0]) > 8:
-            raise RuntimeError(said or "a mistake in the model")
+def search_that_fails_past(most, said):
+    def fail(_, inputs):
+        if len(inputs[0]) > most:
+            raise RuntimeError(said)
 
     work = catalog.load("mlp", batch=2)
-    work.module.register_forward_pre_hook(fail_past_8)
-    search = batch_search.BatchSearch(work, CPU, 2**30)
-    if said:
-        assert search.run(64)[-1].batch == 8
-    else:
-        with pytest.raises(RuntimeError, match="a mistake"):
-            search.run(64)
+    work.module.register_forward_pre_hook(fail)
+    return batch_search.BatchSearch(work, CPU, 2**30)
+
+
+@pytest.mark.parametrize("said", ["CUBLAS_STATUS_ALLOC_FAILED", "CUDNN_STATUS_ALLOC_FAILED"])
+def test_the_batch_search_survives_a_librarys_own_lack_of_memory(said):
+    search = search_that_fails_past(8, said)
+    assert search.run(64)[-1].batch == 8 and not search.kernel_error
+
+
+def test_a_kernel_that_refuses_a_size_ends_the_batch_search_and_is_named():
+    search = search_that_fails_past(8, "invalid configuration argument")
+    assert search.run(64)[-1].batch == 8
+    assert "invalid configuration argument" in search.kernel_error
+
+
+def test_a_models_own_error_is_raised_by_the_batch_search():
+    with pytest.raises(RuntimeError, match="a mistake"):
+        search_that_fails_past(0, "a mistake in the model").run(64)
 
 
 @pytest.mark.slow

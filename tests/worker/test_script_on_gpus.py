@@ -86,6 +86,43 @@ def test_a_step_that_is_a_cuda_graph_is_timed(tmp_path, eager_steps):
     assert not rows(found, "mfu") and "CUDA graph" in str(omitted(found))
 
 
+GRAPHED_PASS = """
+second_device.cost_s[torch.ops.aten.addmm.default] = 0.01
+def one_pass():
+    torch.zeros(2**20, device="gpu")
+    F.cross_entropy(model(x), y).backward()
+for _ in range(3):
+    one_pass()
+graph = torch.gpu.CUDAGraph()
+with torch.gpu.graph(graph):
+    one_pass()
+"""
+
+
+def test_replays_that_accumulate_count_their_samples_and_their_pool(tmp_path):
+    loop = """
+    while True:
+        graph.replay()
+        graph.replay()
+        optimizer.step()
+    """
+    found = measure_on_gpus(tmp_path, GRAPHED_PASS + textwrap.dedent(loop))
+    assert value(found, "throughput") * value(found, "time") == pytest.approx(2 * BATCH, rel=0.02)
+    assert 4 * MIB < value(found, "peak_memory") < 5 * MIB
+
+
+def test_a_graph_is_timed_in_a_loop_with_no_optimizer(tmp_path):
+    loop = """
+    while True:
+        graph.replay()
+        for weight in model.parameters():
+            weight.data -= 0.001
+    """
+    script = ON_GPU.partition("optimizer =")[0] + GRAPHED_PASS + textwrap.dedent(loop)
+    found = measure_ok(tmp_path, script, fields=on_gpus(tmp_path))
+    assert value(found, "phase_time", phase="graph") == pytest.approx(0.02, rel=0.1)
+
+
 LEAN_WHEN_COMPILED = """
 is_compiled = torch.compile(lambda t: t + torch.compiler.is_compiling(), backend="eager")
 ballast = torch.empty(2**22, device="gpu")
@@ -150,3 +187,16 @@ def test_deepspeeds_step_for_each_group_is_one_step(tmp_path, stage):
     assert value(found, "time") > 0.1
     assert value(found, "flops_per_step") == BATCH * FLOPS_PER_SAMPLE
     assert found["tables"]["Commands"][0]["samples"] == BATCH
+
+
+def test_deepspeeds_loss_scale_is_no_part_of_the_loss(tmp_path):
+    pytest.importorskip("deepspeed")
+    body = """
+    from deepspeed.runtime.fp16.loss_scaler import LossScaler
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+    while True:
+        LossScaler(2**16).scale_loss(0 * model(data[:8][0]).sum() + 1.5).backward()
+        optimizer.step()
+    """
+    found = measure_ok(tmp_path, body, "DS_ACCELERATOR=cpu python train.py")
+    assert found["tables"]["Commands"][0]["first_loss"] == 1.5

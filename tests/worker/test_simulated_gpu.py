@@ -199,3 +199,23 @@ def test_a_step_check_allows_what_the_device_does_not_repeat(tmp_path):
 def test_the_parallel_experiments_outside_the_default_study(tmp_path, experiment):
     found = run_ok(tmp_path, experiment, ranks=2, timeout_s=300, **on_gpus(tmp_path, 2))
     assert rows(found, "time", ranks=2)
+
+
+def test_a_compare_names_an_illegal_access_and_the_next_one_is_refused(tmp_path):
+    source = """
+    import pytest, torch, torchrig
+    def overruns(x):
+        if x.device.type == "gpu":
+            torch.gpu.access_illegally()
+        return x * 2
+    def run(ctx):
+        inputs = torch.ones(4, 4)
+        diagnosis = torchrig.compare(lambda x: x * 2, overruns, inputs, ctx.device)
+        with pytest.raises(Exception, match="Start a new process"):
+            torchrig.compare(torch.nn.Linear(4, 4), None, inputs, ctx.device)
+        ctx.finding(str(diagnosis))
+        ctx.check("the compare", diagnosis.ok)
+    """
+    found = run_job(tmp_path, source, **on_gpus(tmp_path))
+    assert found["status"] == "failed"
+    assert "illegal memory access" in str(found["findings"]), found["reason"]

@@ -9,7 +9,7 @@ from jobs import run_ok
 from benchmarks.made_snapshots import MIB, Allocator, in_model
 from torchrig.features.profiler import snapshots
 from torchrig.features.profiler.memory.analyze import analyse
-from torchrig.torch_internals import cuda_memory
+from torchrig.torch_internals import cuda
 
 NETS = """
 from collections import OrderedDict
@@ -56,10 +56,9 @@ def test_two_models_differ_by_what_their_own_traces_and_their_activations_say(tm
 def test_a_failed_allocation_is_kept_also_when_no_history_is_recorded(tmp_path, monkeypatch):
     allocator, observers = Allocator(), []
     allocator.allocate(MIB, in_model(30))
-    monkeypatch.setattr(
-        cuda_memory, "snapshot", lambda: allocator.snapshot() | {"device_traces": [[]]}
-    )
-    monkeypatch.setattr(cuda_memory, "on_out_of_memory", observers.append)
+    monkeypatch.setattr(cuda, "snapshot", lambda: allocator.snapshot() | {"device_traces": [[]]})
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
+    monkeypatch.setattr(cuda, "on_out_of_memory", observers.append)
     snapshots.save_when_out_of_memory(lambda: tmp_path / "failed.pickle")
     observers[0](0, 8 * MIB, 80 * MIB, 2 * MIB)
     (found,) = analyse(tmp_path / "failed.pickle")["devices"]
@@ -74,7 +73,8 @@ def test_the_history_is_started_with_arguments_that_torch_takes(monkeypatch):
     def record(*args, **kwargs):
         calls.append(signature.bind(*args, **kwargs).arguments["enabled"])
 
-    monkeypatch.setattr(cuda_memory, "private", lambda *_: record)
+    monkeypatch.setattr(cuda, "private", lambda *_: record)
+    monkeypatch.setattr(torch.cuda, "get_allocator_backend", lambda: "native")
     snapshots.start_history()
-    cuda_memory.stop_history()
+    snapshots.stop_history()
     assert calls == ["all", None]

@@ -258,6 +258,11 @@ def is_lost(device: torch.device) -> bool:
     return True
 
 
+def refuse_if_lost(device: torch.device) -> None:
+    if is_lost(device):
+        raise RigError(f"An earlier error has ended the context of {device}. Start a new process.")
+
+
 def end_graph(device: torch.device) -> None:
     """On XLA, run all pending operators as one graph. Otherwise each tensor read compiles anew."""
     if device.type == "xla":

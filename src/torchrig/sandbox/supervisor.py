@@ -1,7 +1,15 @@
 """The parent of a guarded command: `python -m torchrig.sandbox.supervisor`.
 
 Its standard input brings one line of JSON, which says what to run. It starts that under the first
-guard that works here, and answers the command's system calls.
+guard that works here. A guard is one way to keep the command's writes off the user's files, and
+`guards.py` has them.
+
+Most guards come with a listener. Through that, the kernel pauses the command at each system call
+that names a file, until the supervisor has answered. So the supervisor learns what is read, and the
+guard can send a write elsewhere.
+
+The supervisor also hooks each Python that the command starts. That is, it makes the interpreter
+import the code in `STARTUP` before the script, and that code watches the training from inside.
 
 It kills every process below it when the command ends, or when its standard input becomes readable
 again. That happens when the job sends "stop", and also when the job dies, which closes the pipe.
@@ -49,8 +57,8 @@ class Order:
     words: list[str]  # the program and its arguments
     variables: dict[str, str]  # its whole environment
     folder: str  # its working folder
-    checkout: Checkout | None
-    layout: Layout
+    checkout: Checkout | None  # another commit, to show in place of the user's working tree
+    layout: Layout  # where its writes go, and the folder through which it reports
 
 
 class Supervisor:
@@ -186,7 +194,11 @@ class Supervisor:
             call.fail(errno.EPERM)
 
     def _inspect_call(self, call: seccomp.Call) -> None:
-        """Note the call's file, hook a Python that is starting, and deny a remote program."""
+        """Note the call's file, and act on two kinds of call.
+
+        A Python that opens its folder of packages is starting, and gets our hook. A program that
+        starts work on another machine, such as ssh, is denied, since no guard reaches there.
+        """
         self._has_started |= call.operation == "execute"
         if not self._has_started:
             return
@@ -254,7 +266,8 @@ def _has_job_died() -> bool:
 
 def main() -> int:
     order = _read_order()
-    # Landlock confines a thread, and this one must stay free to remove the trial's folders.
+    # One guard uses the kernel's Landlock, which limits the calling thread's writes for good.
+    # So the supervisor gets a thread of its own, and this one can still remove folders afterwards.
     with ThreadPoolExecutor(max_workers=1) as thread:
         # The output is a pipe, since `echo > /dev/stderr` would empty a file.
         read_end, write_end = os.pipe()

@@ -6,6 +6,7 @@ function here, and nothing else in the worker compares a device with "cuda". So 
 DEVICE_TYPE at a simulated GPU, and run the same lines as a real one does.
 """
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from torchrig.torch_internals.lookup import private
 
 DEVICE_TYPE = "cuda"  # which a ROCm build of torch calls its GPUs too
 _SNAPSHOTS = "A memory snapshot"
+_DEFAULT_POOL = (0, 0)
 
 
 def is_cuda(device: torch.device | str) -> bool:
@@ -33,6 +35,20 @@ def once_started(call: Callable[[], None]) -> None:
     Starting CUDA here would fix the visible devices before a script has chosen them.
     """
     private(f"torch.{DEVICE_TYPE}._lazy_call", _SNAPSHOTS)(call)
+
+
+def has_own_allocator() -> bool:
+    """Whether torch's own allocator is in use. cudaMallocAsync has no snapshots and no history."""
+    return bool(backend().get_allocator_backend() == "native")
+
+
+def idle_pool_bytes() -> Counter[int]:
+    """Return the bytes in graphs' private pools that no tensor holds, by the device's index."""
+    idle = Counter[int]()
+    for segment in backend().memory_snapshot() if has_own_allocator() else ():
+        if tuple(segment["segment_pool_id"]) != _DEFAULT_POOL:
+            idle[segment["device"]] += segment["total_size"] - segment["allocated_size"]
+    return idle
 
 
 def record_history(max_entries: int) -> None:

@@ -171,6 +171,7 @@ def compare(
             diagnosis = compare_port(recorded, FunctionalModule(candidate), settings, names or {})
         else:
             diagnosis = _diagnose(recorded, record, candidate, settings, reproducers)
+        devices.synchronize(device)  # an error that ended the device's context voids the diagnosis
     diagnosis.notes.extend(notes)
     return diagnosis
 

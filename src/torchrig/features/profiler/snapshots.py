@@ -22,13 +22,13 @@ _MOST_SHARE = 0.1
 
 
 def can_record() -> bool:
-    """Whether CUDA has started, with torch's own allocator. cudaMallocAsync has no history."""
-    return cuda.backend().is_initialized() and _has_own_allocator()
+    """Whether CUDA has started, with an allocator that keeps a history."""
+    return cuda.backend().is_initialized() and cuda.has_own_allocator()
 
 
 def start_history() -> None:
     with _logging_errors():
-        if _has_own_allocator():
+        if cuda.has_own_allocator():
             cuda.record_history(_MOST_EVENTS)
 
 
@@ -58,7 +58,7 @@ def save_when_out_of_memory(file: Callable[[], Path]) -> None:
             spent_s += time.monotonic() - now_s
 
     with _logging_errors():
-        if _has_own_allocator():
+        if cuda.has_own_allocator():
             cuda.on_out_of_memory(save_failure)
 
 
@@ -69,10 +69,6 @@ def _write_failure(file: Path, device: int, asked_bytes: int, free_bytes: int) -
         failure = {"action": "oom", "size": asked_bytes, "device_free": free_bytes, "frames": []}
         events.append(failure)
     write_atomic(file, pickle.dumps(snapshot))
-
-
-def _has_own_allocator() -> bool:
-    return bool(cuda.backend().get_allocator_backend() == "native")
 
 
 @contextmanager

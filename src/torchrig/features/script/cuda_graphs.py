@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from torchrig.features.script.phases import PhaseTracker
-from torchrig.features.script.steps import GRAPH, REST
+from torchrig.features.script.steps import FORWARD, GRAPH, REST
 from torchrig.torch_internals import cuda
 
 
@@ -67,7 +67,9 @@ class CudaGraphs:
             captured = self._contents.get(graph, Captured())
             is_training = bool(captured.losses or captured.optimizers)
             # Any other graph is a part of a phase, as those of torch.compile are.
-            if not (is_training and self._phases.is_training_thread and self._phases.phase == REST):
+            # FORWARD has no end of its own, so it lasts from an evaluation until this replay.
+            is_between_phases = self._phases.phase in (REST, FORWARD)
+            if not (is_training and self._phases.is_training_thread and is_between_phases):
                 return replay(graph)
             with self._phases.in_phase(GRAPH):
                 replay(graph)

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+from collections import Counter
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from torchrig.hardware import devices
+from torchrig.torch_internals import cuda
 
 
 class _MallocInfo(ctypes.Structure):
@@ -41,12 +43,24 @@ def forget_peak(device: torch.device) -> None:
             backend.reset_peak_memory_stats(used)
 
 
-def accelerator_peak_bytes(device: torch.device) -> int | None:
-    """Return the most that any of the process's devices has held since `forget_peak`."""
+def accelerator_peak_bytes(device: torch.device, *, with_graph_pools: bool) -> int | None:
+    """Return the most that any of the process's devices has held since `forget_peak`.
+
+    The replay of a CUDA graph allocates nothing. It works in a pool that was set aside when it was
+    captured, and that the allocator counts as free. `with_graph_pools` adds those pools.
+    """
     backend = devices.module_of(device)
     if not hasattr(backend, "max_memory_allocated"):
         return None
-    return int(max(map(backend.max_memory_allocated, devices.in_use(device))))
+
+    idle_pool_bytes = Counter[int]()
+    if with_graph_pools and cuda.is_cuda(device):
+        idle_pool_bytes = cuda.idle_pool_bytes()
+    peaks = [
+        backend.max_memory_allocated(used) + idle_pool_bytes[used.index]
+        for used in devices.in_use(device)
+    ]
+    return int(max(peaks))
 
 
 def cpu_peak_bytes(profile: Any) -> int:

@@ -55,6 +55,7 @@ class PhaseTracker:
         self._recent_passes = RecentPasses()
         self._passes_in_step: dict[Any, ForwardPass] = {}  # by source
         self._input_shape: tuple[int, ...] | None = None  # of the forward pass that is running
+        self._trained_shape: tuple[int, ...] | None = None  # of the latest micro-batch
         self._patches = ExitStack()
 
     @property
@@ -113,6 +114,12 @@ class PhaseTracker:
             self._end_forward_pass()
             if self.phase == REST:
                 self.step.stretches[-1].has_save = True
+
+    def note_replayed_passes(self, count: int) -> None:
+        """Log a CUDA graph's micro-batches, with the shape of the last one that ran eagerly."""
+        self.step.backward_passes += count
+        if self._trained_shape is not None:
+            self.step.shapes += count * [self._trained_shape]
 
     def enter(self, phase: str) -> None:
         self._stop_awaiting_forward()
@@ -231,6 +238,7 @@ class PhaseTracker:
             return
         if self._input_shape is not None:
             self.step.shapes.append(self._input_shape)
+            self._trained_shape = self._input_shape
             self._input_shape = None
         self.step.backward_passes += 1
         self._mode = "train"  # Lightning restores the mode without calling train()

@@ -95,7 +95,7 @@ def _input_sizes(measured: MeasuredCommand) -> list[float]:
     def size(run: ScriptRun, index: int) -> float:
         shapes = []
         for report, first_report in zip(run.reports, measured.first_outcome.reports, strict=True):
-            # The replay of a CUDA graph shows no shapes, so those of an eager step stand in.
+            # A step with an evaluation shows no shapes, so those of a counted step stand in.
             shapes += report["steps"][index]["shapes"] or first_report["work"][0]["shapes"]
         return sum(map(math.prod, shapes))
 

@@ -34,8 +34,9 @@ from torchrig.features.script.steps import (
     SKIPPED,
 )
 from torchrig.sandbox import inside, saves
+from torchrig.sandbox.import_hooks import after_import
 from torchrig.torch_internals import autograd, dynamo
-from torchrig.torch_internals.grad_scaler import UnscaledLosses
+from torchrig.torch_internals.grad_scaler import DEEPSPEED_SCALERS, UnscaledLosses
 
 # After this many steps of another optimizer in a row, the first one is taken to be out of use.
 _MOST_OTHER_STEPS = 16
@@ -60,6 +61,7 @@ class StepHooks:
         self._update_depth = 0
         self._updated_groups: set[int] = set()  # the main optimizer's, since the last backward pass
         self._graphs = CudaGraphs(self.phases, self._graph_replayed)
+        self._has_replayed_a_pass = False
         self._hand_updates = HandUpdates()
         self._new_losses = 0  # that the latest backward pass was called on
         self._unscaled_losses = UnscaledLosses()
@@ -77,6 +79,8 @@ class StepHooks:
         register_optimizer_step_pre_hook(torch.compiler.disable(self._update_starts))
         register_optimizer_step_post_hook(torch.compiler.disable(self._update_ends))
         self._unscaled_losses.install()
+        for module_name in DEEPSPEED_SCALERS:
+            after_import(module_name, self._unscaled_losses.install_in_deepspeed)
         self._watch_skipped_updates()
         saves.on_save(self.phases.note_save)
         # A DataLoader's forked worker must not record events on its parent's GPU.
@@ -181,9 +185,20 @@ class StepHooks:
             self.device = tensor.device
 
     def _graph_replayed(self, captured: Captured) -> None:
-        self._note_losses(captured.losses)
+        if captured.losses:
+            self._forget_passes_before_first_replay()
+            self._note_losses(captured.losses)
+            self.phases.note_replayed_passes(len(captured.losses))
+            self._look_for_hand_update([])
         for optimizer in dict.fromkeys(captured.optimizers):
             self._count_update(optimizer)
+
+    def _forget_passes_before_first_replay(self) -> None:
+        """A script makes a few eager passes to prepare for a capture. No update uses them."""
+        if not self._has_replayed_a_pass:
+            self._has_replayed_a_pass = True
+            self.phases.step.losses = []
+            self.phases.step.shapes = []
 
     def _look_for_hand_update(self, backward_roots: list[Any]) -> None:
         if training_start.has_optimizer() or autograd.is_in_func_transform():

@@ -75,7 +75,7 @@ class Watcher:
         has_graph = any(stretch.phase == GRAPH for stretch in logs[-1].stretches)
         if has_graph and not self._has_seen_graph and self._untimed_steps is None:
             self._has_seen_graph = True
-            del logs[1:]  # the first has the first loss, and the shapes of a step
+            del logs[1:]  # the first has the first loss
 
     def _save_snapshot(self) -> None:
         """Save the memory history since CUDA started. The saving does not count as warm-up."""
@@ -91,6 +91,7 @@ class Watcher:
         warm_up_logs = self._hooks.logs[:WARM_UP_STEPS]
         devices.synchronize(device)
         steps = describe_steps(self._hooks.logs)
+        has_graphs = any(log.has_replay for log in self._hooks.logs[WARM_UP_STEPS:])
         return {
             "device": device.type,
             "threads": torch.get_num_threads(),
@@ -106,6 +107,6 @@ class Watcher:
             "stated_period": self._hooks.stated_period(),
             "steps": steps[WARM_UP_STEPS:],
             "memory": self._memory_readings,
-            "peak_bytes": memory.accelerator_peak_bytes(device),
+            "peak_bytes": memory.accelerator_peak_bytes(device, with_graph_pools=has_graphs),
             "recompilations": dynamo.recompilations(),
         }

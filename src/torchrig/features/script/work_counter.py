@@ -212,7 +212,7 @@ def work_from_shapes(logs: Sequence[StepLog]) -> dict[str, Any]:
 
 def _fills_much_of(device: torch.device) -> bool:
     total_bytes = device.type != "cpu" and devices.describe(device)["memory_bytes"]
-    peak_bytes = memory.accelerator_peak_bytes(device) or 0
+    peak_bytes = memory.accelerator_peak_bytes(device, with_graph_pools=True) or 0
     return bool(total_bytes) and peak_bytes > _EAGER_FITS_BELOW * total_bytes
 
 

@@ -1,4 +1,16 @@
-"""Turns the worker's account of the files that a job used into the fields of its record."""
+"""Turns the worker's account of the files that a job used into the fields of its record.
+
+A result is current while everything that its job read is unchanged. So the record keeps a
+fingerprint of each file and folder, and the next run's plan takes them again and compares.
+
+The account is the record's `opened`, which has these keys:
+
+- `read` has each path that the job opened for reading, with the time at which it first did. The
+  time is None if the job itself has changed the file.
+- `listed` has the folders whose entries it asked for.
+- `sought` has the paths that it looked for, whether or not they were there.
+- `is_complete` is false if some of its processes could not be watched.
+"""
 
 import contextlib
 import os
@@ -17,7 +29,7 @@ from torchrig.study.config.jobs import Job, Study
 from torchrig.study.inputs import digests, read_files, secret_files
 from torchrig.study.inputs.read_files import ReadFiles, ReadFolder
 
-_MOST_LISTED_SINGLY = 64  # data files with one ending, in one folder
+_MOST_SINGLE_DATA_FILES = 64  # with one ending, in one folder; more share one fingerprint
 _MOST_HASHED_BYTES = 2**28  # for a job, since planning reads them all again
 _MOST_SEARCHED_BYTES = 2**23  # for secrets; the smallest files come first
 
@@ -32,11 +44,11 @@ class _ReadFile:
 
 @dataclass(frozen=True)
 class _Folder:
-    """A folder that gets a fingerprint. `ending` and `covers` are as in a ReadFolder."""
+    """A folder that gets one fingerprint, for those of its files that have one ending."""
 
     path: Path
-    ending: str
-    covers: str
+    ending: str  # such as ".jpg". `read_files.FOLDERS` stands for the folders within it
+    covers: str  # `read_files.NAMES`, or FILES for their sizes and times too, or the whole STUDY
 
 
 def describe(
@@ -68,6 +80,7 @@ def describe(
         folders.append(_Folder(study.root, ending="", covers=read_files.STUDY))
 
     fingerprints = _fingerprints(single_files)
+    # With a file's plain digest, a reader of the record could try out guesses at its secret.
     for path in holding_secrets & fingerprints.keys():
         if fingerprints[path] != read_files.CHANGED_WHILE_RUNNING:
             fingerprints[path] = digests.salted(file_digest(path), salt)
@@ -117,7 +130,10 @@ def _files_read(
 
 
 def _absent(sought: list[str], study: Study) -> list[str]:
-    """Name what the job looked for in vain, and what would be code or settings if it were there."""
+    """Name the files of code or settings that the job looked for and did not find.
+
+    If one appears later, such as an optional `local.yaml`, the job would run differently.
+    """
     paths = [path for path in map(Path, sought) if file_kinds.may_be_code_or_settings(path)]
     paths = [path for path in paths if not path.is_relative_to(study.results) and not path.exists()]
     return [locations.shorten(path, study.root) for path in paths]
@@ -142,8 +158,13 @@ def _group_by_folder(
 ) -> tuple[list[_Folder], dict[Path, _ReadFile]]:
     """Return the folders that get a fingerprint, and the files that get one of their own.
 
-    If the job listed a folder of data, then a new file there would change what it reads. So would
-    a new folder beside it, if the job listed the folder above too.
+    There are three rules for folders:
+
+    1. Many data files in one folder share a fingerprint of their names, sizes and times.
+    2. If the job listed a folder and read from it, a new file there would change what it reads. So
+       the names in it get a fingerprint, and each file keeps its own.
+    3. If it also listed a folder above, as with a folder for each class of images, a new folder
+       there would do the same. So the names of the folders in that one get a fingerprint.
     """
     groups = defaultdict(list)
     for path in files:
@@ -153,7 +174,8 @@ def _group_by_folder(
     single_files: dict[Path, _ReadFile] = {}
     for (folder, ending), paths in sorted(groups.items()):
         name = Path(locations.shorten(paths[0], study.root))
-        if len(paths) > _MOST_LISTED_SINGLY and not file_kinds.is_code_or_settings(paths[0], name):
+        is_data = not file_kinds.is_code_or_settings(paths[0], name)
+        if is_data and len(paths) > _MOST_SINGLE_DATA_FILES:
             folders.append(_Folder(folder, ending, covers=read_files.FILES))
             # One file that changed during the run is enough to make the result stale.
             paths = [path for path in paths if files[path].has_changed_since][:1]

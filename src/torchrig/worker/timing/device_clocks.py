@@ -1,6 +1,7 @@
 """Clocks for work that runs on a torch device, on one rank or several."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from torchrig.core.errors import RigError
+from torchrig.core.garbage_collector import paused_collector
 from torchrig.hardware import devices, xla
 from torchrig.torch_internals import cuda
 from torchrig.worker.timing.clocks import Clock, Observed
@@ -59,7 +61,8 @@ class ColdClock(DeviceClock):
         self.block_s = 0.0002  # each call drags an overwrite along, so blocks stay short
         filler_bytes = 2 * devices.cache_bytes(device)
         self.filler = torch.zeros(filler_bytes // 4, dtype=torch.int32, device=device)
-        self._overwrites = 1  # before each call
+        self._overwrites: dict[int, int] = {}  # before each call, by the id of what is called
+        self._includes_launch = False  # in the block that has just been timed
 
     def time(self, call: Callable[[], object], calls: int) -> float:
         if devices.has_events(self.device):
@@ -77,21 +80,30 @@ class ColdClock(DeviceClock):
         before its launch has ended, later calls get more overwrites, which the warm-up settles.
         """
         events = [(devices.event(self.device), devices.event(self.device)) for _ in range(calls)]
+        overwrites = self._overwrites.get(id(call), 1)
         has_waited_for_host = False
-        self.align()
-        for start, end in events:
-            for _ in range(self._overwrites):
-                self.filler.add_(1)
-            start.record()
-            call()
-            end.record()
-            has_waited_for_host |= start.query()
-        self.synchronize()
+        with paused_collector():
+            self.align()
+            for start, end in events:
+                for _ in range(overwrites):
+                    self.filler.add_(1)
+                start.record()
+                call()
+                end.record()
+                has_waited_for_host |= start.query()
+            self.synchronize()
 
+        self._includes_launch = has_waited_for_host and overwrites == _MOST_OVERWRITES
         if has_waited_for_host:
-            self._overwrites = min(4 * self._overwrites, _MOST_OVERWRITES)
+            self._overwrites[id(call)] = min(4 * overwrites, _MOST_OVERWRITES)
         total_ms = sum(start.elapsed_time(end) for start, end in events)
         return total_ms / 1e3
+
+    def observed(self) -> Observed:
+        if not self._includes_launch:
+            return super().observed()
+        warning = "the device waited for the host, so the time includes a part of the launch"
+        return replace(super().observed(), warnings=(warning,))
 
 
 class XlaClock(DeviceClock):

@@ -99,8 +99,7 @@ def compare_functions(
     if not tensors or not all(is_strided(t) and not t.is_complex() for t in tensors.values()):
         raise RigError("To compare functions, `inputs` must hold tensors that are dense and real.")
     device = device or next(iter(tensors.values())).device
-    if devices.is_lost(device):
-        raise RigError(f"An earlier error has ended the context of {device}. Start a new process.")
+    devices.refuse_if_lost(device)
     layouts = {path: TensorLayout.of(tensor) for path, tensor in tensors.items()}
     example = Case(*map_inputs(lambda _, tensor: _widen_on_cpu(tensor), args, kwargs), layouts)
 

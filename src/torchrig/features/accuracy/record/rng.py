@@ -127,14 +127,21 @@ class RandomState:
         self._torch_state = torch.get_rng_state()
         self._device_state = None
         if has_generator(device):
+            devices.refuse_if_lost(device)
             self._device_state = devices.module_of(device).get_rng_state(device)
 
     def restore(self) -> None:
         random.setstate(self._python_state)
         np.random.set_state(self._numpy_state)
         torch.set_rng_state(self._torch_state)
-        if self._device_state is not None:
+        if self._device_state is None:
+            return
+        try:
             devices.module_of(self._device).set_rng_state(self._device_state, self._device)
+        except RuntimeError:
+            # An illegal access has been reported where it happened, and leaves nothing to restore.
+            if not devices.is_lost(self._device):
+                raise
 
 
 def _is_switched_off(name: str, arguments: dict[str, Any]) -> bool:

@@ -17,7 +17,7 @@ ACTIVATION_MEMORY = Metric("activation_memory", "B", "lower", discrete=True)
 
 def record_unsplit(ctx: Context, work: Workload, labels: dict[str, Any]) -> None:
     """Record the activation memory on one device, unless the model is built only in shards."""
-    if ctx.rank != 0 or work.smaller:
+    if ctx.rank != 0 or work.is_large:
         return
     unsplit = work.copy(ctx.device)
     size = saved_bytes(unsplit.module, lambda: unsplit.loss(unsplit.forward()))
@@ -30,8 +30,9 @@ def saved_bytes(module: nn.Module, step: Callable[[], object]) -> int:
     weight_storages: set[torch.UntypedStorage] = set()
 
     # FSDP2 gathers a module's weights just before its forward, so they are looked up in a hook.
+    # That takes in its children's too, since nn.MultiheadAttention never calls its `out_proj`.
     def note_weights(submodule: nn.Module, _: Any) -> None:
-        weight_storages.update(_storage(weight) for weight in submodule.parameters(recurse=False))
+        weight_storages.update(_storage(weight) for weight in submodule.parameters())
 
     def pack(tensor: Tensor) -> Tensor:
         saved_storages.add(_storage(tensor))

@@ -37,7 +37,7 @@ class Balancer:
     @cached_property
     def _layer_times(self) -> list[float]:
         """The cost of each segment between two possible cuts, in seconds or in parameters."""
-        if self.splitter.work.smaller:
+        if self.splitter.work.is_large:
             segments = self.splitter.stages(sorted(set(self.splitter.cuts.values())))
             return [sum(p.numel() for p in segment.parameters()) for segment in segments]
         chunk = self.splitter.work.chunks(self.micro_batches)[0]
@@ -98,7 +98,7 @@ class _Partition:
         self.device = checked.ctx.device
 
         checked_cuts = cuts
-        if splitter.work.smaller:
+        if splitter.work.is_large:
             try:
                 checked_cuts = checked.cuts(len(self.stages))
             except CannotSplit as reason:
@@ -117,7 +117,7 @@ class _Partition:
 
     def _timed_placement(self) -> Placement:
         """Each layout of a large model gets a new placement, whose weights are freed with it."""
-        if self.splitter.work.smaller:
+        if self.splitter.work.is_large:
             return Placement(self.splitter.for_copy(), self.cuts, self.device)
         return self.checked_placement
 
@@ -130,7 +130,7 @@ def over_two_devices(
     ctx: Context, work: Workload, splitter: Splitter, cuts: list[int]
 ) -> list[Layout]:
     """The layout in which one process drives two stages on two devices, if it can run."""
-    if len(cuts) != 1 or work.smaller:
+    if len(cuts) != 1 or work.is_large:
         return []
     if devices.count(ctx.device.type) < 2:
         ctx.omit("one process over two devices", "it needs two GPUs")
@@ -167,5 +167,5 @@ def _record_placement(ctx: Context, partitions: Mapping[str, _Partition]) -> Non
             ctx.table("Placement", [line])
 
     plain = partitions["split"]
-    if not plain.splitter.work.smaller:
+    if not plain.splitter.work.is_large:
         ctx.table("Layers", stages.layer_summary(plain.splitter.work, plain.stages, places))

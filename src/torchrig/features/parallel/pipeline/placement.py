@@ -27,7 +27,7 @@ class Placement:
         self.own = list(range(dist.get_rank(), stage_count, dist.get_world_size()))  # its stages
         self.has_last_stage = stage_count - 1 in self.own
 
-        if splitter.work.smaller:
+        if splitter.work.is_large:
             self._materialize_local_weights()
         self.stages = splitter.stages(cuts)
         self.module = nn.ModuleList(self.stages[index] for index in self.own)
@@ -42,7 +42,7 @@ class Placement:
 
     def stage_inputs(self, chunk: Workload) -> list[tuple[Tensor, ...]]:
         """What each stage receives for one micro-batch."""
-        if self.splitter.work.smaller:
+        if self.splitter.work.is_large:
             return [(), *(self.splitter.received(cut, chunk) for cut in self.cuts)]
         with torch.no_grad():
             return stage_inputs(self.stages, chunk)
