@@ -214,7 +214,7 @@ def test_a_compare_names_an_illegal_access_and_the_next_one_is_refused(tmp_path)
         with pytest.raises(Exception, match="Start a new process"):
             torchrig.compare(torch.nn.Linear(4, 4), None, inputs, ctx.device)
         ctx.finding(str(diagnosis))
-        ctx.check("the compare", diagnosis.ok)
+        ctx.check("faults", float(not diagnosis.ok), 0)
     """
     found = run_job(tmp_path, source, **on_gpus(tmp_path))
     assert found["status"] == "failed"
