@@ -70,6 +70,19 @@ def test_tensor_parallelism_clips_split_and_whole_weights_together(tmp_path):
     assert finals[1] == pytest.approx(finals[0], rel=1e-3) and finals[0] > 0.01
 
 
+def test_each_data_parallel_rank_draws_its_own_dropout_masks(tmp_path):
+    note_draws = f"""
+def note_a_draw(module, args):
+    if module.training:
+        with open(f"{tmp_path}/draw{{os.environ['RANK']}}", "w") as file:
+            file.write(str(torch.rand(()).item()))
+model.register_forward_pre_hook(note_a_draw)
+"""
+    write(tmp_path, note_draws + BUILD, "net.py")
+    run_ok(tmp_path, "convergence", params=RECIPE | {"strategies": ["ddp"]}, ranks=4)
+    assert len({(tmp_path / f"draw{rank}").read_text() for rank in range(4)}) == 4
+
+
 def test_a_single_batch_is_refused_with_what_to_return(tmp_path):
     write(tmp_path, BUILD, "net.py")
     found = run_job(tmp_path, "convergence", params={"model": ["net.py:one_batch"]})

@@ -36,6 +36,8 @@ from torchrig.params import ONE_DEVICE, SCRIPT, split_model
 from torchrig.worker.context import Context
 
 DTENSOR = "dtensor"  # the one strategy that splits the model, and not the batch
+# Far enough apart that no rank gets another run's seed. The CPU's generator keeps only 32 bits.
+_SEED_STRIDE_BETWEEN_RANKS = 1_000_003
 
 
 @dataclass(frozen=True)
@@ -100,8 +102,8 @@ def train_model(
 
     work.module.train()
     arm = _Arm(ctx, work, variant, strategy if is_parallel else None, half)
-    # Ranks that share a batch must also share its dropout masks.
-    torch.manual_seed(seed + 2**31 * arm.data_rank)
+    # Ranks with the same samples need the same dropout masks, and all others their own.
+    torch.manual_seed(seed + _SEED_STRIDE_BETWEEN_RANKS * arm.data_rank)
     curve = Curve(facts)
     with devices.torch_defaults():
         _train_and_evaluate(ctx, arm, data, recipe, curve, is_parallel=is_parallel)

@@ -49,40 +49,48 @@ class Loss:
 class FirstStep:
     """The first loss that trains each weight, and who updates those weights."""
 
-    first_calls: dict[nn.Module, RecordedCall]  # of each module that has run with gradients
+    first_calls: dict[nn.Module, RecordedCall]  # for each module that has run with gradients
     losses: list[Loss] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)  # those that have stepped
     trained: set[Tensor] = field(default_factory=set)  # the weights that an update may change
     taken: set[Tensor] = field(default_factory=set)  # those of them that `losses` use
     followers: set[Tensor] = field(default_factory=set)  # they change untrained, as an average does
     names: dict[int, str] = field(default_factory=dict)  # of modules and weights, by their ids
-    updates: int = 0  # that have a loss of their own
-    has_repeated_updates: bool = False  # some weights were updated again before others' first turn
-    _has_repeated: bool = False
+    updates: int = 0  # how many updates have a loss of their own
+    # Whether some weights were updated again before others had their first turn, as a WGAN's
+    # critic is. A repeat alone does not show that, since it may be the next step's beginning.
+    has_repeated_updates: bool = False
+    _saw_repeat: bool = False
 
     def add_update(
         self, weights: set[Tensor], losses: list[Loss], optimizer: Optimizer | None = None
     ) -> bool:
-        """Take the losses of an update of `weights`, unless it repeats an earlier one. Say if so.
+        """Add an update of `weights` to the step. Return False if it only repeats earlier ones.
 
-        An optimizer's first update is no repeat, even if other optimizers train the same modules.
-        InfoGAN's third optimizer does so, and only its loss reaches two of the heads.
+        `losses` are those that the update follows from. An update by hand has no `optimizer`.
+
+        An update is a repeat if it trains no weight that the step does not train already. An
+        optimizer's first update is never one. InfoGAN's third optimizer, for example, trains the
+        same modules as the other two, but only its loss reaches two of the heads.
         """
         self.trained |= weights
-        used = {weight for loss in losses for weight in loss.weights}
-        is_first = bool(losses) and not self.losses
-        if optimizer is not None and losses and optimizer not in self.optimizers:
-            self.optimizers.append(optimizer)
-        elif not is_first and used & weights <= self.taken:
-            self._has_repeated = True
+        reached = weights & {weight for loss in losses for weight in loss.weights}
+
+        is_first_update = bool(losses) and not self.losses
+        is_new_optimizer = bool(losses) and optimizer not in (None, *self.optimizers)
+        trains_new_weights = not reached <= self.taken
+        if not (is_first_update or is_new_optimizer or trains_new_weights):
+            self._saw_repeat = True
             return False
 
-        self.taken |= used & weights
+        if optimizer and is_new_optimizer:
+            self.optimizers.append(optimizer)
+        self.taken |= reached
         new_losses = [loss for loss in losses if loss not in self.losses]
         if new_losses:
             self.losses += new_losses
             self.updates += 1
-            self.has_repeated_updates = self._has_repeated and not is_first
+            self.has_repeated_updates = self._saw_repeat and not is_first_update
         return True
 
     def is_whole(self, optimizers: Collection[Optimizer]) -> bool:

@@ -307,5 +307,10 @@ class PrecisionPass:
 
     def owner_of(self, tensor: str) -> Key:
         """The first call of the innermost module that holds this parameter and was called."""
-        module = tensor.rpartition(".")[0]
-        return (module, 0) if (module, 0) in self.calls else self.owner_of(module)
+        return self.first_call_of(tensor.rpartition(".")[0])
+
+    def first_call_of(self, module: str) -> Key:
+        """The module's first call. For one that is never called, such as a list, its parent's."""
+        while (module, 0) not in self.calls:
+            module = module.rpartition(".")[0]
+        return module, 0

@@ -255,8 +255,7 @@ def _enclosing_call(pass_: PrecisionPass, modules: list[str]) -> Key:
         if len(set(parts)) > 1:
             break
         common_parts.append(parts[0])
-    name = ".".join(common_parts)
-    return (name, 0) if (name, 0) in pass_.calls else pass_.owner_of(name)
+    return pass_.first_call_of(".".join(common_parts))
 
 
 def _mark(pass_: PrecisionPass, key: Key, gap: Gap, symptom: str) -> None:

@@ -55,7 +55,10 @@ class CallPair:
 
     @property
     def unshared_outputs(self) -> set[str]:
-        """The outputs that only one side gives, such as attention weights, and unlike masks.
+        """The outputs that the two sides do not have in common.
+
+        Either only one side gives them, such as attention weights, or they are of another kind on
+        each side, such as a mask that is boolean on one and float on the other.
 
         A replay leaves them out. No stub can replace such a call, so if anything does use them, the
         replay of its parent shows that.

@@ -118,20 +118,20 @@ class _Replay:
         waiting_stubs: dict[str, list[CallPair]] = {}
         for stub in case.stubs:
             waiting_stubs.setdefault(stub.name, []).append(stub)
-        arounds: dict[str, Any] = {
+        stand_ins: dict[str, Any] = {
             name: partial(self._run_stub, queue) for name, queue in waiting_stubs.items()
         }
         culprits_state: set[str] = set()  # it is not used, so it has no results
         if self.is_candidate:
             for culprit in case.culprits:
                 module = case.reference.modules[culprit.name]
-                arounds[culprit.name] = ReferenceFallback(module, culprit.candidate, self.device)
+                stand_ins[culprit.name] = ReferenceFallback(module, culprit.candidate, self.device)
                 culprits_state |= self.model.state_within(culprit.name)
 
         lazily = not self.compilation
         with (
             self.model.with_tensor_copies(case.pair.name, self.copy_weight, lazily=lazily) as state,
-            self.model.intercepted(arounds),
+            self.model.intercepted(stand_ins),
             self._compiler() as compiled,
             self._modes() as draws,
             watcher or nullcontext(),
@@ -261,16 +261,18 @@ class _Replay:
                 with without_modes():
                     output_gradients.append(self._output_gradient(name, output))
 
-        seconds: Results = {}
+        second_order: Results = {}
         if outputs and self.leaves and self.case.pair.reference.twice_differentiated:
-            seconds = second_derivatives(outputs, output_gradients, self.leaves, _trained(state))
+            second_order = second_derivatives(
+                outputs, output_gradients, self.leaves, _trained(state)
+            )
         if outputs:
             torch.autograd.backward(outputs, output_gradients)  # reentrant checkpoints refuse grad
         gradients = {
             ("backward", name): gradient_or_zeros(leaf.grad, leaf)
             for name, leaf in (self.leaves | _trained(state)).items()
         }
-        return gradients | seconds
+        return gradients | second_order
 
     def _output_gradient(self, name: str, output: _Output) -> Tensor:
         """The recorded gradient of an output, or else noise the size of the call's gradients."""

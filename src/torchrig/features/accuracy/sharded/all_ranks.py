@@ -83,19 +83,36 @@ def record_on_joined_batch(
     setup = reference_setup(reference)
     empty_run = ModelRun(setup, inputs, store)
     unrecorded = RecordedReference(empty_run, TensorSnapshots(store), store, inputs, loss)
-    reducing_groups = [r.ranks for r in wrappers.gradient_reductions(candidate).values()]
-    replicas = max(reducing_groups, key=len, default=[dist.get_rank()])
+    reductions = wrappers.gradient_reductions(candidate)
 
     with wrappers.unwrapped(candidate) as module:
         model = FunctionalModule(module)
-        is_split = holds_a_slice(reference, model) or any(map(is_sharded, model.state.values()))
-        # Ranks that split one model's weights share a batch, which is joined only once.
-        replica = replicas.index(dist.get_rank()) if any(peers.gather(is_split)) else peers.rank
+        replica = _replica_index(reference, model, reductions, peers)
         batch = join_inputs(inputs, peers, replica, joining)
         shapes = shapes_of_calls(ModelRun(settings.setup(unrecorded, model), inputs, store))
 
     _require_one_process_reference(ModelRun(setup, batch.inputs, store), joining)
     return record_joined(reference, inputs, loss, store, batch, shapes)
+
+
+def _replica_index(
+    reference: FunctionalModule,
+    model: FunctionalModule,
+    reductions: dict[str, GradientReduction],
+    peers: PeerRanks,
+) -> int:
+    """Which of the joined batches this rank has.
+
+    Each rank has its own, unless the weights are split. Then the ranks that together hold one copy
+    of the model share a batch, and the ranks that average their gradients each have another.
+    """
+    is_split = holds_a_slice(reference, model) or any(map(is_sharded, model.state.values()))
+    if not any(peers.gather(is_split)):
+        return peers.rank
+    averaging_groups = [reduction.ranks for reduction in reductions.values()]
+    if not averaging_groups:
+        return 0
+    return max(averaging_groups, key=len).index(dist.get_rank())
 
 
 def _require_one_process_reference(joined_run: ModelRun, joining: str) -> None:
@@ -127,28 +144,31 @@ def compare_on_all_ranks(
     _refuse_to_move_or_cast(candidate, settings)
     settings = replace(settings, casts=wrappers.policy_dtypes(candidate))
     is_wrapped = wrappers.is_wrapped(candidate)
-    is_joined = isinstance(recorded, JoinedReference)
     share_one_batch = len(set(outputs.batch_checksums(recorded.inputs, peers))) == 1
-    references_differ = not share_one_batch and not is_joined  # each ran on its rank's own batch
     reductions = wrappers.gradient_reductions(candidate)
 
     with wrappers.unwrapped(candidate) as module:
         model = FunctionalModule(module)
         setup = settings.setup(recorded, model)
-        trained = {name for name, tensor in model.state.items() if tensor.requires_grad}
-        averages_by_hand = not share_one_batch and bool(trained - reductions.keys())
-        needs_peers = is_joined or averages_by_hand or outputs.exchanges_tensors(recorded, setup)
-        in_lockstep = any(peers.gather(needs_peers))
-        if in_lockstep:
+        # Ranks with different batches must average each gradient. Where no wrapper does that, the
+        # user's own code has to, for example in a backward hook.
+        averages_by_hand = not share_one_batch and not _trained_names(model) <= reductions.keys()
+        needs_peers = (
+            isinstance(recorded, JoinedReference)
+            or averages_by_hand
+            or outputs.exchanges_tensors(recorded, setup)
+        )
+
+        if any(peers.gather(needs_peers)):
             shards = _find_shards(recorded.model, model, stated, peers)
-            dtensors = {name for name, tensor in model.state.items() if is_sharded(tensor)}
-            split_weights = set().union(*peers.gather(shards.keys() | dtensors))
+            split_weights = _split_on_any_rank(model, shards, peers)
             reductions = _expected_reductions(reductions, split_weights)
-            means = GradientMeans.of(recorded.model, reductions, peers, references_differ)
-            # Data-parallel replicas are meant to draw differently.
-            same_masks = bool(split_weights) and share_one_batch and not is_wrapped
-            sharding = Sharding(peers, shards, means)
-            passes = _judge_in_lockstep(recorded, model, settings, sharding, same_masks=same_masks)
+            means = _gradient_means(recorded, reductions, peers, share_one_batch=share_one_batch)
+            # Ranks that split one model must draw the same dropout masks. Replicas need not.
+            is_one_model = bool(split_weights) and share_one_batch and not is_wrapped
+            passes = _judge_in_lockstep(
+                recorded, model, settings, Sharding(peers, shards, means), same_masks=is_one_model
+            )
         else:
             reductions = _expected_reductions(reductions, split_weights=set())
             passes = judge_candidate(recorded, model, settings)
@@ -204,6 +224,33 @@ def _find_shards(
     )
 
 
+def _trained_names(model: FunctionalModule) -> set[str]:
+    return {name for name, tensor in model.state.items() if tensor.requires_grad}
+
+
+def _split_on_any_rank(
+    model: FunctionalModule, shards: dict[str, Shard | None], peers: PeerRanks
+) -> set[str]:
+    """The names of the weights that are split, whether by hand or as DTensors."""
+    dtensors = {name for name, tensor in model.state.items() if is_sharded(tensor)}
+    return set().union(*peers.gather(shards.keys() | dtensors))
+
+
+def _gradient_means(
+    recorded: RecordedReference,
+    reductions: dict[str, GradientReduction],
+    peers: PeerRanks,
+    *,
+    share_one_batch: bool,
+) -> GradientMeans:
+    """Which gradients to average over ranks before they are compared.
+
+    The references' gradients differ between ranks if each reference ran on its rank's own batch.
+    """
+    references_differ = not share_one_batch and not isinstance(recorded, JoinedReference)
+    return GradientMeans.of(recorded.model, reductions, peers, references_differ)
+
+
 def _expected_reductions(
     reductions: dict[str, GradientReduction], split_weights: set[str]
 ) -> dict[str, GradientReduction]:
@@ -247,30 +294,29 @@ def _add_real_step(diagnosis: Diagnosis, pass_: PrecisionPass, step: RealStep) -
         reason = "under its DDP or FSDP2 wrapper it gives another output than the one judged"
         calls[ROOT] = replace(pass_.blank_verdict(ROOT), reason=reason)
     for name, (gap, symptom) in step.faults.items():
-        key = pass_.owner_of(_name_to_blame(name, step))
+        key = pass_.first_call_of(_module_to_blame(name, step))
         if not calls[key].is_culprit:
             calls[key] = replace(gap.as_verdict(calls[key], FAULTY), symptom=symptom)
     return replace(diagnosis, calls=list(calls.values()))
 
 
-def _name_to_blame(parameter: str, step: RealStep) -> str:
-    """A name whose parent is the module to blame for a wrongly averaged gradient.
+def _module_to_blame(parameter: str, step: RealStep) -> str:
+    """The module to blame for a parameter's wrongly averaged gradient.
 
-    If every gradient in a block is wrong, the block is blamed, and not each of its layers.
+    That is the parameter's own module, or the largest one around it whose gradients are all wrong.
+    So a faulty block is named once, and not each of its layers.
     """
-    name = parameter
-    module = parameter.rpartition(".")[0]
-    faults_covered = len(_parameters_within(module, step.faults))
-    while module:
-        parent = module.rpartition(".")[0]
-        parents_parameters = _parameters_within(parent, step.checked)
-        if not parents_parameters <= step.faults.keys():
+    blamed = parameter.rpartition(".")[0]
+    enclosing = blamed
+    while enclosing:
+        enclosing = enclosing.rpartition(".")[0]
+        parameters = _parameters_within(enclosing, step.checked)
+        if not parameters <= step.faults.keys():
             break
-        if len(parents_parameters) > faults_covered:  # a mere wrapper explains nothing more
-            name = module
-            faults_covered = len(parents_parameters)
-        module = parent
-    return name
+        explains_more = len(parameters) > len(_parameters_within(blamed, step.faults))
+        if explains_more:  # a mere wrapper does not
+            blamed = enclosing
+    return blamed
 
 
 def _parameters_within(module: str, parameters: Iterable[str]) -> set[str]:

@@ -93,6 +93,8 @@ class _RankResults:
 
 
 class LockstepPass(PrecisionPass):
+    """A PrecisionPass that all ranks make together, each against its share of the reference."""
+
     def __init__(
         self,
         sharding: Sharding,
@@ -135,8 +137,10 @@ class LockstepPass(PrecisionPass):
         """
         judged = super().judge_call(key)
         suspects = self.culprits(descendants(self.calls, key))
-        blames_own_code = judged.verdict.is_culprit and (judged.case.stubs or suspects)
-        if not blames_own_code and not self.may_be_terms(suspects):
+        has_replaced_children = bool(judged.case.stubs or suspects)
+        # A replaced child returns the whole sum, so a parent that completes the sum looks faulty.
+        may_complete_a_sum = judged.verdict.is_culprit and has_replaced_children
+        if not may_complete_a_sum and not self.may_be_terms(suspects):
             return judged
 
         try:
@@ -192,6 +196,7 @@ class LockstepPass(PrecisionPass):
         return self.sharding.means.of_candidate(actual), self.own_share
 
     def own_share(self, results: Results) -> Results:
+        """The reference's results, with each weight's gradient and buffer cut to this rank's."""
         shards = self.sharding.shards
         results = self.sharding.means.of_reference(results)
         share = {
@@ -207,6 +212,7 @@ class LockstepPass(PrecisionPass):
         return share
 
     def gradients(self) -> dict[str, StoredTensor]:
+        """The reference's gradients of its weights, cut to the shards that this rank holds."""
         shards = self.sharding.shards
         whole = super().gradients()
         for name, tensor in self.side.model.state.items():
@@ -221,6 +227,7 @@ class LockstepPass(PrecisionPass):
         return share
 
     def run_whole(self, run: RealRun, **options: Any) -> RealResults:
+        """Run the whole model. The candidate's gradients are averaged, as its wrapper would."""
         real = run(**options)
         if run.side is not self.side:
             return real
@@ -244,8 +251,9 @@ class LockstepPass(PrecisionPass):
         gradients = reference.gradients().items()
         expected = self.own_share({gradient_key(name): g.values() for name, g in gradients})
 
-        keeper = TensorSnapshots(reference.store)
-        comparer = EndToEndComparer(self.calls, keeper, self.side.loss_scale)
+        # The comparer looks up what it expects of each weight's gradient in `references`.
+        references = TensorSnapshots(reference.store)
+        comparer = EndToEndComparer(self.calls, references, self.side.loss_scale)
         for key, tensor in actual.items():
             direction, tensor_name = key
             if direction == "forward":
@@ -253,7 +261,7 @@ class LockstepPass(PrecisionPass):
             elif key in expected:
                 name = tensor_name.removeprefix(GRADIENT)
                 stored = StoredTensor(TensorLayout.of(expected[key]), expected[key])
-                keeper.state["parameter gradient", name] = stored
+                references.state["parameter gradient", name] = stored
                 comparer("parameter gradient", (name, 0), name, tensor)
 
         self.comparer.rows_by_tensor |= comparer.rows_by_tensor
@@ -266,7 +274,7 @@ class LockstepPass(PrecisionPass):
         if not self.on_any_rank(bool(self.run.calls[ROOT].draws)):
             return
         run = ModelRun(self.side, self.reference.inputs, self.reference.store)
-        run.unrecorded()
+        run.unrecorded()  # `record` needs what this first run finds out
         users_state.restore()
         run.record(self.reference.loss, lambda *_: None, seed=False)
 
