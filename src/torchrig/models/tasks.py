@@ -16,7 +16,7 @@ Task = Callable[[int], tuple[Tensor, Tensor]]
 # There are few enough words and classes that a few hundred steps meet each of them often.
 _MAX_WORDS = 256
 _CLASSES = 10
-_SUCCESSOR_PROBABILITIES = (0.55, 0.25, 0.15, 0.05)  # their entropy, the lowest loss, is 1.11
+_SUCCESSOR_PROBABILITIES = (0.55, 0.25, 0.15, 0.05)  # so the lowest loss is about 1.11
 _WRONG_LABELS = 0.1  # this share is random, since a loss of zero would hide every difference
 
 

@@ -156,7 +156,7 @@ def parse_layout(
 ) -> ParallelLayout:
     """Check a user's layout. If `dp` is left out, it takes the remaining GPUs.
 
-    Fused software has sequence parallelism by default, wherever it has tensor parallelism.
+    With `software: fused`, a layout with tensor parallelism has sequence parallelism by default.
     """
     if not isinstance(settings, Mapping):
         raise RigError(f"A layout is a mapping such as {{dp: 4, tp: 2}}, not {settings!r}.")
@@ -218,7 +218,7 @@ class SearchSpace:
 
 
 def candidates(constraints: LayoutConstraints, space: SearchSpace) -> Iterator[ParallelLayout]:
-    """Yield every valid layout, except ZeRO-2 and FSDP combined with a pipeline.
+    """Yield the valid layouts within `space`, except ZeRO-2 and FSDP combined with a pipeline.
 
     Layouts that differ only in their micro-batch come in the order of its size.
     """

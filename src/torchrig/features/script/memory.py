@@ -95,7 +95,8 @@ def _held_bytes() -> int:
 def _cpu_storages(tensors: Sequence[Tensor]) -> list[torch.UntypedStorage]:
     storages = []
     for tensor in tensors:
-        is_plain = type(tensor) in (Tensor, torch.nn.Parameter)  # a DTensor's shard is plain
+        # Skip a wrapper such as a DTensor, since the shard inside it is found by itself.
+        is_plain = type(tensor) in (Tensor, torch.nn.Parameter)
         if is_plain and tensor.is_cpu and tensor.layout == torch.strided:
             storages.append(tensor.untyped_storage())
     return storages

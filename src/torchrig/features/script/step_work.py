@@ -1,7 +1,8 @@
 """The samples, tokens and FLOPs of a script's steps, over all ranks.
 
-An untimed step of each recurring kind is counted. A timed step takes the counts of its kind, and
-they are scaled if its inputs have other shapes.
+Steps are of one kind if they have as many backward passes and updates; see `kind_of`. Counting is
+slow, so it is done in an untimed step of each recurring kind. A timed step takes the counts of its
+kind, and they are scaled if its inputs have other shapes.
 """
 
 import math
@@ -12,7 +13,7 @@ from statistics import fmean, mode
 from typing import Any
 
 from torchrig.features.script.script_run import ScriptRun
-from torchrig.features.script.steps import NO_GRADIENTS, Report, workload_of
+from torchrig.features.script.steps import NO_GRADIENTS, Report, kind_of
 
 _SAME_FLOPS_WITHIN = 0.05
 Shapes = list[list[int]]  # of the first input of each of a step's micro-batches
@@ -22,7 +23,7 @@ Counts = dict[str, Any]  # of one step on one rank, from `WorkCounter.totals`
 @dataclass(frozen=True)
 class StepWork:
     counted: list[Counts]  # of the most usual kind of step, by rank
-    counted_by_workload: dict[Any, list[Counts]]
+    counted_by_kind: dict[Any, list[Counts]]
     stated_samples: int | None = None
     tokens_per_sample: float | None = None
     flops_vary_unseen: bool = False  # so the counted steps do not stand for the timed ones
@@ -32,16 +33,17 @@ class StepWork:
         reports: list[Report], samples: int | None, tokens_per_sample: float | None
     ) -> "StepWork":
         work_by_rank = [report["work"] for report in reports]
-        # Of equal kinds, the step with the fewest FLOPs is the one that holds no evaluation.
+        # Several counted steps may be of one kind. Keep the one with the fewest FLOPs, since the
+        # others may include an evaluation.
         counted_steps = [list(step) for step in zip(*work_by_rank, strict=False)]
         counted_steps.sort(key=lambda by_rank: sum(counts["flops"] for counts in by_rank))
-        by_workload: dict[Any, list[Counts]] = {}
+        by_kind: dict[Any, list[Counts]] = {}
         for by_rank in counted_steps:
-            by_workload.setdefault(workload_of(by_rank[0]), by_rank)
+            by_kind.setdefault(kind_of(by_rank[0]), by_rank)
 
-        usual_workload = mode(workload_of(step) for step in reports[0]["steps"])
-        usual = by_workload.get(usual_workload, counted_steps[0])
-        return StepWork(usual, by_workload, samples, tokens_per_sample, _vary_unseen(counted_steps))
+        usual_kind = mode(kind_of(step) for step in reports[0]["steps"])
+        usual = by_kind.get(usual_kind, counted_steps[0])
+        return StepWork(usual, by_kind, samples, tokens_per_sample, _vary_unseen(counted_steps))
 
     @property
     def is_counted(self) -> bool:
@@ -145,8 +147,8 @@ class StepWork:
         return readers or list(ranks)
 
     def _counts_for(self, run: ScriptRun, index: int) -> list[Counts]:
-        workload = workload_of(run.reports[0]["steps"][index])
-        return self.counted_by_workload.get(workload, self.counted)
+        kind = kind_of(run.reports[0]["steps"][index])
+        return self.counted_by_kind.get(kind, self.counted)
 
     def _scaled(self, key: str, run: ScriptRun, index: int, rank: int) -> float:
         """Scale one of a rank's counts to the size of its inputs in the step at `index`."""
@@ -156,14 +158,18 @@ class StepWork:
 
 
 def _trained_shapes(step: dict[str, Any], work: Counts) -> Shapes:
-    """Return a step's shapes, or the counted ones if it began with a pass over a lone sample.
+    """Return the shapes of the batches that a timed step trained on.
 
-    An agent may choose an action with gradients on, before it trains on a batch.
+    An agent may pass one observation through the model, with gradients on, before it trains on a
+    batch. The step then has that observation's shape, so the counted step's shapes are used.
     """
     shapes: Shapes = step["shapes"]
+    if step["fetches"]:  # a loader's last batch may really have one sample
+        return shapes
     for shape, counted in zip(shapes, work["shapes"], strict=False):
-        is_lone_sample = shape in (counted[1:], [1, *counted[1:]])
-        if is_lone_sample and shape != counted and not step["fetches"]:
+        sample_shape = counted[1:]
+        is_one_sample = shape in (sample_shape, [1, *sample_shape])
+        if is_one_sample and shape != counted:
             return list(work["shapes"])
     return shapes
 
@@ -171,9 +177,10 @@ def _trained_shapes(step: dict[str, Any], work: Counts) -> Shapes:
 def _vary_unseen(counted_steps: list[list[Counts]]) -> bool:
     """Whether two steps that look alike differ in FLOPs, as episodes of unequal lengths do."""
     for one, other in combinations(counted_steps, 2):
-        look_alike = workload_of(one[0]) == workload_of(other[0])
+        look_alike = kind_of(one[0]) == kind_of(other[0])
         have_same_shapes = [work["shapes"] for work in one] == [work["shapes"] for work in other]
-        if look_alike and have_same_shapes and NO_GRADIENTS not in one[0]["events"]:
+        may_hold_evaluation = NO_GRADIENTS in one[0]["events"]  # which would explain a difference
+        if look_alike and have_same_shapes and not may_hold_evaluation:
             flops = [sum(work["flops"] for work in step) for step in (one, other)]
             if not math.isclose(*flops, rel_tol=_SAME_FLOPS_WITHIN):
                 return True

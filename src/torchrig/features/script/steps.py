@@ -36,7 +36,11 @@ NOTABLE_SHARE = 0.1  # of a step, for anything that is worth fixing
 Report = dict[str, Any]  # one rank's, as `watcher.py` writes it
 
 
-def workload_of(step: dict[str, Any]) -> tuple[int, int, bool]:
-    """Return what steps must have in common for the FLOPs of one to stand for the others'."""
+def kind_of(step: dict[str, Any]) -> tuple[int, int, bool]:
+    """Return what steps must have in common for the FLOPs of one to stand for the others'.
+
+    That is the number of backward passes, the number of other optimizers' updates, and whether the
+    model also ran without gradients.
+    """
     events = step["events"]
     return step["backward_passes"], events.get(OTHER_OPTIMIZER, 0), NO_GRADIENTS in events

@@ -24,7 +24,7 @@ from torchrig.features.script.steps import (
     REST,
     TRACED_STEPS,
     Report,
-    workload_of,
+    kind_of,
 )
 from torchrig.features.script.synchronisations import Synchronisations
 from torchrig.features.script.work_counter import WorkCounter
@@ -100,7 +100,7 @@ def _count(
             report["why_uncounted"] = "it replays a CUDA graph, whose operators cannot be seen"
             return
         counted_steps.append(counter.totals())
-        uncounted.discard(workload_of(counted_steps[-1]))
+        uncounted.discard(kind_of(counted_steps[-1]))
         if len(counted_steps) < COUNTED_STEPS:  # more than one, since one may hold an evaluation
             continue
         report["work"] = counted_steps
@@ -136,5 +136,5 @@ def _rest_share(report: Report) -> float:
 
 def _recurring_workloads(report: Report) -> set[Any]:
     """Return the kinds of work that several timed steps had, such as a second optimizer's."""
-    counts = Counter(workload_of(step) for step in report["steps"])
+    counts = Counter(kind_of(step) for step in report["steps"])
     return {workload for workload, count in counts.items() if count > 1}

@@ -170,7 +170,11 @@ class LossTape:
 
 
 def apply_function(function: type[torch.autograd.Function], *args: Any, **kwargs: Any) -> Any:
-    """Call a custom autograd function. Its bound `apply` would be pickled with our patch."""
+    """Call a custom autograd function.
+
+    A tape holds this in place of the bound `apply`, which would be pickled with the recorder's
+    patch of that method.
+    """
     return function.apply(*args, **kwargs)
 
 

@@ -76,6 +76,7 @@ class RedirectedCalls:
                 self.view, location, lambda stored: _open_for_command(call, stored)
             )
         if is_writing and flags & os.O_TMPFILE == os.O_TMPFILE:  # a new file that has no name
+            os.umask(call.umask())
             return _open_for_command(call, os.path.dirname(self.view.new_copy_path(location)))
         if is_writing and _is_file(location):
             keep_content = not flags & os.O_TRUNC
@@ -86,7 +87,7 @@ class RedirectedCalls:
             return None
         if not (_is_file(location) or is_folder(location.require_stored())):
             # We could not hand over a descriptor of a link, and opening a named pipe would block.
-            self._restarts.restart_with_stored_path(call, location)
+            self._restarts.restart_with_stored_path(call, location)  # raises Restarted
         return _open_for_command(call, location.require_stored())
 
     def stat(self, call: Call) -> int | None:
@@ -231,10 +232,12 @@ class RedirectedCalls:
         raise os_error(errno.ENOTSUP)  # as on a file system without extended attributes
 
     def make_special_file(self, call: Call) -> int:
-        """Make a named pipe. Any other special file is denied."""
-        if not stat.S_ISFIFO(call.number("mode")):
+        """Answer `mknod`, which makes a named pipe, a socket or an empty file. Deny a device."""
+        mode = call.number("mode")
+        if stat.S_ISCHR(mode) or stat.S_ISBLK(mode):
             raise Denied(f"making a device at {self.view.path_at(self._locate_entry(call))}")
-        return self._create(call, os.mkfifo)
+        os.umask(call.umask())
+        return self._create(call, lambda stored: os.mknod(stored, mode))
 
     def bind(self, call: Call) -> None:
         """Have the command make its Unix socket's file among the copies."""
@@ -256,10 +259,14 @@ class RedirectedCalls:
             follow = False
         if path.startswith("/"):
             return self.view.locate(call.thread, "/", path, follow=follow, for_writing=for_writing)
-        if not path and call.wide_number("path") and call.operation in ("open", "stat", "access"):
+        # A null pointer stands for the descriptor's own file, but an empty string names nothing.
+        # Calls that allow it, with AT_EMPTY_PATH, are let through by the filter and never get here.
+        is_empty_string = not path and call.wide_number("path") != 0
+        if is_empty_string and call.operation in ("open", "stat", "access"):
             raise os_error(errno.ENOENT)
         start = call.folder()
         if not is_named_file(start) and call.number("folder") != AT_FDCWD:
+            # The descriptor's file was deleted or never had a name, so reach it through /proc.
             start = f"/proc/{call.thread}/fd/{call.number('folder')}"
         return self.view.locate(call.thread, start, path, follow=follow, for_writing=for_writing)
 

@@ -39,19 +39,25 @@ def judge_regions(pass_: PrecisionPass) -> None:
 
 def _find_regions(pass_: PrecisionPass) -> dict[Key, dynamo.Compilation]:
     """The compiled regions, each keyed by the innermost enclosing call that can be judged alone."""
-    calls = pass_.run.calls
+    reference_calls = pass_.calls
+    candidate_calls = pass_.run.calls
     parents = {}
-    for key, call in calls.items():
+    for key, call in candidate_calls.items():
         parents.update(dict.fromkeys(call.children, key))
 
+    def can_be_judged(key: Key) -> bool:
+        name, _ = key
+        return key in reference_calls and name not in pass_.pairing.unmatched
+
     regions = {}
-    for key, call in calls.items():
-        if not call.backend:
+    for key, call in candidate_calls.items():
+        if not call.backend:  # it was not compiled
             continue
         region = key
-        while region not in pass_.calls or region[0] in pass_.pairing.unmatched:
+        while not can_be_judged(region):
             region = parents[region]
-        regions[region] = dynamo.Compilation(call.backend, draws=bool(calls[region].draws))
+        draws_random_numbers = bool(candidate_calls[region].draws)
+        regions[region] = dynamo.Compilation(call.backend, draws=draws_random_numbers)
     return regions
 
 
@@ -67,9 +73,12 @@ def _run_compiled(pass_: PrecisionPass, regions: dict[Key, dynamo.Compilation]) 
 
 
 def _judge_region(pass_: PrecisionPass, key: Key, compilation: dynamo.Compilation) -> None:
+    """Judge one region whole, and bring the eager verdicts of the calls within it up to date."""
     calls = pass_.run.calls
     verdicts = pass_.verdicts
-    stubs = pass_.pairing.stubs(key, keep=lambda child: calls[child].fused)
+    # Children outside the compiled code are replaced by their recorded outputs. If that replay
+    # fails, a second one runs them all.
+    stubs = pass_.pairing.stubs(key, must_run=lambda child: calls[child].fused)
     try:
         region = pass_.judge_first_that_runs(key, [stubs, []], compilation)
     except CannotCheck as error:
@@ -77,7 +86,7 @@ def _judge_region(pass_: PrecisionPass, key: Key, compilation: dynamo.Compilatio
             verdicts[key] = replace(pass_.blank_verdict(key), reason=str(error))
         return
 
-    inner_calls = list(pass_.pairing.live(key, region.case.stubs))
+    inner_calls = list(pass_.pairing.live(key, region.case.stubs))  # those that really ran
     alone = replace(compilation, alone=True)
     if region.verdict.is_culprit:
         _narrow_fault(pass_, region, alone)
@@ -110,7 +119,9 @@ def _narrow_fault(
     for part in faulty_parts:
         _narrow_fault(pass_, part, compilation)
 
-    if not faulty_parts and not pass_.culprits([key, *descendants(pass_.calls, key)]):
+    # Blame this call only if nothing in it, compiled or eager, is blamed already.
+    is_explained = faulty_parts or pass_.culprits([key, *descendants(pass_.calls, key)])
+    if not is_explained:
         symptom = _ONLY_FUSED if parts else _ONLY_COMPILED
         pass_.accept(replace(faulty, verdict=replace(faulty.verdict, symptom=symptom)))
 

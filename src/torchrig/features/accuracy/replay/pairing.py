@@ -34,10 +34,10 @@ class Pairing:
     def pair(self, key: Key) -> CallPair:
         return CallPair(self.reference[key], self.candidate[key])
 
-    def stubs(self, key: Key, keep: Callable[[Key], bool] = lambda _: False) -> list[CallPair]:
+    def stubs(self, key: Key, must_run: Callable[[Key], bool] = lambda _: False) -> list[CallPair]:
         """The outermost calls within `key` that recorded outputs can replace.
 
-        A call for which `keep` is true is not replaced, though its children may be.
+        A call for which `must_run` is true is not replaced, though its children may be.
         """
         candidates_calls = set(descendants(self.candidate, key))
 
@@ -46,7 +46,8 @@ class Pairing:
             if any(call and call.needs_children for call in sides):
                 return
             for child in self.reference[parent].children:
-                if child[0] in self._irreplaceable or child not in candidates_calls or keep(child):
+                can_be_replaced = child[0] not in self._irreplaceable and child in candidates_calls
+                if not can_be_replaced or must_run(child):
                     yield from stubs_within(child)
                 else:
                     yield self.pair(child)
