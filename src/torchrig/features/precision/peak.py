@@ -2,6 +2,7 @@
 
 The peak for a dtype is the rate that the config states, or else the datasheet's, or else a measured
 one. A job measures a peak of its own, and `study_peak.py` gives all of a study's jobs the best one.
+A "share" is a row that gives a rate as a percentage of a peak, such as an MFU.
 """
 
 from dataclasses import dataclass
@@ -29,6 +30,8 @@ _MEASURED_HEADROOM = 1.25  # another shape, or a higher clock, can beat the GEMM
 
 @dataclass(frozen=True)
 class PeakRate:
+    """A device's peak rate in one dtype, and where that figure came from."""
+
     gflops: float
     source: str  # DATASHEET, STATED or MEASURED
     dtype: str
@@ -52,9 +55,11 @@ def offer_as_peak(rate: Row, dtype: str) -> None:
 
 
 def mark_share(share: Row, peak: Row, skippable_share: float) -> None:
-    """Give a share of `peak` that peak's doubt, and the most that healthy work can show.
+    """Copy any doubt about `peak` to `share`, and set the share's `ceiling`.
 
-    `skippable_share` is how much of the counted FLOPs the kernels may never execute.
+    The ceiling is the highest percentage that a correct measurement can show. It is over 100 if the
+    peak was only measured, or if the kernels may skip some of the counted FLOPs. `skippable_share`
+    is the fraction that they may skip.
     """
     warn(share, doubt(peak))
     headroom = _MEASURED_HEADROOM if peak["peak"].startswith(MEASURED) else 1
@@ -65,13 +70,18 @@ def peak_rate(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRate
     """Return the config's rate, or else the datasheet's, or else a measured one.
 
     `reached_gflops` is a rate that the caller has measured itself. A measured peak is at least
-    that, and it shows an RTX card that boosts past its datasheet. Every rank must call this.
+    that high. If it shows that an RTX card boosts past its datasheet, the peak is measured too.
+    Every rank must call this.
     """
     return known_peak(ctx, dtype, reached_gflops) or measured_peak(ctx, dtype, reached_gflops)
 
 
 def known_peak(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> PeakRate | None:
-    """Return the rate that the config states, or else the datasheet's, if there is one."""
+    """Return the rate that the config states, or else the datasheet's.
+
+    Return None if there is neither, or if `reached_gflops` beats the datasheet by an amount that a
+    boosted clock explains.
+    """
     if dtype in ctx.peak_tflops:
         return PeakRate(1e3 * ctx.peak_tflops[dtype], STATED, dtype)
 
@@ -87,6 +97,7 @@ def measured_peak(ctx: Context, dtype: str, reached_gflops: float = 0.0) -> Peak
     """Return the rate of the fastest sample of a large square GEMM on this rank."""
     side = _CPU_SIDE if devices.runs_on_cpu(ctx.device) else _ACCELERATOR_SIDE
     free_bytes = devices.free_bytes(ctx.device)
+    # Halve the side until the GEMM fits in memory and is quick enough, on every rank.
     while side > _SMALLEST_SIDE:
         if any(ctx.gather(gemm.missing_memory(dtype, (side, side, side), free_bytes))):
             side //= 2

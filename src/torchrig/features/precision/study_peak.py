@@ -3,7 +3,8 @@
 Each job measures a peak of its own, since it cannot know which other jobs will run. Shown as they
 are, those peaks would disagree, and their noise would pass for a difference between jobs. So the
 study's peak is the highest rate that any of its jobs has offered in a row's `peak_candidate`, and
-every share of a peak is scaled to that.
+every share of a peak (an MFU or a percent of peak) is scaled to that. A row's `peak_candidate` is
+the dtype in which the device reached that row's rate.
 
 This happens whenever results are read, and the stored records keep what each job measured. So the
 peak depends only on which records the study has, and not on the order in which they were made. A
@@ -49,7 +50,11 @@ def share_peaks(records: Mapping[str, Record]) -> dict[str, Record]:
 
 
 def _rows_by_machine(record: Record) -> Iterator[tuple[str, list[Row]]]:
-    """Yield the rows of each device that the job ran on, after a digest of what sets its speed."""
+    """Yield (machine, rows) for each device that the job ran on.
+
+    `machine` is a digest of all that sets the device's speed, so jobs with equal digests may share
+    a peak.
+    """
     if not any("peak_candidate" in row for row in record["rows"]):
         return
     environment = record["environment"]
@@ -66,9 +71,10 @@ def _is_replaceable_peak(row: Row) -> bool:
 
 
 def _best_measured(candidates: list[Row], dtype: str) -> StudyPeak | None:
-    """Return the highest rate that was measured in `dtype`, unless the datasheet's peak holds.
+    """Return the highest rate that was measured in `dtype`, or None if no job measured a peak.
 
-    A job measures a peak that has a datasheet only once it has seen the card boost past that.
+    Without a measured peak, the datasheet's stands. On a card that has a datasheet, a job measures
+    the peak only after it has seen the card boost past the datasheet's rate.
     """
     measured = [
         row
@@ -80,7 +86,7 @@ def _best_measured(candidates: list[Row], dtype: str) -> StudyPeak | None:
         return None
     # Load only lowers a rate, so one quiet measurement vouches for a higher one that was busy.
     doubts = [doubt(row) or "" for row in peaks]
-    busy = min(doubts) if all(doubts) else None
+    busy = min(doubts) if all(doubts) else None  # `min` makes the choice independent of the order
     return StudyPeak(max(row["value"] for row in measured), dtype, busy)
 
 
@@ -98,13 +104,13 @@ def _adopt_peaks(rows: list[Row], candidates: list[Row]) -> None:
     """Change one job's rows on one device so that they rest on the study's peaks."""
     shares = [row for row in rows if row["metric"] in (MFU.name, PERCENT_OF_PEAK.name)]
     # A share may be matched to its peak by value, so match all before any value changes.
-    peak_of_share = [(share, _peak_under(share, rows)) for share in shares]
+    shares_and_peaks = [(share, _peak_of_share(share, rows)) for share in shares]
 
     for job_peak in filter(_is_replaceable_peak, rows):
         study_peak = _study_peak(job_peak, candidates)
         if study_peak is None:
             continue
-        for share, peak in peak_of_share:
+        for share, peak in shares_and_peaks:
             if peak is job_peak:
                 _rescale_share(share, rows, job_peak, study_peak)
         _rescale_rooflines(rows, job_peak, study_peak)
@@ -116,7 +122,7 @@ def _adopt_peaks(rows: list[Row], candidates: list[Row]) -> None:
         set_warning(job_peak, study_peak.busy)
 
 
-def _rate_under(share: Row, rows: list[Row]) -> Row | None:
+def _rate_of_share(share: Row, rows: list[Row]) -> Row | None:
     """Return the row of GFLOP/s that a share of a peak was computed from."""
     labels = {name: value for name, value in share["labels"].items() if name != "source"}
     for row in rows:
@@ -125,7 +131,7 @@ def _rate_under(share: Row, rows: list[Row]) -> Row | None:
     return None
 
 
-def _peak_under(share: Row, rows: list[Row]) -> Row | None:
+def _peak_of_share(share: Row, rows: list[Row]) -> Row | None:
     """Return the job's peak that a share was computed from."""
     peaks = [row for row in rows if row["metric"] == PEAK.name]
     if "peak" in share:
@@ -134,7 +140,7 @@ def _peak_under(share: Row, rows: list[Row]) -> Row | None:
         peaks = [peak for peak in peaks if peak["labels"].get("dtype") == share["labels"]["dtype"]]
 
     # The profiler's shares name no dtype, but their rate implies the peak.
-    rate = _rate_under(share, rows)
+    rate = _rate_of_share(share, rows)
     if rate is None or not rate["value"] or not share["value"]:
         return None
     implied_gflops = 100 * rate["value"] / share["value"]
@@ -143,7 +149,7 @@ def _peak_under(share: Row, rows: list[Row]) -> Row | None:
 
 def _rescale_share(share: Row, rows: list[Row], job_peak: Row, study_peak: StudyPeak) -> None:
     """Scale a share to the study's peak, and drop the doubts that came from the job's own."""
-    rate = _rate_under(share, rows)
+    rate = _rate_of_share(share, rows)
     assert rate is not None
     _scale(share, job_peak["value"] / study_peak.gflops)
     if "peak" in share:
@@ -158,7 +164,11 @@ def _rescale_share(share: Row, rows: list[Row], job_peak: Row, study_peak: Study
 
 
 def _rescale_rooflines(rows: list[Row], job_peak: Row, study_peak: StudyPeak) -> None:
-    """Scale kernels' shares of the roofline, whose roof is the peak or the memory's limit."""
+    """Scale each kernel's `percent_of_roofline` to the study's peak.
+
+    A kernel's roof is the lower of the peak and the rate that the memory bandwidth allows at the
+    kernel's arithmetic intensity. So the share of a memory-bound kernel does not change.
+    """
     bandwidths = [row["value"] for row in rows if row["metric"] == "bandwidth"]
     for intensity in rows:
         if intensity["metric"] != "arithmetic_intensity" or not bandwidths:

@@ -38,7 +38,10 @@ class OperatorPeaks:
         self._peak_in_dtype = cache(partial(_record_peak_rate, ctx))
 
     def by_kind(self, work: Workload, half: torch.dtype | None) -> dict[str, Row]:
-        """Return the row of the peak that each kind of operator is compared with."""
+        """Return the row of the peak that each kind of operator is compared with.
+
+        `half` is the dtype for autocast, if any.
+        """
         matmul = self._peak_in_dtype(dtype_name(half or work.dtype))
         convolution = self._peak_in_dtype(convolution_dtype(work, half, self.ctx.device))
         return {"matmul": matmul, "attention": matmul, "convolution": convolution}
@@ -47,7 +50,7 @@ class OperatorPeaks:
 def _record_peak_rate(ctx: Context, dtype: str) -> Row:
     peak = peak_rate(ctx, dtype)
     size = {"size": peak.side} if peak.side else {}
-    return peak.record(ctx, "fastest sample", "", dtype=dtype, **size)
+    return peak.record(ctx, measured_source="fastest sample", unit="", dtype=dtype, **size)
 
 
 def recomputed_flops(
@@ -101,7 +104,7 @@ def record_rates(
     counted_work = events.work()
     for kind, steps in events.work(executed=True).items():
         kind_labels: dict[str, Any] = labels | {"operators": kind}
-        flops_with_recomputation, _ = counted_work[kind][0]
+        flops_with_recomputation, _ = counted_work[kind][0]  # of the first step
         ctx.record(FLOPS_PER_STEP, flops_with_recomputation - recomputed[kind], **kind_labels)
         ctx.record(EXECUTED_FLOPS_PER_STEP, flops_with_recomputation, **kind_labels)
 
@@ -132,7 +135,8 @@ def record_overhead(
         variants["plain"] = Variant(step)
     seconds = ctx.time(variants).samples
 
-    pairs = zip(seconds["profiled"], seconds.get("plain") or repeat(plain["value"]), strict=False)
+    plain_times = seconds.get("plain") or repeat(plain["value"])
+    pairs = zip(seconds["profiled"], plain_times, strict=False)
     overheads = [100 * (slowed_s / plain_s - 1) for slowed_s, plain_s in pairs]
     row = ctx.record(OVERHEAD, samples=overheads, **labels)
     if "plain" not in seconds:

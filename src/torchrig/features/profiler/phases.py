@@ -25,7 +25,10 @@ class PreparedStep:
 
 
 def prepare_step(ctx: Context, work: Workload, mode: str, half: torch.dtype | None) -> PreparedStep:
-    """`mode` is `training` or `inference`, and `half` is the dtype for autocast, if any."""
+    """Build the step, and run it to measure its peak memory.
+
+    `mode` is `training` or `inference`, and `half` is the dtype for autocast, if any.
+    """
     work.module.train(mode == "training")
     if mode == "training":
         return _prepare_training(ctx, work, half)

@@ -41,7 +41,10 @@ _OVERHEADS = {
 
 
 def make_profiler(device: torch.device, *, details: bool = True, **options: Any) -> profile:
-    """With `details`, it also records shapes and memory, which makes each operator slower."""
+    """Return a profiler of the CPU and of `device`.
+
+    With `details`, it also records shapes and memory, which makes each operator slower.
+    """
     device_activity = getattr(ProfilerActivity, device.type.upper(), ProfilerActivity.PrivateUse1)
     activities = {ProfilerActivity.CPU, device_activity} & torch.profiler.supported_activities()
     return profile(activities=activities, record_shapes=details, profile_memory=details, **options)
@@ -64,7 +67,7 @@ def save_trace(recording: profile, path: Path) -> None:
     """Write a gzipped Chrome trace."""
     plain = path.with_suffix("")
     recording.export_chrome_trace(str(plain))
-    with plain.open("rb") as source, gzip.GzipFile(path, "wb", 6, mtime=0) as target:
+    with plain.open("rb") as source, gzip.GzipFile(path, "wb", compresslevel=6, mtime=0) as target:
         shutil.copyfileobj(source, target)
     plain.unlink()
 
@@ -83,7 +86,11 @@ def naming_modules(module: nn.Module) -> Iterator[None]:
 
 
 class Events:
-    """A profile's events. Times are in seconds per step, on the device that did the work."""
+    """A profile's events. Times are in seconds per step, on the device that did the work.
+
+    `all` has the CPU's events, each with the time of the kernels that it launched. `operators` is
+    `all` without the annotations. `on_device` is whether the profiler timed an accelerator's work.
+    """
 
     def __init__(self, recording: profile, device: torch.device, steps: int) -> None:
         self.all = [

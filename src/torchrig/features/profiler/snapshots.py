@@ -15,10 +15,11 @@ from torchrig.torch_internals import cuda
 
 STEPS = 4  # enough to see memory grow
 _MOST_EVENTS = 200_000  # about 40 MB
-# cuDNN's benchmark and a search for the batch size let many allocations fail, and carry on. The
-# snapshots of those may take this many seconds, and this share of the time since.
-_FREE_S = 2.0
-_MOST_SHARE = 0.1
+# cuDNN's benchmark and a search for the batch size let many allocations fail, and carry on. So all
+# snapshots of failures together may take only this many seconds, plus this share of the time that
+# has passed. Beyond that, a failure gets no snapshot.
+_ALLOWED_S = 2.0
+_ALLOWED_SHARE = 0.1
 
 
 def can_record() -> bool:
@@ -52,7 +53,7 @@ def save_when_out_of_memory(file: Callable[[], Path]) -> None:
     def save_failure(device: int, asked_bytes: int, _: int, free_bytes: int) -> None:
         nonlocal spent_s
         now_s = time.monotonic()
-        if spent_s < _FREE_S + _MOST_SHARE * (now_s - began_s):
+        if spent_s < _ALLOWED_S + _ALLOWED_SHARE * (now_s - began_s):
             with _logging_errors():
                 _write_failure(file(), device, asked_bytes, free_bytes)
             spent_s += time.monotonic() - now_s

@@ -15,7 +15,7 @@ from torchrig.torch_internals import dispatch
 from torchrig.worker.context import Context
 
 NOTABLE_SHARE = 0.05
-_STEPS = 3  # the least time of these counts, since one step may be preempted anywhere
+_STEPS = 3  # an operator's least time in these steps is used, since any step may be preempted
 _OPERATOR_PREFIX = "torchrig::"
 # On a CPU, an autograd.Function's own time includes its Python code. This much is allowed for the
 # call itself and for each operator that it calls, and only the rest is taken for a kernel's.
@@ -79,6 +79,10 @@ def _profile_one_step(
 def _uncounted_us_by_name(
     events: profiler.Events, count: FlopCount, prefix: str
 ) -> dict[str, float]:
+    """Sum the time of each operator with no FLOP rule, and of each uncounted autograd.Function.
+
+    In the profile, the name of an operator's event begins with `prefix`.
+    """
     operators = {prefix + name: name for name in count.operators_without_rule}
     times_us: dict[str, float] = defaultdict(float)
     for event in events.all:

@@ -1,4 +1,8 @@
-"""Says what to fix in a script, from one run's evidence, with its share of the step."""
+"""Says what to fix in a script, from one run's evidence, with its share of the step.
+
+`rest` is the phase of a step that is outside the data loader, the model and the optimizer. Time
+that is "set apart" is that of compilations, evaluations and checkpoints, which are no training.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -20,7 +24,7 @@ from torchrig.features.script.steps import (
     SET_APART,
 )
 
-_LEAST_GROWTH_BYTES = 2**14  # in a step. The watcher's own log and a list of losses take less
+_LEAST_GROWTH_BYTES = 2**14  # in a step. torchrig's own log and a list of losses take less
 _LARGE_REST = 0.25  # of a step
 _LEAST_GROWING_SHARE = 0.85  # of the intervals between readings of the memory
 
@@ -63,7 +67,7 @@ def _slow_loader(run: ScriptRun) -> Iterator[Advice]:
 
 
 def _time_outside_model(run: ScriptRun) -> Iterator[Advice]:
-    """Name the slow lines, and say how large `rest` is if they do not explain it."""
+    """Name the slow lines in `rest`, and give the size of `rest` if that is large."""
     report = run.reports[run.shown_rank]
     rest_s = run.phase_medians()[REST]
     has_large_rest = rest_s >= _LARGE_REST * run.step_s
@@ -74,7 +78,9 @@ def _time_outside_model(run: ScriptRun) -> Iterator[Advice]:
     for line in lines:
         code = f"`{line['code']}` at " if line["code"] else ""
         places.append(f"{code}{_file_and_line(line)} takes about {line['share']:.0%} of a step")
-    is_alarm = any(line["share"] >= _LARGE_REST for line in lines) and not report["updates_by_hand"]
+    has_very_slow_line = any(line["share"] >= _LARGE_REST for line in lines)
+    # An update by hand counts as `rest`, so there the slow line may be the update itself.
+    is_alarm = has_very_slow_line and not report["updates_by_hand"]
 
     if has_large_rest:
         text = f"{_time_and_share(rest_s, run)} is spent outside the model and the optimizer"
@@ -106,13 +112,15 @@ def _synchronisations(run: ScriptRun) -> Iterator[Advice]:
 
 def _recompilations(run: ScriptRun) -> Iterator[Advice]:
     steps = zip(run.wall_times, run.kinds, strict=True)
-    times = [time for time, kind in steps if kind == COMPILATION]
-    if not times:
+    compiling_times = [time for time, kind in steps if kind == COMPILATION]
+    count = len(compiling_times)
+    if not count:
         return
-    usual_s = run.step_s if len(times) < len(run.times) else 0
-    lost_s = max(0.0, sum(times) - usual_s * len(times))
+    # If every step recompiled, the usual time is unknown, and all of their time counts as lost.
+    usual_s = run.step_s if count < len(run.times) else 0
+    lost_s = max(0.0, sum(compiling_times) - usual_s * count)
     text = (
-        f"torch.compile recompiled in {len(times)} of {counted(len(run.times), 'step')}, which "
+        f"torch.compile recompiled in {count} of {counted(len(run.times), 'step')}, which "
         f"took {amount(lost_s, 's')} ({percent(lost_s / sum(run.wall_times))} of their time)"
     )
 
@@ -168,6 +176,7 @@ def _uneven_steps(run: ScriptRun) -> Iterator[Advice]:
         return
     extra_s_by_kind: dict[str, float] = defaultdict(float)
     for time, kind in zip(run.times, run.kinds, strict=True):
+        # `times` leaves out what is set apart, so that cannot be why such a step is slow.
         extra_s_by_kind[ORDINARY if kind in SET_APART else kind] += time - usual_s
     kind = max(extra_s_by_kind, key=lambda kind: extra_s_by_kind[kind])
 

@@ -72,7 +72,7 @@ def script(
         study = make_study(Settings(**settings, experiments={"script": entry}), Path.cwd())  # type: ignore[arg-type]
         with redirect_stdout(sys.stderr):  # its progress
             record = attempt.run_job(study, study.jobs[0], scheduled=False)
-        record = _advising_on_options(record, keys=[*entry, "device"])
+        record = _with_option_names(record, keys=[*entry, "device"])
         if record["status"] != "ok":
             raise RigError(record["reason"])
 
@@ -90,8 +90,8 @@ def script(
         print_lines([f"On {section.where}.", *section_lines(section, hidden_column="Command")])
 
 
-def _advising_on_options(record: Record, keys: list[str]) -> Record:
-    """Return the record with this command's options wherever its advice names a config's key."""
+def _with_option_names(record: Record, keys: list[str]) -> Record:
+    """Reword the record's messages, so that a config key such as `stall_s` reads `--stall-s`."""
 
     def reword(text: str) -> str:
         for key in keys:
@@ -115,6 +115,7 @@ def _pin_to_callers_shell(words: list[str]) -> str:
         raise RigError(f"The command {error}.") from None
 
     program = shutil.which(words[0])
+    # A program beside torchrig's own Python is the one that the job would find anyway.
     if program and Path(program).parent != Path(sys.executable).parent:
         words[0] = program
 

@@ -43,13 +43,13 @@ class CudaGraphs:
 
     def _wrap_capture_begin(self, begin: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(begin)
-        def pause_and_begin(graph: Any, *args: Any, **kwargs: Any) -> None:
+        def begin_and_pause(graph: Any, *args: Any, **kwargs: Any) -> None:
             begin(graph, *args, **kwargs)
             self.capturing = Captured()
             self._contents[graph] = self.capturing
             self._phases.is_paused = True
 
-        return pause_and_begin
+        return begin_and_pause
 
     def _wrap_capture_end(self, end: Callable[..., None]) -> Callable[..., None]:
         @functools.wraps(end)
@@ -65,11 +65,12 @@ class CudaGraphs:
         def replay_and_note(graph: Any) -> None:
             self._phases.step.has_replay = True
             captured = self._contents.get(graph, Captured())
-            is_training = bool(captured.losses or captured.optimizers)
-            # Any other graph is a part of a phase, as those of torch.compile are.
+            holds_training = bool(captured.losses or captured.optimizers)
             # FORWARD has no end of its own, so it lasts from an evaluation until this replay.
             is_between_phases = self._phases.phase in (REST, FORWARD)
-            if not (is_training and self._phases.is_training_thread and is_between_phases):
+            is_own_phase = holds_training and self._phases.is_training_thread and is_between_phases
+            if not is_own_phase:
+                # The replay is a part of the running phase, as those of torch.compile are.
                 return replay(graph)
             with self._phases.in_phase(GRAPH):
                 replay(graph)

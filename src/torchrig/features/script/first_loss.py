@@ -40,6 +40,7 @@ def compare_first_losses(
         return Advice(text, is_alarm=False)
 
     tolerance = loss_rounding(dtypes) * max(map(abs, losses + baseline_losses))
+    # The spread is how much one command's first loss changes between its own runs.
     spread = max(max(losses) - min(losses), max(baseline_losses) - min(baseline_losses))
     difference = abs(fmean(losses) - fmean(baseline_losses))
 

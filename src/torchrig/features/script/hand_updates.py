@@ -14,10 +14,12 @@ from torch import Tensor, nn
 
 from torchrig.torch_internals import autograd
 
-_ALIKE_STEPS = 3  # which must fit within the warm-up
+_ALIKE_STEPS = 3  # reading stops after this many alike steps, which must fit within the warm-up
 
 
 class HandUpdates:
+    """Call `precedes` after every backward pass, to learn where the steps begin."""
+
     def __init__(self) -> None:
         self.device = torch.device("cpu")  # of the weights
         self._parameters: list[Tensor] = []
@@ -27,9 +29,13 @@ class HandUpdates:
         self._passes_by_step: list[int] = []
 
     def precedes(self, backward_roots: Sequence[Any]) -> bool:
-        """Say whether an update came between the backward pass that has just ended and the last."""
+        """Count the backward pass that has just ended, and say whether an update preceded it.
+
+        That is an update since the previous pass. `backward_roots` are what backward was called on.
+        """
         recent = self._passes_by_step[-_ALIKE_STEPS:]
-        if len(recent) == _ALIKE_STEPS and len(set(recent)) == 1:
+        are_steps_alike = len(recent) == _ALIKE_STEPS and len(set(recent)) == 1
+        if are_steps_alike:
             was_updated = self._passes == recent[0]
         else:
             was_updated = self._have_weights_changed(backward_roots)
@@ -44,10 +50,11 @@ class HandUpdates:
         weights = self._find_weights(backward_roots)
         shapes = [weight.shape for weight in weights]
         is_first_pass = self._shapes is None
-        if not weights or not (is_first_pass or shapes == self._shapes):
-            return False  # a pass through other weights, as a GAN's second
+        has_other_weights = not is_first_pass and shapes != self._shapes  # as a GAN's second pass
+        if not weights or has_other_weights:
+            return False
 
-        # As text, a NaN equals itself.
+        # The norms are compared as text, in which a NaN equals itself.
         earlier_norms = repr(self._norms)
         self._norms = [_norm(weight) for weight in weights]
         self._shapes = shapes
@@ -55,9 +62,9 @@ class HandUpdates:
         return not is_first_pass and repr(self._norms) != earlier_norms
 
     def _find_weights(self, backward_roots: Sequence[Any]) -> list[Tensor]:
-        """Return the first pass's parameters, or with none, the plain tensors that this one trains.
+        """Return the nn.Parameters of the first pass that had any, or else this pass's leaves.
 
-        A loop over plain tensors may make new ones in each step.
+        Leaves that are plain tensors are not remembered, as a loop may make new ones in each step.
         """
         if self._parameters:
             return self._parameters
@@ -67,6 +74,7 @@ class HandUpdates:
 
 
 def _norm(weight: Tensor) -> float:
+    """Return the squared norm, which serves only to show that the weight has changed."""
     if weight.untyped_storage().nbytes() == 0:  # FSDP has freed it, or the weight is a subclass
         return 0.0
     return float(weight.detach().cpu().abs().double().square().sum())

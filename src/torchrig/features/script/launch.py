@@ -21,14 +21,15 @@ from torchrig.sandbox.run import Sandbox, Stopped
 from torchrig.worker.context import Context
 from torchrig.worker.multi_node import free_port
 
-_REPORTING_S = 3.0  # of timeout_s, kept for saying where the command was
+# A command is stopped this long before the job's timeout, to leave time for saying where it was.
+_REPORTING_S = 3.0
 
 
 @dataclass(frozen=True)
 class ScriptCommand:
     name: str
-    run: str
-    commit: str | None = None
+    run: str  # the command line
+    commit: str | None = None  # whose checkout it runs in, if not in the working tree
 
     @staticmethod
     def parse(name: str, value: str | Mapping[str, str]) -> "ScriptCommand":
@@ -40,15 +41,17 @@ class ScriptCommand:
 
 @dataclass(frozen=True)
 class Outcome:
+    """What came of running a command once. A report is what one rank's observer measured."""
+
     reports: list[dict[str, Any]]  # by rank, or none unless every rank has reported
     error: str | None  # why the command stopped before its observers were done
     out_of_memory: str | None  # the evidence, if it stopped for that reason
     steps: int  # optimizer steps that it made
-    written: list[str]  # the files that were set aside
+    written: list[str]  # the files that it wrote, which the sandbox set aside
     denials: list[str]  # a sentence for each thing that the guard denied
-    guard: str
+    guard: str  # the guard that protected the user's files, or "off"
     busy: str | None  # the warning, if other programs were at work during the timed steps
-    logs_too_large: list[str] = field(default_factory=list)  # to be kept
+    logs_too_large: list[str] = field(default_factory=list)  # the logs that were too large to keep
 
 
 def launch(
@@ -71,7 +74,7 @@ def launch(
     """
     _limit_to_allowed_cores(ctx)
     checkout = Checkout(**ctx.checkouts[command.commit]) if command.commit else None
-    failure_sign = ctx.out / ".work/command-failed"
+    failure_sign = ctx.out / ".work/command-failed"  # by which one host tells the others
     if ctx.rank == 0:
         failure_sign.parent.mkdir(exist_ok=True)
         failure_sign.unlink(missing_ok=True)
@@ -95,7 +98,8 @@ def launch(
             seed_offset=seed_offset,
         )
         output = out / (f"output-node{node}.txt" if node else "output.txt")
-        logs = out / (f"{LOGS_FOLDER}-node{node}" if node else LOGS_FOLDER) if keeps_logs else None
+        logs_folder = f"{LOGS_FOLDER}-node{node}" if node else LOGS_FOLDER
+        logs = out / logs_folder if keeps_logs else None
         host_outcome = _run_on_host(ctx, sandbox, timed, stall_s, output, logs)
     else:
         ctx.gather(None)  # matches the gather in _run_on_host
@@ -156,7 +160,10 @@ def _run_on_host(
     steps_to_ask_at = [timed.start, timed.stop]
 
     def on_steps(steps: int) -> None:
-        # The second answer replaces the first, and covers exactly the timed steps.
+        """Ask about other programs' load as the timed steps begin, and again as they end.
+
+        The second answer replaces the first, and covers exactly the timed steps.
+        """
         nonlocal busy
         while ctx.contention and steps_to_ask_at and steps >= steps_to_ask_at[0]:
             del steps_to_ask_at[0]
@@ -206,13 +213,15 @@ def _without_used_files(report: dict[str, Any]) -> dict[str, Any]:
 
 
 def _merge_outcomes(ctx: Context, command: ScriptCommand, by_host: list[Outcome]) -> Outcome:
+    """Join the hosts' outcomes. Raise if the script is not one training on the job's device."""
     errors = [host.error for host in by_host if host.error]
     busy_warnings = [host.busy for host in by_host if host.busy]
     reports = [report for host in by_host for report in host.reports]
     reports.sort(key=lambda report: report["rank"])
 
     world_size = reports[0]["world_size"] if reports else 0
-    if [report["rank"] for report in reports] != list(range(world_size)):
+    has_each_rank_once = [report["rank"] for report in reports] == list(range(world_size))
+    if not has_each_rank_once:
         if not errors:
             hint = "Several trainings at once cannot be told apart."
             if len(ctx.hosts) > 1:

@@ -36,7 +36,7 @@ Line = tuple[str, int]  # a file, and a line's number in it
 
 
 class LineTimes:
-    """Create it between two steps, on the training thread."""
+    """Sums the time of each line. Create it between two steps, on the training thread."""
 
     def __init__(self, tracker: phases.PhaseTracker) -> None:
         self._phases = tracker
@@ -87,15 +87,20 @@ class LineTimes:
 
     def _is_set_apart(self) -> bool:
         """Whether the script is saving a checkpoint or evaluating."""
-        for stretch in self._phases.step.stretches[-1:]:
+        for stretch in self._phases.step.stretches[-1:]:  # the running stretch, if there is one
             is_evaluating = stretch.forward_pass and stretch.forward_pass.is_in_eval_mode
             return stretch.has_save or bool(is_evaluating)
         return False
 
     def _line_to_blame(self, stack: list[Line]) -> Line | None:
-        """Return the user's innermost line, or with a library's loop, that loop's own line."""
+        """Return the line that the thread's time goes to, or None if it is the training's own.
+
+        That is the user's innermost line within the step. If a library runs the loop, there may be
+        none, and then it is the outermost line that is neither torch's nor torchrig's.
+        """
         files = [file for file, _ in stack]
-        is_waiting_for_device = phases.__file__ in files
+        is_waiting_for_device = phases.__file__ in files  # the tracker waits as a phase changes
+        # FORWARD lasts until backward, so it also holds lines that are outside the model.
         is_in_model = self._phases.phase == FORWARD and any(map(_runs_a_model, files))
         if self._phases.phase not in (REST, FORWARD) or is_in_model or is_waiting_for_device:
             return None

@@ -23,7 +23,10 @@ _IN_USE = 7  # the index of `uordblks`, the bytes in use on the heap
 
 
 def in_use_bytes(device: torch.device) -> int:
-    """Return what is allocated now, or 0 if that is unknown. Resident size would hide a leak."""
+    """Return the bytes that are allocated now, or 0 if that is unknown.
+
+    On a CPU this asks malloc, since the process's resident size would hide a leak.
+    """
     if device.type != "cpu":
         backend = devices.module_of(device)
         return backend.memory_allocated(device) if hasattr(backend, "memory_allocated") else 0
@@ -76,7 +79,8 @@ def cpu_peak_bytes(profile: Any) -> int:
         event for event in events if event.name() == "[memory]" and event.start_ns() >= last_step_ns
     ]
     changes.sort(key=lambda event: -event.start_ns())
-    return max(accumulate((-event.nbytes() for event in changes), initial=_held_bytes()))
+    undone_changes = (-event.nbytes() for event in changes)
+    return max(accumulate(undone_changes, initial=_held_bytes()))
 
 
 def _held_bytes() -> int:

@@ -12,6 +12,12 @@ from torchrig.torch_internals import cuda
 
 
 def install(steps: int, counts_work: bool) -> None:
+    """Arrange to time `steps` steps, once this process begins to train.
+
+    With `counts_work`, further steps are traced and their FLOPs counted, and the memory history of
+    the first steps is recorded.
+    """
+
     def watch_steps() -> None:
         from torchrig.features.script.watcher import Watcher
 

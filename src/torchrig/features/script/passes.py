@@ -15,8 +15,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-_RECENT_PASSES = 3  # whose samples are looked for. A step may hold a rollout and two evaluations
-_FEATURES = 64  # of a float sample, which are compared
+# The samples of this many passes are looked for. A step may hold a rollout and two evaluations.
+_RECENT_PASSES = 3
+_FEATURES = 64  # about this many features of a float sample are compared
 _SHORTEST_PROMPT = 4  # tokens. Most texts begin with the same token or two
 
 
@@ -28,13 +29,15 @@ class ForwardPass:
     is_in_eval_mode: bool
     follows_eval_call: bool  # the script called eval() in this step, and not only at its start
     is_batch: bool  # it had several samples at once
-    sample: Tensor | None
-    is_trained_on: Tensor | bool = False
+    sample: Tensor | None  # its first, for as long as the pass is recent
+    # These two may be tensors on the device, so that setting them does not wait for it.
+    is_trained_on: Tensor | bool = False  # its sample was among a later training pass's inputs
     comes_back: Tensor | bool = False  # another pass began with the same sample
 
     def is_evaluation(self, *, is_in_every_step: bool) -> bool:
         """Judge the pass. In doubt it is training work, so that no such work is lost."""
-        if self.follows_eval_call and self.is_in_eval_mode and self.is_batch and self.comes_back:
+        asked_for_eval = self.follows_eval_call and self.is_in_eval_mode
+        if asked_for_eval and self.is_batch and self.comes_back:
             return True  # a fixed set, which may be the training set itself
         if self.is_trained_on or is_in_every_step:
             return False
@@ -55,6 +58,7 @@ class RecentPasses:
         is_in_eval_mode: bool,
         follows_eval_call: bool,
     ) -> ForwardPass:
+        """Return a new pass, and note whether a recent one began with the same sample."""
         rows = _comparable_rows(inputs)
         new = ForwardPass(
             source,
@@ -65,7 +69,7 @@ class RecentPasses:
         )
         for earlier in self._passes:
             if rows is not None and earlier.sample is not None:
-                is_same = _holds(rows[:1], earlier.sample)
+                is_same = _contains_sample(rows[:1], earlier.sample)
                 earlier.comes_back = earlier.comes_back | is_same
                 new.comes_back = new.comes_back | is_same
 
@@ -75,12 +79,14 @@ class RecentPasses:
         return new
 
     def note_training_inputs(self, inputs: Tensor | None) -> None:
+        """Mark the recent passes whose samples are among these inputs as trained on."""
         rows = _comparable_rows(inputs) if self._passes else None
         if rows is None:
             return
         for earlier in self._passes:
             if earlier.sample is not None:
-                earlier.is_trained_on = earlier.is_trained_on | _holds(rows, earlier.sample)
+                is_among_inputs = _contains_sample(rows, earlier.sample)
+                earlier.is_trained_on = earlier.is_trained_on | is_among_inputs
 
 
 def _comparable_rows(inputs: Tensor | None) -> Tensor | None:
@@ -93,7 +99,7 @@ def _comparable_rows(inputs: Tensor | None) -> Tensor | None:
     return rows
 
 
-def _holds(rows: Tensor, sample: Tensor) -> Tensor | bool:
+def _contains_sample(rows: Tensor, sample: Tensor) -> Tensor | bool:
     """Whether `sample` is one of `rows`. A prompt is in a row of tokens that begins with it."""
     if rows.dtype != sample.dtype or rows.device != sample.device:
         return False

@@ -11,12 +11,12 @@ from statistics import fmean, median
 
 _CLEAR_PATTERN = 0.5  # a period leaves at most this share of the steps' spread unexplained
 _NEARLY_BEST = 1.5  # multiples of the true period fit as well as it does, apart from noise
-_LARGEST_BIAS = 0.02  # of the samples' median, from the mean step
+_LARGEST_BIAS = 0.02  # the share by which the samples' median may differ from the mean step
 
 _SLOW_FACTOR = 2.0  # a slow step takes this many times the median
 _LEAST_EXCESS_S = 0.02  # and this much longer, which is more than a scheduler's delay
-_NOTABLE_EXCESS = 0.05  # of all steps' time, that slow steps must add to matter
-_ENOUGH_SLOW_STEPS = 6  # for their mean share to stand, although they have no period
+_NOTABLE_EXCESS = 0.05  # slow steps matter if they add this share of all steps' time
+_ENOUGH_SLOW_STEPS = 6  # this many show their share of the time, even without a period
 
 
 def find_period(times: Sequence[float | None]) -> int:
@@ -25,7 +25,7 @@ def find_period(times: Sequence[float | None]) -> int:
     The period must fit into `times` twice. A time of None is unknown.
     """
     known = [time for time in times if time is not None]
-    mismatches = {}
+    mismatches = {}  # for each period, the mean difference between steps that are a period apart
     for period in range(2, len(times) // 2 + 1):
         pairs = zip(times, times[period:], strict=False)
         gaps = [abs(later - earlier) for earlier, later in pairs if earlier and later]
@@ -37,8 +37,11 @@ def find_period(times: Sequence[float | None]) -> int:
     typical = median(known)
     spread = fmean(abs(time - typical) for time in known)
     best = min(mismatches.values())
-    if spread < _LARGEST_BIAS * typical or best > _CLEAR_PATTERN * spread:
+    are_steps_even = spread < _LARGEST_BIAS * typical
+    has_no_clear_pattern = best > _CLEAR_PATTERN * spread
+    if are_steps_even or has_no_clear_pattern:
         return 1
+    # Take the shortest period that fits nearly as well as the best.
     allowed = min(_NEARLY_BEST * best + 1e-3 * spread, _CLEAR_PATTERN * spread)
     return min(period for period, mismatch in mismatches.items() if mismatch <= allowed)
 
@@ -48,6 +51,7 @@ def cut_into_samples(times: Sequence[float], period: int, fewest_steps: int) -> 
 
     A row's value is the median of its samples, and it must equal the mean step. So there are as
     many ranges as allow that, of nearly equal lengths. They are few if slow steps come irregularly.
+    A range has at least `fewest_steps` steps, if there are that many.
     """
     period_count = len(times) // period
     totals = [0.0, *accumulate(times)]
@@ -56,7 +60,7 @@ def cut_into_samples(times: Sequence[float], period: int, fewest_steps: int) -> 
     for count in range(most_samples, 1, -1):
         cuts = [period * (period_count * index // count) for index in range(count + 1)]
         means = [(totals[end] - totals[start]) / (end - start) for start, end in pairwise(cuts)]
-        # Two samples are about halves, whose median is their mean.
+        # Two samples always pass: they are about halves, and the median of two is their mean.
         if count == 2 or abs(median(means) / mean_s - 1) <= _LARGEST_BIAS:
             return [range(start, end) for start, end in pairwise(cuts)]
     return [range(period_count * period)]

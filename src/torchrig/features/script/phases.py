@@ -1,7 +1,10 @@
-"""Follows which phase a training loop is in, at the cost of a few calls in each step.
+"""Runs inside the script: follows which phase its loop is in, with a few calls in each step.
 
 Forward runs from the first call of a module with weights until backward, so it includes the loss.
 The hook that sees that call removes itself, so the modules below it run, and compile, as usual.
+
+A step is logged as "stretches", each of which is a time spent in one phase. REST is the phase of
+all that is in no other. A `ForwardPass` is a pass with no backward to follow, such as a validation.
 """
 
 import functools
@@ -43,6 +46,8 @@ class PhaseTracker:
         self.step = StepLog()
         self.thread: int | None = threading.get_ident()  # other threads' calls are ignored
         self.is_paused = False  # so that every thread's calls are ignored
+        # Callbacks, which get what backward is called on. The third is called instead of the other
+        # two while the tracker is paused, as it is during the capture of a CUDA graph.
         self.on_backward: Callable[[list[Tensor]], None] = lambda _: None
         self.after_backward: Callable[[list[Tensor]], None] = lambda _: None
         self.on_paused_backward: Callable[[list[Tensor]], None] = lambda _: None
@@ -51,9 +56,10 @@ class PhaseTracker:
         self._now: Callable[[], Any] = time.perf_counter
         self._forward_hook: Any = None
         self._forward = _Forward(module_id=0, has_gradients=True, is_in_eval_mode=False)
-        self._mode = "train"  # which the script last asked of any module since a backward
+        # The script's latest call of train() or eval(), on any module. A backward resets it.
+        self._mode = "train"
         self._recent_passes = RecentPasses()
-        self._passes_in_step: dict[Any, ForwardPass] = {}  # by source
+        self._passes_in_step: dict[Any, ForwardPass] = {}  # by (module's id, is in eval mode)
         self._input_shape: tuple[int, ...] | None = None  # of the forward pass that is running
         self._trained_shape: tuple[int, ...] | None = None  # of the latest micro-batch
         self._patches = ExitStack()
@@ -122,13 +128,14 @@ class PhaseTracker:
             self.step.shapes += count * [self._trained_shape]
 
     def enter(self, phase: str) -> None:
+        """Push `phase`. This ends a running forward phase, and settles what that one was."""
         self._stop_awaiting_forward()
         if self.phase == FORWARD:
             self._stack[-1] = REST
             forward = self.step.stretches[-1]
             if phase == OPTIMIZER:  # no backward followed, so it was not the training's forward
                 forward.phase = REST
-            if phase == BACKWARD and self._forward.has_gradients:  # although it was in eval mode
+            if phase == BACKWARD and self._forward.has_gradients:  # it trains, even in eval mode
                 forward.forward_pass = None
         self._stack.append(phase)
         self._log_change()
@@ -151,9 +158,11 @@ class PhaseTracker:
             self.leave()
 
     def _log_change(self) -> None:
+        """Begin a new stretch in the current phase, which ends the one before."""
         self.step.stretches.append(Stretch(self._now(), self.phase))
 
     def _await_forward(self) -> None:
+        """Hook every module's call, to see the next forward pass begin."""
         self._forward_hook = register_module_forward_pre_hook(self._module_starts)
 
     def _stop_awaiting_forward(self) -> None:
@@ -177,6 +186,7 @@ class PhaseTracker:
             self._forward_starts(inputs)
 
     def _forward_starts(self, inputs: tuple[Any, ...], module: nn.Module | None = None) -> None:
+        """Begin the forward phase, unless one is running. `module` is None for compiled code."""
         first_input = _first_tensor(inputs)
         if self.phase == REST:
             self._stack[-1] = FORWARD
@@ -191,7 +201,8 @@ class PhaseTracker:
         """Log a forward pass that is not meant for a backward, or else note what is trained on."""
         follows_eval_call = self._mode == "eval"
         is_in_eval_mode = self._forward.is_in_eval_mode
-        if self._forward.has_gradients and not (is_in_eval_mode and follows_eval_call):
+        asked_for_eval = is_in_eval_mode and follows_eval_call
+        if self._forward.has_gradients and not asked_for_eval:
             self._recent_passes.note_training_inputs(first_input)
             return
 
@@ -229,10 +240,11 @@ class PhaseTracker:
         return note_and_switch
 
     @contextmanager
-    def _around_backward(self, outputs: list[Any], _: bool) -> Iterator[None]:
-        # Checkpointing nests backward passes, and a compiler traces some on fake tensors.
+    def _around_backward(self, outputs: list[Any], _create_graph: bool) -> Iterator[None]:
+        """Log a backward pass as a phase, and as the end of one micro-batch."""
         if self.is_paused and threading.get_ident() == self.thread:
             self.on_paused_backward(outputs)
+        # Checkpointing nests backward passes, and a compiler traces some on fake tensors.
         if self.phase == BACKWARD or not self.is_training_thread or torch.compiler.is_compiling():
             yield
             return
@@ -257,7 +269,8 @@ class PhaseTracker:
                 try:
                     batch = fetch(iterator)
                 except StopIteration:
-                    self.step.stretches[-1].phase = REST  # which an evaluation's end takes in
+                    # As REST, the end of an evaluation's loader counts as part of the evaluation.
+                    self.step.stretches[-1].phase = REST
                     raise
             self.step.batch_sizes.append(data_loader.batch_size_of(iterator))
             self.step.workers = max(self.step.workers, data_loader.workers_of(iterator))

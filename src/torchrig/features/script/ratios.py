@@ -19,6 +19,8 @@ _SAME_WITHIN = 0.01  # amounts of work that differ by less than this share are e
 
 @dataclass(frozen=True)
 class TimeRatio:
+    """A command's time over the baseline's, in each round in which both ran once."""
+
     by_round: list[float]
     per: str | None = None  # "token" or "sample", or None if the steps do equal work
     explanation: str | None = None
@@ -31,6 +33,7 @@ def compare(
     baseline: MeasuredCommand,
     baseline_work: StepWork,
 ) -> TimeRatio:
+    """Return the ratio of the steps' times, corrected for any difference in their work."""
     step_ratios = time_ratios(measured, baseline)
     name = baseline.command.name
     unit = _unit_of_work(measured, work, baseline, baseline_work)

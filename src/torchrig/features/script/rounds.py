@@ -32,8 +32,8 @@ _LONGEST_RUN_S = 120.0
 @dataclass
 class MeasuredCommand:
     command: ScriptCommand
-    first_outcome: Outcome  # only the first process traces and counts
-    runs: list[ScriptRun]
+    first_outcome: Outcome  # only the first run records a trace and counts the FLOPs
+    runs: list[ScriptRun]  # one for each round
 
 
 class _OutOfMemory(RigError):
@@ -60,7 +60,8 @@ def run_interleaved(
     remaining = list(commands)
     for round_index in range(processes or _MOST_ROUNDS):
         # The order alternates, so that drift affects all commands alike.
-        for command in remaining[:: -1 if round_index % 2 else 1]:
+        direction = -1 if round_index % 2 else 1
+        for command in remaining[::direction]:  # a copy, since the loop may remove a command
             ctx.progress(f"{command.name}: process {round_index + 1}")
             out = ctx.out / command_folder(commands.index(command))
             try:
@@ -87,7 +88,10 @@ def _is_precise(all_measured: list[MeasuredCommand]) -> bool:
 def _record_out_of_memory(
     ctx: Context, command: ScriptCommand, error: _OutOfMemory, *, is_last: bool
 ) -> None:
-    """If no command is left, end the job. In a sweep that is expected, and so is no failure."""
+    """Record that a command did not fit. If it was the last one left, end the job by raising.
+
+    A sweep is expected to run out of memory, so there the job is skipped and does not fail.
+    """
     ctx.table(OUT_OF_MEMORY_TABLE, [{"command": command.name, "error": error.evidence}])
     if not is_last:
         text = f"{command.name}: it ran out of memory, and has no rows ({error.evidence})."
@@ -115,14 +119,19 @@ def has_enough_rounds(all_ratios: list[list[float]]) -> bool:
         return False
     if rounds >= _MOST_ROUNDS:
         return True
-    estimates = [stats.estimate(ratios, [1] * rounds) for ratios in all_ratios]
+    # Each ratio comes from processes of its own, so each is a run of one sample.
+    estimates = [stats.estimate(ratios, runs=[1] * rounds) for ratios in all_ratios]
     return all(estimate.half_width <= _PRECISE_HALF_WIDTH for estimate in estimates)
 
 
 def _run_first(
     ctx: Context, command: ScriptCommand, steps: int, stall_s: float, out: Path
 ) -> MeasuredCommand:
-    """Make a command's first run, with as many steps as its recurring work needs."""
+    """Make a command's first run, with as many steps as its recurring work needs.
+
+    Recurring work is in only some steps, as a rollout is. While the run is too short to show that
+    work's share, it is replaced by a longer one.
+    """
     outcome = _run(ctx, command, steps, stall_s, out, counts_work=True)
     _require_reports(outcome, steps)
     run = ScriptRun(outcome.reports, outcome.busy)
@@ -174,6 +183,7 @@ def _run(
 
 
 def _require_reports(outcome: Outcome, steps: int) -> None:
+    """Raise unless every rank has reported. The error is _OutOfMemory if that was the cause."""
     if outcome.reports:
         return
     message = str(outcome.error)

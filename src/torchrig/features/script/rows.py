@@ -60,7 +60,7 @@ def record_commands(
         recorder.record_findings()
         recorders.append(recorder)
 
-    if recorders[0].name != baseline:
+    if recorders[0].name != baseline:  # the baseline comes first, unless it ran out of memory
         return
     for recorder in recorders[1:]:
         is_meant_to_differ = recorder.name in meant_to_differ or baseline in meant_to_differ
@@ -93,6 +93,7 @@ class _Recorder:
         has_loader = self.first_run.has_loader
         self._record_samples(TIME, [run.time_samples() for run in self.runs])
         updates_by_hand = self.first_run.reports[0]["updates_by_hand"]
+        # These phases get no row if the hooks cannot see them. Their time is then in `rest`.
         is_unseen = {DATA: not has_loader, OPTIMIZER: updates_by_hand}
         for phase in self.first_run.phases:
             if not is_unseen.get(phase):
@@ -143,6 +144,7 @@ class _Recorder:
         # A CPU's peak is measured on one of the job's ranks, whose cores the script's ranks share.
         device_count = ctx.world_size if ctx.device.type == "cpu" else work.device_count
         peak = peaks.of_dtype(work.dtype)
+        # Both rates are for one device. The MFU is 100 times its GFLOP/s, over the peak's.
         rate_row = self._record_rate(GFLOPS, work.flops, factor=1e-9 / device_count)
         mfu_row = self._record_rate(MFU, work.flops, factor=100e-9 / device_count / peak["value"])
         mark_peak(mfu_row, peak)
@@ -280,7 +282,7 @@ class _Recorder:
         if len(by_run) > 1:
             row["runs"] = [len(run_samples) for run_samples in by_run]
             row.update(metrics.summarize(samples, row["runs"], discrete=False))
-        set_warning(row, None)
+        set_warning(row, None)  # only the doubts about this command's own runs apply
         for warning in self._doubts:
             warn(row, warning)
         return row

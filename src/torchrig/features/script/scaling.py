@@ -50,14 +50,21 @@ def with_scaling_efficiency(records: Mapping[str, Record]) -> dict[str, Record]:
 
 
 def _scaling_curves(jobs: Mapping[str, Record]) -> Iterator[list[_Point]]:
-    """Yield the points that differ only in the swept key that sets their number of ranks."""
+    """Yield each curve: one command's points that differ only in their number of ranks.
+
+    The records do not say which swept key sets that number. So each key is tried in turn, and the
+    first that gives any such curve is used.
+    """
     points = []
     for key, record in jobs.items():
         if record["status"] == "ok" and record.get("sweep"):
             lines = record["tables"].get("Commands", [])
             points += [_Point(key, record, line) for line in lines if "ranks" in line]
 
-    for swept_key in points[0].record["sweep"] if points else ():
+    if not points:
+        return
+
+    for swept_key in points[0].record["sweep"]:
         curves = defaultdict(list)
         for point in points:
             sweep = point.record["sweep"]
@@ -71,6 +78,7 @@ def _scaling_curves(jobs: Mapping[str, Record]) -> Iterator[list[_Point]]:
 
 
 def _varies_ranks(curve: list[_Point]) -> bool:
+    """Whether there are several points, and no two have the same number of ranks."""
     return len(curve) > 1 and len({point.ranks for point in curve}) == len(curve)
 
 

@@ -1,4 +1,9 @@
-"""One run of a script: its steps' times for training, joined over all ranks."""
+"""One run of a script: its steps' times for training, joined over all ranks.
+
+Compilations, evaluations and checkpoints are no training, so their time is "set apart", and a step
+that has one is "interrupted". Training work that only some steps have stays in. If it recurs with a
+"period", each "sample" of a time is the mean over whole periods (see `periods.py`).
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -46,20 +51,23 @@ class ScriptRun:
 
     @cached_property
     def times(self) -> list[float]:
-        """Each step's time for training, on the slowest rank.
+        """Each step's time for training, on the rank that is the slowest over the whole run.
 
-        The slowest rank of each step would add up the jitter.
+        Taking the slowest rank of each step instead would add up the ranks' jitter.
         """
         return _totals(self._training_s[self._slowest_rank])
 
     @cached_property
     def wall_times(self) -> list[float]:
-        """Those times with what was set apart."""
+        """Each step's whole time on the slowest rank, including what `times` sets apart."""
         return _totals([step["seconds"] for step in self.reports[self._slowest_rank]["steps"]])
 
     @cached_property
     def kinds(self) -> list[str]:
-        """What is special about each step. Training work that every step has is not."""
+        """For each step, the first of EVENTS that it has on any rank, or else ORDINARY.
+
+        Training work that every step has is not special, so only more of it than that counts.
+        """
         kinds = [ORDINARY] * len(self.times)
         for event in reversed(EVENTS):  # so that the earlier events overwrite the later ones
             for report in self.reports:
@@ -73,7 +81,8 @@ class ScriptRun:
     @cached_property
     def period(self) -> int:
         """The number of steps after which the work repeats, as far as the timed steps show."""
-        # Slow work may fall on the same steps as a checkpoint, either sometimes or always.
+        # Slow work may fall on the same steps as a checkpoint, either sometimes or always. So the
+        # period is sought without the interrupted steps, and again with estimates in their place.
         plain_times = [
             None if index in self._interrupted else time
             for index, time in enumerate(_totals(self._steps_s(rank=0)))
@@ -87,6 +96,7 @@ class ScriptRun:
 
     @property
     def stated_period(self) -> int:
+        """The steps between the optimizer's heavy updates, if its options state them, or else 1."""
         return int(self.reports[0]["stated_period"])
 
     @cached_property
@@ -109,10 +119,12 @@ class ScriptRun:
 
     @cached_property
     def step_s(self) -> float:
+        """The time of a step. Samples are cut so that their median is about the mean step."""
         return median(self.time_samples())
 
     @cached_property
     def workers(self) -> int:
+        """The most workers that any DataLoader had."""
         return max(step["workers"] for report in self.reports for step in report["steps"])
 
     @cached_property
@@ -194,6 +206,7 @@ class ScriptRun:
         return [self._without_interruptions(rank, self.period) for rank in range(len(self.reports))]
 
     def _steps_s(self, rank: int) -> list[PhaseSeconds]:
+        """Each step's time by phase as it was measured, including what is set apart."""
         return [step["seconds"] for step in self.reports[rank]["steps"]]
 
     def _without_interruptions(self, rank: int, period: int) -> list[PhaseSeconds]:
@@ -206,10 +219,12 @@ class ScriptRun:
         plain = [index for index in range(len(steps)) if index not in self._interrupted]
         training_s = self._steps_s(rank)
         for index in self._interrupted:
+            # The usual time is that of the plain steps at the same place in the period.
             alike = [other for other in plain if (other - index) % period == 0] or plain
             own_s = steps[index]["seconds"]
             apart_s = steps[index]["apart_s"]
-            # A compilation may be anywhere in a step, and so may a wait for another rank.
+            # A compilation may be anywhere in a step, and so may a wait for another rank. Then all
+            # of the step is set apart, which leaves each phase with at most its usual time.
             is_located = any(apart_s.values()) and COMPILATION not in steps[index]["events"]
             if alike and not is_located:
                 apart_s = own_s

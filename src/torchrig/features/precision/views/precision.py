@@ -1,4 +1,4 @@
-"""Speed by size, speed against error, and the roofline."""
+"""Shows the `precision` experiment: matmul speed by size, speed against error, and the roofline."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,9 +14,9 @@ from torchrig.report.results.parts import RecordPart
 from torchrig.report.results.records import distinct
 from torchrig.report.tables import row_tables
 
-IDENTIFIED_BY = ("half the sum left out",)
+IDENTIFIED_BY = ("half the sum left out",)  # a control that only this experiment records
 BestRates = dict[str, Row]  # each dtype's fastest matmul
-_SMALLEST_ERROR = 1e-16  # that is drawn
+_SMALLEST_ERROR = 1e-16  # smaller errors are drawn here, since a log axis has no zero
 
 
 def view(part: RecordPart) -> Iterator[Item]:
@@ -61,6 +61,7 @@ def _device_sentences(part: RecordPart, best: BestRates) -> Iterator[str]:
 
 
 def _speed_plots(part: RecordPart, best: BestRates, headline: str) -> Iterator[Item]:
+    # A square matmul has the label `size`, and any other has `shape`. None selects an absent label.
     square = part.rows("gflops", shape=None)
     if square:
         yield plots.lines(

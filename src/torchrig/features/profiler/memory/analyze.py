@@ -1,4 +1,9 @@
-"""Computes a snapshot's figures for each device, and their difference from an older snapshot's."""
+"""Computes a snapshot's figures for each device, and their difference from an older snapshot's.
+
+A "moment" is a position in the allocator's events (see `history.py`). An allocation's "source" is
+the line of code that made it, and its "kind" is weights, activations or the like. docs/memory.md
+describes the keys of the result.
+"""
 
 from collections import Counter
 from itertools import pairwise
@@ -16,8 +21,9 @@ from torchrig.features.profiler.memory.snapshot_file import Snapshot
 from torchrig.features.profiler.memory.stacks import StackReader
 from torchrig.features.profiler.memory.steps import step_moments
 
-_MOST_EXPLAINED = 3  # the last out-of-memory events. A search for a batch size has many
-_LARGEST_OVERHEAD = 20 * 2**20  # bytes that a new segment adds to a request
+# Only the last few out-of-memory events are explained, since a search for a batch size has many.
+_MOST_EXPLAINED = 3
+_LARGEST_OVERHEAD = 20 * 2**20  # the most bytes by which a new segment exceeds the request
 _TIMELINE_BINS = 600
 _MOST_SOURCES_DRAWN = 7
 
@@ -141,9 +147,12 @@ def _explain_failure(history: History, moment: int) -> dict[str, Any]:
         if reason not in ("rounding", "awaiting_streams")  # those bytes lie in blocks in use
     }
 
-    if device_free_bytes >= asked_bytes + _LARGEST_OVERHEAD:
+    device_had_room = device_free_bytes >= asked_bytes + _LARGEST_OVERHEAD
+    exceeds_all_free_memory = asked_bytes > device_free_bytes + sum(unused.values())
+    has_unused_reserve = any(unused.values())
+    if device_had_room:
         cause = "limit"
-    elif device_free_bytes + sum(unused.values()) < asked_bytes or not any(unused.values()):
+    elif exceeds_all_free_memory or not has_unused_reserve:
         cause = "demand"
     else:
         cause = "fragmentation"
@@ -168,7 +177,8 @@ def _explain_failure(history: History, moment: int) -> dict[str, Any]:
 def _compare(new: Device, old: Device) -> dict[str, Any]:
     """Split the difference of two peaks by source line.
 
-    An edit moves lines, so a function in which some lines appear and others vanish is one part.
+    An edit changes line numbers. So if some lines of a function appear and others vanish, the
+    function is taken to be edited, and is compared as a whole.
     """
     new_lines = {line["source"]: line for line in new["peak_by_source"]}
     old_lines = {line["source"]: line for line in old["peak_by_source"]}

@@ -24,13 +24,15 @@ _REMEDY_BY_KIND = {
 
 
 def warnings(history: History) -> Iterator[str]:
+    """Yield the reasons for which the peak may be wrong."""
     if not any(event["action"] == "alloc" for event in history.events):
         yield (
             "There is no history, so the peak is only the moment of the snapshot. Call"
             " torch.cuda.memory._record_memory_history() at the start of the run."
         )
     elif (history.stack[history.start == 0] > 0).any():
-        # A block that has a stack and no `alloc` event was recorded, so its event was dropped.
+        # A start of 0 means that a block has no `alloc` event, and a stack index over 0 that it
+        # has a stack. Only a recorded allocation has a stack, so that event was dropped.
         yield (
             f"The history has only the last {counted(history.event_count, 'event')}, as when"
             " `max_entries` is reached. An earlier peak may have been higher."
@@ -74,6 +76,7 @@ def describe_peak(device: Device) -> str:
         f"Requested memory peaks at {format_bytes(peak)}, and reserved memory at"
         f" {format_bytes(device['peak_reserved_bytes'])}."
     )
+    # A source such as "(no frames)" is no line of code, and has no `file`.
     source_lines = [line for line in device["peak_by_source"] if "file" in line]
     if source_lines:
         top = source_lines[0]

@@ -9,15 +9,21 @@ from torchrig.features.profiler.memory.history import History
 from torchrig.features.profiler.memory.stacks import OUR_OWN
 from torchrig.features.profiler.memory.steps import FEWEST_STEPS
 
-_MOST_COMPARED = 1000  # steps, evenly spaced
-_FEWEST_BY_SIZE = 5  # increases, for tensors that grow in size but not in number, as batches may
+_MOST_COMPARED_STEPS = 1000  # a longer history is thinned out evenly
+# A leak must gain tensors in this many steps. Or else it must gain bytes in a larger number of
+# steps, since a few batches in a row may grow in size without any leak.
+_FEWEST_GAINS_IN_NUMBER = 3
+_FEWEST_GAINS_IN_SIZE = 5
 
 
 def find_leaks(history: History, moments: np.ndarray) -> list[dict[str, Any]]:
-    """Return the sources that never shrink between steps, and still grow in the last third."""
+    """Return the sources that never shrink between steps, and still grow in the last third.
+
+    `moments` has one moment of each step, at the same place in every step.
+    """
     if len(moments) < FEWEST_STEPS:
         return []
-    stride = math.ceil(len(moments) / _MOST_COMPARED)
+    stride = math.ceil(len(moments) / _MOST_COMPARED_STEPS)
     moments = moments[::stride]
     interval_count = len(moments) - 1
 
@@ -26,8 +32,8 @@ def find_leaks(history: History, moments: np.ndarray) -> list[dict[str, Any]]:
     changes = np.diff(sizes)  # (sources, intervals)
 
     gains_tensors = (np.diff(counts) > 0) & (changes > 0)
-    grows_in_number = gains_tensors.sum(axis=1) >= min(3, interval_count)
-    grows_in_size = (changes > 0).sum(axis=1) >= _FEWEST_BY_SIZE
+    grows_in_number = gains_tensors.sum(axis=1) >= min(_FEWEST_GAINS_IN_NUMBER, interval_count)
+    grows_in_size = (changes > 0).sum(axis=1) >= _FEWEST_GAINS_IN_SIZE
     never_shrinks = (changes >= 0).all(axis=1)
     still_grows = changes[:, 2 * interval_count // 3 :].any(axis=1)
     is_leak = (grows_in_number | grows_in_size) & never_shrinks & still_grows

@@ -1,7 +1,8 @@
 """Rebuilds the lifetime of every allocation on a device, from a snapshot.
 
 A snapshot has the allocator's segments as they were at its end, and the events that led there.
-Time is counted in events: moment `n` is the state after `n` of them.
+Time is counted in events: moment `n` is the state after `n` of them. An allocation's "source" is
+the line of code that made it, which `stacks.py` picks from its stack.
 """
 
 from collections.abc import Iterator
@@ -23,6 +24,8 @@ Event = dict[str, Any]
 
 
 class Block(NamedTuple):
+    """A part of a segment that is in use at the snapshot. Its `size` is at least `requested`."""
+
     address: int
     size: int
     requested: int
@@ -32,18 +35,18 @@ class Block(NamedTuple):
 
 @dataclass
 class History:
-    """The arrays have one entry for each allocation, in the order of their starts.
+    """One device's allocations. Each array has an entry for each, in the order of their starts.
 
-    An allocation is live from its `start` to before its `end`. Memory is free once its
-    `free_completed` event has come, which is after other streams have used it.
+    An allocation is live from the moment `start` to before the moment `end`. Memory is free once
+    its `free_completed` event has come, which is after other streams have used it.
     """
 
     segments: list[dict[str, Any]]  # at the snapshot
-    blocks: dict[int, Block]  # likewise, those in use, by address
+    blocks: dict[int, Block]  # the blocks in use at the snapshot, by address
     events: list[Event]
-    other_moments: list[int]  # the moments of the events that are not about one allocation
+    other_moments: list[int]  # of events that are no allocation or free, such as `segment_alloc`
     start: np.ndarray  # 0 if it is from before the first event
-    end: np.ndarray
+    end: np.ndarray  # event_count + 1 if it is never freed
     size: np.ndarray  # as requested
     address: np.ndarray
     stack: np.ndarray  # an index into `stacks`
@@ -59,9 +62,11 @@ class History:
         return self.events[moment - 1]
 
     def is_live(self, moment: int) -> np.ndarray:
+        """Return a mask over the allocations."""
         return (self.start <= moment) & (moment < self.end)
 
     def is_in_phase(self, phase: str) -> np.ndarray:
+        """Return a mask of the allocations that were made in `phase`."""
         return self._for_allocations([stack.phase == phase for stack in self.stacks])
 
     @cached_property
@@ -94,6 +99,7 @@ class History:
 
     @cached_property
     def sources(self) -> list[str]:
+        """The distinct source lines."""
         return list(dict.fromkeys(stack.source for stack in self.stacks))
 
     @cached_property
@@ -120,7 +126,8 @@ class History:
         in_backward = self.is_in_phase(BACKWARD)
         in_optimizer = self.is_in_phase(OPTIMIZER)
 
-        # Allocations are in the order of their starts, so a phase is a run of them.
+        # Allocations are in the order of their starts, so a phase is a run of them. For each
+        # allocation, find the moments of its run's last allocation and of the next run's first.
         count = len(self.stack)
         is_last_of_phase = np.diff(in_backward) | np.diff(in_optimizer)
         phase_boundaries = np.append(np.flatnonzero(is_last_of_phase) + 1, count)
@@ -178,7 +185,11 @@ def _blocks_in_use(segment: dict[str, Any]) -> Iterator[Block]:
 
 
 def _free_action(events: list[Event], blocks: dict[int, Block]) -> str:
-    """Return the action that ends an allocation. `skip_actions` may leave `free_completed` out."""
+    """Return the action that ends an allocation.
+
+    That is `free_completed`, if there is such an event or a block still waits for one. Otherwise
+    the recording may have left those events out, as torch's option `skip_actions` can.
+    """
     is_waiting = any(block.state != ALLOCATED for block in blocks.values())
     if is_waiting or any(event["action"] == "free_completed" for event in events):
         return "free_completed"
@@ -197,8 +208,8 @@ def _replay(segments: list[dict[str, Any]], events: list[Event]) -> History:
 
     # For speed these are flat lists, with five numbers for each allocation: its start, end, size,
     # address and stack. Stack 0 stands for the time before the recording.
-    recorded: list[int] = []
-    earlier: list[int] = []
+    recorded: list[int] = []  # the allocations that have an `alloc` event
+    earlier: list[int] = []  # the allocations from before the first event
     end_slots: dict[int, int] = {}  # for each live address, the index of its end in `recorded`
     other_moments = []
     for moment, event in enumerate(events, 1):
@@ -217,6 +228,7 @@ def _replay(segments: list[dict[str, Any]], events: list[Event]) -> History:
         elif action not in ("free_requested", "free_completed"):
             other_moments.append(moment)
 
+    # A block of the snapshot that no event allocated has been live throughout.
     for address, block in blocks.items():
         if address not in end_slots:
             stack = index_of_stack(block.frames) if block.frames else 0

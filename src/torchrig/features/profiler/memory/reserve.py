@@ -31,6 +31,8 @@ class Segment(NamedTuple):
 
 
 class Reserve(NamedTuple):
+    """The memory that is reserved beyond the requests, at one moment."""
+
     extra_bytes: dict[str, int]  # by REASONS
     largest_free_bytes: int
     largest_usable_bytes: int  # in the main pool, for the stream in question
@@ -49,6 +51,7 @@ def explain(history: History, moment: int, stream: int | None = None) -> Reserve
     largest_free = 0
     largest_usable = 0
     for segment in segments:
+        # The blocks first:stop lie in this segment. A gap, maybe empty, is on both sides of each.
         first, stop = np.searchsorted(block_starts, [segment.start, segment.end])
         gap_starts = np.append(segment.start, block_ends[first:stop])
         gap_ends = np.append(block_starts[first:stop], segment.end)
@@ -60,7 +63,8 @@ def explain(history: History, moment: int, stream: int | None = None) -> Reserve
         elif segment.stream != stream:
             reason = "other_streams"
         else:
-            reason = "fragmentation" if stop > first else "cached"
+            has_blocks = stop > first
+            reason = "fragmentation" if has_blocks else "cached"
             largest_usable = max(largest_usable, int(gaps.max()))
         extra_bytes[reason] += int(gaps.sum())
     return Reserve(extra_bytes, largest_free, largest_usable)
@@ -111,7 +115,8 @@ def _segments_at(history: History, moment: int) -> list[Segment]:
             continue
         is_expandable = event["action"] in ("segment_map", "segment_unmap")
         piece = _make_segment(event, event["addr"], event["size"], is_expandable)
-        if RESERVE_SIGNS[event["action"]] < 0:
+        was_released = RESERVE_SIGNS[event["action"]] < 0
+        if was_released:
             segments[piece.start] = piece
         else:
             _cut_out(segments, piece)

@@ -40,10 +40,12 @@ class Frame(NamedTuple):
 
 
 class Stack(NamedTuple):
-    source: str  # the line that it is shown under
+    """What an allocation's frames say about it."""
+
+    source: str  # the line of code under which the allocation is listed
     frame: Frame | None = None  # the user's innermost, or else a library's
     phase: str = UNKNOWN
-    kind: str | None = None  # where the frames alone tell
+    kind: str | None = None  # such as "weights", or None if the frames alone do not tell
     module_depth: int = 0  # how many modules deep it is
     calls: tuple[Frame, ...] = ()  # its Python frames
 
@@ -98,7 +100,7 @@ class StackReader:
 
 
 def _read_stack(frames: list[Frame]) -> Stack:
-    """The frames come innermost first, and those of C++ lie between those of Python."""
+    """Summarise the frames, which come innermost first, with C++ frames among Python's."""
     if not frames:
         return NO_FRAMES
     calls = tuple(filter(_is_python, frames))
@@ -132,13 +134,18 @@ def _is_module_forward(frame: Frame) -> bool:
 
 
 def _phase_and_kind(frames: list[Frame], calls: tuple[Frame, ...]) -> tuple[str, str | None]:
+    """Return the phase of the step, and the kind of memory if the frames tell it.
+
+    `frames` includes those of C++, and `calls` has only those of Python.
+    """
     functions = {frame.function for frame in calls}
     in_module = not functions.isdisjoint(("forward", "_call_impl"))
     if any("AccumulateGrad" in frame.function for frame in frames):
         return BACKWARD, "gradients"
     in_engine = any("autograd::Engine::" in frame.function for frame in frames)
     if in_engine or not functions.isdisjoint(_RUN_IN_BACKWARD):
-        return BACKWARD, "activations" if in_module else None  # which checkpointing recomputes
+        # A module runs within backward when checkpointing recomputes its activations.
+        return BACKWARD, "activations" if in_module else None
     if in_module:
         return FORWARD, "activations"
     if any(re.search(r"(^|/)optim(izers?)?(/|\.py)", frame.file) for frame in calls):

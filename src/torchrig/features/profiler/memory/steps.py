@@ -3,6 +3,8 @@
 An allocation that recurs is no evidence of a step, since it also recurs in a loop within one
 forward pass, whose memory rightly grows. A step shows as an optimizer's update, as a backward pass
 after a forward pass, or in inference as a call of a model that has finished.
+
+A "moment" is a position in the allocator's events, and an allocation's "start" is its moment.
 """
 
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ import numpy as np
 from torchrig.features.profiler.memory.history import History
 from torchrig.features.profiler.memory.stacks import BACKWARD, FORWARD, OPTIMIZER, UNKNOWN, Stack
 
-FEWEST_STEPS = 3  # that can show a trend
+FEWEST_STEPS = 3  # fewer steps cannot show a trend
 _LEAST_RELEASED = 0.9  # of the bytes that a call allocated, for it to count as finished
 _NO_MOMENTS = np.array([], int)
 
@@ -51,13 +53,17 @@ def _ends_of_optimizer_steps(history: History, annotations: list[dict[str, Any]]
 
 
 def _ends_of_phase(history: History, phase: str) -> np.ndarray:
-    """Return the last moment of each run of a phase. Runs have a forward pass between them."""
+    """Return a moment near the end of each run of a phase. A forward pass separates two runs.
+
+    Each stack of the phase offers its last allocation in every run. The stack that is in the most
+    runs wins, and in a tie the one that allocates last.
+    """
     forward = _allocation_moments(history, FORWARD)
     if not len(forward):  # the model is made of plain functions
         forward = _allocation_moments(history, UNKNOWN)
 
     candidates = [
-        starts[_is_followed_by(starts, forward)]
+        starts[_is_last_before(starts, forward)]
         for stack, starts in _starts_by_stack(history)
         if stack.phase == phase
     ]
@@ -75,7 +81,8 @@ def _starts_of_model_calls(history: History) -> np.ndarray:
         is_generating = any("generate" in call.function for call in stack.calls)
         if stack.phase != UNKNOWN or not stack.calls or is_generating:
             continue
-        follows_a_call = np.roll(_is_followed_by(starts, forward), 1)
+        # The roll moves each mark from the last allocation before a call to the first after it.
+        follows_a_call = np.roll(_is_last_before(starts, forward), 1)
         moments = starts[follows_a_call] - 1
         if len(moments) >= FEWEST_STEPS and _are_whole_calls(history, moments):
             candidates.append(moments)
@@ -89,13 +96,15 @@ def _are_whole_calls(history: History, moments: np.ndarray) -> bool:
     its graph, it still shows that it is a whole model by looping over its own layers.
     """
     in_forward = history.is_in_phase(FORWARD)
+    # Only the first call is examined. It has until the end of the second to release its memory.
     start, end, next_end = moments[:FEWEST_STEPS]
     in_call = in_forward & (history.start > start) & (history.start <= end)
     released = in_call & (history.end <= next_end)
     if history.size[released].sum() >= _LEAST_RELEASED * history.size[in_call].sum():
         return True
 
-    # One line may allocate several times in a row, which is not a loop.
+    # The call loops if most of its visits are to stacks that it visits repeatedly. Allocations in a
+    # row from one stack are one visit, since one line may allocate several times without a loop.
     stacks = history.stack[in_call]
     visited_stacks = stacks[np.diff(stacks, prepend=-1) != 0]
     visits = np.bincount(visited_stacks)
@@ -103,8 +112,11 @@ def _are_whole_calls(history: History, moments: np.ndarray) -> bool:
     return bool(repeated_visits > len(visited_stacks) / 2)
 
 
-def _is_followed_by(moments: np.ndarray, others: np.ndarray) -> np.ndarray:
-    """For each of the sorted `moments`, whether it is the last, or the last before an `other`."""
+def _is_last_before(moments: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Mark each of the sorted `moments` after which one of `others` comes before the next moment.
+
+    The final moment is always marked.
+    """
     others_before = np.searchsorted(others, moments)
     return np.append(np.diff(others_before) > 0, True)
 

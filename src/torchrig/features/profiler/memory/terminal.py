@@ -13,7 +13,10 @@ Grid = tuple[list[str], list[list[str]]]  # headings and lines
 
 
 def sources_grid(device: Device) -> Grid:
-    """Lay out the largest sources, then those that have no line, and the sum of the rest."""
+    """Lay out the largest sources, and the sum of the rest.
+
+    A source that is no line of code, such as "(no frames)", is shown however small it is.
+    """
     sources = device["peak_by_source"]
     smaller = sources[MOST_LINES:]
     shown = sources[:MOST_LINES] + [line for line in smaller if "file" not in line]
@@ -84,7 +87,7 @@ def lines(analysis: dict[str, Any]) -> Iterator[str]:
         yield from (f"  * {text}" for text in device["findings"])
         yield from (f"  ! {text}" for text in device["warnings"])
         yield ""
-        yield from text_table(*sources_grid(device), 2)
+        yield from text_table(*sources_grid(device), labels=2)
         yield ""
         yield from text_table(*reserve_grid(device))
         yield ""

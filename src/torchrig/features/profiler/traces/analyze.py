@@ -47,6 +47,8 @@ _RANGES_NOTE = (
 
 @dataclass(frozen=True)
 class AnalysisOptions:
+    """Each flag adds the key of the same name to a trace's analysis."""
+
     pictures: bool = False
     step_breakdown: bool = False
     time_by_location: bool = False
@@ -94,7 +96,7 @@ def analyse_all(
     results["against"] = []
     if against and not results["errors"]:
         results["errors"] += sides.find_incomplete_sides(traces, old_results["traces"])
-    if against and not results["errors"]:
+    if against and not results["errors"]:  # the check above may have added some
         try:
             results["against"] = differences.compare(traces, old_results["traces"])
         except TraceError as error:
@@ -130,7 +132,8 @@ def _analyse_paths(paths: Iterable[Path], options: AnalysisOptions) -> dict[str,
             try:
                 analysis = _analyse_file(file, options)
             except TraceError as error:
-                if isinstance(error, NotATraceError) and file != path:
+                is_from_folder = file != path
+                if isinstance(error, NotATraceError) and is_from_folder:
                     unread[file] = error
                 else:
                     errors.append(f"{file.name} {error}")
@@ -150,7 +153,8 @@ def _analyse_paths(paths: Iterable[Path], options: AnalysisOptions) -> dict[str,
             else:
                 skipped.append(f"{file.name} {reason}")
 
-        if len(traces) + len(errors) == count_before:
+        path_gave_nothing = len(traces) + len(errors) == count_before
+        if path_gave_nothing:
             errors.append(
                 f"{path.name or path} holds no trace (*.json, *.json.gz or, from"
                 " `nsys export --type sqlite`, *.sqlite)."
@@ -279,7 +283,8 @@ def _identify(trace: Trace, path: Path, devices: list[Analysis]) -> dict[str, An
     for key in ("rank", "world_size"):
         text = str(job.get(key)) if isinstance(job, dict) else ""
         identity[key] = int(text) if text.isdecimal() else None
-    if trace.device_names and identity["rank"] is None:
+    is_ascend = bool(trace.device_names)
+    if is_ascend and identity["rank"] is None:
         identity["rank"] = ascend.rank_of(path)
     names = {device["name"] for device in devices if device["name"]}
     if devices and not names:  # the events' device ids are not in the header's list

@@ -54,7 +54,9 @@ def _doubles() -> "array[float]":
 class Spans:
     """The events of one thread or stream, by column.
 
-    `tag` is a correlation id, or on a thread autograd's sequence number, or else -1.
+    Times are in microseconds. For a device's work and its launches, `tag` is the correlation id
+    that links the two. For a CPU thread's spans, it is autograd's sequence number. It is -1 if the
+    event has neither.
     """
 
     start: "array[float]" = field(default_factory=_doubles)
@@ -84,8 +86,8 @@ class Allocation(NamedTuple):
     time_us: float
     thread: tuple[Any, Any]
     address: int
-    change: int  # negative if it is freed
-    total: int | None
+    change: int  # in bytes, and negative for a free
+    total: int | None  # the bytes allocated afterwards, if the trace states them
 
 
 @dataclass
@@ -116,11 +118,14 @@ class Trace:
     categories: set[str] = field(default_factory=set)  # of the work on devices
     left_out: dict[str, list[float]] = field(default_factory=dict)  # by kind: a count and a time
     collectives: dict[float, CollectiveInfo] = field(default_factory=dict)  # by correlation id
+
+    # By (process, thread): the events with no category, and the begin events that await their end.
     uncategorised: dict[tuple[Any, Any], Spans] = field(default_factory=lambda: defaultdict(Spans))
     begun: dict[tuple[Any, Any], list[Event]] = field(default_factory=lambda: defaultdict(list))
 
-    # What an Ascend trace has in place of categories and correlation ids.
-    processes: dict[Any, str] = field(default_factory=dict)
+    # What an Ascend NPU's trace has in place of categories and correlation ids. A flow is an arrow
+    # from a launch to its task on the device.
+    processes: dict[Any, str] = field(default_factory=dict)  # each process id's name
     flows: dict[Any, int] = field(default_factory=dict)  # a flow's id to its tag
     flow_ends: dict[tuple[Any, float], int] = field(default_factory=dict)  # by stream and time
     stated_lanes: dict[Any, dict[str, Track]] = field(default_factory=dict)  # from its summary
@@ -136,14 +141,15 @@ class Trace:
         return name not in self.annotations and not is_step(name)
 
     def leave_out(self, kind: str, length: float) -> None:
+        """Count an event that is not analysed, and its time, for a warning."""
         tally = self.left_out.setdefault(kind, [0, 0.0])
         tally[0] += 1
         tally[1] += length
 
     def settle_uncategorised(self) -> None:
-        """Treats events with no category as operators if the trace has no others, as the oldest do.
+        """Make the events with no category the operators, or else count them as left out.
 
-        Otherwise they are counted as left out.
+        The oldest traces give operators no category, so that applies if there are no other spans.
         """
         if not self.threads:
             self.threads.update(self.uncategorised)
@@ -168,7 +174,7 @@ class Trace:
             if event.ph != "X":  # "X" is a complete event, with a start and a length
                 if event.name == "[memory]" and event.args and event.ts is not None:
                     self._add_memory(event, event.ts, event.args)
-                elif event.ph == "M" or event.cat == "async_npu":
+                elif event.ph == "M" or event.cat == "async_npu":  # "M" is metadata
                     self._add_process_or_flow(event)
                 elif event.ph in ("B", "E"):
                     self._add_begin_or_end(event)
@@ -262,7 +268,7 @@ class Trace:
         """Note a process's name, or one end of a flow from an Ascend's launch to its task."""
         if event.name == "process_name" and event.args:
             self.processes[event.pid] = str(event.args.name)
-        elif event.ph in ("s", "f") and event.ts is not None:
+        elif event.ph in ("s", "f") and event.ts is not None:  # a flow's start or finish
             tag = self.flows.setdefault(str(event.id), len(self.flows))
             if event.ph == "s":
                 self.launches[event.pid, event.tid].add(event.ts, 0.0, event.name, tag)

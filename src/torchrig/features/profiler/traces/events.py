@@ -11,6 +11,8 @@ _UNPARSED_KEYS = ("Input Dims", "Input type", "Concrete Inputs")
 
 
 class Args(msgspec.Struct, gc=False):
+    """The `args` of any event. Each kind of event fills only a few of these fields."""
+
     correlation: int | None = None
     allocated: int | None = msgspec.field(default=None, name="Total Allocated")
     change: int = msgspec.field(default=0, name="Bytes")

@@ -120,7 +120,7 @@ def shapes_grid(analysis: Analysis, most: int = MOST_LINES) -> Grid:
         for line in shapes.all_lines(analysis)[:most]
     ]
     headings = ["Shape", "Dtype", "Calls", "Time", "TFLOP/s", "GB/s", "Share of roofline"]
-    has_roofline = any(line[-1] for line in body)
+    has_roofline = any(line[-1] for line in body)  # without one, the last column is dropped
     if not has_roofline:
         return headings[:-1], [line[:-1] for line in body]
     return headings, body

@@ -80,6 +80,7 @@ def _compare_with_first(
 
 
 def _model_items(part: RecordPart, index: int) -> Iterator[Item]:
+    """Show one model. `index` is its place among the job's models, which its files' names have."""
     for mode in _modes(part):
         yield from _step_items(part, mode)
         yield from _rate_sentences(part, mode)
@@ -190,6 +191,7 @@ def _printed_columns(line: dict[str, Any], mode: str) -> dict[str, Any]:
 
 def _artifacts(part: RecordPart, name_of: Callable[..., str], mode: str, index: int) -> list[Path]:
     """Return every rank's trace or snapshot of the model at `index`, from the first repeat."""
+    # The rank None gives the name of a file that has no rank in it.
     ranks = [None, *range(len(part.environment.get("ranks", [])))]
     names = {name_of(mode, index, rank) for rank in ranks}
     files = [file for file in part.artifacts if file.name in names]

@@ -117,6 +117,7 @@ def _memory(analysis: Analysis) -> Plot:
     peaks = analysis["peak_memory_bytes"]
     fullest = max(peaks, key=lambda device: peaks[device])
     all_curves = analysis["pictures"]["memory"]
+    # A device with at most a hundredth of the fullest one's peak is not drawn.
     curves = {
         device: points
         for device, points in all_curves.items()

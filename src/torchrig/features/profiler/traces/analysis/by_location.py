@@ -1,6 +1,7 @@
 """Sums a job's time and peak memory by phase and by module, and compares two jobs by those.
 
-A job's figure is the mean of its ranks. `locations.py` says what belongs to a phase or a module.
+Here a "job" is the analyses of one run's traces, one for each rank, and its figure is their mean.
+`locations.py` says what belongs to a phase or a module.
 """
 
 from collections import defaultdict
@@ -74,6 +75,7 @@ def _compare_by(
 
 
 def _has_marks(job: Sequence[Analysis], attribute: str) -> bool:
+    """Whether any of the job's time lies in a named `phase` or `module`, as `attribute` selects."""
     for trace in job:
         for location in trace["step_breakdown"].by_location:
             if location and getattr(location, attribute) not in (NO_PHASE, NO_MODULE):
@@ -103,6 +105,6 @@ def findings(comparison: dict[str, Any]) -> Iterator[str]:
 
 
 def _largest_changes(lines: list[Line], column: str) -> list[Line]:
-    """Return up to three lines, without those under a twentieth of the largest."""
+    """Return the three lines that change most in `column`, but none under 1/20 of the largest."""
     ranked = sorted(lines, key=lambda line: -abs(line[column]))[:3]
     return [line for line in ranked if round(abs(line[column]), 3) > abs(ranked[0][column]) / 20]

@@ -2,6 +2,8 @@
 
 All ranks leave a collective together. So the rank that arrives last spends the least time in it,
 and that time is the transfer. The other ranks spend the rest of their time waiting for that rank.
+
+Here a "job" is the analyses of one run's traces, one for each rank.
 """
 
 import math
@@ -25,12 +27,15 @@ from torchrig.features.profiler.traces.operator_inputs import ITEM_BYTES
 LATE_THRESHOLD = 0.1  # a rank is late if another waits for it this share of the transfer time
 Line = dict[str, Any]
 _PAIRWISE = ("send", "recv")
-_NUMBERED = re.compile(r"(?<=^hcom_)(\D+?)[_\d]+$")  # as an Ascend numbers each call
-_JITTER_US = 1000
+# An Ascend NPU appends numbers to the name of each call, which would keep calls from matching.
+_NUMBERED = re.compile(r"(?<=^hcom_)(\D+?)[_\d]+$")
+_JITTER_US = 1000  # by which even a short collective's ends may differ between ranks
 _END_US = attrgetter("end_us")
 
 
 class CollectiveCall(NamedTuple):
+    """One rank's call of a collective, which lasted `time_us`."""
+
     end_us: float
     time_us: float
     collective: CollectiveInfo
@@ -38,7 +43,8 @@ class CollectiveCall(NamedTuple):
 
 MatchedCalls = dict[int, CollectiveCall]  # the calls that belong together, by rank
 Series = dict[int, list[CollectiveCall]]  # all calls of one kind of collective, by rank
-ClockOffsets = dict[tuple[int, int], float]  # by a group's first rank and another of its ranks
+# By (a group's first rank, any rank of the group): how far the latter's clock is ahead, in µs.
+ClockOffsets = dict[tuple[int, int], float]
 
 
 def find_calls(
@@ -141,7 +147,10 @@ def _match_by_order(series: Series) -> list[MatchedCalls]:
 
 
 def _match_by_time(series: Series, offsets: ClockOffsets) -> list[MatchedCalls]:
-    """Match each call of the first rank with the peers' calls whose ends are mutually nearest."""
+    """Match each call of the first rank with the call of each peer that ends nearest to it.
+
+    The match is kept only if the first rank's call is also the nearest to each of those calls.
+    """
     first_rank = min(series)
     if len(series) < 2 or any((first_rank, rank) not in offsets for rank in series):
         return []
@@ -183,6 +192,7 @@ def _estimate_clock_offsets(all_series: Iterable[Series]) -> ClockOffsets:
 
 
 def _end_together(match: MatchedCalls, offsets: ClockOffsets) -> bool:
+    """Whether the calls end at about the same time, on the first rank's clock."""
     first_rank = min(match)
     ends = [call.end_us - offsets[first_rank, rank] for rank, call in match.items()]
     longest_us = max(call.time_us for call in match.values())
@@ -277,6 +287,7 @@ def _most_often_late(calls: list[Line]) -> int | None:
 
 def _findings(calls: list[Line], rank_count: int) -> Iterator[str]:
     def per_rank_us(key: str, lines: list[Line]) -> float:
+        """Average a time over all of the job's ranks, although a call may involve only some."""
         return float(sum(line[key] * len(line["ranks"]) for line in lines) / rank_count)
 
     if not calls:

@@ -73,6 +73,7 @@ def call_stacks(spans: Spans) -> Iterator[list[int]]:
     for index in _outer_first(spans):
         start = spans.start[index] - origin
         end = start + spans.length[index]
+        # Pop the spans that do not enclose this one: they have ended, or it outlasts them.
         while ends and (start >= ends[-1] or end > ends[-1] + _SLACK_US):
             stack.pop()
             ends.pop()
@@ -82,9 +83,12 @@ def call_stacks(spans: Spans) -> Iterator[list[int]]:
 
 
 def self_intervals(spans: Spans, origin_us: float) -> Iterator[tuple[float, float, list[int]]]:
-    """Yield (start, end, call stack) for each interval in which a thread's stack is constant."""
+    """Yield (start, end, call stack) for each interval in which a thread's stack is constant.
+
+    Such an interval is self time of the stack's last span. Times count from `origin_us`.
+    """
     open_spans: list[int] = []
-    since = 0.0
+    since = 0.0  # when `open_spans` last changed
     for stack in chain(call_stacks(spans), [[]]):  # the empty stack closes the last spans
         # Close the spans that ended before this one started.
         while open_spans and len(open_spans) >= len(stack):
@@ -156,6 +160,7 @@ def memory_over_time(trace: Trace) -> Memory:
     memory: Memory = {}
     for device, values in sorted(trace.memory.items()):
         name = device_name(*device)
+        # `values` is flat, with three numbers for each event: its time, the total and the change.
         moments = values[::3]
         totals = values[1::3]
         if math.isnan(sum(totals)):  # old traces give only the changes

@@ -61,7 +61,9 @@ def _compare_jobs(new: Sequence[Analysis], old: Sequence[Analysis]) -> dict[str,
     old_kernels = _mean([trace["step_breakdown"].by_kernel for trace in old])
 
     notes = list(_notes(new, old))
-    if any(part.shapes for part in new_parts) != any(part.shapes for part in old_parts):
+    new_has_shapes = any(part.shapes for part in new_parts)
+    old_has_shapes = any(part.shapes for part in old_parts)
+    if new_has_shapes != old_has_shapes:
         new_parts = _without_shapes(new_parts)
         old_parts = _without_shapes(old_parts)
         notes.append("Only one side recorded shapes, so operators are compared without them.")
@@ -118,7 +120,7 @@ def _subtract(new: ComponentTimes, old: ComponentTimes) -> list[Line]:
     for part in new | old:
         new_us = new.get(part, 0.0)
         old_us = old.get(part, 0.0)
-        if not round(new_us, 6) and not round(old_us, 6):
+        if round(new_us, 6) == 0 and round(old_us, 6) == 0:
             continue
 
         change = None
@@ -182,7 +184,8 @@ def _notes(new: Sequence[Analysis], old: Sequence[Analysis]) -> Iterator[str]:
     """Yield the reasons to doubt the comparison."""
     new_us = _step_times_us(new)
     old_us = _step_times_us(old)
-    if new_us and old_us and min(new_us) < max(old_us) and min(old_us) < max(new_us):
+    steps_overlap = new_us and old_us and min(new_us) < max(old_us) and min(old_us) < max(new_us)
+    if steps_overlap:
         yield (
             f"The difference may be chance: single steps take {duration(min(new_us))} to"
             f" {duration(max(new_us))}, against {duration(min(old_us))} to {duration(max(old_us))}."

@@ -1,4 +1,8 @@
-"""Turns a trace's figures into sentences, each of which gives its evidence."""
+"""Turns a trace's figures into sentences, each of which gives its evidence.
+
+The "span" is the time from a device's first kernel or copy to the end of its last. `span_us` is
+None for a trace with no work on a device.
+"""
 
 import statistics
 from collections.abc import Iterator
@@ -100,11 +104,11 @@ def launchers(kernel: dict[str, Any]) -> str:
 
 
 def _describe_cpu(analysis: Analysis) -> Iterator[str]:
-    absent = "There is no GPU work"
+    why_no_device_work = "There is no GPU work"
     if analysis["left_out"]:
-        absent = "Any work on a device is among the events that could not be read"
+        why_no_device_work = "Any work on a device is among the events that could not be read"
     elif analysis["launches"]:
-        absent = (
+        why_no_device_work = (
             f"The trace does not hold the work of {counted(analysis['launches'], 'kernel call')}"
         )
 
@@ -112,15 +116,16 @@ def _describe_cpu(analysis: Analysis) -> Iterator[str]:
     if total:
         top = analysis["operators"][0]
         yield (
-            f"{absent}. The top operator is {top['name']}: {duration(top['self_us'])}"
+            f"{why_no_device_work}. The top operator is {top['name']}: {duration(top['self_us'])}"
             f" in {counted(top['count'], 'call')}, {top['self_us'] / total:.0%} of the operators'"
             " self time."
         )
     else:
-        yield f"{absent}, and no operator took any time."
+        yield f"{why_no_device_work}, and no operator took any time."
 
 
 def working_steps(analysis: Analysis) -> list[dict[str, Any]]:
+    """Return the steps without the empty ones, which are always the last."""
     return list(analysis["steps"][: len(analysis["steps"]) - analysis["empty_steps"]])
 
 

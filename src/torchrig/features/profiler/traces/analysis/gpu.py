@@ -19,7 +19,8 @@ from torchrig.features.profiler.traces.analysis.intervals import Interval, cover
 from torchrig.features.profiler.traces.event_model import Spans, Trace, is_step
 
 TOP_KERNELS = 10
-EPOCH_US = 1e9  # if timestamps are past this, one of 0 was not really recorded
+# Timestamps past this count from the epoch. In such a trace, a timestamp of 0 is a missing one.
+EPOCH_US = 1e9
 # Kernels of one stream can overlap by microseconds (dependent launch), but not by this much.
 IMPOSSIBLE_OVERLAP_US = 10_000
 _FIGURES = (
@@ -45,7 +46,7 @@ NO_LAUNCH: Launch = (None, 0.0, 0.0)
 class DeviceActivity:
     """The kernels, copies and summary numbers of one device, or of all the devices in a trace."""
 
-    figures: dict[str, Any]
+    figures: dict[str, Any]  # the keys in _FIGURES, and `top_kernels`
     origin_us: float = 0.0  # the lanes' times count from here
     lanes: dict[str, list[Interval]] = field(default_factory=dict)
     work: list[Work] = field(default_factory=list)  # by start time
@@ -59,7 +60,7 @@ class DeviceActivity:
 
 
 def _select_by_name(all_work: list[Work], names: Container[str]) -> list[Work]:
-    return [work for work in all_work if work[2] in names]
+    return [work for work in all_work if work[2] in names]  # work[2] is its name
 
 
 def analyse(trace: Trace, communication: Sequence[re.Pattern[str]] = ()) -> DeviceActivity:
@@ -133,16 +134,18 @@ def _build_lanes(
 
     Times since the epoch would have no digits left for a fraction of a microsecond.
     """
-    # An Ascend's trace has a summary that states when each device computed and communicated.
+    # An Ascend NPU's trace has a summary that states when each device computed and communicated.
+    # It has a track of (start, length) for each of those two lanes.
     summaries = [trace.stated_lanes[device] for device in devices if device in trace.stated_lanes]
     stated_tracks = [item for summary in summaries for item in summary.items()]
     first_starts = [track[0][0] for _, track in stated_tracks if track]
-    origin = min([work[0][0], *first_starts])
+    first_work_start, _, _, _ = work[0]
+    origin = min([first_work_start, *first_starts])
 
     lanes: dict[str, list[Interval]] = {"compute": [], "communication": [], "memory": []}
     for start, length, name, _ in work:
         lanes[lane_by_name[name]].append((start - origin, start - origin + length))
-    if len(summaries) == len(devices):
+    if len(summaries) == len(devices):  # the summaries replace the compute that the work shows
         lanes["compute"] = []
     for lane, track in stated_tracks:
         lanes[lane] += [(start - origin, start - origin + length) for start, length in track]
@@ -156,7 +159,7 @@ def _lane_figures(lanes: dict[str, list[Interval]]) -> dict[str, float | None]:
     overlap_us = max(0.0, compute_us + communication_us - covered(kernel_intervals))
 
     busy_intervals = union(kernel_intervals + lanes["memory"])
-    _, span_us = busy_intervals[-1]
+    _, span_us = busy_intervals[-1]  # the last end, as times count from the first work
     return {
         "span_us": span_us,
         "idle_us": max(0.0, span_us - covered(busy_intervals)),
@@ -176,7 +179,10 @@ def _choose_lane(trace: Trace, name: str, communication: Sequence[re.Pattern[str
 
 
 def _valid_work(trace: Trace) -> dict[Any, list[Work]]:
-    """Return each device's work by start time, and count impossible times as the trace's faults."""
+    """Return each device's work by start time.
+
+    Work with an impossible time is dropped, and is counted in `trace.faults`.
+    """
     all_spans = (*trace.streams.values(), *trace.threads.values())
     counts_from_epoch = any(max(spans.start[0], spans.start[-1]) > EPOCH_US for spans in all_spans)
 
@@ -192,8 +198,9 @@ def _valid_work(trace: Trace) -> dict[Any, list[Work]]:
 
         for work, (next_start, _, _, _) in pairwise(stream_work):
             start, length, name, _ = work
+            overlap_us = start + length - next_start
             # Nsight's work has no stream, so it may overlap freely.
-            if start + length - next_start <= IMPOSSIBLE_OVERLAP_US or stream is None:
+            if overlap_us <= IMPOSSIBLE_OVERLAP_US or stream is None:
                 valid.append(work)
             else:
                 fault = "that outlasts the start of the next on its stream, which was dropped"
@@ -207,7 +214,7 @@ def _index_launches(trace: Trace) -> dict[float, Launch]:
     correlations: set[float] = set()
     for spans in trace.streams.values():
         correlations.update(spans.tag)
-    correlations.discard(-1)
+    correlations.discard(-1)  # the tag of work with no correlation id
 
     launches: dict[float, Launch] = {}
     for thread, spans in trace.launches.items():
@@ -223,7 +230,7 @@ def _launch_figures(work: list[Work], launches: dict[float, Launch]) -> dict[str
     The delay runs from the end of a launch to the start of its kernel. Host wait is the time in
     which the device is idle because the next kernel has not been launched yet.
     """
-    origin = work[0][0]
+    origin, _, _, _ = work[0]
     delays = []
     host_wait_us = 0.0
     busy_until = 0.0

@@ -16,6 +16,7 @@ def union(intervals: Iterable[Interval]) -> list[Interval]:
 
 
 def covered(intervals: Iterable[Interval]) -> float:
+    """Return the intervals' total length."""
     return float(sum([end - start for start, end in intervals]))
 
 
@@ -37,6 +38,7 @@ def split_overlaps(spans: Sequence[tuple[float, float, int]]) -> list[float]:
     Where spans overlap, those with the lowest precedence number share the time equally.
     """
     precedences = [precedence for _, _, precedence in spans]
+    # Each edge is (moment, is_end, index of its span), so at one moment the starts sort first.
     edges = [(start, False, index) for index, (start, _, _) in enumerate(spans)]
     edges += [(max(start, end), True, index) for index, (start, end, _) in enumerate(spans)]
 

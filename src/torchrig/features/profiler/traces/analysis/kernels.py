@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-# `gather`, `scatter` and `reduce` alone also name ordinary kernels.
+# `gather`, `scatter` and `reduce` alone also name ordinary kernels, and so does `small_reduce`.
 _COLLECTIVE = re.compile(
     r"^(nccl|rccl|msccl|hccl|hcom_|oneccl)|(?<!sm)all_?(reduce|gather)|reduce_?scatter"
     r"|all_?to_?all|all2all|cross_device_reduce|multimem_broadcast"

@@ -4,6 +4,8 @@ A range is an annotation of the user's, such as `record_function("forward")`. A 
 an annotation `module::NAME` around its forward pass, and the innermost mark counts. The backward
 pass has no such marks, but each of autograd's nodes has the sequence number of the forward operator
 that made it. So a node belongs to the module in which that operator ran.
+
+Ranges, modules' annotations and autograd's nodes are together called "marks".
 """
 
 import re
@@ -27,7 +29,7 @@ NO_MODULE = "(in no module)"
 _MOST_PHASES = 100
 _CPU = 0  # as a trace numbers the types of device
 _USUAL_PHASE = re.compile("forward|backward|optimiz|fwd|bwd|loss|data|eval", re.IGNORECASE)
-Moment = tuple[Any, float]  # a thread, and a time on it
+Moment = tuple[Any, float]  # a thread as (process id, thread id), and a time on it
 
 
 class Location(NamedTuple):
@@ -74,7 +76,7 @@ def locate(trace: Trace, moments: Sequence[Moment]) -> list[Location]:
         process = str(thread[0])
         marks = marks_by_thread.get(cpu.thread_name(thread), Spans())
 
-        need_ranges = []
+        need_ranges = []  # the indices of the moments that take another thread's ranges
         stacks = cpu.enclosing_spans(marks, [times[index] for index in indices])
         for index, stack in zip(indices, stacks, strict=True):
             locations[index] = _read_stack(marks, stack, modules_by_process[process])
@@ -100,7 +102,10 @@ def _group_by_process(trace: Trace, marks_by_thread: dict[str, Spans]) -> dict[s
 def _add_outer_ranges(
     locations: list[Location], indices: list[int], times: list[float], marks: Spans
 ) -> list[int]:
-    """Add another thread's open ranges to the locations at `indices`, and return those left."""
+    """Add the open ranges of another thread's `marks` to the locations at `indices`, in place.
+
+    Return the indices at whose times that thread had no open range.
+    """
     remaining = []
     stacks = cpu.enclosing_spans(marks, [times[index] for index in indices])
     for index, stack in zip(indices, stacks, strict=True):
@@ -158,7 +163,7 @@ def live_at_peak(trace: Trace) -> tuple[str | None, dict[Location | None, float]
     allocations = trace.allocations
     if not allocations:
         return None, {}
-    # Any accelerator goes before the CPU.
+    # A device is (type, index). Any accelerator goes before the CPU, and then the most events win.
     device = max(allocations, key=lambda device: (device[0] != _CPU, len(allocations[device])))
     events = sorted(allocations[device], key=lambda event: event.time_us)
 
@@ -180,7 +185,8 @@ def live_at_peak(trace: Trace) -> tuple[str | None, dict[Location | None, float]
 def _totals_after(events: list[Allocation], *, is_cpu: bool) -> list[int]:
     """Return the allocated bytes after each event.
 
-    The total that a CPU's events state is not used, since it has what earlier profiles saw.
+    A CPU's events state a total too, but that includes allocations that earlier profiles saw. So
+    for a CPU, the total is summed from the changes.
     """
     size_by_address: dict[Hashable, int] = {}
     running_total = 0
@@ -195,6 +201,7 @@ def _totals_after(events: list[Allocation], *, is_cpu: bool) -> list[int]:
 
 
 def _is_range(name: str) -> bool:
+    """Whether an annotation is the user's own, and marks no step, module or collective."""
     return not (is_step(name) or name.startswith((MODULE, "gloo:", "nccl:")))
 
 
@@ -237,6 +244,7 @@ def _modules_by_sequence(
 
 
 def _read_stack(marks: Spans, stack: list[int], module_by_sequence: dict[float, str]) -> Location:
+    """Return the location that `stack` describes. It indexes `marks`, the outermost first."""
     ranges = []
     module = NO_MODULE
     is_backward = False

@@ -34,6 +34,8 @@ class OperatorSlice(NamedTuple):
 
 @dataclass
 class OperatorCost:
+    """The sum of one owner's slices, with the distinct calls and kernels among them."""
+
     time_us: float = 0.0
     calls: set[tuple[int, int] | None] = field(default_factory=set)
     kernels: set[str | None] = field(default_factory=set)
@@ -70,9 +72,10 @@ def cpu_slices(trace: Trace, origin_us: float) -> Iterator[OperatorSlice]:
 
 
 def _find_owner(spans: Spans, stack: list[int]) -> tuple[Owner, tuple[int, int] | None]:
-    """Picks the outermost matmul, convolution or attention in a stack, or else the innermost span.
+    """Return the owner of a call stack's time, and the `call` for an `OperatorSlice`.
 
-    Thus such an operator's time is the same whichever library implements it.
+    The owner is the outermost matmul, convolution or attention, or else the innermost span. Thus
+    such an operator gets its whole time, whichever library's operators it calls.
     """
     if not stack or is_step(spans.name[stack[-1]]):
         return NO_OWNER, None

@@ -15,7 +15,11 @@ MOST_OPERATORS = 4
 def reduce_trace(
     trace: Trace, activity: gpu.DeviceActivity, top_operators: list[str], memory: cpu.Memory
 ) -> dict[str, Any]:
-    """Return each lane's busy share in equal time slices, and a downsampled memory curve."""
+    """Return each lane's busy share in equal time slices, and a downsampled memory curve.
+
+    A lane is one row of the timeline: all CPU operators, one of the `top_operators`, or a device's
+    compute, communication or copies.
+    """
     origin_us = activity.origin_us or cpu.start_us(trace)
     cpu_lanes = {"CPU operators": cpu.busy_intervals(trace, origin_us, trace.is_operator)}
     device_lanes = _device_lanes(activity, trace.device_kind, origin_us)

@@ -60,7 +60,11 @@ def name_without_rank(trace: Analysis) -> str:
 
 
 def is_named_like_a_rank(name: str, trace_names: Iterable[str]) -> bool:
-    """Whether a file's name says that it is a rank's trace, or is a trace's but for its digits."""
+    """Whether a file's name suggests that it is one rank's trace.
+
+    It does if it names a rank, has TensorBoard's suffix, or differs from one of `trace_names` only
+    in digits.
+    """
     if RANK_IN_NAME.search(name) or _HANDLER_SUFFIX in name:
         return True
     return _without_digits(name) in map(_without_digits, trace_names)
@@ -75,8 +79,9 @@ def _job_signature(trace: Analysis) -> Hashable:
     steps = tuple(step["name"] for step in trace["steps"])
     letters = _without_digits(trace["file"].partition(".")[0])
     if _HANDLER_SUFFIX in trace["file"]:
-        letters = ""
-    return trace["world_size"], trace["span_us"] is None, steps, letters
+        letters = ""  # the ranks' hosts may have any names
+    is_cpu_only = trace["span_us"] is None
+    return trace["world_size"], is_cpu_only, steps, letters
 
 
 def _group_by(
@@ -113,6 +118,7 @@ def slowest_ranks(traces: Sequence[Analysis]) -> list[dict[str, Any]]:
 
 
 def _work_us(trace: Analysis) -> float:
+    """Return a rank's time outside collectives: on its devices, or else in its CPU operators."""
     if trace["span_us"]:
         return float(trace["compute_us"])
     computing = (

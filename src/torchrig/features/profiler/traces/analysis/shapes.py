@@ -2,6 +2,9 @@
 
 The roofline is the least time that a call can take: that of its FLOPs at the datasheet's peak rate,
 or that of its bytes at the memory bandwidth, whichever is longer.
+
+A "line" is a dict for one operator with one shape, whose keys docs/traces.md lists. In this file,
+`model` is a GPU's model, such as an H100.
 """
 
 import math
@@ -28,7 +31,7 @@ from torchrig.hardware import datasheets
 
 # The key under which an analysis lists each kind of operator.
 LISTS = {"matmul": "products", "convolution": "convolutions", "attention": "attention"}
-ALIGNED_BYTES = 16  # of a row, for the fastest kernels
+ALIGNED_BYTES = 16  # the fastest kernels need a row's bytes to be a multiple of this
 LEAST_TO_PAD = 32  # a smaller size, such as 3 colour channels, can seldom be changed
 MOST_NAMED = 3
 _IN_TF32 = re.compile("tf32|s1688|tensorop", re.IGNORECASE)
@@ -125,7 +128,7 @@ def all_lines(analysis: Analysis) -> list[Line]:
 
 def title(line: Line) -> str:
     """Name a line by its operator and sizes, as in `mm (M 64, N 32, K 16)`."""
-    if "m" in line:
+    if "m" in line:  # a matmul
         about = f"M {line['m']}, N {line['n']}, K {line['k']}"
         if line["batch"] > 1:
             about += f", batch {line['batch']}"
@@ -160,11 +163,11 @@ def _roofline_findings(analysis: Analysis, lines: list[Line]) -> Iterator[str]:
             f"{title(line)} loses {duration(line['lost_us'])} of {duration(line['kernel_us'])}"
             for line in losing[:MOST_NAMED]
         ]
-        placed_us = sum(line["kernel_us"] for line in lines if line["roof_us"])
+        with_roof_us = sum(line["kernel_us"] for line in lines if line["roof_us"])
         compute_us = sum(device["compute_us"] for device in analysis["devices"])
         yield (
             f"Furthest under the roofline: {'; '.join(named)}. The roofline covers"
-            f" {duration(placed_us)} of the {duration(compute_us)} of compute."
+            f" {duration(with_roof_us)} of the {duration(compute_us)} of compute."
         )
 
     above = [line for line in lines if (line["roof_us"] or 0) > line["kernel_us"]]
@@ -197,10 +200,9 @@ def _padding_advice(line: Line) -> str:
 
 
 def _row_lengths(line: Line) -> list[int]:
-    """Returns the sizes that should be aligned.
-
-    A matmul's M is left out, as it is no row's length.
-    """
-    if "m" in line:
+    """Return the sizes that should be aligned."""
+    if "m" in line:  # a matmul, whose M is no row's length
         return [line["n"], line["k"]]
-    return list(line["weight"][:2] if "weight" in line else line["query"][-1:])
+    if "weight" in line:
+        return list(line["weight"][:2])  # a convolution's channels
+    return list(line["query"][-1:])  # attention's head dimension

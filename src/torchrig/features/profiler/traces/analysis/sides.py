@@ -1,4 +1,7 @@
-"""Checks that the two sides of a comparison are whole, and are the runs that the user meant."""
+"""Checks that the two sides of a comparison are whole, and are the runs that the user meant.
+
+In `torchrig trace NEW --against OLD`, the traces of NEW are the new side, and OLD's the old side.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +21,10 @@ _GLOB_KEYS: list[Callable[[Path], object]] = [
 
 
 def warn_of_misplaced_files(paths: Sequence[Path], against: Sequence[Path]) -> list[str]:
-    """Warns of `new/* --against old/*`, where the option takes only the pattern's first match."""
+    """Warn of `new/* --against old/*`, which puts all old files but the first on the new side.
+
+    The sign of that is a new side on which some paths, but not all, resemble an old one.
+    """
     for key in _GLOB_KEYS:
         old_keys = [key(path) for path in against]
         like_old = [str(path) for path in paths if key(path) in old_keys]
@@ -31,9 +37,10 @@ def warn_of_misplaced_files(paths: Sequence[Path], against: Sequence[Path]) -> l
 
 
 def find_incomplete_sides(new: Sequence[Analysis], old: Sequence[Analysis]) -> Iterator[str]:
-    """Yield an error for each trace with no work, and for one job's sides with different ranks.
+    """Yield an error for each trace with no work, and one if the sides have different ranks.
 
-    A side's step is the mean over its ranks, so either would pass for a change in speed.
+    A side's step is the mean over its ranks, so either would pass for a change in speed. If the
+    world sizes differ too, `warn_of_different_sides` only warns of the ranks.
     """
     for side, traces in (("new", new), ("old", old)):
         for trace in traces:
@@ -63,7 +70,10 @@ def warn_of_different_sides(new: dict[str, list[Any]], old: dict[str, list[Any]]
 
 
 def _describe_different_ranks(new: Sequence[Analysis], old: Sequence[Analysis]) -> str | None:
-    """One rank may be compared with another, so that counts as no difference."""
+    """Say how the sides' ranks differ, or return None if they do not.
+
+    Any single rank may be compared with any other, so that counts as no difference.
+    """
     new_ranks = _ranks(new)
     old_ranks = _ranks(old)
     if new_ranks == old_ranks or max(len(new_ranks), len(old_ranks)) == 1:

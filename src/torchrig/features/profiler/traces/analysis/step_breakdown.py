@@ -30,7 +30,9 @@ _LIBRARY = re.compile(r"(?<=^aten::)(cudnn|miopen|native)_(?=batch_norm)")
 
 
 class StepComponent(NamedTuple):
-    kind: str
+    """One part of a step, under which time is listed."""
+
+    kind: str  # "operator", "kernel", "communication", "memory" or "idle"
     name: str
     shapes: str = ""
 
@@ -39,11 +41,14 @@ ComponentTimes = dict[StepComponent, float]
 _EXPOSED = StepComponent("communication", "communication that compute does not cover")
 _COPIES = StepComponent("memory", "copies that no kernel covers")
 _UNATTRIBUTED = StepComponent("operator", "compute with no task")  # only in an Ascend's summary
-# Time in which two of these overlap is attributed to the one that is listed first.
+# The precedences. Time in which two overlap goes to the one that is listed first. _STATED_COMPUTE
+# is what an Ascend's summary calls compute, and _ANNOTATED is an annotation's self time on a CPU.
 _COMPUTE, _STATED_COMPUTE, _COMMUNICATION, _COPYING, _ANNOTATED = range(5)
 
 
 class _TimedComponent(NamedTuple):
+    """An interval that a part of the step claims. A list of these is a "timeline"."""
+
     start_us: float
     end_us: float
     precedence: int
@@ -53,11 +58,13 @@ class _TimedComponent(NamedTuple):
 
 @dataclass(frozen=True)
 class StepBreakdown:
+    """The mean step's microseconds, split in three ways, and the peak memory by location."""
+
     by_operator: ComponentTimes
     by_kernel: ComponentTimes  # empty on a CPU
     step_count: int
     step_times_us: list[float]  # empty with no ProfilerStep marks
-    has_real_times: bool
+    has_real_times: bool  # false for CUPTI's range profiler
     by_location: dict[Location | None, float]  # None has the idle time
     peak_device: str | None
     peak_bytes: dict[Location | None, float]  # None has what is older than the trace
@@ -222,7 +229,7 @@ def _component(trace: Trace, owner: Owner, *, annotation_kind: str) -> StepCompo
     # Only the first three tensors, since the rest differ between one library and the next.
     shapes = [shape for shape in all_shapes if shape][:3]
     if flop_rules.kind_of(owner.name) and owner.name.endswith("backward"):
-        shapes = shapes[1:]  # the gradient's shape follows from the others
+        shapes = shapes[1:]  # the first is the gradient's, which follows from the others
 
     kind = "communication" if owner.name.startswith("c10d::") else "operator"
     shapes_text = ", ".join(map(_shape_text, shapes))

@@ -1,7 +1,8 @@
 """Classifies the events of an Ascend trace, which have no category, by their processes' names.
 
-For each device the trace has a process with its tasks, one with its collectives, and a summary that
-says when the device computed and communicated.
+An Ascend is Huawei's NPU. For each device the trace has three processes: one with its tasks, which
+are its kernels and copies, one with its collectives (the "network"), and a summary that says when
+the device computed and communicated.
 """
 
 import re
@@ -45,11 +46,12 @@ def classify_events(trace: Trace) -> None:
             _add_tasks(trace, device, thread, tasks, has_network=has_network)
 
         has_work = any(stream_device == device for stream_device, _ in trace.streams)
-        if device in trace.stated_lanes and not has_work:
+        if device in trace.stated_lanes and not has_work:  # the summary stands in for the tasks
             for start, length in trace.stated_lanes[device]["compute"]:
                 trace.streams[device, SUMMARY].add(start, length, "Computing", -1)
 
-    for runtime in _processes(trace, "CANN"):  # its launches are in the flows too
+    # CANN is the runtime. Its events are dropped, since the trace's flows have its launches too.
+    for runtime in _processes(trace, "CANN"):
         _pop_threads(trace, runtime)
 
 
@@ -70,6 +72,7 @@ def _read_summary(trace: Trace, process: object) -> Lanes:
 
 
 def _count_tasks_within(streams: dict[object, Spans], summary: Lanes) -> int:
+    """Count the tasks whose midpoints lie in the summary's compute."""
     return sum(
         _is_within(summary["compute"], start + length / 2)
         for tasks in streams.values()
@@ -91,6 +94,10 @@ def _add_collectives(trace: Trace, device: object, network: object) -> bool:
 def _add_tasks(
     trace: Trace, device: object, thread: object, tasks: Spans, *, has_network: bool
 ) -> None:
+    """Add one stream's tasks as work, without those that only wait.
+
+    `has_network` says that the device's collectives have been added from its network already.
+    """
     computing = trace.stated_lanes.get(device, {}).get("compute")
     for index, name in enumerate(tasks.name):
         start = tasks.start[index]

@@ -65,7 +65,7 @@ class EventStream:
 
     def _read_object(self) -> Iterator[list[Event]]:
         has_events = False
-        has_fields = False  # other than those that the profiler writes before the events
+        has_foreign_fields = False  # other than those that the profiler writes before the events
         while self._peek() != b"}":
             key = self._read_value()
             if self._peek() != b":":
@@ -76,18 +76,23 @@ class EventStream:
                 self._skip_byte()
                 has_events = True
                 yield from self._read_events()
-            elif has_events and not self._fill() and self._buffer.rstrip().endswith(b"}"):
+            elif has_events and self._read_to_closing_brace():
                 self._read_last_fields(key)
                 return
             else:
                 value = self._read_value()
-                has_fields |= key not in (*_HEADER_KEYS, "schemaVersion")
+                has_foreign_fields |= key not in (*_HEADER_KEYS, "schemaVersion")
                 if value and key in _HEADER_KEYS:
                     self.header[key] = value
 
         if not has_events:
-            error = OtherJsonError if has_fields else NotATraceError
+            error = OtherJsonError if has_foreign_fields else NotATraceError
             raise error("is not a Chrome trace: it is JSON with no `traceEvents` list.")
+
+    def _read_to_closing_brace(self) -> bool:
+        """Try to read more. Return whether the file has ended, with `}` last in the buffer."""
+        has_more = self._fill()
+        return not has_more and self._buffer.rstrip().endswith(b"}")
 
     def _read_last_fields(self, first_key: str) -> None:
         """Read the fields after the events, all of which are in the buffer.
@@ -130,7 +135,10 @@ class EventStream:
         return []
 
     def _decode_one_by_one(self) -> list[Event]:
-        """Decode the buffer's events with the slow parser, and mend or drop the damaged ones."""
+        """Decode the buffer's events with the slow parser, and mend or drop the damaged ones.
+
+        This may return early, even with no events. The caller then calls again with what is left.
+        """
         text = self._text()
         batch = []
         end = 0  # of the last event that was read
@@ -142,7 +150,7 @@ class EventStream:
             try:
                 value, end = _parse_prefix(text, start)
             except ValueError as error:
-                if end:
+                if end > 0:
                     break  # the event may only be cut short, so come back with it at the front
                 if _may_be_cut_short(error, text) and self._double_buffer():
                     return []
@@ -186,7 +194,8 @@ class EventStream:
                         f"is not a Chrome trace: it is not valid JSON ({error})."
                     ) from None
             else:
-                if end < len(text) and text[end] not in ".eE":  # a number may go on
+                # A number that the buffer cuts short parses too, so look at what follows the value.
+                if end < len(text) and text[end] not in ".eE":
                     self._consume(text[:end])
                     return value
             if not self._double_buffer():
@@ -239,6 +248,7 @@ class EventStream:
 
 
 def _may_be_cut_short(error: ValueError, text: str) -> bool:
+    """Whether more text may mend the error, which is in an open string or near the text's end."""
     return "Unterminated" in str(error) or getattr(error, "pos", 0) >= len(text) - 16
 
 

@@ -36,11 +36,13 @@ _COLUMNS = {
     _GPUS: ("id", "name", "smCount"),
     _ORDINALS: ("pid", "cudaId", "gpuId"),
 }
-# These columns refer to the table StringIds.
+# These columns refer to the table StringIds, except for the `name` of a GPU.
 _STRING_IDS = {"demangledName", "shortName", "name", "nameId", "textId"}
-_RANGE_TYPES = (59, 60, 70, 71, None)  # push and pop, or start and end, from NVTX or from NVTXT
+# The event types of ranges: push and pop, or start and end, from NVTX or from NVTXT. None stands
+# for an export that has no such column.
+_RANGE_TYPES = (59, 60, 70, 71, None)
 _DIRECTIONS = {1: " HtoD", 2: " DtoH", 8: " DtoD", 10: " PtoP"}
-_ID_BITS = 24  # a globalTid ends in that many of the process id, and then of the thread id
+_ID_BITS = 24  # a globalTid's lowest 24 bits are the thread id, and the next 24 the process id
 _OPERATOR = re.compile(r"\w+::[\w:]+$|autograd::engine::|nccl(:|[A-Z])|record_param_comms")
 _FROM_TORCH = re.compile(r", (?:seq|op_id|sizes|input_op_ids) = ")  # as emit_nvtx appends them
 _SEQUENCE = re.compile(r", seq = (\d+)")
@@ -90,6 +92,8 @@ def copy_events(source: Path, target: Path, rewrite: Callable[[str], str]) -> No
 
 
 class _Export:
+    """An open export, whose tables and columns vary with the version of Nsight."""
+
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._query = connection.execute
         table_names = self._query("SELECT name FROM sqlite_master WHERE type = 'table'")
@@ -126,6 +130,7 @@ def _open_export(path: Path) -> Iterator[_Export]:
 def _add_work(trace: Trace, export: _Export) -> None:
     gpu_by_ordinal = _identify_gpus(trace, export)
     for table in (_KERNELS, _COPIES, _FILLS, _GRAPHS):
+        # `details` has a kernel's names, or a copy's direction. Times are in nanoseconds.
         for start, end, ordinal, global_pid, correlation, *details in export.rows(table):
             if table == _KERNELS:
                 name = _kernel_name(export, details)
@@ -202,10 +207,11 @@ def _add_ranges(trace: Trace, export: _Export) -> None:
         is_from_torch = name != text
         name = trace.names.setdefault(name, name)
         sequence = _SEQUENCE.search(text)
-        is_operator = _OPERATOR.match(name) and (is_from_torch or name.startswith("nccl"))
+        is_from_library = is_from_torch or name.startswith("nccl")
+        is_operator = sequence or (is_from_library and _OPERATOR.match(name))
 
         spans = trace.threads[_pid(thread), thread]
-        if name.startswith(MODULE) or not (sequence or is_operator):
+        if name.startswith(MODULE) or not is_operator:
             trace.annotations.add(name)
         elif sizes := _SIZES.search(text):
             inputs = Inputs(raw_shapes=sizes[1].encode(), raw_types=b"", raw_arguments=b"")
@@ -229,6 +235,6 @@ def _pid(global_id: int | None) -> int:
 def _unique_correlation(pid: int, correlation: int | None) -> int:
     """Combine a correlation id with its process, since each process counts its own ids.
 
-    The result is small enough to be exact as a float.
+    The process's 24 bits and the id's 29 make 53, so the result is exact as a float.
     """
     return -1 if correlation is None else pid << 29 | correlation % 2**29
