@@ -7,7 +7,7 @@ from torchrig.core import own_outputs
 from torchrig.core.files import write_atomic
 from torchrig.report.results.archive_zip import MANIFEST, SUMS
 
-LISTING = ".generated"
+LISTING = ".generated"  # this file in the folder names the files that torchrig wrote there
 
 
 def write_set(folder: Path, files: Mapping[str, str | bytes]) -> None:
@@ -38,7 +38,8 @@ def _generated_names(folder: Path) -> set[str]:
     if (folder / LISTING).is_file():
         return set((folder / LISTING).read_text().splitlines())
 
-    # An unpacked archive has no listings, but its checksums name the same files.
+    # An unpacked archive has no listings, but its checksums name the same files. There, `folder` is
+    # ARCHIVE/results/NAME, and each line of the checksums is "DIGEST  PATH".
     checksums = folder.absolute().parent.parent / SUMS
     if not (checksums.is_file() and checksums.with_name(MANIFEST).is_file()):
         return set()

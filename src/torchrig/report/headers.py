@@ -4,7 +4,8 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-# A user's metric or label may have one of these names too, so none may narrow its meaning.
+# A user's metric or label may have one of these names too, so the printed name must not be more
+# specific than the name itself.
 _NAMES = {
     "gflops": "speed",
     "micro_batches": "micro-batches",
@@ -45,7 +46,8 @@ def title(name: str) -> str:
 
 def capitalized(text: str) -> str:
     """Capitalizes the first word, unless its case may carry meaning, as in `n` or `pH`."""
-    if re.match(r"[a-z]{2,}(?![^ ,/-])", text):
+    starts_with_plain_word = re.match(r"[a-z]{2,}(?![^ ,/-])", text)
+    if starts_with_plain_word:
         return text[0].upper() + text[1:]
     return text
 
@@ -96,5 +98,6 @@ def _old_authored_metric(name: str) -> str:
 
 CURRENT = Headers()
 # Table layouts 1 to 3 had these headers, and `torchrig verify` redraws old archives with them.
+# OLD is for the built-in tables, and OLD_AUTHORED for those that the author of a study defines.
 OLD = Headers(label=words, metric=words, with_unit=_old_with_unit)
 OLD_AUTHORED = Headers(label=str, metric=_old_authored_metric, with_unit=_old_authored_with_unit)

@@ -1,5 +1,8 @@
 """Collects what a reader must be told about the jobs: problems, alarms, notes and omissions.
 
+A problem says why a job failed, crashed or was skipped. An alarm is a finding that the reader must
+not miss, and a note is any other finding. An omission names what a job left out, and says why.
+
 Each section lists the messages of its own jobs. The most important alarms also move to the top of
 the page, where they are called warnings.
 """
@@ -57,7 +60,8 @@ def _alarms_about_rows(key: str, record: Record) -> list[str]:
     if note:
         alarms.append(note)
 
-    # A verdict on runs says itself which of them gave NaN, or never reached the target.
+    # Only the record that joins the runs of arms and seeds has `files`. Its verdict says itself
+    # which runs gave NaN, or never reached the target.
     is_verdict_on_runs = "files" in record
     not_finite = [row for row in rows if row["value"] is None]
     if not_finite and not is_verdict_on_runs:
@@ -109,7 +113,10 @@ def move_alarms_to_top(results: Results, sections: list[Section]) -> list[str]:
 
 
 def _quote_alarms(alarms: list[tuple[Section, str]], limit: int) -> list[str]:
-    """Turns up to `limit` alarms into warnings. A section's last says how many remain below."""
+    """Turns up to `limit` alarms into warnings, and adds each to its section's `alarms_at_top`.
+
+    The last warning from a section says how many more alarms that section has.
+    """
     for section, text in alarms[:limit]:
         section.alarms_at_top.append(text)
 

@@ -23,7 +23,9 @@ class Pairs:
     """The paired ratios among some rows. Rows of several jobs must have the field `job`."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._rows: dict[Any, Row] = {}
+        # A subject is what a row is about: its job and its labels.
+        self._rows: dict[Any, Row] = {}  # by metric and subject
+        # By subject, each of its time ratios, with the name of that ratio's baseline.
         self._time_ratios: dict[Any, list[tuple[Any, Row]]] = defaultdict(list)
         for row in rows:
             if row["value"] is None:
@@ -56,6 +58,7 @@ class Pairs:
             ratio = _inverse(reverse)
             ratio["verdict"] = _OPPOSITE_VERDICTS.get(reverse["verdict"], reverse["verdict"])
 
+        # So far this is a ratio of times. The ratio of two rates is its inverse.
         if "per" in ratio:
             return _inverse(ratio) if row["metric"] == RATE_PER[ratio["per"]] else None
         if row["metric"] == TIME.name:
@@ -67,21 +70,26 @@ class Pairs:
         labels = row["labels"]
         if row.get("job") != baseline.get("job") or labels.keys() != baseline["labels"].keys():
             return None
-        other_values = [
+        # The rows must differ in exactly one label, whose value is then the baseline's name.
+        differing_values = [
             value for name, value in baseline["labels"].items() if labels[name] != value
         ]
-        if len(other_values) != 1:
+        if len(differing_values) != 1:
             return None
+        baseline_name = differing_values[0]
 
         for named_baseline, ratio in self._time_ratios.get(_subject(row), []):
             # A ratio that names no baseline is over the one variant that has no ratio itself.
             is_unnamed = named_baseline is None and _subject(baseline) not in self._time_ratios
-            if is_unnamed or named_baseline == other_values[0]:
+            if is_unnamed or named_baseline == baseline_name:
                 return ratio
         return None
 
     def _ratio_from_speedup(self, row: Row, baseline: Row) -> Row | None:
-        """Returns the same from a speed-up, whose baseline is recognised by its samples."""
+        """Returns the ratio of the time of `row` to that of `baseline`, from a recorded speed-up.
+
+        The speed-up is over `baseline` if, in every round, it is the quotient of the two times.
+        """
         speedup = self._rows.get((SPEEDUP.name, _subject(row)))
         time = self._rows.get((TIME.name, _subject(row)))
         baseline_time = self._rows.get((TIME.name, _subject(baseline)))
@@ -116,6 +124,7 @@ def _subject(row: Row, labels: Labels | None = None) -> Any:
 
 
 def _inverse(ratio: Row) -> Row:
+    """Returns a copy with the reciprocal value and bounds. Its verdict stays as it is."""
     inverse = ratio.copy()
     inverse["value"] = 1 / ratio["value"]
     if ratio["low"] and ratio["high"]:

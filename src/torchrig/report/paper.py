@@ -1,4 +1,8 @@
-"""Writes paper/: figures, tables, numbers and text that a LaTeX document can include."""
+"""Writes paper/: figures, tables, numbers and text that a LaTeX document can include.
+
+A layout is a version of the format of the tables and numbers. Earlier layouts can still be written,
+so that `torchrig verify` can check the files in an old archive.
+"""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -22,6 +26,8 @@ from torchrig.report.tables import row_tables, setup, strategies
 # change to their names, columns or rounding, or to numbers.tex or summary.csv.
 TABLE_LAYOUT = 5
 _EARLY_LAYOUTS = (1, 2, 3, 4)  # which need `Results.by_early_rules`
+_LAYOUTS_WITH_OLD_HEADERS = (1, 2, 3)
+_LAYOUTS_WITH_PLAIN_TABLES = (1, 2)  # no fitting to the width, and no unrounded numbers in the CSV
 ROWS_PER_FLOAT = 45
 
 
@@ -65,7 +71,10 @@ def write_paper(results: Results, out: Path) -> list[str]:
 
 
 def _leading_tables(authored: list[Table], comparison: Comparison | None) -> list[Table]:
-    """Returns the comparison's table and then the author's, who keeps a name that both have."""
+    """Returns the comparison's table, and then the author's tables.
+
+    If one of the author's tables has the same name, it is the comparison's table that is renamed.
+    """
     if comparison is None:
         return authored
     taken = {table.name.lower() for table in authored}
@@ -101,7 +110,7 @@ def _describe_setup(results: Results) -> dict[str, Any]:
 def number_files(results: Results, layout: Any = TABLE_LAYOUT) -> dict[str, str]:
     """Returns numbers.tex and the files of tables/, as a release with `layout` wrote them."""
     results = replace(results, by_early_rules=layout in _EARLY_LAYOUTS)
-    has_old_headers = layout in (1, 2, 3)
+    has_old_headers = layout in _LAYOUTS_WITH_OLD_HEADERS
     spelling = headers.OLD if has_old_headers else headers.CURRENT
     authored_spelling = headers.OLD_AUTHORED if has_old_headers else headers.CURRENT
 
@@ -113,7 +122,7 @@ def number_files(results: Results, layout: Any = TABLE_LAYOUT) -> dict[str, str]
 
 
 def summary_file(results: Results, layout: Any) -> str:
-    """Returns summary.csv, as a release with `layout` wrote it. The first one named no layout."""
+    """Returns summary.csv, as a release with `layout` wrote it. None means the first release."""
     is_early = layout is None or layout in _EARLY_LAYOUTS
     return row_tables.summary_csv(replace(results, by_early_rules=is_early))
 
@@ -129,7 +138,7 @@ def _number_files(
         rows = {key: _without_busy(row) for key, row in rows.items()}
     files = {"numbers.tex": latex.macros(rows, marks_bare_numbers=not results.by_early_rules)}
     for name, table in tables:
-        if layout in (1, 2):  # which had no width fitting, and no plain numbers in the CSV
+        if layout in _LAYOUTS_WITH_PLAIN_TABLES:
             files[f"tables/{name}.tex"] = latex.tabular(table)
             files[f"tables/{name}.csv"] = row_tables.table_csv(replace(table, numbers={}))
         else:
@@ -207,7 +216,10 @@ def _without_busy(row: Row) -> Row:
 
 
 def _with_unmarked_times(results: Results) -> Results:
-    """Returns a copy in which no `time` is busy, as old tables of strategies printed it."""
+    """Returns a copy whose `time` rows lack their warnings about a busy machine.
+
+    The table of strategies in an early layout printed times without that mark.
+    """
     records = {}
     for key, record in results.records.items():
         rows = [_without_busy(row) if row["metric"] == "time" else row for row in record["rows"]]

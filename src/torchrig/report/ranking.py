@@ -12,7 +12,7 @@ MOST_NAMED = 3
 def are_apart(a: Row, b: Row) -> bool:
     """Whether two values differ by 1% or more, with intervals that do not overlap.
 
-    A row that carries a doubt is apart from none, and so is one with a single sample.
+    This is False if either row carries a doubt, such as a busy machine, or has a single sample.
     """
     if not (_is_trusted(a) and _is_trusted(b)):
         return False
@@ -37,12 +37,12 @@ def differs_from(row: Row, value: float) -> bool:
 def ties(
     best: Row, rows: Iterable[Row], apart: Callable[[Row, Row], bool] = are_apart
 ) -> list[Row]:
-    """Returns the other rows that `best` is not apart from. With none, it is the best."""
+    """Returns the other rows that tie with `best`. If there are none, `best` is clearly ahead."""
     return [row for row in rows if row is not best and not apart(best, row)]
 
 
 def not_apart_from(names: Sequence[str]) -> str:
-    """Returns the sentence that follows a row's value, if that row has ties."""
+    """Returns the sentence that follows a row's value, given the names of the rows that tie."""
     listed = list(names[:MOST_NAMED])
     if len(names) > MOST_NAMED:
         listed.append(f"{len(names) - MOST_NAMED} more")

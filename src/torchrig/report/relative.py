@@ -14,13 +14,13 @@ from torchrig.report.results.records import distinct
 
 BASELINE = "baseline"  # the label by which a ratio or a difference names what it is against
 _MOST_SERIES = 6  # with more, a sentence for each would be too long for a caption
-Names = Mapping[str, str]
+Names = Mapping[str, str]  # the config's `names`: what to print for a label, a value or a metric
 
 
 def divide(row: Row, baseline: Row, paired: Row | None = None) -> Row:
     """Divides a row by its baseline, or takes their `paired` ratio if that was measured.
 
-    Without one, the interval spans the ratios of all bounds, so it is conservative.
+    Without a paired ratio, the interval spans the ratios of all bounds, so it is conservative.
     """
     ratio: Any = {"unit": "x", "value": None, "low": None, "high": None, "discrete": False}
     ratio["warnings"] = [*row.get("warnings", []), *baseline.get("warnings", [])]
@@ -90,8 +90,11 @@ def time_clause(ratios: Sequence[Row], names: Names) -> str:
 
 
 def caveats(ratios: Sequence[Row], names: Names) -> str:
-    """Returns the clause about what a command trains that must follow its ratios, if any."""
-    # These warnings, such as "its first loss ...", all start alike. One point's stand for all.
+    """Returns a clause such as ", but its first loss ...", to follow a command's ratios, or "".
+
+    The clause quotes the warnings that the command may not train what the baseline trains. All such
+    warnings start with "its". The first ratio that has any speaks for the others.
+    """
     for ratio in ratios:
         texts = [warning for warning in ratio.get("warnings", []) if warning.startswith("its ")]
         if texts:
@@ -108,8 +111,9 @@ def baselines_in(rows: Sequence[Row]) -> set[Any]:
 def finding(
     rows: Sequence[Row], subject: str, baselines: Collection[Any], pairs: Pairs, names: Names
 ) -> str | None:
-    """Sets one metric's rows against the baseline's among them, if there are any.
+    """Returns sentences that compare one metric's rows with the baseline's rows among them.
 
+    The result is None if the rows have no baseline, or cannot be compared by a ratio.
     `subject` is the metric as a sentence spells it, and `baselines` is from `baselines_in`.
     """
     if all(row["unit"] == "x" and "verdict" in row and BASELINE in row["labels"] for row in rows):
@@ -117,16 +121,18 @@ def finding(
     # A ratio of losses, or of values that can be negative, would mean nothing.
     if rows[0]["unit"] in ("", "x") or rows[0].get("difference"):
         return None
+    # Find the label that tells the compared things apart: a few names, of which one is a baseline.
     for label in rows[0]["labels"]:
         values = distinct(row["labels"].get(label) for row in rows)
-        named = [value for value in values if value in baselines]
+        baseline_values = [value for value in values if value in baselines]
         are_names = all(isinstance(value, str) for value in values)
-        if are_names and len(named) == 1 and 1 < len(values) <= _MOST_SERIES:
-            return _finding_from_values(rows, subject, label, named[0], pairs, names)
+        if are_names and len(baseline_values) == 1 and 1 < len(values) <= _MOST_SERIES:
+            return _finding_from_values(rows, subject, label, baseline_values[0], pairs, names)
     return None
 
 
 def _finding_from_time_ratios(ratios: Sequence[Row], names: Names) -> str | None:
+    """Returns a sentence for each command and baseline, or None unless all rows are of commands."""
     if not all("command" in ratio["labels"] for ratio in ratios):
         return None
     by_subject = defaultdict(list)
@@ -142,7 +148,10 @@ def _finding_from_time_ratios(ratios: Sequence[Row], names: Names) -> str | None
 def _finding_from_values(
     rows: Sequence[Row], subject: str, label: str, baseline: Any, pairs: Pairs, names: Names
 ) -> str | None:
+    """Returns a sentence for each value of `label`, against the rows where it is `baseline`."""
+
     def point(row: Row) -> Any:
+        """Returns a key that the row shares with the baseline's row that it is divided by."""
         return frozenset((row["labels"] | {label: baseline}).items())
 
     finite = [row for row in rows if row["value"] is not None]

@@ -1,8 +1,11 @@
 """Turns results into a document, with a section for each entry of the config's `experiments`.
 
 A section holds its jobs' messages, then figures, then tables of all their numbers. The figures come
-from the experiment's view, if it has one. An experiment without a view, and most sweeps, get
-generic plots that are chosen from the rows' labels.
+from the experiment's view, which is a function that draws its rows. An experiment without a view,
+and most sweeps, get generic plots that are chosen from the rows' labels.
+
+`page_hardware` is the hardware that the top of the page names, so that captions need not repeat it.
+`authored` is the section of the figures and tables that the study's author has defined.
 """
 
 import re
@@ -44,7 +47,7 @@ from torchrig.report.tables import row_tables, setup, strategies
 TITLE = "torchrig report"
 MOST_ROWS_SHOWN = 30  # a longer table of numbers starts folded
 MOST_POINTS = 8  # only this many points of a sweep get the experiment's own figures
-_SEVERITY = ("skipped", "ok", "failed", "crashed")
+_SEVERITY = ("skipped", "ok", "failed", "crashed")  # a section takes the last that any job has
 
 
 def document(results: Results, only: Results | None = None) -> Document:
@@ -132,6 +135,7 @@ def _text_values(results: Results, entry: str) -> set[str]:
 
 
 def _with_names(item: Item, names: dict[str, str], values: set[str]) -> Item:
+    """Puts the author's `names` into an item's texts. `values` is from `_text_values`."""
     if isinstance(item, str):
         return style.renamed(item, names, values)
     if isinstance(item, Plot):
@@ -145,7 +149,7 @@ def _with_names(item: Item, names: dict[str, str], values: set[str]) -> Item:
 
 
 def named(sections: list[Section], reserved: Iterable[str] = ()) -> list[Section]:
-    """Gives each plot a unique name that is safe as a file name."""
+    """Renames each plot, in place, to a safe file name that is unique and not among `reserved`."""
     taken = {name.lower() for name in reserved}
     for section in sections:
         for index, item in enumerate(section.items):
@@ -210,7 +214,8 @@ def _entry_section(
             _add_view(section, view, jobs, folder, page_hardware)
         # A user's copy of an experiment may have rows that the original's view does not draw.
         view_covers_all_rows = view in (first_job.get("uses"), "parallel")
-        if not (view_covers_all_rows and (section.plots or section.not_drawn)):
+        has_plots_or_errors = bool(section.plots or section.not_drawn)
+        if not (view_covers_all_rows and has_plots_or_errors):
             _add_generic_plots(section, jobs, lost, page_hardware)
 
     for table in number_tables(jobs):
@@ -255,6 +260,7 @@ def _add_sweep_view(
 def _add_across_jobs(
     section: Section, items: list[Item], jobs: dict[str, Record], page_hardware: str
 ) -> None:
+    """Adds items that are about all the jobs. Each plot's caption gets the jobs' conditions."""
     rows = _all_labelled(jobs, "rows")
     for item in items:
         if isinstance(item, Plot):
@@ -350,8 +356,9 @@ def _complete_caption(item: Item, part: RecordPart, page_hardware: str, point: s
 def _add_conditions(
     plot: Plot, rows: list[Row], hardware: str, page_hardware: str, point: str = ""
 ) -> Plot:
+    """Adds to a plot's captions where it was measured, and any reason to doubt its numbers."""
     doubts = plot.doubts
-    if doubts is None:
+    if doubts is None:  # the plot's own rows are not known, so any busy row among `rows` counts
         doubts = [BUSY] if BUSY in doubt_kinds(rows) else []
     text = " ".join([plot.caption, *setup.doubt_sentences(doubts)])
     caption, page_caption = setup.captions(text, rows, hardware, page_hardware, point)

@@ -2,6 +2,8 @@
 
 A series has a slot, which is an index into the palette and the markers. Built-in variants have
 fixed slots. Any other series gets the least used slot that is free in all the plots that show it.
+
+"The author's names" are the config's `names`, which say what to print for a label, value or metric.
 """
 
 import re
@@ -42,11 +44,14 @@ _FAMILIES = (
     ("ep", "ep_fsdp2", "ring", "ring_fsdp2", "all_to_all_fsdp2"),
     ("forward", "backward", "optimizer", "data"),
 )
+# The separators in a title such as `WHAT by LABEL: MODEL (LABEL=VALUE)`. A split keeps them.
 _TITLE_PARTS = re.compile(r"( by |: |, | \(|=|\)$)")
 # A word after one of these is English, as in "the baseline's", and not a label's value.
 _DETERMINERS = ("the", "a", "an", "each", "every", "its", "their", "any", "no", "this")
+# One of the words in {}, where it stands alone and is no part of a path or of `label=value`.
 _WORD = r"(?<![\w./=-])(?:{})(?![\w/=-]|\.\w)"
-_LABEL = r"(?<![\w./-])([\w.]+)=([\w.+-]*\w)"
+_LABEL = r"(?<![\w./-])(?P<label>[\w.]+)=(?P<value>[\w.+-]*\w)"
+# A value may be called `a`. That word is the article, unless a verb or the like follows it.
 _ARTICLE_A = re.compile(r"a (?!(?:takes|is|has|ends|needs|and|or|at|for|from|in)\b)\w")
 _FIXED_SLOTS = {name: slot for family in _FAMILIES for slot, name in enumerate(family)} | {"": 0}
 
@@ -88,7 +93,7 @@ class SeriesStyle:
 
 
 def series_name(names: Sequence[str], labels: dict[str, Any]) -> str:
-    """Names a series by its labels. A number also gets its label's name, as in `batch=8`."""
+    """Names a series by the values of the labels `names`. A number is written as in `batch=8`."""
     return ", ".join(
         labels[name] if isinstance(labels[name], str) else f"{name}={labels[name]}"
         for name in names
@@ -103,7 +108,7 @@ def printed_title(title: str, names: Mapping[str, str], values: Collection[str] 
     parts = [  # separators included
         names.get(part) or renamed(part, names, values) for part in _TITLE_PARTS.split(title)
     ]
-    if len(parts) > 1 and parts[1] == " by ":
+    if len(parts) > 1 and parts[1] == " by ":  # the parts begin with WHAT, " by " and LABEL
         parts[2] = in_a_sentence(parts[2])
     return "".join(parts)
 
@@ -131,14 +136,14 @@ def renamed(text: str, names: Mapping[str, str], values: Collection[str]) -> str
     `values` are the labels' values that the text may mention. Other keys of `names`, such as the
     metric `time`, are left alone, since a sentence also uses them as plain words.
     """
-    words = sorted(filter(names.__contains__, values), key=len, reverse=True)
+    words = sorted((value for value in values if value in names), key=len, reverse=True)
     pattern = _LABEL
     if words:
         pattern += "|" + _WORD.format("|".join(map(re.escape, words)))
 
     def rename(match: re.Match[str]) -> str:
-        if match[1]:
-            return printed_label(match[1], match[2], names)
+        if match["label"]:
+            return printed_label(match["label"], match["value"], names)
         word_before = text[: match.start()].removesuffix(" ").rpartition(" ")[2]
         if word_before.lower() in _DETERMINERS or _ARTICLE_A.match(text, match.start()):
             return match[0]

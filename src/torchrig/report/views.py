@@ -26,18 +26,22 @@ VIEWS: dict[str, View] = {name: module.view for name, module in sorted(_MODULES.
 
 
 def name_for(record: Record) -> str | None:
-    """Name the view of a built-in experiment, of a copy of one, or of a user's strategies."""
+    """Name the view that draws a record, or return None if none fits.
+
+    A built-in experiment has the view of its own name. A user's copy of one gets the view whose
+    IDENTIFIED_BY it matches best. Any other job that ran parallel strategies gets "parallel".
+    """
     if record.get("uses") in VIEWS:
         return str(record["uses"])
     recorded = {row["metric"] for row in record["rows"]}
     recorded |= {check["name"] for check in record["checks"]}
     recorded |= record["tables"].keys()
 
-    def count_signs(view: str) -> int:
+    def count_matches(view: str) -> int:
         return len(recorded.intersection(getattr(_MODULES[view], "IDENTIFIED_BY", ())))
 
-    likeliest = max(VIEWS, key=count_signs)
-    if count_signs(likeliest):
+    likeliest = max(VIEWS, key=count_matches)
+    if count_matches(likeliest):
         return likeliest
     return "parallel" if OUTCOMES in recorded else None
 
@@ -47,6 +51,6 @@ def hidden_tables(name: str | None) -> tuple[str, ...]:
 
 
 def draw_sweep(name: str | None, records: list[Record]) -> list[Item]:
-    """Draw the records of a sweep together, or nothing if the view has no way to."""
+    """Draw the records of a sweep together, or nothing if the view has no `sweep_view`."""
     module = _MODULES.get(name or "")
     return list(module.sweep_view(records)) if module and hasattr(module, "sweep_view") else []

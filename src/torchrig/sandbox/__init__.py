@@ -16,7 +16,8 @@ Three kinds of process take part. They talk through the files of one folder, the
    command the files of another commit.
 3. The command. Each of its Python processes runs `startup/sitecustomize.py`, which calls `inside`.
    That installs the hooks in `saves`, `signals`, `cached_reads` and `seeds`, and uses
-   `import_hooks` to start a feature's observer once torch has been imported.
+   `import_hooks` to start an observer once torch has been imported. An observer is a feature's
+   module that watches the training from inside, and reports to the job.
 
 `kernel/` wraps the features of Linux that all this needs, and explains each. `watch` stands apart:
 it notes the files that an ordinary experiment reads, and guards nothing.

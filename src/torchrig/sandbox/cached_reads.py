@@ -1,7 +1,8 @@
 """Makes the files behind a cache of Hugging Face's `datasets` count as read.
 
-Once that library has cached a data set, it looks only at the times of its files. No watch would
-see them, although an edit changes what the script trains on.
+Once that library has cached a data set, it checks only the modification times of the data files,
+and never opens them. They would then not count as inputs of the job, although an edit changes
+what the script trains on. So we open each of them, and close it again.
 """
 
 import contextlib

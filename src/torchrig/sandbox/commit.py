@@ -14,7 +14,7 @@ class Checkout:
     """The files of one commit, which the host has written out."""
 
     commit: str
-    folder: str
+    folder: str  # where the commit's files are
     repository: str  # the top folder of the user's own checkout
     added_since: list[str]  # the files that git tracks today, and that the commit lacks
 

@@ -12,7 +12,8 @@ _MOST_LINE_CHARACTERS = 300
 _PYTHON_ERROR = re.compile(r"(\S+ )?[\w.]+Error\b")  # such as "[rank1]: ValueError"
 _MEMORY_ERROR = re.compile(r"(\S+ )?[\w.]*MemoryError\b")  # Python's, NumPy's or torch's
 _KILLED_RANK = re.compile(r"failed \(exitcode: -9\)|terminated with signal SIGKILL")
-# How the kernel says that a guard has denied a write, where no listener of ours was asked.
+# By guard, the errors with which the kernel denies a write. The supervisor does not learn of these
+# denials, so they are looked for in the command's output.
 _SIGNS_OF_A_DENIAL = {
     "overlay": (errno.EROFS, errno.EXDEV),
     "user-overlay": (errno.EROFS, errno.EXDEV, errno.EOVERFLOW, errno.EACCES),

@@ -1,6 +1,10 @@
 """The ways of guarding the user's files, in the order in which a trial tries them.
 
-docs/guard.md says where each works. In all of them, it is the kernel that stops a write.
+A trial is one guarded run of a command. A guard "sets a write aside" if it sends the write to a
+temporary copy, which the command then sees in place of the real file. A listener is the descriptor
+through which the supervisor gets the command's system calls, each paused until it is answered.
+
+docs/guard.md says where each guard works. In all of them, it is the kernel that stops a write.
 """
 
 import contextlib
@@ -73,7 +77,10 @@ class Guard:
         return folder
 
     def add_file(self, thread: int, path: str, text: str) -> None:
-        """Make a file appear for the command alone, if this guard can."""
+        """Make a file appear for the command alone, if this guard can.
+
+        `thread` is the id of one of the command's threads, and `path` is as that thread sees it.
+        """
 
     def written(self) -> dict[str, str]:
         """Map the path of each file that was set aside to where it is stored."""
@@ -92,13 +99,14 @@ class Overlay(Guard):
         self._overlays = Overlays(layout, as_ordinary_user=self.as_ordinary_user)
 
     def enter(self) -> int | None:
-        # Only a listener can say why these programs do not start.
+        # With a listener, the supervisor denies the remote programs and says why. Without one, they
+        # can only be made impossible to run.
         blocked_programs = [] if seccomp.can_intercept() else _installed_remote_programs()
         self._overlays.enter(blocked_programs)
         return super().enter()
 
     def add_file(self, thread: int, path: str, text: str) -> None:
-        if thread == os.getpid():
+        if thread == os.getpid():  # the caller is itself inside the overlay
             Path(path).write_text(text)
             return
         with open(mounts.create_in_root_of(thread, path), "w") as file:

@@ -32,7 +32,7 @@ class _Finder:
 
         def execute_and_call(module: ModuleType) -> None:
             execute(module)
-            if module.__name__ == name:
+            if module.__name__ == name:  # one loader may serve several modules
                 for callback in self.waiting.pop(name, []):
                     callback(module)
 

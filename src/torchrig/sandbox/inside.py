@@ -1,4 +1,8 @@
-"""Runs in each Python process of the command: installs our hooks, and reports to the job."""
+"""Runs in each Python process of the command: installs our hooks, and reports to the job.
+
+The observer is the module that the job has chosen to watch the training. It uses the functions here
+to count steps, and to hand its report and its files to the job.
+"""
 
 import faulthandler
 import importlib

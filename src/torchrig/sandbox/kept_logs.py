@@ -19,6 +19,7 @@ _COUNTER = rb"(?:(?<![a-z])(?:step|iter|iteration|epoch|update)s?(?![a-z]))"
 _TABLE_HEADER = re.compile(rb"\A(?:#.*\n)*.*" + _COUNTER, re.IGNORECASE)
 _JSON_KEY = re.compile(rb"(?:" + _COUNTER + rb'|loss)\w*"\s*:\s*\[?\s*\d', re.IGNORECASE)
 _PRINTED_NUMBER = re.compile(rb"(?:" + _COUNTER + rb"|loss)\W{1,4}\d", re.IGNORECASE)
+# By a file's suffix, what its text must match to count as a log of training.
 _SIGN_BY_SUFFIX = {
     **dict.fromkeys([".csv", ".tsv"], _TABLE_HEADER),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], _JSON_KEY),
@@ -29,7 +30,10 @@ _CHECKPOINT_FOLDER = re.compile(r"/checkpoint-\d+(?=/trainer_state.json$)")
 
 
 def keep_logs(sandbox: Sandbox, folder: Path) -> list[str]:
-    """Copy a stopped command's logs into `folder`, and name those that were too large."""
+    """Copy a stopped command's logs into `folder`, and name those that were too large.
+
+    The newest logs are copied first, for as long as they fit into MOST_BYTES.
+    """
     room = MOST_BYTES
     too_large = []
     for name, (path, stored) in reversed(_newest_by_name(sandbox).items()):
@@ -42,7 +46,7 @@ def keep_logs(sandbox: Sandbox, folder: Path) -> list[str]:
         else:
             content = sandbox.without_secrets(_new_lines(sandbox, path, stored))
 
-        if content is None:
+        if content is None:  # an empty content, in contrast, means that there is nothing to keep
             too_large.append(name)
         elif content:
             room -= len(content)
@@ -52,7 +56,10 @@ def keep_logs(sandbox: Sandbox, folder: Path) -> list[str]:
 
 
 def _newest_by_name(sandbox: Sandbox) -> dict[str, tuple[Path, Path]]:
-    """Map the name under which a file would be kept to its own path, and to where it is stored."""
+    """Map each name under which a log would be kept to the newest file that gets that name.
+
+    A file is a pair: the path that the command wrote to, and where the guard has stored it.
+    """
     files = []
     for path, stored in sandbox.outputs().items():
         has_log_name = path.suffix in _SIGN_BY_SUFFIX or event_records.is_event_file(path.name)
@@ -101,7 +108,11 @@ def _scalars_only(file: Path, most_bytes: int) -> bytes | None:
 
 
 def _new_lines(sandbox: Sandbox, path: Path, stored: Path) -> bytes:
-    """Return a log without the lines of the earlier run to whose file the command has appended."""
+    """Return the part of a log that this run wrote.
+
+    If the command has appended to an earlier run's log, then the real file at `path` still holds
+    just the earlier lines. Those are left out, except for a table's header.
+    """
     content = stored.read_bytes()
     is_new = path == stored or not os.path.isfile(path) or str(path) in sandbox.summary()["emptied"]
     if is_new or path.stat().st_size > len(content):

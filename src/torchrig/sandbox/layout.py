@@ -1,4 +1,7 @@
-"""A trial's own folders, and the files through which its processes talk to each other."""
+"""A trial's own folders, and the files through which its processes talk to each other.
+
+A trial is one run of a user's command under a guard, which keeps its writes off the real files.
+"""
 
 import os
 import signal
@@ -61,6 +64,7 @@ class Layout:
         """Whether `path`, which holds no link, is one of the few that the guard leaves alone."""
         if not f"{path}/".startswith(self._prefixes_written_in_place):
             return False
+        # /dev/shm is guarded although it lies in /dev, but the trial's own folder may be inside it.
         return not is_within(path, SHARED_MEMORY) or is_within(path, self.folder)
 
     @cached_property

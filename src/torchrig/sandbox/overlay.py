@@ -3,6 +3,9 @@
 An overlay shows a real folder, the lower layer, and sends each change to another folder, the upper
 layer. The kernel copies a file up only when it is opened for writing. One overlay covers one file
 system, so we build a new root with an overlay for each mount. The paths in it are the real ones.
+
+To cover a path is to show it in the new root, in such a way that no write reaches the real files.
+To uncover a path is to mount the real one on top again.
 """
 
 import contextlib
@@ -16,7 +19,8 @@ from torchrig.sandbox.kernel import mounts
 from torchrig.sandbox.kernel.libc import os_error
 from torchrig.sandbox.layout import KERNEL_FOLDERS, SHARED_MEMORY, Layout
 
-# Over a network, root is often nobody, and the kernel copies files with root's rights.
+# Root lays an overlay only over these. The kernel copies files up with root's rights, and a network
+# file system often treats root as the user `nobody`.
 _LOCAL_FILE_SYSTEMS = ("btrfs", "ext2", "ext3", "ext4", "f2fs", "overlay", "tmpfs", "xfs", "zfs")
 # A renamed folder or a changed mode copies no data, and nothing is ever synced to the disk.
 _OPTIONS_FOR_ROOT = ("redirect_dir=on,metacopy=on,index=off,volatile",)
@@ -25,15 +29,17 @@ _PATH_NOTE = "path"  # the file in a layer's folder that says what it lies over
 
 
 class Overlays:
-    """Builds the new root, and later finds the files that were written in it.
+    """Builds the new root folder, and later finds the files that were written in it.
 
-    Root either covers every mount, or fails with OSError. An ordinary user's overlays fall short in
-    ways that cannot be foreseen, so there a folder that cannot be covered is made read-only.
+    For the user root, this either covers every mount or fails with OSError. An ordinary user's
+    overlays fall short in ways that cannot be foreseen, so a folder that cannot get one is made
+    read-only.
     """
 
     def __init__(self, layout: Layout, *, as_ordinary_user: bool) -> None:
         self._layout = layout
         self._as_ordinary_user = as_ordinary_user
+        # Both kinds of overlay may be tried in one trial, so their folders have different names.
         self._prefix = "user" if as_ordinary_user else "root"
         self._root = f"{layout.copies}/{self._prefix}"
         self._mounts = mounts.visible_mounts()
@@ -175,7 +181,7 @@ def _listening_sockets() -> set[str]:
     """Return the paths at which services listen, such as the GPU's daemons and user lookup."""
     paths = set()
     for line in read_text(Path("/proc/net/unix")).splitlines():
-        last_column = line.split(maxsplit=7)[-1]
+        last_column = line.split(maxsplit=7)[-1]  # the eighth is the path, if the socket has one
         if last_column.startswith("/"):
             paths.add(os.path.realpath(last_column))
     return paths

@@ -12,7 +12,8 @@ WATCHED_OPERATIONS = ("open", "execute", "rename", "link", "symlink", "stat", "a
 def note_call(use: FileUse, call: Call, folder_as_seen: Callable[[str], str] = str) -> str:
     """Add a paused call to `use`, and return the absolute path that the call is about.
 
-    `folder_as_seen` turns the kernel's path of a folder into the path that the caller knows.
+    `folder_as_seen` turns the kernel's path of a folder into the path that the paused process
+    knows. By default the two are the same. The result is "" if the call's path cannot be read.
     """
 
     def make_absolute(path: str, folder_argument: str) -> str:
@@ -30,6 +31,7 @@ def note_call(use: FileUse, call: Call, folder_as_seen: Callable[[str], str] = s
             use.note_new_name(path, os.path.join(os.path.dirname(path), call.text("target")))
         else:  # a rename or a hard link
             new_path = make_absolute(call.text("new_path"), "new_folder")
+            # A rename with flags either keeps an existing `new_path`, or may swap the two names.
             replaces = call.operation == "rename" and not call.number("flags")
             use.note_new_name(new_path, path, replaces=replaces)
     except OSError:

@@ -1,4 +1,8 @@
-"""Runs one command under the guard on this host, until its observers have reported."""
+"""Runs one command under the guard on this host, until its observers have reported.
+
+The guard keeps the command's writes off the user's files. The supervisor is the process that starts
+the command under it. The channel is the folder through which both of them report to this job.
+"""
 
 import contextlib
 import json
@@ -86,9 +90,12 @@ class Sandbox:
     ) -> None:
         """Wait for the final report of each rank on this host, or raise Stopped.
 
-        A report with `has_ended` is final once the whole command has ended without an error.
-        This also returns once another host has raised. `deadline` is a time.time(). `on_steps`
-        gets the number of steps so far, whenever that is seen to have grown.
+        A report is final if it has `is_final`, which means that its process waits to be killed.
+        One that has `has_ended` is final too, once the whole command has exited without an error.
+        This also returns, with no error, once another host has made the file `failure_sign`.
+
+        The command is given up after `stall_s` without a step, or at `deadline`, a time.time().
+        `on_steps` gets the number of steps so far, whenever that is seen to have grown.
         """
         steps_seen = 0
         last_step_at = time.monotonic()
@@ -150,7 +157,12 @@ class Sandbox:
         return [json.loads(line) for line in read_text(self.channel / layout.SOURCES).splitlines()]
 
     def summary(self) -> dict[str, Any]:
-        """Read the supervisor's account, with the keys `guard`, `written`, `emptied` and `use`."""
+        """Read the supervisor's account, which is empty until the command has stopped.
+
+        `guard` is the guard's name, or None if none works here, and then there is no other key.
+        `written` maps each file that was set aside to where it is stored. `emptied` lists the files
+        that were written from their start. `use` is a `FileUse.summary` of what was read.
+        """
         if not self._summary:  # it is written once, and lists every file that was read
             self._summary = read_json_or_empty(self.channel / layout.SUMMARY)
         return self._summary
@@ -165,7 +177,7 @@ class Sandbox:
         """Map each file that the command wrote, in its TMPDIR too, to where it is stored."""
         summary = self.summary()
         written = summary.get("written", {})
-        if summary.get("guard") == "off":
+        if summary.get("guard") == "off":  # nothing was set aside, so each file is at its own path
             written = {path: path for path in summary["emptied"]}
         outputs = {file: file for file in Path(self.layout.temporary).rglob("*")}
         for path, stored in written.items():
@@ -189,6 +201,10 @@ class Sandbox:
         return [f"The guard denied {action}." for action in dict.fromkeys(denied)]
 
     def _is_users_output(self, path: str) -> bool:
+        """Say whether a written file is a result of the user's script.
+
+        The trial's own files are not, nor is shared memory, nor a file that a commit has put there.
+        """
         if not installed_files.is_users(path, str(self.folder)):
             return False
         if is_within(path, self.layout.folder) or os.path.dirname(path) == SHARED_MEMORY:
@@ -201,8 +217,8 @@ class Sandbox:
             "folder": str(self.folder),
             "observer": self.observer,
             "options": self.options,
+            "seed_offset": self.seed_offset,
         }
-        settings["seed_offset"] = self.seed_offset
         (self.channel / layout.SETTINGS).write_text(json.dumps(settings))
         order = self._make_order()
         with self.output.open("ab") as output:

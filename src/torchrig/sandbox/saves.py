@@ -44,7 +44,8 @@ def on_save(listener: Callable[[], None]) -> None:
 class _AnnouncingOpen:
     """Replaces `open`, and announces each file that is opened for writing in binary mode.
 
-    A function would become a method if a class kept it as an attribute, which `open` does not.
+    This is an object and not a function, because a Python function turns into a method when a class
+    keeps it as an attribute. The built-in `open` does not, so its replacement must not either.
     """
 
     def __init__(self, real_open: Callable[..., Any]) -> None:
@@ -53,6 +54,7 @@ class _AnnouncingOpen:
         self._real_open = real_open
 
     def __call__(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        # A file that is given as an int is a descriptor, and so was opened earlier.
         if "b" in mode and set(mode) & set("wx") and not isinstance(file, int):
             _announce_save()
         return self._real_open(file, mode, *args, **kwargs)

@@ -38,9 +38,11 @@ def install(offset: int) -> None:
 
 
 class _Seeds:
+    """Adds one run's offset to seeds."""
+
     def __init__(self, offset: int) -> None:
         self._offset = offset
-        self._results: set[int] = set()
+        self._shifted_seeds: set[int] = set()  # those that `shift` has returned
 
     def shift(self, seed: Any) -> Any:
         """Offset an integer, or each one in a list. Leave anything else, such as None, alone."""
@@ -49,21 +51,23 @@ class _Seeds:
         if not isinstance(seed, numbers.Integral):
             return seed
         # `manual_seed(initial_seed())` must replay the same numbers, so no seed is offset twice.
-        if int(seed) in self._results:
+        if int(seed) in self._shifted_seeds:
             return seed
         high, low = divmod(int(seed), _LOW_BITS)
         result = high * _LOW_BITS + (low + self._offset) % _LOW_BITS
-        self._results.add(result)
+        self._shifted_seeds.add(result)
         return result
 
     def shift_private(self, seed: Any) -> Any:
         """Offset the seed of a private generator, unless a library other than torch chose it."""
+        # The seed was chosen by the first caller that is neither our wrappers nor `random` itself.
         frame = sys._getframe(1)
         while frame.f_back and frame.f_globals.get("__name__") in (__name__, "random"):
             frame = frame.f_back
         is_torch = frame.f_globals.get("__name__", "").startswith("torch.")
         is_library = any(folder in frame.f_code.co_filename for folder in _PACKAGE_FOLDERS)
-        return seed if is_library and not is_torch else self.shift(seed)
+        is_other_library = is_library and not is_torch
+        return seed if is_other_library else self.shift(seed)
 
 
 def _patch_random(seeds: _Seeds) -> None:
@@ -76,7 +80,7 @@ def _patch_random(seeds: _Seeds) -> None:
         set_seed(generator, shift(a), version)
 
     random.Random.seed = seed  # type: ignore[method-assign,assignment]
-    random.seed = global_generator.seed
+    random.seed = global_generator.seed  # the old `random.seed` is bound to the unpatched method
 
 
 def _patch_numpy(module: Any, seeds: _Seeds) -> None:

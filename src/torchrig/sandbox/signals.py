@@ -1,20 +1,23 @@
 """Keeps a signal from failing a system call that is paused until our listener answers it.
 
-Without a listener, a call on a local file is never interrupted. So Python does not try `stat`
-again after a signal, and `os.path.exists` would answer False for a file that exists. A DataLoader's
-handler of SIGCHLD is enough to cause that.
+A signal never interrupts an ordinary call on a local file, so Python does not try `stat` again
+after one. But a call that seccomp has paused can be interrupted, and `os.path.exists` would then
+answer False for a file that exists. A DataLoader's handler of SIGCHLD is enough to cause that.
 """
 
 import functools
 import signal
 from typing import Any
 
-# These are sent to end a wait, which they must go on doing.
+# These signals are sent in order to end a wait, so they must still interrupt a call.
 _MEANT_TO_INTERRUPT = (signal.SIGALRM, signal.SIGHUP, signal.SIGINT, signal.SIGTERM)
 
 
 def restart_interrupted_calls() -> None:
-    """Patch `signal`, so that the kernel repeats a call that a later handler interrupts."""
+    """Patch `signal`, so that the kernel repeats a call that is interrupted by a signal.
+
+    This applies to the signals whose handlers are set from now on.
+    """
     set_handler = signal.signal
     set_timer = signal.setitimer
 

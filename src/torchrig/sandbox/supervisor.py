@@ -117,9 +117,10 @@ class Supervisor:
         supervisor_end, command_end = socket.socketpair()
         pid = os.fork()
         if pid == 0:
-            self._become_the_command(command_end)
+            self._become_the_command(command_end)  # this never returns
         command_end.close()
         with supervisor_end:
+            # The child sends one byte once it is under the guard. If it exits instead, we read b"".
             is_guarded, descriptors, *_ = socket.recv_fds(supervisor_end, bufsize=1, maxfds=1)
         if not is_guarded:
             os.waitpid(pid, 0)
@@ -215,7 +216,7 @@ class Supervisor:
             return
         self._hooked_folders.add(packages)
         text = _STARTUP_HOOK.format(variable=CHANNEL, channel=layout.channel, startup=str(STARTUP))
-        with contextlib.suppress(OSError):  # PYTHONPATH names the hooks too
+        with contextlib.suppress(OSError):  # if this fails, PYTHONPATH still leads to the hooks
             self.guard.add_file(thread, f"{packages}/torchrig-sandbox.pth", text)
 
     def _hook_our_own_python(self) -> None:
@@ -232,7 +233,7 @@ def _kill_all(group: int) -> None:
     """Kill the command's process group, and then each descendant that has left the group."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(group, signal.SIGKILL)
-    with contextlib.suppress(ChildProcessError):
+    with contextlib.suppress(ChildProcessError):  # `os.wait` raises this once no child is left
         while True:  # a process may fork while its siblings are killed
             for pid in processes_under(os.getpid()).keys() - {os.getpid()}:
                 with contextlib.suppress(ProcessLookupError):

@@ -1,4 +1,7 @@
-"""Adds the files that a guarded command has used to the job's own, for its fingerprint."""
+"""Adds the files that a guarded command has used to those that the job itself has used.
+
+They all go into the job's fingerprint, so that a change to any of them makes the job run again.
+"""
 
 import sys
 from pathlib import Path
@@ -14,21 +17,24 @@ def include(sandbox: Sandbox) -> list[Path]:
     Files that came from a commit's checkout are returned instead, as the commit's hash covers them.
     """
     summary = sandbox.summary()
-    loaded_files = sandbox.sources()
-    if "use" not in summary:
+    loaded_files = sandbox.sources()  # each is a path, a digest and an import root
+    if "use" not in summary:  # the command never ran, or the supervisor left no account
         return []
+
+    # The supervisor saw which files were opened, and each Python process knows what it imported.
     uses = [summary["use"]]
     for report in sandbox.reports():
-        used = report["used"]
+        used = report["used"]  # as `inside.report` has made it
         is_our_python = used["prefix"] == sys.prefix
         modules = used["modules"] if is_our_python else []
         sources.include(globbed=used["globbed"], modules=modules, code=used["code"])
-        if not is_our_python:  # its packages are not ours, so this file stands for its torch
+        if not is_our_python:  # its packages are not ours, so torch/version.py stands for its torch
             loaded_files.append([used["torch"], file_digest(Path(used["torch"])), ""])
         if not summary["use"]["is_complete"]:  # with no listener, only Python saw what was opened
             uses.append(used["opened"])
     use = file_use.joined(uses)
 
+    # Neither a commit's files nor source files that the command made itself count as inputs.
     loaded_paths = [path for path, *_ in loaded_files]
     committed = _find_committed_files(sandbox, [*use["read"], *loaded_paths])
     for path, digest, import_root in loaded_files:

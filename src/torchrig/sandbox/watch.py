@@ -1,8 +1,11 @@
 """Sees which files an experiment reads, also in compiled code and in the programs that it starts.
 
-A rank has the kernel report its calls to a thread of the worker. That thread cannot be in the rank,
-whose C code may open a file while it holds the interpreter's lock, nor in a child of it, since
-Linux may let only a process's ancestors read its memory.
+The worker is the process that starts a job's ranks. Each rank has the kernel pause its system calls
+on files, and hands the listener for those calls to a thread of the worker, which notes each call.
+
+That thread cannot be in the rank itself, whose C code may open a file while it holds the
+interpreter's lock. Nor can it be in a child of the rank, since Linux may let only a process's
+ancestors read its memory.
 """
 
 import contextlib
@@ -25,6 +28,7 @@ from torchrig.sandbox.kernel import seccomp
 _ADDRESS = "TORCHRIG_WATCH"  # this variable names the worker's socket
 _Result = TypeVar("_Result")
 
+# The state of a rank, which `start` sets.
 _to_worker: socket.socket | None = None
 _unwatched_thread: ThreadPoolExecutor | None = None
 _has_failed = False
@@ -54,7 +58,8 @@ def start() -> None:
     if _to_worker or _has_failed:
         return
     _unwatched_thread = ThreadPoolExecutor(max_workers=1)
-    _unwatched_thread.submit(int).result()  # it must exist before the watch, or would inherit it
+    # A first task starts the thread. It must exist before the watch does, or it would inherit it.
+    _unwatched_thread.submit(lambda: None).result()
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(f"\0{os.environ.get(_ADDRESS)}")
@@ -118,7 +123,7 @@ def _answer_calls(listener: seccomp.Listener, connection: socket.socket, study: 
         for descriptor, event in events.poll():
             if descriptor == connection.fileno():
                 events.unregister(connection)
-                if event == select.POLLIN:
+                if event == select.POLLIN:  # a question, and not the rank hanging up
                     connection.sendall(json.dumps(use.summary(study)).encode() + b"\n")
             elif event & select.POLLIN:
                 call = listener.receive()

@@ -57,7 +57,8 @@ def view(rows: Sequence[Row], swept: Sequence[str], lost: Sequence[Labels] = ())
 def _plot_order(rows: Sequence[Row]) -> tuple[bool, bool]:
     """Sorts comparisons with a baseline first, and metrics that never vary last."""
     is_constant = len(rows) > 1 and len({row["value"] for row in rows}) == 1
-    return "verdict" not in rows[0], is_constant
+    is_comparison = "verdict" in rows[0]
+    return not is_comparison, is_constant
 
 
 def _sentence(rows: Sequence[Row]) -> str:
@@ -100,11 +101,12 @@ def _plot(rows: Sequence[Row], caption: str, swept: Sequence[str], lost: Sequenc
     if not x_candidates:
         return _bars(rows, caption, varied or list(labels.columns))
 
+    # A swept label makes the best x axis, and after that the label with the most values.
     x = max(x_candidates, key=lambda name: (name in swept, value_counts[name]))
-    series = [name for name in varied if name != x and not _follows(labels, name, x, rows)]
-    if series and len(labels.drop_duplicates(series)) == len(rows):  # no line would have two points
-        return _bars(rows, caption, varied)
-    return _lines(rows, caption, x, series, lost)
+    series_labels = [name for name in varied if name != x and not _follows(labels, name, x, rows)]
+    if series_labels and len(labels.drop_duplicates(series_labels)) == len(rows):
+        return _bars(rows, caption, varied)  # no line would have two points
+    return _lines(rows, caption, x, series_labels, lost)
 
 
 def _drop_redundant(labels: pd.DataFrame, names: list[str]) -> list[str]:

@@ -1,4 +1,9 @@
-"""Bar and line plots, sized for a paper's column. The report shows the same ones."""
+"""Bar and line plots, sized for a paper's column. The report shows the same ones.
+
+Values are divided by a `divisor` before they are drawn, which turns seconds into ms, for example.
+A gap is a point that has no value to draw. A doubt is a reason to distrust a number, such as a busy
+machine, and is printed above the plot.
+"""
 
 import io
 import itertools
@@ -73,6 +78,7 @@ def render(plot: Plot, kind: str) -> bytes:
         axes = figure.add_subplot()
         plot.draw(axes)
         if notes:
+            # The notes go above the highest mark of a gap.
             marks = [text for text in axes.texts if text.get_gid() == _GAP_MARK]
             pad = 10 + max((mark.get_position()[1] for mark in marks), default=0)
             axes.set_title("\n".join(notes), loc="right", fontsize=6.5, color="#b00020", pad=pad)
@@ -186,12 +192,15 @@ def finite(rows: Iterable[Measurement]) -> list[Measurement]:
 
 
 def not_finite(row: Measurement) -> str:
-    """Returns the text that stands in a plot for a value that cannot be drawn."""
+    """Returns the text that stands in a plot for a value that cannot be drawn.
+
+    `lines` makes up a row for each point that was not measured, with its text in the field `gap`.
+    """
     return str(row["gap"]) if "gap" in row else _NOT_FINITE[str(number(row))]
 
 
 def gaps_note(rows: Sequence[Measurement]) -> str:
-    """Returns a sentence about any NaN and infinite values. It starts with a space, to append."""
+    """Returns a sentence about any NaN and infinite values, with a space in front for a caption."""
     count = len(rows) - len(finite(rows))
     if not count:
         return ""
@@ -206,13 +215,13 @@ def heights(rows: Sequence[Measurement], divisor: float) -> list[float]:
 def arms(rows: Sequence[Measurement], divisor: float = 1.0) -> list[list[float]]:
     """Returns the lengths of the error bars, below and above each value."""
 
-    def arm(row: Measurement, end: str) -> float:
+    def distance_to(end: str, row: Measurement) -> float:
         if row.get(end) is None or row["value"] is None:
             return 0
         return float(abs(row[end] - row["value"]) / divisor)
 
-    below = [arm(row, "low") for row in rows]
-    above = [arm(row, "high") for row in rows]
+    below = [distance_to("low", row) for row in rows]
+    above = [distance_to("high", row) for row in rows]
     return [below, above]
 
 
@@ -249,7 +258,8 @@ def bars(
     """Plots a horizontal bar with its interval for each row.
 
     `label` names a bar, and bars for which `colour` gives the same name share a colour. `axis` is
-    the title of the value axis. `marks` is a legend's text, and each bar's predicted value.
+    the title of the value axis. `marks` adds a diamond to the bars, such as a predicted value. It
+    is a pair: the diamonds' text in the legend, and a value or None for each bar.
     """
     divisor, unit = formatting.scale_of(rows)
     colour_names = [colour(row["labels"]) if colour else "" for row in rows]
@@ -382,7 +392,11 @@ def lines(
 
 
 def _doubts_of(rows: Sequence[Measurement]) -> list[str] | None:
-    """Returns the rows' doubts, or None for times that a view computed, which carry none."""
+    """Returns the kinds of doubt that the rows carry, or None if the rows cannot tell.
+
+    A row without a metric is a number that a view has computed, and lacks the warnings of the rows
+    behind it. That makes the doubts unknown, unless the number is a size in bytes.
+    """
     if any("metric" not in row and row["unit"] != "B" for row in rows):
         return None
     return doubt_kinds(rows)
@@ -412,7 +426,8 @@ def _mark_gaps(
             continue
         position = row["labels"][x]
         # A lost job leaves a gap in every series, and one mark is enough for them all.
-        if not (row.get("gap") == _NO_RESULT and gaps_at[position]):
+        is_marked_already = row.get("gap") == _NO_RESULT and gaps_at[position] > 0
+        if not is_marked_already:
             mark_gap(axes, position, not_finite(row), colour, line=gaps_at[position])
         gaps_at[position] += 1
 

@@ -64,6 +64,7 @@ _ACCENTS = dict(
 _NUMBER = re.compile(
     r"(?<![\w.-])(?P<minus>-?)(?P<digits>\d[\d,]*(?:\.\d+)?)(?:e(?P<exponent>-?\d+))?(?!\w)"
 )
+# The start of numbers.tex, which defines the macros that a paper cites a number with.
 _LOOKUP = r"""% \rig{KEY}: a number with its unit. \rigci{KEY}: the same with its 95% interval.
 % \rigvalue{KEY}: the bare number, in the record's own unit. An unknown KEY stops the build.
 \makeatletter
@@ -76,6 +77,7 @@ _LOOKUP = r"""% \rig{KEY}: a number with its unit. \rigci{KEY}: the same with it
 \providecommand{\rigci}[1]{\rig@get{i}{#1}}
 \providecommand{\rigvalue}[1]{\rig@get{v}{#1}}
 """
+# The file of one table. `fitted` puts the table in place of the word TABULAR.
 _FITTED = r"""% If too wide, it gets smaller type, then two lines to a cell, and is then scaled.
 \begingroup
 \providecommand{\rigstack}[3][r]{#2 #3}\providecommand{\rigsmall}{}%
@@ -104,11 +106,12 @@ def text(plain: str) -> str:
 
 def can_typeset(plain: str) -> bool:
     """Whether `text` can show every character, without falling back to a code point."""
+    # A code point is written as [U+XXXX], which `plain` itself may happen to contain.
     return text(plain).count("{[}U+") == plain.count("[U+")
 
 
 def figures(plain: str) -> str:
-    """Escapes text as `text` does, and typesets its minus signs and powers of ten."""
+    """Escapes text that holds numbers, and typesets their minus signs and powers of ten."""
 
     def typeset(match: re.Match[str]) -> str:
         sign = r"\ensuremath{-}" if match["minus"] else ""
@@ -207,12 +210,16 @@ def _safe_key(name: str) -> str:
 
 
 def macros(rows: Mapping[str, Row], *, marks_bare_numbers: bool) -> str:
-    """Returns numbers.tex, which defines the three forms in which a paper can cite each row."""
+    """Returns numbers.tex, which defines the three forms in which a paper can cite each row.
+
+    With `marks_bare_numbers`, even the form without a unit is followed by a doubt such as "(busy)".
+    """
     lines = []
     for key, row in rows.items():
         with_unit = figures(formatting.quantity(row, interval=False)).replace(" ", r"\,")
         with_interval = figures(formatting.quantity(row, interval=True)).replace(" ", "~")
-        bare = figures(formatting.rounded(row)[0])
+        rounded_value, _, _ = formatting.rounded(row)
+        bare = figures(rounded_value)
         if marks_bare_numbers:
             bare += formatting.doubt_suffix(row).replace(" ", r"\,")
         lines.append(rf"\rig@set{{{key}}}{{{with_unit}}}{{{with_interval}}}{{{bare}}}")

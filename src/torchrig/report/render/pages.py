@@ -16,7 +16,7 @@ from torchrig.core.formatting import text_table
 from torchrig.report.document import Document
 from torchrig.report.figures import plots
 
-MOST_ROWS = 1500
+MOST_ROWS = 1500  # of one table on the page
 LONG_TABLE = 12  # rows, past which a table starts folded and can be filtered
 OPEN_PLOTS = 4  # of a section; the rest start folded
 

@@ -115,7 +115,7 @@ def results_in(folder: Path, manifest: dict[str, Any]) -> Results:
         traces = [folder / _safe_name(name) for name in manifest["traces"]]
         presentation = dict(manifest.get("presentation", {}))
         for name in [*presentation.get("figures", {}), *presentation.get("tables", {})]:
-            _safe_name(name)
+            _safe_name(name)  # this raises if the name, which becomes a file's, is unsafe
         return Results(
             folder=folder / "results",
             records=records,
@@ -142,13 +142,9 @@ def python_path(folder: Path) -> list[Path]:
 def _safe_name(name: str) -> str:
     """Returns a relative path from an archive, and refuses one that could lead outside it."""
     path = PurePosixPath(name)
-    if (
-        path.is_absolute()
-        or ".." in path.parts
-        or "\\" in name
-        or name[1:2] == ":"
-        or not name.isprintable()
-    ):
+    leads_outside = path.is_absolute() or ".." in path.parts
+    is_windows_path = "\\" in name or name[1:2] == ":"  # as in C:
+    if leads_outside or is_windows_path or not name.isprintable():
         raise RigError(
             f"Refused: {name!r} points outside the archive's folder, or is no plain name."
         )
@@ -187,6 +183,7 @@ def _require_limits(count: int, size: int, what: str) -> None:
 
 
 def _read_manifest(folder: Path, archive: Path) -> dict[str, Any]:
+    """Reads the manifest of an archive that is unpacked in `folder`. Errors name `archive`."""
     try:
         manifest = dict(json.loads((folder / MANIFEST).read_bytes()))
         is_newer = manifest["format"] > FORMAT

@@ -10,7 +10,7 @@ from torchrig.core.record import Row, free_name, number, warn
 from torchrig.report.results.records import Results, label_names
 
 FIELDS = ("experiment", "metric", "value", "low", "high", "unit", "warnings")
-ROW = "_row"  # a column of the rows themselves, for what formats or draws one
+ROW = "_row"  # this column holds each row's own dict, for code that formats or draws the row
 
 
 def results_frame(results: Results) -> pd.DataFrame:

@@ -1,4 +1,7 @@
-"""Splits a record by type of device, and offers the queries that views need."""
+"""Splits a record by type of device, and offers the queries that views need.
+
+A view is the function that turns a built-in experiment's rows into sentences, plots and tables.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -15,12 +18,15 @@ from torchrig.report.results.records import device_label, hardware, labelled, ma
 
 @dataclass(frozen=True)
 class RecordPart:
-    """What one job measured on one type of device. It matches one of the record's `parts`."""
+    """What one job measured on one type of device.
+
+    Most jobs have one part. With fewer GPUs than ranks, a job has a second part on CPU ranks.
+    """
 
     all_rows: list[Row]
     checks: list[Check]
     tables: dict[str, list[dict[str, Any]]]
-    environment: dict[str, Any]  # one of the record's `parts`
+    environment: dict[str, Any]  # this part's item of `record["environment"]["parts"]`
     where: str  # the hardware, for captions
     artifacts: list[Path]
 

@@ -113,7 +113,7 @@ def _is_an_entry(folder: Path) -> bool:
 
 
 def labelled(job: Record, kind: str) -> list[Any]:
-    """Returns a record's rows or checks, with the sweep's point added to their labels.
+    """Returns a record's "rows" or "checks", with the sweep's point added to their labels.
 
     Each row also gets its metric's properties, such as `better`. A crashed job has no rows.
     """
@@ -133,7 +133,8 @@ def labelled(job: Record, kind: str) -> list[Any]:
 def point_labels(job: Record) -> dict[str, Any]:
     """Returns a sweep's point as labels, renamed where they clash with the job's own.
 
-    For example, a job swept to `ranks: 4` also has rows labelled `ranks=2`.
+    For example, a job swept to `ranks: 4` also has rows labelled `ranks=2`. Its point therefore
+    becomes the label `sweep_ranks=4`.
     """
     point = job.get("sweep") or {}
     used = {name for item in job["rows"] + job["checks"] for name in item["labels"]}
@@ -146,14 +147,13 @@ def point_labels(job: Record) -> dict[str, Any]:
 
 def busy_note(key: str, job: Record) -> str | None:
     """Says how many of a job's numbers a busy machine disturbed, and how to measure them again."""
-    doubts = [record.doubt(row, (record.BUSY,)) for row in labelled(job, "rows")]
+    rows = labelled(job, "rows")
+    doubts = [record.doubt(row, (record.BUSY,)) for row in rows]
     warnings = [warning for warning in doubts if warning]
     if not warnings:
         return None
-    cause = warnings[0].partition(": ")[2]
-    note = (
-        f"{len(warnings)} of {counted(len(doubts), 'number')} came from a busy machine ({cause})."
-    )
+    _, _, cause = warnings[0].partition(": ")  # a warning reads "busy: CAUSE"
+    note = f"{len(warnings)} of {counted(len(rows), 'number')} came from a busy machine ({cause})."
     if job.get(WITHOUT_STUDY):
         return f"{note} Run the command again when it is quiet."
     return f"{note} {how_to_measure_again([entry_name(key)])}"
@@ -204,7 +204,10 @@ def distinct(values: Iterable[Any]) -> list[Any]:
 
 
 def hardware(environment: Mapping[str, Any], part: Mapping[str, Any]) -> str:
-    """Names the hardware of one part of a job, as in `2 x NVIDIA H100, on 2 hosts`."""
+    """Names the hardware of one part of a job, as in `2 x NVIDIA H100, on 2 hosts`.
+
+    `part` is one of `environment["parts"]`, which has an item for each type of device used.
+    """
     if part.get("forecast_for"):
         return f"{part['forecast_for']} (a forecast, not a measurement)"
     ranks = part.get("ranks") or []

@@ -1,4 +1,7 @@
-"""Tables of any experiment's rows, checks and recorded tables, and their CSV files."""
+"""Tables of any experiment's rows, checks and recorded tables, and their CSV files.
+
+A row is one number in a record, so what runs across a table is called a line here.
+"""
 
 import csv
 import io
@@ -26,7 +29,7 @@ from torchrig.report.results.records import (
 
 METRICS_PER_TABLE = 3  # with intervals, more would not fit a page
 _FIELDS = ("value", "low", "high")
-# A row's fields that get a column.
+# Fields that say how a row was measured, with their headers. Each gets a column if any row has it.
 _CONDITIONS = {
     "resources": "resources",
     "tf32": "TF32",
@@ -46,7 +49,7 @@ _NUMBER = re.compile(
 
 
 def without_label(row: Row, name: str) -> Row:
-    """Returns a copy without the label, which then shares a table's line with rows that lack it."""
+    """Returns a copy of the row without the label, to share a line with rows that never had it."""
     row = row.copy()
     row["labels"] = {label: value for label, value in row["labels"].items() if label != name}
     return row
@@ -75,6 +78,7 @@ def pivot(
     value_cells = cells.groupby(line_numbers).agg(_longest)
     body = pd.concat([label_cells, value_cells], axis=1).to_numpy().tolist()
 
+    # The CSV file also gets each metric's unrounded numbers, by column and then by line.
     label_count = len(labels.columns)
     numbers = {}
     for column, metric_frame in enumerate(metric_frames, start=label_count):
@@ -278,5 +282,5 @@ def summary_csv(results: Results) -> str:
         sample_count = len(row.get("samples", []))
         lines.append([*subject, *numbers, row["unit"], sample_count, frames.warnings_text(row)])
     if results.by_early_rules:
-        lines = [line[:-1] for line in lines]
+        lines = [line[:-1] for line in lines]  # without the warnings
     return as_csv(lines)

@@ -47,7 +47,10 @@ def facts(record: Record) -> dict[str, str]:
 
 
 def _processes_per_interval(record: Record) -> str:
-    """Counts them in the rows, since an experiment may start processes of its own."""
+    """Says how many processes the job's intervals are taken over.
+
+    They are counted in the rows, since an experiment may start processes of its own.
+    """
     if "arm" in record or any(row.get("interval") == SEEDS for row in record["rows"]):
         return "one for each seed"
     counts = {_process_count(row) for row in record["rows"] if row.get("samples")}
@@ -69,7 +72,7 @@ def convolves_in_tf32(row: Row) -> bool:
 
 
 def peak_sentences(rows: Sequence[Row]) -> list[str]:
-    """Says which peaks the MFUs among `rows` are over, if there are any."""
+    """Says which peak FLOP rates the MFUs among `rows` were divided by, if there are any MFUs."""
     peaks = distinct(row["peak"] for row in rows if "peak" in row and "mfu" in row["metric"])
     return [f"MFU is over the {' or the '.join(peaks)} peak."] if peaks else []
 
@@ -95,8 +98,8 @@ def captions(
 ) -> tuple[str, str]:
     """Adds the conditions of `rows` to a caption. Returns it for the paper and for the page.
 
-    A paper's caption always names the hardware. The page's does only if it is not `page_hardware`.
-    `point` is the sweep's point, if there is one.
+    The paper's caption always names the hardware. The caption on the report's page names it only if
+    it differs from `page_hardware`. `point` is the sweep's point, if there is one.
     """
     # Each condition is worded twice: to follow the hardware's name, and to stand alone.
     clause = f"On {hardware}"
@@ -131,6 +134,7 @@ def values(records: Iterable[Record], name: str) -> list[str]:
 
 def table(results: Results) -> Table:
     """Builds the set-up table. Where experiments differ, it lists which had each value."""
+    # The entries that had each value, by the fact's name and then by the value.
     entries_with: dict[str, dict[str, list[str]]] = defaultdict(lambda: defaultdict(list))
     started = set()
     for entry, jobs in results.entries().items():
@@ -148,7 +152,10 @@ def table(results: Results) -> Table:
 
 
 def sentences(results: Results, *, mention_busy: bool = True) -> list[str]:
-    """Says where and how the results were measured. The page has its own busy-machine warning."""
+    """Says where and how the results were measured.
+
+    The report's page turns `mention_busy` off, since it has its own warning about a busy machine.
+    """
     measurements = {key: job for key, job in results.records.items() if not is_forecast(job)}
     texts = _describe_measurements(replace(results, records=measurements))
 

@@ -1,4 +1,8 @@
-"""One table of all the parallel strategies that a study ran."""
+"""One table of all the parallel strategies that a study ran.
+
+It has a line for each layout, which is one model under one strategy, with its number of ranks and
+its other sizes.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,7 +17,8 @@ from torchrig.report.results.parts import RecordPart, parts_of
 from torchrig.report.results.records import Results, matches
 from torchrig.report.tables import row_tables
 
-# Records of release 0.1.0 have no table of outcomes, so they are recognised by these names.
+# A parallel job's record has the table OUTCOMES. Those of release 0.1.0 lack it, so they are
+# recognised by the names of their experiments.
 _PARALLEL = ("data_parallel", "model_parallel", "tensor_parallel")
 _LAYOUT_LABELS = ("model", "strategy", "ranks", "micro_batches", "mesh", "sequence_length")
 _TITLE = (
@@ -31,10 +36,8 @@ _COLUMNS = [
     "communicated",
     "checks",
 ]
-
-
-_LABEL_COLUMNS = 4
-_NUMBER_COLUMNS = 4
+_LABEL_COLUMNS = 4  # from "experiment" to "ran on"
+_NUMBER_COLUMNS = 4  # from "samples/s" to "communicated"
 
 
 @dataclass(frozen=True)
@@ -80,7 +83,7 @@ def _job_lines(record: Record, folder: Path) -> list[_Line]:
         return [line for part in parts_of(record, folder) for line in _part_lines(part)]
     except (KeyError, TypeError, AttributeError) as error:  # the report is still written
         texts = ["", f"Could not be drawn: {error!r}"]
-        texts += [""] * (len(_COLUMNS) - 1 - len(texts))
+        texts += [""] * (len(_COLUMNS) - 1 - len(texts))  # `table` fills the experiment's column
         return [_Line(texts, rows=[None] * _NUMBER_COLUMNS)]
 
 
@@ -97,7 +100,8 @@ def _part_lines(part: RecordPart) -> Iterator[_Line]:
         layout = {name: item["labels"].get(name) for name in _LAYOUT_LABELS}
         is_whole_model = layout["model"] in models  # and not a single layer
         is_one_rank_strategy = layout["ranks"] == 1 and not _is_baseline(layout)
-        if layout in seen or not layout["strategy"] or not is_whole_model or is_one_rank_strategy:
+        belongs_in_table = layout["strategy"] and is_whole_model and not is_one_rank_strategy
+        if not belongs_in_table or layout in seen:
             continue
         seen.append(layout)
         yield _layout_line(

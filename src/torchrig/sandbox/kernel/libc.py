@@ -23,7 +23,7 @@ def os_error(code: int) -> OSError:
 
 
 def give_up_privileges() -> None:
-    """Make setuid programs run as the caller. Linux asks this before it lets a user confine one."""
+    """Make setuid programs run without their privileges, as seccomp and Landlock require first."""
     call("prctl", PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
 
 

@@ -97,6 +97,7 @@ def create_in_root_of(pid: int, path: str) -> int:
     A plain path through /proc/PID/root would follow an absolute link out, to the real files.
     """
     root = os.open(f"/proc/{pid}/root", os.O_PATH)
+    # This is a `struct open_how`: the flags, the mode, and how to resolve the path.
     open_options = struct.pack("3Q", os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o644, _RESOLVE_IN_ROOT)
     try:
         return libc.call("syscall", _OPENAT2, root, path, open_options, len(open_options))

@@ -2,7 +2,7 @@
 
 No process can change another's working folder, run a program for it or bind its socket. So for such
 calls, the thread is stopped with ptrace for a moment, and its registers are changed. They are not
-changed back, which the C library's wrappers of these calls do not expect either.
+changed back, since the C library's wrappers of these calls do not rely on their old values.
 """
 
 import ctypes
@@ -21,9 +21,9 @@ _GET_REGISTERS = 0x4204
 _SET_REGISTERS = 0x4205
 _DETACH = 17
 
-_GENERAL_REGISTERS = 1
+_GENERAL_REGISTERS = 1  # which set of registers to get or set
 _ERESTARTNOINTR = 513  # the kernel's own code for "make this call again"
-_ANY_THREAD = 0x40000000
+_ANY_THREAD = 0x40000000  # __WALL, with which waitpid(2) also waits for a thread
 _RED_ZONE_BYTES = 128  # below the stack pointer, which a function may be using
 
 # The size of ptrace's array of registers, and the positions in it of those that we use.
@@ -62,11 +62,13 @@ def restart_with_arguments(call: Call, make_arguments: NewArguments) -> dict[str
     libc.call("ptrace", _INTERRUPT, call.thread, 0, 0)
     call.fail(_ERESTARTNOINTR)
     _, status = os.waitpid(call.thread, _ANY_THREAD)
-    if not os.WIFSTOPPED(status):
+    if not os.WIFSTOPPED(status):  # the thread has ended meanwhile
         return {}
     try:
         return _change_registers(call, make_arguments)
     finally:
+        # The upper bits name a ptrace event, such as our interrupt. With none, a signal has stopped
+        # the thread, and must still reach it.
         stopped_by_us = status >> 16
         signal_to_deliver = 0 if stopped_by_us else os.WSTOPSIG(status)
         libc.call("ptrace", _DETACH, call.thread, 0, signal_to_deliver)

@@ -66,7 +66,7 @@ def intercept(operations: Collection[str], *, is_exhaustive: bool = False) -> in
     libc.give_up_privileges()
     try:
         return install(_NEW_LISTENER | _KEEP_SPECULATION | _FINISH_RECEIVED_CALLS)
-    except OSError:
+    except OSError:  # the kernel may be too old for the last flag
         return install(_NEW_LISTENER | _KEEP_SPECULATION)
 
 
@@ -118,6 +118,9 @@ class Listener:
 
 class Call:
     """One paused system call. Its thread waits until `proceed`, `succeed` or `fail` is called.
+
+    An `argument` is one of the names that `system_calls` gives to the call's arguments, such as
+    "path" or "flags".
 
     Every file that a script opens waits for this code, so it is written for speed.
     """
@@ -190,7 +193,10 @@ class Call:
             os.close(memory)
 
     def give_descriptor(self, descriptor: int, flags: int, *, replacing: int | None = None) -> int:
-        """Copy one of our descriptors into the thread's process, and return its number there."""
+        """Copy one of our descriptors into the thread's process, and return its number there.
+
+        With `replacing`, the copy takes that number, in place of what the process had open there.
+        """
         placement = 0 if replacing is None else _AT_THIS_NUMBER
         fields = (self._identity, placement, descriptor, replacing or 0, flags & os.O_CLOEXEC)
         return fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(_DESCRIPTOR.pack(*fields)))

@@ -66,7 +66,7 @@ def build_filter(operations: Collection[str], *, is_exhaustive: bool) -> list[In
 
 def _refuse_setting_flags() -> list[Instruction]:
     """Refuse an ioctl that sets a file's flags, and allow every other."""
-    instructions = [_load_argument(1)]
+    instructions = [_load_argument(1)]  # the request, in ioctl(descriptor, request, ...)
     for request in system_calls.SET_FLAGS_REQUESTS:
         instructions += _branch(_IF_EQUAL, request, then=[_return(_NO_SUCH_CALL)])
     instructions.append(_return(_ALLOW))
@@ -74,6 +74,7 @@ def _refuse_setting_flags() -> list[Instruction]:
 
 
 def _pause_call(call: SystemCall) -> list[Instruction]:
+    """Pause the call, unless it is a `stat` of an open descriptor."""
     instructions = []
     if call.operation == "stat" and "flags" in call.positions:
         # This is how the C library makes an fstat, which has no path and is very common.

@@ -1,7 +1,8 @@
 """The system calls that take a path, with their numbers and the names of their arguments.
 
 Calls that do the same thing share an operation, so `rmdir`, `unlink` and `unlinkat` are all
-"remove". `folder` is a descriptor that `path` starts from. With no `path`, it is the file itself.
+"remove". The argument `folder` is the descriptor from which a relative `path` starts. In a call
+that has no `path`, such as `fchmod`, `folder` is the descriptor of the file itself.
 """
 
 import os
@@ -44,7 +45,9 @@ def _define(
 ) -> None:
     """Enter a call in BY_NUMBER, under its number on this machine's architecture.
 
-    `arguments` names its arguments in order. `aarch64` is None for an old call that ARM lacks.
+    `x86_64` and `aarch64` are its numbers, and `aarch64` is None for an old call that ARM lacks.
+    `arguments` names its arguments in order, up to the last one that is needed. `implied` gives
+    values for arguments that the call lacks, as `rmdir` is an `unlinkat` with a certain flag.
     """
     number = x86_64 if MACHINE == "x86_64" else aarch64
     if number is not None:

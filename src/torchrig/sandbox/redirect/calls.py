@@ -1,5 +1,9 @@
 """Carries out the command's system calls on the view, in place of the kernel.
 
+The view is the real files with the command's own changes laid over them. A file is "stored" at some
+path on the real disk: its own, or that of a copy. A few folders, such as caches, are "in place",
+which means that writes to them are real.
+
 There is a method for each operation of `system_calls`. It returns the call's result, or None to
 let the kernel make the call, which it does only where nothing real can change by that.
 """
@@ -45,7 +49,7 @@ class RedirectedCalls:
         self._restarts = Restarts(view)
 
     def answer(self, call: Call) -> None:
-        """Answer the call, or raise Denied and leave that to the caller."""
+        """Answer the call. If this raises Denied, the call is still waiting for its answer."""
         try:
             if self._restarts.consume_expected(call):
                 result = None
@@ -69,8 +73,9 @@ class RedirectedCalls:
         is_writing = bool(flags & _WRITING) and not flags & os.O_PATH
         location = self._locate(call, follow=follow, for_writing=is_writing)
         if location.is_unchanged and (not is_writing or self._is_in_place(location)):
-            return None
-        if must_be_new or (is_writing and flags & os.O_CREAT and not location.exists()):
+            return None  # the kernel finds the right file, and the call is a read or a real write
+        may_create = is_writing and flags & os.O_CREAT
+        if must_be_new or (may_create and not location.exists()):
             os.umask(call.umask())
             return changes.create(
                 self.view, location, lambda stored: _open_for_command(call, stored)
@@ -260,7 +265,7 @@ class RedirectedCalls:
         if path.startswith("/"):
             return self.view.locate(call.thread, "/", path, follow=follow, for_writing=for_writing)
         # A null pointer stands for the descriptor's own file, but an empty string names nothing.
-        # Calls that allow it, with AT_EMPTY_PATH, are let through by the filter and never get here.
+        # A `stat` that allows it, with AT_EMPTY_PATH, passes the filter and never gets here.
         is_empty_string = not path and call.wide_number("path") != 0
         if is_empty_string and call.operation in ("open", "stat", "access"):
             raise os_error(errno.ENOENT)
@@ -271,7 +276,10 @@ class RedirectedCalls:
         return self.view.locate(call.thread, start, path, follow=follow, for_writing=for_writing)
 
     def _locate_entry(self, call: Call, path: str = "path", folder: str = "folder") -> Location:
-        """Locate a name that is to be made or removed, and not what it may be a link to."""
+        """Locate a name that is to be made or removed, and not what it may be a link to.
+
+        `path` and `folder` name the two arguments of the call that say where the entry is.
+        """
         text = call.text(path)
         if not text:
             raise os_error(errno.ENOENT)
@@ -290,6 +298,7 @@ class RedirectedCalls:
     def _locate_socket(self, call: Call) -> Location | None:
         """Locate the file of a Unix socket. Return None for any socket that has no path."""
         address = call.read("address", call.number("size"))
+        # The address has two bytes for its family, and then a path that ends with a zero.
         path = os.fsdecode(address[2:].partition(b"\0")[0])
         if not (path and address.startswith(struct.pack("H", socket.AF_UNIX))):
             return None

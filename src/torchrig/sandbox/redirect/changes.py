@@ -1,4 +1,8 @@
-"""Creates, removes and renames entries of the view, with the errors that the kernel would give."""
+"""Creates, removes and renames entries of the view, with the errors that the kernel would give.
+
+The view is the real files with the command's own changes laid over them. Usually only a copy and
+the view's table change. Writes are real only in a folder "written in place", such as a cache.
+"""
 
 import errno
 import os
@@ -34,9 +38,10 @@ def remove(view: View, location: Location, *, as_folder: bool) -> None:
         raise os_error(errno.ENOTDIR if as_folder else errno.EISDIR)
     if as_folder and view.list_entries(stored):
         raise os_error(errno.ENOTEMPTY)
-    if not view.layout.is_written_in_place(location.folder):
+    is_in_place = view.layout.is_written_in_place(location.folder)
+    if not is_in_place:
         view.put(location, None)
-    if view.is_copy(stored) or view.layout.is_written_in_place(location.folder):
+    if view.is_copy(stored) or is_in_place:
         delete = os.rmdir if as_folder else os.unlink
         delete(stored)
 
@@ -61,13 +66,13 @@ def rename(view: View, old: Location, new: Location) -> None:
         raise os_error(errno.EXDEV)  # as between two disks, where programs copy instead
     if new.exists():
         remove(view, new, as_folder=is_folder(stored))
-    new = new._replace(stored=None)
+    new = new._replace(stored=None)  # the new name is free now
     if is_old_in_place:
         create(view, new, lambda copy: shutil.move(stored, copy))
     elif is_new_in_place and view.is_copy(stored):  # it may be open, and must stay the same file
         view.put(old, None)
         create(view, new, lambda real: shutil.move(stored, real))
-    elif is_new_in_place:
+    elif is_new_in_place:  # a real file, which must stay where it is
         create(view, new, lambda real: shutil.copy2(stored, real, follow_symlinks=False))
         remove(view, old, as_folder=False)
     else:

@@ -12,7 +12,7 @@ from torchrig.sandbox.kernel.seccomp import Call
 from torchrig.sandbox.redirect.view import View
 
 _ENTRY = struct.Struct("=QqHB")  # inode, offset of the next entry, length, type; then the name
-_FIRST_MARK = 0x7A000000
+_FIRST_MARK = 0x7A000000  # `Listings` explains the marks
 
 
 class Listings:
@@ -72,5 +72,6 @@ def _pack_entry(name: str, file_type: int, mark: int) -> bytes:
     encoded_name = os.fsencode(name)
     length = (_ENTRY.size + len(encoded_name) + 8) // 8 * 8  # with a final zero, in whole words
     any_inode = 1  # a zero would hide the entry
-    header = _ENTRY.pack(any_inode, mark, length, file_type >> 12)
+    entry_type = file_type >> 12  # from an S_IF constant of `stat` to a DT_ constant of dirent.h
+    header = _ENTRY.pack(any_inode, mark, length, entry_type)
     return (header + encoded_name).ljust(length, b"\0")

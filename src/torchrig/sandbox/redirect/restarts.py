@@ -1,6 +1,7 @@
 """Handles the calls that only the command itself can make, such as changing its working folder.
 
-The command is made to repeat such a call, with the stored path in place of the one that it gave.
+The command is made to repeat such a call with another path: the one at which the file is really
+stored, such as that of a copy.
 """
 
 import array
@@ -27,7 +28,10 @@ class Restarted(Exception):
 
 
 class Restarts:
-    """Restarts calls, and knows them when they come back. A restart raises Restarted."""
+    """Restarts calls, and recognises them when they come back.
+
+    The methods that restart a call never return. They raise Restarted, or an error.
+    """
 
     def __init__(self, view: View) -> None:
         self._view = view
@@ -40,9 +44,9 @@ class Restarts:
         Such a call has its stored path already, so it must not be redirected again.
         """
         name, arguments = self._expected.get(call.thread, ("", {}))
-        if name != call.name or any(
-            call.wide_number(key) != value for key, value in arguments.items()
-        ):
+        if name != call.name:
+            return False
+        if any(call.wide_number(key) != value for key, value in arguments.items()):
             return False
         del self._expected[call.thread]
         return True
@@ -69,7 +73,7 @@ class Restarts:
         )
         interpreter_path = interpreter.require_stored()
         memory = call.read("arguments", _MOST_ARGUMENT_BYTES)
-        old_argv = array.array("Q", memory[: len(memory) // 8 * 8])
+        old_argv = array.array("Q", memory[: len(memory) // 8 * 8])  # pointers, of 8 bytes each
 
         def make_arguments(stack: Stack) -> dict[str, int]:
             """Replace argv[0] by the interpreter's words and the script's path."""

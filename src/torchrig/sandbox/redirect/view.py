@@ -53,10 +53,10 @@ class _Folder(NamedTuple):
 
     stored: str
     is_unchanged: bool
-    may_gain_links: bool
+    may_gain_links: bool  # if so, an earlier listing of its links cannot be trusted
 
     def is_surely_no_link(self, name: str) -> bool:
-        """Whether this name is known to be no link, without a look at the disk for each."""
+        """Whether a cached listing of the folder shows that `name` is no symbolic link."""
         if self.may_gain_links or name in ("", ".", ".."):
             return False
         links = _links_in(self.stored)
@@ -68,10 +68,13 @@ class View:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self.changed_at_ns: dict[str, int] = {}  # by folder, whose own time does not move
+        # When the command last changed each folder. The real folder's time does not show that.
+        self.changed_at_ns: dict[str, int] = {}
         self._copy_numbers = itertools.count()
-        self._changes: dict[str, dict[str, str | None]] = {}  # by folder, and then by name
-        self._places: dict[str, tuple[str, str]] = {}  # the inverse, giving a folder and a name
+        # The table: `_changes[folder][name]` is where that entry is stored, or None once removed.
+        self._changes: dict[str, dict[str, str | None]] = {}
+        # Its inverse: `_places[stored]` is the folder and the name that the command sees it under.
+        self._places: dict[str, tuple[str, str]] = {}
         self._known_folders: dict[tuple[str, str], _Folder] = {}  # by a walk's start and path
 
     def locate(
@@ -113,7 +116,10 @@ class View:
         return os.path.join(self.path_of(location.folder), location.name)
 
     def is_current(self, location: Location) -> bool:
-        """Whether the name still stands for what is stored there. An open file's may not."""
+        """Whether the location's name still leads to `location.stored`.
+
+        It may not for an open file, whose name may since have been removed or replaced.
+        """
         changes = self._changes.get(location.folder, {})
         return changes.get(location.name, location.stored) == location.stored
 
@@ -125,7 +131,8 @@ class View:
         with os.scandir(folder) as real_entries:
             types = {entry.name: _type_of(entry) for entry in real_entries}
         for name, stored in self._changes.get(folder, {}).items():
-            if stored is None or not os.path.lexists(stored):  # a socket goes by its stored path
+            # A socket's file may have been removed by its stored path, which bypasses the table.
+            if stored is None or not os.path.lexists(stored):
                 types.pop(name, None)
             else:
                 types[name] = stat.S_IFMT(os.lstat(stored).st_mode)
@@ -176,7 +183,7 @@ class View:
             self._places[stored] = folder, name
         elif not os.path.lexists(os.path.join(folder, name)):
             del changes[name]  # there is nothing to hide, and temporary files are many
-        if any(path and not _is_regular(path) for path in (location.stored, stored)):
+        if any(path and _is_folder_or_link(path) for path in (location.stored, stored)):
             self._known_folders.clear()  # a folder or link has changed, so paths may lead elsewhere
 
     def _locate_folder(self, thread: int, start: str, path: str) -> _Folder:
@@ -224,6 +231,7 @@ class View:
                     raise os_error(errno.ENOENT)
                 return Location(current, name, None, is_unchanged)
 
+            # A link is always followed, except perhaps at the end of the path.
             target = _link_target(thread, stored) if names or follow else None
             if target is None:
                 if not names:
@@ -261,9 +269,8 @@ def is_folder(stored: str) -> bool:
     return stat.S_ISDIR(os.lstat(stored).st_mode)
 
 
-def _is_regular(stored: str) -> bool:
-    """Whether this is no folder and no link, so that no walk has led through it."""
-    return not os.path.isdir(stored) and not os.path.islink(stored)
+def _is_folder_or_link(stored: str) -> bool:
+    return os.path.isdir(stored) or os.path.islink(stored)
 
 
 @lru_cache(maxsize=2**16)
@@ -284,4 +291,4 @@ def _type_of(entry: "os.DirEntry[str]") -> int:
         return stat.S_IFREG
     if entry.is_dir(follow_symlinks=False):
         return stat.S_IFDIR
-    return stat.S_IFLNK if entry.is_symlink() else 0  # the reader then asks for itself
+    return stat.S_IFLNK if entry.is_symlink() else 0  # 0 is "unknown", so programs call `stat`

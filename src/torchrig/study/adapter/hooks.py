@@ -15,10 +15,12 @@ from snakemake.settings.enums import RerunTrigger
 
 from torchrig.core.errors import RigError
 
+# The resources that decide which kind of node a job gets.
 _NODE_SELECTORS = {"slurm_partition", "constraint", "clusters", "gres", "gpu_model", "slurm_extra"}
 # Snakemake's follow-up messages about an error that we have already printed.
 _REPEATED_ERRORS = ("Shutting down", "Exiting because", "WorkflowError:\nAt least one job")
-TESTED = "9.27"
+TESTED = "9.27"  # the version of Snakemake that an error message recommends
+# The private attributes that we need a Workflow to have.
 _ATTRIBUTES = ("_prepare_dag", "executor_plugin", "execute", "remote_exec", "dag_settings")
 
 
@@ -42,11 +44,8 @@ def require_own_names(workflow: Any) -> None:
     module = workflow.modifier
     outer = module.parent_modifier or module
     has_own_config = module.globals["config"] not in ({}, outer.globals["config"])
-    if (
-        module.modify_rulename("report") != "report"
-        or module.path_modifier.prefix
-        or has_own_config
-    ):
+    renames_rules = module.modify_rulename("report") != "report"
+    if renames_rules or module.path_modifier.prefix or has_own_config:
         raise RigError(
             "torchrig cannot be a Snakemake module with renamed rules, a prefix or a config of its"
             ' own. Use `include: WORKFLOW / "torchrig.smk"` instead.'
@@ -101,7 +100,8 @@ def quieten_logging(workflow: Any, is_ours: Callable[[str], bool]) -> None:
             return not is_ours(rule)
         text = message.getMessage()
         if message.levelno > logging.INFO:
-            return not ("torchrig.study.steps" in text or text.startswith(_REPEATED_ERRORS))
+            is_about_our_step = "torchrig.study.steps" in text
+            return not (is_about_our_step or text.startswith(_REPEATED_ERRORS))
         return text.startswith("Nothing to be done")
 
     for handler in logger.handlers:
@@ -177,6 +177,8 @@ def _resource_text(resource: Any) -> str:
 
 def configure_reruns(workflow: Any, sweep_rules: dict[str, str]) -> set[str]:
     """Let only the stamp files decide what runs. Return the targets, including forced ones.
+
+    A stamp is the empty file that a rule has as its output in place of a result.
 
     `sweep_rules` maps a sweep's name to the rule that owns its outputs, which `--force` must reach.
     """

@@ -31,6 +31,12 @@ def exit_on_error() -> Iterator[None]:
 
 
 class Invocation:
+    """One run of `snakemake`. When its process exits, this prints the closing messages.
+
+    The rules' commands are separate processes. They read what to do from `plan_file`, and leave
+    their messages and any error in files beside it.
+    """
+
     def __init__(self, root: Path) -> None:
         self.plan_file = root / STATE / f"plan-{os.uname().nodename}-{os.getpid()}.json"
         self.closing_messages: list[str] = []  # printed after all that Snakemake prints

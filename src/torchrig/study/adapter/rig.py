@@ -1,8 +1,9 @@
 """The `rig` object that the Snakemake rules call. It also decides which jobs must run.
 
-Just before Snakemake plans, the Rig compares each job with its record, and removes the stamps of
-stale ones. Snakemake then runs the rules whose stamps are missing. Each rule's command is a step of
-`torchrig.study.steps`, which reads what was decided here from a plan file.
+A rule's output is a stamp, an empty file that stands for a result. Just before Snakemake plans, the
+Rig compares each job with its record, and removes the stamps of stale jobs. Snakemake then runs the
+rules whose stamps are missing. Each rule's command is a step of `torchrig.study.steps`, which reads
+what was decided here from a plan file.
 """
 
 import json
@@ -33,10 +34,15 @@ from torchrig.study.steps import RunPlan
 
 _STUDY_TARGETS = {"all", "report", "paper", "archive"}  # the targets that take every result
 _SETUP_TARGETS = {"image", "fetch_models"}  # the targets that need none
-_SUBMITTED = "submitted.json"
+_SUBMITTED = "submitted.json"  # what the host that submits jobs tells the compute nodes
 
 
 class Rig:
+    """Gives the rules in workflow/ their inputs, outputs, resources and commands.
+
+    Snakemake calls some of these methods with a job's wildcards, which they ignore as `_`.
+    """
+
     def __init__(self, workflow: Any) -> None:
         with exit_on_error():
             hooks.require_internals(workflow)
@@ -177,7 +183,7 @@ class Rig:
     def _match_stamps(self, submitted: dict[str, Any]) -> dict[str, str]:
         """Make the stamp files match the records. Return why each stale job must run."""
         self.stamps.for_step("image").unlink(missing_ok=True)
-        setup_targets = _SETUP_TARGETS - set(self.names)
+        setup_targets = _SETUP_TARGETS - set(self.names)  # an entry may be called `fetch_models`
         if self.targets <= setup_targets:
             return {}
 
@@ -201,7 +207,7 @@ class Rig:
     def _require_replaceable_outputs(self) -> None:
         """Raise if the run would overwrite a file that torchrig must leave alone."""
         if self.targets & {"all", "report"} or self._has_users_target():
-            # Now, since Snakemake deletes summary.csv if a rule of the user's asks for it.
+            # This cannot wait: Snakemake deletes summary.csv if a rule of the user's asks for it.
             own_outputs.require_no_other_report(self.study.results)
         for job in self.study.jobs:
             record.require_replaceable(self.study.results / job.key)
@@ -225,6 +231,11 @@ class Rig:
             print(f"torchrig: {error} The nodes will try for themselves.", file=sys.stderr)
 
     def _reasons_to_run(self, fingerprints: Fingerprints) -> dict[str, str]:
+        """Return why each stale job must run, by the job's key.
+
+        Unless the run is forced, an earlier record or another machine's may be reused for a job.
+        `self.reused` then says where each such record came from.
+        """
         if hooks.is_forced(self.workflow):
             reasons = {job.key: fingerprints.why_stale(job) for job in self.study.jobs}
             return {key: reason for key, reason in reasons.items() if reason}
@@ -255,7 +266,7 @@ class Rig:
     def _finish(self) -> None:
         """Print the summary, and exit with 1 if a job failed.
 
-        The jobs' commands always exit with 0.
+        Snakemake cannot know of a failure, since the jobs' commands always exit with 0.
         """
         if "report" in hooks.planned_rules(self.workflow):
             self.targets.add("report")
@@ -269,10 +280,14 @@ class Rig:
             raise SystemExit(1)
 
     def _summarize_finished_jobs(self) -> None:
-        """A step that fails or is interrupted must not hide the warnings of the jobs before it."""
+        """Summarize the jobs that had finished when a step failed or was interrupted.
+
+        Their warnings would otherwise never be printed.
+        """
         jobs = [job for job in self._jobs_planned() if self.stamps.for_job(job).exists()]
         with suppress(RigError, OSError):
-            self.invocation.closing_messages += summary.summarize(self.study, jobs)[0]
+            lines, _ = summary.summarize(self.study, jobs)
+            self.invocation.closing_messages += lines
 
     def _jobs_planned(self) -> list[Job]:
         """List the jobs that were asked for, and those that a rule of the user's depends on."""

@@ -15,6 +15,8 @@ from torchrig.study.inputs.digests import STATE
 
 
 class Stamps:
+    """Names and updates the stamps of one results folder."""
+
     def __init__(self, study: Study) -> None:
         self.study = study
         self.folder = STATE / digest(str(study.results))[:8]
@@ -23,18 +25,22 @@ class Stamps:
         return self.folder / step
 
     def for_job(self, job: Job) -> Path:
+        """Return jobs/ENTRY, or jobs/ENTRY.sweep/POINT for a point of a sweep."""
         return self.for_step("jobs/" + job.key.replace("/", ".sweep/"))
 
     def match(self, stale: set[str]) -> None:
         """Remove the stamps of the jobs in `stale`, and create those of all other jobs."""
         for job in self.study.jobs:
             _set_stamp(self.for_job(job), is_current=job.key not in stale)
-        is_current = not stale and report_freshness.is_current(self.study)
-        _set_stamp(self.for_step("report"), is_current=is_current)
+        is_report_current = not stale and report_freshness.is_current(self.study)
+        _set_stamp(self.for_step("report"), is_current=is_report_current)
+
         # If summary.csv exists, Snakemake does not rebuild its missing inputs. It does react to a
-        # newer input, so this file is rewritten to force the update.
-        if not (is_current and self.for_step("changed").exists()):
-            write_atomic(self.for_step("changed"), str(time.time_ns()))  # contents count too
+        # newer input, so the input `changed` is rewritten to force the update. That file gets new
+        # contents, since Snakemake compares those too.
+        changed = self.for_step("changed")
+        if not is_report_current or not changed.exists():
+            write_atomic(changed, str(time.time_ns()))
 
 
 def _set_stamp(stamp: Path, *, is_current: bool) -> None:

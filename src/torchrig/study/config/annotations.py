@@ -83,7 +83,10 @@ def _convert_generic(name: str, arguments: list[ast.expr], types: Mapping[str, A
 
 
 def _sequence_type(item_name: str, item_types: list[Any], has_fixed_length: bool) -> Any:
-    """Return a list or tuple type that also accepts a single value, or several in one text."""
+    """Return a list or tuple type that also accepts a single value, or several in one text.
+
+    `item_name` is the first item's annotation as it is written, such as "Size" or "Literal['a']".
+    """
     if has_fixed_length:
         sequence = GenericAlias(tuple, tuple(item_types))
     else:

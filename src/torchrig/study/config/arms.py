@@ -13,6 +13,7 @@ from torchrig.features.convergence.curves import metric_names
 from torchrig.params import ONE_DEVICE, PLAIN, optimizer_text, split_optimizer
 
 _VERDICT_KEYS = ("seeds", "margin", "target", "metric", "better")  # no run depends on these
+# The parameters that have no effect when the arms are commands, since a script sets them itself.
 NOT_FOR_COMMANDS = (
     *("model", "model_args", "optimizer", "weights", "batch", "input_shape", "autocast"),
     *("schedule", "warmup", "clip", "accumulate", "eval_batches"),
@@ -21,8 +22,11 @@ NOT_FOR_COMMANDS = (
 
 @dataclass(frozen=True)
 class ArmRun:
+    """One arm with one seed, which becomes a job."""
+
     params: dict[str, Any]
-    arm: dict[str, Any]  # the record's field of that name
+    # The record's field `arm`: its `label`, `name` and `seed`, and the verdict's settings.
+    arm: dict[str, Any]
 
     @property
     def labels(self) -> dict[str, Any]:
@@ -48,7 +52,8 @@ def runs_of(
         "target": params.get("target"),
         **_metric_settings(params, prefix),
     }
-    if "metric" in params:  # a script's own metric is that of its whole run, in every preset
+    if "metric" in params:
+        # A script's own metric is that of its whole run, so no preset may limit the steps.
         shared_params.setdefault("steps", None)
 
     for name, arm_params in arms.items():
@@ -109,6 +114,7 @@ def _find_arms(
     if "model" in params and not has_variants:
         return "model", {name: {"model": [name]} for name in models}
 
+    # Otherwise the arms are variants of the step, and each further optimizer counts as one too.
     default_variants = [] if further_optimizers else ["autocast"]
     variants = _include_baseline(PLAIN, params.get("variants", default_variants))
     arms: dict[str, dict[str, Any]] = {name: {"variants": [name]} for name in variants}

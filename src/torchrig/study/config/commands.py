@@ -44,6 +44,7 @@ def ranks_per_node(commands: list[str], nodes: int) -> int:
     counts = [1]
     for command in commands:
         for match in _RANKS_OPTION.finditer(command):
+            # accelerate's --num_processes counts all nodes, and the other options count one.
             is_over_all_nodes = match["option"].endswith("processes")
             counts.append(int(match["count"]) // (nodes if is_over_all_nodes else 1))
     return max(counts)
@@ -52,6 +53,7 @@ def ranks_per_node(commands: list[str], nodes: int) -> int:
 def _map_commands(
     change: Callable[[str], str], params: Mapping[str, Any], signature: Signature
 ) -> dict[str, Any]:
+    """Return a copy of `params` with `change` applied to each command line in it."""
     changed = dict(params)
     for name, value in params.items():
         if signature.has(name, "Command"):
@@ -62,7 +64,7 @@ def _map_commands(
 
 
 def _map_texts(change: Callable[[str], str], value: Any, prefix: str) -> Any:
-    """Change what follows `prefix` in each text within `value` that starts with it."""
+    """Apply `change` to each text within `value` that starts with `prefix`, keeping the prefix."""
     if isinstance(value, dict):
         return {key: _map_texts(change, item, prefix) for key, item in value.items()}
     if isinstance(value, list):
@@ -87,10 +89,11 @@ def _fill(command: str, texts: Mapping[str, str]) -> str:
     def fill(text: str) -> str:
         return placeholder.sub(lambda match: used[match[0]], text)
 
-    if all(shlex.quote(text) == text for text in used.values()):
+    needs_quotes = any(shlex.quote(text) != text for text in used.values())
+    if not needs_quotes:
         return fill(command)
     try:
-        split_command(command)
+        split_command(command)  # only to see whether it raises
     except ValueError:
         return command  # the check of the parameters says what is wrong with it
     return shlex.join(fill(word) for word in shlex.split(command))

@@ -56,7 +56,7 @@ class Study(BaseModel):
     root: Path
     settings: Settings
     jobs: list[Job]
-    presentation: dict[str, dict[str, Any]] = {}
+    presentation: dict[str, dict[str, Any]] = {}  # the author's `names`, `figures` and `tables`
 
     @property
     def results(self) -> Path:
@@ -74,7 +74,8 @@ def experiment_file(uses: str, root: Path) -> Path:
 def make_study(settings: Settings, root: Path, *, is_stored: bool = False) -> Study:
     """Check the settings against the files in `root`, and expand them into jobs.
 
-    A study that `is_stored` is only read, and may have values that a new run refuses.
+    With `is_stored`, the study's results are only read and nothing is run. Its claims may then have
+    tolerances that a new run would refuse.
     """
     if not is_stored:
         _check_tolerances(settings)
@@ -98,7 +99,8 @@ def make_study(settings: Settings, root: Path, *, is_stored: bool = False) -> St
         if not settings.only or name in settings.only:
             jobs += entry_jobs
 
-    # Only the checks have found out which of YAML's numbers are meant as text.
+    # YAML reads 2.10 as a number, although it may be meant as text, such as a version. The checks
+    # of the parameters have now found out which it is, so the settings can take their final form.
     claims = [
         claim.model_copy(update={"labels": as_typed(claim.labels)}) for claim in settings.claims
     ]
@@ -252,13 +254,11 @@ def _make_job(
     swept_params = {key: value for key, value in point.items() if key not in swept_entry_keys}
     signature = checker.signature
     placeholders = _pop_placeholders(swept_params, fixed_params, checker)
-    params, named = checker.check(
-        commands.fill_placeholders(
-            sweeps.nest_model_args(fixed_params | swept_params), signature, point
-        ),
-        other_keys=[] if swept_params else list(Entry.model_fields),
-    )
-    if uses == "forecast":  # it needs a hub model's config alone
+    unchecked_params = sweeps.nest_model_args(fixed_params | swept_params)
+    unchecked_params = commands.fill_placeholders(unchecked_params, signature, point)
+    suggested_keys = [] if swept_params else list(Entry.model_fields)  # for a misspelled key
+    params, named = checker.check(unchecked_params, other_keys=suggested_keys)
+    if uses == "forecast":  # it needs a hub model's config, but not its weights
         named.pretrained.clear()
 
     mesh = params.get("mesh") if signature.has("mesh", "MeshSizes") else None
@@ -266,11 +266,13 @@ def _make_job(
         ranks = entry.ranks or Mesh(**mesh).ranks
         _check_mesh(f"{checker.prefix}.mesh", mesh, ranks, uses)
     else:
-        usual_ranks = 2 if signature.has_arms and params.get("strategies") else signature.ranks
+        compares_strategies = signature.has_arms and params.get("strategies")
+        usual_ranks = 2 if compares_strategies else signature.ranks
         ranks = entry.ranks or max(usual_ranks, entry.nodes)
     if ranks % entry.nodes:
         problem = f"must be a multiple of nodes ({entry.nodes})."
         raise refusal(f"{checker.prefix}.ranks", ranks, problem)
+    config_fixes_ranks = entry.ranks is not None or entry.nodes != 1 or bool(mesh)
 
     swept_values = params | placeholders | {"ranks": ranks, "nodes": entry.nodes}
     sweep = sweeps.point_labels(list(point), swept_values)
@@ -286,7 +288,7 @@ def _make_job(
         repeats=entry.repeats,
         timeout_s=entry.timeout_s,
         resources=entry.resources,
-        every_gpu=signature.every_gpu and entry.ranks is None and entry.nodes == 1 and not mesh,
+        every_gpu=signature.every_gpu and not config_fixes_ranks,
         command_ranks=_command_ranks(params, signature, entry.nodes),
     )
 
@@ -294,7 +296,10 @@ def _make_job(
 def _pop_placeholders(
     swept_params: dict[str, Any], fixed_params: dict[str, Any], checker: ParameterChecker
 ) -> dict[str, Any]:
-    """Remove the swept keys that only fill a placeholder, and return their values as labels."""
+    """Remove from `swept_params` the keys that only fill a `{KEY}` in a command.
+
+    Return the values of those keys, as labels.
+    """
     signature = checker.signature
     command_lines = commands.commands_in(fixed_params | swept_params, signature)
     parameters = set(signature.parameters)
@@ -306,7 +311,7 @@ def _pop_placeholders(
         if key in parameters or sweeps.is_model_arg(key) or not command_lines:
             continue
         if not commands.has_placeholder(command_lines, key):
-            if signature.takes_any:
+            if signature.takes_any:  # the key goes to the experiment's `**kwargs`
                 continue
             raise RigError(
                 f"Config: {checker.prefix}.sweep.{key} is no parameter, and no command has "
@@ -320,6 +325,10 @@ def _pop_placeholders(
 
 
 def _command_ranks(params: dict[str, Any], signature: Signature, nodes: int) -> int:
+    """Return the most ranks that the job's commands start on a node, or 0 if it has no command.
+
+    The commands of `script:` models do not count.
+    """
     own_commands = {name: value for name, value in params.items() if signature.has(name, "Command")}
     command_lines = commands.commands_in(own_commands, signature)
     return commands.ranks_per_node(command_lines, nodes) if command_lines else 0

@@ -14,6 +14,7 @@ from torchrig.params import DefinedModel
 from torchrig.study.config.parameters import ParameterChecker
 from torchrig.study.config.reading import load_settings, read_text
 
+# The signature of an experiment whose only parameter is `model: Model`.
 _ONE_MODEL = Signature({"model": Parameter(ast.Name("Model"), None)}, takes_any=False)
 
 
@@ -35,11 +36,15 @@ def assignments(option: str, words: list[str]) -> dict[str, Any]:
 
 
 def defined_model(model: str, words: list[str], root: Path) -> DefinedModel:
-    """Check a model and its arguments. Inside a study, it may be a name in `models`."""
+    """Check a model and its arguments, which `words` gives as NAME=VALUE.
+
+    If `root` is a study, `model` may be one of the names under `models` in its config.
+    """
     model_args = assignments("--model-arg", words)
     config = root / "config/config.yaml"
     definitions = {}
-    if ":" not in model and config.is_file():
+    is_plain_name = ":" not in model  # unlike FILE.py:FUNCTION or hf:NAME
+    if is_plain_name and config.is_file():
         settings = load_settings([config])
         definitions = settings.models
         secret_values.set_for_job(settings.secrets)

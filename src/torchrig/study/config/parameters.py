@@ -36,7 +36,7 @@ class Dependencies:
 
     code: list[str] = field(default_factory=list)
     data: list[str] = field(default_factory=list)
-    hub: list[str] = field(default_factory=list)
+    hub: list[str] = field(default_factory=list)  # the models from timm or Hugging Face
     pretrained: list[str] = field(default_factory=list)  # those of `hub` whose weights are used
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # as in the worker's Spec
     commits: list[str] = field(default_factory=list)
@@ -101,7 +101,7 @@ class ParameterChecker:
 
         for model in dict.fromkeys(self._models):
             args = self._check_model(model, model_args)
-            if model_args:
+            if model_args:  # keep them in their canonical form
                 checked["model_args"] = {name: args.get(name) for name in model_args}
         if checked.get("check_args") and self.signature.has("check_args", "CheckArgs"):
             self._check_small_models(checked, model_args)
@@ -132,10 +132,14 @@ class ParameterChecker:
     def _note_dependencies_of_defaults(self, checked: dict[str, Any]) -> None:
         """Add the files and models that default values name to the dependencies.
 
-        A missing one is ignored, since it may be optional.
+        Each default is validated only so that its validator notes what it names. A missing file is
+        ignored, since it may be optional.
         """
         for name, parameter in self.signature.parameters.items():
-            if name in checked or not any(map(parameter.is_of, self._dependency_types)):
+            if name in checked:
+                continue
+            can_name_dependency = any(map(parameter.is_of, self._dependency_types))
+            if not can_name_dependency:
                 continue
             for defaults in (self.signature.defaults, *self.signature.presets.values()):
                 if defaults.get(name) is not None:
@@ -154,14 +158,15 @@ class ParameterChecker:
             args = self._check_model(model, model_args | check_args, check_args)
             checked["check_args"] = {name: args.get(name) for name in check_args}
         self._dependencies.models = full_size_models
-        self._dependencies.pretrained.clear()
+        self._dependencies.pretrained.clear()  # with `check_args`, the weights are random
 
     def _check_model(
         self, model: str, model_args: dict[str, Any], check_args: Container[str] = ()
     ) -> dict[str, Any]:
-        """Check and return a model's arguments. The entry's override those under `models`.
+        """Check and return a model's arguments, and note what the model depends on.
 
-        `check_args` names those of `model_args` that the config gives as `check_args`.
+        `model_args` overrides the arguments in the model's definition under `models`. `check_args`
+        names the keys of `model_args` that the user wrote under `check_args`, for error messages.
         """
         definition = dict(self.definitions.get(model, {}))
         try:
@@ -221,14 +226,14 @@ class ParameterChecker:
         if source.endswith(".py"):
             self._dependencies.code.append(source)
         elif source == SCRIPT:
-            self._accept_command(name)
+            self._accept_command(name)  # this notes the script's files
         elif source in ("timm", "hf"):
             self._dependencies.hub.append(uses)
             if args.get("pretrained", True):
                 self._dependencies.pretrained.append(uses)
 
     def _takes_none(self, name: str) -> bool:
-        """Say whether None is a valid value. If it is not, an empty value means the default."""
+        """Say whether the parameter takes None. If not, leaving it empty selects its default."""
         parameter = self.signature.parameters.get(name)
         if parameter is None:  # it goes to `**kwargs`
             return True
@@ -302,7 +307,10 @@ class ParameterChecker:
 
 
 def _model_signature(uses: str, root: Path) -> Signature:
-    """Read the signature of the function that builds a model. Other models take no arguments."""
+    """Read the signature of the function that builds a model.
+
+    Only a user's function, a hub model and a built-in language model take arguments.
+    """
     source, name = split_model(uses)
     if source.endswith(".py"):
         return read_function(locations.expand(source, root), name)

@@ -55,7 +55,8 @@ def _read_file_specs(
 ) -> dict[str, RowSelection]:
     """Read an experiment file's FIGURES or TABLES.
 
-    If several entries use the file, each gets a copy named ENTRY-NAME.
+    `entries` are the entries that use the file. If there are several, each gets its own copy, named
+    ENTRY-NAME, of any figure or table that does not name an `experiment` itself.
     """
     path = locations.expand(file, root)
     if not path.is_file():
@@ -70,13 +71,17 @@ def _read_file_specs(
                 spec = schema.model_validate(completed)
             except ValidationError as error:
                 raise explain(error, f"{file}: {kind.upper()}.{name}", schema.keys_at) from None
-            is_shared = len(entries) > 1 and "experiment" not in keys
-            specs[f"{entry}-{name}" if is_shared else str(name)] = spec
+            has_copy_per_entry = len(entries) > 1 and "experiment" not in keys
+            specs[f"{entry}-{name}" if has_copy_per_entry else str(name)] = spec
     return specs
 
 
 def _check(key: str, spec: RowSelection, entries: list[str], names: list[str]) -> None:
-    name = key.partition(".")[2]
+    """Refuse a figure or table whose name cannot be a file's, or whose entry does not exist.
+
+    `key` is `figures.NAME` or `tables.NAME`, and `names` has every NAME of that kind.
+    """
+    _, _, name = key.partition(".")
     if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,89}", name):
         raise RigError(
             f"Config: {key}: its name becomes a file name. Use letters, digits, _ and -."

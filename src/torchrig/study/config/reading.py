@@ -20,7 +20,7 @@ class _Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
         line_of_key: dict[str, int] = {}
         for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":  # YAML's key for a merge
                 if key.value in line_of_key:
                     first_line = line_of_key[key.value]
                     problem = f"duplicate key {key.value!r}, first given on line {first_line}"
@@ -73,8 +73,9 @@ def read_file(path: Path) -> dict[str, Any]:
 def load_settings(files: Sequence[Path], overrides: Mapping[str, Any] | None = None) -> Settings:
     """Merge the files and then the overrides. Later sources win, key by key.
 
-    The last one to name `experiments` decides which run. An entry from the command line keeps
-    the keys that the files gave it, and an entry in a later file replaces the earlier one.
+    `experiments` is the exception: only the entries of the last source that has this key are run.
+    An entry in a later file replaces the earlier one whole. An entry that is named on the command
+    line keeps the keys that the files gave it.
     """
     merged: dict[str, Any] = {}
     for layer in map(read_file, files):
@@ -131,6 +132,7 @@ def _parse_strings(value: Any) -> Any:
         return value
     if value.lower() in _WORDS:
         return _WORDS[value.lower()]
+    # A text becomes a number only if that keeps its spelling, so "007" and "2.10" stay text.
     for kind in (int, float):
         try:
             if str(kind(value)) == value and value not in ("nan", "inf"):

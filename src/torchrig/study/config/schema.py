@@ -55,7 +55,7 @@ class ConfigSection(BaseModel):
         annotation: Any = cls.model_fields[location[0]].annotation
         if get_origin(annotation) is dict:  # the next step is a name that the user chose
             return get_args(annotation)[1].keys_at(location[2:])
-        item_types = get_args(annotation)
+        item_types = get_args(annotation)  # the key holds either a list of sections, or one
         section: type[ConfigSection] = item_types[0] if item_types else annotation
         return section.keys_at(location[1:])
 

@@ -38,7 +38,9 @@ def find(text: str) -> Iterator[Secret]:
         return
     for pattern in _patterns():
         for match in pattern.finditer(text):
-            yield Secret("KEY", *match.span("value" if "value" in pattern.groupindex else 0))
+            # The secret is the pattern's group `value` if it has one, and else the whole match.
+            start, end = match.span("value" if "value" in pattern.groupindex else 0)
+            yield Secret("KEY", start, end)
 
 
 @cache

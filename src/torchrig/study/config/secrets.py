@@ -13,6 +13,7 @@ from torchrig.core.secret_values import placeholder
 from torchrig.study.config import secret_formats
 from torchrig.study.config.values import YamlNumber
 
+# One word of a shell command, with its quotes and backslashes.
 _SHELL_WORD = re.compile(r"""(?:[^\s'"\\]|\\.|'[^']*'|"(?:[^"\\]|\\.)*")+""")
 # The user chooses the keys of these mappings, so such a key says nothing about its value.
 _WITH_FREE_KEYS = ("commands", "experiments", "figures", "models", "names", "tables")
@@ -38,6 +39,8 @@ def with_placeholders(config: dict[str, Any]) -> dict[str, Any]:
 
 
 class _SecretCollector:
+    """Replaces secrets with placeholders, and gathers their values by name in `secrets`."""
+
     def __init__(self, secrets: dict[str, str]) -> None:
         self.secrets = dict(secrets)
 
@@ -67,7 +70,7 @@ class _SecretCollector:
             nonlocal previous_word
             word = match[0]
             with contextlib.suppress(ValueError):
-                (word,) = shlex.split(word)
+                (word,) = shlex.split(word)  # this removes its quotes
             hidden = self._hide_in_word(word, _as_flag(previous_word))
             previous_word = word
             if hidden == word:
@@ -87,13 +90,14 @@ class _SecretCollector:
         if is_assignment and secret_rules.is_secret(name, value, in_command=True):
             return f"{name}={self._collect(name, value)}"
 
-        # A URL, or a whole command as `bash -c` takes one. Work backwards, to keep the offsets.
+        # Secrets may also stand inside the word, if it is a URL or a whole command for `bash -c`.
+        # They are replaced from the last to the first, so that the earlier offsets stay valid.
         secrets = [*secret_rules.find(word, in_command=True), *secret_formats.find(word)]
         secrets.sort(key=lambda secret: -secret.start)
         hidden = word
         replaced_from = len(word)
         for secret in secrets:
-            if secret.end <= replaced_from:
+            if secret.end <= replaced_from:  # otherwise it overlaps one that has been replaced
                 stand_in = self._collect(secret.name, word[secret.start : secret.end])
                 hidden = hidden[: secret.start] + stand_in + hidden[secret.end :]
                 replaced_from = secret.start
