@@ -1,4 +1,4 @@
-"""The compare as an assertion, for pytest."""
+"""`torchrig.compare` as an assertion, for pytest."""
 
 from typing import Any
 

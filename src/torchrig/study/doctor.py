@@ -16,6 +16,7 @@ from torchrig.study.config.reading import load_settings
 from torchrig.study.run import attempt
 from torchrig.study.runtimes import cuda, engines, gpu_access
 
+# Optional modules, and what each is needed for.
 _OPTIONAL = {
     "timm": "timm: models",
     "transformers": "hf: models",
@@ -33,7 +34,7 @@ def study_in(root: Path) -> Study:
 
 
 def lines(root: Path) -> Iterator[str]:
-    """Yield the report line by line. Raises RigError at the point where a run would be refused."""
+    """Yield the report line by line. Raise RigError at the point where a run would be refused."""
     config = root / "config/config.yaml"
     source = config if config.is_file() else "the default (`torchrig init .` writes it here)"
     yield f"Config:   {source}"
@@ -55,7 +56,7 @@ def lines(root: Path) -> Iterator[str]:
     placements = [
         f"  {job.name}: {_describe_ranks(study, job, devices, cores)}" for job in study.jobs
     ]
-    yield from dict.fromkeys(placements)
+    yield from dict.fromkeys(placements)  # the jobs of a sweep often give the same line
 
     for module, purpose in _OPTIONAL.items():
         if importlib.util.find_spec(module) is None:

@@ -68,6 +68,7 @@ def open_results(source: Path, scratch: Path) -> Results:
     settings = load_settings([config])
     folder = locations.expand(settings.results, source)
     results = listing.current(read_folder(folder), source)
+    # The presentation is the figures and tables that the user has specified.
     authored = presentation.as_plain_data(settings, source)
     authored = presentation.within(authored, entries=set(results.entries()))
     return _add_config(replace(results, presentation=authored), settings, source)

@@ -1,5 +1,8 @@
 """Keeps the report and the paper files up to date with the study.
 
+Beside the report lies a JSON file, its *note*. It has a digest of the report's inputs, the names of
+its files, and the lines that the terminal shows at the end of a run.
+
 Planning imports this module, so the slow imports are inside its functions.
 """
 
@@ -25,7 +28,7 @@ def is_current(study: Study) -> bool:
 
 
 def closing_lines(study: Study) -> tuple[list[str], list[str]]:
-    """Return the report's notes (verdicts, missing figures), and the errors that fail the run."""
+    """Return the lines on claims and on missing figures, and the errors that fail the run."""
     note = read_json_or_empty(study.results / NOTE)
     return note.get("claims", []) + note.get("not_drawn", []), note.get("problems", [])
 

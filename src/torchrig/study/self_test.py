@@ -25,6 +25,8 @@ _LOG_LINES = 80
 
 
 class SelfTest:
+    """One run of the self-test. It runs as `lines` is iterated, and `passed` is set at its end."""
+
     def __init__(self, root: Path, names: Sequence[str] = locations.EXPERIMENT_NAMES) -> None:
         self.root = root
         self.names = names  # of the built-in experiments to run

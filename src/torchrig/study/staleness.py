@@ -36,6 +36,7 @@ def warnings(source: Path, results: Results) -> list[str]:
         elif record.get("inputs"):
             changes = fingerprints.changes(jobs[key], record)
             packages = record["environment"].get("packages", {})
+            # Of the changes to the machine, only those to a package make a result stale here.
             changed = changes.work + [name for name in changes.machine if name in packages]
             if changed:
                 messages.append(f"{key} is stale (changed since it ran: {', '.join(changed)}).")

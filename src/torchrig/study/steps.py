@@ -1,4 +1,8 @@
-"""What the rules' shell commands run: `python -m torchrig.study.steps STEP PLAN [STAMP]`."""
+"""What Snakemake's rules run: `python -m torchrig.study.steps STEP PLAN [STAMP]`.
+
+STEP is `run`, which runs one job, or a key of `_STEPS`. PLAN is a JSON file with a `RunPlan`. STAMP
+is the rule's output, an empty file that tells Snakemake that the step is done.
+"""
 
 import errno
 import json
@@ -26,7 +30,7 @@ _STEP_MESSAGES = {
 
 
 class RunPlan(BaseModel):
-    """What the Snakemake process tells its commands. It locks the file for as long as it lives."""
+    """What the Snakemake process tells its commands, in a file that it keeps locked as it runs."""
 
     model_config = ConfigDict(ser_json_inf_nan="constants")
 
@@ -56,7 +60,7 @@ def _run(plan: RunPlan, stamp: Path) -> None:
 
 
 def _write(step: str, plan: RunPlan, plan_file: Path) -> None:
-    """Do a step other than `run`, and leave its messages to follow all that Snakemake prints."""
+    """Do a step other than `run`. Its messages go to a file, to be shown after Snakemake's own."""
     if step in _STEP_MESSAGES:
         print(f"  {_STEP_MESSAGES[step]}", flush=True)
     messages = _STEPS[step](plan)

@@ -77,7 +77,7 @@ def _read_records(study: Study, jobs: Sequence[Job]) -> dict[str, record.Record]
 
 
 def _verdicts(study: Study, jobs: Sequence[Job]) -> list[str]:
-    """Return the verdicts of the entries that compare arms over seeds."""
+    """Return the verdicts of the entries that compare ways of training (arms) over seeds."""
     runs = Results(study.results, _read_records(study, [job for job in jobs if job.arm]))
     lines = []
     for key, result in runs.reported.items():
@@ -121,6 +121,7 @@ def summarize(study: Study, jobs: Sequence[Job]) -> tuple[list[str], bool]:
 
 
 def _describe_place(environment: dict[str, object]) -> str:
+    """Say on which device and in which runtime a job ran."""
     text = f"Ran on {environment['device']}"
     if environment["device"] == "cpu" and environment.get("gpus"):
         text += " (the GPU was not used)"

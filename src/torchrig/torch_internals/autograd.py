@@ -10,6 +10,7 @@ from torch import Tensor
 
 from torchrig.torch_internals.lookup import private, private_attribute
 
+# The features that an error names if this torch lacks a private name.
 _LINKING = "Linking a backward operator to its forward operator"
 _RECOMPUTATION = "Telling recomputation from a gradient's own work"
 _COMPARE = "The accuracy compare"
@@ -18,7 +19,7 @@ _HOOKS = "Reading a tensor's gradient hooks"
 
 def is_in_backward() -> bool:
     graph_task_id = private("torch._C._current_graph_task_id", "Telling backward from forward")
-    return graph_task_id() != -1
+    return graph_task_id() != -1  # -1 means that no backward pass is running
 
 
 def is_in_func_transform() -> bool:
@@ -64,6 +65,7 @@ def around_each_backward(
     run_backward = torch.autograd._engine_run_backward
 
     def run_within(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        # After the outputs, torch passes their gradients, `retain_graph` and `create_graph`.
         create_graph = args[2] if len(args) > 2 else kwargs.get("create_graph", False)
         with around(list(outputs), create_graph):
             return run_backward(outputs, *args, **kwargs)
@@ -74,9 +76,10 @@ def around_each_backward(
 
 
 def before_next_backward(callback: Callable[[], None]) -> Callable[[], None]:
-    """Call `callback` as a backward pass is about to start, and return what cancels this.
+    """Call `callback` just before the next backward pass, and return a function that cancels this.
 
-    The callback must cancel it. It may then install hooks that see the same backward pass.
+    `callback` must call that function, or `call_and_run` would call itself for ever. After that,
+    `callback` may install hooks that see the same backward pass.
     """
 
     def call_and_run(*args: Any, **kwargs: Any) -> Any:

@@ -22,8 +22,10 @@ def onednn_allows(dtype: str) -> bool:
     if check_name is None:
         return True
     is_limited = "ONEDNN_MAX_CPU_ISA" in os.environ or "DNNL_MAX_CPU_ISA" in os.environ
+    # Every job asks this as it describes its device. So a torch that lacks the check is an error
+    # only if the user has set a limit.
     if not is_limited and not hasattr(torch.ops.mkldnn, check_name):
-        return True  # every record describes its device, and must not fail for this
+        return True
     feature = "Telling what ONEDNN_MAX_CPU_ISA allows"
     is_supported = private_attribute(torch.ops.mkldnn, check_name, feature)
     return bool(is_supported())

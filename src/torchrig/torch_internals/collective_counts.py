@@ -22,9 +22,14 @@ _POINT_TO_POINT = ("send", "recv", "recv_anysource", "monitored_barrier", "_star
 
 
 class CollectiveCounts:
-    """Make one before any communication. Any thread may call `read`."""
+    """This rank's counts. Any thread may call `read`.
+
+    Make one before any communication, since it patches ProcessGroup, for the rest of the process,
+    to leave the point-to-point calls out of the counts.
+    """
 
     def __init__(self) -> None:
+        # How far the point-to-point calls have advanced each group's sequence number.
         self._point_to_point_calls: Counter[dist.ProcessGroup] = Counter()
         self._lock = threading.RLock()
         for name in _POINT_TO_POINT:

@@ -16,7 +16,7 @@ from torchrig.torch_internals.lookup import private
 
 DEVICE_TYPE = "cuda"  # which a ROCm build of torch calls its GPUs too
 _SNAPSHOTS = "A memory snapshot"
-_DEFAULT_POOL = (0, 0)
+_DEFAULT_POOL = (0, 0)  # the id of the allocator's ordinary pool
 
 
 def is_cuda(device: torch.device | str) -> bool:
@@ -43,7 +43,7 @@ def has_own_allocator() -> bool:
 
 
 def idle_pool_bytes() -> Counter[int]:
-    """Return the bytes in graphs' private pools that no tensor holds, by the device's index."""
+    """Return the bytes in CUDA graphs' private pools that no tensor holds, by device index."""
     idle = Counter[int]()
     for segment in backend().memory_snapshot() if has_own_allocator() else ():
         if tuple(segment["segment_pool_id"]) != _DEFAULT_POOL:

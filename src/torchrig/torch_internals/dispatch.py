@@ -17,14 +17,14 @@ _Mode = TypeVar("_Mode", bound="OperatorMode")
 class OperatorMode:
     """A TorchDispatchMode: within `with`, each operator goes through `run`.
 
-    An operator on DTensors is seen as the operators and collectives on its local shards.
-
     By default compiled code stays compiled, and higher-order operators such as flex attention run
-    unseen. With `eager`, no operator goes unseen: compiled code runs eagerly, and torch refuses a
-    higher-order operator.
+    unseen. An operator on DTensors is seen as the operators and collectives on its local shards.
+    A subclass may change this with two attributes:
 
-    With `sees_all`, `run` also gets the higher-order operators. It then gets an operator on
-    DTensors whole, and one on jagged tensors as the operators on their values.
+    - `eager` lets no operator go unseen. Compiled code runs eagerly, and torch refuses a
+      higher-order operator unless `sees_all` is set too.
+    - `sees_all` gives `run` the higher-order operators too. An operator on DTensors is then seen
+      whole, and one on jagged tensors is seen as the operators on their values.
     """
 
     eager = False
@@ -60,7 +60,8 @@ def _torch_mode_class(eager: bool, sees_all: bool) -> Any:
     """
     base = private("torch.utils._python_dispatch.TorchDispatchMode", _FEATURE)
     higher_order = private("torch._ops.HigherOrderOperator", _FEATURE)
-    # An attribute that marks the tensors that are seen only in parts: jagged ones, or DTensors.
+    # One tensor subclass is seen only as the operators that it lowers a call to. It is known by an
+    # attribute: jagged tensors have `offsets`, and DTensors have `full_tensor`.
     lowered_marker = "offsets" if sees_all else "full_tensor"
 
     class TorchMode(base):  # type: ignore[misc, valid-type]
@@ -104,6 +105,7 @@ def triton_kernel(index: int) -> Any:
     """The Triton function that a higher-order operator launches, without its autotuner."""
     table = private("torch._higher_order_ops.triton_kernel_wrap.kernel_side_table", _FEATURE)
     kernel = table.get_kernel(index)
+    # Each wrapper holds the next in `fn`. The last one with an `fn` holds the Python function.
     while hasattr(getattr(kernel, "fn", None), "fn"):
         kernel = kernel.fn
     return kernel

@@ -43,7 +43,7 @@ class CompiledRegions:
     @contextmanager
     def eagerly(self) -> Iterator[None]:
         """Patch dynamo within this context. It is for code that is known to be compiled."""
-        private(f"{_EVAL_FRAME}._callback_from_stance", _FEATURE)
+        private(f"{_EVAL_FRAME}._callback_from_stance", _FEATURE)  # raises if it is missing
         with (
             torch.compiler.set_stance("force_eager"),  # or `fullgraph` would raise an error
             mock.patch(f"{_EVAL_FRAME}._callback_from_stance", self._enter_region),
@@ -109,7 +109,7 @@ class CompiledRegions:
 
 @dataclass(frozen=True)
 class Compilation:
-    """How a replay runs compiled code."""
+    """How to run compiled code in a replay, where the accuracy compare runs a call again."""
 
     backend: Backend
     alone: bool = False  # compile just this module, which is one part of the user's region
@@ -131,7 +131,7 @@ class CompiledRun:
 
 @contextmanager
 def compiling(compilation: Compilation) -> Iterator[CompiledRun]:
-    """A context in which compiled code runs as compiled. It tells afterwards whether any ran.
+    """Run compiled code as compiled. The yielded CompiledRun tells afterwards whether any ran.
 
     The user's cached code is used, unless it draws random numbers. Then it is compiled again with
     torch's own random operators, because Inductor's dropout masks cannot match the reference's.
@@ -148,7 +148,7 @@ def compiling(compilation: Compilation) -> Iterator[CompiledRun]:
     with ExitStack() as stack:
         # Replays recompile often, and past these limits dynamo would quietly run eagerly.
         for limit in ("recompile_limit", "accumulated_recompile_limit"):
-            private(f"torch._dynamo.config.{limit}", _FEATURE)
+            private(f"torch._dynamo.config.{limit}", _FEATURE)  # raises if it is missing
             patch_config = private("torch._dynamo.config.patch", _FEATURE)
             stack.enter_context(patch_config(limit, 4096))
 
@@ -225,7 +225,7 @@ class _TorchRandomBackend:
     backend: Backend
 
     def __call__(self, graph: Any, inputs: Any) -> Any:
-        private("torch._inductor.config.fallback_random", _FEATURE)
+        private("torch._inductor.config.fallback_random", _FEATURE)  # raises if it is missing
         with private("torch._inductor.config.patch", _FEATURE)(fallback_random=True):
             return self.backend(graph, inputs)
 

@@ -38,13 +38,13 @@ class UnscaledLosses:
                 self._watch(scaler_class, method, argument="loss")
 
     def _watch(self, scaler_class: Any, method: str, argument: str) -> None:
-        """Remember the method's first argument, which has this name."""
+        """Patch `method` to remember the loss: its first argument, or the keyword `argument`."""
         scale = getattr(scaler_class, method)
 
         @functools.wraps(scale)
         def remember_and_scale(scaler: Any, *args: Any, **kwargs: Any) -> Any:
-            given = args[0] if args else kwargs[argument]
-            values = given if isinstance(given, list | tuple) else [given]
+            loss = args[0] if args else kwargs[argument]
+            values = loss if isinstance(loss, list | tuple) else [loss]
             self._losses = [value for value in values if isinstance(value, Tensor)]
             return scale(scaler, *args, **kwargs)
 

@@ -5,7 +5,8 @@ keys and values pass from rank to rank, and each rank attends to one block of th
 blocks' outputs are merged by their log-sum-exps.
 
 torch's public `context_parallel` takes only the GPU's kernels, so the ring itself is called here.
-The tokens must be in its balanced order, in which each rank has a run from either end.
+The tokens must be in torch's load-balanced order, in which each rank has one chunk from the first
+half of the sequence and the mirrored chunk from the second half.
 """
 
 from contextlib import AbstractContextManager
@@ -105,6 +106,7 @@ def _ring_options(is_causal: bool) -> AbstractContextManager[Any]:
 
 
 def _has_flash(query: Tensor) -> bool:
+    """Say whether the GPU's flash kernel takes `query`. If not, the memory-efficient one runs."""
     is_recent = torch.cuda.get_device_capability(query.device) >= (8, 0)
     return is_recent and query.itemsize == 2 and query.shape[-1] <= 128
 
@@ -130,7 +132,7 @@ def forward_block(
     if _has_flash(query):
         results = _kernel("flash_attention")(*inputs, _NO_DROPOUT, is_causal, scale=scale)
         out, logsumexp = results[:2]
-        random_state = results[6:8]
+        random_state = results[6:8]  # results 2 to 5 are the sequences' offsets and lengths
         return out, logsumexp, *random_state
 
     bias = None

@@ -41,8 +41,9 @@ def is_fake(value: Any) -> bool:
 
 def needs_values_errors() -> tuple[type[Exception], ...]:
     """Return the errors of an operator whose result depends on a fake tensor's values."""
-    return _fake_tensor_class("DataDependentOutputException"), _fake_tensor_class(
-        "DynamicOutputShapeException"
+    return (
+        _fake_tensor_class("DataDependentOutputException"),
+        _fake_tensor_class("DynamicOutputShapeException"),
     )
 
 

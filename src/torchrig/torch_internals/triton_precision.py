@@ -1,4 +1,7 @@
-"""Makes Triton's `tl.dot` multiply float32 in full. It uses TF32, whatever torch's switch says."""
+"""Makes Triton's `tl.dot` multiply float32 in full precision.
+
+By default `tl.dot` uses TF32, whatever torch's own TF32 switch says.
+"""
 
 import importlib.util
 import os
@@ -11,8 +14,8 @@ from unittest import mock
 from torchrig.torch_internals.lookup import private
 
 _FEATURE = "Checking a Triton kernel in float32"
-# Triton's cache on disk has this variable in its key, and takes the value in either case. So the
-# kernels that are compiled here stay apart even from those of a user who sets it to "ieee".
+# Triton's cache on disk has this variable in its key. Triton accepts the value in upper or lower
+# case, so upper case keeps our kernels apart even from those of a user who sets it to "ieee".
 _VARIABLE = "TRITON_F32_DEFAULT"
 _VALUE = "IEEE"
 
@@ -36,7 +39,7 @@ def without_tf32() -> Iterator[None]:
         return parse_precision(semantic, "ieee" if precision.lower() == "tf32" else precision)
 
     def launch_from_own_cache(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-        """A kernel's cache in memory has no such key, so the kernel is lent a second cache."""
+        """Launch with a second cache in memory, since the usual one is not keyed by _VARIABLE."""
         if "caches_without_tf32" not in vars(kernel):
             kernel.caches_without_tf32 = defaultdict(kernel.create_binder)
         usual_caches = kernel.device_caches

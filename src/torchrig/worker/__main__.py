@@ -1,6 +1,8 @@
-"""The worker's command line. It needs torch and the standard library, and nothing of the host's.
+"""The command line of the worker, which is the process that runs one job and starts its ranks.
 
-python -m torchrig.worker job SPEC.json      what the host runs
+It may run in a container, so it imports nothing from `torchrig.study`, which starts it.
+
+python -m torchrig.worker job SPEC.json      one job of a study
 python -m torchrig.worker describe           the devices, as JSON
 python -m torchrig.worker run [NAME ...]     built-in experiments, without Snakemake
 """
@@ -66,6 +68,7 @@ def _make_parser() -> argparse.ArgumentParser:
 
 
 def _follow_node_zero(spec: Spec, node: int) -> None:
+    """Be the worker on a further host, which starts the ranks that node 0 asks for."""
     from torchrig.worker import multi_node
 
     watch.serve_ranks(spec.root)
@@ -76,7 +79,7 @@ def _follow_node_zero(spec: Spec, node: int) -> None:
 def _run(spec: Spec) -> record.Record:
     """Set the environment that torch reads as it loads, and only then import it and run the job."""
     spec = replace(spec, threads=spec.threads or machine.allowed_cores())
-    # `--cores 1` sets these to 1, and the libraries read them as they load.
+    # `snakemake --cores 1` sets these to 1, and the libraries read them as they load.
     os.environ.update(dict.fromkeys(THREAD_VARIABLES, str(spec.threads)))
     if spec.device == "cpu":
         os.environ.update(NO_GPUS)
@@ -112,7 +115,7 @@ def _describe(wanted: str) -> dict[str, object]:
 
 
 def _run_builtins(args: argparse.Namespace) -> int:
-    """Run each named experiment with its defaults and store its record. Returns the exit status."""
+    """Run each named experiment with its defaults and store its record. Return the exit status."""
     files = locations.builtin_experiments()
     statuses = set()
     for name in args.names or files:
@@ -128,7 +131,7 @@ def _run_builtins(args: argparse.Namespace) -> int:
             device=args.device,
             ranks=args.ranks or signature.ranks,
             every_gpu=signature.every_gpu and not args.ranks,
-            threads=0,
+            threads=0,  # all the cores that this process may use
             expected_gpu=machine.first_gpu() if args.device == "auto" else [],
         )
         result: record.Record = _run(spec) | {"uses": name}

@@ -15,6 +15,12 @@ WAIT_S = {"smoke": 1.0, "quick": 5.0, "full": 15.0}  # how long to wait for quie
 
 
 class ContentionMonitor:
+    """Judges whether other programs disturbed one rank's measurements.
+
+    A *cause* is one sign of their load, in words. A warning joins the causes, and is None if there
+    are none.
+    """
+
     def __init__(self, root_pid: int, cores: int, gpu: GpuWatchClient | None = None) -> None:
         """`root_pid` started this host's ranks, which together need `cores`.
 
@@ -24,6 +30,8 @@ class ContentionMonitor:
         self._cores = cores
         self._gpu = gpu
         self._is_load_steady = False  # a wait did not help, and no measurement was quiet since
+        # The last answer is the latest warning, or None for a quiet machine. The next window that
+        # `since_last_asked` judges begins at that answer.
         self._counters_when_asked = contention.read_counters(root_pid)
         self._last_answer: str | None = None
         self._has_answered = False
@@ -40,7 +48,7 @@ class ContentionMonitor:
     def retried(
         self, measure: Callable[[], tuple[Result, str | None]], gather: Gather, wait_s: float
     ) -> tuple[Result, str | None]:
-        """Do as `undisturbed` does, for a `measure` that returns its own warning.
+        """Like `undisturbed`, but `measure` itself returns the warning with its result.
 
         That warning must be the same on all ranks.
         """
@@ -96,7 +104,7 @@ class ContentionMonitor:
     def _cpu_causes(self, start_counters: contention.Counters) -> list[str]:
         """List what has taken CPU time from us since `start_counters` were read."""
         window = contention.read_counters(self._root_pid) - start_counters
-        if not window.we_were_awake:
+        if not window.we_were_awake:  # a busy CPU does not matter to a sleeping process
             return []
         others_were_busy = window.others_s > contention.OTHERS * window.wall_s
         if others_were_busy and window.wall_s < contention.SHORTEST_S:
@@ -106,6 +114,7 @@ class ContentionMonitor:
         return contention.disturbances(window, self._cores)
 
     def _wait_for_quiet(self, gather: Gather, wait_s: float) -> None:
+        """Wait until no rank sees other programs' load, or for about `wait_s`."""
         deadline = time.monotonic() + wait_s
         while True:
             start_s = time.time()
@@ -121,6 +130,7 @@ class ContentionMonitor:
                 return
 
     def _gpu_causes(self, start_s: float, *, is_idle: bool) -> list[str]:
+        """List others' use of the GPU. `is_idle` promises that this rank has no work on it now."""
         return self._gpu.causes_since(start_s, is_idle=is_idle) if self._gpu else []
 
 

@@ -30,6 +30,7 @@ from torchrig.worker.rendezvous import Rendezvous
 from torchrig.worker.timing.device_clocks import device_clock
 from torchrig.worker.timing.engine import Timings, Variants, measure
 
+# The default seconds and the fewest rounds of one measurement, by preset.
 BUDGET_S = {"smoke": 0.2, "quick": 1.0, "full": 3.0}
 MIN_ROUNDS = {"smoke": 3, "quick": stats.ENOUGH_SAMPLES, "full": 10}
 
@@ -69,7 +70,7 @@ class Context:
     partial_record: Record = field(default_factory=lambda: blank(""))  # only this rank's part
     rendezvous: Rendezvous | None = None  # None on a single rank
     contention: ContentionMonitor | None = None
-    _measurements: int = 0  # seeds each measurement with an order of variants of its own
+    _measurements: int = 0  # the count so far, which gives each measurement its own random seed
     _busy_warning: str | None = None  # of the last measurement, for rows that are derived from it
 
     def record(
@@ -95,7 +96,7 @@ class Context:
                 raise TypeError(f"ctx.record({metric!r}) needs one number, not {value!r:.60}")
             row = self._add_row(metric, unit, labels)
             row["value"] = number
-            if number is None and math.isinf(value):
+            if number is None and math.isinf(value):  # `plain` turns NaN and infinity into None
                 row["non_finite"] = str(float(value))
         self._warn_if_busy(row)
         return row
@@ -110,7 +111,9 @@ class Context:
         on_ranks: Iterable[int] | None = None,
         **labels: Any,
     ) -> bool:
-        """Promise that `error` is at most `tolerance`. A control promises that it is not.
+        """Record a check, and return whether it passed. One that does not pass fails the job.
+
+        A check passes if `error` is at most `tolerance`, and a control passes if it is not.
 
         Every rank makes the check, with the same name and labels, and gets the worst rank's
         verdict. A check that only some ranks make lists them in `on_ranks`.
@@ -123,7 +126,8 @@ class Context:
     ) -> bool:
         """Record the worst rank's version of each check, and say whether all of them passed.
 
-        The ranks meet at `point`, and each may bring other checks, or none.
+        `point` names the place where the ranks wait for each other, and must be the same on all of
+        them. Their `checks` may differ, or be empty.
         """
         checks_by_rank = self._exchange(f"the check {point}", checks, on_ranks)
         settled = verdicts.worst_of_each(chain.from_iterable(checks_by_rank))
@@ -266,7 +270,10 @@ class Context:
         load: Callable[..., Workload | None],
         **options: Any,
     ) -> Iterator[Workload]:
-        """Yield the models that `load` gives. If all those that matter fail, end the job."""
+        """Yield the models that `load` gives. It gives None for a model that fails.
+
+        Afterwards, `end_if_models_failed` may end the job.
+        """
         asked_models = self.failures.asked_models
         loaded_names = set()
         for name, work in catalog.load_each(models, sizes, load, **options):
@@ -277,7 +284,11 @@ class Context:
         self.end_if_models_failed(loaded_names)
 
     def end_if_models_failed(self, good_models: set[str]) -> None:
-        """End the job with a model's error, unless a model that it is about is among these."""
+        """End the job with a model's error, if none of the job's subjects is in `good_models`.
+
+        The subjects are the user's own models, or the built-in ones if the job has no others. On
+        CPU ranks that stand in for GPUs, the experiment is skipped instead.
+        """
         error = self.failures.error_that_ends_the_job(good_models)
         if error and self.stands_in:
             self.skip(f"The model does not run on CPU ranks ({describe_error(error)}).")
@@ -300,8 +311,14 @@ class Context:
         for part in work.left_out:
             self.finding(f"Incomplete: {work.name}: {part}.", alarm=True)
         if work.left_out:
-            name = "the script's whole step is taken"
-            self.check(name, len(work.left_out), 0, on_ranks=[self.rank], model=work.name)
+            # This check always fails, so that a model with an incomplete step fails the job.
+            self.check(
+                "the script's whole step is taken",
+                error=len(work.left_out),
+                tolerance=0,
+                on_ranks=[self.rank],
+                model=work.name,
+            )
 
     def finding(self, text: str, *, alarm: bool = False) -> None:
         """Say something learned about the platform or the model. It does not fail the run."""
@@ -379,11 +396,13 @@ class Context:
         key: Hashable,
         labels: Mapping[str, Any],
     ) -> Row:
+        """Add a row whose samples come from `timings`, with the busy warning and TF32 use there."""
         # No clock is good to more than seven digits, and rounding halves a record's size.
         rounded = [float(f"{sample:.7g}") for sample in samples]
         row = self._add_samples(metric, unit, rounded, labels)
         warn(row, timings.busy)
-        if tf32 := timings.tf32.get(key):
+        tf32 = timings.tf32.get(key)
+        if tf32:
             row["tf32"] = tf32
         return row
 

@@ -23,6 +23,7 @@ def run_experiment(spec: Spec, ctx: Context) -> None:
     """Call `run` with the config's parameters, which override the preset's and the defaults."""
     run = _load_run_function(spec)
     signature = read_signature(Path(spec.file))
+    # The implied parameters are the model options, such as `batch`, that `run` does not declare.
     defaults = _default_values(run) | dict.fromkeys(signature.implied)
     arguments = signature.presets.get(ctx.preset, {}) | from_strict_json(spec.params)
     ctx.partial_record["params"] = defaults | arguments
@@ -46,14 +47,17 @@ def run_experiment(spec: Spec, ctx: Context) -> None:
 
 
 def runs_commands(spec: Spec) -> bool:
-    """Whether the job runs commands. They open its devices, and no CPU ranks can stand in."""
+    """Whether the job runs the user's commands, such as a training script.
+
+    The commands then open the job's devices themselves, and CPU ranks cannot stand in for GPUs.
+    """
     signature = read_signature(Path(spec.file))
     values = signature.defaults | spec.params
     return any(value and signature.has(name, "Command") for name, value in values.items())
 
 
 def take_script_models(spec: Spec) -> None:
-    """Run the script of each `script:` model that the config names, for a later load to find."""
+    """Run the script of each `script:` model now, so that loading the model later reuses that."""
     os.chdir(spec.root)
     names = [model["uses"] for model in spec.models.values()]
     for value in spec.params.values():
@@ -108,7 +112,10 @@ def _reveal_secrets(arguments: dict[str, Any], signature: Signature) -> dict[str
 
 
 def _define_models(model: Any, definitions: dict[str, Any], model_args: dict[str, Any]) -> Any:
-    """Attach the config's definition, or the entry's `model_args`, to a model's name or to each."""
+    """Attach the config's definition, or else the entry's `model_args`, to a model's name.
+
+    `model` may also be a list of names, each of which is treated so.
+    """
     if isinstance(model, list | tuple):
         return type(model)(_define_models(name, definitions, model_args) for name in model)
     if not isinstance(model, str):

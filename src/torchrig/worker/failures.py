@@ -24,15 +24,15 @@ T = TypeVar("T")
 
 @dataclass
 class Failures:
+    """Catches the errors that one rank's job can survive, and notes them in its record."""
+
     device: torch.device
     record: Record  # this rank's
     gather: Callable[[Any], list[Any]]
     is_only_rank: bool
     stands_in: bool  # these are CPU ranks in place of missing GPUs
-    asked_models: list[str] = field(
-        default_factory=list
-    )  # the names of those that the config lists
-    errors: dict[str, Exception] = field(default_factory=dict)  # the first of each model
+    asked_models: list[str] = field(default_factory=list)  # those that it has tried to load
+    errors: dict[str, Exception] = field(default_factory=dict)  # each model's first error
 
     @contextmanager
     def of_model(self, model: str, part: str | None = None) -> Iterator[None]:
@@ -65,7 +65,9 @@ class Failures:
         try:
             result = call()
         except Exception as error:
-            if devices.is_lost(self.device) or (isinstance(error, RigError) and not self.stands_in):
+            # On CPU ranks that stand in, even a RigError costs only this model's rows.
+            is_fatal_refusal = isinstance(error, RigError) and not self.stands_in
+            if devices.is_lost(self.device) or is_fatal_refusal:
                 raise
             own_error = error
 
@@ -83,12 +85,13 @@ class Failures:
     ) -> T | None:
         """Time the variants together, and drop the last one for as long as memory runs out.
 
-        It is deleted from `variants`, which frees its memory if nothing else holds it.
+        A dropped variant is deleted from `variants`, which frees its memory if nothing else holds
+        it. `name` words a variant's key for the record. The result is None if none fits.
         """
         while variants:
             with self.out_of_memory(name(list(variants)[-1])):
                 return time(variants)
-            variants.popitem()
+            variants.popitem()  # reached only if memory ran out
             self._free_memory()
         return None
 

@@ -13,7 +13,8 @@ _SHAPES = {
     "llama_370m_bf16": {"layers": 24, "width": 1024, "heads": 8},
     "llama_130m_bf16": {"layers": 12, "width": 768, "heads": 6},
 }
-# (the card's GiB at least, model, batch). A training step takes about half of such a card.
+# Each row has the least GiB that a card must have, a model, and a batch size. A training step takes
+# about half of such a card.
 _BY_MEMORY = (
     (70, "llama_1b_bf16", 8),
     (38, "llama_1b_bf16", 3),
@@ -25,7 +26,10 @@ _SMALL_CARD_GIB = 20  # six float32 steps of the default models hold 9 GiB befor
 
 
 def is_small_card(ctx: Context) -> bool:
-    """Whether `full`'s default models must shrink. The user's own are taken as they are."""
+    """Whether the GPU is too small for the default models of the `full` preset.
+
+    The answer is no if the user has chosen the models, since those are never shrunk.
+    """
     if ctx.preset != "full" or devices.runs_on_cpu(ctx.device) or "model" in ctx.configured:
         return False
     memory_bytes: int = devices.describe(ctx.device)["memory_bytes"] or 0

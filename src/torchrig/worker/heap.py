@@ -17,12 +17,13 @@ _M_MMAP_THRESHOLD = -3  # a block of this size or more is mapped by itself, outs
 
 
 def keep_freed_memory() -> bool:
-    """Make glibc reuse the CPU's memory, as torch does a GPU's. Says whether it now does.
+    """Make glibc keep freed memory for reuse, as torch does on a GPU. Return whether that worked.
 
-    By default it returns the top of the heap to the system. A step then takes none or tens of
+    By default glibc returns the top of the heap to the system. A step then takes none or tens of
     thousands of page faults, depending on which other variants share the heap with it.
     """
-    # Left alone, glibc raises its mmap threshold up to 32 MiB. Setting any option stops that.
+    # Left alone, glibc raises its mmap threshold up to 32 MiB. Setting any option stops that, so
+    # it is set to 32 MiB here. A trim threshold of -1 means never to trim.
     return _set_thresholds(mmap_bytes=32 * 2**20, trim_bytes=-1)
 
 
@@ -40,6 +41,7 @@ def returning_large_blocks() -> Iterator[None]:
 
 
 def _set_thresholds(*, mmap_bytes: int, trim_bytes: int) -> bool:
+    """Say whether both were set. They are not without glibc, or if the user has set the trim."""
     if "MALLOC_TRIM_THRESHOLD_" in os.environ or platform.libc_ver()[0] != "glibc":
         return False
     mallopt = ctypes.CDLL(None).mallopt

@@ -24,8 +24,8 @@ from torchrig.worker.rank import Group
 def run_job(spec: Spec) -> Record:
     """Run the experiment and return its record.
 
-    A job usually has one part. With too few accelerators for its ranks it has two: one on the
-    accelerators that there are, and one on CPU ranks that stand in for the full number.
+    A job usually has one part. With too few accelerators for its ranks it has two: one on a single
+    accelerator, and one on CPU ranks that stand in for the full number.
     """
     started = datetime.now(timezone.utc)
     start_s = time.monotonic()
@@ -62,7 +62,7 @@ def run_job(spec: Spec) -> Record:
 
     part_environments = [part["environment"] for part in parts.values()]
     record = merge.merge_devices(parts)
-    for internal_field in ("at", "refused"):
+    for internal_field in ("at", "refused"):  # `run_rank` adds these to a crashed rank's result
         record.pop(internal_field, None)
     if spec.ranks > 1:
         _note_unlike_devices(record, device_type)
@@ -109,6 +109,7 @@ def _run_repeats(spec: Spec, group: Group, deadline: float) -> Record:
 
 
 def _note_unlike_devices(record: Record, device_type: str) -> None:
+    """List as omitted the devices that got no rank because they differ from the first."""
     unused = devices.unlike(device_type)
     if unused:
         reason = (
@@ -128,6 +129,7 @@ def _users_sources(spec: Spec, digests: dict[str, str]) -> dict[str, str]:
 
 def _environment(spec: Spec, parts: list[dict[str, Any]], modules: list[str]) -> dict[str, Any]:
     gpus = machine.gpus_present()
+    drivers = [driver for *_, driver in gpus]
     packages = sources.package_versions(modules)
     return {
         "device": parts[0]["device"],
@@ -137,8 +139,8 @@ def _environment(spec: Spec, parts: list[dict[str, Any]], modules: list[str]) ->
         "repeats": spec.repeats,
         "cpu": machine.cpu_name(),
         "memory_bytes": machine.memory_bytes(),
-        "gpus": [row[0] for row in gpus],
-        "driver": gpus[0][-1] if gpus else None,
+        "gpus": [name for name, *_ in gpus],
+        "driver": drivers[0] if drivers else None,
         "os": f"{platform.system()} {platform.release()} {platform.machine()}",
         "python": platform.python_version(),
         "torch": str(torch.__version__),

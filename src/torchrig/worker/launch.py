@@ -31,7 +31,10 @@ _BROKEN_LINK = re.compile("Connection (closed|reset)|DistNetworkError")
 
 
 def run_group(spec: Spec, group: Group, deadline: float) -> list[Record]:
-    """Run the ranks and return their results. After a failure, the first holds its real cause."""
+    """Run the ranks and return their results.
+
+    After a failure, the first result is the one with the real cause.
+    """
     Path(group.scratch).mkdir(parents=True)
     Path(group.out).mkdir(parents=True, exist_ok=True)
     if group.nodes > 1:
@@ -46,7 +49,8 @@ def run_group(spec: Spec, group: Group, deadline: float) -> list[Record]:
         for result in results:
             if result["status"] == "crashed" and "place" in result["environment"]:
                 result["reason"] += f" [rank {result['environment']['place']['rank']}]"
-    # A peer's broken connection always comes after the error or the skip that broke it.
+    # Failures go first, in the order of `at`, the time of a crash. A skip has no such time, and
+    # counts as the earliest. A peer's broken connection always follows what broke it.
     results.sort(key=lambda result: (result["status"] == "ok", result.get("at", 0)))
     if cause:
         results.insert(0, blank(spec.name, "crashed", cause))
@@ -59,10 +63,11 @@ def _read_results(group: Group) -> list[Record]:
 
 
 def _run_on_this_host(spec: Spec, group: Group, deadline: float) -> str | None:
-    """Start a process for each rank. Returns the cause of a failure that no rank wrote down."""
+    """Start a process for each rank. Return the cause of a failure that no rank wrote down."""
     method = _start_method(spec, group)
     if method == "fork" and group.ranks > 1:
-        with contextlib.suppress(MissingInTorch):  # every optimizer imports it, so do that once
+        # Every optimizer imports torch._dynamo. Importing it before the fork saves each rank that.
+        with contextlib.suppress(MissingInTorch):
             private("torch._dynamo", "Starting ranks")
     context: Any = multiprocessing.get_context(method)
     processes = [
@@ -92,17 +97,20 @@ def _start_method(spec: Spec, group: Group) -> str:
 def _supervise(
     spec: Spec, group: Group, processes: Sequence[BaseProcess], deadline: float
 ) -> str | None:
-    """Wait until all ranks have ended, one has failed, or the time is up."""
+    """Wait until all ranks have ended, one has failed, or the time is up.
+
+    Return the cause of a failure, unless the ranks' result files already tell it.
+    """
     is_run_gone = parent_watchdog.watcher(spec.lock)
     while True:
         exit_codes = [process.exitcode for process in processes]
         for rank, code in enumerate(exit_codes):
             if code is not None and not group.result_file(rank).exists():
                 return describe_exit(rank, code)
-        if any(exit_codes):
+        if any(exit_codes):  # a rank has failed, and has written its result
             _wait_for_an_exit(processes, GRACE_S)
             return None
-        if None not in exit_codes:
+        if None not in exit_codes:  # all have ended well
             return None
         if time.monotonic() > deadline:
             _log_stacks(processes)
@@ -135,7 +143,7 @@ def _wait_for_an_exit(processes: Sequence[BaseProcess], timeout_s: float) -> Non
 
 
 def _run_across_hosts(spec: Spec, group: Group, deadline: float) -> str | None:
-    """Start the ranks with torchrun. Returns the cause of a failure that no rank wrote down.
+    """Start the ranks with torchrun. Return the cause of a failure that no rank wrote down.
 
     The processes on other hosts cannot be watched, so a rank has ended once its file is there.
     """

@@ -1,4 +1,9 @@
-"""Joins what several ranks, repeats and device types found into one record."""
+"""Joins what several ranks, repeats and device types found into one record.
+
+A *launch* is one start of a job's ranks. A *part* is all the launches on one type of device. The
+*versions* of a row or a check are those that several ranks or launches made with the same name and
+labels. These functions may change the records that they are given.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -85,6 +90,7 @@ def merge_devices(parts_by_device: dict[str, Record]) -> Record:
         _mark_with_device(part, label, device)
         for name, lines in part["tables"].items():
             tables[name] += [{label: device} | line for line in lines]
+        # The job as a whole is not skipped if its other part has measured something.
         if part["status"] == "skipped" and any_part_ran:
             part["omitted"].append({"what": f"the part on {device}", "reason": part["reason"]})
             part |= {"status": "ok", "reason": None}
@@ -97,6 +103,7 @@ def merge_devices(parts_by_device: dict[str, Record]) -> Record:
 
 
 def _is_only_a_baseline(part: Record) -> bool:
+    """Say whether a parallel experiment had only one rank here, and so ran no strategy."""
     return any(omission["reason"] == ONLY_BASELINE for omission in part["omitted"])
 
 
@@ -114,7 +121,7 @@ def _merge_common_fields(results: Sequence[Record]) -> Record:
     """Return the first result, with the status, notes and dependencies of all of them."""
     merged = results[0] | _overall_status(results)
     for kind in ("findings", "omitted"):
-        merged[kind] = _without_repeats(_all_items(results, kind))
+        merged[kind] = _without_duplicates(_all_items(results, kind))
     for field in ("metrics", "sources", "roots"):
         merged[field] = {}
         for result in results:
@@ -126,7 +133,11 @@ def _merge_common_fields(results: Sequence[Record]) -> Record:
 
 
 def _overall_status(results: Sequence[Record]) -> dict[str, Any]:
-    """Take the first status that is not `ok`. Processes that ran different code have crashed."""
+    """Return the first status that is not `ok`, with its reason.
+
+    If all are `ok`, but they loaded different versions of one file, the status is `crashed`.
+    `refused` says that a crash was a RigError.
+    """
     for result in results:
         if result["status"] != "ok":
             refused = result.get("refused", False)
@@ -166,8 +177,8 @@ def _merge_rows_of_ranks(results: Sequence[Record]) -> list[Row]:
 def _merge_tables_of_ranks(results: Sequence[Record]) -> dict[str, list[Any]]:
     """Keep a table once if the ranks agree on it, and otherwise append each rank's lines."""
     tables = {}
-    for name in _without_repeats(_all_items(results, "tables")):
-        versions = _without_repeats(result["tables"].get(name, []) for result in results)
+    for name in _without_duplicates(_all_items(results, "tables")):
+        versions = _without_duplicates(result["tables"].get(name, []) for result in results)
         tables[name] = list(chain.from_iterable(versions))
     return tables
 
@@ -185,7 +196,7 @@ def _pool_samples(versions: list[Row], *, discrete: bool) -> Row:
     for warning in _all_items(versions, "warnings"):
         warn(row, warning)
     values = [version["value"] for version in versions]
-    if None in values:
+    if None in values:  # None stands for NaN or an infinity
         row.update({"value": None, "low": None, "high": None, "samples": []})
         row.pop("non_finite", None)
         total = sum(map(number, versions))  # NaN, unless all infinities have one sign
@@ -252,7 +263,7 @@ def _all_items(results: Iterable[Mapping[str, Any]], field: str) -> list[Any]:
     return [item for result in results for item in result.get(field, [])]
 
 
-def _without_repeats(items: Iterable[Any]) -> list[Any]:
+def _without_duplicates(items: Iterable[Any]) -> list[Any]:
     """Keep the first of equal items, which need not be hashable."""
     distinct: list[Any] = []
     for item in items:

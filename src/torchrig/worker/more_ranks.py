@@ -9,7 +9,11 @@ from torchrig.core.record import OUTCOMES, Record, row_key
 
 
 def extend(part: Record, wider: Record, ranks: int) -> None:
-    """Add `wider` to `part`. The rows of fewer ranks are kept, even if `wider` failed."""
+    """Add `wider`, the result of a launch on `ranks` ranks, to `part`, the result on fewer.
+
+    The rows of `part` are kept even if `wider` crashed. A crash raises an alarm, unless it is
+    `refused`, which means that torchrig itself raised a RigError.
+    """
     if wider["status"] != "ok":
         part["omitted"].append({"what": f"{ranks} ranks", "reason": wider["reason"]})
         if wider["status"] == "crashed" and not wider["refused"]:
@@ -30,6 +34,7 @@ def extend(part: Record, wider: Record, ranks: int) -> None:
 
 
 def _add_checks(part: Record, wider: Record, ranks: int) -> None:
+    """Append the checks that are new, and those that did not pass even if `part` has them."""
     known = set(map(row_key, part["checks"]))
     for check in wider["checks"]:
         check["labels"].setdefault("ranks", ranks)

@@ -45,7 +45,7 @@ def follow(spec: Spec, node: int) -> None:
     is_run_gone = parent_watchdog.watcher(spec.lock)
 
     def wait_until(condition: Callable[[], bool]) -> bool:
-        """Returns False if the job ended first."""
+        """Wait for `condition` and return True, or return False if the job ends first."""
         while not condition():
             time.sleep(0.1)
             has_ended = (spec.scratch / "record.json").exists() or not spec.scratch.exists()
@@ -85,7 +85,9 @@ def interface_towards(peer: str) -> str | None:
                 answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
             except OSError:
                 continue
-            if socket.inet_ntoa(answer[20:24]) == probe.getsockname()[0]:
+            interface_address = socket.inet_ntoa(answer[20:24])  # its place in a `struct ifreq`
+            routed_address, _port = probe.getsockname()
+            if interface_address == routed_address:
                 return name
     return None
 
@@ -118,7 +120,8 @@ def _start_torchrun(order_file: Path, node: int) -> "subprocess.Popen[bytes]":
     ]
     variables = dict(os.environ) | dict.fromkeys(THREAD_VARIABLES, str(spec.threads))
     peer = spec.hosts[1] if node == 0 else spec.hosts[0]
-    if interface := interface_towards(peer):
+    interface = interface_towards(peer)
+    if interface:
         variables.setdefault("GLOO_SOCKET_IFNAME", interface)
     return subprocess.Popen(
         command,

@@ -7,13 +7,16 @@ from pathlib import Path
 from torchrig.core.files import read_text
 from torchrig.hardware import machine
 
-_LEVELS = ("INFO", "TRACE")
+_LEVELS = ("INFO", "TRACE")  # the values of NCCL_DEBUG at which the log names the transports
 # As in "Channel 00/0 : 0[0] -> 1[1] [send] via NET/IB/0/GDRDMA". A network's index is left out.
 _LINK = re.compile(r"\bvia (NET/[^/\s]+|P2P|SHM|COLLNET)(?:/\S*?(/GDRDMA))?")
 
 
 def keep_log(folder: Path, rank: int) -> Path | None:
-    """Send NCCL's log to a file, before it starts. It logs only while it connects."""
+    """Send NCCL's log to a file, and return the file, or None if the user has chosen another.
+
+    Call this before NCCL starts. NCCL logs only while it connects.
+    """
     if "NCCL_DEBUG_FILE" in os.environ:
         return None
     file = folder / f"nccl-rank{rank}.log"

@@ -76,6 +76,7 @@ def run_rank(spec: Spec, group: Group, rank: int) -> NoReturn:
     except Skipped as skip:
         result |= {"status": "skipped", "reason": str(skip)}
     except BaseException as error:
+        # `at` tells which rank crashed first. `refused` tells our own errors from other crashes.
         result |= {"status": "crashed", "reason": _explain(error, spec), "at": time.time()}
         result["refused"] = isinstance(error, RigError)
         traceback.print_exc()
@@ -97,13 +98,16 @@ def run_rank(spec: Spec, group: Group, rank: int) -> NoReturn:
 
 
 def _run(spec: Spec, group: Group, rank: int, result: Record) -> None:
-    opens_device = not (cuda.is_cuda(group.device) and runs_commands(spec))
-    uses_nccl = cuda.is_cuda(group.device) and group.ranks > 1 and opens_device
+    """Set this rank up and run the experiment, which fills in `result`."""
+    on_cuda = cuda.is_cuda(group.device)
+    commands_open_the_gpu = on_cuda and runs_commands(spec)
+    opens_device = not commands_open_the_gpu
+    uses_nccl = on_cuda and group.ranks > 1 and opens_device
     nccl_log = nccl_transport.keep_log(Path(group.out), rank) if uses_nccl else None
     if spec.secrets_file:
         secret_values.set_for_job(json.loads(Path(spec.secrets_file).read_bytes()))
     from_script.share_between_ranks(spec.scratch / "scripts")
-    if cuda.is_cuda(group.device):
+    if on_cuda:
         take_script_models(spec)  # before this rank opens its GPU
     ctx = _make_context(spec, group, rank, result, opens_device=opens_device)
 
@@ -115,12 +119,14 @@ def _run(spec: Spec, group: Group, rank: int, result: Record) -> None:
         if opens_device and not verdicts.failure(result["checks"]):
             devices.synchronize(ctx.device)
 
-    if ctx.contention and (blind_spot := ctx.contention.blind_spot()):
+    blind_spot = ctx.contention.blind_spot() if ctx.contention else None
+    if blind_spot:
         ctx.finding(blind_spot)
     if nccl_log:
         transport = nccl_transport.read(nccl_log)
         result["environment"]["place"]["transport"] = transport
-        if warning := nccl_transport.warning(transport):
+        warning = nccl_transport.warning(transport)
+        if warning:
             ctx.finding(warning, alarm=True)
 
 

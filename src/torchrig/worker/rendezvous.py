@@ -31,12 +31,22 @@ _REMEDY = (
 
 
 class _Exchange(TypedDict):
-    key: str
+    """One meeting of some ranks."""
+
+    key: str  # the same on all of those ranks, and different for each meeting
     ranks: list[int]
     point: str  # in words that suit an error's message, such as "the check 'loss'"
 
 
 class Rendezvous:
+    """One rank's side of the exchanges. It writes these keys to the store:
+
+    - `value/KEY/RANK` has the rank's value for one exchange.
+    - `latest/RANK` has the exchange that the rank came to last.
+    - `collectives/RANK` has the number of collectives that it has begun in each process group.
+    - `ended/RANK` is there once its experiment has returned.
+    """
+
     def __init__(self, store: dist.Store, rank: int, world_size: int) -> None:
         self._store = dist.PrefixStore("torchrig", store)
         self._rank = rank
@@ -64,6 +74,7 @@ class Rendezvous:
         return [self._read(f"value/{exchange['key']}/{rank}") for rank in members]
 
     def leave(self) -> None:
+        """Tell the other ranks that this one will come to no more exchanges."""
         self._write(f"ended/{self._rank}", True)
 
     @contextmanager
@@ -97,7 +108,8 @@ class Rendezvous:
             elif any(their_counts.get(group, 0) > count for group, count in our_counts.items()):
                 obstacles[rank] = "has gone on to a collective without it"
 
-        # A rank that waits for a held-up rank is held up too.
+        # A rank that waits for this rank, or for a held-up one, is held up too. Add such ranks
+        # until no more are found.
         latest = {rank: self._read(f"latest/{rank}") for rank in other_ranks}
         held_up: set[int] = set()
         while held_up != {self._rank, *obstacles}:

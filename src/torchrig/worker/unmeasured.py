@@ -7,14 +7,16 @@ from torchrig.worker.context import Context
 
 
 def skip_unless_measured(ctx: Context, reasons: Mapping[str, str | None]) -> None:
-    """Skip the job unless a model that it is about was measured. Raise an alarm for any other.
+    """Skip the job if none of its subjects was measured, or else flag each unmeasured model.
 
-    A job is about the user's own models, or about the built-in ones if it has no others. `reasons`
-    gives each model's name None if it was measured, or else words such as "cannot be split".
+    The subjects are the user's own models, or the built-in ones if the job has no others. `reasons`
+    maps each model's name to None if it was measured, or else to words such as "cannot be split".
     """
     own_models = [name for name in reasons if name not in BUILTIN_MODELS]
+    subjects = own_models or list(reasons)
+    has_measured_a_subject = any(not reasons[name] for name in subjects)
     refusals = [f"{name} {reason}" for name, reason in reasons.items() if reason]
-    if refusals and all(reasons[name] for name in own_models or reasons):
+    if refusals and not has_measured_a_subject:
         ctx.skip("; ".join(refusals) + ".")
     for refusal in refusals:
         ctx.finding(f"{refusal}.", alarm=True)

@@ -18,7 +18,7 @@ def make(
     labels: Mapping[str, Any],
     rank: int | None,
 ) -> Check:
-    """Build one rank's check. A NaN or infinite error is stored as None, and is never within."""
+    """Build one rank's check. A NaN or infinite error is stored as None, and exceeds any limit."""
     if not 0 <= tolerance < math.inf:
         raise ValueError(f"ctx.check({name!r}) needs a finite tolerance of 0 or more")
     number = plain(error)
@@ -41,13 +41,16 @@ def make(
 
 
 def severity(check: Check) -> tuple[bool, float]:
-    """Sort checks by whether their error exceeds the tolerance, and then by that error."""
+    """Return a check's sort key: whether its error exceeds the tolerance, and then that error."""
     error = math.inf if check["error"] is None else check["error"]
     return error > check["tolerance"], error
 
 
 def worst(versions: Iterable[Check]) -> Check:
-    """Pick the largest error. One rank that sees it fails a check, or catches a control."""
+    """Pick the most severe version.
+
+    So an excessive error on any one rank is enough to fail a check, or to catch a control.
+    """
     return max(versions, key=severity)
 
 

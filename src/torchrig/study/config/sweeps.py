@@ -51,7 +51,10 @@ def point_labels(swept: list[str], params: dict[str, Any]) -> dict[str, Any]:
 
 
 def placeholder_label(value: Any) -> Any:
-    """Return a placeholder's value as a number, if it spells one. YAML reads 1e-3 as text."""
+    """Return the label for a swept value that fills a command's placeholder, such as `{lr}`.
+
+    The label is a number if the value spells one, even as 1e-3, which YAML reads as text.
+    """
     if isinstance(value, YamlNumber):
         value.is_text = value.text != str(value)  # so that a stored config keeps its spelling
         value = value.text
@@ -73,7 +76,10 @@ def _label_value(value: Any) -> Any:
 
 
 def folder_name(point: dict[str, Any]) -> str:
-    """Name a sweep point's folder from its values alone, so that adding a point moves no other."""
+    """Name a sweep point's folder from its values alone, so that adding a point moves no other.
+
+    A name that had to be cleaned or cut ends in a digest, so that two points never share it.
+    """
     text = "+".join(f"{key}={value}" for key, value in sorted(point.items()))
     safe = re.sub(r"[^a-z0-9_.=+-]", "_", text.lower())[:80]
     return safe if safe == text else f"{safe}-{digest(point)[:8]}"

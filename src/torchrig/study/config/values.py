@@ -12,6 +12,7 @@ from torchrig.params import DTYPES, dtype_name
 
 
 def _number(value: Any) -> Any:
+    """Refuse a value that is no finite number. Text that spells an integer is left to pydantic."""
     if isinstance(value, bool):
         raise ValueError("must be a number")
     if isinstance(value, str) and not value.strip().lstrip("+-").isdigit():
@@ -53,7 +54,7 @@ def as_used(value: Any) -> Any:
 
 
 def as_typed(value: Any) -> Any:
-    """Replace each YamlNumber with its text, if converting it would change its spelling.
+    """Keep each YamlNumber as the user typed it: as text, if the number would be spelled otherwise.
 
     This is for labels: `version: 2.10` must not select the row of 2.1.
     """
@@ -91,6 +92,7 @@ def listed(value: Any) -> Any:
 
 
 def comma_listed(value: Any) -> Any:
+    """Like `listed`, but also split text such as `a,b` at its commas."""
     if isinstance(value, str):
         return [word.strip() for word in value.split(",") if word.strip()]
     return listed(value)
@@ -118,7 +120,8 @@ def one_of(choices: Sequence[Any]) -> Callable[[Any], Any]:
         word = "none" if value is None else str(value).strip().lower()
         if isinstance(value, YamlNumber) and value.text.lower() in spellings:
             word = as_text(value).lower()
-        if word not in spellings and DTYPES.keys() & spellings:
+        has_dtype_choices = bool(DTYPES.keys() & spellings)
+        if word not in spellings and has_dtype_choices:
             try:
                 word = dtype_name(word)
             except ValueError:

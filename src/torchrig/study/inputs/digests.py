@@ -26,6 +26,7 @@ def cached_digest(path: Path, root: Path) -> str:
 
 
 def content_digest(path: Path) -> str:
+    """Return the same digest as `cached_digest`, but always by reading the files."""
     if path.is_dir():
         return digest({name: file_digest(file) for name, file in files_below(path).items()})
     return file_digest(path)
@@ -42,7 +43,10 @@ def salt_of(salted_digest: str) -> str:
 
 
 def files_below(folder: Path, skip: Callable[[Path], bool] = lambda _: False) -> dict[str, Path]:
-    """List a folder's files by their names within it. Each folder is entered once, links or not."""
+    """Map each file's path within `folder` to the file, without the paths that `skip` selects.
+
+    Links are followed, but never to a folder that has been entered already.
+    """
     files = {}
     entered = set()
     for top, subfolders, names in os.walk(folder, followlinks=True):

@@ -18,16 +18,17 @@ _LARGEST_SEARCHED_BYTES = 2**28  # a larger artifact is a tensor, not something 
 def needed_by(study: Study, job: Job) -> dict[str, str]:
     """Return the secrets that the job needs, or raise with the names of the missing ones."""
     settings = study.settings
-    wanted = [job.params, job.named.models]
+    config_values = [job.params, job.named.models]
     if settings.runtime != "host":
-        wanted.append(settings.container.run_args)  # type: ignore[arg-type]
-    return Secrets(settings.secrets).require(wanted)
+        config_values.append(settings.container.run_args)  # type: ignore[arg-type]
+    return Secrets(settings.secrets).require(config_values)
 
 
 def fingerprints(study: Study, job: Job, salt: str) -> dict[str, str]:
     """Return a salted digest of each of the job's secrets.
 
-    A value may only look like a secret, so changing it must make the result stale.
+    A value that was taken for a secret may really be a setting. So a change to any secret must make
+    the result stale.
     """
     available = os.environ | study.settings.secrets
     names = secret_values.names_in([job.params, job.named.models])
@@ -39,7 +40,8 @@ def fingerprints(study: Study, job: Job, salt: str) -> dict[str, str]:
 def redact_artifacts(folder: Path, secrets: Secrets, *, ran_users_code: bool) -> None:
     """Remove the known secrets from the files in an attempt's folder.
 
-    If the user's code ran, `secrets` first learns those in the logs and in a commit's copied files.
+    If the user's code ran, the logs and the files copied from a git commit may hold further
+    secrets. These are first added to `secrets`.
     """
     files = [path for path in folder.rglob("*") if path.is_file() and not path.is_symlink()]
     files = [path for path in files if ".work" not in path.relative_to(folder).parts]
@@ -54,11 +56,9 @@ def redact_artifacts(folder: Path, secrets: Secrets, *, ran_users_code: bool) ->
         log = file.read_bytes()
         _rewrite(file, log, secrets.redacted_log(log))
     for file in files:
-        if (
-            secrets.knows_any
-            and not _is_log(file)
-            and file.stat().st_size <= _LARGEST_SEARCHED_BYTES
-        ):
+        if _is_log(file):
+            continue
+        if secrets.knows_any and file.stat().st_size <= _LARGEST_SEARCHED_BYTES:
             _mask(file, secrets)
 
 
@@ -67,6 +67,7 @@ def _is_log(file: Path) -> bool:
 
 
 def _mask(file: Path, secrets: Secrets) -> None:
+    """Hide the known secrets in a file, which may be gzipped."""
     data = file.read_bytes()
     if file.suffix != ".gz":
         _rewrite(file, data, secrets.masked(data))

@@ -2,6 +2,8 @@
 
 Small files are known by their content. Large ones are known by their size and time, and the many
 files of a data set by one digest for each folder, so that planning stays quick.
+
+A file's *ending* is its suffix, such as `.jpg`. used_files.py writes these fields of the record.
 """
 
 import os
@@ -25,9 +27,11 @@ FOLDERS = "/"  # as an ending, this stands for the folders within a folder
 
 
 class ReadFolder(TypedDict):
+    """An item of a record's `read_folders`: the fingerprint of a folder's files with one ending."""
+
     folder: str
     ending: str
-    covers: str
+    covers: str  # NAMES, FILES or STUDY
     digest: str
 
 
@@ -36,6 +40,7 @@ def by_size_and_time(stat: os.stat_result) -> str:
 
 
 def label(read: ReadFolder) -> str:
+    """Name a folder's files for a message, as in `data/*.jpg`."""
     if read["covers"] == STUDY:
         return "a file of the study"
     return pattern(read["folder"], read["ending"])
@@ -52,21 +57,25 @@ def files_in(folder: Path, ending: str) -> "list[os.DirEntry[str]]":
 
 
 class ReadFiles:
-    """Today's fingerprints. Jobs share their files, so each is taken once."""
+    """Takes the fingerprints that files have today. Each is taken once, since jobs share files."""
 
     def __init__(self, study: Study) -> None:
         self._study = study
         self._known: dict[tuple[str, ...], str | None] = {}
 
     def changed(self, record: Record) -> Iterator[tuple[str, bool]]:
-        """Yield the name of all that has changed since `record`, and whether it is still there."""
+        """Yield (name, is_here) for each file or folder that has changed since `record`.
+
+        `is_here` is false if the only change is that this machine lacks it.
+        """
         for recorded_name, then in record.get("reads", {}).items():
             for name in self.places_of(recorded_name, record):
                 now = self.file_fingerprint(name, like=then)
                 if now != then:
-                    yield recorded_name, now is not None or then == CHANGED_WHILE_RUNNING
+                    is_here = now is not None or then == CHANGED_WHILE_RUNNING
+                    yield recorded_name, is_here
 
-        for name in record.get("absent", []):
+        for name in record.get("absent", []):  # the job looked for these, and did not find them
             if self.path(name).is_file():
                 yield name, True
 
@@ -83,7 +92,8 @@ class ReadFiles:
         `../data`, which is another file if the study has been copied elsewhere.
         """
         old_root = self.path(record.get("study", ""))
-        if old_root == self._study.root or not name.startswith(("/", "~")):
+        is_in_study = not name.startswith(("/", "~"))
+        if old_root == self._study.root or is_in_study:
             return [name]
         relative = os.path.relpath(self.path(name), old_root)
         return [place for place in (name, relative) if self.path(place).exists()] or [name]
@@ -104,7 +114,7 @@ class ReadFiles:
         def fingerprint() -> str:
             files: dict[str, Any]
             if covers == STUDY:
-                files = digests.files_below(self._study.root, skip=self._is_no_input)
+                files = digests.files_below(self._study.root, skip=self._is_ours_or_venv)
             elif ending == FOLDERS:
                 subfolders = sorted(self.path(name).glob("*/"))
                 files = {folder.name: folder for folder in subfolders if folder.is_dir()}
@@ -121,12 +131,13 @@ class ReadFiles:
     def path(self, name: str) -> Path:
         return locations.unresolved(name, self._study.root)
 
-    def _is_no_input(self, path: Path) -> bool:
+    def _is_ours_or_venv(self, path: Path) -> bool:
         root = self._study.root
         ours = (self._study.results, root / "config/config.yaml", root / "Snakefile")
         return path in ours or (path.is_dir() and (path / "pyvenv.cfg").exists())
 
     def _once(self, fingerprint: Callable[[], str], *key: str) -> str | None:
+        """Return `fingerprint()`, cached under `key`, or None if its files cannot be read."""
         if key not in self._known:
             try:
                 self._known[key] = fingerprint()

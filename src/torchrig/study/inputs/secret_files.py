@@ -1,6 +1,9 @@
 """Finds the secrets that a file holds, by their names and by the formats of known services.
 
 Python, YAML and JSON are parsed, since a value often stands on another line than its name.
+
+Where a name is weak evidence, the value must also pass `is_mixed`: it must be one long word with
+both letters and digits, as a key is.
 """
 
 import ast
@@ -29,7 +32,10 @@ _Named = Iterator[tuple[str, str]]  # names and their values
 
 
 def secrets_in(file: Path) -> dict[str, str]:
-    """Map each secret value in a file to its name. A binary file is searched if it is small."""
+    """Map each secret value in a file to its name. A binary file is searched if it is small.
+
+    Known formats and URLs are sought in text of any size, and telling names only in small text.
+    """
     is_small = file.stat().st_size <= SMALL_BYTES
     secrets: dict[str, str] = {}
     for text in _pieces(file, is_small):
@@ -39,8 +45,10 @@ def secrets_in(file: Path) -> dict[str, str]:
         ]
         if is_small and "\0" not in text:
             named += _by_names(file, text)
-        exempt = "\n".join(re.findall(f".*{EXEMPTION}", text)) if EXEMPTION in text else ""
-        secrets |= {value: variable_name(name) for name, value in named if value not in exempt}
+        exempt_lines = "\n".join(re.findall(f".*{EXEMPTION}", text)) if EXEMPTION in text else ""
+        for name, value in named:
+            if value not in exempt_lines:
+                secrets[value] = variable_name(name)
     return secrets
 
 
@@ -51,10 +59,14 @@ def where(file: Path, secrets: dict[str, str]) -> str:
             for value, name in secrets.items():
                 if value in line:
                     return f"{name}, on line {number}"
-    return min(secrets.values())
+    return min(secrets.values())  # no single line holds a value, so only a name can be given
 
 
 def _by_names(file: Path, text: str) -> _Named:
+    """Find the values that stand under a secret's name, as in `password: ...`.
+
+    A Python file that does not parse is searched as plain text.
+    """
     yield from _by_file_name(file, text)
     if file.suffix == ".py":
         with contextlib.suppress(SyntaxError, ValueError, RecursionError):
@@ -70,9 +82,11 @@ def _by_names(file: Path, text: str) -> _Named:
 def _by_file_name(file: Path, text: str) -> _Named:
     """Find the secrets that a file's name gives away.
 
-    `hf_token.txt` holds nothing but its secret, and `secrets.yaml` may call its own anything.
+    A file such as `hf_token.txt` holds nothing but its secret. In one such as `secrets.yaml`, any
+    word that looks like a key is a secret, whatever name it stands under.
     """
-    if re.fullmatch(r"[\w+/=.-]+", text.strip()):
+    is_one_word = re.fullmatch(r"[\w+/=.-]+", text.strip())
+    if is_one_word:
         if is_secret(file.stem, text.strip(), in_command=True):
             yield file.stem, text.strip()
     elif _MADE_FOR_SECRETS.fullmatch(file.stem.lower()):
@@ -106,6 +120,7 @@ def _in_mapping(node: Any, key: str, outer_key: str, seen: set[int]) -> _Named:
 
 
 def _in_python(source: str) -> _Named:
+    """Find the secrets that Python code gives a name to, and those in its comments and strings."""
     with warnings.catch_warnings(action="ignore"):  # of the user's invalid escapes
         tree = ast.parse(source)
 
@@ -163,14 +178,19 @@ def _literal(node: ast.AST | None) -> list[str]:
 
 
 def _spans(text: str, secrets: Iterable[secret_rules.Secret]) -> _Named:
+    """Turn the secrets' positions in `text` into their names and values."""
     return ((secret.name, text[secret.start : secret.end]) for secret in secrets)
 
 
 def _pieces(file: Path, is_small: bool) -> Iterator[str]:
-    """Yield a file's text in pieces that overlap, so that no secret is cut in two."""
+    """Yield a file's text in pieces that overlap, so that no secret is cut in two.
+
+    A large binary file yields nothing.
+    """
     with file.open("rb") as stream:
         piece = stream.read(_PIECE_BYTES)
-        if b"\0" in piece[:8192] and not is_small:
+        is_binary = b"\0" in piece[:8192]
+        if is_binary and not is_small:
             return
         encoding = "utf-16" if piece.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
         while piece:

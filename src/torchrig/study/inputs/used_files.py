@@ -33,6 +33,7 @@ _MOST_SINGLE_DATA_FILES = 64  # with one ending, in one folder; more share one f
 _MOST_HASHED_BYTES = 2**28  # for a job, since planning reads them all again
 _MOST_SEARCHED_BYTES = 2**23  # for secrets; the smallest files come first
 
+# Maps a path that the job saw, perhaps in a container, to the same file's path on the host.
 OnHost = Callable[[Path], Path | None]
 
 
@@ -54,7 +55,7 @@ class _Folder:
 def describe(
     record: Record, study: Study, job: Job, on_host: OnHost, secrets: Secrets, salt: str
 ) -> None:
-    """Name the record's files as the study does, and fingerprint those that it has read.
+    """Rewrite `record` in place: shorten its files' names, and fingerprint what the job read.
 
     `on_host` gives None for a container image's own files, which the image id covers. `secrets`
     learns the secrets in the files, since the job may have printed them.
@@ -74,6 +75,7 @@ def describe(
     listed = {on_host(Path(path)) for path in opened["listed"]}
     # Python lists the folders that it imports from, whatever the script does with their files.
     listed -= {study.root, *(path.parent for path in imported if path)}
+    # A folder that `glob` or `os.walk` has listed counts in any case, since no import does that.
     listed |= {on_host(Path(path)) for path in record.pop("globbed", [])}
     folders, single_files = _group_by_folder(undeclared, listed, study)
     if not opened["is_complete"]:  # it may have read any of the study's files
@@ -110,9 +112,10 @@ def _shorten_sources(record: Record, study: Study, on_host: OnHost) -> None:
 def _files_read(
     first_reads: dict[str, Any], study: Study, job: Job, on_host: OnHost
 ) -> dict[Path, _ReadFile]:
-    """Keep the regular files. The others were folders, devices, or tried and not found.
+    """Return the regular files that the job read, by their paths on the host.
 
-    `first_reads` has the time at which the job first opened each path.
+    `first_reads` has the time at which the job first opened each path. Folders, devices and missing
+    files are dropped, and so are the experiment's file and the job's own outputs.
     """
     job_folder = study.results / job.key
     experiment = study.file(job)
@@ -140,7 +143,7 @@ def _absent(sought: list[str], study: Study) -> list[str]:
 
 
 def _learn_secrets(files: dict[Path, _ReadFile], secrets: Secrets) -> set[Path]:
-    """Return the files that hold a secret."""
+    """Add the files' secrets to `secrets`, and return the files that hold one."""
     holding_secrets = set()
     searched_bytes = 0
     for path in sorted(files, key=lambda path: files[path].status.st_size):

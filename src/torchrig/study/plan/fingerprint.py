@@ -37,7 +37,7 @@ _MACHINE_INPUTS = (
     *("runtime", "image", "run_args", "python", "variables", "LD_PRELOAD"),
 )
 _LEFT_OUT_IF_EMPTY = ("commits", "models", "every GPU", "peak_tflops")
-_MOST_NAMED = 50  # changes, of which a data set may have thousands
+_MOST_NAMED = 50  # changes in one message, since a data set may have thousands
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Fingerprints:
     def __init__(
         self, study: Study, runtime: Runtime | None, submitted: Mapping[str, Any] | None = None
     ) -> None:
-        """`runtime` is None if a scheduler picks the machine, which is then unknown here.
+        """Pass no `runtime` if a scheduler picks the machine, which is then unknown here.
 
         `submitted` then holds the inputs that only the submitting process knows.
         """
@@ -122,7 +122,7 @@ class Fingerprints:
         return plain(inputs | self._platform)
 
     def why_stale(self, job: Job) -> str | None:
-        """Say why the job's record is stale, or None.
+        """Say why the job's record is stale, or return None if it is current.
 
         A failed check counts as a result, but a crash does not.
         """
@@ -190,7 +190,11 @@ class Fingerprints:
         return {name: code_digest(file) for name, file in locations.code_files().items()}
 
     def _source_digest(self, name: str, old: Record) -> str | None:
-        """Hash the file that the job would import today in place of its source file `name`."""
+        """Hash the file that the job would import today in place of its source file `name`.
+
+        A record's `roots` has the folder from which each source was imported, and `searched` lists
+        the roots that were on Python's search path. The result is None if there is no such file.
+        """
         import_root = old.get("roots", {}).get(name)
         was_on_search_path = import_root in old.get("searched", [])
         if was_on_search_path and old["environment"].get("runtime") == "host":
@@ -224,6 +228,7 @@ class Fingerprints:
         return [f"the secret {name}" for name in then if name in now and now[name] != then[name]]
 
     def _changed_packages(self, environment: Record) -> list[str]:
+        """Name the packages with another version or build. In a container, its image id tells."""
         if environment.get("runtime") != "host":
             return []
         changed = []
@@ -258,11 +263,14 @@ class Fingerprints:
         return inputs
 
     def _image_on_nodes(self) -> str:
+        """Identify the image of a scheduler's nodes: by its digest if it is a file, or by name."""
         container = self.study.settings.container
-        name = image_name(container, cuda.allowed(container)[0])  # whatever GPUs this host has
+        newest_build = cuda.allowed(container)[0]  # so the name is not up to this host's GPUs
+        name = image_name(container, newest_build)
         return self._named_digest(name) or name  # a .sif file lies on the shared file system
 
     def _named_digest(self, name: str) -> str | None:
+        """Hash the file or folder that a config or a record names. None if it is not here."""
         return self._digest(locations.unresolved(name, self.study.root))
 
     def _read_digest(self, path: Path) -> str | None:

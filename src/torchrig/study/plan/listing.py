@@ -2,6 +2,9 @@
 
 An entry that is removed keeps its folder, since no result is ever deleted. This list keeps its
 records out of a report that is drawn from the folder alone.
+
+The file has two keys: `jobs` has the jobs' keys, and `configured` has the entries that
+config/config.yaml had when the list was written.
 """
 
 from dataclasses import replace
@@ -18,7 +21,7 @@ FILE = ".jobs.json"
 def update(study: Study, *, replace_all: bool) -> None:
     """Add the study's jobs to the list, and with `replace_all` drop entries that are gone.
 
-    A run of single entries may use a config of its own, so it only adds.
+    A run of single entries may use a config of its own, so it must not set `replace_all`.
     """
     previous_keys = read_json_or_empty(study.results / FILE).get("jobs")
     if not previous_keys:

@@ -22,7 +22,11 @@ class ReusePolicy(Enum):
 
 
 def update_arms(study: Study) -> None:
-    """Put today's baseline, margin and target into the runs' records. No run depends on them."""
+    """Put the config's present baseline, margin and target into the records of the arms.
+
+    An arm is one way of training in a comparison over seeds (docs/convergence.md). These values
+    affect only its verdict, so a change to them needs no new run.
+    """
     for job in study.jobs:
         if not job.arm:
             continue
@@ -44,9 +48,9 @@ class RecordReuse:
         self.notes: dict[str, str] = {}  # for the terminal, by job
 
     def why_run(self, job: Job, *, from_history: bool = True) -> str | None:
-        """Say why the job must run.
+        """Say why the job must run, or return None if a stored record will do.
 
-        If a record can be reused, make it the latest and return None.
+        If that record is an earlier one, from history/, it is restored as the job's latest.
         """
         reason = self.fingerprints.why_stale(job)
         if reason is None:
@@ -99,6 +103,7 @@ class RecordReuse:
         return True
 
     def _accepts_other_machine(self, stored: Record, changes: InputChanges) -> bool:
+        """Say whether the policy keeps a result of the same work from another machine."""
         if self.accept is ReusePolicy.ANY:
             return True
         if self.fingerprints.runtime is None:  # the scheduler can measure it again
@@ -108,7 +113,8 @@ class RecordReuse:
         has_device = device == "cpu" or "hardware" not in changes.machine
         if device == "cuda" and not has_device:
             has_device = bool(machine.gpus_to_use())
-        return bool(stored["environment"].get("scheduled")) or not has_device
+        was_scheduled = bool(stored["environment"].get("scheduled"))
+        return was_scheduled or not has_device  # in either case, it cannot be repeated here
 
 
 def _history(folder: Path) -> Iterator[tuple[Path, Record]]:

@@ -16,16 +16,23 @@ from torchrig.study.publish.not_held import DATA, OUTSIDE, WITHHELD, NotHeld
 class ChosenFiles:
     """Sorts the user's files into code, data, and those that are only listed.
 
-    The files that the config names or the user has declared are held. Jobs used the rest unasked.
-    Of those, only the study's own code and settings are held, since anything else may be private.
+    A file is *held* if the archive has a copy, and *listed* if it has only its name and digest.
+
+    - The *declared* files, which are the jobs' named data and `archive.files`, are held.
+    - The code that the config names is held.
+    - Of the other files that jobs used, only the study's own code and settings are held, since
+      anything else may be private.
+
+    A file with a secret is *withheld*: it is listed with a salted digest. In a declared file, a
+    secret is an error instead.
     """
 
     def __init__(self, study: Study, records: list[Record], snakefiles: Iterable[Path]) -> None:
         self._study = study
         self._salt = digest([record.get("attempt") for record in records])[:16]
-        self.code: set[Path] = set()  # with the settings
+        self.code: set[Path] = set()  # this includes files of settings
         self.data: set[Path] = set()
-        self.salted: dict[str, str] = {}  # for the plain digest of each withheld file
+        self.salted: dict[str, str] = {}  # each withheld file's salted digest, by its plain one
         self.notes: list[str] = []  # for the terminal
         self._not_held: dict[str, NotHeld] = {}
 
@@ -78,6 +85,7 @@ class ChosenFiles:
             self.data.add(file)
 
     def _hold_code(self, path: Path) -> None:
+        """Hold a file of code or settings, or withhold it if it has a secret."""
         if path in self.code or path in self.data:
             return
         _require(path)
@@ -88,6 +96,7 @@ class ChosenFiles:
             self.code.add(path)
 
     def _consider_file(self, name: str, fingerprint: str, *, is_imported: bool) -> None:
+        """Hold or list one file that a job used. `fingerprint` is the one in the job's record."""
         path = self._unresolved(name)  # a file keeps the name that it was found under
         if path in self.code or path in self.data:
             return
@@ -113,6 +122,7 @@ class ChosenFiles:
         self._list({"name": name, "reason": reason, "digest": fingerprint})
 
     def _consider_folder(self, read: read_files.ReadFolder) -> None:
+        """List a folder of data as one entry, unless it is declared and so is held."""
         folder = self._unresolved(read["folder"])
         ending = read["ending"]
         if self._is_declared(folder.resolve()):

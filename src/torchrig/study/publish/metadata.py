@@ -82,7 +82,7 @@ def _cff_author(name: str) -> dict[str, str]:
 
 
 def crate(about: Citation, results: Results, day: str, sizes: Mapping[str, int]) -> str:
-    """Write the RO-Crate 1.1 metadata. `sizes` has each file's size in bytes."""
+    """Return the text of the RO-Crate 1.1 metadata. `sizes` has each file's size in bytes."""
     licence_url = f"https://spdx.org/licenses/{quote(about.license)}"
     people = [
         {"@id": f"#author-{number}", "@type": "Person", "name": name}

@@ -1,4 +1,4 @@
-"""What an archive does not hold, and a rerun needs: data, outside files and secrets."""
+"""What a rerun needs that its archive does not hold: data, outside files and secrets."""
 
 import shutil
 from collections.abc import Iterator
@@ -46,6 +46,7 @@ def label(entry: NotHeld) -> str:
 
 
 def folders_read(record: dict[str, Any]) -> list[ReadFolder]:
+    """Return the folders of data for which the record has one fingerprint, and none by file."""
     return [read for read in record.get("read_folders", []) if read["covers"] == read_files.FILES]
 
 
@@ -71,7 +72,8 @@ def supply(manifest: dict[str, Any], source: Path | None, study: Path) -> list[s
     different = []
     for entry in manifest.get("not_held", []):
         name = Path(entry["name"])
-        if entry["name"].startswith(("/", "~")) or ".." in name.parts:
+        is_outside_study = entry["name"].startswith(("/", "~")) or ".." in name.parts
+        if is_outside_study:
             original = name.expanduser()  # the study looks for it there itself, if at all
         elif source and (source / name).exists():
             original = source.resolve() / name
@@ -79,7 +81,8 @@ def supply(manifest: dict[str, Any], source: Path | None, study: Path) -> list[s
         else:
             missing.append(label(entry))
             continue
-        if entry["reason"] != WITHHELD and original.exists() and not _matches(entry, original):
+        can_compare = entry["reason"] != WITHHELD and original.exists()
+        if can_compare and not _matches(entry, original):
             different.append(label(entry))
     if missing:
         raise RigError(
@@ -96,7 +99,8 @@ def _link(entry: NotHeld, original: Path, place: Path) -> None:
     """
     if "ending" in entry:
         for file in read_files.files_in(original, entry["ending"]):
-            _link({}, Path(file.path), place / file.name)
+            plain_file: NotHeld = {}  # neither a folder nor withheld
+            _link(plain_file, Path(file.path), place / file.name)
     elif not place.exists():
         place.parent.mkdir(parents=True, exist_ok=True)
         if entry.get("reason") == WITHHELD:

@@ -13,7 +13,8 @@ _SOURCE_NAMES = ("Dockerfile", "config.yaml")
 
 def files_to_archive(results: Results) -> dict[str, Path]:
     """Return the files by their names in the archive, laid out as in a checkout."""
-    # In a checkout, the user's own files lie in experiments/ too. Ours are those with a view.
+    # In a checkout, the user's own files lie in experiments/ too. Ours are those that the report
+    # has a view for, and those that a record uses by name.
     used = {record.get("uses") for record in results.records.values()}
     our_experiments = {f"experiments/{name}.py" for name in {*views.VIEWS, *used}}
 

@@ -46,8 +46,8 @@ class ArchiveContents:
     results: Results
     citation: metadata.Citation
     config: bytes
-    exact: dict[str, Path]  # code and data
-    scrubbed: dict[str, Path]
+    exact: dict[str, Path]  # code and data, which are copied byte for byte
+    scrubbed: dict[str, Path]  # trace files, which are copied without the user's name
     traces: list[str]  # the files and folders that the config lists
     python_path: list[str]  # the folders that a rerun must find imports in
     traces_against: list[str]
@@ -84,7 +84,7 @@ def _gather_contents(
     scrubber: Scrubber,
 ) -> ArchiveContents:
     files = StudyFiles(study, list(results.records.values()), chosen, scrubber)
-    code = chosen.code - set(snakefiles.values())  # which have their names already
+    code = chosen.code - set(snakefiles.values())  # `snakefiles` already says where those go
     exact = {files.place(path): path for path in sorted(code | chosen.data)}
     exact |= {name: path for name, path in snakefiles.items() if path in chosen.code}
 
@@ -136,7 +136,10 @@ def _public_records(results: Results, salted: dict[str, str]) -> dict[str, Recor
 
 
 def _users_snakefiles(study: Study, files: Sequence[Path]) -> dict[str, Path]:
-    """Find the main Snakefile, and those that it includes from the study's folder."""
+    """Return the main Snakefile, and those that it includes from the study's folder.
+
+    The keys are their paths within the archive's study/. `files` starts with the main one.
+    """
     main, *included = files or [locations.BUNDLE / "Snakefile"]
     users_files = [
         main,
@@ -153,6 +156,7 @@ def _users_snakefiles(study: Study, files: Sequence[Path]) -> dict[str, Path]:
 
 
 def _require_current(fingerprints: Fingerprints) -> None:
+    """Raise unless each job has a result for its present inputs, from any machine."""
     reuse = RecordReuse(fingerprints, ReusePolicy.ANY)
     reasons = {job.key: reuse.why_run(job) for job in fingerprints.study.jobs}
     stale = [f"  {key}: {reason}" for key, reason in reasons.items() if reason]
@@ -197,6 +201,7 @@ def _write_zip(contents: ArchiveContents, scrubber: Scrubber, *, save_image: boo
 
 
 def _copy_files(contents: ArchiveContents, scrubber: Scrubber, stage: Path) -> None:
+    """Stage torchrig's code, the study's files, and the records with their artifacts."""
     results = contents.results
     exact = {f"study/{name}": path for name, path in contents.exact.items()}
     for name, path in (own_code.files_to_archive(results) | exact).items():
@@ -221,7 +226,10 @@ def _copy_files(contents: ArchiveContents, scrubber: Scrubber, stage: Path) -> N
 
 
 def _redraw(contents: ArchiveContents, scrubber: Scrubber, stage: Path) -> Results:
-    """Draw the report and paper again from the scrubbed records, so that they match them."""
+    """Write the manifest, and draw the report and the paper files from the staged records.
+
+    Return the results as they are read from `stage`.
+    """
     environments = [record["environment"] for record in contents.results.records.values()]
     image_ids = {environment.get("image_id") for environment in environments}
     manifest = {
@@ -250,6 +258,7 @@ def _redraw(contents: ArchiveContents, scrubber: Scrubber, stage: Path) -> Resul
 
 
 def _write_metadata(contents: ArchiveContents, stage: Path, results: Results, day: str) -> None:
+    """Write the README, the citation files and the RO-Crate, and last the checksums of all."""
     about = contents.citation
     for listing in list(stage.rglob(LISTING)):
         listing.unlink()
@@ -311,4 +320,5 @@ def _save_image(results: Results, archive: Path, scratch: Path) -> str:
 
 
 def _still_names(engine: str, name: str | None, image_id: str) -> bool:
+    """Say whether `name` still stands for this image. A rebuild may have moved the tag."""
     return name is not None and machine.image_id(engine, name) == image_id

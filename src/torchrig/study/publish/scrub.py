@@ -58,7 +58,7 @@ class Scrubber:
     def __init__(self, root: Path, vocabulary: bytes) -> None:
         self._folders = _folder_rules(root)
         user = _user_name()
-        self._names = _spellings(user) if user else []
+        self._names = _spellings(user) if user else []  # the ways to write the user's name
 
         name = b"(?:" + b"|".join(map(re.escape, self._names)) + b")"
         # The name between any punctuation, as in /scratch/al_runs.
@@ -106,6 +106,7 @@ class Scrubber:
         return data
 
     def _scrub_name_within(self, pattern: re.Pattern[bytes], data: bytes) -> bytes:
+        """Replace the user's name with `user`, but only inside the matches of `pattern`."""
         if not any(name in data for name in self._names):
             return data
         return pattern.sub(lambda match: self._name_as_part.sub(b"user", match[0]), data)

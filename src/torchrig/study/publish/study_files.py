@@ -27,6 +27,8 @@ def archived_name(name: str) -> str:
 
 
 class StudyFiles:
+    """Says where each of the user's files goes in an archive, and rewrites the config to match."""
+
     def __init__(
         self, study: Study, records: list[Record], chosen: ChosenFiles, scrubber: Scrubber
     ) -> None:
@@ -94,7 +96,8 @@ class StudyFiles:
 
         # The text may be FILE, FILE:FUNCTION, or a command that names a script.
         before_colon, _, after_colon = value.strip().rpartition(":")
-        for file, function in ((value, ""), (before_colon, after_colon)):
+        readings = ((value, ""), (before_colon, after_colon))
+        for file, function in readings:
             try:
                 if file and self._path(file) in self._archived:
                     new_name = self.place(self._path(file))

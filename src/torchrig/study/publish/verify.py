@@ -42,7 +42,8 @@ def verify(
     with tempfile.TemporaryDirectory(prefix="torchrig-verify-") as scratch:
         folder = Path(scratch)
         manifest = archive_zip.unpack(archive, folder)
-        intact = f"Checksums: all {len(archive_zip.files_of(folder)) - 1} files match."
+        file_count = len(archive_zip.files_of(folder)) - 1  # without the list of checksums
+        intact = f"Checksums: all {file_count} files match."
         if not _report_check(say, archive_zip.tampering(folder), success=intact):
             return False
 
@@ -137,10 +138,14 @@ def _rerun(
     config: Sequence[str],
     files: Path | None,
 ) -> bool:
-    """Run the archived study again, in a folder that is kept so that its report can be read."""
+    """Run the archived study again, and return whether its claims still hold and no job failed.
+
+    The rerun's folder is kept, so that its report can be read.
+    """
     folder = Path(tempfile.mkdtemp(prefix="torchrig-rerun-"))
     unpacked = archive_zip.open_intact(archive, folder)
     try:
+        # This raises if the environment lacks a secret that a job's parameters name.
         Secrets({}).require([job["params"] for job in before.records.values()])
         changed_data = not_held.supply(manifest, files, folder / "study")
     except RigError:
@@ -198,7 +203,8 @@ def _incomparable_entries(before: Results, after: Results) -> dict[str, str]:
     for key, now in after.records.items():
         then = before.records[key]
         revisions = _hub_revisions(now)
-        if now["environment"].get("preset") not in (then["environment"].get("preset"), None):
+        preset = now["environment"].get("preset")
+        if preset is not None and preset != then["environment"].get("preset"):
             reasons[now["name"]] = "it ran with another preset, and so other sizes"
         elif revisions and revisions != _hub_revisions(then):  # release 0.1.0's code takes no pins
             reasons[now["name"]] = "it ran with another revision of a hub model"

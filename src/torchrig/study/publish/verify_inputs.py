@@ -55,9 +55,13 @@ def check(
 
 
 def _changed_files(record: Record, folder: Path, not_held: dict[str, NotHeld]) -> Iterator[str]:
-    """Yield each file that a job used, and that is neither held nor listed with the same digest."""
+    """Yield each file that a job used, unless the archive holds or lists it with the same digest.
+
+    `folder` is the unpacked archive. A fingerprint that is salted, or is a size and a time, cannot
+    be compared, so such a file need only be held or listed.
+    """
     inputs = record.get("inputs") or {}
-    uses = record.get("uses") or ""
+    uses = record.get("uses") or ""  # the experiment: a built-in's name, or the user's file
     users_files = record.get("reads", {}) | record.get("sources", {})
     users_files |= inputs.get("model or data files", {})
 
@@ -72,6 +76,7 @@ def _changed_files(record: Record, folder: Path, not_held: dict[str, NotHeld]) -
         elif digest and not (folder / "study" / archived_name(name)).exists():
             yield f"{name}, which is neither held nor listed"
 
+    # The experiment's file is compared by the digest among the job's inputs.
     if uses not in not_held:
         is_builtin = not uses.endswith(".py")
         file = f"code/experiments/{uses}.py" if is_builtin else f"study/{archived_name(uses)}"
@@ -86,6 +91,7 @@ def _changed_files(record: Record, folder: Path, not_held: dict[str, NotHeld]) -
         if not _has_digest(folder, name, digest, content_digest):
             yield name
 
+    # Last come torchrig's own files.
     if isinstance(record.get("code"), dict):
         for name, digest in record["code"].items():
             file = f"code/src/torchrig/{name}"

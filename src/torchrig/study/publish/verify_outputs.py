@@ -28,6 +28,8 @@ _PICTURE = re.compile(rb'src="data:image/png;base64,([^"]*)"')
 
 @dataclass
 class CheckResult:
+    """What is wrong in one part of an archive, and what could not be checked there."""
+
     problems: list[str] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)
 
@@ -111,6 +113,7 @@ def _rewrite_metadata(
 
 
 def _other_libraries(manifest: dict[str, Any]) -> str:
+    """Name the drawing libraries whose versions differ from the archive's. Empty if none does."""
     theirs = manifest.get("drawn_with", {})
     return ", ".join(
         f"{name} {theirs.get(name, 'of an unknown version')} (here {ours})"
@@ -132,7 +135,10 @@ def _differences(held: dict[str, bytes], expected: dict[str, bytes], prefix: str
 
 
 def _mismatched_figures(held: dict[str, bytes]) -> list[str]:
-    """Check that report.html embeds the files that report.md links, as every release does."""
+    """Check that report.md links every figure file, and that report.html embeds the same ones.
+
+    This holds for an archive of any release. Return the problem, if there is one.
+    """
     links = re.findall(rb"(?m)^!\[.*\]\((figures/[\w-]+\.png)\)$", held.get("report.md", b""))
     linked = [link.decode() for link in links]
     figure_files = {name for name in held if name.startswith("figures/")}
@@ -160,7 +166,8 @@ def _check_tables(
         names = [name for name in held if name in expected]
 
     for name in names:
-        # Earlier releases had no LaTeX for letters such as the Greek ones.
+        # Earlier releases had no LaTeX for letters such as the Greek ones, and wrote a code such
+        # as [U+03B1] instead. A table with such a code may rightly differ, and is left unchecked.
         if name in expected and b"{[}U+" in held[name] and held[name] != expected[name]:
             unchecked.append(name)
             expected[name] = held[name]

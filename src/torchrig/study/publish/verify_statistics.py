@@ -10,6 +10,7 @@ from torchrig.report.results.records import Results
 
 
 def disagreements(results: Results) -> Iterator[str]:
+    """Yield a line for each row, check or status that does not follow from its raw numbers."""
     for key, record in results.records.items():
         for row in record["rows"]:
             if not _follows_from_samples(row):
@@ -27,6 +28,10 @@ def disagreements(results: Results) -> Iterator[str]:
 
 
 def _follows_from_samples(row: Row) -> bool:
+    """Say whether the row's value, interval and verdict are those that its samples give.
+
+    A forecast has an interval and no samples. Any other row without samples has no interval.
+    """
     if row.get("interval") == FORECAST:
         return not row.get("samples") and row["low"] <= row["value"] <= row["high"]
     if not row.get("samples"):
@@ -34,6 +39,7 @@ def _follows_from_samples(row: Row) -> bool:
 
     discrete = row.get("interval") == metrics.RANGE
     recomputed = metrics.summarize(row["samples"], row.get("runs"), discrete=discrete)
+    # `floor` marks an interval that was cut off at 0, since its quantity cannot be negative.
     if row.get("floor") == 0 and min(row["samples"]) >= 0:
         recomputed["low"] = max(recomputed["low"], 0.0)
     tolerance = 1e-12 * max(map(abs, row["samples"]))

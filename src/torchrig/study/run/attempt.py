@@ -33,6 +33,7 @@ from torchrig.study.runtimes.engines import Runtime
 from torchrig.study.runtimes.variables import recorded_variables, tuning_variables
 
 START_UP_S = 120  # on top of timeout_s, which the worker enforces itself once it is up
+# Text in a crashed worker's output, and what it means.
 _HINTS = {
     "No module named 'torch'": "That Python has no PyTorch.",
     "No space left on device": "The disk is full.",
@@ -99,7 +100,7 @@ def _measure(
     variables |= _chosen_guard()
     secrets = Secrets(job_secrets.needed_by(study, job))
     launch = WorkerLaunch(
-        study=study.model_copy(update={"jobs": []}),
+        study=study.model_copy(update={"jobs": []}),  # a host needs only the one job
         job=job,
         runtime=runtime,
         out=out,
@@ -114,7 +115,7 @@ def _measure(
     if secret_digests:
         result["secrets"] = secret_digests
     result |= {"inputs": inputs, "fingerprint": digest(inputs)}
-    imported = result.get("code", [])
+    imported = result.get("code", [])  # the worker names the files of torchrig that it imported
     result["code"] = {name: code_digests[name] for name in imported if name in code_digests}
     result["environment"] |= commits | _describe_runtime(study, runtime, scheduled)
     return result
@@ -162,11 +163,11 @@ def describe_devices(study: Study, runtime: Runtime) -> dict[str, Any]:
 def require_runnable(study: Study, jobs: list[Job], runtime: Runtime) -> None:
     """Raise now for any problem that would make every job crash."""
     require_torch(runtime)
-    _chosen_guard()
+    _chosen_guard()  # raises if the user names no known guard
     engines.require_suitable(study, runtime)
     for job in jobs:
-        cluster.hosts(study, job, scheduled=False)
-        job_secrets.needed_by(study, job)
+        cluster.hosts(study, job, scheduled=False)  # raises if the config lists too few
+        job_secrets.needed_by(study, job)  # raises if one is missing
         for commit in job.named.commits:
             checkouts.require(commit, study.root)
     if runtime.needs_build:
@@ -190,6 +191,7 @@ def require_gpu_in_use(study: Study, devices: dict[str, Any]) -> None:
 
 
 def _expected_gpu(study: Study) -> list[str]:
+    """Return [name, driver] of the GPU that `device: auto` ought to use, or an empty list."""
     return machine.first_gpu() if study.settings.device == "auto" else []
 
 
@@ -203,7 +205,11 @@ def require_torch(runtime: Runtime) -> None:
 
 
 def _chosen_guard() -> dict[str, str]:
-    """Return the variable with the user's choice of guard, for containers and other hosts."""
+    """Return the variable with the user's choice of guard, or raise if it names no guard.
+
+    The guard keeps a script from changing the user's files (docs/guard.md). Containers and other
+    hosts do not inherit the variable, so it is passed to them.
+    """
     guard = os.environ.get(GUARD_VARIABLE)
     if not guard:
         return {}
@@ -215,7 +221,10 @@ def _chosen_guard() -> dict[str, str]:
 
 
 def _private_folder(launch: WorkerLaunch) -> AbstractContextManager[Path]:
-    """A folder for whatever holds secrets. Containers and other hosts can see only the study."""
+    """Return a temporary folder for the files that hold secrets.
+
+    It lies within the study if the job uses a container or other hosts, which see nothing else.
+    """
     if launch.runtime.name == "host" and launch.job.nodes == 1:
         return temporary_folder()
     (launch.study.root / STATE).mkdir(parents=True, exist_ok=True)

@@ -26,8 +26,8 @@ class WorkerLaunch(BaseModel):
     study: Study
     job: Job
     runtime: Runtime
-    out: Path
-    variables: dict[str, str]
+    out: Path  # the attempt's folder, which is JOB/attempts/ATTEMPT
+    variables: dict[str, str]  # the environment variables that the worker gets
     visible_gpus: str | None = None  # CUDA_VISIBLE_DEVICES, which ssh does not pass on
 
     @property
@@ -47,7 +47,7 @@ class WorkerLaunch(BaseModel):
         return paths
 
     def on_host(self, path: Path) -> Path | None:
-        """Where a file that the job saw lies on this host, unless it is the image's own."""
+        """Return where a file that the job saw lies on this host. None if it is the image's own."""
         if self.runtime.name == "host":
             return path
         mounted = mounts.on_host(path, self._mounts)
@@ -64,6 +64,7 @@ class WorkerLaunch(BaseModel):
         return our_mounts | {inside: root / source for inside, source in users_mounts.items()}
 
     def command(self, node: int) -> list[str]:
+        """Make this node's home folder, and return the command that starts its worker."""
         home = self.out / f".work/home-{node}"
         home.mkdir(parents=True, exist_ok=True)
         container = access(
@@ -94,7 +95,8 @@ class WorkerLaunch(BaseModel):
 
         Every attempt uses the same name, so that it can remove one that a killed run left.
         """
-        return f"torchrig-{digest(str(self.out.parents[1]))[:12]}-{node}"
+        job_folder = self.out.parents[1]
+        return f"torchrig-{digest(str(job_folder))[:12]}-{node}"
 
 
 def access(study: Study, name: str, **fields: Any) -> ContainerAccess:
@@ -112,6 +114,7 @@ def access(study: Study, name: str, **fields: Any) -> ContainerAccess:
 
 
 def main(file: str, index: str) -> None:
+    """Replace this process with the worker of node `index`. `file` holds a WorkerLaunch."""
     launch = WorkerLaunch.model_validate_json(Path(file).read_bytes())
     runtime = launch.runtime
     node = int(index)

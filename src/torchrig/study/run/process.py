@@ -17,8 +17,9 @@ from torchrig.core.spec import PROGRESS
 from torchrig.study.run.progress import Progress
 
 LOG_LIMIT_BYTES = 2**25
-PEER_GRACE_S = 5.0
-_NOTE_AGAIN_AT = 1.02  # times the seconds that were last noted, so a long job writes seldom
+PEER_GRACE_S = 5.0  # how long node 0 may go on after another node has failed
+# The elapsed time is written again once it has grown by this factor, so a long job writes seldom.
+_NOTE_AGAIN_AT = 1.02
 _LONGEST_LINE_BYTES = 2**20
 
 
@@ -34,7 +35,9 @@ def supervise(
     elapsed: Path | None = None,
     progress: Progress | None = None,
 ) -> str | None:
-    """Run one command for each node, until node 0's ends. Return the reason if it was stopped.
+    """Run one command for each node, until node 0's command ends.
+
+    Return None if it ended by itself, and otherwise the reason why it was stopped.
 
     The workers watch `lock` to know that this process lives. The seconds so far are kept in the
     file `elapsed`, so that they are known even if this process is killed.
@@ -64,7 +67,7 @@ def supervise(
                 if has_ended and not had_output:
                     output.write_unfinished_lines()
                     return None
-                parent_watchdog.answer(lock)
+                parent_watchdog.answer(lock)  # for the workers that cannot see the lock itself
                 progress.tick()
                 elapsed_s = time.monotonic() - start_s
                 if elapsed and elapsed_s > _NOTE_AGAIN_AT * noted_s + 1:
@@ -74,7 +77,8 @@ def supervise(
 
                 # If another node fails, node 0 gets a moment to write a record of that.
                 for node, peer in enumerate(processes[1:], start=1):
-                    if peer.poll() and deadline > time.monotonic() + PEER_GRACE_S:
+                    has_failed = peer.poll() not in (None, 0)
+                    if has_failed and deadline > time.monotonic() + PEER_GRACE_S:
                         deadline = time.monotonic() + PEER_GRACE_S
                         reason_to_stop = (
                             f"The worker on node {node} exited with status {peer.returncode}."

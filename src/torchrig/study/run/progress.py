@@ -13,7 +13,7 @@ QUIET_S = 30  # after this long with no news, the last line is repeated
 
 
 class Progress:
-    """Prints lines such as `[0:12 of about 1:30] timing`, in which `expected` follows the clock."""
+    """Prints lines such as `[0:12 of about 1:30] timing`. There, `expected` is "of about 1:30"."""
 
     def __init__(self, expected: str) -> None:
         self.expected = expected
@@ -23,7 +23,11 @@ class Progress:
 
     @staticmethod
     def for_job(study: Study, job: Job) -> "Progress":
-        """Estimate the job's time from its last run, another point of its sweep, or EXPECTED_S."""
+        """Return a Progress with an estimate of the job's time.
+
+        The estimate comes from the job's last run, or else from another point of its sweep, or else
+        from EXPECTED_S in the experiment's file.
+        """
         sweep_records = (study.results / job.name).glob("*/record.json")
         for file in (study.results / job.key / "record.json", *sweep_records):
             with contextlib.suppress(OSError, RigError):
@@ -46,6 +50,7 @@ class Progress:
         print(f"    [{elapsed} {self.expected}] {text}", flush=True)
 
     def tick(self) -> None:
+        """Repeat the last line if nothing has been printed for QUIET_S."""
         if time.monotonic() - self.shown_at > QUIET_S:
             self.show(self.text)
 

@@ -28,7 +28,7 @@ def require(commit: str, root: Path) -> str:
 
 
 def export(commit: str, root: Path, folder: Path) -> dict[str, Any]:
-    """Write a commit's files to `folder`, and describe them as the worker's Spec does."""
+    """Write a commit's files to `folder`, and return its entry for `Spec.checkouts`."""
     commit_hash = require(commit, root)
     repository = Path(_git(root, "rev-parse", "--show-toplevel").removesuffix("\n"))
 

@@ -43,6 +43,7 @@ class SlurmNode:
     gpus: Sequence[SlurmGpus] | None = None  # None if sinfo does not say
 
     def has(self, wanted: SlurmGpus) -> bool:
+        """Say whether the node has these GPUs. If its GPUs are unknown, it is assumed to."""
         if self.gpus is None:
             return True
         suitable = (gpus.count for gpus in self.gpus if wanted.type in (None, gpus.type))
@@ -96,7 +97,10 @@ def _requested_gpus(study: Study, job: Job, profile: Profile) -> SlurmGpus:
 
 
 def _gpus_per_node(study: Study, job: Job, profile: Profile) -> SlurmGpus:
-    """Return the GPUs that we request, or else the profile's, unless those are an expression."""
+    """Return the GPUs that the job gets on each node: those we request, or else the profile's.
+
+    A profile's value may be an expression, which Snakemake evaluates later. It counts as no GPUs.
+    """
     requested = _requested_gpus(study, job, profile)
     if requested.count:
         return requested
@@ -121,7 +125,11 @@ def cpus(job: Job, profile: Profile = _NO_PROFILE, *, ask_slurm: bool = True) ->
 
 
 def _default_size(job: Job, gpus: SlurmGpus, nodes: list[SlurmNode]) -> tuple[int, int]:
-    """Return a job's CPUs and memory. They grow with its GPUs, as far as enough nodes have them."""
+    """Return the CPUs and the megabytes of memory that a job gets on each node by default.
+
+    Both grow with the number of GPUs, and are then cut to what the best suitable nodes offer. There
+    is still a CPU for each rank, and at least DEFAULT_MEM_MB. The entry's own `cpus` comes first.
+    """
     cores = max(1, gpus.count) * DEFAULT_CPUS
     mem_mb = max(1, gpus.count) * DEFAULT_MEM_MB
 
@@ -131,7 +139,7 @@ def _default_size(job: Job, gpus: SlurmGpus, nodes: list[SlurmNode]) -> tuple[in
         if node.has(gpus)
     }
     best_offers = sorted(offers.values(), reverse=True)[: job.nodes]
-    for offered_cores, offered_mem_mb in best_offers:  # each of the job's nodes must have them
+    for offered_cores, offered_mem_mb in best_offers:  # the request must fit each of these nodes
         cores = min(cores, offered_cores)
         mem_mb = min(mem_mb, offered_mem_mb)
 

@@ -14,7 +14,8 @@ from torchrig.core import locations
 from torchrig.hardware import machine
 from torchrig.study.runtimes.engines import APPTAINERS, Runtime
 
-# Not the host's own path: that may lie in a site-packages, which would then shadow the image's.
+# Where torchrig's code is mounted in a container. Its path on the host is not used, since that may
+# lie in a site-packages, which would then shadow the image's.
 INSIDE = Path("/torchrig")
 _PACKAGE_INSIDE = INSIDE / "src/torchrig"
 _NO_NETWORK = ("--net", "--network=none")
@@ -55,8 +56,8 @@ def worker_command(runtime: Runtime, access: ContainerAccess, *arguments: str) -
     mounts += [_mount(folder, folder, read_only=False) for folder in access.write]
 
     variables = access.variables | {"PYTHONPATH": str(_PACKAGE_INSIDE.parent)}
-    # Indexes start again from 0 inside, but UUIDs keep the user's order. Without one, CUDA puts
-    # the fastest GPU first.
+    # The GPUs' indexes start again from 0 in the container, so UUIDs pass on the user's order. If
+    # the user has chosen no order, CUDA puts the fastest GPU first.
     if "CUDA_VISIBLE_DEVICES" in os.environ:
         variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.uuid for gpu in access.gpus)
 
@@ -91,7 +92,7 @@ def _engine_run(
     """Return `docker run` or `podman run`, with the options that do not depend on files."""
     command = [engine, "run", "--rm", "--init", f"--pull={pull}", f"--name={access.name}"]
     is_podman = machine.is_podman(engine)
-    # Engines refuse these options twice, so ours yield to the user's.
+    # An engine refuses these options if they are given twice, so ours yield to the user's.
     users_options = {word.partition("=")[0] for word in access.run_args}
     if not users_options & {"--network", "--net"}:
         command.append(f"--network={'host' if access.host_network else 'none'}")
@@ -128,9 +129,9 @@ def _infiniband_options(is_podman: bool) -> list[str]:
     devices = [f"--device={path}" for path in machine.infiniband_devices()]
     if not devices:
         return []
-    limit = -1
+    limit = -1  # no limit
     if _is_rootless(is_podman):  # a rootless engine cannot exceed its caller's limit
-        limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+        _soft_limit, limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     return [*devices, f"--ulimit=memlock={limit}:{limit}"]
 
 
@@ -139,7 +140,9 @@ def _user_options(is_podman: bool) -> list[str]:
     user = f"--user={os.getuid()}:{os.getgid()}"
     if not _is_rootless(is_podman):
         return [user]
-    return ["--userns=keep-id", user] if is_podman else ["--user=0:0"]  # there, root is the caller
+    if is_podman:
+        return ["--userns=keep-id", user]
+    return ["--user=0:0"]  # under rootless Docker, the container's root is the calling user
 
 
 def _is_rootless(is_podman: bool) -> bool:
@@ -169,7 +172,7 @@ def _apptainer_exec(
         command += _NO_NETWORK
     if access.gpus:
         command.append("--nv")
-    # --env splits its value at commas, which a list of GPUs has.
+    # Variables are passed by this prefix, since --env would split a list of GPUs at its commas.
     prefix = f"{runtime.name.upper()}ENV_"
     return ["env", *(f"{prefix}{name}={value}" for name, value in variables.items()), *command]
 
@@ -184,6 +187,7 @@ def _can_disable_network(runtime: Runtime) -> bool:
 
 
 def _code_mounts() -> list[tuple[Path, Path]]:
+    """Return (path on the host, path in the container) for each folder of torchrig's code."""
     mounts = [(locations.PACKAGE, _PACKAGE_INSIDE)]
     if not locations.EXPERIMENTS.is_relative_to(locations.PACKAGE):
         mounts.append((locations.EXPERIMENTS, INSIDE / "experiments"))

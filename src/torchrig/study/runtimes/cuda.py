@@ -10,11 +10,13 @@ from torchrig.study.config.schema import Container
 
 @dataclass(frozen=True)
 class CudaBuild:
+    """One CUDA version that our image can have, and the drivers and GPUs that it runs on."""
+
     version: str
     least_driver: int
     least_capability: float
     most_capability: float
-    pins: str  # a file in docker/
+    pins: str  # the file in docker/ that has the packages' versions
     base_image: str | None = None  # None is the Dockerfile's own
 
     def why_unsuitable(self, gpu: machine.Gpu) -> str | None:
@@ -54,7 +56,10 @@ def allowed(container: Container) -> list[CudaBuild]:
 
 
 def choose(container: Container) -> CudaBuild:
-    """Choose the newest build that suits every selected GPU. If none does, `require_one` raises."""
+    """Choose the newest allowed build that suits every selected GPU.
+
+    If none does, the newest is returned all the same. `require_one` is what refuses such GPUs.
+    """
     builds = allowed(container)
     gpus = machine.selected_gpus()
     for build in builds:

@@ -63,6 +63,7 @@ def revision(model: str, *, weights: bool = True) -> str | None:
 
 
 def _cached(model: str, name: str) -> Path | None:
+    """Return the path of the model's file `name` in the cache, or None if it is not there."""
     if importlib.util.find_spec("huggingface_hub") is None:
         return None
     from huggingface_hub import try_to_load_from_cache

@@ -1,4 +1,8 @@
-"""Chooses where jobs run, and builds the image."""
+"""Chooses where jobs run, and builds the image.
+
+A *runtime* is the host itself, Apptainer, or an *engine*, which is Docker or Podman. "Our image" is
+the one that torchrig builds from docker/Dockerfile.
+"""
 
 import os
 import re
@@ -132,7 +136,7 @@ def build_command(engine: str, container: Container) -> list[str]:
     if build != cuda.DEFAULT:
         command += ["--build-arg", f"PINS={build.pins}"]
     if any(word.partition("=")[0] == "--secret" for word in container.build_args):
-        command += ["--file", "-"]
+        command += ["--file", "-"]  # `build` pipes in a Dockerfile that mounts the secret
     if container.packages:
         # The Dockerfile splits this on spaces, which a requirement never needs.
         words = [re.sub(r"\s+", "", package) for package in container.packages]
@@ -141,7 +145,10 @@ def build_command(engine: str, container: Container) -> list[str]:
 
 
 def _dockerfile_with_secret() -> str:
-    """Return the Dockerfile with the CA secret mounted, to be piped to `--file -`."""
+    """Return the Dockerfile, changed to mount the build secret `ca`, a CA certificate.
+
+    The engine reads this text only if its command has `--file -`.
+    """
     step = "if [ -s /run/secrets/ca ]"
     text = (locations.DOCKER / "Dockerfile").read_text()
     return text.replace(f"RUN {step}", f"RUN --mount=type=secret,id=ca {step}")

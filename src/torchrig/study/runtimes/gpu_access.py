@@ -44,7 +44,8 @@ def remedy(output: str) -> str | None:
 def require(study: Study, engine: str, *, may_pull: bool) -> None:
     """Start the base image with the GPUs, and raise if the engine refuses them.
 
-    The build needs that image anyway. Any other failure, such as a missing image, is left to it.
+    The build needs the base image anyway, so a pull wastes nothing. Any other failure, such as a
+    missing image, is left for the build to report.
     """
     container = study.settings.container
     gpus = [] if study.settings.device == "cpu" else machine.selected_gpus()

@@ -7,6 +7,7 @@ from pathlib import Path
 from torchrig.core.files import digest, file_digest
 from torchrig.core.spec import THREAD_VARIABLES
 
+# The prefixes of those variables' names.
 _TUNING = (
     *("ATEN_", "CUBLAS", "CUDA_", "CUDNN_", "DNNL_", "GOMP_", "HIP_", "KMP_", "MALLOC_", "MKL_"),
     *("NCCL_", "NVIDIA_TF32", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTORCH_", "ROCR_", "TORCH_"),
@@ -14,8 +15,8 @@ _TUNING = (
     *("HIPBLASLT_", "HSA_", "MIOPEN_", "RCCL_", "ROCBLAS_"),
 )
 _NAMES_AN_OUTPUT_FILE = re.compile("DEBUG|DUMP|LOG|TUNABLE")  # files that a job writes
-# Stricter than `secret_rules.is_secret`, which also weighs the value: it must not mistake a model's
-# settings for secrets. No setting that we record has such a name, so here the name alone decides.
+# Here the name alone marks a secret, since no setting that we record has such a name.
+# `secret_rules.is_secret` also weighs the value, so as not to take a model's settings for secrets.
 _SECRET = re.compile("TOKEN|SECRET|PASSW|CREDENTIAL|AUTH|(^|_)(API)?KEY($|_)")
 # Anybody may name a variable TORCH_* or TRITON_*. Of those, only these are known to hold a setting.
 _OPEN_PREFIXES = ("TORCH_", "PYTORCH_", "TRITON_")
@@ -26,7 +27,11 @@ _KNOWN_SETTING = re.compile(
 
 
 def tuning_variables() -> dict[str, str]:
-    """Return the variables to pass to a job. Folders such as CUDA_HOME stay on the host."""
+    """Return the variables to pass to a job.
+
+    A variable with a path is passed only if it names an existing input file. So folders, such as
+    CUDA_HOME, and the files that a job would write are left out.
+    """
     ignored = (*THREAD_VARIABLES, "CUDA_VISIBLE_DEVICES", "CUDA_VERSION")
     variables = {}
     for name, value in sorted(os.environ.items()):

@@ -14,11 +14,16 @@ from torchrig.hardware import devices, xla
 from torchrig.torch_internals import cuda
 from torchrig.worker.timing.clocks import Clock, Observed
 
-_MOST_OVERWRITES = 64  # a few milliseconds. No number is enough for a call that synchronises
+# The most overwrites of the cache before one call, which take a few milliseconds. There must be a
+# limit, since a call that synchronises makes the device wait for the host after any number.
+_MOST_OVERWRITES = 64
 
 
 class DeviceClock(Clock):
-    """A wall clock that synchronises the device. Events would miss other streams and devices."""
+    """A wall clock that synchronises the device.
+
+    It does not time by CUDA events, which would miss the work on other streams and devices.
+    """
 
     def __init__(self, device: torch.device, group: dist.ProcessGroup | None) -> None:
         self.device = device
@@ -61,7 +66,7 @@ class ColdClock(DeviceClock):
         self.block_s = 0.0002  # each call drags an overwrite along, so blocks stay short
         filler_bytes = 2 * devices.cache_bytes(device)
         self.filler = torch.zeros(filler_bytes // 4, dtype=torch.int32, device=device)
-        self._overwrites: dict[int, int] = {}  # before each call, by the id of what is called
+        self._overwrites: dict[int, int] = {}  # how many precede a call, by the callable's id
         self._includes_launch = False  # in the block that has just been timed
 
     def time(self, call: Callable[[], object], calls: int) -> float:
@@ -74,10 +79,11 @@ class ColdClock(DeviceClock):
         return total_s
 
     def _time_with_events(self, call: Callable[[], object], calls: int) -> float:
-        """Time the device alone. The host must launch the whole call during the overwrites.
+        """Time the device's work alone, without the host's time to launch it.
 
-        Launching a backward pass takes longer than one overwrite. If the device has reached a call
-        before its launch has ended, later calls get more overwrites, which the warm-up settles.
+        For that, the host must queue the whole call while the device is still busy overwriting the
+        cache. Queueing a backward pass takes longer than one overwrite. So if the device reaches a
+        call too early, later blocks get more overwrites. Their number settles during the warm-up.
         """
         events = [(devices.event(self.device), devices.event(self.device)) for _ in range(calls)]
         overwrites = self._overwrites.get(id(call), 1)
@@ -90,7 +96,7 @@ class ColdClock(DeviceClock):
                 start.record()
                 call()
                 end.record()
-                has_waited_for_host |= start.query()
+                has_waited_for_host |= start.query()  # true if the device has passed `start`
             self.synchronize()
 
         self._includes_launch = has_waited_for_host and overwrites == _MOST_OVERWRITES

@@ -157,7 +157,7 @@ class _Rounds:
         self.rng = rng
         self.calls = dict.fromkeys(variants, 1)  # in one block
         self.observed: dict[Hashable, list[Observed]] = {name: [] for name in variants}
-        self._checked: set[Hashable] = set()  # the variants whose first result has been checked
+        self._checked: set[Hashable] = set()  # the variants that `require_finished` has seen
         self.start = clock.now()
         self.elapsed_s = 0.0
 
@@ -166,6 +166,7 @@ class _Rounds:
         order = self.rng.sample(list(self.variants), len(self.variants))
         local_times = [self._time_block(name) for name in order]
         local_elapsed_s = self.clock.now() - self.start
+        # One all-reduce settles both the blocks' times and the time that has passed.
         *block_times, self.elapsed_s = self.clock.slowest([*local_times, local_elapsed_s])
         return {
             name: max(block_s, 1e-9) / self.calls[name]  # a time of 0 has no logarithm
@@ -174,6 +175,7 @@ class _Rounds:
 
     def warm_up(self, budget_s: float) -> None:
         """Run until the times stop falling, and size the blocks."""
+        # With a large budget, blocks grow until MAX_ROUNDS rounds fill a quarter of it.
         block_s = max(self.clock.block_s, budget_s / MAX_ROUNDS / len(self.variants) / 4)
         history: dict[Hashable, list[float]] = {name: [] for name in self.variants}
         for rounds_done in itertools.count(1):
@@ -182,6 +184,7 @@ class _Rounds:
                 # A setup must run before every call, so that variant's blocks stay at one call.
                 if self.variants[name].setup is None:
                     calls_to_fill = math.ceil(block_s / min(history[name][-SETTLE_WINDOW:]))
+                    # A block grows at most a hundredfold in one round.
                     self.calls[name] = min(calls_to_fill, 100 * self.calls[name])
 
             has_just_compiled = any(blocks[-1].compilations for blocks in self.observed.values())

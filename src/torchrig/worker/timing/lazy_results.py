@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Iterator
 def require_finished(result: object, role: str, name: object) -> object:
     """Return `result`, or raise if its work runs only when it is iterated or awaited.
 
-    `role` and `name` say in the error role returned it, as in "variant 'fused'".
+    `role` and `name` tell in the error's message what returned `result`, as in "variant 'fused'".
     """
     if inspect.isawaitable(result):
         remedy = "Await it within the call, as in `lambda: loop.run_until_complete(f())`."
@@ -28,6 +28,7 @@ def require_finished(result: object, role: str, name: object) -> object:
 
 def _holds_its_items(iterator: object) -> bool:
     """Whether it is an open file, or iterates over a finished container such as a list."""
+    # The names of the built-in iterators' types begin so, as `list_iterator` does.
     containers = ("list_", "tuple_", "dict_", "set_", "str_", "bytes_", "range_", "reversed")
     kind = type(iterator)
     is_builtin = kind.__module__ == "builtins" and kind.__name__.startswith(containers)
