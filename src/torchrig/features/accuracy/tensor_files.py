@@ -23,7 +23,9 @@ class TensorFiles:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._entries: dict[StoredTensor, Entry] = {}
-        self._written: set[str] = set()  # a file from an interrupted save may be cut short
+        # Files that were already in the folder are written again, since an interrupted save may
+        # have cut them short. So this has only the digests that this object wrote.
+        self._written: set[str] = set()
         self._loaded: dict[int, StoredTensor] = {}  # one tensor that was passed twice stays one
 
     def put(self, tensor: Tensor) -> Entry:

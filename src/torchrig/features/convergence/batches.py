@@ -13,7 +13,7 @@ from torchrig.models.catalog import seeded
 from torchrig.models.tasks import Task
 from torchrig.models.workload import Workload
 
-_MOST_HELD_OUT = 0.2  # of a data set
+_MOST_HELD_OUT = 0.2  # the largest share of a data set that is held out
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,10 @@ class _SamplerWithout:
 def _endless_epochs(
     model_name: str, loader: DataLoader[Any], skipped_batches: int, seed: int
 ) -> Iterator[Any]:
-    """Each fetch has a seed of its own, so that a model's dropout cannot change the data."""
+    """Yield the loader's batches for ever, without the first `skipped_batches` of each epoch.
+
+    Each fetch has a seed of its own, so that a model's dropout cannot change the data.
+    """
     seeds = random.Random(seed)
     end_of_epoch = object()
     while True:

@@ -36,6 +36,7 @@ def train_command(
 ) -> Curve:
     """Train the command that the config gives as `entry`, to its end or for at most `steps`."""
     command = ScriptCommand.parse(name, entry)
+    # A command that is not told the seed has an offset added to the seeds that it sets itself.
     seed_offset = None if "{seed}" in command.run else seeds.offset_for(seed)
     command = replace(command, run=command.run.replace("{seed}", str(seed)))
     out = ctx.out / command_folder(0)
@@ -63,7 +64,8 @@ def train_command(
 
     facts = {
         "loss": "the training loss, averaged since the point before",
-        "weights": losses[0],  # they cannot be read, so the first loss stands in for a checksum
+        # A script's first weights cannot be read, so its first loss stands in for their checksum.
+        "weights": losses[0],
         "rounding": loss_rounding(first_report["dtypes"]),
         "dropout": ", ".join(map(str, first_report["dropout"])) or "none",
         "seed_offset": seed_offset,

@@ -19,12 +19,13 @@ class Point(NamedTuple):
 
 @dataclass
 class Curve:
-    facts: dict[str, Any]  # what the loss is, and checksums that tell whether two arms began alike
+    facts: dict[str, Any]  # what the loss is, and checksums that tell whether two runs began alike
     points: list[Point] = field(default_factory=list)
     busy: str | None = None  # the warning, if other programs were at work
 
 
 def evaluation_steps(steps: int, every: int | None) -> list[int]:
+    """Return the steps after which a run is evaluated. The last step is always one of them."""
     every = every or math.ceil(steps / _EVALUATIONS)
     return [*range(every, steps, every), steps]
 

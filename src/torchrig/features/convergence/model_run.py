@@ -1,4 +1,7 @@
-"""Trains a model under one variant or strategy, and evaluates it on held-out batches."""
+"""Trains a model under one variant or strategy, and evaluates it on held-out batches.
+
+Each way of training that is compared with the others is called an arm.
+"""
 
 import inspect
 import itertools
@@ -44,7 +47,7 @@ _SEED_STRIDE_BETWEEN_RANKS = 1_000_003
 class Recipe:
     schedule: Schedule
     clip: float | None = None
-    accumulate: int = 1
+    accumulate: int = 1  # the loaded batches in one optimizer step
     eval_every: int | None = None
 
 
@@ -133,7 +136,7 @@ def _train_and_evaluate(
         elapsed_s = time.perf_counter() - start
         busy = ctx.contention.since_last_asked() if ctx.contention else None
         steps_done = step
-        if step > 0:
+        if step > 0:  # step 0 is the evaluation before training
             seconds += elapsed_s
             curve.busy = busy or curve.busy
 
@@ -218,7 +221,10 @@ def _tensor_parallel_plan(work: Workload, ranks: int) -> dict[str, str]:
 
 
 def _with_real_learning_rate(work: Workload) -> Workload:
-    """Without `lr`, one of torch's optimizers would get the tiny rate that timing uses."""
+    """Give one of torch's optimizers its own default learning rate, if the user has set none.
+
+    It would otherwise get the tiny rate that timing uses.
+    """
     choice = work.optimizer
     if not choice.is_torchs or "lr" in choice.options:
         return work

@@ -19,7 +19,8 @@ from torchrig.hardware import devices
 from torchrig.sandbox import inside
 from torchrig.torch_internals import cuda
 
-_LOGS_AT_ONCE = 1000  # a step's log holds tensors and events, so a long run cannot keep them all
+# A step's log holds tensors and events, so a long run cannot keep the logs of all its steps.
+_MOST_LOGS_HELD = 1000
 # Loggers that hold values back: the module, the class, and the method that writes them out.
 _BUFFERING_LOGGERS = (
     ("torch.utils.tensorboard.writer", "SummaryWriter", "flush"),
@@ -67,8 +68,8 @@ class RunWatcher:
         if self.steps is not None and steps_made > self.steps:
             self._add_logs_to_report()
             _flush_logs()
-            inside.finish(self._report)
-        if len(self._hooks.logs) > _LOGS_AT_ONCE:
+            inside.finish(self._report)  # this never returns: it waits for the job to kill us
+        if len(self._hooks.logs) > _MOST_LOGS_HELD:
             self._add_logs_to_report()
             self._hooks.logs.clear()
 
@@ -81,7 +82,7 @@ class RunWatcher:
         inside.report(self._report | {"has_ended": True})
 
     def _start_report(self) -> None:
-        """The first update has shown the device, and how the first loss was computed."""
+        """Begin an empty report. By now, the first update has shown the device and the dtypes."""
         self._logs = self._hooks.logs
         self._hooks.phases.use_device(self._hooks.device)
         modules = list(_instances_of(torch.nn.Module))
@@ -109,16 +110,23 @@ class RunWatcher:
         return sorted(names)
 
     def _add_logs_to_report(self, *, ends_after_last_step: bool = False) -> None:
-        """With `ends_after_last_step`, the last log is no step, but may hold an evaluation."""
+        """Add the loss, the time and any evaluation of each step that the hooks have logged.
+
+        With `ends_after_last_step`, the last log covers what the script did after its last update.
+        That log and the further step after `steps` add only their evaluations.
+        """
         logs = self._hooks.logs
         devices.synchronize(self._hooks.device)
         for log, step in zip(logs, describe_steps(logs), strict=True):
             steps_before = len(self._report["losses"])
             if EVALUATION in step["events"]:
                 self._report["evaluations"].append(steps_before)
-            if steps_before == self.steps or (ends_after_last_step and log is logs[-1]):
+            is_further_step = steps_before == self.steps
+            is_after_last_step = ends_after_last_step and log is logs[-1]
+            if is_further_step or is_after_last_step:
                 break
             self._report["losses"].append(log.loss())
+            # `apart_s` is the time of the step's evaluations and checkpoints.
             seconds = sum(step["seconds"].values()) - sum(step["apart_s"].values())
             self._report["seconds"].append(seconds)
 
@@ -129,7 +137,11 @@ def _instances_of(*classes: type) -> Iterator[Any]:
 
 
 def _dropout_rates(modules: list[torch.nn.Module]) -> list[float]:
-    """Dropout barely moves an untrained model's loss, so the first loss may not show it."""
+    """Return the distinct rates of the dropout modules that are in training mode.
+
+    Dropout barely moves an untrained model's loss, so the first loss alone may not show that two
+    scripts differ in it.
+    """
     rates = set()
     for module in modules:
         if "Dropout" in type(module).__name__ and getattr(module, "training", False):
@@ -138,7 +150,7 @@ def _dropout_rates(modules: list[torch.nn.Module]) -> list[float]:
 
 
 def _flush_logs() -> None:
-    """The script is about to be killed, and would lose what its loggers and files hold back."""
+    """Flush the script's loggers and then its files, since it is about to be killed."""
     writers = [(io.TextIOWrapper, "flush"), (io.BufferedWriter, "flush")]
     for module, name, method in _BUFFERING_LOGGERS:
         logger_class = getattr(sys.modules.get(module), name, None)

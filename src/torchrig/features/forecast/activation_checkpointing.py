@@ -4,7 +4,8 @@ The step is traced once, without checkpointing. A segment is a run of forward op
 only its inputs and outputs, and that runs again just before its own backward.
 
 Times are indices of operators, and fractions put events between two operators. A storage is freed
-at i - 0.5, before operator i runs. The recomputation for operator i lies from i - 0.4 to i - 0.1.
+at i - 0.5, before operator i runs. If a segment's backward begins with operator i, its
+recomputation lies from i - 0.4 to i - 0.1.
 """
 
 import math
@@ -13,8 +14,8 @@ from dataclasses import dataclass
 
 from torchrig.features.forecast.fake_trace import FakeTrace
 
-_REPLAY_LEAD = 0.4  # a recomputation starts this long before its segment's backward
-_REPLAY_LENGTH = 0.3
+_RECOMPUTATION_LEAD = 0.4  # a recomputation starts this long before its segment's backward
+_RECOMPUTATION_LENGTH = 0.3
 
 
 @dataclass(frozen=True)
@@ -79,7 +80,7 @@ def lifetimes(trace: FakeTrace, checkpointed: list[range]) -> list[Lifetime]:
     for index, operator in enumerate(trace.forward_operators):
         for storage in operator.inputs:
             last_forward_read[storage] = index
-    backward_by_origin = defaultdict(list)
+    backward_by_origin = defaultdict(list)  # for each forward operator, its backward operators
     for index, operator in enumerate(trace.backward_operators, start=trace.backward_from):
         backward_by_origin[operator.origin].append(index)
 
@@ -90,6 +91,7 @@ def lifetimes(trace: FakeTrace, checkpointed: list[range]) -> list[Lifetime]:
         if not backward:
             continue
         created = _created_in(trace, segment)
+        # The segment's inputs live until its backward has ended.
         for storage in _inputs_of(trace, segment) - created:
             freed[storage] = max(freed[storage], max(backward) + 0.5)
 
@@ -113,16 +115,16 @@ def _second_lifetime(
 ) -> Lifetime:
     """Move a lifetime into its segment's recomputation, which ends just before `backward_start`."""
 
-    def time_in_replay(time: float) -> float:
+    def time_in_recomputation(time: float) -> float:
         progress = (min(time, segment.stop) - segment.start) / len(segment)
-        return backward_start - _REPLAY_LEAD + _REPLAY_LENGTH * progress
+        return backward_start - _RECOMPUTATION_LEAD + _RECOMPUTATION_LENGTH * progress
 
     is_saved_for_backward = trace.backward_from <= traced.freed < math.inf
     if is_saved_for_backward:
-        freed = max(traced.freed, time_in_replay(segment.stop))
+        freed = max(traced.freed, time_in_recomputation(segment.stop))
     else:
-        freed = time_in_replay(traced.freed)
-    return Lifetime(traced.storage, time_in_replay(traced.born), freed)
+        freed = time_in_recomputation(traced.freed)
+    return Lifetime(traced.storage, time_in_recomputation(traced.born), freed)
 
 
 def _attention_cores(trace: FakeTrace, block: range) -> list[range]:

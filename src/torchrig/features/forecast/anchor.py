@@ -23,7 +23,7 @@ class Anchor:
     samples: int  # in a step, over all ranks
     seconds: float
     flops: float  # of a step
-    peak: str  # the source and dtype of the peak in its MFU
+    peak: str  # the source and dtype of the peak in its MFU, such as "datasheet bfloat16"
     warning: str | None
 
 

@@ -119,7 +119,7 @@ class Forecast:
 
 
 def memory_verdict(peak_bytes: float, memory_bytes: float) -> str:
-    """It is `tight` if the tensors fit, but perhaps not with the allocator's reserve."""
+    """Return one of FITS. `tight` means that the tensors fit, but not with the full reserve."""
     if RESERVE * peak_bytes <= memory_bytes:
         return "yes"
     return "tight" if peak_bytes <= memory_bytes else "no"

@@ -145,7 +145,10 @@ def build_forecaster(
 
 
 def _splits_experts_or_tokens(traced: TracedModel, layouts: Sequence[Any] | None) -> bool:
-    """Whether any of the `layouts`, or else a search, has expert or context parallelism."""
+    """Whether any of the `layouts` has expert or context parallelism.
+
+    Without `layouts`, this says whether the model has the experts or the long context for those.
+    """
     if layouts is None:
         return traced.experts > 0 or traced.sequence_length > _LONG_CONTEXT
     for layout in layouts:
@@ -208,7 +211,10 @@ def load_model(
     samples: int | None = None,
     tokens_per_sample: float | None = None,
 ) -> Workload:
-    """Build the workload of a name, a function or a module. The first two allocate no weights."""
+    """Build the workload of a model's name, of a function that builds it, or of a module.
+
+    For a name or a function, no weights are allocated.
+    """
     fake_device = FakeTensorRunner().as_probe_device()
 
     def to_workload(name: str, built: Any) -> Workload:

@@ -48,6 +48,7 @@ class _OnlyCastingDown(TorchFunctionMode):
     """Turns autocast off around every function that is not in `_CAST_DOWN`."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # Both `mm.default` and `__matmul__` are reduced to their plain names.
         name = getattr(func, "__name__", "").partition(".")[0].strip("_")
         if name in _CAST_DOWN or not torch.is_autocast_enabled("cpu"):
             return func(*args, **(kwargs or {}))

@@ -35,7 +35,7 @@ def list_caveats(
     if machine.is_gpu:
         yield from _differences_from_a_gpu(traced, step)
 
-    reason = traced.why_no_tp(2)
+    reason = traced.why_no_tp(2)  # the fewest ranks that split anything
     if reason:
         yield f"It has no tensor parallelism: {reason}."
     elif step.split_share < _ENOUGH_SPLIT:
@@ -65,7 +65,7 @@ def _operators_without_rules(step: TracedStep, shares: np.ndarray) -> Iterator[s
 
 
 def _data_dependent_modules(step: TracedStep, shares: np.ndarray) -> Iterator[str]:
-    guessing = step.trace.guessing
+    guessing = step.trace.guessing  # by module, the first operator that got made-up values
     if not guessing:
         return
     prefixes = tuple(f"{module}." if module else "" for module in guessing)

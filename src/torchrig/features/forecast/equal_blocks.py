@@ -15,8 +15,6 @@ from torchrig.models.blocks import repeated_blocks
 from torchrig.models.functional_module import FunctionalModule
 from torchrig.models.pytree import named_tensors
 
-_TRACED_BLOCKS = 3
-
 
 class UnequalBlocks(Exception):
     """The blocks turned out to differ, or there is work between them, so all must be traced."""
@@ -33,7 +31,7 @@ class EqualBlocks:
 
     def __init__(self, model: FunctionalModule, count_operators: Callable[[], int]) -> None:
         run = _longest_equal_run(model)
-        self.skipped = run[_TRACED_BLOCKS - 1 : -1]
+        self.skipped = run[2:-1]  # all but the first two and the last
         self.representative = run[1] if self.skipped else None
         self._last_block = run[-1] if self.skipped else None
         self._count_operators = count_operators
@@ -41,7 +39,10 @@ class EqualBlocks:
         self._skipped_calls = 0
 
     def call(self, name: str, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Run module `name`. A skipped block returns the representative's output instead."""
+        """Run module `name`. A skipped block returns the representative's output instead.
+
+        This raises UnequalBlocks if the representative turns out not to stand for the others.
+        """
         if name == self.representative:
             output = forward(*args, **kwargs)
             if not self._skipped_calls:  # or else this is a recomputation
@@ -78,7 +79,10 @@ def _longest_equal_run(model: FunctionalModule) -> list[str]:
 
 
 def _structure(name: str, block: nn.Module) -> Any:
-    """Return all that may decide a block's work. An attribute with its own index does not."""
+    """Return all that may decide a block's work. Blocks count as equal if this is equal.
+
+    An attribute that only holds the block's own position, such as `layer_idx`, is left out.
+    """
     parent, _, index = name.rpartition(".")
     settings = []
     for module in block.modules():
@@ -86,7 +90,8 @@ def _structure(name: str, block: nn.Module) -> Any:
             if not isinstance(value, bool | int | str | None):
                 continue
             is_named_as_index = any(word in key for word in ("layer", "idx", "index"))
-            if not (is_named_as_index and str(value) == index):
+            is_own_position = is_named_as_index and str(value) == index
+            if not is_own_position:
                 settings.append((key, value))
 
     classes = [type(module) for module in block.modules()]

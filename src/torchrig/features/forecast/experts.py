@@ -1,6 +1,7 @@
 """Traces a stack of experts as one expert that gets every token.
 
-The router's choices then do not matter, and a layout says how many experts share those tokens.
+A stack is a module that holds the weights of all of a layer's experts in stacked tensors. With one
+expert, the router's choices do not matter. A layout later says how many experts share the tokens.
 """
 
 from typing import Any
@@ -13,7 +14,7 @@ from torchrig.features.parallel.expert.dispatch import RunExperts
 from torchrig.features.parallel.graph import CannotSplit
 from torchrig.models.workload import Workload
 
-ALL_TO_ALL = "alias_copy"  # the operator that stands for one in a trace
+ALL_TO_ALL = "alias_copy"  # the operator that stands for an all-to-all in a trace
 
 
 def stacked_experts(work: Workload) -> dict[str, int]:
@@ -31,14 +32,17 @@ def stacked_experts(work: Workload) -> dict[str, int]:
 
 
 def keep_one_expert(root: nn.Module, counts: dict[str, int]) -> None:
+    """Cut each stack in `counts` down to its first expert, and send every token to that expert."""
     for name, count in counts.items():
         layers.keep_own_experts(root, [name], _ToOneExpert(count))
 
 
 class _ToOneExpert:
-    """A dispatch for the first of as many ranks as there are experts, which keeps every row.
+    """Stands in for expert parallelism's dispatch, which sends each token's row to its expert.
 
-    It allocates what a real dispatch does: a sorted copy, and what arrives.
+    It poses as rank 0 of as many ranks as there are experts, so that it owns one expert, and it
+    gives that expert every row. It allocates what a real dispatch does: a sorted copy of the rows,
+    and the rows that arrive.
     """
 
     def __init__(self, experts: int) -> None:
@@ -51,7 +55,7 @@ class _ToOneExpert:
         to_first_expert = torch.zeros(1, dtype=torch.int64).expand(len(rows))
         # One name serves for every step, so that each tensor is freed as soon as it has been used.
         rows = _AllToAll.apply(rows.clone())
-        rows = run(rows, to_first_expert, [0])
+        rows = run(rows, to_first_expert, [0])  # the list has the experts that are called
         rows = _AllToAll.apply(rows)
         return rows.clone()
 

@@ -25,7 +25,7 @@ class Storage:
     bytes: int
     born: int = -1  # the operator that made it, or -1 for weights and inputs
     freed: float = math.inf  # the first operator that ran after it was freed
-    weight: str | None = None  # the name of the parameter that it is
+    weight: str | None = None  # if it is a parameter, the parameter's name
     gradient_of: int | None = None  # the storage of the parameter whose gradient it is
     is_trained: bool = False
 
@@ -39,7 +39,7 @@ class TracedOperator:
     reads: list[StorageAccess]
     writes: list[StorageAccess]
     gemms: list[Gemm]
-    attention_flops: int
+    attention_flops: int  # as MFU counts them, or 0 unless it is a fused attention kernel
     attention_share: float  # what its kernel really computes, as a multiple of attention_flops
     has_rule: bool  # without a cost rule, it is costed by its bytes alone
     is_replay: bool  # its FLOPs are recomputation, as under the model's own checkpointing

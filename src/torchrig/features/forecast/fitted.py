@@ -11,7 +11,11 @@ import numpy as np
 
 
 class MatmulRate(NamedTuple):
-    """A chip's matmul speed. A small matmul is slower, as if its result and its k were larger."""
+    """A chip's matmul speed, for an m by k matrix times a k by n one.
+
+    A small matmul does not reach `flops`. It is costed as if its result had `idle_area` more
+    elements, and its k were larger by `idle_depth`.
+    """
 
     flops: float  # per second, for a very large matmul
     idle_area: float  # elements of the result that it takes to fill the chip
@@ -39,8 +43,8 @@ class Constants(NamedTuple):
     sustained_share_a100: float  # of the burst matmul rate, under the power limit
     sustained_share_h100: float
     sustained_share_blackwell: float
-    # Of the datasheet's bandwidth, over the bytes that element-wise operators and norms are traced
-    # to move. Real mixed precision adds casts and float32 copies to those.
+    # The share of the datasheet's bandwidth at which element-wise operators and norms move their
+    # traced bytes. It allows for the casts and float32 copies that real mixed precision adds.
     elementwise_share: float
     attention_share_a100: float  # of the peak, over the FLOPs that a fused kernel does
     attention_share_h100: float
@@ -49,7 +53,8 @@ class Constants(NamedTuple):
     host_collective_us: float
     host_routing_us: float  # for each all-to-all, with the experts' loads read back to the host
     overlap_cost: float  # the share of hidden communication by which it slows the compute
-    exposed_share: float  # of the time of tensor, expert and pipeline parallelism's messages
+    # The share of tensor, expert and pipeline parallelism's communication that is not hidden.
+    exposed_share: float
 
 
 EAGER = "eager"
@@ -90,7 +95,8 @@ LINKS = {
     },
 }
 # No published run has eager software on Blackwell or with experts, or fused software on an A100.
-# Those constants are the H100's, the fused ones, and prior guesses.
+# So eager Blackwell takes the H100's constants, eager experts take the fused `host_routing_us`,
+# and the fused A100's constants are prior guesses.
 SOFTWARE = {
     EAGER: Constants(
         sustained_share_a100=0.998,

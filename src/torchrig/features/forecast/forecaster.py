@@ -1,4 +1,9 @@
-"""Forecasts layouts for one traced model on one kind of machine, and searches them."""
+"""Forecasts layouts for one traced model on one kind of machine, and searches them.
+
+A layout says how a step is spread over the GPUs. Its dp, tp, pp, ep and cp are the sizes of data,
+tensor, pipeline, expert and context parallelism. An anchor is a run that the user has measured, to
+which the forecast's compute is scaled.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -44,8 +49,8 @@ class Assumptions:
 class _CostModels(NamedTuple):
     time: StepTimeModel
     memory: MemoryModel
-    best_case: StepTimeModel  # these two give the ends of the range
-    worst_case: StepTimeModel
+    best_case: StepTimeModel  # with recent attention kernels, for the low end of the range
+    worst_case: StepTimeModel  # with a slow network, for the high end
 
 
 class _Schedule(NamedTuple):
@@ -116,6 +121,7 @@ class Forecaster:
         return Forecasts(forecasts, self._title(gpus), advice, notes)
 
     def forecast_layout(self, layout: ParallelLayout) -> Forecast:
+        """Forecast one layout. If the model or the machine does not allow it, raise a RigError."""
         traced = self.traced
         machine = self.machine
         reason = (
@@ -194,7 +200,12 @@ class Forecaster:
         return sorted(forecasts, key=_sort_key)
 
     def _time_range(self, schedule: _Schedule, step_s: float) -> tuple[float, float]:
-        """Return the ends of the step's range, as multiples of `step_s`. See time_range.py."""
+        """Return the ends of the step's range, as multiples of `step_s`.
+
+        The range starts from the errors on published runs. The eager ones had old attention
+        kernels, so the low end allows for recent kernels. All had fast networks, so the high end
+        allows for a slow one if the layout needs a network. time_range.py describes both cases.
+        """
         layout = schedule.layout
         models = self._cost_models(layout)
         low, high = TIME_RANGES[EXPERTS if self.traced.experts else self.machine.software]
@@ -209,9 +220,11 @@ class Forecaster:
         return round(float(low), 2), round(float(high), 2)
 
     def _check_imbalance(self, ep_sizes: set[int], *, searched: bool) -> None:
-        """Refuse an imbalance that cannot occur: at `ep`, one rank already has all the tokens.
+        """Refuse an imbalance above `ep`, since at `ep` one rank already has all the tokens.
 
-        A layout without `ep` may stand beside others for comparison, and so may a dense model.
+        A search needs only its largest `ep` to allow the imbalance. Each of the user's own layouts
+        must allow it, but one without expert parallelism may stand beside the others for
+        comparison. A model without experts is not checked.
         """
         if not self.traced.experts:
             return
@@ -230,7 +243,11 @@ class Forecaster:
         return forecasts[0] if forecasts and forecasts[0].fits == "yes" else None
 
     def _search_space(self) -> SearchSpace:
-        """Tensor parallelism stays within an NVLink domain, and only fused software tries cp."""
+        """Return the sizes and kinds of checkpointing that a search tries.
+
+        Tensor parallelism stays within an NVLink domain. Context parallelism is tried only with
+        fused software, and only while each rank keeps `_FEWEST_TOKENS`.
+        """
         traced = self.traced
         network = self.machine.network
         most_tp = max(network.per_node, _MOST_TP)
@@ -271,9 +288,13 @@ class Forecaster:
         )
 
     def _set_anchor(self, path: RecordPath) -> None:
-        """Forecast the measured run, as plain data parallelism, and keep the ratio of the two."""
+        """Forecast the measured run, as plain data parallelism, and set `_anchor_factor` from it.
+
+        The factor is the run's measured time over its forecast time, both without communication.
+        """
         is_half = self._precision.dtype.itemsize == 2
-        run = find_anchor(path, self.machine.name, self._flops(1), is_half=is_half)
+        flops_per_sample = self._flops(1)
+        run = find_anchor(path, self.machine.name, flops_per_sample, is_half=is_half)
         layout = ParallelLayout(dp=run.ranks, micro_batch=max(1, run.samples // run.ranks))
         time = self._cost_models(layout).time.time(layout, micro_batches=1)
 
@@ -313,7 +334,7 @@ class Forecaster:
         time_model = self._cost_models(layout).time
         step = time_model.step
         seconds = time_model.operator_s(TensorSizing.from_layout(layout))
-        seconds = seconds * step.repeats[step.operator_block]
+        seconds = seconds * step.repeats[step.operator_block]  # a traced block may stand for many
         shares = seconds / seconds.sum()
         return list_caveats(self.traced, step, shares, self.machine, self.assumptions.imbalance)
 

@@ -26,9 +26,10 @@ def kernel_starts(trace: FakeTrace, operator_block: np.ndarray) -> np.ndarray:
 def fused_size_factors(trace: FakeTrace, kernel: np.ndarray) -> np.ndarray:
     """Return each storage's size under fused software, over its traced size.
 
-    `kernel` has the number of each operator's kernel. An element-wise result that only one fused
-    kernel reads is never written. Backward computes it again from its own inputs, so a kernel that
-    saves no input keeps its last such tensor instead.
+    `kernel` has the number of each operator's kernel. A result that a fused kernel makes, and that
+    only one fused kernel reads, is never written to memory, so its factor is 0. If backward needs
+    such a result, it computes it again from the kernel's inputs. A kernel whose inputs are not
+    saved cannot do that, and keeps the last of the results that backward needs.
     """
     fused_kernels = {
         kernel[index]
@@ -46,7 +47,8 @@ def fused_size_factors(trace: FakeTrace, kernel: np.ndarray) -> np.ndarray:
         writer = kernel[storage.born]
         if writer in fused_kernels and readers[index] <= fused_kernels:
             factors[index] = 0
-            if storage.born < trace.backward_from < storage.freed:
+            is_saved_for_backward = storage.born < trace.backward_from < storage.freed
+            if is_saved_for_backward:
                 last_saved_by_kernel[writer] = index
 
     for writer in last_saved_by_kernel.keys() - _kernels_that_save_an_input(trace, kernel):
@@ -62,11 +64,15 @@ def fused_size_factors(trace: FakeTrace, kernel: np.ndarray) -> np.ndarray:
 
 
 def key_value_reads(trace: FakeTrace, operator: TracedOperator) -> list[StorageAccess]:
-    """Return a forward attention's reads of its keys and values, without their repeated heads."""
+    """Return a forward attention's reads of its keys and values, without their repeated heads.
+
+    Grouped-query attention is traced with a clone that repeats the heads. The size is then that of
+    what the clone read.
+    """
     if not operator.attention_flops:
         return []
     reads = []
-    for storage, size in operator.reads[1:3]:  # the queries come first
+    for storage, size in operator.reads[1:3]:  # it reads the queries, the keys and the values
         if _is_clone(trace, storage):
             clone = trace.operators[trace.storages[storage].born]
             size = min(size, clone.reads[0].bytes)
@@ -91,6 +97,7 @@ def float8_operators(trace: FakeTrace, in_blocks: np.ndarray) -> np.ndarray:
 
     is_linear = np.array([is_aligned_linear(operator) for operator in trace.operators])
     is_matmul = np.array([bool(operator.gemms) for operator in trace.operators])
+    # A backward matmul is in float8 if the forward matmul that it differentiates is.
     origins = [operator.origin for operator in trace.operators]
     return in_blocks & is_matmul & is_linear[origins]
 
@@ -134,13 +141,14 @@ def _kernels_that_save_an_input(trace: FakeTrace, kernel: np.ndarray) -> set[int
         for storage_index in operator.inputs:
             storage = trace.storages[storage_index]
             is_from_outside = storage.born >= 0 and kernel[storage.born] != kernel[index]
-            is_activation = storage.bytes % trace.batch == 0
+            is_activation = storage.bytes % trace.batch == 0  # its size grows with the batch
             if is_from_outside and is_activation and storage.freed > trace.backward_from:
                 kernels.add(kernel[index])
     return kernels
 
 
 def _stands_alone(operator: TracedOperator) -> bool:
+    """Whether the operator is a kernel of its own, which is never fused with its neighbours."""
     return bool(operator.gemms or operator.attention_flops) or operator.name == ALL_TO_ALL
 
 

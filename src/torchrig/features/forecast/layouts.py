@@ -14,6 +14,7 @@ CHECKPOINTINGS = ("none", "attention", "full")
 BALANCES = ("cost", "blocks")
 _CHOICES = {"sharding": SHARDINGS, "checkpointing": CHECKPOINTINGS, "balance": BALANCES}
 _MOST_STAGES_PER_RANK = 4  # in a search
+# The rarely used fields of a layout, with their defaults.
 _RARE_DEFAULTS = {
     "sequence_parallel": False,
     "stages_per_rank": 1,
@@ -232,7 +233,7 @@ def candidates(constraints: LayoutConstraints, space: SearchSpace) -> Iterator[P
             _micro_batches_to_try(constraints.batch // dp),
             _shardings_to_try(replicas=dp * cp, pp=pp),
             space.checkpointings,
-            [tp > 1] if space.is_fused else [False, True],
+            [tp > 1] if space.is_fused else [False, True],  # sequence parallelism
             _stages_per_rank_to_try(constraints.blocks, pp, is_fused=space.is_fused),
         )
         for micro_batch, sharding, checkpointing, sequence_parallel, stages_per_rank in options:

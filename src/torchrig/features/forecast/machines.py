@@ -84,11 +84,15 @@ class Machine:
 
     @property
     def elementwise_bytes_per_s(self) -> float:
-        """The fitted share is of the datasheet's bandwidth, which `bytes_per_s` is itself below."""
+        """The bandwidth of element-wise operators.
+
+        Their fitted share is of the datasheet's bandwidth, which is `bytes_per_s` divided by
+        BANDWIDTH_SHARE.
+        """
         return self.constants.elementwise_share / BANDWIDTH_SHARE * self.bytes_per_s
 
     def _fitted_share(self, kind: str) -> float:
-        """Look up a constant that has a value for each generation of GPU."""
+        """Return the constant `{kind}_share_{generation}`, or with no generation the mean."""
         generations = [self.generation] if self.generation else set(_GENERATIONS.values())
         return fmean(getattr(self.constants, f"{kind}_share_{name}") for name in generations)
 

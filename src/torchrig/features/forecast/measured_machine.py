@@ -37,7 +37,11 @@ def from_records(
     node_gbps: float | None,
     domain: int | None = None,
 ) -> Machine:
-    """Describe a machine. Each path is a record, or a study or results folder with records."""
+    """Describe a machine. Each path is a record, or a study or results folder with records.
+
+    The record of the experiment `precision` gives the device's rates, and those of `collectives`
+    give its links. `domain` is the number of GPUs that NVLink joins.
+    """
     records = read_records(paths)
     precision = _find_only_record(records, "precision", metric="arithmetic_intensity")
     if precision is None:
@@ -56,7 +60,8 @@ def from_records(
         node_gbps=node_gbps or 0.0,
         measured=rates_between_nodes(records),
     )
-    if gpus > network.domain and not (node_gbps or network.measured):
+    is_network_known = node_gbps or network.measured
+    if gpus > network.domain and not is_network_known:
         raise RigError(f"{gpus} GPUs need several nodes of {per_node}, so give `node_gbps`.")
 
     # A GPU rank has its device to itself, while CPU ranks share a node's cores and memory.
@@ -118,7 +123,7 @@ def rates_between_nodes(records: list[Record]) -> dict[int, float]:
 
 
 def _record_files(path: Path) -> list[Path]:
-    """List the records at `path`. Of the points of sweeps, only those over nodes are included."""
+    """List the records at `path`. A sweep's records are included only if it sweeps `nodes`."""
     if not path.exists():
         raise RigError(f"records: there is no {path}.")
     if path.is_file():
@@ -178,7 +183,8 @@ def _fit_matmul_rate(precision: Record, dtype: str, rate_share: float) -> Matmul
     # Divided by its measured time, the terms of each row should add up to 1.
     ones = np.ones_like(n)
     terms = np.stack([2 * n**3, 2 * n**2, ones], axis=1) / seconds[:, None]
-    for used_terms in ([0, 1, 2], [0, 1], [0, 2], [0]):
+    flops, depth, launch = range(3)  # the columns of `terms`
+    for used_terms in ([flops, depth, launch], [flops, depth], [flops, launch], [flops]):
         coefficients = np.zeros(3)
         coefficients[used_terms] = np.linalg.lstsq(terms[:, used_terms], ones, rcond=None)[0]
         if len(used_terms) <= len(rows) and (coefficients[used_terms] > 0).all():

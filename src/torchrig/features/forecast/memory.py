@@ -3,6 +3,9 @@
 The allocations and frees of one micro-batch are replayed at the layout's sizes. On top of them come
 the weights, the optimizer's state, and the activations of the other micro-batches in a pipeline.
 The peak lies either in that replay or in the optimizer's update.
+
+Block 0 is the embedding, and the last block is the head with the loss. The real blocks are all of
+the model's, of which the trace may hold only a few, as step.py explains.
 """
 
 from dataclasses import dataclass
@@ -113,6 +116,7 @@ class MemoryModel:
         return list(distinct.values())
 
     def _rank_peak(self, layout: ParallelLayout, micro_batches: int, rank: _PipelineRank) -> Memory:
+        """Return one pipeline rank's memory at its fullest: during the passes, or in the update."""
         step = self.step
         is_weight = step.is_weight
         events = rank.events
@@ -128,7 +132,7 @@ class MemoryModel:
         weight_shards = replicas if layout.shards_weights else unsharded
 
         # What the rank holds at the end of backward, by ZeRO's formula.
-        held = sizes[is_weight] * step.weight_counts(rank.blocks)
+        held = sizes[is_weight] * step.weight_counts(rank.blocks)  # for each weight, unsharded
         trained = held * step.is_trained[is_weight]
         held_with_float8 = held * (1 + FLOAT8_SIZE * self.sizer.has_float8_copy)
         weight_bytes = (held_with_float8 / weight_shards[is_weight]).sum()
@@ -139,13 +143,7 @@ class MemoryModel:
 
         # What it holds after each event of a micro-batch.
         activation_changes = changes * (events.kind == ACTIVATION)
-        saved_bytes = self._saved_bytes(layout, rank, sizes, activation_changes)
-        other_micro_batches = _micro_batches_in_flight(layout, micro_batches, rank.index) - 1
-        activations = np.cumsum(activation_changes) + other_micro_batches * saved_bytes
-        if layout.offload:
-            is_before_head = events.owner_block < step.block_count - 1
-            saved_so_far = np.cumsum(activation_changes * is_before_head).clip(0, saved_bytes)
-            activations -= layout.offload * (saved_so_far + other_micro_batches * saved_bytes)
+        activations = self._activation_bytes(layout, micro_batches, rank, sizes, activation_changes)
 
         has_buffer = self._has_gradient_buffer(layout, micro_batches)
         gradients = _new_gradient_bytes(events, changes, gradient_shards, has_buffer=has_buffer)
@@ -154,7 +152,8 @@ class MemoryModel:
 
         weights = np.full(len(changes), weight_bytes)
         if (weight_shards > 1).any():
-            gathered, unreduced = self._fsdp_buffers(rank, (sizes * (weight_shards > 1))[is_weight])
+            sharded_weight_sizes = (sizes * (weight_shards > 1))[is_weight]
+            gathered, unreduced = self._fsdp_buffers(rank, sharded_weight_sizes)
             weights += gathered
             gradients += unreduced
 
@@ -173,6 +172,27 @@ class MemoryModel:
             activations=max(0.0, activation_changes.sum()),  # those that outlive backward
         )
         return max(during_passes, during_update, key=lambda memory: memory.total)
+
+    def _activation_bytes(
+        self,
+        layout: ParallelLayout,
+        micro_batches: int,
+        rank: _PipelineRank,
+        sizes: np.ndarray,
+        activation_changes: np.ndarray,
+    ) -> np.ndarray:
+        """Return the bytes of activations on the device after each event of a micro-batch.
+
+        These include what the other micro-batches in flight have saved, less what is offloaded.
+        """
+        saved_bytes = self._saved_bytes(layout, rank, sizes, activation_changes)
+        other_micro_batches = _micro_batches_in_flight(layout, micro_batches, rank.index) - 1
+        activations = np.cumsum(activation_changes) + other_micro_batches * saved_bytes
+        if layout.offload:
+            is_before_head = rank.events.owner_block < self.step.block_count - 1
+            saved_so_far = np.cumsum(activation_changes * is_before_head).clip(0, saved_bytes)
+            activations -= layout.offload * (saved_so_far + other_micro_batches * saved_bytes)
+        return activations
 
     def _saved_bytes(
         self,
@@ -197,7 +217,8 @@ class MemoryModel:
         if micro_batches > 1 or self.precision.gradient_factor > 1:
             return True
         # DDP's buckets exist from the start. A CPU's expert and context parallelism have none.
-        has_buckets = self._fused_optimizer or layout.ep == layout.cp == 1
+        is_gpu = self._fused_optimizer
+        has_buckets = is_gpu or layout.ep == layout.cp == 1
         return has_buckets and layout.replicas.dense.ranks > 1 and not layout.shards_gradients
 
     def _update_temporaries(self, sizes: np.ndarray) -> float:

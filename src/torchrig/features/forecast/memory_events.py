@@ -1,6 +1,9 @@
 """Lists the allocations and frees of one micro-batch, in the order in which they happen.
 
 The list holds for every layout, since it names storages and not their sizes.
+
+Of a run of equal blocks, the trace has one representative and skips most of the others. The events
+are first listed for the traced blocks, and then extended to the real model's blocks.
 """
 
 from dataclasses import dataclass, replace
@@ -27,7 +30,7 @@ class MemoryEvents:
     sign: np.ndarray  # 1 allocates, and -1 frees
     kind: np.ndarray
     owner_block: np.ndarray  # that made the storage
-    running_block: np.ndarray
+    running_block: np.ndarray  # whose operator runs when the event happens
     is_backward: np.ndarray
 
     def select(self, rows: np.ndarray) -> "MemoryEvents":
@@ -56,7 +59,7 @@ def list_events(step: TracedStep, checkpointing: str) -> MemoryEvents:
     events = [event for event in events if event.time <= end]  # some storages outlive the step
     events.sort(key=lambda event: (event.time, event.sign))  # at one time, frees come first
 
-    times, *columns = np.array(events).T
+    times, *columns = np.array(events).T  # in the order of the fields of _Event
     sign, kind, storage, owner_block = np.array(columns, int)
     running_operator = np.clip(np.ceil(times), 0, end - 1).astype(int)
     traced_events = MemoryEvents(
@@ -83,7 +86,8 @@ def _lifetime_events(
         ]
 
     # The gradients outside the repeated blocks are reduce-scattered at the end of the step.
-    is_in_a_block = 0 < owner < len(step.repeats) - 1
+    head_block = len(step.repeats) - 1  # and block 0 is the embedding
+    is_in_a_block = 0 < owner < head_block
     scatter_time = block_ends[owner] + 0.5 if is_in_a_block else len(step.trace.operators)
     return [
         _Event(lifetime.born, 1, GRADIENT, storage, owner),
@@ -103,7 +107,7 @@ def _add_skipped_blocks(step: TracedStep, events: MemoryEvents, times: np.ndarra
     repeated_rows = np.flatnonzero(events.owner_block == representative)
     rows = np.concatenate([np.arange(len(times)), np.tile(repeated_rows, skipped)])
     copy_numbers = np.repeat(np.arange(1, skipped + 1), len(repeated_rows))
-    copy = np.concatenate([np.zeros(len(times), int), copy_numbers])
+    copy = np.concatenate([np.zeros(len(times), int), copy_numbers])  # 0 for a traced event
     events = events.select(rows)
     times = times[rows]
     owner = events.owner_block
@@ -126,4 +130,4 @@ def _add_skipped_blocks(step: TracedStep, events: MemoryEvents, times: np.ndarra
 
     real_owner = owner + copy + skipped * (owner > representative)
     real_events = replace(events, owner_block=real_owner, running_block=running + shift)
-    return real_events.select(np.lexsort((events.sign, times)))
+    return real_events.select(np.lexsort((events.sign, times)))  # by time, and then frees first

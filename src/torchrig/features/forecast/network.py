@@ -1,7 +1,8 @@
 """The time of collectives, within an NVLink domain and between domains.
 
-A message takes a latency plus its bytes over a bandwidth. Within a domain both are fitted to
-measurements of NCCL. Between domains they are assumed, unless the user's records give a bandwidth.
+A domain is the GPUs that NVLink joins, which are usually those of one node. A message takes a
+latency plus its bytes over a bandwidth. Within a domain both are fitted to measurements of NCCL.
+Between domains they are assumed, unless the user's records give a bandwidth.
 """
 
 import math
@@ -74,7 +75,8 @@ class Network:
     def all_to_all_s(self, size: np.ndarray, ranks: int, copies: float) -> np.ndarray:
         """Return the time of an all-to-all in which each rank sends `size` bytes to the experts.
 
-        Those have `copies` rows of each token, which cross to any other domain only once.
+        Those bytes hold `copies` rows for each token, one for each expert that it chose. A token is
+        sent to another domain only once, however many of its experts are there.
         """
         if ranks == 1:
             return np.zeros_like(size)

@@ -16,7 +16,8 @@ def _names(text: str) -> frozenset[str]:
 
 
 _RECOMPUTED_SCORES = 1.25  # a fused backward has four matmuls, and computes the scores again
-# Their scalar result keeps the storage of the loss of each element, which fake tensors do not show.
+# The scalar that each of these losses returns keeps the storage of the whole unreduced loss alive.
+# Fake tensors do not show that.
 KEEP_UNREDUCED = ("mse_loss", "smooth_l1_loss", "soft_margin_loss", "binary_cross_entropy")
 # These move no data.
 FREE = _names(

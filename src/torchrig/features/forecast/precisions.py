@@ -33,7 +33,10 @@ class Precision(NamedTuple):
 
     @property
     def update_traffic_factor(self) -> float:
-        """What a fused update moves: it reads the gradient, and reads and writes all the rest."""
+        """The memory traffic of a fused update.
+
+        It reads the gradient, and both reads and writes the weight and the optimizer's state.
+        """
         if not self.has_master_weights:
             return self.gradient_factor + 2 * (1 + self.moments)
 
@@ -57,7 +60,7 @@ PRECISIONS = {
 }
 # A CPU's Adam is seven operators, which move this much more than a fused one.
 UNFUSED_UPDATE_TRAFFIC = 18 / 7
-_TRIAL_WIDTH = 128
+_TRIAL_WIDTH = 128  # of the small layer on which an optimizer is tried
 
 
 def add_optimizer_costs(

@@ -42,7 +42,10 @@ class TensorSizing:
 
     @property
     def samples(self) -> float:
-        """A rank's part of each sequence is taken to cost what that part of the samples would."""
+        """The samples whose work a rank does in a micro-batch, which may be a fraction.
+
+        Under context parallelism, 1/cp of every sequence is costed as 1/cp of the samples.
+        """
         return self.micro_batch / self.cp
 
 
@@ -99,14 +102,16 @@ class StepSizer:
     def is_float8(self) -> np.ndarray:
         """Whether each operator is a matmul that runs in float8."""
         block = self.step.operator_block
-        in_blocks = (block > 0) & (block < len(self.step.repeats) - 1)
+        head_block = len(self.step.repeats) - 1  # and block 0 is the embedding
+        in_blocks = (block > 0) & (block < head_block)
         return fusion.float8_operators(self.step.trace, in_blocks) & self.execution.float8
 
     @cached_property
     def has_float8_copy(self) -> np.ndarray:
         """For each weight, whether a float8 matmul reads it."""
         is_read = np.zeros_like(self.step.is_weight)
-        is_read[self._accesses.storage[self.is_float8[self._accesses.operator]]] = True
+        is_float8_access = self.is_float8[self._accesses.operator]
+        is_read[self._accesses.storage[is_float8_access]] = True
         return is_read[self.step.is_weight]
 
     @cached_property
@@ -124,7 +129,8 @@ class StepSizer:
     def quantized_bytes(self, sizing: TensorSizing) -> np.ndarray:
         """For each operator, the bytes of activations or gradients that it casts to float8.
 
-        Only the matmuls with a weight cast. That for a weight's gradient reuses their casts.
+        Only a matmul that reads a weight casts its inputs. The matmul that computes a weight's
+        gradient reuses those casts.
         """
         step = self.step
         storage_bytes = self._unfused_storage_bytes(sizing)
@@ -144,7 +150,8 @@ class StepSizer:
         accesses = self._accesses
         access_bytes = self._size_accesses(accesses, sizing)
 
-        # The stand-in for an all-to-all reads and writes its message, and is no memory traffic.
+        # The stand-in for an all-to-all both reads and writes its message, so the message is half
+        # of its bytes. Those bytes do not count as memory traffic.
         routed_bytes = self._sum_by_operator(accesses, access_bytes) / 2 * step.is_all_to_all
         access_bytes *= self._fused_factors[accesses.storage]
         access_bytes[step.is_all_to_all[accesses.operator]] = 0
@@ -171,6 +178,8 @@ class StepSizer:
         """Return the batch, m, n and k of each matmul on one rank."""
         step = self.step
         matmuls = step.scale_to_batch(step.matmul_sizes, sizing.samples)
+
+        # Tensor parallelism divides one of the four sizes of each matmul that it splits.
         axes = step.split.axes[step.matmul_operators]
         split_matmuls = np.flatnonzero(axes != NOT_SPLIT)
         matmuls[split_matmuls, axes[split_matmuls]] /= sizing.tp
@@ -180,6 +189,7 @@ class StepSizer:
         token_shards = sizing.tp if sizing.sequence_parallel else 1
         for index in np.flatnonzero(experts):
             local_experts = experts[index] / sizing.ep
+            # The rows, which are tokens, lie along the first axis that grows with the batch.
             row_axis = int((step.matmul_sizes[index] % step.trace.batch == 0).argmax())
             rank_rows = matmuls[index, row_axis] * (self._imbalance(sizing) / token_shards)
             expert_rows = rank_rows / local_experts

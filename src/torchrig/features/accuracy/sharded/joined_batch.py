@@ -1,8 +1,11 @@
-"""Records a one-process reference on all ranks' inputs, and gives each rank its share of that.
+"""Records a one-process reference on all ranks' inputs, and gives each rank its share of the run.
+
+The joined batch is all ranks' inputs, concatenated. A rank's share of a joined tensor is the part
+that belongs to that rank's own samples or tokens.
 
 The reference's loss is the sum of the ranks' own losses. So a rank's gradient of an activation is
-its share of the reference's, and the ranks' mean gradient of anything that they all hold, such as a
-weight, is the reference's divided by the number of batches.
+its share of the reference's gradient. For a tensor that all ranks hold, such as a weight, the
+ranks' mean gradient is the reference's gradient divided by the number of batches.
 """
 
 import copy
@@ -69,21 +72,28 @@ Shares = dict[tuple[Key, str], Share]  # keyed like Shapes
 
 @dataclass(frozen=True)
 class JoinedBatch:
-    """All ranks' inputs, concatenated in the order of the ranks."""
+    """All ranks' inputs, concatenated in the order of the ranks.
+
+    `how` is the argument `batch` of `compare`. With "joined", each rank has its own samples. With
+    "sequence", it has one run of every sequence's tokens, and with "zigzag" a run from each end.
+    """
 
     peers: PeerRanks
     ranks: list[int]  # for each batch that was joined, the first rank that has it
-    own: int  # which of those batches this rank has
-    sizes: list[int]  # the samples in each, or the tokens of each of its sequences
-    inputs: tuple[Any, Any]
-    how: str = "joined"  # or sequence, or zigzag
+    own: int  # the index of this rank's batch, in `ranks` and `sizes`
+    sizes: list[int]  # each batch's number of samples, or if tokens are joined its sequence length
+    inputs: tuple[Any, Any]  # the joined args and kwargs
+    how: str = "joined"
 
     def join_alike(self, inputs: tuple[Any, Any]) -> tuple[Any, Any]:
         """Join other inputs of the same shapes. All ranks must call this together."""
         return join_inputs(inputs, self.peers, self.own, self.how).inputs
 
     def own_output(self, output: Any, share: Callable[[str, Tensor], Share | None]) -> Any:
-        """Return this rank's share of the reference's output. All must call backward together."""
+        """Return this rank's share of the reference's output. All ranks must run backward together.
+
+        `share` finds the Share of one output tensor, from its path and its joined values.
+        """
 
         def take_share(path: str, joined: Tensor) -> Tensor:
             return _OwnOutput.apply(joined, share(path, joined), self)
@@ -128,7 +138,8 @@ def _token_order(split: str, lengths: list[int], size: int) -> tuple[int, ...]:
     """Return the indices of a joined dimension as the ranks hold them, rank after rank.
 
     A dimension of this `size` holds one sequence, or several that were flattened into it. Rank i
-    has `lengths[i]` tokens of each: one run of them, or with "zigzag" a run from each end.
+    has `lengths[i]` tokens of each: one run of them, or with "zigzag" a run from each end. The
+    result is empty if the dimension does not hold whole sequences.
     """
     tokens = sum(lengths)
     if size % tokens:
@@ -237,7 +248,7 @@ def _sequence_lengths(split: str, batches: list[dict[str, Tensor]]) -> list[int]
 
 def _join_tokens(path: str, parts: list[Tensor], split: str, lengths: list[int]) -> Tensor:
     """Join one input along its tokens, unless it has none and is the same on all ranks."""
-    for dim in (1, 0):
+    for dim in (1, 0):  # the input is [samples, tokens, ...], or else [tokens, ...]
         has_tokens = all(
             part.ndim > dim and part.shape[dim] == length
             for part, length in zip(parts, lengths, strict=True)
@@ -262,7 +273,7 @@ def shapes_of_calls(run: ModelRun) -> Shapes:
     def note_shape(_kind: str, _key: Key, _path: str, tensor: Tensor) -> torch.Size:
         return shape_of(tensor)
 
-    run.unrecorded()
+    run.unrecorded()  # `record` needs what this first run finds out
     run.record(unrelated_loss, note_shape)
     shapes: Shapes = {}
     for key, call in run.calls.items():
@@ -276,7 +287,7 @@ class JoinedReference(RecordedReference):
     """A rank's share of the reference's run, which stands where a run on its own batch would."""
 
     batch: JoinedBatch = field(kw_only=True)
-    joined_calls: dict[Key, RecordedCall] = field(kw_only=True)
+    joined_calls: dict[Key, RecordedCall] = field(kw_only=True)  # before any share was taken
     shares: Shares = field(kw_only=True)
 
 
@@ -317,7 +328,9 @@ def record_joined(
         return find_share(_ROOT, path, joined_output.shape)
 
     def local_loss(output: Any) -> Tensor:
-        if is_recording:  # the candidate gets this loss too, and its output is a share already
+        # The recording keeps this loss, and it is later applied to the candidate's output too.
+        # That output is already one rank's share, so only the reference's is cut.
+        if is_recording:
             output = batch.own_output(output, find_output_share)
         return loss(output)
 
@@ -395,7 +408,10 @@ def own_stored_gradient(
 def _derive_lazily(
     stored: StoredTensor, share: Share | None, derive: Callable[[Tensor], Tensor]
 ) -> StoredTensor:
-    """Return a tensor with the shape of `share`, which is computed on demand to save memory."""
+    """Return `derive` of a stored tensor, which is computed on demand to save memory.
+
+    The result has the shape of `share`, or without one the shape of `stored`.
+    """
     layout = stored.layout
     if share:
         shape = list(layout.shape)

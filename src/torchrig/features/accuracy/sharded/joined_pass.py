@@ -40,6 +40,12 @@ Shares = dict[ResultKey, Share | None]  # None for a result with no batch in it
 
 
 class JoinedPass(LockstepPass):
+    """A LockstepPass in which the two sides replay each call on batches of different sizes.
+
+    The candidate replays this rank's batch (`_own_pair`), and the reference replays the joined
+    batch (`_joined_pair`). The reference's results are then cut to this rank's share.
+    """
+
     reference: JoinedReference
 
     def judge_case(self, case: ReplayCase) -> JudgedCase:
@@ -65,10 +71,15 @@ class JoinedPass(LockstepPass):
         return averaged, lambda results: take_weights_share(self._own_results(results, shares))
 
     def run_whole(self, run: RealRun, **options: Any) -> RealResults:
+        """Run the candidate on this rank's batch, or the reference on the joined batch.
+
+        In both cases the results have this rank's shapes, so that they can be compared.
+        """
         root = self.calls[ROOT]
         shares: Shares = {("forward", path): self._root_share(path) for path in root.outputs}
         shares |= {gradient_key(path): self._root_share(path) for path in root.inputs}
-        if run.side is self.side:
+        is_candidate = run.side is self.side
+        if is_candidate:
             real = super().run_whole(run, **options)
             return replace(real, results=self._average_unbatched(real.results, shares))
 
@@ -82,13 +93,17 @@ class JoinedPass(LockstepPass):
         return replace(real, results=self._own_results(real.results, shares))
 
     def own_part(self, direction: str, call: Key, path: str, values: Tensor) -> Tensor | None:
+        """Return this rank's part of a joined tensor, or None if only the ranks' mean counts."""
         share = self.reference.shares.get((call, path))
         if share:
             return share.of(values)
         return None if _is_compared_as_mean(direction, values) else values
 
     def may_be_terms(self, suspects: list[Key]) -> bool:
-        """A rank's own loss may be right once its parent has weighted it by its samples."""
+        """Also allow for a suspect that returns a single number, which may be this rank's loss.
+
+        Such a loss may be right once the parent module has weighted it by the rank's samples.
+        """
         for key in suspects:
             if any(output.layout.shape.numel() == 1 for output in self.calls[key].outputs.values()):
                 return True
@@ -104,19 +119,20 @@ class JoinedPass(LockstepPass):
 
     def _average_unbatched(self, actual: Results, shares: Shares) -> Results:
         """Put the ranks' mean in place of each result of which only the mean must be right."""
-        keys = [
-            key
-            for key, share in shares.items()
-            if not share and key in actual and _is_compared_as_mean(key[0], actual[key])
-        ]
+        keys = []
+        for key, share in shares.items():
+            direction, _ = key
+            if not share and key in actual and _is_compared_as_mean(direction, actual[key]):
+                keys.append(key)
         return actual | mean_over_ranks(actual, keys, self.peers)
 
     def _own_results(self, joined: Results, shares: Shares) -> Results:
         """This rank's share of the reference's results on the joined batch."""
         results = dict(joined)
         for key, tensor in joined.items():
+            direction, _ = key
             share = shares.get(key)
-            if key[0] == "backward":
+            if direction == "backward":
                 results[key] = self.reference.batch.own_gradient(tensor, share)
             elif share:
                 results[key] = share.of(tensor)
@@ -158,8 +174,10 @@ class JoinedPass(LockstepPass):
     def _joined_call(self, pair: CallPair) -> RecordedCall:
         """The reference's call, with a gradient for every tensor that a replay may need one for.
 
-        Left to themselves, replays would draw noise by shape, and the two sides' shapes differ. For
-        the same reason, second derivatives are checked only through the call that takes them.
+        Where a gradient is missing, a replay would draw noise of the tensor's shape. The two sides'
+        shapes differ, so their noise would differ too. So the noise is drawn here, for the joined
+        shape. For the same reason, second derivatives are checked only through the call that takes
+        them.
         """
         call = self.reference.joined_calls[pair.key]
         size = typical_gradient(call) or self.reference.usual_gradient

@@ -2,6 +2,9 @@
 
 Every rank replays the same call at the same time, or its collectives would hang. Each rank compares
 its results with its own share of the reference's, and all ranks then take the worst verdict.
+
+A call's stubs are the children that return their recorded outputs in its replay, and do not run. A
+culprit is a call whose verdict puts it at fault.
 """
 
 from collections.abc import Callable, Collection, Iterator
@@ -117,6 +120,7 @@ class LockstepPass(PrecisionPass):
         self._has_gradient_everywhere = set.intersection(*names_by_rank)
 
     def judge_calls(self) -> None:
+        """Judge every call, and withdraw a passing verdict if a weight's shard is not known."""
         super().judge_calls()
         self._blame_weights_owners()
         for name, shard in self.sharding.shards.items():
@@ -130,17 +134,19 @@ class LockstepPass(PrecisionPass):
                 self.verdicts[key] = replace(self.blank_verdict(key), reason=reason)
 
     def judge_call(self, key: Key) -> JudgedCase:
-        """Judge the call again with nothing replaced, if its children may hold partial sums.
+        """Judge the call, and again without stubs if its children may hold partial sums.
 
         A tensor with the full shape may be one rank's term of a sum that a parent completes. Such a
-        child looks faulty alone, although its parent is right.
+        child looks faulty alone, although its parent is right. So if the call is right when its
+        children really run, the children are cleared.
         """
         judged = super().judge_call(key)
         suspects = self.culprits(descendants(self.calls, key))
         has_replaced_children = bool(judged.case.stubs or suspects)
         # A replaced child returns the whole sum, so a parent that completes the sum looks faulty.
         may_complete_a_sum = judged.verdict.is_culprit and has_replaced_children
-        if not may_complete_a_sum and not self.may_be_terms(suspects):
+        may_have_partial_sums = may_complete_a_sum or self.may_be_terms(suspects)
+        if not may_have_partial_sums:
             return judged
 
         try:
@@ -154,10 +160,11 @@ class LockstepPass(PrecisionPass):
         return with_children
 
     def may_be_terms(self, suspects: list[Key]) -> bool:
-        """Whether these culprits may add up to a right result, though their parent is sound."""
+        """Whether the `suspects`, which are faulty alone, may be terms of a sum that is right."""
         return len(suspects) > 1  # it takes two errors to cancel
 
     def judge_case(self, case: ReplayCase) -> JudgedCase:
+        """Judge a replay. Dropout drops nothing if the two sides' masks have different shapes."""
         reference_masks = [draw.shape for draw in case.pair.reference.draws]
         candidate_masks = [draw.shape for draw in case.pair.candidate.draws]
         if self.on_any_rank(reference_masks != candidate_masks):
@@ -181,8 +188,10 @@ class LockstepPass(PrecisionPass):
             return worst.verdict
 
         # Prefer an input's gradient for the symptom, since a weight's may be only a shard.
-        others = [gap for gap in worst.faults if gap.tensor.removeprefix(GRADIENT) not in weights]
-        shown = (others or worst.faults)[0]
+        activation_faults = [
+            gap for gap in worst.faults if gap.tensor.removeprefix(GRADIENT) not in weights
+        ]
+        shown = (activation_faults or worst.faults)[0]
         own_symptom = symptom(self.peers, actual.get(shown.key), share.results.get(shown.key))
         symptoms = self.peers.gather(own_symptom)
         return replace(
@@ -192,7 +201,11 @@ class LockstepPass(PrecisionPass):
         )
 
     def comparable(self, actual: Results, truth: Results) -> tuple[Results, TakeShare]:
-        """A replay's results as they are compared, and how to select those that they must equal."""
+        """Return the candidate's results as they are compared, and a function for the reference's.
+
+        That function cuts the reference's results to this rank's share. Only JoinedPass needs
+        `truth`, which is the reference's results before any cut.
+        """
         return self.sharding.means.of_candidate(actual), self.own_share
 
     def own_share(self, results: Results) -> Results:
@@ -200,7 +213,9 @@ class LockstepPass(PrecisionPass):
         shards = self.sharding.shards
         results = self.sharding.means.of_reference(results)
         share = {
-            key: t for key, t in results.items() if key[1].removeprefix(GRADIENT) not in shards
+            (direction, name): tensor
+            for (direction, name), tensor in results.items()
+            if name.removeprefix(GRADIENT) not in shards
         }
         for name, shard in shards.items():
             if not shard:
@@ -229,7 +244,8 @@ class LockstepPass(PrecisionPass):
     def run_whole(self, run: RealRun, **options: Any) -> RealResults:
         """Run the whole model. The candidate's gradients are averaged, as its wrapper would."""
         real = run(**options)
-        if run.side is not self.side:
+        is_reference = run.side is not self.side
+        if is_reference:
             return real
         return replace(real, results=self.sharding.means.of_candidate(real.results))
 
@@ -279,10 +295,12 @@ class LockstepPass(PrecisionPass):
         run.record(self.reference.loss, lambda *_: None, seed=False)
 
         for key, call in self.calls.items():
-            if key[0] in self.pairing.unmatched or call.children:
+            name, _ = key
+            if name in self.pairing.unmatched or call.children:
                 continue
             draws_by_rank = self.peers.gather(run.calls[key].draws if key in run.calls else [])
             first_draws = draws_by_rank[0]
+            # A mask with the reference's shape is for a whole tensor, and not for a shard.
             is_whole = [draw.shape for draw in first_draws] == [draw.shape for draw in call.draws]
             ranks = [rank for rank, draws in enumerate(draws_by_rank) if draws != first_draws]
             if is_whole and ranks:

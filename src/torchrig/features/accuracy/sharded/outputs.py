@@ -24,9 +24,10 @@ from torchrig.torch_internals.dispatch import is_collective, without_modes
 
 
 def exchanges_tensors(recorded: RecordedReference, side: ModelSetup) -> bool:
-    """Whether the candidate is sharded, or either model calls collectives.
+    """Whether the candidate, which `side` sets up, is sharded, or either model calls collectives.
 
-    Each rank decides this alone, since any other candidate may be compared on one rank.
+    Each rank decides this without asking the others, since a candidate that exchanges nothing may
+    be compared on one rank alone.
     """
     if any(map(is_sharded, side.model.state.values())):
         return True
@@ -36,8 +37,10 @@ def exchanges_tensors(recorded: RecordedReference, side: ModelSetup) -> bool:
         return True
     if calls_collectives(ModelRun(side, recorded.inputs, recorded.store)):
         return True
-    if recorded.saved or recorded.run.side.model.modules[""] is side.model.modules[""]:
+    if recorded.saved:  # a reference that was read from disk cannot be run
         return False
+    if recorded.run.side.model.modules[""] is side.model.modules[""]:
+        return False  # both sides have the same root module, which has just been run
     return calls_collectives(recorded.run)
 
 

@@ -21,15 +21,18 @@ from torchrig.models.workload import default_loss
 
 
 def depends_on_other_ranks(setup: ModelSetup, inputs: tuple[Any, Any], peers: PeerRanks) -> bool:
-    """Whether a rank's outputs or buffers change when the other ranks get its batch too.
+    """Whether a rank's outputs or buffers change when the other ranks' batches change.
 
-    Tensor and expert parallelism exchange tensors as well, but leave those results as they are.
+    The model runs with each rank on its own batch, and again with all ranks on one rank's batch.
+    That rank's input is the same both times, so any change comes from the other ranks. Tensor and
+    expert parallelism exchange tensors as well, but leave the results as they are.
     """
     batches = peers.gather(map_inputs(lambda _, tensor: whole(tensor.detach()).cpu(), *inputs))
     has_changed = False
     with suppress(CannotCheck):
         on_own_batches = peers.attempt(partial(_forward, setup, inputs))
-        for rank in (0, len(batches) - 1):  # the first rank's batch may decide a maximum anyway
+        # Try two ranks. A maximum over all ranks does not change for the rank that holds it.
+        for rank in (0, len(batches) - 1):
             on_one_batch = peers.attempt(partial(_forward, setup, batches[rank]))
             if rank == peers.rank:
                 has_changed = any(
@@ -74,7 +77,7 @@ class _SampleWatcher:
     """Follows the first sample through two runs, and notes the modules that make it differ."""
 
     def __init__(self, samples: int) -> None:
-        self.dependent: dict[str, None] = {}
+        self.dependent: dict[str, None] = {}  # the modules' names, as an ordered set
         self._samples = samples
         self._call_counts = Counter[str]()
         self._first_rows: dict[tuple[Key, str], Tensor] = {}  # from the first run
@@ -84,6 +87,7 @@ class _SampleWatcher:
         self._call_counts.clear()
 
     def run_module(self, name: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run a module, and note it if the first sample's output differs but its inputs do not."""
         key = (name, self._call_counts[name])
         self._call_counts[name] += 1
         inputs = named_inputs(args, kwargs)
@@ -101,6 +105,7 @@ class _SampleWatcher:
         return map_tensors(restore, forward(*args, **kwargs), "output")
 
     def _differs(self, key: Key, path: str, tensor: Tensor) -> bool:
+        """Whether the tensor's first row differs from the first run's. The first run stores it."""
         has_samples = is_strided(tensor) and tensor.shape[:1] == (self._samples,)
         if not has_samples or not tensor.is_floating_point():
             return False

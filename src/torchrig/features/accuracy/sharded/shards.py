@@ -19,7 +19,7 @@ from torchrig.models.tensor_values import is_sharded, is_strided
 
 Cut = Callable[[Tensor], Tensor]  # from a whole tensor to this rank's part
 StatedShards = Mapping[str, int | Cut]  # maps a name pattern to the split dimension, or to a Cut
-_PADDING = -1
+_PADDING = -1  # the index of a slice that the rank has and the reference lacks
 _MOST_STARTS = 64  # the most places that are tried as the start of a contiguous shard
 
 
@@ -68,8 +68,9 @@ def find_shards(
             continue
         whole = reference.state.get(name)
         statements = [split for pattern, split in stated.items() if fnmatchcase(name, pattern)]
-        if whole is not None and statements and statements[0] is not None:
-            cut = _stated_cut(statements[0], rank, ranks)
+        stated_split = statements[0] if statements else None  # the first pattern that matches
+        if whole is not None and stated_split is not None:
+            cut = _stated_cut(stated_split, rank, ranks)
             _require_shape(name, cut, whole, local)
             shards[name] = Shard(name, cut)
         elif whole is not None and whole.shape != local.shape:
@@ -166,6 +167,7 @@ def _find_slices(whole: Tensor, local: Tensor) -> _Slices | None:
 
 
 def _find_contiguous_rows(whole: Tensor, local: Tensor) -> tuple[int, ...] | None:
+    """Return the indices at which `local` lies in `whole` in one piece, if just one place fits."""
     equals_first_row = (whole == local[0]).reshape(len(whole), -1).all(dim=1)
     possible_starts = equals_first_row.nonzero().flatten().tolist()
     if len(possible_starts) > _MOST_STARTS:

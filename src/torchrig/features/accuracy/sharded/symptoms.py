@@ -8,7 +8,7 @@ from torchrig.models.tensor_values import side_by_side
 
 SUM_MISSING = "a sum over ranks is missing"
 DISAGREE = "replicas disagree"
-_LEFT_OVER = 0.05  # a mistake matches if it leaves less than this share of the error
+_LEFT_OVER = 0.05  # a mistake matches if undoing it leaves less than this share of the error
 
 
 def symptom(peers: PeerRanks, actual: Tensor | None, truth: Tensor | None) -> str:

@@ -35,7 +35,11 @@ class GradientMeans:
         peers: PeerRanks,
         own_batches: bool,
     ) -> "GradientMeans":
-        """With `own_batches`, the reference ran on another batch on each rank."""
+        """Work out over which ranks each side's gradients are averaged.
+
+        `reductions` says how the candidate's wrappers reduce each weight. The reference's gradients
+        are averaged only with `own_batches`, which means that each rank ran it on another batch.
+        """
         replicas = _replicas(reference, peers) if own_batches else {}
         return GradientMeans(
             peers,

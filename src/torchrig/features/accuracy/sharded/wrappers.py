@@ -1,4 +1,8 @@
-"""Reads what DDP and FSDP2 do to a candidate, and removes them while its modules are replayed."""
+"""Reads what DDP and FSDP2 do to a candidate, and removes them while its modules are replayed.
+
+A unit is a module that FSDP2's `fully_shard` was called on, and its policy is its
+`MixedPrecisionPolicy`.
+"""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -62,6 +66,7 @@ def unwrapped(root: nn.Module) -> Iterator[nn.Module]:
 def _swap_registry(
     module: nn.Module, kind: modules.Registry, entries: dict[Any, Any], undo: ExitStack
 ) -> None:
+    """Replace a module's dictionary of parameters, children or hooks, until `undo` closes."""
     undo.callback(modules.set_registry, module, kind, modules.registry(module, kind))
     modules.set_registry(module, kind, entries)
 
@@ -183,6 +188,7 @@ def _gather_parameter(parameter: Tensor, fsdp_parameter: Any) -> nn.Parameter:
 
 
 def _users_hooks(hooks: dict[int, Any]) -> Iterator[tuple[int, Any]]:
+    """Yield the id and the function of each hook that is not FSDP2's."""
     for number, hook in hooks.items():
         if not getattr(hook, "__module__", "").startswith("torch.distributed.fsdp"):
             yield number, hook

@@ -1,4 +1,9 @@
-"""Local and inherited error along the model's depth."""
+"""Shows an accuracy compare in the report: the layers at fault, and each call's error.
+
+A call's depth is its place in the order in which calls end. Its local error is what it makes when
+it runs alone, on the reference's inputs. Its inherited error is what it has in a run of the whole
+model, which includes the errors of the calls before it.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -57,13 +62,13 @@ def _headline(part: RecordPart, calls: list[dict[str, Any]], labels: dict[str, A
     culprits = distinct(
         call["name"] or "the model itself" for call in calls if call["verdict"] in _FAULTY
     )
-    gaps = _gaps(part)
+    unchecked = _describe_unchecked(part)
     if culprits:
         outcome = f"At fault: {listed(culprits, 5)}"
     else:
-        outcome = "No fault was found" if gaps else "No layer is at fault"
-    if gaps:
-        outcome = f"Incomplete: {' and '.join(gaps)}. {outcome}"
+        outcome = "No fault was found" if unchecked else "No layer is at fault"
+    if unchecked:
+        outcome = f"Incomplete: {' and '.join(unchecked)}. {outcome}"
 
     candidates = part.table("Candidates")
     subject = candidates[0]["candidate"] if candidates else labels["model"]
@@ -75,15 +80,15 @@ def _headline(part: RecordPart, calls: list[dict[str, Any]], labels: dict[str, A
     return f"{outcome} in {subject} in {labels['precision']} (calls: {tally})."
 
 
-def _gaps(part: RecordPart) -> list[str]:
-    gaps = []
+def _describe_unchecked(part: RecordPart) -> list[str]:
+    unchecked = []
     missed = part.one("unchecked_calls")
     if missed and missed["value"]:
-        gaps.append(f"{counted(int(missed['value']), 'call')} could not be checked")
+        unchecked.append(f"{counted(int(missed['value']), 'call')} could not be checked")
     skipped = part.one("skipped_checks")
     if skipped and skipped["value"]:
-        gaps.append(f"{counted(int(skipped['value']), 'check')} could not be made")
-    return gaps
+        unchecked.append(f"{counted(int(skipped['value']), 'check')} could not be made")
+    return unchecked
 
 
 def _doubtful_calls_table(calls: list[dict[str, Any]]) -> Item:

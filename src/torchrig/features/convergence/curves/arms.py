@@ -62,8 +62,9 @@ def _sweep_point(record: Record) -> dict[str, Any]:
 
 
 def _join_runs(records: dict[str, Record], folder: Path) -> Record:
+    """Return the joined record of the runs of one entry, or of one point of its sweep."""
     first = next(iter(records.values()))
-    arm = first["arm"]
+    arm = first["arm"]  # its baseline, margin and target are the same in every run
     finished = [record for record in records.values() if record["status"] == "ok"]
     metric = _choose_metric(records, folder)
     runs_by_arm = defaultdict(list)
@@ -82,25 +83,26 @@ def _join_runs(records: dict[str, Record], folder: Path) -> Record:
     )
     if metric.is_missing:
         question = replace(question, margin=None, target=None)
-    whole, _ = make_record(runs_by_arm, question, label=arm["label"])
-    whole["name"] = first["name"]
-    whole["uses"] = first["uses"]
-    whole["sweep"] = _sweep_point(first)
-    whole["environment"] = _environment(finished[0] if finished else first)
+    joined_record, _ = make_record(runs_by_arm, question, label=arm["label"])
+    joined_record["name"] = first["name"]
+    joined_record["uses"] = first["uses"]
+    joined_record["sweep"] = _sweep_point(first)
+    joined_record["environment"] = _environment(finished[0] if finished else first)
 
-    whole["files"] = []
+    joined_record["files"] = []
     for key, record in records.items():
-        whole["files"] += [f"{key}/{name}" for name in ("record.json", *record["artifacts"])]
-        whole["findings"] += record["findings"]
-        whole["omitted"] += record["omitted"]
-    whole["findings"] += _findings(finished, metric)
-    whole["tables"]["Models"] = _distinct_models(finished)
-    whole["tables"]["Runs"] = list(map(_describe_run, finished, metric.runs))
+        file_names = ("record.json", *record["artifacts"])
+        joined_record["files"] += [f"{key}/{name}" for name in file_names]
+        joined_record["findings"] += record["findings"]
+        joined_record["omitted"] += record["omitted"]
+    joined_record["findings"] += _findings(finished, metric)
+    joined_record["tables"]["Models"] = _distinct_models(finished)
+    joined_record["tables"]["Runs"] = list(map(_describe_run, finished, metric.runs))
 
-    _mark_times(whole, finished)
-    _withhold_for_metric(whole, metric)
-    _withhold_unsound_verdicts(whole, list(records.values()))
-    return whole
+    _mark_times(joined_record, finished)
+    _withhold_for_metric(joined_record, metric)
+    _withhold_unsound_verdicts(joined_record, list(records.values()))
+    return joined_record
 
 
 def _choose_metric(records: dict[str, Record], folder: Path) -> ChosenMetric:
@@ -117,11 +119,11 @@ def _choose_metric(records: dict[str, Record], folder: Path) -> ChosenMetric:
     return script_metric.choose(runs, arm)
 
 
-def _withhold_for_metric(whole: Record, metric: ChosenMetric) -> None:
+def _withhold_for_metric(joined_record: Record, metric: ChosenMetric) -> None:
     """Give no verdict on an arm whose metric is in doubt, and let no claim rest on its rows."""
     for name, reason in metric.doubts.items():
-        _withhold_verdicts(whole, reason, only_arm=name)
-    for row in whole["rows"]:
+        _withhold_verdicts(joined_record, reason, only_arm=name)
+    for row in joined_record["rows"]:
         if metric.is_missing and row["metric"] in ("loss", "final_loss", *_COMPARED_LOSSES):
             warn(row, f"{PARTIAL}: this is of the training loss, since `metric` was not read")
         elif row["metric"] in _COMPARED_LOSSES and row["labels"].get("command") in metric.doubts:
@@ -129,47 +131,59 @@ def _withhold_for_metric(whole: Record, metric: ChosenMetric) -> None:
         if row["metric"] == "time_ratio_at_equal_loss":
             row["verdict"] = metrics.verdict(row)
     if metric.is_missing:
-        whole["findings"].append({"text": next(iter(metric.doubts.values())), "alarm": True})
+        _add_alarm(joined_record, next(iter(metric.doubts.values())))  # all arms have one reason
 
 
-def _withhold_unsound_verdicts(whole: Record, records: list[Record]) -> None:
+def _withhold_unsound_verdicts(joined_record: Record, records: list[Record]) -> None:
     """Give no verdict if runs are missing, are of different configs, or ignore their seeds."""
     lost = [record for record in records if record["status"] != "ok"]
     runs_by_arm = defaultdict(list)
     for record in records:
-        if record["status"] == "ok":  # by its loss, since an accuracy may be equal by chance
+        if record["status"] == "ok":
             runs_by_arm[record["arm"]["name"]].append(_read_run(record))
+    # These runs have the loss and not the chosen metric, since accuracies may be equal by chance.
     unseeded_arms = [name for name, runs in runs_by_arm.items() if _are_copies(runs)]
     if lost:
-        whole["status"] = "failed" if len(lost) < len(records) else lost[0]["status"]
-        whole["reason"] = (
+        joined_record["status"] = "failed" if len(lost) < len(records) else lost[0]["status"]
+        joined_record["reason"] = (
             f"{len(lost)} of its {len(records)} runs gave no result."
             f" With {formatting.label_text(lost[0]['sweep'])}: {lost[0]['reason']}"
         )
-        _withhold_verdicts(whole, "Some runs gave no result.")
+        _withhold_verdicts(joined_record, "Some runs gave no result.")
     elif _are_of_several_configs(records):
         reason = "Its runs were made with different settings or files, so run the entry again."
-        whole["findings"].append({"text": reason, "alarm": True})
-        _withhold_verdicts(whole, reason)
+        _add_alarm(joined_record, reason)
+        _withhold_verdicts(joined_record, reason)
     elif unseeded_arms:
         arm = unseeded_arms[0]
         reason = f"All runs of {arm} have the same losses, so their seed changes nothing."
-        whole["findings"].append({"text": f"{reason} A command needs `{{seed}}`.", "alarm": True})
-        _withhold_verdicts(whole, reason)
+        _add_alarm(joined_record, f"{reason} A command needs `{{seed}}`.")
+        _withhold_verdicts(joined_record, reason)
+
+
+def _add_alarm(joined_record: Record, text: str) -> None:
+    joined_record["findings"].append({"text": text, "alarm": True})
 
 
 def _distinct_models(records: list[Record]) -> list[dict[str, Any]]:
-    """Return one line of the table Models for each model, that of its first run."""
+    """Return one line of the table Models for each model, that of its first run.
+
+    The lines are in the order of the models' last runs.
+    """
     by_model: dict[str, dict[str, Any]] = {}
     for record in records:
-        for line in _lines(record, "Models"):
-            # The models are in the order of their last runs.
-            by_model[line["model"]] = by_model.pop(line["model"], line)
+        for line in _table_lines(record, "Models"):
+            first_line = by_model.pop(line["model"], line)
+            by_model[line["model"]] = first_line  # which puts the model last
     return list(by_model.values())
 
 
 def _is_of_last_part(record: Record, labels: dict[str, Any]) -> bool:
-    """With too few GPUs for its ranks, a job has a second part, and only that one trains."""
+    """Whether a row or a table's line with these `labels` comes from the part that trained.
+
+    A job usually has one part. With too few GPUs for its ranks it has a second part, and only that
+    one trains. Each part's rows then name its device, under the part's `label`.
+    """
     part = record["environment"]["parts"][-1]
     return labels.get(part.get("label"), part["device"]) == part["device"]
 
@@ -179,12 +193,13 @@ def _rows(record: Record, metric: str) -> list[Row]:
     return [row for row in rows if _is_of_last_part(record, row["labels"])]
 
 
-def _lines(record: Record, table: str) -> list[dict[str, Any]]:
+def _table_lines(record: Record, table: str) -> list[dict[str, Any]]:
     return [line for line in record["tables"].get(table, []) if _is_of_last_part(record, line)]
 
 
 def _facts(record: Record) -> dict[str, Any]:
-    return _lines(record, RUN)[0]
+    """Return what a run says of itself: what its loss is, its checksums and how it ended."""
+    return _table_lines(record, RUN)[0]
 
 
 def _environment(record: Record) -> dict[str, Any]:
@@ -217,7 +232,7 @@ def _read_run(record: Record) -> Run:
         seed=seed,
         steps=np.array([row["labels"]["step"] for row in loss_rows], dtype=float),
         losses=np.array([number(row) for row in loss_rows]),
-        seconds=np.array([line["seconds"] for line in _lines(record, CURVE)], dtype=float),
+        seconds=np.array([line["seconds"] for line in _table_lines(record, CURVE)], dtype=float),
     )
 
 
@@ -244,7 +259,8 @@ def _findings(records: list[Record], metric: ChosenMetric) -> Iterator[Any]:
         baseline = records[0]["arm"]["baseline"]
         baseline_facts = facts_by_run.get((baseline, seed), facts)
         for checksum, subject in (("weights", "first weights"), ("data", "order of data")):
-            if checksum not in facts or "rounding" in facts:  # a command shows only its loss
+            is_command = "rounding" in facts  # a command has no checksums, only its first loss
+            if checksum not in facts or is_command:
                 continue
             if not math.isclose(facts[checksum] or 0, baseline_facts[checksum] or 0, rel_tol=1e-6):
                 text = (
@@ -259,12 +275,20 @@ def _findings(records: list[Record], metric: ChosenMetric) -> Iterator[Any]:
         yield {"text": text, "alarm": True}
 
 
+def _arm_label(joined_record: Record) -> str:
+    """Return the label under which rows and tables name their arm, such as `variant`."""
+    return joined_record["tables"]["Goals"][0]["label"]
+
+
 def _hardware_name(record: Record) -> str:
     return str(record["environment"]["parts"][-1]["hardware"].get("name"))
 
 
-def _mark_times(whole: Record, records: list[Record]) -> None:
-    """Give each row of times its arm's resources, and the warnings of its arm and its baseline."""
+def _mark_times(joined_record: Record, records: list[Record]) -> None:
+    """Give each row of times its arm's resources, and the warnings of its arm and its baseline.
+
+    If a ratio of times is then in doubt, nothing is said of whether that arm's speed-up survives.
+    """
     busy_by_arm: dict[Any, str | None] = {}
     resources_by_arm = {}
     hardware_by_arm = defaultdict(set)
@@ -275,9 +299,10 @@ def _mark_times(whole: Record, records: list[Record]) -> None:
         resources_by_arm[arm] = _facts(record).get("resources")
         hardware_by_arm[arm].add(_hardware_name(record))
 
-    label = whole["tables"]["Goals"][0]["label"]
-    for row in whole["rows"]:
-        if row["unit"] not in ("s", "x"):
+    label = _arm_label(joined_record)
+    for row in joined_record["rows"]:
+        is_time_or_time_ratio = row["unit"] in ("s", "x")
+        if not is_time_or_time_ratio:
             continue
         arm = row["labels"][label]
         warn(row, busy_by_arm[arm] or busy_by_arm.get(row["labels"].get("baseline")))
@@ -289,15 +314,18 @@ def _mark_times(whole: Record, records: list[Record]) -> None:
             row["verdict"] = metrics.verdict(row)
 
     doubted_arms = {
-        row["labels"][label] for row in whole["rows"] if "verdict" in row and doubt(row)
+        row["labels"][label] for row in joined_record["rows"] if "verdict" in row and doubt(row)
     }
-    for line in whole["tables"].get("Verdicts", []):
+    for line in joined_record["tables"].get("Verdicts", []):
         if line[label] in doubted_arms:
             line["speedup_survives"] = None
 
 
 def _are_of_several_configs(records: list[Record]) -> bool:
-    """This happens after a change to the config, when the rerun is interrupted."""
+    """Whether the runs' settings or files differ in more than their arms and seeds.
+
+    This happens after a change to the config, when the rerun is interrupted.
+    """
     shared_versions = set()
     versions_by_arm = defaultdict(set)
     for record in records:
@@ -312,16 +340,17 @@ def _are_copies(runs: list[Run]) -> bool:
     return len(runs) > 1 and all(np.array_equal(run.losses, runs[0].losses) for run in runs)
 
 
-def _withhold_verdicts(whole: Record, reason: str, only_arm: str | None = None) -> None:
-    label = whole["tables"]["Goals"][0]["label"]
-    for line in whole["tables"].get("Verdicts", []):
+def _withhold_verdicts(joined_record: Record, reason: str, only_arm: str | None = None) -> None:
+    """Make the verdict of every arm, or of `only_arm`, undecided, and drop the alarm it raised."""
+    label = _arm_label(joined_record)
+    for line in joined_record["tables"].get("Verdicts", []):
         if only_arm not in (None, line[label]):
             continue
-        whole["findings"] = [
-            finding for finding in whole["findings"] if finding["text"] != line["text"]
+        joined_record["findings"] = [
+            finding for finding in joined_record["findings"] if finding["text"] != line["text"]
         ]
         line |= {"verdict": UNDECIDED, "text": f"{line[label]} is undecided. {reason}"}
         line |= {"parts_at": None, "seeds_needed": None, "speedup_survives": None}
-    for row in whole["rows"]:
+    for row in joined_record["rows"]:
         if row["metric"] == "loss_difference" and only_arm in (None, row["labels"][label]):
             row["verdict"] = UNDECIDED

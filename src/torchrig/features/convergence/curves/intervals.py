@@ -13,7 +13,10 @@ _MOST_SEEDS = 10_000
 
 @dataclass(frozen=True)
 class MeanEstimate:
-    """Each field is one number, or one for each step. One run gives a NaN for the error."""
+    """A mean over runs, with what its t interval needs.
+
+    Each field is one number, or one for each step. With a single run, `error` is NaN.
+    """
 
     mean: Values
     error: Values  # the standard error

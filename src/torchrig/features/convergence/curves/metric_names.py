@@ -1,4 +1,8 @@
-"""Reads a metric's name: which data it is of, whether it is a loss, and which way is better."""
+"""Reads a metric's name: which data it is of, whether it is a loss, and which way is better.
+
+A name's split is the data that it mentions: training, validation or test. Its subject is the words
+that say what was measured. `eval/avg_box_loss` has the split `val` and the subject {box, loss}.
+"""
 
 import re
 from collections.abc import Collection
@@ -45,6 +49,7 @@ _FILLERS = _word_set("value metrics metric lm epoch avg average mean total globa
 
 @cache
 def words_of(name: str) -> tuple[str, ...]:
+    """Split a name in lower case, so that `valLoss/top1` gives val, loss, top and 1."""
     spaced = re.sub(r"(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name).lower()
     spaced = re.sub(rf"(?<![a-z])({SPLIT_WORD})(?=loss|acc|ppl)", r"\1 ", spaced)  # `valloss`
     spaced = re.sub(r"cross.?entropy", "crossentropy", spaced)
@@ -65,16 +70,22 @@ def without_split(name: str) -> str:
 
 @cache
 def _subject(name: str) -> frozenset[str]:
+    """Return the words of a name, without its split and without fillers such as `avg`."""
     return frozenset(words_of(name)) - _FILLERS - set(SPLIT_BY_WORD)
 
 
 def meaning(name: str) -> tuple[str, frozenset[str]]:
     """Return what two spellings of one metric, such as `eval_loss` and `Loss/val`, share."""
-    return split_of(name) or TRAINING, _subject(name)
+    return _split_or_training(name), _subject(name)
+
+
+def _split_or_training(name: str) -> str:
+    """Return the name's split. A name that mentions none is of the training data."""
+    return split_of(name) or TRAINING
 
 
 def direction(name: str) -> Direction | None:
-    """Return which way is better, if the name is a well-known one."""
+    """Return which way is better, or None unless the name is that of a well-known metric."""
     subject = _subject(name)
     if subject & _DERIVED:
         return None
@@ -94,7 +105,7 @@ def is_whole_loss(name: str) -> bool:
 
 
 def is_loss_of(name: str, split: str) -> bool:
-    """Whether the name is that of any loss on this split, but not of its best value so far."""
+    """Whether the name is of a loss on this split, but not of its best value or an extra term."""
     subject = _subject(name)
     return (
         split_of(name) == split and bool(subject & _LOSSES) and not subject & (_DERIVED | _PARTIAL)
@@ -112,7 +123,11 @@ def find_spelling(wanted: str, names: Collection[str]) -> str | None:
 
 
 def _shortest(names: Collection[str]) -> str:
-    """Of `loss` and `train_loss`, the first is Trainer's curve and the second its overall mean."""
+    """Choose among several names with one meaning.
+
+    The Trainer of transformers logs its curve as `loss`, and the curve's overall mean as
+    `train_loss`. So the shortest name is taken.
+    """
     return min(names, key=lambda name: (len(name), name))
 
 
@@ -124,11 +139,12 @@ def choose_metric(names: Collection[str]) -> str:
         return UNNAMED
 
     for split in (VALIDATION, TEST, TRAINING):
-        of_split = [name for name in candidates if meaning(name)[0] == split]
+        of_split = [name for name in candidates if _split_or_training(name) == split]
         if of_split:
             candidates = [name for name in of_split if is_whole_loss(name)] or of_split
             break
-    if candidates and meaning(candidates[0])[0] == TRAINING:
+    if candidates and _split_or_training(candidates[0]) == TRAINING:
+        # If the files may have a held-out loss after all, adding it makes the choice unclear.
         candidates = [*candidates, *filter(_may_be_held_out_loss, names)]
     if len({meaning(name) for name in candidates}) != 1:
         choices = listed(sorted(candidates or names), 12)

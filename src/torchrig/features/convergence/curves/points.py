@@ -30,12 +30,17 @@ def order_points(points: pd.DataFrame, run_name: object) -> tuple[pd.DataFrame, 
 
 
 def _require_one_run(points: pd.DataFrame, run_name: object) -> None:
-    """A resumed run goes back a few times. Lines of several runs repeat all of their steps."""
+    """Refuse points whose repeated steps look like several runs, and not like a resumed one.
+
+    An attempt is a stretch of rising steps. A resumed run has few attempts for its number of steps,
+    and does not start from the beginning once it has reached the end.
+    """
     steps = points.drop_duplicates(["step", "loss"])["step"].to_numpy()
     if len(np.unique(steps)) == len(steps):
         return
     attempts = np.split(steps, np.flatnonzero(np.diff(steps) <= 0) + 1)
-    is_one_run = len(attempts) - 1 <= len(np.unique(steps)) / 2
+    restart_count = len(attempts) - 1
+    is_one_run = restart_count <= len(np.unique(steps)) / 2
 
     reached = attempts[0][-1]
     for attempt in attempts[1:]:
@@ -54,10 +59,11 @@ def _require_one_run(points: pd.DataFrame, run_name: object) -> None:
 
 
 def _find_gaps(losses: np.ndarray) -> np.ndarray:
-    """Mark the NaNs that are no divergence.
+    """Return a mask of the gaps, which are the NaNs that do not mean that the run diverged.
 
-    A run that diverges stays NaN. An earlier NaN is a skipped batch, or fills a row that has no
-    evaluation. Where such rows are the rule, the last few may be among them.
+    A run that diverges stays NaN. A NaN before the last finite loss is a skipped batch, or fills a
+    row that has no evaluation. The NaNs at the end are gaps too, if there are no more of them than
+    usually lie between two finite losses.
     """
     is_gap = ~np.isfinite(losses)
     finite_at = np.flatnonzero(~is_gap)
@@ -66,6 +72,7 @@ def _find_gaps(losses: np.ndarray) -> np.ndarray:
 
     gap_lengths = np.diff(finite_at) - 1
     usual_gap = np.median(gap_lengths) if len(gap_lengths) > 1 else 0
-    if len(losses) - 1 - finite_at[-1] > usual_gap:
+    final_nan_count = len(losses) - 1 - finite_at[-1]
+    if final_nan_count > usual_gap:
         is_gap[finite_at[-1] :] = False
     return is_gap

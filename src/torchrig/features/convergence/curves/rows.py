@@ -78,7 +78,8 @@ class _GroupWriter:
         clocks = [(run.steps, run.seconds) for run in self.full_runs if run.seconds is not None]
         if len(clocks) < len(self.full_runs):
             return
-        if self.full_runs[0].diverged_at is None:
+        have_all_diverged = self.full_runs[0].diverged_at is not None
+        if not have_all_diverged:
             row = self._add_mean(TIME, [seconds[-1] for _, seconds in clocks])
             warn(row, NOT_IN_TURNS)
         seconds_by_run = [np.interp(steps, run_steps, seconds) for run_steps, seconds in clocks]
@@ -93,6 +94,7 @@ class _GroupWriter:
         self._add_columns("Runs at the target", reached=[reached_count], runs=[len(self.runs)])
 
     def add_verdict(self, result: Verdict, baseline_runs: list[Run]) -> None:
+        """Add the comparison with the baseline: of the final loss, of the times, and by step."""
         baseline = str(result.baseline)
         row = self._add_row(
             LOSS_DIFFERENCE, result.difference, result.low, result.high, baseline=baseline

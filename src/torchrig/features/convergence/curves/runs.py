@@ -46,7 +46,8 @@ class Run:
         index = self.first_reaching(loss)
         if index is None or self.seconds is None:
             return math.inf
-        around = [index, max(0, index - 1)]  # in the order of rising loss, as np.interp needs
+        # The point that reaches it and the one before, since np.interp needs rising losses.
+        around = [index, max(0, index - 1)]
         losses = self.sign * self.losses[around]
         return float(np.interp(self.sign * loss, losses, self.seconds[around]))
 
@@ -62,10 +63,11 @@ def group_runs(frame: pd.DataFrame, better: Direction = "lower") -> dict[Any, li
     groups: dict[Any, list[Run]] = {}
     for key, lines in frame.groupby(keys, sort=False, dropna=False, observed=True):
         group, name = key[:2]
+        seed = key[2] if has_seeds else None
         lines, _ = order_points(lines, f"The run {name} of {group}")
         run = Run(
             name=name,
-            seed=key[2] if has_seeds and not pd.isna(key[2]) else None,
+            seed=None if pd.isna(seed) else seed,
             steps=lines["step"].to_numpy(),
             losses=lines["loss"].to_numpy(),
             seconds=_continuous_seconds(lines),
@@ -97,9 +99,10 @@ def _validate(frame: pd.DataFrame) -> pd.DataFrame:
 
 
 def _continuous_seconds(lines: pd.DataFrame) -> Values | None:
-    """A clock that starts again, as a resumed run's does, is continued at the run's usual pace.
+    """Return the run's clock at each step, or None if it has no usable clock.
 
-    A column that often falls or stands still holds the times of single steps, and is no clock.
+    A clock that starts again, as a resumed run's does, is continued at the run's usual pace. A
+    column that often falls or stands still holds the times of single steps, and is no clock.
     """
     if "seconds" not in lines or lines["seconds"].isna().any():
         return None
@@ -107,7 +110,9 @@ def _continuous_seconds(lines: pd.DataFrame) -> Values | None:
     time_gaps = np.diff(seconds)
     if (time_gaps <= 0).sum() > max(1, len(time_gaps) / 4):
         return None
-    if not (time_gaps < 0).any() or not (time_gaps > 0).any():
+    starts_again = (time_gaps < 0).any()
+    has_a_pace = (time_gaps > 0).any()
+    if not (starts_again and has_a_pace):
         return seconds
 
     step_gaps = np.diff(lines["step"].to_numpy())

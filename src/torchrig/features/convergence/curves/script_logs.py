@@ -26,6 +26,8 @@ class MetricCurve(NamedTuple):
 
 @dataclass(frozen=True)
 class ScriptLogs:
+    """What one run of a script logged itself, and what torchrig saw of its steps meanwhile."""
+
     sources: list[LoggedRun]  # what the script wrote to files, and then what it printed
     unreadable: list[str]  # the names of damaged files
     seconds: Values  # of training before the first optimizer step, and after each
@@ -35,7 +37,11 @@ class ScriptLogs:
         return {name for source in self.sources for name in source.metrics()}
 
     def find(self, metric: str) -> str | None:
-        """Return the script's name for a metric. `accuracy` will do for its only accuracy."""
+        """Return the script's own name for a metric, or None.
+
+        A name without a split, such as `accuracy`, also finds `val accuracy` or `test accuracy`, if
+        the script has only one of the two.
+        """
         spelling = metric_names.find_spelling(metric, self.metrics())
         if spelling or metric_names.split_of(metric):
             return spelling
@@ -75,15 +81,20 @@ class ScriptLogs:
         """
         counts = logged.points["step"].to_numpy()
         step_count = len(self.seconds) - 1
-        # An evaluation before training is often a check, whose result is not logged.
+
+        # The script may have logged one value for each evaluation that was seen. An evaluation
+        # before training is often a check, whose result is not logged, so try without it too.
         for evaluations in (self.evaluations, self.evaluations[self.evaluations > 0]):
             if len(evaluations) == len(counts) and _are_in_proportion(counts, evaluations):
                 return evaluations
 
+        # Its steps may be optimizer steps, if the last is within one logging interval of the end.
         intervals = np.diff(counts, prepend=0)
         reaches_the_end = step_count - intervals.max() - 1 <= counts[-1] <= step_count + 1
         if logged.unit == STEP and reaches_the_end:
             return counts
+
+        # It may have logged after every epoch, with the same number of steps in each.
         is_every_epoch = logged.unit == EPOCH and counts[0] <= 1 and (intervals[1:] == 1).all()
         if is_every_epoch and has_ended and step_count % len(counts) == 0:
             return np.linspace(0, step_count, len(counts) + 1)[1:]
@@ -105,7 +116,8 @@ def read_script_logs(record: Record, job_folder: Path) -> ScriptLogs | None:
     return None
 
 
-@functools.lru_cache(maxsize=256)  # a report joins its runs many times, and an attempt is final
+# A report joins its runs many times, and the folder of a finished job's attempt never changes.
+@functools.lru_cache(maxsize=256)
 def _read_command_folder(folder: Path) -> ScriptLogs:
     sources = []
     unreadable = []

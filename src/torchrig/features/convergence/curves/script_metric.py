@@ -17,7 +17,7 @@ from torchrig.features.convergence.curves.runs import Run
 from torchrig.features.convergence.curves.script_logs import ScriptLogs, describe_metrics
 
 TRAINING_LOSS = "training loss"
-_EARLY_ROUNDING = 2**-8  # of bfloat16, for a record that does not state its own
+_DEFAULT_ROUNDING = 2**-8  # that of bfloat16, for an older record that does not state its own
 
 
 class CommandRun(NamedTuple):
@@ -41,7 +41,10 @@ class ChosenMetric:
 
 
 def choose(runs: list[CommandRun], arm: dict[str, Any]) -> ChosenMetric:
-    """`arm` is the field of any run's record, which has the config's `metric` and `better`."""
+    """Return the metric that the runs are judged by, with each run's curve of it.
+
+    `arm` is the field of that name in any run's record. It has the config's `metric` and `better`.
+    """
     metric = arm.get("metric")
     if metric:
         try:
@@ -64,7 +67,8 @@ def choose(runs: list[CommandRun], arm: dict[str, Any]) -> ChosenMetric:
 
 
 def _training_loss(runs: list[CommandRun], doubts: dict[str, str]) -> ChosenMetric:
-    # An early record's report must stay as it was, so that its archive still verifies.
+    # Records of early releases have no logs. They keep the name `loss`, since their report must
+    # stay as it was for their archive to verify.
     name = TRAINING_LOSS if any(run.logs for run in runs) else "loss"
     return ChosenMetric(name, [run.training for run in runs], doubts=doubts)
 
@@ -81,6 +85,7 @@ def _only_validation_loss(runs: list[CommandRun]) -> str | None:
 
 
 def _read_metric(runs: list[CommandRun], metric: str, better: Direction) -> ChosenMetric:
+    """Read `metric` from every run's logs. A RigError says why the runs cannot be judged by it."""
     metric_runs = []
     units = set()
     spellings = {}
@@ -128,7 +133,10 @@ def _describe_absence(run: CommandRun, logs: ScriptLogs, metric: str) -> str:
 
 
 def _find_unlike_starts(runs: list[CommandRun], baseline: str) -> dict[str, str]:
-    """A script that scales or defines its loss differently would otherwise seem to learn better."""
+    """Say, for each arm whose training starts unlike the baseline's, what the difference is.
+
+    A script that scales or defines its loss differently would otherwise seem to learn better.
+    """
     baseline_facts = {run.training.seed: run.facts for run in runs if run.arm == baseline}
     differences = {}
     for run in runs:
@@ -143,11 +151,13 @@ def _find_unlike_starts(runs: list[CommandRun], baseline: str) -> dict[str, str]
 
 
 def _describe_difference(facts: dict[str, Any], baseline: dict[str, Any]) -> str | None:
+    """Describe how a run's first loss or its dropout differs from the baseline's, if it does."""
+    # A command stores its first loss where a model stores the checksum of its first weights.
     loss = facts.get("weights")
     baseline_loss = baseline.get("weights")
     if loss is None or baseline_loss is None:  # a NaN, which has a verdict of its own
         return None
-    rounding = max(side.get("rounding", _EARLY_ROUNDING) for side in (facts, baseline))
+    rounding = max(side.get("rounding", _DEFAULT_ROUNDING) for side in (facts, baseline))
     if not math.isclose(loss, baseline_loss, rel_tol=rounding):
         return f"its first loss is {loss:.6g}, and the baseline's is {baseline_loss:.6g}"
     if facts.get("dropout") != baseline.get("dropout"):

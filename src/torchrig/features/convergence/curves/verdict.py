@@ -73,6 +73,8 @@ class Target:
 
 @dataclass(frozen=True)
 class Verdict:
+    """How one group of runs compares with the baseline's. Its `str` says so in sentences."""
+
     group: Any
     baseline: Any
     verdict: str
@@ -82,7 +84,7 @@ class Verdict:
     paired: bool
     margin: float | None
     reason: str = ""  # what a reader must know besides the interval
-    seeds_needed: int | None = None  # in all, for an undecided one
+    seeds_needed: int | None = None  # to decide an undecided verdict, with those already run
     parts_at: float | None = None  # the first step at which the curves differ
     time: stats.Ratio | None = None  # of the whole runs
     time_at_equal_loss: stats.Ratio | None = None  # to the worst final loss of any run
@@ -147,6 +149,7 @@ def require_baseline(groups: dict[Any, list[Run]], baseline: Any) -> None:
 
 
 def judge_groups(groups: dict[Any, list[Run]], question: Question) -> dict[Any, Verdict]:
+    """Return the verdict on each group but the baseline, by the group's name."""
     baseline = question.baseline
     margin = question.margin
     target = question.target
@@ -192,7 +195,10 @@ def judge_groups(groups: dict[Any, list[Run]], question: Question) -> dict[Any, 
 def _describe_early_end(
     group: Any, runs: list[Run], baseline: list[Run], question: Question
 ) -> str | None:
-    """The last loss of a run that died is no final loss, and logs seldom say whether it died."""
+    """Return a reason to stay undecided if some runs end early, or else None.
+
+    The last loss of a run that died is no final loss, and logs seldom say whether a run died.
+    """
     if question.unequal_lengths or any(run.diverged_at is not None for run in runs + baseline):
         return None
     remedy = question.remedy
@@ -277,7 +283,8 @@ def _judge_final_losses(result: Verdict, runs: list[Run], baseline: list[Run]) -
         return replace(result, reason="A single run gives no interval, so add seeds.")
     if margin and -margin <= low and high <= margin:
         return replace(result, verdict=EQUIVALENT)
-    if (low > 0 or high < 0) and not is_rounding:
+    excludes_zero = low > 0 or high < 0
+    if excludes_zero and not is_rounding:
         return replace(result, verdict=WORSE if runs[0].sign * difference > 0 else BETTER)
 
     # More seeds decide it once the interval excludes zero, or fits within the margin.
@@ -316,7 +323,8 @@ def _find_parting_step(result: Verdict, runs: list[Run], baseline: list[Run]) ->
         parted_steps += list(steps[is_significant & is_large])
 
     if result.verdict in (BETTER, WORSE) and math.isfinite(result.difference):
-        # A fixed sequence of tests, from the last step back to the first that fails.
+        # Test from the last step backwards, and stop at the first step at which the curves are not
+        # apart. Tests in a fixed order that stop at their first failure need no correction.
         is_apart = gap.mean * np.sign(result.difference) > np.maximum(gap.half_width(), rounding)
         stays_apart = np.logical_and.accumulate(is_apart[::-1])[::-1]
         parted_steps += list(steps[stays_apart])
@@ -324,6 +332,7 @@ def _find_parting_step(result: Verdict, runs: list[Run], baseline: list[Run]) ->
 
 
 def _add_time_ratios(result: Verdict, runs: list[Run], baseline: list[Run]) -> Verdict:
+    """Fill in the two ratios of times, if every run has a clock and none has diverged."""
     all_runs = runs + baseline
     if any(run.seconds is None or run.diverged_at is not None for run in all_runs):
         return result

@@ -1,4 +1,9 @@
-"""Shows the verdict on each arm, its mean loss curve, and its difference from the baseline."""
+"""Shows the verdict on each arm, its mean loss curve, and its difference from the baseline.
+
+An arm is one of the ways of training that are compared. `goals` is the one line of the record's
+table Goals, which curves/rows.py writes: the metric and its direction, the unit of the steps, the
+margin, the target, and the label that names the arms.
+"""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -177,7 +182,8 @@ def _loss_plot(
         if target is not None:
             axes.axhline(target, color="black", linewidth=0.7, linestyle="--", label="target")
         axes.set(xlabel=x_axis, ylabel=plots.titled(y_axis, "", goals["better"]))
-        if means and min(means) > 0 and max(means) > 5 * min(means):
+        needs_log_axis = means and min(means) > 0 and max(means) > 5 * min(means)
+        if needs_log_axis:
             lowest = min(means)
             if target:
                 lowest = min(lowest, max(target, 1e-30))  # a log axis needs a positive limit
@@ -185,7 +191,8 @@ def _loss_plot(
             plots.log_axis(axes.yaxis)
         plots.legend(axes)
 
-    title = f"{y_axis} by {x_axis.partition(' (')[0].lower()}"
+    x_without_unit, _, _ = x_axis.partition(" (")
+    title = f"{y_axis} by {x_without_unit.lower()}"
     return Plot(name, caption, draw, title=title, styles=styles)
 
 

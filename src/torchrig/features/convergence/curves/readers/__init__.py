@@ -3,6 +3,9 @@
 `files` finds the logs, and a reader for each format turns them into `Series`. `grouping` sorts
 those into runs and groups, and `logged_run` joins one run's series into a curve. Whatever is
 unclear is refused, and whatever is left out gets a note.
+
+A place is the path that a run is named after, such as `fp8/seed1` for both `fp8/seed1.csv` and
+`fp8/seed1/metrics.csv`. `places` maps each log's own place to that of its run.
 """
 
 import os
@@ -100,7 +103,11 @@ def _read_source(source: str) -> list[Log]:
 def _require_metric_in_every_run(
     all_runs: list[PlacedRun], runs: list[PlacedRun], metric: str
 ) -> None:
-    """A run that died before its first evaluation must not vanish from its group."""
+    """Refuse a run that lacks the metric. `runs` are those of `all_runs` that have it.
+
+    A run that died before its first evaluation must not vanish from its group. But some of
+    `all_runs` are only further logs of a run that has the metric, and those are let through.
+    """
 
     def identity(run: PlacedRun) -> tuple[object, ...]:
         return run.place, run.labels.group, run.labels.run, run.labels.run_id, run.labels.seed
@@ -109,11 +116,11 @@ def _require_metric_in_every_run(
     places = {run.place for run in runs}
     for run in all_runs:
         label = run.labels.run or run.labels.seed
-        if identity(run) in complete or (run.place in places and not label):
+        is_unlabelled_log_of_a_run = run.place in places and not label
+        if identity(run) in complete or is_unlabelled_log_of_a_run:
             continue
-        if any(map(metric_names.direction, run.logged.metrics())) and not _is_beside(
-            run.place, runs
-        ):
+        has_known_metric = any(map(metric_names.direction, run.logged.metrics()))
+        if has_known_metric and not _is_in_folder_of_one_run(run.place, runs):
             name = f"{run.logged.name} ({label})" if label else run.logged.name
             raise RigError(
                 f"{name} has no {metric!r}, which other runs have. Leave it out, or name a --metric"
@@ -121,7 +128,7 @@ def _require_metric_in_every_run(
             )
 
 
-def _is_beside(place: Path, runs: list[PlacedRun]) -> bool:
+def _is_in_folder_of_one_run(place: Path, runs: list[PlacedRun]) -> bool:
     """Whether a file lies in a folder that belongs to a single run."""
     for folder in place.parents:
         runs_inside = [run for run in runs if run.place.is_relative_to(folder)]
@@ -146,7 +153,8 @@ def _account_for_other_files(
             continue
         place = places[log.place]
         is_damaged = log.error and not isinstance(log.error, NotALog)
-        if place in run_places or _is_beside(place, runs):
+        if place in run_places or _is_in_folder_of_one_run(place, runs):
+            # The file belongs to a run that was read, but may hold a lost part of its curve.
             may_be_run = bool(is_damaged) and (place, log.format) in used_formats
         else:
             parts = place.relative_to(root).parts if place.is_relative_to(root) else [place.name]
@@ -184,7 +192,10 @@ def _require_no_copies(runs: list[PlacedRun], curves: list[LoggedCurve]) -> None
 
 def _is_copy(copy: Values, original: Values) -> bool:
     """Whether `copy` is `original`, perhaps as float32 or printed with fewer decimals."""
-    if len(copy) != len(original) or not abs(copy[-1] - original[-1]) < 0.01:
+    if len(copy) != len(original):
+        return False
+    ends_alike = abs(copy[-1] - original[-1]) < 0.01  # which is false if either ends in NaN
+    if not ends_alike:
         return False
     versions = (original.round(decimals) for decimals in (2, 3, 4, 5, 6, 20))
     is_same = any(np.allclose(copy, version, rtol=2e-7, atol=0) for version in versions)

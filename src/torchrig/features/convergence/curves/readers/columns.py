@@ -26,7 +26,8 @@ _NAMES_BY_ROLE = {
     "metric": "key metric tag metric_name metricname variable",
     "value": "value metric_value metricvalue",
 }
-AXES = (STEP, EPOCH, "token")
+AXES = (STEP, EPOCH, "token")  # the roles that count a run's progress, the preferred one first
+# The names of well-known hyperparameters and other settings, in which runs may differ.
 SETTING_NAMES = re.compile(
     r"lr|learning.?rate|wd|weight.?decay|bs|batch(.?size)?|dropout|momentum|warmup|alpha|beta\d?"
     r"|gamma|eps|rank|layers?|depth|width|dim|heads?|experts?|gpus?|clip|temp(erature)?|len(gth)?"
@@ -67,14 +68,15 @@ def to_numbers(cells: pd.Series) -> tuple[Values, str | None]:
         return cells.to_numpy(dtype=float), None
 
     numbers = pd.to_numeric(cells, errors="coerce").to_numpy(dtype=float, copy=True)
-    is_odd = np.isnan(numbers) & (cells.notna() & (cells != "")).to_numpy()
-    if not is_odd.any():
+    is_unparsed = np.isnan(numbers) & (cells.notna() & (cells != "")).to_numpy()
+    if not is_unparsed.any():
         return numbers, None
 
-    texts = cells[is_odd].astype(str).str.strip().str.lower()
+    texts = cells[is_unparsed].astype(str).str.strip().str.lower()
+    # Take the number out of `tensor(3.2, device=...)`, and drop a final percent sign.
     texts = texts.str.replace(r"^tensor\(([^,)]+).*|%$", r"\1", regex=True)
     texts = texts.str.replace(r"^(-?\d+),(\d+)", r"\1.\2", regex=True)  # a decimal comma
     repaired = pd.to_numeric(texts.mask(texts.isin(_NOT_A_NUMBER), "inf"), errors="coerce")
-    numbers[is_odd] = repaired
+    numbers[is_unparsed] = repaired
     unreadable = texts[repaired.isna() & ~texts.isin(_NOT_LOGGED)]
     return numbers, unreadable.iloc[0] if len(unreadable) else None

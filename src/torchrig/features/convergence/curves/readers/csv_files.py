@@ -12,7 +12,7 @@ from torchrig.features.convergence.curves.readers.columns import has_axis
 from torchrig.features.convergence.curves.readers.series import NotALog, Series
 from torchrig.features.convergence.curves.readers.table import read_table
 
-_MOST_TITLE_LINES = 20
+_MOST_TITLE_LINES = 20  # the header is looked for in this many lines, since a title may precede it
 
 
 def _delimiter_of(line: str) -> str:
@@ -25,7 +25,10 @@ def is_header(line: str) -> bool:
 
 
 def read_csv(text: str) -> list[Series]:
-    """Cells are read as text, since an empty cell was not logged, while one that says NaN was."""
+    """Return the series in a CSV file's text.
+
+    Cells are read as text, since an empty cell was not logged, while one that says NaN was.
+    """
     first_lines = list(itertools.islice(io.StringIO(text), _MOST_TITLE_LINES))
     if not text.strip():
         raise NotALog("It is empty.")

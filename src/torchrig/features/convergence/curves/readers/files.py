@@ -32,7 +32,7 @@ class Format(IntEnum):
     UNSUPPORTED = 6
 
 
-_STATE = "trainer_state.json"
+_TRAINER_STATE_FILE = "trainer_state.json"
 _FORMAT_BY_SUFFIX = {
     **dict.fromkeys([".csv", ".tsv"], Format.CSV),
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], Format.JSON),
@@ -40,12 +40,15 @@ _FORMAT_BY_SUFFIX = {
     **dict.fromkeys([".gz", ".zip", ".xlsx", ".parquet", ".wandb"], Format.UNSUPPORTED),
 }
 _CHECKPOINT = re.compile(r"checkpoint-(\d+)")
+# Matched at the start of a file's name, so its `\.` stands for hidden files.
 _NEVER_A_LOG = re.compile(r"\.|(tokenizer|vocab|merges|requirements)\b|.*config\.json$")
 _TENSORBOARD_DOWNLOAD = re.compile(r"run[-_](?P<run>.*)-tag-(?P<tag>.+)")
 
 
 @dataclass
 class Log:
+    """One file of metrics, or one run's folder in MLflow, with its series or with its error."""
+
     file: Path
     format: Format
     place: Path  # what its run is named after: the file without its suffix, or a folder
@@ -70,7 +73,7 @@ def read_logs(path: Path) -> list[Log]:
 def _format_of(file: Path) -> Format | None:
     if file.is_dir():
         return Format.MLFLOW
-    if file.name == _STATE:
+    if file.name == _TRAINER_STATE_FILE:
         return Format.TRAINER_STATE
     if event_records.is_event_file(file.name):
         return Format.EVENTS
@@ -94,7 +97,7 @@ def _find_logs(root: Path) -> list[Path]:
             files.append(folder)
         else:
             if _CHECKPOINT.fullmatch(folder.name):
-                names = [name for name in names if name == _STATE]
+                names = [name for name in names if name == _TRAINER_STATE_FILE]
             candidates = [folder / name for name in names if not _NEVER_A_LOG.match(name)]
             files += [
                 file for file in candidates if file.is_file() and _format_of(file) is not None
@@ -108,7 +111,11 @@ def _natural_order(file: Path) -> list[str]:
 
 
 def _without_old_checkpoints(files: list[Path]) -> list[Path]:
-    """Each of Trainer's checkpoints repeats the whole history, so only the last is needed."""
+    """Keep at most the last checkpoint of each run of transformers' Trainer.
+
+    Each checkpoint repeats the whole history. Even the last is dropped if the state in the run's
+    own folder goes as far.
+    """
     kept = []
     checkpoints_by_run: dict[Path, dict[int, Path]] = defaultdict(dict)
     for file in files:
@@ -120,13 +127,17 @@ def _without_old_checkpoints(files: list[Path]) -> list[Path]:
 
     for folder, checkpoints in checkpoints_by_run.items():
         last_step = max(checkpoints)
-        if _saved_step(folder / _STATE) < last_step:
+        if _saved_step(folder / _TRAINER_STATE_FILE) < last_step:
             kept.append(checkpoints[last_step])
     return kept
 
 
 def _saved_step(state: Path) -> int:
-    """Trainer sorts its keys, so `global_step` stands before the long history."""
+    """Return the step at which Trainer saved its state, or -1 if that is not known.
+
+    Only the file's start is read. Trainer sorts its keys, so `global_step` stands before the long
+    history.
+    """
     if not state.is_file():
         return -1
     with state.open("rb") as stream:
@@ -136,7 +147,8 @@ def _saved_step(state: Path) -> int:
 
 def _read_log(file: Path) -> Log:
     file_format = _format_of(file)
-    place = Path(os.path.abspath(file))  # noqa: PTH100, since a link's own name names its run
+    # Links are not resolved, since a link's own name names its run.
+    place = Path(os.path.abspath(file))  # noqa: PTH100
     if file_format in (Format.TRAINER_STATE, Format.EVENTS, Format.MLFLOW):
         place = place.parent
     elif file_format is not None:
@@ -172,7 +184,11 @@ def _read_series(file: Path, file_format: Format) -> list[Series]:
 
 
 def _take_metric_from_place(log: Log) -> None:
-    """The last name in a path may say what was logged, and is then no part of the run's name."""
+    """Move a metric or a split that the log's place names into the names of its series.
+
+    The last name in a path may say what was logged, as `seed1_val_loss` and `seed1/validation` do.
+    Those words are then no part of the run's name. This changes `log` in place.
+    """
     name = log.place.name
     metrics = {series.metric for series in log.series}
     download = _TENSORBOARD_DOWNLOAD.fullmatch(name)
@@ -188,11 +204,10 @@ def _take_metric_from_place(log: Log) -> None:
         if not split or (log.format == Format.TRAINER_STATE and not run):
             return
         is_held_out = split != metric_names.TRAINING
-        new_names = {
-            metric: f"{split}/{metric}"
-            for metric in metrics
-            if is_held_out and not any(map(metric_names.split_of, metrics))
-        }
+        metrics_name_a_split = any(map(metric_names.split_of, metrics))
+        new_names = {}
+        if is_held_out and not metrics_name_a_split:
+            new_names = {metric: f"{split}/{metric}" for metric in metrics}
 
     log.place = log.place.parent / run
     log.series = [

@@ -15,7 +15,9 @@ from torchrig.features.convergence.curves.readers.series import Labels
 
 @dataclass
 class PlacedRun:
-    place: Path
+    """One run's series, with what tells it from other runs: its path and its labels."""
+
+    place: Path  # the file without its suffix, or the folder, that the run is named after
     labels: Labels
     logged: LoggedRun
     group: str = ""
@@ -29,10 +31,14 @@ class PlacedRun:
 
 
 def collect_runs(logs: list[Log], places: dict[Path, Path]) -> list[PlacedRun]:
-    """Series are of one run if they have the same place and labels."""
+    """Sort the logs' series into runs. Those of one run have the same place and labels.
+
+    `places` maps each log's own place to that of its run.
+    """
     labels_by_place: dict[Path, set[Labels]] = defaultdict(set)
     for log in logs:
-        labels_by_place[places[log.place]] |= {series.labels for series in log.series} - {Labels()}
+        stated_labels = {series.labels for series in log.series} - {Labels()}
+        labels_by_place[places[log.place]] |= stated_labels
 
     runs: dict[tuple[Path, Labels, str | None], PlacedRun] = {}
     for log in logs:
@@ -53,20 +59,11 @@ def name_and_group(runs: list[PlacedRun]) -> None:
     """Fill in each run's name, group and seed."""
     root = Path(os.path.commonpath([run.place.parent for run in runs]))
     runs_by_place = Counter(run.place for run in runs)
-    names = []
-    for run in runs:
-        name = run.place.relative_to(root).parts
-        label = run.labels.run or run.labels.run_id
-        is_alone = runs_by_place[run.place] == 1
-        if label and not (is_alone and run_names.is_name_of_run(run.place.name)):
-            own_name = tuple(label.split("/"))
-            name = own_name if len(runs_by_place) == 1 else name + own_name
-        elif run.labels.seed and not is_alone:
-            name += (f"seed{run.labels.seed}",)
-        names.append(name)
+    names = [_name_of(run, root, runs_by_place) for run in runs]
 
     groups = run_names.find_groups(set(names))
     for run, name in zip(runs, names, strict=True):
+        # A run with no label `run` is named by its id, so the id is added only to the others.
         details = [run.labels.group, run.labels.run and run.labels.run_id]
         run.logged.name = " ".join(filter(None, ["/".join(name), *details]))
         fallback = run.place.name if len(runs_by_place) == 1 else root.name
@@ -76,6 +73,21 @@ def name_and_group(runs: list[PlacedRun]) -> None:
 
     _separate_settings(runs)
     _require_distinct_seeds(runs)
+
+
+def _name_of(run: PlacedRun, root: Path, runs_by_place: Counter[Path]) -> run_names.Name:
+    """Name a run by its path below `root`, and by its labels where the path is not enough."""
+    path_name = run.place.relative_to(root).parts
+    label = run.labels.run or run.labels.run_id
+    is_alone_in_place = runs_by_place[run.place] == 1
+    is_named_by_path = is_alone_in_place and run_names.is_name_of_run(run.place.name)
+    if label and not is_named_by_path:
+        label_name = tuple(label.split("/"))
+        all_share_one_place = len(runs_by_place) == 1
+        return label_name if all_share_one_place else path_name + label_name
+    if run.labels.seed and not is_alone_in_place:
+        return (*path_name, f"seed{run.labels.seed}")
+    return path_name
 
 
 def _by_group(runs: list[PlacedRun]) -> dict[str, list[PlacedRun]]:
@@ -106,7 +118,7 @@ def _separate_settings(runs: list[PlacedRun]) -> None:
 
 
 def _require_distinct_seeds(runs: list[PlacedRun]) -> None:
-    """Several seeds that come twice mean that the group mixes two experiments."""
+    """Refuse a group that has several seeds and repeats one, since it may mix two experiments."""
     for group, members in _by_group(runs).items():
         counts = Counter(run.seed for run in members if run.seed is not None)
         for seed, count in counts.items():

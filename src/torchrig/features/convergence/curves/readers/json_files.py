@@ -22,14 +22,15 @@ def read_json(text: str) -> list[Series]:
         raise NotALog("It is empty.")
     content = documents[0] if len(documents) == 1 else documents
 
-    if isinstance(content, dict):
+    if isinstance(content, dict):  # unwrap the state of transformers' Trainer, or a history
         content = content.get("log_history", content.get("history", content))
     if isinstance(content, dict):
         return _read_lists(content)
     if isinstance(content, list) and all(isinstance(entry, dict) for entry in content):
         return read_entries(content)
     if isinstance(content, list) and all(map(_is_tensorboard_point, content)):
-        return read_table(pd.DataFrame([point[1:] for point in content], columns=["step", "value"]))
+        points = [[step, value] for _wall_time, step, value in content]
+        return read_table(pd.DataFrame(points, columns=["step", "value"]))
     raise NotALog("It holds no list of logged entries.")
 
 
@@ -53,7 +54,8 @@ def _decode_all(text: str) -> list[Any]:
     try:
         return [DECODER.decode(text)]
     except json.JSONDecodeError as error:
-        if error.msg != "Extra data" and text.strip():
+        has_more_documents = error.msg == "Extra data"
+        if text.strip() and not has_more_documents:
             raise RigError(f"It is not JSON: {error}. Was it cut off?") from None
 
     documents = []
@@ -70,7 +72,8 @@ def _is_tensorboard_point(point: Any) -> bool:
     """TensorBoard's download is a list of [wall time, step, value]."""
     if not isinstance(point, list) or len(point) != 3:
         return False
-    return isinstance(point[0], float) and point[0] > 1e9
+    wall_time = point[0]
+    return isinstance(wall_time, float) and wall_time > 1e9  # a Unix time after 2001
 
 
 def _read_lists(content: dict[str, Any]) -> list[Series]:

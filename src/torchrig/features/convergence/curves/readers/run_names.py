@@ -1,4 +1,9 @@
-"""Works out a run's group and seed from its name, which is a path such as `fp8/seed3`."""
+"""Works out a run's group and seed from its name, which is a path such as `fp8/seed3`.
+
+A place is the path that a log or a run is named after. A stem is what is left of a run's own name
+without its seed or number, such as `gpt` for `gpt_seed1`. docs/convergence.md has examples of names
+and their groups.
+"""
 
 import re
 from collections import defaultdict
@@ -12,11 +17,14 @@ Name = tuple[str, ...]  # the parts of a path
 
 _SEPARATORS = "-_ .,/"
 _SEED = re.compile(r"[-_ .,(]*seed[-_= ]?(\d+)\)?", re.IGNORECASE)
+# A number that counts runs, as in `fp8_s1`, `trial-2`, `run3`, or just `4`.
 _RUN_NUMBER = re.compile(
     r"(^|[-_ .]+)(s|rep|repeat|trial|fold)[-_= ]?\d+$|[-_ .]*run[-_= ]?\d+$|^\d+$", re.IGNORECASE
 )
 _FINAL_NUMBER = re.compile(r"(?P<stem>.*?)[-_ .]+(?P<number>\d+)")
+# A name that ends in a fraction, such as `1e-4`, `2.5` or `0p1`, or that has a `=` anywhere.
 _FRACTION = re.compile(r"\d[eE][-_]?\d+$|(?<![A-Za-z\d])\d+\.\d+$|(?<!\d)0[._p]\d+$|=")
+# A well-known setting with its value, such as `lr3` or `batch_64`.
 _NAMED_VALUE = re.compile(rf"(?<![a-z\d])({SETTING_NAMES.pattern})[-_ ]?\d", re.IGNORECASE)
 _FAVOURITE_SEEDS = {42, 123, 1234, 1337}
 # Names that loggers give to every run's files and folders.
@@ -94,12 +102,15 @@ def run_places(places: Collection[Path]) -> dict[Path, Path]:
         if unstamped in run_folders or is_name_of_run(unstamped.name):
             place = unstamped  # it was launched again to resume it
         elif place.parent in run_folders and is_name_of_run(place.parent.name):
-            place = place if place.is_dir() or is_name_of_run(place.name) else place.parent
+            # A file in a run's folder belongs to that run, unless it is named as a run itself.
+            may_be_own_run = place.is_dir() or is_name_of_run(place.name)
+            place = place if may_be_own_run else place.parent
         result[original] = place
     return result
 
 
 def _trim(place: Path) -> Path:
+    """Drop an ending such as `_resumed`, and then the names that every run has, such as `logs`."""
     place = place.parent / _CONTINUATION.sub("", place.name)
     while _GENERIC.fullmatch(place.name):
         place = place.parent
@@ -108,7 +119,7 @@ def _trim(place: Path) -> Path:
 
 def find_groups(names: Collection[Name]) -> dict[Name, str]:
     """Return each run's group, which is empty if the name holds nothing but a seed or a number."""
-    divided = {name: _divide(name, names) for name in names}
+    divided = {name: _folders_and_stem(name, names) for name in names}
     stems_by_folder = defaultdict(set)
     for folder, stem in divided.values():
         stems_by_folder[folder].add(stem)
@@ -121,18 +132,30 @@ def find_groups(names: Collection[Name]) -> dict[Name, str]:
     return groups
 
 
-def _divide(name: Name, all_names: Collection[Name]) -> tuple[Name, str]:
+def _folders_and_stem(name: Name, all_names: Collection[Name]) -> tuple[Name, str]:
     """Return the folders of a run's group, and what its own name adds besides a seed or number."""
     seeded_parts = [index for index, part in enumerate(name) if _SEED.search(part)]
     if seeded_parts:
-        index = seeded_parts[-1]
-        stem = _without_stamp(_SEED.sub("", name[index]))
-        rest = name[index + 1 :]
-        siblings = [other for other in all_names if other[: index + 1] == name[: index + 1]]
-        if len(siblings) > 1 or not (index or stem):  # as in `seed1/fp8`
-            stem = "/".join(filter(None, [stem, *map(_without_stamp, rest)]))
-        return name[:index], stem
+        return _divide_at_seed(name, seeded_parts[-1], all_names)
+    return _divide_without_seed(name, all_names)
 
+
+def _divide_at_seed(name: Name, index: int, all_names: Collection[Name]) -> tuple[Name, str]:
+    """Return the folders and the stem of a name that has its seed in the part at `index`."""
+    stem = _without_stamp(_SEED.sub("", name[index]))
+    below_seed = name[index + 1 :]
+    with_this_seed = [other for other in all_names if other[: index + 1] == name[: index + 1]]
+    starts_with_bare_seed = index == 0 and not stem
+    if len(with_this_seed) > 1 or starts_with_bare_seed:  # the group follows, as in `seed1/fp8`
+        stem = "/".join(filter(None, [stem, *map(_without_stamp, below_seed)]))
+    return name[:index], stem
+
+
+def _divide_without_seed(name: Name, all_names: Collection[Name]) -> tuple[Name, str]:
+    """Return the folders and the stem of a name that has no seed.
+
+    A final number is dropped from the stem if it counts runs, and kept if it may be a setting.
+    """
     folder = name[:-1]
     leaf = _without_stamp(name[-1])
     while not leaf and folder and (_GENERIC.fullmatch(folder[-1]) or _STAMP.fullmatch(folder[-1])):
@@ -147,21 +170,22 @@ def _divide(name: Name, all_names: Collection[Name]) -> tuple[Name, str]:
     own_stem = "" if folder and not _NAMED_VALUE.search(leaf) else leaf
     if not numbered:
         return folder, own_stem
-    numbers = set()
+
+    numbers = set()  # of the runs in this folder whose names differ only in their final number
     for other in all_names:
         sibling = _FINAL_NUMBER.fullmatch(_without_stamp(other[-1]))
         if sibling and other[:-1] == name[:-1] and sibling["stem"] == numbered["stem"]:
             numbers.add(int(sibling["number"]))
     if folder and len(numbers) == 1:  # a name that wandb made up, such as `brisk-lake-17`
         return folder, own_stem
-    return folder, numbered["stem"] if _count_runs(numbers) else leaf
+    return folder, numbered["stem"] if _look_like_run_numbers(numbers) else leaf
 
 
 def _without_stamp(text: str) -> str:
     return _STAMP.sub("", text).strip(_SEPARATORS)
 
 
-def _count_runs(numbers: set[int]) -> bool:
+def _look_like_run_numbers(numbers: set[int]) -> bool:
     """Whether these look like seeds or job numbers, and not like sizes such as 18 and 50."""
     is_consecutive = max(numbers) - min(numbers) == len(numbers) - 1
     is_doubling = all(number.bit_count() == 1 for number in numbers)

@@ -2,6 +2,9 @@
 
 A table has a column for each metric, or a column for each run, or is in long form, with the
 metric's name in one column and its value in another.
+
+A column's role is what its header says it holds, such as `step`, `seed` or `split`. columns.py
+lists the roles. An axis is a column that counts progress, in a unit such as steps or epochs.
 """
 
 from collections.abc import Iterator
@@ -22,7 +25,8 @@ from torchrig.features.convergence.curves.readers.series import (
     Series,
 )
 
-_LABEL_ROLES = ("group", "run", "run_id", "seed")
+# The roles whose columns hold text that says which series a row belongs to.
+_KEY_ROLES = ("group", "run", "run_id", "seed", "split", "metric")
 _MOST_BATCH_SIZES = 4  # a column `batch` with more values counts batches
 _MOST_KINDS_OF_ROW = 10  # in a column that names splits, and perhaps events such as `checkpoint`
 _TRUTH_BY_CELL = {"true": True, "1": True, "false": False, "0": False}
@@ -39,6 +43,11 @@ def read_table(cells: pd.DataFrame) -> list[Series]:
 
 
 class _Table:
+    """A table whose columns are sorted by role, and parsed as numbers where they should be.
+
+    The columns with no role are the `other_headers`. Each of those is a metric or a setting.
+    """
+
     def __init__(self, cells: pd.DataFrame) -> None:
         self.cells = _with_flag_as_split(cells.reset_index(drop=True))
         roles = self._find_roles()
@@ -48,14 +57,19 @@ class _Table:
         self.other_headers = [header for header in self.cells.columns if header not in with_role]
 
         self.numbers: dict[str, Values] = {}
-        self.problems: dict[str, str] = {}
+        self.problems: dict[str, str] = {}  # by header, why a column is not all numbers
+        key_headers = [self.header_by_role.get(role) for role in _KEY_ROLES]
         for header in self.cells.columns:
-            if header not in map(self.header_by_role.get, (*_LABEL_ROLES, "split", "metric")):
+            if header not in key_headers:
                 self._convert(header)
         self.axes = [axis for axis in self.axes if self._is_usable_axis(*axis)]
 
     def _find_roles(self) -> dict[str, list[str]]:
-        """Some headers have two uses, and their cells tell which one applies."""
+        """Return the headers that may have each role.
+
+        Some headers have two uses, and their cells tell which one applies. `name` may hold the
+        names of runs or of metrics, and `batch` may count steps or give the batch size.
+        """
         roles = columns.headers_by_role(self.cells.columns)
         if "value" not in roles:
             roles.pop("metric", None)
@@ -109,7 +123,8 @@ class _Table:
         return True
 
     def series(self) -> Iterator[Series]:
-        roles = [role for role in (*_LABEL_ROLES, "split", "metric") if role in self.header_by_role]
+        """Yield a series for each column of values, in each set of rows that is of one run."""
+        roles = [role for role in _KEY_ROLES if role in self.header_by_role]
         key_headers = [self.header_by_role[role] for role in roles]
         swept_headers = self._find_swept_settings(key_headers)
         swept_headers = swept_headers or self._find_settings_of_runs(key_headers)
@@ -145,13 +160,14 @@ class _Table:
         return [np.asarray(rows) for rows in part_numbers.groupby(part_numbers).indices.values()]
 
     def _text(self, header: str, row: int) -> str | None:
+        """Return a cell as a label, in which 3.0 is `3`. An empty cell gives None."""
         cell = self.cells[header].iloc[row]
         return None if pd.isna(cell) else str(cell).strip().removesuffix(".0") or None
 
     def _find_swept_settings(self, key_headers: list[str]) -> list[str]:
         """Return the columns that tell apart curves which would otherwise repeat their steps."""
-        place = self.cells[key_headers + [header for _, header in self.axes]]
-        repeat_count = place.duplicated().sum()
+        keys_and_steps = self.cells[key_headers + [header for _, header in self.axes]]
+        repeat_count = keys_and_steps.duplicated().sum()
         if not repeat_count:
             return []
 
@@ -160,7 +176,7 @@ class _Table:
             column = self.cells[header]
             if self._is_metric(header) or column.isna().any() or (column == "").any():
                 continue
-            with_column = pd.concat([place, column], axis=1)
+            with_column = pd.concat([keys_and_steps, column], axis=1)
             if with_column.duplicated().sum() == repeat_count:
                 continue
             # A measurement such as a time differs too, but does not stay for a whole curve.
@@ -195,6 +211,7 @@ class _Table:
         return bool(metric_names.direction(header)) and not np.isnan(self.numbers[header]).all()
 
     def _constant_settings(self, rows: np.ndarray) -> dict[str, str]:
+        """Return the well-known settings, such as `lr`, that have one value in all of `rows`."""
         settings = {}
         for header in self.other_headers:
             is_known = columns.SETTING_NAMES.fullmatch(header) and not self._is_metric(header)
@@ -204,6 +221,7 @@ class _Table:
         return settings
 
     def _make_series(self, metric: str, header: str, rows: np.ndarray) -> Series:
+        """Return the `rows` of column `header`, along the first axis that all of them have."""
         values = self.numbers[header][rows]
         steps_by_unit: dict[str, Values] = {}
         for unit, axis_header in self.axes:
@@ -248,9 +266,12 @@ def _with_flag_as_split(cells: pd.DataFrame) -> pd.DataFrame:
 def _count_through_epochs(steps: Values, epochs: Values) -> Values:
     """If the steps start again in each epoch, count them on from one epoch to the next."""
     is_new_epoch = np.diff(epochs) > 0
-    if (epochs % 1).any() or not is_new_epoch.any() or (np.diff(steps)[is_new_epoch] > 0).any():
+    has_fractional_epochs = (epochs % 1).any()
+    steps_rise_across_epochs = (np.diff(steps)[is_new_epoch] > 0).any()
+    if has_fractional_epochs or steps_rise_across_epochs or not is_new_epoch.any():
         return steps
-    epoch_length = steps.max() + (steps.min() == 0)
+    counts_from_zero = steps.min() == 0
+    epoch_length = steps.max() + counts_from_zero
     return steps + (epochs - epochs.min()) * epoch_length
 
 
@@ -261,7 +282,8 @@ def _name_columns_of_runs(all_series: list[Series]) -> list[Series]:
     has_run_labels = any(series.labels.run or series.labels.seed for series in all_series)
     run_headers = set(filter(run_names.is_name_of_run, headers))
     has_plain_metric = any(map(metric_names.direction, headers - run_headers))
-    if not is_wandb_chart and (has_run_labels or has_plain_metric or len(run_headers) < 2):
+    has_only_run_columns = len(run_headers) >= 2 and not has_plain_metric and not has_run_labels
+    if not (is_wandb_chart or has_only_run_columns):
         return all_series
 
     renamed = []
@@ -272,7 +294,8 @@ def _name_columns_of_runs(all_series: list[Series]) -> list[Series]:
         else:
             run, metric = run_names.separate_metric(series.metric)
         is_run = run and (is_wandb_chart or not columns.SETTING_NAMES.fullmatch(run))
-        if is_run and not metric.endswith(("__MIN", "__MAX")):
+        is_wandb_band = metric.endswith(("__MIN", "__MAX"))
+        if is_run and not is_wandb_band:
             labels = replace(series.labels, run=run)
             renamed.append(replace(series, metric=metric, labels=labels, seconds=None))
     return renamed

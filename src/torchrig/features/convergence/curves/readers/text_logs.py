@@ -1,7 +1,7 @@
 """Reads what a training script prints, such as `step 100: train loss 3.4, val loss 3.2`.
 
-Each number is named by the words before it. A line that has no step or epoch belongs to the last
-one that was printed.
+Each line becomes an entry, which is a dictionary of its numbers. Each number is named by the words
+before it. A line that has no step or epoch belongs to the last one that was printed.
 """
 
 import ast
@@ -19,6 +19,7 @@ from torchrig.features.convergence.curves.readers import csv_files, json_files
 from torchrig.features.convergence.curves.readers.columns import AXES, has_axis, headers_by_role
 from torchrig.features.convergence.curves.readers.series import ENTRY, EPOCH, STEP, NotALog, Series
 
+# Terminal escape codes, backspaces, and the `tensor(` or `np.float32(` before a number.
 _DECORATION = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|\x08|(?:tensor|np\.float\d+)\((?=[-\dni])")
 _DICTIONARY = re.compile(r"""\{\s*["'].*\}""")
 _NUMBER = re.compile(
@@ -38,7 +39,7 @@ _STEP_NAME = re.compile(
     re.IGNORECASE,
 )
 _EPOCH_NAME = re.compile(r"(?<!per )(?<![\w/])(epoch|ep)$", re.IGNORECASE)
-_BATCH_COUNTER = re.compile(r"\[\s*\d+/\d+")
+_BATCH_COUNTER = re.compile(r"\[\s*\d+/\d+")  # as in `[ 50/400]`
 _WHOLE_WORD = re.compile(r"(?<![\w/.-])[a-z]+(?![\w/.-])")
 _SPLIT_OF_LINE = re.compile(rf"\b(?:split|phase|stage|mode)=({SPLIT_WORD})\b", re.IGNORECASE)
 _SPLIT_AFTER_NUMBER = re.compile(rf" on (?:the )?({SPLIT_WORD})\b", re.IGNORECASE)
@@ -63,8 +64,17 @@ def read_text(text: str) -> list[Series]:
         lines = text.lstrip("# ").splitlines()
         return csv_files.read_csv("\n".join("\t".join(line.split()) for line in lines))
 
+    entries = _read_lines(text)
+    axis_names = _axis_names(entries)
+    if axis_names:  # what comes before the first step is the script's configuration
+        return json_files.read_entries([entry for entry in entries if axis_names & entry.keys()])
+    return _read_without_steps(entries)
+
+
+def _read_lines(text: str) -> list[dict[str, Any]]:
+    """Return an entry for each line that has named numbers or a dictionary."""
     entries = []
-    position: dict[str, Any] = {}
+    position: dict[str, Any] = {}  # the step and the epoch that were printed last
     for line in _DECORATION.sub("", text).split("\n"):
         entry = _read_dictionary(line)
         if entry is not None:
@@ -75,16 +85,12 @@ def read_text(text: str) -> list[Series]:
         else:
             entry = _read_line(line)
             if EPOCH in entry:
-                position = {}
+                position = {}  # the last step may be of the epoch before
             position |= {axis: entry[axis] for axis in (STEP, EPOCH) if axis in entry}
             entry = entry | position if entry else {}
         if entry:
             entries.append(entry)
-
-    axis_names = _axis_names(entries)
-    if axis_names:  # what comes before the first step is the script's configuration
-        return json_files.read_entries([entry for entry in entries if axis_names & entry.keys()])
-    return _read_without_steps(entries)
+    return entries
 
 
 def _is_table_with_spaces(text: str) -> bool:
@@ -102,7 +108,7 @@ def _axis_names(entries: list[dict[str, Any]]) -> set[str]:
 
 
 def _read_without_steps(entries: list[dict[str, Any]]) -> list[Series]:
-    """Count each metric's values, from 1."""
+    """Read a log that has no steps or epochs, by numbering each metric's values from 1."""
     if not any(metric_names.direction(name) for entry in entries for name in entry):
         raise NotALog("It has no line such as `step 100: val loss 3.2`.")
     numbered = [entry | {STEP: number} for number, entry in enumerate(entries)]
@@ -146,6 +152,7 @@ def _last_split(text: str) -> str | None:
 
 
 def _spell_out_pair(pair: re.Match[str]) -> str:
+    """Rewrite `train/val loss 3.1/3.2` as `train loss 3.1, val loss 3.2`."""
     name = pair["after"] or pair["before"] or ""
     name = name.strip(" _(")
     return (
@@ -155,6 +162,11 @@ def _spell_out_pair(pair: re.Match[str]) -> str:
 
 
 def _read_line(line: str) -> dict[str, Any]:
+    """Return a line's numbers by their names. Of two with the same name, the first counts.
+
+    `step 100: val loss 3.2` gives {"step": 100, "val loss": 3.2}. NaN becomes infinity, since in a
+    table NaN means that nothing was logged.
+    """
     entry: dict[str, Any] = {}
     if _HAS_PAIR.search(line):
         line = _PAIR.sub(_spell_out_pair, line)
@@ -188,6 +200,7 @@ def _read_line(line: str) -> dict[str, Any]:
             own_split = split_after[1] if split_after else split
             name = f"{own_split} {name}" if own_split else name
 
+        # In `[50/400] Loss 3.2 (3.4)`, an AverageMeter has printed the batch's value and the mean.
         is_meter = match["average"] and _BATCH_COUNTER.search(line)
         value = float(match["average"] if is_meter else digits)
         entry.setdefault(name, value if math.isfinite(value) else math.inf)
@@ -197,5 +210,8 @@ def _read_line(line: str) -> dict[str, Any]:
 
 @cache
 def _has_role(name: str) -> bool:
-    """A number that is printed as `seed 3` or `tokens 4096` must not label or count the entries."""
+    """Whether a table would take a column of this name for a label or an axis.
+
+    A number that is printed as `seed 3` or `tokens 4096` must not label or count the entries.
+    """
     return bool(headers_by_role([name]))
