@@ -24,7 +24,11 @@ from torchrig.params import Model, Positive
 
 EXPECTED_S = {"smoke": 8, "quick": 15}
 PRESETS = {"smoke": {"model": ["cyclegan_small"]}}
-SIZES = {"smoke": Sizes(2, 16, 8), "quick": Sizes(2, 32, 32), "full": Sizes(2, 256, 128)}
+SIZES = {
+    "smoke": Sizes(batch=2, pixels=16, tokens=8),
+    "quick": Sizes(batch=2, pixels=32, tokens=32),
+    "full": Sizes(batch=2, pixels=256, tokens=128),
+}
 CALLS = Metric("calls", "count", discrete=True)
 CULPRITS = Metric("culprits", "count", "lower", discrete=True)
 UNCHECKED = Metric("unchecked_calls", "count", "lower", discrete=True)
@@ -93,13 +97,13 @@ def run(
             checked.trace_step(ctx.out / trace_name("candidate", index, None))
 
     options = ctx.model_options | {"seed": ctx.seed}
-    for index, work in enumerate(
-        ctx.loaded_models(model, SIZES[ctx.preset], catalog.load, **options)
-    ):
+    works = ctx.loaded_models(model, SIZES[ctx.preset], catalog.load, **options)
+    for index, work in enumerate(works):
         with ctx.failures.of_model(work.name):
             diagnose(work, index)
-    for name in ctx.failures.errors if fail_on_fault else ():
-        ctx.check("the compare runs to its end", 1, 0, model=name)
+    if fail_on_fault:
+        for name in ctx.failures.errors:  # each model that raised an error gets a failed check
+            ctx.check("the compare runs to its end", error=1, tolerance=0, model=name)
 
 
 def _record_diagnosis(ctx: Context, diagnosis: Diagnosis, labels: Labels) -> None:
@@ -135,6 +139,7 @@ def _run_control(ctx: Context) -> None:
     broken.load_state_dict(reference.state_dict())
     broken[1].register_forward_hook(lambda _, __, output: 1.01 * output)
     faults = torchrig.compare(reference, broken, torch.randn(4, 8), ctx.device).faults
+    # nn.Sequential names the broken Tanh "1". A score above ALARM counts as a fault.
     score = max((fault.score for fault in faults if fault.name == "1"), default=0)
     ctx.check("planted fault", score, ALARM, control=True)
     devices.release_cache(ctx.device)

@@ -34,6 +34,7 @@ OPERATIONS: list[Any] = [
 BUS_BANDWIDTH = Metric("bus_bandwidth", "GB/s", "higher")
 FITTED_LATENCY = Metric("fitted_latency", "s", "lower")
 FITTED_BANDWIDTH = Metric("fitted_bus_bandwidth", "GB/s", "higher")
+_FLOAT32_BYTES = 4
 
 
 def run(
@@ -53,7 +54,9 @@ def run(
     if ctx.world_size == 1:
         ctx.skip("A collective needs at least two ranks.")
     for count in ranks.counts_to_measure(ctx):
-        rounded_sizes = sorted({4 * collectives.elements(size, count) for size in sizes})
+        rounded_sizes = sorted(
+            {_FLOAT32_BYTES * collectives.elements(size, count) for size in sizes}
+        )
         control_group = _set_up(ctx, "all_reduce", rounded_sizes[0], count)
         if not control_group.check(_check_without_running, {"ranks": count}, control=True):
             ctx.omit(f"times at {count} ranks", MISSED_CONTROL)
@@ -89,6 +92,7 @@ def _run_and_check(collective: Collective) -> list[Comparison]:
 
 
 def _check_without_running(collective: Collective) -> list[Comparison]:
+    """The control: the collective has not run, so the check must find its result wrong."""
     return [Comparison("missing all-reduce", collective.error(), 0)]
 
 
@@ -103,7 +107,8 @@ def _time(ctx: Context, calls: dict[int, Any], operation: str, count: int) -> No
         )
         row["resources"] = ranks.resources(ctx, count)
 
-    # Each round gets a line of its own, which gives the fit an interval.
+    # A line is fitted to each round's times, which gives the fit an interval. A line's slope is in
+    # seconds per byte, so only one that rises gives a bandwidth.
     rounds = zip(*timings.samples.values(), strict=True)
     fits = [collectives.fit(list(calls), times) for times in rounds] if len(calls) > 1 else []
     rising = [(latency, slope) for latency, slope in fits if slope > 0]

@@ -24,7 +24,11 @@ RANKS = 2
 EVERY_GPU = True
 EXPECTED_S = {"smoke": 12, "quick": 40}
 PRESETS = {"smoke": {"model": ["llama_small"]}, "quick": {"model": ["llama_small"]}}
-SIZES = {"smoke": Sizes(1, 32, 16), "quick": Sizes(1, 32, 1024), "full": Sizes(1, 224, 8192)}
+SIZES = {
+    "smoke": Sizes(batch=1, pixels=32, tokens=16),
+    "quick": Sizes(batch=1, pixels=32, tokens=1024),
+    "full": Sizes(batch=1, pixels=224, tokens=8192),
+}
 
 
 def run(
@@ -45,9 +49,11 @@ def run(
     plan: As in `tensor_parallel`, for a `tp` in `mesh`.
     experts: As in `expert_parallel`, for an `ep` in `mesh`.
     """
+    # `grid` is None if these ranks cannot form the mesh. Only the unsplit model is measured then.
     grid = choose_mesh(ctx, mesh or {"cp": ctx.world_size})
     fsdp = bool(check_args) or (grid is not None and grid.dp > 1)
-    # In the ring, each rank has one run of tokens from each end of the sequence.
+    # In the ring, each rank has one run of tokens from each end of the sequence. So a sequence's
+    # length must divide into this many runs.
     token_runs = 2 * (grid.cp if grid else 1)
 
     def measure(work: Workload) -> None:
@@ -65,7 +71,7 @@ def run(
 
     sizes = SIZES[ctx.preset]
     tokens = max(lengths) if lengths else math.ceil(sizes.tokens / token_runs) * token_runs
-    batch = grid.dp * grid.ep if grid else 1  # one sequence for each share
+    batch = grid.dp * grid.ep if grid else 1  # one sequence for each share of the batch
     sizes = replace(sizes, batch=batch, tokens=tokens)
     works = large.load_each(ctx, model, sizes, check_args, optimizer=optimizer, **ctx.model_options)
     measure_each(ctx, works, measure)

@@ -25,9 +25,9 @@ ARMS = True
 EXPECTED_S = {"smoke": 5, "quick": 30}
 PRESETS = {"smoke": {"model": ["mlp"], "steps": 20, "seeds": 2}}
 SIZES = {
-    "smoke": Sizes(16, 16, 16, resnet="resnet_small"),
-    "quick": Sizes(16, 32, 64, mlp_factor=4, resnet="resnet_small"),
-    "full": Sizes(32, 64, 256, mlp_factor=4),
+    "smoke": Sizes(batch=16, pixels=16, tokens=16, resnet="resnet_small"),
+    "quick": Sizes(batch=16, pixels=32, tokens=64, mlp_factor=4, resnet="resnet_small"),
+    "full": Sizes(batch=32, pixels=64, tokens=256, mlp_factor=4),
 }
 
 
@@ -103,6 +103,8 @@ def run(
     files: Data to archive, as files or folders. What the runs read is fingerprinted anyway.
     stall_s: A command that makes no optimizer step for this long counts as hung.
     """
+    # This job is one arm with one seed, so each list holds only this job's value. An arm is one of
+    # the things that are compared: a model, variant, strategy, optimizer or command.
     seed = seeds[0] if isinstance(seeds, list) else ctx.seed
     if commands:
         name = next(iter(commands))
@@ -134,7 +136,9 @@ def run(
     )
     ctx.table("Models", [work.describe()])
 
-    data = batches_for(work, getattr(model[0], "uses", model[0]), batch, eval_batches, seed)
+    # A model from the config's `models` has a `uses`, which names what it is built from.
+    model_source = getattr(model[0], "uses", model[0])
+    data = batches_for(work, model_source, batch, eval_batches, seed)
     recipe = Recipe(
         Schedule(schedule, steps, warmup), clip=clip, accumulate=accumulate, eval_every=eval_every
     )
@@ -148,5 +152,5 @@ def run(
         strategy=strategies[0] if strategies else None,
         half=half,
     )
-    if curve:  # which only rank 0 has
+    if curve:  # only rank 0 has one
         record_curve(ctx, curve)

@@ -31,9 +31,9 @@ EVERY_GPU = True
 EXPECTED_S = {"smoke": 25, "quick": 90}
 PRESETS = {"smoke": {"model": ["resnet_small"], "steps": 24}, "quick": {"steps": 48}}
 SIZES = {
-    "smoke": Sizes(16, 16, 16, resnet="resnet_small"),
-    "quick": Sizes(16, 32, 32, mlp_factor=192, resnet="resnet_small"),
-    "full": Sizes(128, 128, 128),
+    "smoke": Sizes(batch=16, pixels=16, tokens=16, resnet="resnet_small"),
+    "quick": Sizes(batch=16, pixels=32, tokens=32, mlp_factor=192, resnet="resnet_small"),
+    "full": Sizes(batch=128, pixels=128, tokens=128),
 }
 STRATEGIES: list[Any] = [
     "ddp",
@@ -79,7 +79,7 @@ def run(
         return
 
     half = devices.autocast_dtype(ctx.device) if autocast == "auto" else getattr(torch, autocast)
-    precisions = [None, half]
+    precisions = [None, half]  # None is without autocast
     if not devices.can_autocast(ctx.device, half):
         ctx.omit("autocast", f"{ctx.device.type} has none to {half}")
         precisions = [None]
@@ -112,6 +112,7 @@ def _measure(
         raise CannotSplit(work.why_fixed)
     work.chunks(batch_parts)  # refuses an uneven batch before anything is measured
     freeze_and_report_unused(ctx, work)
+    # These are the parameters that only some of the batch's shares use.
     partly_unused = survey_shares(ctx, work.checked, batch_parts) if rank_counts else []
 
     runnable = keep_runnable(ctx, work, strategies, partly_unused)

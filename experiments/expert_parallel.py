@@ -18,7 +18,11 @@ RANKS = 2
 EVERY_GPU = True
 EXPECTED_S = {"smoke": 10, "quick": 20}
 PRESETS = {"smoke": {"model": ["moe_small"]}, "quick": {"model": ["moe_small"]}}
-SIZES = {"smoke": Sizes(4, 32, 8), "quick": Sizes(8, 32, 64), "full": Sizes(8, 224, 1024)}
+SIZES = {
+    "smoke": Sizes(batch=4, pixels=32, tokens=8),
+    "quick": Sizes(batch=8, pixels=32, tokens=64),
+    "full": Sizes(batch=8, pixels=224, tokens=1024),
+}
 
 
 def run(
@@ -37,6 +41,7 @@ def run(
     strategies: The other weights are replicated, or under FSDP2. A `dp` in `mesh` means FSDP2.
     plan: As in `tensor_parallel`, for a `tp` in `mesh`.
     """
+    # `grid` is None if these ranks cannot form the mesh. Only the unsplit model is measured then.
     grid = choose_mesh(ctx, mesh or {"ep": ctx.world_size})
     if grid and grid.dp > 1:
         strategies = ["ep_fsdp2"]

@@ -22,9 +22,9 @@ PRESETS = {
     "quick": {"width": 512, "compile": False},
 }
 SIZES = {
-    "smoke": Sizes(4, 32, 16, resnet="resnet_small"),
-    "quick": Sizes(16, 64, 32, resnet="resnet_small"),
-    "full": Sizes(64, 224, 128),
+    "smoke": Sizes(batch=4, pixels=32, tokens=16, resnet="resnet_small"),
+    "quick": Sizes(batch=16, pixels=64, tokens=32, resnet="resnet_small"),
+    "full": Sizes(batch=64, pixels=224, tokens=128),
 }
 
 
@@ -58,9 +58,9 @@ def run(
     if "tuning" not in parts and "batch" not in parts:
         return
 
-    reasons: dict[str, str | None] = {}
+    why_unmeasured: dict[str, str | None] = {}  # by model, and None for one that is measured
     for work in ctx.models(model, sizes, optimizer=optimizer):
-        reasons[work.name] = None
+        why_unmeasured[work.name] = None
         train_without_dropout(work.module)
         if "tuning" in parts:
             ctx.progress(f"{work.name}: settings")
@@ -74,17 +74,18 @@ def run(
             if refusal:
                 ctx.omit(f"batch size for {work.name}", refusal)
             if refusal and "tuning" not in parts:
-                reasons[work.name] = f"has no batch search: {refusal}"
-    skip_unless_measured(ctx, reasons)
+                why_unmeasured[work.name] = f"has no batch search: {refusal}"
+    skip_unless_measured(ctx, why_unmeasured)
 
 
 def _recommend_settings(ctx: Context, work: Workload, *, compile: bool) -> None:
+    # A string in place of a setting is the reason why that setting is not tried.
     candidates = candidate_settings(work, ctx.device)
     if not compile and not isinstance(candidates["compile"], str):
         candidates["compile"] = "it is slow to start; set `compile: true`"
     settings = []
     for name, setting in candidates.items():
-        if isinstance(setting, str):  # the reason why it is not tried
+        if isinstance(setting, str):
             ctx.omit(f"{name} for {work.name}", setting)
         else:
             settings.append(setting)

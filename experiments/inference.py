@@ -28,9 +28,13 @@ PRESETS = {
     "smoke": {"model": ["llama_small"], "batches": [1, 2], "new_tokens": 4},
     "quick": {"model": ["gpt_small", "llama_small"], "batches": [1, 2, 4]},
 }
-SIZES = {"smoke": Sizes(2, 32, 16), "quick": Sizes(4, 64, 128), "full": Sizes(8, 224, 512)}
+SIZES = {
+    "smoke": Sizes(batch=2, pixels=32, tokens=16),
+    "quick": Sizes(batch=4, pixels=64, tokens=128),
+    "full": Sizes(batch=8, pixels=224, tokens=512),
+}
 TAIL_CALLS = 100  # the fewest that have a 99th percentile
-TAIL_LIMIT_S = 60  # for those calls, unless the config sets `calls`
+TAIL_LIMIT_S = 60  # the most that TAIL_CALLS rounds may take, unless the config sets `calls`
 TIME_P99 = Metric("time_p99", "s", "lower")
 
 
@@ -69,13 +73,13 @@ def run(
             yield
 
     batches = sorted(set(batches))
-    served = {}  # by the model's name and the batch size
+    served = {}  # by the model's name and the batch size, which is None if it is unknown
     for work in works:
         work.module.eval()
         for size in _batch_sizes(ctx, work, batches):
             with ctx.failures.of_model(work.name, part=f"a batch of {size}"), serving():
                 sized = work if work.why_fixed else work.resized(size)
-                sized.forward()
+                sized.forward()  # a batch that fails here is left out
                 served[work.name, sized.samples] = sized
     if not served:
         return

@@ -26,12 +26,19 @@ PRESETS = {
     "quick": {"micro_batches": [2, 4]},
 }
 SIZES = {
-    "smoke": Sizes(8, 16, 16, resnet="resnet_small"),
-    "quick": Sizes(8, 32, 32, resnet="resnet_small"),
-    "full": Sizes(120, 128, 128, resnet="resnet50"),
+    "smoke": Sizes(batch=8, pixels=16, tokens=16, resnet="resnet_small"),
+    "quick": Sizes(batch=8, pixels=32, tokens=32, resnet="resnet_small"),
+    "full": Sizes(batch=120, pixels=128, tokens=128, resnet="resnet50"),
 }
-TWO_WAY_CUTS = {"mlp": ["relu"], **{f"resnet{n}": ["layer2"] for n in ("18", "50", "_small")}}
-QUICK_CUTS = TWO_WAY_CUTS | {"resnet50": ["layer3"]}  # small images leave the early layers little
+# The module after which each built-in model is cut into two stages.
+TWO_WAY_CUTS = {
+    "mlp": ["relu"],
+    "resnet18": ["layer2"],
+    "resnet50": ["layer2"],
+    "resnet_small": ["layer2"],
+}
+# The `quick` preset's small images give the early layers little work, so its cut comes later.
+QUICK_CUTS = TWO_WAY_CUTS | {"resnet50": ["layer3"]}
 
 
 def run(
@@ -52,7 +59,10 @@ def run(
     micro_batches: The counts to sweep. Each must divide the batch.
     """
     stage_count = max(ctx.world_size, 2)
-    counts = sorted({1, *micro_batches})  # the plain split has one micro-batch
+    # These are the numbers of micro-batches. The plain split has one, and the schedules the others.
+    counts = sorted({1, *micro_batches})
+    _, *pipelined_counts = counts
+    most_micro_batches = max(counts)
     if cuts:
         has_wrong_count = ctx.world_size > 1 and len(cuts) != stage_count - 1
         if balance or has_wrong_count:
@@ -70,13 +80,14 @@ def run(
         cut_names = cuts
         if not cuts and not balance and stage_count == 2:
             cut_names = _usual_cuts(ctx, work)
-        balancer = Balancer(ctx, work, counts[-1])
+        balancer = Balancer(ctx, work, most_micro_batches)
         splitter = balancer.splitter
         positions = splitter.positions(cut_names) if cut_names else balancer.cuts(stage_count)
-        survey_shares(ctx, work.checked, counts[-1])
+        # This records an alarm if micro-batching changes the gradient.
+        survey_shares(ctx, work.checked, most_micro_batches)
 
         layouts = over_two_devices(ctx, work, splitter, positions)
-        layouts += schedule_layouts(ctx, balancer, positions, list(schedules), counts[1:])
+        layouts += schedule_layouts(ctx, balancer, positions, list(schedules), pipelined_counts)
         baselines = [Baseline(chunks=count, labels={"micro_batches": count}) for count in counts]
         measure_strategies(ctx, work, layouts, baselines=baselines)
 
@@ -87,7 +98,7 @@ def run(
 
 def _usual_cuts(ctx: Context, work: Workload) -> list[str] | None:
     """Where an unchanged built-in model is cut in two. None for any other model."""
-    if work.definition:
+    if work.definition:  # the config has defined or changed this model
         return None
     cuts_by_model = QUICK_CUTS if ctx.preset == "quick" else TWO_WAY_CUTS
     return cuts_by_model.get(work.name)

@@ -65,19 +65,21 @@ def run(
 
 def _measure_shape(ctx: Context, shape: Shape, dtypes: list[str], budget_s: float) -> None:
     """Check one shape in each dtype, and time the dtypes that pass against float32."""
-    limit_s = budget_s / (MIN_ROUNDS[ctx.preset] + 2)  # for one GEMM
+    limit_s = budget_s / (MIN_ROUNDS[ctx.preset] + 2)  # the longest that one GEMM may take
     fast: dict[str, gemm.Matmul] = {}
     slow: dict[str, gemm.Matmul] = {}
     for dtype in dtypes:
         matmul, predicted_s = gemm.affordable(ctx, dtype, shape, limit_s)
         if matmul is None or not gemm.matches_float64(ctx, matmul, _labels(dtype, shape)):
             continue
-        if predicted_s > limit_s / 20 and dtype != "float32":
+        is_slow = predicted_s > limit_s / 20
+        if is_slow and dtype != "float32":  # float32 is the baseline, and is taken from `fast`
             slow[dtype] = matmul
         else:
             fast[dtype] = matmul
 
-    # One slow dtype would leave the others only a few rounds. Each group has float32 to pair with.
+    # The slow dtypes are timed apart, since one would leave the others only a few rounds. float32
+    # is timed in both groups, so that every dtype has a paired ratio to it.
     baseline = {"float32": fast["float32"]} if "float32" in fast else {}
     for group in (fast, slow):
         if not group:

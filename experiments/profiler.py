@@ -28,7 +28,11 @@ from torchrig.worker.gpu_sized_models import large_llama
 
 EXPECTED_S = {"smoke": 8, "quick": 20}
 PRESETS = {"smoke": {"model": ["transformer_small"], "steps": 3}}
-SIZES = {"smoke": Sizes(2, 32, 16), "quick": Sizes(4, 64, 128), "full": Sizes(32, 224, 128)}
+SIZES = {
+    "smoke": Sizes(batch=2, pixels=32, tokens=16),
+    "quick": Sizes(batch=4, pixels=64, tokens=128),
+    "full": Sizes(batch=32, pixels=224, tokens=128),
+}
 
 
 def run(
@@ -69,14 +73,17 @@ def run(
         if cuda.is_cuda(ctx.device) and snapshots.can_record():
             failure_file = ctx.out / snapshot_name(OUT_OF_MEMORY, 0, ctx.rank_if_several)
             snapshots.save_when_out_of_memory(lambda: failure_file)
+            # A case that fails is left out of the later stages, here and below.
             cases = list(for_each_case(cases, partial(_save_snapshot, ctx)))
 
         # Times come before traces: once a profiler has attached, a GPU's launches stay slower.
-        plain_times = for_each_case(cases, partial(_time_step, ctx))
+        unprofiled_times = for_each_case(cases, partial(_time_step, ctx))
         peaks = operators.OperatorPeaks(ctx)
         for_each_case(
-            plain_times,
-            lambda case: _trace_step(ctx, case, peaks, steps=steps, plain_time=plain_times[case]),
+            unprofiled_times.keys(),
+            lambda case: _trace_step(
+                ctx, case, peaks, steps=steps, unprofiled_time=unprofiled_times[case]
+            ),
         )
 
 
@@ -121,7 +128,7 @@ def _time_step(ctx: Context, case: _Case) -> Row:
 
 
 def _trace_step(
-    ctx: Context, case: _Case, peaks: operators.OperatorPeaks, *, steps: int, plain_time: Row
+    ctx: Context, case: _Case, peaks: operators.OperatorPeaks, *, steps: int, unprofiled_time: Row
 ) -> None:
     """Save a trace, and record its operators and how much the profiler slows the step."""
     ctx.progress(f"{case.work.name}: tracing {case.mode}")
@@ -143,4 +150,4 @@ def _trace_step(
         events = profiler.Events(recording, ctx.device, steps)
         operators.record_operator_times(ctx, events, case.labels)
         operators.record_rates(ctx, events, peak_by_kind, recomputed, case.labels)
-    operators.record_overhead(ctx, work, step.run, plain_time, case.labels)
+    operators.record_overhead(ctx, work, step.run, unprofiled_time, case.labels)

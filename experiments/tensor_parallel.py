@@ -32,7 +32,11 @@ RANKS = 2
 EVERY_GPU = True
 EXPECTED_S = {"smoke": 12, "quick": 30}
 PRESETS = {"smoke": {"model": ["transformer_small"]}}
-SIZES = {"smoke": Sizes(2, 32, 8), "quick": Sizes(4, 64, 64), "full": Sizes(8, 224, 1024)}
+SIZES = {
+    "smoke": Sizes(batch=2, pixels=32, tokens=8),
+    "quick": Sizes(batch=4, pixels=64, tokens=64),
+    "full": Sizes(batch=8, pixels=224, tokens=1024),
+}
 
 
 def run(
@@ -64,6 +68,8 @@ def run(
         sizes = sizes.with_divisible_batch(max(1, ctx.world_size // mesh["tp"]))
 
     def measure(work: Workload) -> None:
+        # The built-in block gets more heads if its own do not divide by the ranks. Its definition
+        # then reads like "transformer with 24 heads".
         if isinstance(work.module, TransformerBlock) and work.definition.endswith(" heads"):
             ctx.finding(f"This is {work.definition}, since its own do not divide by the ranks.")
         if mesh:
@@ -84,7 +90,8 @@ def run(
 def _list_layouts(
     ctx: Context, work: Workload, plan: Plan | None, strategies: list[str]
 ) -> list[Layout]:
-    layers, _ = plans.resolve_with_smaller(work, plan, ctx.world_size)
+    """Return a layout for each strategy that can run here, and list the others as left out."""
+    resolved_plan, _ = plans.resolve_with_smaller(work, plan, ctx.world_size)
     if ctx.world_size == 1:
         ctx.omit("the splits and their controls", ONLY_BASELINE)
         return []
@@ -104,11 +111,15 @@ def _list_layouts(
             planner = MeshPlanner(ctx, work, Mesh(dp=2, tp=ctx.world_size // 2), plan)
             layouts += planner.layouts("mesh", fsdp=True, strategy=MeshSplitWithInputGradients)
         else:
-            layouts.append(_split_layout(ctx, work, strategy, layers))
+            layouts.append(_split_layout(ctx, work, strategy, resolved_plan))
     return layouts
 
 
 def _cannot_run(strategy: str, work: Workload, ranks: int, *, is_block: bool) -> str | None:
+    """Return the reason why a strategy cannot run, or None if it can.
+
+    `is_block` says that the model is the built-in transformer block, with no plan from the config.
+    """
     if strategy == "mesh":
         if ranks < 4 or ranks % 2:
             return "FSDP2 on a 2-D mesh needs an even number of ranks, at least 4"
@@ -126,6 +137,8 @@ def _cannot_run(strategy: str, work: Workload, ranks: int, *, is_block: bool) ->
 
 
 def _split_layout(ctx: Context, work: Workload, engine: str, plan: Plan) -> Layout:
+    """Return the layout that splits the layers in `plan`. `engine` is the strategy's name."""
+
     def count_shards(weight_name: str) -> int:
         layer_name = weight_name.rpartition(".")[0]
         return ctx.world_size if layer_name in plan else 1

@@ -40,7 +40,11 @@ PRESETS = {
     "smoke": {"model": ["gpt_small", "llama_small"]},
     "quick": {"model": ["gpt_small", "llama_small"]},
 }
-SIZES = {"smoke": Sizes(2, 32, 16), "quick": Sizes(4, 64, 128), "full": Sizes(8, 224, 512)}
+SIZES = {
+    "smoke": Sizes(batch=2, pixels=32, tokens=16),
+    "quick": Sizes(batch=4, pixels=64, tokens=128),
+    "full": Sizes(batch=8, pixels=224, tokens=512),
+}
 
 
 def run(
@@ -88,6 +92,7 @@ def run(
     _time_steps(ctx, steps, peaks, budget_s)
     del steps  # the large model needs their memory
 
+    # Only `full` has a large model, on an accelerator. Otherwise there are no further steps.
     steps = _checked_steps(ctx, large_llama(ctx, main_optimizer), half, variants=[], optimizers=[])
     _time_steps(ctx, steps, peaks, budget_s)
 
@@ -139,7 +144,8 @@ def _time_steps(
             _record_ratio_of_models(ctx, timings, step, first)
 
     for model, step in plain_steps.items():
-        step_s = min(timings.samples[step])  # the operators' times are their least too
+        # The fastest sample is used, since it is set against each operator's fastest time.
+        step_s = min(timings.samples[step])
         warn_of_undercount(ctx, step, step_s, flop_rows[model])
 
 

@@ -26,6 +26,7 @@ __all__ = [
     "measure",
 ]
 
+# The module that defines each public name. It is imported only when that name is first used.
 _HOMES = {
     "Context": "torchrig.worker.context",
     "Metric": "torchrig.core.metrics",

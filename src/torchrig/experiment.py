@@ -1,4 +1,4 @@
-"""What your own experiment needs beyond its `ctx`. See docs/own-work.md."""
+"""What your own experiment needs beyond its `ctx`. See docs/own-experiments.md."""
 
 from torchrig.checks.tensor_error import tolerance, worst_error
 from torchrig.core.metrics import (

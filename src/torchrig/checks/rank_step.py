@@ -2,6 +2,9 @@
 
 A parallel strategy tells the step check two things through a `RankStep`: how to run its step, and
 which part of the unsplit model's results this rank should have. It compares nothing itself.
+
+The reference is the unsplit model, in step.py. A chunk is one of the equal parts in which the
+reference takes the batch, such as a rank's share or a micro-batch.
 """
 
 from abc import ABC, abstractmethod
@@ -117,6 +120,8 @@ class TrainerStep(RankStep):
         outputs_by_chunk: list[dict[str, Tensor]] = []
 
         def watch(chunk: Workload) -> Workload:
+            """Return the chunk with a criterion that also keeps the model's outputs."""
+
             def criterion(output: Any, targets: Any) -> Tensor:
                 outputs_by_chunk.append(self.read_outputs(output))
                 return chunk.criterion(output, targets)
@@ -172,9 +177,8 @@ def join_chunks(chunks: Sequence[StepResults]) -> StepResults:
         for name in tensors:
             parts = [chunk[kind][name] for chunk in chunks if name in chunk[kind]]
             if all(part.shape == parts[0].shape for part in parts):
-                joined.setdefault(kind, {})[name] = (
-                    parts[0] if len(parts) == 1 else torch.cat(parts)
-                )
+                whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+                joined.setdefault(kind, {})[name] = whole
     return joined
 
 

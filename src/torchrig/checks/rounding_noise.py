@@ -39,11 +39,12 @@ class HalfRounding(OperatorMode):
 
     def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         name = func.name().partition(".")[0]
-        if name.endswith("_") or getattr(func, "is_view", False):
+        is_in_place = name.endswith("_")
+        if is_in_place or getattr(func, "is_view", False):
             return func(*args, **kwargs)  # the result must stay in its input's memory
         if is_in_backward():
             return self._round(func(*args, **kwargs), LOSS_SCALE)
-        if not flop_rules.kind_of(name):
+        if not flop_rules.kind_of(name):  # it is no matmul, convolution or attention
             return func(*args, **kwargs)  # autocast leaves such an operator in float32
 
         result = func(*self._round(args), **kwargs)
@@ -62,6 +63,6 @@ class HalfRounding(OperatorMode):
                 return tensor
             half = (tensor * scale).to(self.dtype).float() / scale
             half = half.where(half.isfinite(), tensor)  # an overflow is not rounding
-            return torch.empty_like(tensor).copy_(half)
+            return torch.empty_like(tensor).copy_(half)  # with the strides of `tensor`
 
         return map_tensors(round_tensor, value)

@@ -3,7 +3,11 @@
 The reference is the unsplit model on one device, with the same weights and the same batch. Each
 tensor is judged on its own by its relative L2 error, so a fault in a small tensor cannot hide
 behind the large ones. Every parallel strategy, and every control of one, is judged by
-`StepReference.compare_step`. A control that is caught therefore shows that the check can see.
+`StepReference.compare_step`. A control that is caught therefore shows that the check works.
+
+A `kind` is one kind of result: outputs, input gradients, gradients or the update. A tensor's noise
+is how far simulated rounding moves it from the reference, and its noise bound is that noise times
+a margin. Noise matters only for a step that runs other kernels, as under autocast or torch.compile.
 """
 
 import math
@@ -43,17 +47,17 @@ CHECK_NAMES = {
     UPDATE: "updated weights match",
 }
 
-_NOISE_TRIALS = 2
+_NOISE_TRIALS = 2  # steps with simulated rounding, from which the noise is measured
 # Other kernels flip a few ReLUs, which moves a healthy ResNet's gradients by 1% in float32.
 _OTHER_KERNELS_RTOL = 0.02
 # A tensor is allowed twice its noise bound, up to this share of its norm, so that a doubled
 # gradient fails. It is always allowed one noise bound: `too_noisy` lists where that is over 100%.
 _MAX_ROUNDING_RTOL = 0.7
-# The noise bound is this many times the measured noise. Healthy convolutional networks under
-# autocast were up to 1.3 times that off.
+# The noise bound is this many times the measured noise. Under autocast, healthy convolutional
+# networks were off by up to 1.3 times the measured noise.
 _NOISE_MARGIN = 1.75
-# An estimate from few elements is itself uncertain, so this over their count is added to the
-# margin. It is about Student's t at 99.9%, which is 31.6 for two samples.
+# Noise that is measured on few elements is itself uncertain, so `_FEW_SAMPLES / samples` is added
+# to the margin. That is about Student's t at 99.9%, which is 31.6 for two samples.
 _FEW_SAMPLES = 60
 _RUN_TO_RUN_MARGIN = 4  # times the difference between two runs of the reference
 _MAX_OPTIMIZER_RTOL = 0.1  # low enough that a skipped update, or one from a single shard, fails
@@ -94,6 +98,7 @@ class StepReference:
         self.autocast = autocast
         self.steps = steps
         self.input_gradients = input_gradients
+        # Each tensor's noise, by the dtype of the rounding, then by kind, and then by name.
         self._noise_by_dtype: dict[torch.dtype, dict[str, dict[str, float]]] = {}
 
         step = self._new_step()
@@ -188,8 +193,8 @@ class StepReference:
 
         comparisons = []
         for tensor_name, gap in tensor_error.distances(tensors, expected).items():
-            scale = gap.scale
-            allowed = rtol * scale
+            scale = gap.scale  # the tensor's norm, with a floor for tiny tensors
+            allowed = rtol * scale  # an L2 distance
             if rounding and math.isfinite(gap.distance):
                 tensor = tensors[tensor_name]
                 allowed += self._allowed_noise(kind, tensor_name, gap, tensor, rounding)
@@ -251,7 +256,7 @@ class StepReference:
 
         cap = _MAX_ROUNDING_RTOL * gap.norm
         if kind == GRADIENTS and noise < cap and not actual.any():
-            return 0.0  # the gradient is all zeros, and the reference's is not
+            return 0.0  # the gradient is all zeros, and the reference's is more than noise
 
         samples = _NOISE_TRIALS * max(1, actual.numel())
         noise_bound = noise * (_NOISE_MARGIN + _FEW_SAMPLES / samples)
@@ -261,7 +266,8 @@ class StepReference:
 
         if noise > gap.norm:  # the tensor is truly zero, or as good as zero in this precision
             return rtol * gap.scale + 2 * noise_bound
-        return max(noise_bound, min(cap, rtol * gap.norm + 2 * noise_bound))
+        capped = min(cap, rtol * gap.norm + 2 * noise_bound)
+        return max(noise_bound, capped)
 
     def _measure_noise(self, rounding: torch.dtype) -> dict[str, dict[str, float]]:
         """Each tensor's largest distance from the reference, over steps with simulated rounding."""
@@ -277,7 +283,8 @@ class StepReference:
     def _run_with_rounding(self, rounding: torch.dtype, seed: int) -> StepResults:
         step = self._new_step()
         jitter_weights(step.module, rounding, seed)
-        with HalfRounding(rounding) if rounding.itemsize <= 2 else nullcontext():
+        is_half_precision = rounding.itemsize <= 2
+        with HalfRounding(rounding) if is_half_precision else nullcontext():
             results = _collect_results(step, step.run_backward())
         if self.steps:
             results[UPDATE] = step.run_update(self.optimizer_options, self.steps)
@@ -305,7 +312,7 @@ class StepReference:
         Adam with a large `eps` adds nothing. Lion takes signs and Muon works in bfloat16, so any
         other is given three times its response to gradients that are jittered by rounding.
         """
-        if self.work.optimizer == OptimizerChoice():
+        if self.work.optimizer == OptimizerChoice():  # the default, which is Adam
             return 0.0
 
         step = self._new_step()
@@ -322,7 +329,7 @@ class StepReference:
 
     @cached_property
     def _storage_error(self) -> float:
-        """A small update is also rounded to the last digit of the weight that it is added to."""
+        """The relative error of an update from being rounded to the last digit of its weight."""
         weight_rms = tensor_error.rms(weight.detach() for weight in self.work.module.parameters())
         update_rms = tensor_error.rms(self.results[UPDATE].values())
         return torch.finfo(self.work.dtype).eps * max(1.0, weight_rms) / update_rms

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 def _check_html_file(file: Path | None) -> Path | None:
     """Refuse an `--html` file that exists and is not a page of ours.
 
-    With a pattern after `--html`, the shell makes the first input file the option's value.
+    In `--html *.json`, the shell makes the first input file the option's value, and that file must
+    not be overwritten.
     """
     if file:
         own_outputs.require_replaceable(file, own_outputs.PAGE, "Give --html a new file name.")
@@ -65,10 +66,10 @@ def section_lines(section: "Section", hidden_column: str | None = None) -> Itera
     for table in section.tables:
         if not table.shown:
             continue
-        first = 1 if table.columns[0] == hidden_column else 0
-        columns = table.columns[first:]
-        rows = [row[first:] for row in table.rows]
-        label_columns = max(0, table.labels - first)
+        first_shown = 1 if table.columns[0] == hidden_column else 0
+        columns = table.columns[first_shown:]
+        rows = [row[first_shown:] for row in table.rows]
+        label_columns = max(0, table.labels - first_shown)
         yield f"\n{table.title}"
         yield from formatting.text_table(columns, rows, label_columns)
     warnings = [alarm for alarm in section.alarms if alarm not in section.sentences]

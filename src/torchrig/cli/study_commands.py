@@ -130,6 +130,7 @@ def diff(
         raise typer.Exit(1)
     open_questions = stale_in_b + comparison.open_questions
     if open_questions:
+        # `main` turns a RigError into exit status 2.
         raise RigError(f"It is not known whether B is worse. {' '.join(open_questions)}")
 
 

@@ -13,10 +13,12 @@ from typing import Any, NamedTuple
 _HEADER = struct.Struct("<QI")
 _FOOTER_BYTES = 4
 
-_VARINT = 0  # a wire type
+# A field's wire type says how its value is encoded.
+_VARINT = 0
 _LENGTH_DELIMITED = 2
-_BYTES_BY_WIRE_TYPE = {1: 8, 5: 4}
+_BYTES_BY_WIRE_TYPE = {1: 8, 5: 4}  # the two types of a fixed size
 
+# Each field's number, named after its message and then the field.
 _EVENT_WALL_TIME = 1
 _EVENT_STEP = 2
 _EVENT_SUMMARY = 5
@@ -96,7 +98,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
     position = 0
     while position < len(message):
         key, position = _read_varint(message, position)
-        field_number, wire_type = divmod(key, 8)
+        field_number, wire_type = divmod(key, 8)  # the lowest three bits are the wire type
         if wire_type == _VARINT:
             integer, position = _read_varint(message, position)
             yield field_number, integer
@@ -116,7 +118,7 @@ def _read_varint(message: bytes, position: int) -> tuple[int, int]:
     """Return an integer that has seven bits in each byte, and the position after it."""
     integer = 0
     shift = 0
-    while message[position] >= 0x80:
+    while message[position] >= 0x80:  # the top bit says that another byte follows
         integer |= (message[position] - 0x80) << shift
         shift += 7
         position += 1

@@ -12,7 +12,7 @@ _SETTINGS_SUFFIXES = (".toml", ".cfg", ".conf", ".ini", ".gin", ".jsonnet", ".ar
 _SETTINGS_OR_DATA_SUFFIXES = (".json", ".yaml", ".yml")
 _SHELL_SUFFIXES = ("", ".env", ".inc", ".local", ".rc")
 _LARGEST_SETTINGS_BYTES = 2**18
-_MOST_SETTINGS = 300  # in a file whose name does not say what it is
+_MOST_SETTINGS = 300  # keys, in a file whose name does not say what it is
 _MOST_REPEATS = 4  # of one key, beyond which the file is a table of records
 # These match whole words of a path, or of a key.
 _SETTINGS_WORDS = re.compile(
@@ -26,8 +26,9 @@ _TRAINING_WORDS = re.compile(
     r"lr|learning|batch|epochs?|steps|iters|seed|optim(izer|ization)?|scheduler|warmup|dropout"
     r"|layers?|heads|hidden|dim|embd|width|depth|precision|dtype|bf|fp|trainer|activation"
 )
-# A key in YAML or JSON, and a key whose value is a number, a boolean or a nested mapping.
+# A key in YAML or JSON.
 _KEY = re.compile(r"""([\w.-]+)["']?[ \t]*:(?:\s+|(?<=":))""")
+# A key with its value, if that is a number or a boolean. Before a nested mapping, the key alone.
 _NUMERIC_SETTING = re.compile(r"""["']?[A-Za-z_]+["']?\s*:\s*(-?[\d.e+-]+|true|false)?""")
 # A line of a file that a shell sources, or of one that holds a command's flags.
 _SETTING_LINE = re.compile(r"(export |set |source |module |--)\S.*|[A-Za-z_]\w* ?= ?\S.*")
@@ -54,6 +55,7 @@ def is_code_or_settings(file: Path, name: Path) -> bool:
 
     lines = _content_lines(text)
     if name.suffix not in _SETTINGS_OR_DATA_SUFFIXES:
+        # It is neither JSON nor YAML, so it counts only if it holds shell settings or flags.
         return bool(lines) and all(_SETTING_LINE.fullmatch(line) for line in lines)
     if lines and lines[0].startswith(("-", "[")):  # a list of records
         return False

@@ -20,11 +20,12 @@ class FileUse:
 
     def __init__(self) -> None:
         self._first_read_s: dict[str, float] = {}  # by path
-        self._created: set[str] = set()
-        self._written: set[str] = set()
-        self._looked_at: set[str] = set()
-        self._listed: set[str] = set()
-        self._former_names: dict[str, str] = {}  # by the job's own links and new names
+        self._created: set[str] = set()  # written from their start, so all content is the job's
+        self._written: set[str] = set()  # written in any way
+        self._looked_at: set[str] = set()  # the job asked whether these exist
+        self._listed: set[str] = set()  # folders
+        # For each link that the job made or file that it renamed, the old path by the new one.
+        self._former_names: dict[str, str] = {}
         self.is_complete = True  # false if some program's reads could not be seen
 
     def note_open(self, path: str, flags: int) -> None:
@@ -45,7 +46,8 @@ class FileUse:
         """Note a link or a rename. It may fail, so a later read counts for both names."""
         self._written.add(new)
         # An atomic write renames a file of the job's own over `new`, which is then its own too.
-        if replaces and old in self._written and old not in self._first_read_s:
+        is_jobs_own = old in self._written and old not in self._first_read_s
+        if replaces and is_jobs_own:
             self._created.add(new)
         self._former_names[os.path.normpath(new)] = self._former_name(old) or old
 
@@ -54,7 +56,8 @@ class FileUse:
 
         `read` has the time of each file's first read, so that a later edit can be noticed. A file
         that the job has changed itself has None, unless its writes went to a sandbox. `listed` has
-        the folders that the job listed and then read a file from.
+        the folders that the job listed and then read a file from. `sought` has the paths in the
+        study that the job looked for or tried to read.
         """
         # Each collection is copied before it is iterated, since other threads may go on opening.
         written = _normalize_all(self._written) if writes_are_real else set()
@@ -92,7 +95,7 @@ class FileUse:
         access_mode = flags & os.O_ACCMODE
         if access_mode != os.O_RDONLY:
             self._written.add(path)
-        if flags & os.O_EXCL:  # this fails if the file is there, and so says nothing of it
+        if flags & os.O_EXCL:  # this fails if the file exists, so it reads or empties none
             return
         if flags & os.O_TRUNC:
             self._created.add(path)

@@ -42,6 +42,7 @@ MATMULS = {
 # The last of these occurs only in traces of torch 1.10 and earlier.
 CONVOLUTIONS = ("convolution", "convolution_backward", "cudnn_convolution_backward")
 FLEX_ATTENTION = ("flex_attention", "flex_attention_backward")
+# By kind of operator. `skippable_share` explains these figures.
 SKIPPABLE_SHARES = {"matmul": 0.0, "attention": 1 / 2, "convolution": 8 / 9}
 # An aten operator with one of these in its name does far more arithmetic than it moves bytes.
 _ARITHMETIC = re.compile(
@@ -163,7 +164,9 @@ def convolution_gemm(batch: int, sizes: Sequence[int], weight: Sequence[int], gr
 
 def output_sizes(x: Sequence[int], weight: Sequence[int], arguments: Sequence[Any]) -> list[int]:
     """The spatial sizes of the output of `aten::convolution`, for an input of shape `x`."""
-    input_sizes = x[2:]
+    # The operator's arguments are: input, weight, bias, stride, padding, dilation, transposed,
+    # output_padding and groups.
+    input_sizes = x[2:]  # after the batch and the channels
     # A list of one value applies to every spatial dimension.
     strides, paddings, dilations = (
         values if len(values) > 1 else values * len(input_sizes) for values in arguments[3:6]
@@ -186,9 +189,11 @@ def is_causal(arguments: Sequence[Any]) -> bool:
 
     Its position differs between them, but it is always the first flag after the dropout rate.
     """
+    # The dropout rate is the first float.
     scalars = [value for value in arguments if isinstance(value, bool | float)]
     from_dropout_on = list(dropwhile(lambda value: isinstance(value, bool), scalars))
-    return from_dropout_on[1:2] == [True]
+    first_after_dropout = from_dropout_on[1:2]  # an empty list if there is none
+    return first_after_dropout == [True]
 
 
 def short_name(operator: str) -> str:
@@ -227,7 +232,8 @@ def _attention_flops(operator: str, shapes: Shapes, *, skips_masked: bool) -> in
     keys = key[-2]
 
     scores: float = queries * keys
-    if skips_masked and not operator.endswith("math"):
+    is_fused = not operator.endswith("math")  # the unfused form computes the masked scores too
+    if skips_masked and is_fused:
         triangle = min(queries, keys) ** 2 / 2
         # CUDA's flash kernel ends the diagonal at the last query. The others start it at the first.
         if operator.removesuffix("_backward").endswith("flash_attention"):
@@ -263,6 +269,7 @@ def _distances(left: Sequence[int], right: Sequence[int]) -> Gemm:
 
 
 def _pairwise_distances(points: Sequence[int]) -> Gemm:
+    """Count pdist on points of shape (count, width), as one dot product for each pair."""
     pairs = math.comb(points[0], 2)
     return Gemm(1, m=pairs, n=1, k=points[1])
 
@@ -281,10 +288,19 @@ def _dot(shapes: Shapes, _: Sequence[Any]) -> Gemm:
 
 
 def _outer_product(shapes: Shapes, _: Sequence[Any]) -> Gemm:
-    return Gemm(1, m=shapes[1][0], n=shapes[2][0], k=1)
+    """Count `addr(added, left, right)`, whose last two arguments are vectors."""
+    left, right = shapes[1], shapes[2]
+    return Gemm(1, m=left[0], n=right[0], k=1)
 
 
-# Operators that do a matmul's arithmetic under another name, each with its GEMM.
+def _int8_weight_matmul(shapes: Shapes, _: Sequence[Any]) -> Gemm:
+    """Count an input of shape (m, k) times a weight that is stored as (n, k)."""
+    x, weight = shapes[0], shapes[1]
+    return Gemm(1, m=x[0], n=weight[0], k=x[1])
+
+
+# Operators that do a matmul's arithmetic under another name, each with its GEMM. A backward
+# operator's first argument is the gradient, so its inputs come one place later.
 _MATMUL_LIKE: dict[str, Callable[[Shapes, Sequence[Any]], Gemm]] = {
     "_trilinear": _trilinear,
     "conv_tbc": _conv_tbc,
@@ -297,5 +313,5 @@ _MATMUL_LIKE: dict[str, Callable[[Shapes, Sequence[Any]], Gemm]] = {
     "_cdist_backward": lambda shapes, _: _distances(*shapes[1:3]),
     "_pdist_forward": lambda shapes, _: _pairwise_distances(shapes[0]),
     "_pdist_backward": lambda shapes, _: _pairwise_distances(shapes[1]),
-    "_weight_int8pack_mm": lambda shapes, _: Gemm(1, shapes[0][0], shapes[1][0], shapes[0][1]),
+    "_weight_int8pack_mm": _int8_weight_matmul,
 }

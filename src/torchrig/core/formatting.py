@@ -49,6 +49,7 @@ def plain(value: Any, digits: int = 3) -> str:
     if not isinstance(value, int | float):
         return str(value)
 
+    # A whole number, or one with more than `digits` digits before its point, is shown in full.
     if abs(value) < 1e15 and (value == int(value) or abs(value) >= 10**digits):
         return f"{value:,.0f}"
     last_place = _leading_place(value) - digits + 1
@@ -74,12 +75,14 @@ def rounded(row: Measurement, divisor: float = 1.0) -> tuple[str, str | None, st
     if width <= 1e-9 * abs(value):  # the samples were equal, apart from rounding
         return plain(float(f"{value:.15g}"), digits=4), None, None
 
-    # The shorter arm sets the digits. The other two terms keep a lopsided interval, whose shorter
-    # arm may be near zero, from getting too many.
+    # An arm is the distance from the value to a bound, and the shorter one sets the digits. In a
+    # lopsided interval it may be near zero, so a floor keeps that from giving too many digits.
     shorter_arm = min(high - value, value - low)
-    half_width = max(shorter_arm, min(width / 4, abs(value) / 3), width / 1000)
+    floor = max(min(width / 4, abs(value) / 3), width / 1000)
+    half_width = max(shorter_arm, floor)
     place = _leading_place(half_width / 3)  # a leading 1 or 2 moves down one place
 
+    # The 1e-9 keeps a bound that is on a step, apart from float error, from moving to the next.
     step = 10.0**place
     low = math.floor(low / step + 1e-9) * step
     high = math.ceil(high / step - 1e-9) * step

@@ -32,7 +32,7 @@ _TOOL_FOLDER_NAME = re.compile(
 )
 _PARTS_OF_AN_INSTALLATION = {"bin", "etc", "include", "lib", "lib64", "libexec", "share", "ssl"}
 
-# Each cache has a variable that moves it, and a usual place.
+# Each cache's usual folder, by the environment variable that moves it.
 _CACHES = {
     "CCACHE_DIR": "{XDG_CACHE_HOME}/ccache",
     "CUDA_CACHE_PATH": "~/.nv",
@@ -64,7 +64,7 @@ def is_users(path: str, study: str) -> bool:
     if name in ("pyvenv.cfg", ".gitconfig", temporary_folders.LOCK):
         return False
     if folder == f"{study}/bin" and re.fullmatch(r"python[\d.]*", name):
-        return False
+        return False  # the interpreter, after `python -m venv .` in the study
     if folder == str(locations.EXPERIMENTS) and name.endswith(".py"):
         return False  # torchrig reads all of these to list its experiments
     return _holds_users_files(folder, study)
@@ -81,7 +81,8 @@ def _holds_users_files(folder: str, study: str) -> bool:
 
     for ancestor in (Path(folder), *Path(folder).parents):
         # After `python -m venv .`, the study's own bin/ and etc/ are still the user's.
-        if str(ancestor.parent) != study and _is_part_of_an_installation(ancestor):
+        is_directly_in_study = str(ancestor.parent) == study
+        if not is_directly_in_study and _is_part_of_an_installation(ancestor):
             return False
     return True
 
@@ -119,7 +120,8 @@ def known_caches(study: str) -> tuple[str, ...]:
     caches = []
     for folder in folders:
         real_folder = os.path.realpath(os.path.expanduser(folder))
-        if not is_within(study, real_folder) and not is_within(home, real_folder):
+        holds_study_or_home = is_within(study, real_folder) or is_within(home, real_folder)
+        if not holds_study_or_home:
             caches.append(real_folder)
     return tuple(caches)
 

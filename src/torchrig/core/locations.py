@@ -5,6 +5,7 @@ from pathlib import Path
 from types import ModuleType
 
 PACKAGE = Path(__file__).resolve().parents[1]
+# The folder that holds experiments/ and workflow/: bundle/ in a wheel, or the top of a checkout.
 BUNDLE = PACKAGE / "bundle" if (PACKAGE / "bundle").is_dir() else PACKAGE.parents[1]
 DOCKER = BUNDLE / "docker"
 EXPERIMENTS = BUNDLE / "experiments"

@@ -12,8 +12,8 @@ from torchrig.core.record import BUSY, IMPOSSIBLE, Record, Row, doubt
 
 Direction = Literal["higher", "lower"]
 # The values of a row's `interval`, where that is not the usual interval of a median.
-RANGE = "range"
-SEEDS = "seeds"
+RANGE = "range"  # the lowest and the highest sample
+SEEDS = "seeds"  # the interval of a mean over seeds
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,8 @@ STUDY = "measured once for the study"  # the `source` of a peak that the host sh
 
 _NEVER_NEGATIVE = ("time", "fitted_latency", "bubble", "peak_memory", "predicted_peak_memory")
 
-# Release 0.1.0 declared nothing, so its records and copies of its experiments rely on these.
+# Release 0.1.0 did not declare its metrics. For its records, and for copies of its experiments,
+# these say which way a metric is better, and which metrics are differences.
 _RELEASED_DIRECTIONS: dict[str, Direction] = {
     "speedup": "higher",
     "scaling_efficiency": "higher",
@@ -134,7 +135,7 @@ def cut_interval_at_zero(row: Row, metric: Metric) -> None:
     if low is None or low >= 0 or row["value"] is None:
         return
     if min(row.get("samples") or [row["value"]]) < 0:
-        return
+        return  # a negative value was really seen
     is_amount = is_time_or_rate(row["unit"]) or row["unit"] == "B"
     if metric.name in _NEVER_NEGATIVE or (is_amount and not metric.difference):
         row["low"] = 0.0
@@ -146,6 +147,7 @@ def is_time_or_rate(unit: str) -> bool:
 
 
 def _is_over_its_ceiling(share: Row) -> bool:
+    """Whether a percentage of a peak is over half a point above what healthy work can show."""
     if "ceiling" not in share:
         return bool(share["value"] > 100.5)
     # A peak from a busy machine is too low by an unknown factor, and the row is marked for that.
@@ -164,6 +166,7 @@ def _snap_to_sample(value: float | None, samples: Sequence[float]) -> float | No
 
 
 def _infer_entry(name: str, rows: Sequence[Row]) -> dict[str, Any]:
+    """Guess what `Metric.stored` would hold, for a metric that its record does not declare."""
     directions = {_direction_of(row["unit"]) for row in rows}
     by_unit = directions.pop() if len(directions) == 1 else None
     return {

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
-ANSWER_S = 10.0
+ANSWER_S = 10.0  # how long a `watcher` waits for the lock's holder to call `answer`
 
 
 def die_with_parent() -> None:
@@ -75,6 +75,7 @@ def interrupt_when_stopped(path: Path) -> None:
 
     def stop(signal_number: int, _: object) -> None:
         is_timer = signal_number == signal.SIGALRM
+        # `is_locked` gives None where there are no locks, and that is no reason to stop.
         if not is_timer or is_locked(path) is False:
             # A signal and the lock's release often come together. A second interrupt would
             # break off the clean-up.

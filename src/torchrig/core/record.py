@@ -1,4 +1,8 @@
-"""The record: what one attempt at one job found. docs/formats.md describes each field."""
+"""The record: what one attempt at one job found. docs/formats.md describes each field.
+
+An attempt is one run of a job. A job's folder holds the latest record as record.json, the earlier
+ones in history/, and each attempt's own files in attempts/.
+"""
 
 import json
 import os
@@ -30,10 +34,10 @@ MISSED_CONTROL = "its check missed a control"  # why a variant was not timed
 ONLY_BASELINE = "one rank is only the baseline"  # why a parallel experiment ran no strategy
 NOT_IN_TURNS = "not timed in turns: each arm and seed ran as a job of its own"
 
-# The titles of tables.
+# The titles of tables. An arm is one of the things that `convergence` compares.
 OUTCOMES = "Layouts and their outcomes"  # of a job that ran parallel strategies
 CURVE = "Seconds of training"  # of one arm's run with one seed
-RUN = "Run"  # likewise
+RUN = "Run"  # also of one arm's run with one seed
 OUT_OF_MEMORY_TABLE = "Out of memory"  # the commands that did not fit
 
 # How the names of events begin in a job's traces.
@@ -141,7 +145,7 @@ def row_key(row: Mapping[str, Any]) -> str:
 def doubt(
     row: Mapping[str, Any], kinds: tuple[str, ...] = (BUSY, IMPOSSIBLE, PARTIAL)
 ) -> str | None:
-    """Return the warning for which `row` cannot be trusted: its first of one of these `kinds`."""
+    """Return the row's first warning of one of these `kinds`, or None if it has none."""
     for warning in row.get("warnings", []):
         if warning.startswith(kinds):
             return str(warning)
@@ -149,7 +153,7 @@ def doubt(
 
 
 def doubt_kinds(rows: Iterable[Mapping[str, Any]]) -> list[str]:
-    """Return those of DOUBTS that any of the rows has a warning of."""
+    """Return the kinds in DOUBTS for which any of the rows has a warning."""
     warnings = [warning for row in rows for warning in row.get("warnings", [])]
     return [kind for kind in DOUBTS if any(warning.startswith(kind) for warning in warnings)]
 
@@ -238,7 +242,8 @@ def without_secrets(record: Record, secrets: Secrets) -> Record:
 
 def require_replaceable(folder: Path) -> None:
     """Raise if `folder` holds a record.json that torchrig did not write, as a user's folder may."""
-    if not (folder / "attempts").is_dir():
+    is_a_jobs_folder = (folder / "attempts").is_dir()
+    if not is_a_jobs_folder:
         own_outputs.require_replaceable(
             folder / "record.json", _BEGINNING, own_outputs.OTHER_RESULTS
         )

@@ -24,7 +24,8 @@ _KINDS_OF_TEXT_TOKEN = {
     "stop", "trigger", "unk", "video",
 }  # fmt: skip
 # These are ignored at the end of a name, as in `API_KEY_PROD`.
-_VARIANTS = {"dev", "prod", "production", "read", "staging", "test", "value", "write"}
+_IGNORED_ENDINGS = {"dev", "prod", "production", "read", "staging", "test", "value", "write"}
+# Values that are no secret, whatever their name.
 _NO_SECRET = re.compile(
     # Switches, and the words that examples use.
     r"true|false|none|null|nil|auto|yes|no|on|off|str|string|empty|changeme|password|your[-_ ].*"
@@ -37,6 +38,7 @@ _NO_SECRET = re.compile(
 _SENTENCE_OR_PATH = re.compile(r".*\s.*|[a-z_]+(/[a-z_.]+)+", re.DOTALL)
 _VARIABLE_NAME = re.compile(r"[A-Z]+(_[A-Z]+)+")  # as in `api_key: WANDB_API_KEY`
 
+# The parts of `NAME=VALUE`, `NAME: VALUE` and `--NAME VALUE`. A bare value has no quotes.
 _NAME = r"(?P<name>[A-Za-z_][\w.-]{1,80})"
 _SIGN = r"""(?P<sign>["']?\]?[ \t]*(?::-|[=:])[ \t]*)"""  # a shell's `${NAME:-VALUE}` too
 _BARE = r"""(?P<bare>(?:(?![,;&][\w.-]{1,80}=)[^\s"'`]){1,4096})"""  # up to the next assignment
@@ -44,7 +46,7 @@ _VALUE = rf"""(?:"(?P<double>(?:[^"\\\n]|\\.)*)"|'(?P<single>[^'\n]*)'|{_BARE})"
 # Each is a lookahead, since one may lie within another: `--env=HF_TOKEN=...`.
 _ASSIGNMENT = re.compile(rf"(?=(?<![\w.-])[+-]{{0,2}}{_NAME}{_SIGN}{_VALUE})")
 _FLAG = re.compile(rf"(?=(?<!\S)--?{_NAME}(?P<sign>[ \t]+)(?!-){_VALUE})")
-# Those two are slow, so they run only on lines that hold one of these words.
+# _ASSIGNMENT and _FLAG are slow, so they run only on lines that hold one of these words.
 _WORTH_A_LOOK = re.compile("pass|pw|secret|key|token(?!s|iz)|auth|credential|api|sig")
 _URL = re.compile(r"://(?P<user>[^\s/:@\"']*)(?::(?P<password>[^\s/\"']+))?@")
 # Secrets that the words around them give away.
@@ -71,7 +73,8 @@ class Secret(NamedTuple):
 def is_secret(name: str, value: str, *, in_command: bool = False) -> bool:
     """Say whether `value` is a secret. The less certain its name, the more it must look like one.
 
-    A command has few words, and they are telling, so with `in_command` the name counts for more.
+    `in_command` says that the value is from a command line. A name there is seldom a chance word,
+    so the value needs to look less like a secret.
     """
     words = _split_name(name)
     if not words or not value or name in ("PWD", "OLDPWD"):
@@ -80,7 +83,7 @@ def is_secret(name: str, value: str, *, in_command: bool = False) -> bool:
         return False
     last_word = words[-1]
     previous_word = words[-2] if len(words) > 1 else ""
-    has_owner = previous_word in _OWNERS
+    has_owner = previous_word in _OWNERS  # as in `hf_token` and `db_pass`
 
     # A password may be any text.
     if _PASSWORD.search(last_word) or (last_word == "pass" and has_owner):
@@ -92,6 +95,8 @@ def is_secret(name: str, value: str, *, in_command: bool = False) -> bool:
         return False
     if last_word in ("key", "token") and has_owner:
         return in_command or (len(value) >= 6 and not _VARIABLE_NAME.fullmatch(value))
+
+    # The remaining names are doubtful, so the value must look generated.
     if last_word == "token" and previous_word not in _KINDS_OF_TEXT_TOKEN:
         return is_mixed(value) or (in_command and len(value) >= 8)
     if last_word in ("auth", "authorization", "credential", "credentials", "sig", "signature"):
@@ -146,7 +151,8 @@ def _in_assignments_and_flags(line: str, *, in_command: bool) -> Iterator[Secret
         if quoting == "bare":
             value = value.rstrip(",;)]}\\")
             sign = match["sign"]
-            is_number_in_json = sign.startswith(("'", '"'))  # as in a vocabulary
+            # A quoted name with a bare value, as in a vocabulary's `"secret": 3595`.
+            is_number_in_json = sign.startswith(("'", '"'))
             is_in_a_sentence = sign.strip() == ":" and _is_prose(line, match.start("name"), value)
             if is_number_in_json or is_in_a_sentence:
                 continue
@@ -165,7 +171,7 @@ def _is_prose(line: str, name_start: int, value: str) -> bool:
 def _split_name(name: str) -> list[str]:
     """Split `wandbApiKey` and `WANDB_API_KEY_2` alike, into wandb, api and key."""
     words = [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-    while len(words) > 1 and words[-1] in _VARIANTS:
+    while len(words) > 1 and words[-1] in _IGNORED_ENDINGS:
         words.pop()
     return words
 

@@ -15,10 +15,11 @@ from torchrig.core.errors import RigError
 from torchrig.core.files import map_text
 from torchrig.core.secret_rules import PLACEHOLDER
 
-# A value such as `1234` or `training` also occurs by chance, and replacing it in a trace or in a
-# label would falsify a result. So it is looked for only in logs, as a whole word.
+# A short value such as `1234` also occurs by chance, and replacing it in a trace or in a label
+# would falsify a result. So it is looked for only in logs, as a whole word.
 _TOO_COMMON = re.compile(r".{0,5}|[\d.]{0,15}")
-_PLAIN_WORD = re.compile(r"[A-Za-z][a-z_ -]{0,14}")  # likewise, unless the config holds it
+# The same goes for a word such as `training`, unless it is one of the config's own secrets.
+_PLAIN_WORD = re.compile(r"[A-Za-z][a-z_ -]{0,14}")
 
 
 def placeholder(name: str) -> str:
@@ -45,21 +46,24 @@ class Secrets:
     def __init__(self, values: Mapping[str, str]) -> None:
         self.values = dict(values)
         self._names_by_value: dict[str, str] = {}  # longest first, since one may hold another
-        self._only_in_logs: dict[str, str] = {}  # likewise names by value, for common values
+        self._only_in_logs: dict[str, str] = {}  # names by value, for values that occur by chance
         for name, value in environment_secrets():
             self.learn(name, value)
         for name, value in self.values.items():
             self.learn(name, value, is_certain=True)
 
     def learn(self, name: str, value: str, *, is_certain: bool = False) -> None:
-        """Add a value to those that are redacted, also as JSON or Python would escape it."""
+        """Add a value to those that are redacted, also as JSON or Python would escape it.
+
+        `is_certain` marks a secret of the config. Its name replaces any that the value had before.
+        """
         if not value or (value in self._names_by_value and not is_certain):
             return
         if _TOO_COMMON.fullmatch(value) or (_PLAIN_WORD.fullmatch(value) and not is_certain):
             self._only_in_logs[value] = name
             return
 
-        spellings = (value, json.dumps(value)[1:-1], repr(value)[1:-1])
+        spellings = (value, json.dumps(value)[1:-1], repr(value)[1:-1])  # without the quotes
         names = self._names_by_value | dict.fromkeys(spellings, name)
         longest_first = sorted(names, key=len, reverse=True)
         self._names_by_value = {spelling: names[spelling] for spelling in longest_first}
@@ -101,6 +105,7 @@ class Secrets:
         text = self._replace_known_values(text)
         for value, name in self._only_in_logs.items():
             if value in text:
+                # It must not be part of a longer word or number, nor a placeholder's name.
                 whole_word = rf"(?<![\w.])(?<!{{secret:){re.escape(value)}(?!\.?\w)"
                 text = re.sub(whole_word, placeholder(name), text)
         return text.encode(errors="surrogateescape")
@@ -114,7 +119,7 @@ class Secrets:
     def _replace_known_values(self, text: str) -> str:
         for value, name in self._names_by_value.items():
             if value in text:
-                # Every other part is a placeholder, in whose name nothing may be replaced.
+                # The parts at odd indices are placeholders, in whose names nothing may be replaced.
                 parts = re.split(r"(\{secret:\w+\})", text)
                 parts[::2] = [part.replace(value, placeholder(name)) for part in parts[::2]]
                 text = "".join(parts)

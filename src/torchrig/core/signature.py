@@ -1,8 +1,8 @@
 """Reads a function's parameters from its source, without running any of it.
 
-This is how the host, which never imports torch, checks a config against an experiment's `run` or a
-model's function. An experiment's constants, such as RANKS and PRESETS, are read the same way, so
-they must be literals.
+The host is the process that plans the jobs, and it never imports torch. This is how it checks a
+config against an experiment's `run` or a model's function. An experiment's constants, such as RANKS
+and PRESETS, are read the same way, so they must be literals.
 """
 
 import ast
@@ -47,15 +47,16 @@ class Signature:
     doc: str = ""  # the file's docstring
     run_doc: str = ""  # the function's docstring
     defaults: dict[str, Any] = field(default_factory=dict)  # those that are literals
-    expected_s: dict[str, float] = field(default_factory=dict)  # by preset, with the defaults
-    figures: dict[str, Any] = field(default_factory=dict)
-    tables: dict[str, Any] = field(default_factory=dict)
+    expected_s: dict[str, float] = field(default_factory=dict)  # a default job's time, by preset
+    figures: dict[str, Any] = field(default_factory=dict)  # the file's FIGURES
+    tables: dict[str, Any] = field(default_factory=dict)  # the file's TABLES
     every_gpu: bool = False  # the file's EVERY_GPU: under `full`, also run on up to all GPUs
     has_arms: bool = False  # the file's ARMS: each arm and seed is a job of its own
     # The model options among `parameters` that `run` does not declare.
     implied: tuple[str, ...] = ()
 
     def has(self, name: str, kind: str) -> bool:
+        """Say whether there is a parameter `name` whose annotation names the type `kind`."""
         return name in self.parameters and self.parameters[name].is_of(kind)
 
     @property
@@ -105,7 +106,7 @@ def measuring_digest(path: Path) -> str:
     report_values = [
         _assigned_value(tree, name)
         for name in ("FIGURES", "TABLES")
-        if _count_mentions(tree, name) == 1
+        if _count_mentions(tree, name) == 1  # it is assigned, and never read
     ]
 
     # The lines are kept by their index, since two statements may share one line.
@@ -115,7 +116,8 @@ def measuring_digest(path: Path) -> str:
         start = statement.lineno - 1
         end = statement.end_lineno or 0
         value = statement.value if isinstance(statement, ast.Assign | ast.AnnAssign) else None
-        if value is None or value not in report_values:
+        only_shapes_report = value is not None and value in report_values
+        if not only_shapes_report:
             for index in range(previous_end, start):  # comments and decorators
                 if lines[index].strip():
                     hashed_lines[index] = lines[index]
@@ -158,9 +160,12 @@ def _read_specifications(tree: ast.Module, name: str) -> dict[str, Any]:
     if not isinstance(value, dict) or not all(isinstance(spec, dict) for spec in value.values()):
         return {}
 
+    # A constant that the file's code reads may be that code's own data, unless it names metrics.
     is_read_by_code = _count_mentions(tree, name) > 1
-    all_name_metrics = all("metric" in spec or "metrics" in spec for spec in value.values())
-    return value if all_name_metrics or not is_read_by_code else {}
+    each_names_a_metric = all("metric" in spec or "metrics" in spec for spec in value.values())
+    if is_read_by_code and not each_names_a_metric:
+        return {}
+    return value
 
 
 def _count_mentions(tree: ast.Module, name: str) -> int:

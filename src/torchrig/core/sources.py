@@ -1,6 +1,8 @@
 """Loads a user's files, and notes every source file, library and package that a job used.
 
 Watching the real imports finds what a reading of the source would miss, such as `importlib` calls.
+A file is "packaged" if it belongs to Python, to an installed package or to torchrig. Those are
+tracked in other ways, so only the other files get a digest here.
 """
 
 import hashlib
@@ -33,7 +35,7 @@ _roots: dict[str, str] = {}  # the folder on sys.path under which each loaded fi
 _search_path: set[str] = set()  # as the environment gave it, before any of the user's code ran
 _python_file_use = FileUse()  # what Python itself has opened
 _globbed: set[str] = set()  # folders that `glob` or `os.walk` has listed, which no import does
-_listeners: list[Callable[[str, str, str], object]] = []
+_listeners: list[Callable[[str, str, str], object]] = []  # see `watch`
 
 # What its child processes have used.
 _child_file_use: list[dict[str, Any]] = []  # their joined summary, once there is one
@@ -116,6 +118,7 @@ def used(study: Path) -> dict[str, Any]:
     return {
         "sources": loaded,
         "roots": _roots,
+        # The import roots that the environment had put on sys.path, and not the user's code.
         "searched": sorted(_search_path & set(_roots.values())),
         "opened": file_use.joined([_python_file_use.summary(str(study)), *_child_file_use]),
         "globbed": sorted(_globbed),
@@ -140,13 +143,14 @@ def own_code() -> list[str]:
 
 
 def _on_audit_event(event: str, args: tuple[Any, ...]) -> None:
+    """Note the files, folders and libraries that Python's audit events say are being used."""
     if event == "open":
         file, _, flags = args
         if isinstance(file, str | bytes | os.PathLike):  # and not a file descriptor
             _python_file_use.note_open(str(Path(os.fsdecode(file)).absolute()), flags)
     elif event == "os.scandir":
         folder = args[0]
-        if not isinstance(folder, int):
+        if not isinstance(folder, int):  # an int is a file descriptor
             _globbed.add(str(as_imported(os.fsdecode(folder or "."))))
     elif event == "import":
         module, file = args[:2]
@@ -159,7 +163,7 @@ def _on_audit_event(event: str, args: tuple[Any, ...]) -> None:
 def _note_linked_libraries(study: Path) -> None:
     """Note the study's libraries that were loaded only because another is linked against them."""
     for line in read_text(Path("/proc/self/maps")).splitlines():
-        path = Path(line.split(maxsplit=5)[-1])
+        path = Path(line.split(maxsplit=5)[-1])  # the sixth and last field is the mapped file
         if ".so" in path.suffixes and path.is_relative_to(study) and str(path) not in loaded:
             _note_library(str(path))
 
@@ -169,13 +173,14 @@ def _note_library(name: str, module: str | None = None) -> None:
     path = as_imported(name)
     if not path.is_file() or _is_packaged(path.parent):
         return
-    is_systems = any(path.is_relative_to(folder) for folder in _SYSTEM_LIBRARY_FOLDERS)
+    is_system_library = any(path.is_relative_to(folder) for folder in _SYSTEM_LIBRARY_FOLDERS)
     is_generated = any(part.startswith(_COMPILERS_CACHES) for part in path.parts)
-    if not is_systems and not is_generated:
+    if not is_system_library and not is_generated:
         _note_loaded(path, file_digest(path), module)
 
 
 def _note_loaded(path: Path, digest: str, module: str | None) -> None:
+    """Keep a file's digest, and the folder on sys.path under which `module` was found."""
     loaded[str(path)] = digest
     if module and not module.startswith("_torchrig_"):  # `load_file` does not search sys.path
         depth = module.count(".")  # the folders between the root and the file
@@ -273,7 +278,10 @@ def package_versions(modules: Iterable[str]) -> dict[str, str]:
 
 
 def _provided_modules(package: importlib.metadata.Distribution) -> set[str]:
-    """Splitting the lines of RECORD is ten times faster than `packages_distributions()`."""
+    """Return the top-level modules that a package installs.
+
+    Splitting the lines of its RECORD file is ten times faster than `packages_distributions()`.
+    """
     modules = set((package.read_text("top_level.txt") or "").split())
     for line in (package.read_text("RECORD") or "").splitlines():
         file = line.partition(",")[0]

@@ -1,4 +1,8 @@
-"""The job specification that the host passes to the worker, and rules that both sides use."""
+"""The job specification that the host passes to the worker, and rules that both sides use.
+
+The host is the process that plans the jobs, and the worker is the one that runs a job. In
+`Spec.hosts` and `Spec.threads`, though, a host is a machine.
+"""
 
 import os
 import socket
@@ -7,8 +11,9 @@ from pathlib import Path
 from typing import Any
 
 PRESETS = ("smoke", "quick", "full")
-ENGINES = ("docker", "podman")
-PROGRESS = "torchrig> "  # lines of the worker's output that the terminal shows
+ENGINES = ("docker", "podman")  # container engines
+PROGRESS = "torchrig> "  # begins those lines of the worker's output that the terminal shows
+# The guard keeps a measured script from changing the user's files; see docs/guard.md.
 GUARD_VARIABLE = "TORCHRIG_GUARD"  # names one of GUARDS, in place of the first that works
 GUARDS = ("overlay", "redirect", "user-overlay", "read-only", "off")
 THREAD_VARIABLES = (
@@ -38,16 +43,18 @@ class Spec:
     ranks: int = 1
     repeats: int = 1
     threads: int = 1  # for each host; 0 means all the cores that the first host allows
-    cpus: list[int] = field(default_factory=list)  # an engine's daemon does not inherit affinity
+    # The CPUs that the job may use. A container does not inherit the host's affinity.
+    cpus: list[int] = field(default_factory=list)
     timeout_s: float = 3600.0
     hosts: list[str] = field(default_factory=lambda: [socket.gethostname()])
     models: dict[str, dict[str, Any]] = field(default_factory=dict)  # `uses` and `args`, by name
     every_gpu: bool = False  # under `full`, also run on more ranks, up to all accelerators
     is_swept: bool = False  # it is one point of a sweep
-    # The name and driver of a GPU that the host sees, and so that `auto` must find.
+    # The name and driver of a GPU that the host sees. `device: auto` must then find that GPU.
     expected_gpu: list[str] = field(default_factory=list)
     peak_tflops: dict[str, float] = field(default_factory=dict)  # the config's, by dtype
-    checkouts: dict[str, dict[str, Any]] = field(default_factory=dict)  # of the commits it names
+    # The checkouts of the git commits that the job's commands name.
+    checkouts: dict[str, dict[str, Any]] = field(default_factory=dict)
     secrets_file: str = ""  # holds the values of the config's secrets, and is not among the results
 
     @property

@@ -96,6 +96,7 @@ def unpaired_ratio(top: Estimate, bottom: Estimate, factor: float = 1.0) -> Esti
     value = factor * top.value / bottom.value
     if not (top.low and top.high and bottom.low and bottom.high):
         return Estimate(value, None, None)
+    # In logarithms, independent errors add in quadrature. A high `bottom` makes the ratio low.
     below = math.hypot(math.log(top.value / top.low), math.log(bottom.high / bottom.value))
     above = math.hypot(math.log(top.high / top.value), math.log(bottom.value / bottom.low))
     return Estimate(value, value * _exp(-below), value * _exp(above))

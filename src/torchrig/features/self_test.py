@@ -18,7 +18,8 @@ from torchrig.models.optimizers import TIMING_RATE
 from torchrig.worker.context import Context
 
 OVER_PLAIN_SCRIPT = Metric("time_over_plain_script", "x")
-# A missing synchronisation or a wrong TF32 switch changes a time several-fold. Noise does not.
+# The factor by which torchrig's time and a plain script's may differ. A missing synchronisation or
+# a wrong TF32 switch changes a time several-fold, and noise does not.
 MOST_APART = 1.5
 _SCRIPT_S = 0.5  # about how long a plain script is timed for
 
@@ -40,14 +41,14 @@ def run(ctx: Context) -> None:
 
 def _check_matmul_time(ctx: Context) -> None:
     x = torch.randn(4096, 4096, device=ctx.device)
-    ours_s = ctx.time({"matmul": lambda: x @ x}, 1.0)["matmul"].value
+    ours_s = ctx.time({"matmul": lambda: x @ x}, budget_s=1.0)["matmul"].value
     _check_agreement(ctx, "a product", ours_s, _time_as_script(lambda: x @ x))
 
 
 def _check_step_time(ctx: Context) -> None:
     work = catalog.load("resnet18", catalog.Sizes(batch=32, pixels=224))
-    (step,) = Variants(ctx, work, torch.float16).steps([], [])
-    ours_s = ctx.time({"step": step.variant}, 1.0)["step"].value
+    (step,) = Variants(ctx, work, torch.float16).steps(names=[], optimizers=[])
+    ours_s = ctx.time({"step": step.variant}, budget_s=1.0)["step"].value
     plain = work.copy(ctx.device)
     optimizer = torch.optim.Adam(plain.module.train().parameters(), TIMING_RATE)
 
@@ -88,6 +89,7 @@ def _check_tf32_switch(ctx: Context) -> None:
     float32 = Matmul("float32", (1024, 1024, 1024), ctx.device)
     tf32 = Matmul("tf32", (1024, 1024, 1024), ctx.device)
     ctx.check("float32 is not TF32", float32.error(), float32.tolerance)
+    # As a control, this passes only if TF32's error is beyond float32's tolerance.
     ctx.check("TF32 switched on", tf32.error(), float32.tolerance, control=True)
 
 

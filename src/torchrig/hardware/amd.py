@@ -74,7 +74,10 @@ def selected_gpus() -> list[AmdGpu]:
 
 
 def _apply_selection(available: list[AmdGpu], selection: str | None) -> list[AmdGpu]:
-    """Return the GPUs that a list of indices or UUIDs selects, or all if none of those exists."""
+    """Return the GPUs that `selection`, a list of indices or UUIDs, selects.
+
+    An empty selection or -1 hides all GPUs. One that names no existing GPU leaves all visible.
+    """
     if selection is None:
         return available
     words = [word.strip() for word in selection.split(",")]

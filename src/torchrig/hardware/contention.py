@@ -15,7 +15,8 @@ from pathlib import Path
 from torchrig.core.files import read_text
 from torchrig.hardware import machine
 
-OTHERS = 0.25  # cores that others may take of ours; daemons and our own supervisors take far less
+# How many of our cores other programs may take. Daemons and our own supervisors take far less.
+OTHERS = 0.25
 _OTHERS_IF_WAITING = 0.1  # the lower limit that applies once our threads wait for a core
 _WAITING_CORES = 0.25  # our threads count as waiting once this many are ready to run and cannot
 _LOST_SHARE = 0.1  # the share of our time that the hypervisor or a cgroup's quota may take
@@ -30,11 +31,11 @@ class Counters:
     """Seconds, each summed over the CPUs that we may use or over our processes."""
 
     wall_s: float
-    worked_s: float  # by anyone
-    ours_s: float
-    waited_s: float  # by our threads, in the run queue
-    stolen_s: float
-    throttled_s: float
+    worked_s: float  # the CPUs ran any program
+    ours_s: float  # they ran our processes
+    waited_s: float  # our threads waited for a core
+    stolen_s: float  # the hypervisor took the CPUs
+    throttled_s: float  # a cgroup's quota held us back
 
     def __sub__(self, earlier: "Counters") -> "Counters":
         return Counters(**{name: now - getattr(earlier, name) for name, now in vars(self).items()})
@@ -61,8 +62,9 @@ def read_counters(root_pid: int) -> Counters:
     for line in read_text(_PROC / "stat").splitlines():
         name, *ticks = line.split()
         if name in allowed and any(map(int, ticks)):
-            # Idle time is counted exactly, and user time only by sampling. Interrupts belong to
-            # no process, and our own loopback traffic makes many.
+            # Work is what remains of the wall time, since Linux counts idle time exactly and user
+            # time only by sampling. Interrupts are not work: they belong to no process, and our
+            # own loopback traffic makes many. The first three fields are user, nice and system.
             idle, iowait, interrupts, soft_interrupts, stolen = map(int, ticks[3:8])
             worked_s += wall_s - (idle + iowait + interrupts + soft_interrupts + stolen) * tick_s
             stolen_s += stolen * tick_s
@@ -85,7 +87,7 @@ def _run_queue_s(pids: Iterable[int]) -> float:
         for file in _PROC.glob(f"{pid}/task/*/schedstat"):
             fields = read_text(file).split()
             if fields:  # the thread may have ended meanwhile
-                waited_ns += int(fields[1])
+                waited_ns += int(fields[1])  # the fields are time run, time waited and time slices
     return waited_ns / 1e9
 
 
@@ -123,7 +125,9 @@ def disturbances(window: Counters, cores: int) -> list[str]:
     spare_cores = max(0, machine.physical_cores() - cores)
     # Our own threads queue too when no core is spare, so waiting then proves nothing.
     are_waiting = spare_cores > 0 and window.waited_s / wall_s > _WAITING_CORES
-    if others_cores > spare_cores + OTHERS or (are_waiting and others_cores > _OTHERS_IF_WAITING):
+    others_exceed_spare = others_cores > spare_cores + OTHERS
+    others_make_us_wait = are_waiting and others_cores > _OTHERS_IF_WAITING
+    if others_exceed_spare or others_make_us_wait:
         reasons.append(f"other programs took {window.others_s / wall_s:.1f} of our cores")
 
     stolen_share = (window.stolen_s - TICK_ERROR_S) / max(window.worked_s, wall_s)

@@ -122,7 +122,10 @@ _MI300X_COMPUTE_UNITS = 304
 
 
 def name_of(reported: str, compute_units: object) -> str:
-    """Return the name to look a GPU up by. A partition of an MI300X reports the whole one's."""
+    """Return the name to look a GPU up by.
+
+    A partition of an MI300X reports the whole GPU's name. It gets another, which has no datasheet.
+    """
     has_fewer_units = isinstance(compute_units, int) and 0 < compute_units < _MI300X_COMPUTE_UNITS
     if "MI300X" in reported and has_fewer_units:
         return f"{reported} (a partition with {compute_units} compute units)"
@@ -144,5 +147,5 @@ def peak_gb_per_s(gpu: str) -> float | None:
 
 
 def headroom(gpu: str) -> float:
-    """The most by which a real rate can exceed the published one."""
+    """Return the largest factor by which a real rate can exceed the published one."""
     return _RTX_HEADROOM if "RTX" in gpu else 1.0

@@ -156,6 +156,7 @@ def _runs_on(target: str, major: int, minor: int) -> bool:
     sm_86 runs on later minor versions, and the driver compiles compute_86 for any later GPU.
     """
     form, _, number = target.partition("_")
+    # A number may end in a letter, as in sm_90a and sm_100f.
     built_major, built_minor = divmod(int(number.rstrip("af")), 10)
     if (built_major, built_minor) > (major, minor):
         return False
@@ -179,7 +180,7 @@ def names(kind: str) -> list[str]:
 
 
 def unlike(kind: str) -> list[str]:
-    """The names of the devices that `count` leaves out."""
+    """The names of the devices that `count` leaves out: all from the first of another model on."""
     all_names = names(kind)
     return list(dropwhile(lambda name: name == all_names[0], all_names))
 
@@ -251,7 +252,7 @@ def is_lost(device: torch.device) -> bool:
 
     Every later call in this process then raises the same error. Other errors are raised only once.
     """
-    for _ in range(2):
+    for _ in range(2):  # the first try may raise a pending error that leaves the context intact
         with suppress(RuntimeError):
             synchronize(device)
             return False
@@ -443,9 +444,9 @@ def _describe_accelerator(device: torch.device, family: str) -> dict[str, Any]:
         facts["family"] = "ROCm"
         facts["architecture"] = properties.gcnArchName
     elif _is_nvidia(device):
-        is_made_without = not _WITHOUT_TENSOR_CORES.isdisjoint(name.split())
+        lacks_tensor_cores = not _WITHOUT_TENSOR_CORES.isdisjoint(name.split())
         facts["compute_capability"] = f"{properties.major}.{properties.minor}"
-        facts["tensor_cores"] = properties.major >= 7 and not is_made_without
+        facts["tensor_cores"] = properties.major >= 7 and not lacks_tensor_cores
     return facts
 
 
@@ -496,8 +497,8 @@ def switches(
 ) -> Iterator[None]:
     """Set torch's global switches within this context. A switch that is None is left alone.
 
-    TF32 goes through `allow_tf32` only: torch raises once it is mixed with `fp32_precision`,
-    and it is the one that torch.compile and most users' code read.
+    TF32 is set only through `allow_tf32`, which torch.compile and most users' code read. torch
+    raises once that switch is mixed with the newer `fp32_precision`.
     """
     wanted = {
         (torch.backends.cuda.matmul, "allow_tf32"): tf32_matmul,
@@ -530,8 +531,9 @@ def triton_without_tf32(device: torch.device) -> AbstractContextManager[None]:
 def without_tf32() -> Iterator[None]:
     """Compute float32 in full within this context, whichever of torch's switches the user has set.
 
-    The older switches are turned too, since torch raises on reading one that disagrees with
-    `fp32_precision`. If the user has made them disagree already, they are left alone.
+    torch has a new switch, `fp32_precision`, and older ones such as `allow_tf32`. The older ones
+    are set too, since torch raises on reading one that disagrees with the new one. If the user has
+    made them disagree already, that error is suppressed, and the older ones are left alone.
     """
     backends: Any = torch.backends
     operators = (

@@ -1,8 +1,9 @@
 """Runs inside the script: cuts its training into steps, through torch's own hooks.
 
-A step ends with a step of the first optimizer. In a loop that updates its weights by hand, it ends
-with the first backward pass after an update. Every rank counts the same steps, so the ranks need
-not communicate.
+An update is one call of an optimizer's `step()`. A training step ends with an update of the main
+optimizer, which at first is the one that updated first. In a loop that updates its weights by hand,
+a step ends with the first backward pass after an update. Every rank counts the same steps, so the
+ranks need not communicate.
 """
 
 import functools
@@ -38,9 +39,10 @@ from torchrig.sandbox.import_hooks import after_import
 from torchrig.torch_internals import autograd, dynamo
 from torchrig.torch_internals.grad_scaler import DEEPSPEED_SCALERS, UnscaledLosses
 
-# After this many steps of another optimizer in a row, the first one is taken to be out of use.
-_MOST_OTHER_STEPS = 16
-# Such as Shampoo's `precondition_frequency` and GaLore's `update_proj_gap`.
+# Another optimizer becomes the main one once it has made more updates than this in one step.
+_MOST_OTHER_UPDATES = 16
+# An optimizer's option that says how often it does heavy work, such as Shampoo's
+# `precondition_frequency` and GaLore's `update_proj_gap`.
 _PERIOD_OPTION = re.compile(r"_(freq|frequency|gap|interval|every|period|compute_steps)$")
 _LONGEST_PERIOD = 10_000  # a larger value stands for "never"
 
@@ -53,26 +55,29 @@ class StepHooks:
 
     def __init__(self, on_step_end: Callable[[], None]) -> None:
         self.phases = PhaseTracker()
-        self.device = torch.device("cpu")  # that the script trains on, once it has made a step
+        self.device = torch.device("cpu")  # the training device, known after the first step
         self.logs: list[StepLog] = []
         self._on_step_end = on_step_end
         self._main_optimizer: Optimizer | None = None  # the one whose updates end the steps
         self._updates_in_step: Counter[int] = Counter()  # by the optimizer's id
-        self._update_depth = 0
-        self._updated_groups: set[int] = set()  # the main optimizer's, since the last backward pass
+        self._update_depth = 0  # how many calls of an optimizer's step() are running
+        # The parameter groups that the main optimizer has updated since the last backward pass.
+        # Each is known by the id of its first parameter.
+        self._updated_groups: set[int] = set()
         self._graphs = CudaGraphs(self.phases, self._graph_replayed)
         self._has_replayed_a_pass = False
         self._hand_updates = HandUpdates()
-        self._new_losses = 0  # that the latest backward pass was called on
+        self._latest_loss_count = 0  # how many losses the latest backward pass was called on
         self._unscaled_losses = UnscaledLosses()
         self._compiled_frames = dynamo.compiled_frames()
-        self._step_counter = inside.step_counter()  # a file, by whose size progress is watched
+        # A file that grows by one byte in each step, so that the job can watch the progress.
+        self._step_counter = inside.step_counter()
 
     def install(self) -> None:
         self.phases.install()
-        self.phases.on_backward = self._keep_losses
+        self.phases.on_backward = self._backward_starts
         self.phases.after_backward = self._look_for_hand_update
-        self.phases.on_paused_backward = self._keep_captured_losses
+        self.phases.on_paused_backward = self._captured_backward_starts
         self.phases.start_step()
         self._graphs.install()
 
@@ -120,7 +125,7 @@ class StepHooks:
         self.phases.enter(OPTIMIZER)
         if callable(kwargs.get("closure")):
             return args, kwargs | {"closure": self._wrap_closure(kwargs["closure"])}
-        if len(args) > 1 and callable(args[1]):
+        if len(args) > 1 and callable(args[1]):  # args[0] is the optimizer itself
             _, closure, *rest = args
             return (optimizer, self._wrap_closure(closure), *rest), kwargs
         return None
@@ -160,10 +165,11 @@ class StepHooks:
 
         torch.amp.GradScaler.step = step  # type: ignore[method-assign,assignment]
 
-    def _keep_losses(self, backward_roots: list[Any]) -> None:
+    def _backward_starts(self, backward_roots: list[Any]) -> None:
         self._note_losses(self._losses_among(backward_roots))
 
-    def _keep_captured_losses(self, backward_roots: list[Any]) -> None:
+    def _captured_backward_starts(self, backward_roots: list[Any]) -> None:
+        """Keep the loss tensors of a CUDA graph that is being captured. Its replays refill them."""
         if self._graphs.capturing:
             self._graphs.capturing.losses += self._losses_among(backward_roots)
 
@@ -172,19 +178,24 @@ class StepHooks:
         return [root.detach() for root in roots if isinstance(root, Tensor) and root.numel() == 1]
 
     def _note_losses(self, losses: list[Tensor]) -> None:
+        """Add the losses of a new backward pass to the step's log."""
         self._updated_groups.clear()
-        self._new_losses = len(losses)
+        self._latest_loss_count = len(losses)
         for loss in losses:
             self._note_device(loss)
             # A copy, since CUDA graphs write each step's loss to the same memory.
             self.phases.step.losses.append(loss.clone())
 
     def _note_device(self, tensor: Tensor) -> None:
-        """An accelerator wins, since an offloaded optimizer keeps its weights on the CPU."""
+        """Take the tensor's device as the training device, unless an accelerator has been seen.
+
+        An accelerator wins, since an offloaded optimizer keeps its weights on the CPU.
+        """
         if self.device.type == "cpu":
             self.device = tensor.device
 
     def _graph_replayed(self, captured: Captured) -> None:
+        """Log the backward passes and updates in a CUDA graph, since its replay runs no hook."""
         if captured.losses:
             self._forget_passes_before_first_replay()
             self._note_losses(captured.losses)
@@ -201,44 +212,49 @@ class StepHooks:
             self.phases.step.shapes = []
 
     def _look_for_hand_update(self, backward_roots: list[Any]) -> None:
+        """In a loop with no optimizer, end the step if an update preceded this backward pass."""
         if training_start.has_optimizer() or autograd.is_in_func_transform():
             return
-        if not self._hand_updates.precedes(backward_roots):
+        was_updated = self._hand_updates.precedes(backward_roots)
+        if not was_updated:
             return
         self.device = self._hand_updates.device
         self.phases.updates += 1
-        # The backward pass that has shown the update belongs to the next update.
+        # This backward pass came after the update, so its losses move to the next step's log.
         losses = self.phases.step.losses
-        first_new = len(losses) - self._new_losses
+        first_new = len(losses) - self._latest_loss_count
         self.phases.step.losses = losses[:first_new]
-        self._close_step()
+        self._close_step()  # `phases.step` is now the next step's log
         self.phases.step.losses = losses[first_new:]
 
     def _count_update(self, optimizer: Optimizer) -> None:
+        """Count one update, and end the step if it is a new update of the main optimizer."""
         self.phases.updates += 1
         self._updates_in_step[id(optimizer)] += 1
-        has_taken_over = self._updates_in_step[id(optimizer)] > _MOST_OTHER_STEPS
+        has_taken_over = self._updates_in_step[id(optimizer)] > _MOST_OTHER_UPDATES
         if self._main_optimizer is None or has_taken_over:
-            self._follow(optimizer)
+            self._make_main(optimizer)
 
         if optimizer is not self._main_optimizer:
             self._note_event(OTHER_OPTIMIZER)
             return
         self._updates_in_step.clear()
-        if not self._continues_update(optimizer):
+        continues_update = self._note_updated_groups(optimizer)
+        if not continues_update:
             self._close_step()
 
-    def _continues_update(self, optimizer: Optimizer) -> bool:
-        """Whether the optimizer has stepped further weights with the same backward pass.
+    def _note_updated_groups(self, optimizer: Optimizer) -> bool:
+        """Note the optimizer's parameter groups, and say whether this call continues an update.
 
-        DeepSpeed's ZeRO steps it once for each parameter group, and hides the other groups.
+        It does if it has updated other groups than the calls before it, with no backward pass in
+        between. DeepSpeed's ZeRO calls step() once for each group, and hides the other groups.
         """
         groups = {id(group["params"][0]) for group in optimizer.param_groups if group["params"]}
-        is_further = bool(self._updated_groups) and self._updated_groups.isdisjoint(groups)
-        self._updated_groups = self._updated_groups | groups if is_further else groups
-        return is_further
+        continues_update = bool(self._updated_groups) and self._updated_groups.isdisjoint(groups)
+        self._updated_groups = self._updated_groups | groups if continues_update else groups
+        return continues_update
 
-    def _follow(self, optimizer: Optimizer) -> None:
+    def _make_main(self, optimizer: Optimizer) -> None:
         """Make `optimizer` the main one, and count the steps from the start."""
         self._main_optimizer = optimizer
         self.logs = []

@@ -17,9 +17,9 @@ class Stretch:
 
     began: Any  # a time on a CPU, and a device's event on an accelerator
     phase: str
-    forward_pass: ForwardPass | None = None  # if it is a forward pass with no backward to follow
+    forward_pass: ForwardPass | None = None  # set only for a pass with no backward to follow
     new_mode: str | None = None  # "train" or "eval", if it began with that call
-    has_save: bool = False
+    has_save: bool = False  # the script saved a file in it
 
 
 @dataclass
@@ -30,9 +30,10 @@ class StepLog:
     events: Counter[str] = field(default_factory=Counter)
     backward_passes: int = 0
     shapes: list[tuple[int, ...]] = field(default_factory=list)  # of each micro-batch's first input
-    batch_sizes: list[int | None] = field(default_factory=list)  # as the loaders state them
-    has_replay: bool = False  # of a CUDA graph, whose operators cannot be seen
-    workers: int = 0  # the most of any of those loaders
+    # The size of each batch that was fetched from a DataLoader, as that loader states it.
+    batch_sizes: list[int | None] = field(default_factory=list)
+    has_replay: bool = False  # it replayed a CUDA graph, whose operators cannot be seen
+    workers: int = 0  # the most worker processes of any DataLoader that it fetched from
     losses: list[Tensor] = field(default_factory=list)  # what backward was called on
 
     def loss(self) -> float | None:
@@ -41,6 +42,7 @@ class StepLog:
 
     @property
     def forward_passes(self) -> set[ForwardPass]:
+        """The step's forward passes that had no backward, such as evaluations and rollouts."""
         return {stretch.forward_pass for stretch in self.stretches if stretch.forward_pass}
 
     def seconds(self, stretches: Iterable[int] | None = None) -> dict[str, float]:
@@ -49,7 +51,9 @@ class StepLog:
         A device's events must have happened by now.
         """
         by_phase = dict.fromkeys(PHASES, 0.0)
-        for index in range(len(self.stretches) - 1) if stretches is None else stretches:
+        if stretches is None:
+            stretches = range(len(self.stretches) - 1)
+        for index in stretches:
             start = self.stretches[index].began
             end = self.stretches[index + 1].began
             seconds = end - start if isinstance(start, float) else start.elapsed_time(end) / 1e3
@@ -57,11 +61,14 @@ class StepLog:
         return by_phase
 
     def checkpoint_stretches(self) -> set[int]:
-        """The last stretch lies between two steps, where only our own files are saved."""
+        """Return the indices of the stretches in which the script saved a file.
+
+        The last stretch is left out. It lies between two steps, where only torchrig saves files.
+        """
         return {index for index, stretch in enumerate(self.stretches[:-1]) if stretch.has_save}
 
     def evaluation_stretches(self, evaluations: Container[ForwardPass]) -> set[int]:
-        """Return the stretches of `evaluations`, with their loading and their metrics."""
+        """Return the indices of the evaluations' stretches, with their loading and metrics."""
         indices = set()
         for index, stretch in enumerate(self.stretches):
             if stretch.forward_pass in evaluations:
@@ -69,7 +76,10 @@ class StepLog:
         return indices
 
     def _evaluation_start(self, index: int) -> int:
-        """Go back from a forward pass over its loading, as far as the call of eval()."""
+        """Return the first stretch of the evaluation whose forward pass is at `index`.
+
+        The evaluation takes in the data loading before that pass, back to the call of eval().
+        """
         while index > 0 and self.stretches[index].new_mode != "eval":
             if self.stretches[index - 1].phase not in (DATA, REST):
                 break
@@ -77,7 +87,10 @@ class StepLog:
         return index
 
     def _evaluation_end(self, index: int) -> int:
-        """Go on from a forward pass over its metrics, as far as the call of train()."""
+        """Return the first stretch after the evaluation whose forward pass is at `index`.
+
+        The evaluation takes in the metrics after that pass, up to the call of train().
+        """
         for end in range(index + 1, len(self.stretches) - 1):
             if self.stretches[end].phase != REST or self.stretches[end].new_mode == "train":
                 return end

@@ -1,4 +1,4 @@
-"""Runs inside the script: turns the logs of its steps into plain data for `steps.py`."""
+"""Runs inside the script: turns the logs of its steps into JSON data for the rank's report."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -25,11 +25,12 @@ def describe_steps(logs: Sequence[StepLog]) -> list[dict[str, Any]]:
         events[NO_GRADIENTS] = bool(log.forward_passes - evaluations)
         steps.append(
             {
-                "seconds": log.seconds(),
-                "apart_s": log.seconds(evaluating | saving),
+                "seconds": log.seconds(),  # by phase
+                "apart_s": log.seconds(evaluating | saving),  # the part that was not training
                 "events": +events,  # the plus drops the counts of zero
                 "backward_passes": log.backward_passes,
-                "shapes": [] if evaluating else log.shapes,  # which may be the evaluation's
+                # After an evaluation, the logged shapes may be those of its inputs.
+                "shapes": [] if evaluating else log.shapes,
                 "fetches": len(log.batch_sizes),
                 "workers": log.workers,
             }
@@ -38,6 +39,10 @@ def describe_steps(logs: Sequence[StepLog]) -> list[dict[str, Any]]:
 
 
 def _find_evaluations(logs: Sequence[StepLog]) -> set[ForwardPass]:
+    """Return the forward passes that are evaluations, among all that had no backward.
+
+    The others, such as rollouts, are training. A pass's `source` is its module and its mode.
+    """
     steps_by_source: Counter[Any] = Counter()
     for log in logs:
         steps_by_source.update({forward_pass.source for forward_pass in log.forward_passes})

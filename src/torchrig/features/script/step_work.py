@@ -2,7 +2,7 @@
 
 Steps are of one kind if they have as many backward passes and updates; see `kind_of`. Counting is
 slow, so it is done in an untimed step of each recurring kind. A timed step takes the counts of its
-kind, and they are scaled if its inputs have other shapes.
+kind, and they are scaled if its inputs have other shapes. An `index` is that of a timed step.
 """
 
 import math
@@ -22,20 +22,23 @@ Counts = dict[str, Any]  # of one step on one rank, from `WorkCounter.totals`
 
 @dataclass(frozen=True)
 class StepWork:
+    """The counts of a command's counted steps, from which each timed step's work follows."""
+
     counted: list[Counts]  # of the most usual kind of step, by rank
-    counted_by_kind: dict[Any, list[Counts]]
-    stated_samples: int | None = None
-    tokens_per_sample: float | None = None
-    flops_vary_unseen: bool = False  # so the counted steps do not stand for the timed ones
+    counted_by_kind: dict[Any, list[Counts]]  # by kind of step, and then by rank
+    stated_samples: int | None = None  # the config's `samples`
+    tokens_per_sample: float | None = None  # also from the config
+    # Steps of one kind and shape differed in FLOPs, so the counts do not stand for the timed steps.
+    flops_vary_unseen: bool = False
 
     @staticmethod
     def from_reports(
         reports: list[Report], samples: int | None, tokens_per_sample: float | None
     ) -> "StepWork":
         work_by_rank = [report["work"] for report in reports]
+        counted_steps = [list(by_rank) for by_rank in zip(*work_by_rank, strict=False)]
         # Several counted steps may be of one kind. Keep the one with the fewest FLOPs, since the
         # others may include an evaluation.
-        counted_steps = [list(step) for step in zip(*work_by_rank, strict=False)]
         counted_steps.sort(key=lambda by_rank: sum(counts["flops"] for counts in by_rank))
         by_kind: dict[Any, list[Counts]] = {}
         for by_rank in counted_steps:
@@ -43,21 +46,30 @@ class StepWork:
 
         usual_kind = mode(kind_of(step) for step in reports[0]["steps"])
         usual = by_kind.get(usual_kind, counted_steps[0])
-        return StepWork(usual, by_kind, samples, tokens_per_sample, _vary_unseen(counted_steps))
+        return StepWork(
+            counted=usual,
+            counted_by_kind=by_kind,
+            stated_samples=samples,
+            tokens_per_sample=tokens_per_sample,
+            flops_vary_unseen=_alike_steps_differ(counted_steps),
+        )
 
     @property
     def is_counted(self) -> bool:
-        """If not, the script has ended too soon or replays a graph, and only samples are known."""
-        return all(work["is_counted"] for work in self.counted)
+        """Whether every rank has counted a step. If not, only the samples are known.
+
+        No step is counted if the script ends too soon, or if it replays a CUDA graph.
+        """
+        return all(counts["is_counted"] for counts in self.counted)
 
     @property
     def device_count(self) -> int:
         """A rank may use several accelerators, as under nn.DataParallel."""
-        return sum(work["devices"] for work in self.counted)
+        return sum(counts["devices"] for counts in self.counted)
 
     @property
     def dtype(self) -> str:
-        return str(max(self.counted, key=lambda work: work["flops"])["dtype"])
+        return str(max(self.counted, key=lambda counts: counts["flops"])["dtype"])
 
     @property
     def has_samples(self) -> bool:
@@ -77,9 +89,9 @@ class StepWork:
             return self.stated_samples
         total = 0.0
         for rank in self._reading_ranks:
-            work = self._counts_for(run, index)[rank]
-            shapes = _trained_shapes(run.reports[rank]["steps"][index], work)
-            total += _samples_in(shapes, work) / work["ranks_per_batch"]
+            counts = self._counts_for(run, index)[rank]
+            shapes = _trained_shapes(run.reports[rank]["steps"][index], counts)
+            total += _samples_in(shapes, counts) / counts["ranks_per_batch"]
         return total
 
     def tokens(self, run: ScriptRun, index: int) -> float:
@@ -103,9 +115,11 @@ class StepWork:
         return fmean(self.counted[rank]["padding_share"] for rank in self._reading_ranks)
 
     def shapes_vary(self, run: ScriptRun) -> bool:
+        """Whether the inputs of any timed step differ in size from those of its counted step."""
         for index in run.sampled_steps:
-            for report, work in zip(run.reports, self._counts_for(run, index), strict=True):
-                if _size_ratio(_trained_shapes(report["steps"][index], work), work["shapes"]) != 1:
+            for report, counts in zip(run.reports, self._counts_for(run, index), strict=True):
+                shapes = _trained_shapes(report["steps"][index], counts)
+                if _size_ratio(shapes, counts["shapes"]) != 1:
                     return True
         return False
 
@@ -117,7 +131,7 @@ class StepWork:
                 "rows per sample are left out, since its inputs do not tell how many samples a "
                 "step has. State that with `samples`"
             )
-        elif not self.stated_samples and not all(work["is_confirmed"] for work in readers):
+        elif not self.stated_samples and not all(counts["is_confirmed"] for counts in readers):
             shape = " x ".join(map(str, readers[0]["first_shape"]))
             samples = self.samples(run, 0)
             yield (
@@ -131,7 +145,8 @@ class StepWork:
                 "one counted step, in proportion to the size of its inputs"
             )
 
-        checksums = [work["checksum"] for work in readers if work["ranks_per_batch"] == 1]
+        # A rank's checksum lists the sum of each input. Inputs that are all zero prove nothing.
+        checksums = [counts["checksum"] for counts in readers if counts["ranks_per_batch"] == 1]
         are_all_equal = all(checksum == checksums[0] for checksum in checksums)
         if len(checksums) > 1 and are_all_equal and any(checksums[0]):
             yield (
@@ -152,52 +167,62 @@ class StepWork:
 
     def _scaled(self, key: str, run: ScriptRun, index: int, rank: int) -> float:
         """Scale one of a rank's counts to the size of its inputs in the step at `index`."""
-        work = self._counts_for(run, index)[rank]
+        counts = self._counts_for(run, index)[rank]
         step = run.reports[rank]["steps"][index]
-        return float(work[key] * _size_ratio(_trained_shapes(step, work), work["shapes"]))
+        return float(counts[key] * _size_ratio(_trained_shapes(step, counts), counts["shapes"]))
 
 
-def _trained_shapes(step: dict[str, Any], work: Counts) -> Shapes:
+def _trained_shapes(step: dict[str, Any], counts: Counts) -> Shapes:
     """Return the shapes of the batches that a timed step trained on.
 
-    An agent may pass one observation through the model, with gradients on, before it trains on a
-    batch. The step then has that observation's shape, so the counted step's shapes are used.
+    A reinforcement-learning agent may pass one observation through the model, with gradients on,
+    before it trains on a batch. The step then has that observation's shape, so the counted step's
+    shapes are used.
     """
     shapes: Shapes = step["shapes"]
-    if step["fetches"]:  # a loader's last batch may really have one sample
+    if step["fetches"]:  # it read from a DataLoader, whose last batch may really have one sample
         return shapes
-    for shape, counted in zip(shapes, work["shapes"], strict=False):
+    for shape, counted in zip(shapes, counts["shapes"], strict=False):
         sample_shape = counted[1:]
         is_one_sample = shape in (sample_shape, [1, *sample_shape])
         if is_one_sample and shape != counted:
-            return list(work["shapes"])
+            return list(counts["shapes"])
     return shapes
 
 
-def _vary_unseen(counted_steps: list[list[Counts]]) -> bool:
+def _alike_steps_differ(counted_steps: list[list[Counts]]) -> bool:
     """Whether two steps that look alike differ in FLOPs, as episodes of unequal lengths do."""
     for one, other in combinations(counted_steps, 2):
         look_alike = kind_of(one[0]) == kind_of(other[0])
-        have_same_shapes = [work["shapes"] for work in one] == [work["shapes"] for work in other]
+        have_same_shapes = _shapes_by_rank(one) == _shapes_by_rank(other)
         may_hold_evaluation = NO_GRADIENTS in one[0]["events"]  # which would explain a difference
         if look_alike and have_same_shapes and not may_hold_evaluation:
-            flops = [sum(work["flops"] for work in step) for step in (one, other)]
+            flops = [sum(counts["flops"] for counts in step) for step in (one, other)]
             if not math.isclose(*flops, rel_tol=_SAME_FLOPS_WITHIN):
                 return True
     return False
 
 
+def _shapes_by_rank(counted_step: list[Counts]) -> list[Shapes]:
+    return [counts["shapes"] for counts in counted_step]
+
+
 def _size_ratio(shapes: Shapes, counted: Shapes) -> float:
+    """Return the elements in `shapes` over those in `counted`, or 1 if either has none."""
     size = sum(map(math.prod, shapes))
     counted_size = sum(map(math.prod, counted))
     return size / counted_size if size and counted_size else 1.0
 
 
-def _samples_in(shapes: Shapes, work: dict[str, Any]) -> float:
-    """Follow the dimension that held the samples in the counted step, if one did."""
+def _samples_in(shapes: Shapes, counts: Counts) -> float:
+    """Return the samples in inputs of these shapes.
+
+    They lie along the dimension, 0 or 1, that held the samples in the counted step. If neither did,
+    the counted step's samples are returned.
+    """
     for dim in (0, 1):
         size = sum(shape[dim] for shape in shapes if len(shape) > dim)
-        counted_size = sum(shape[dim] for shape in work["shapes"] if len(shape) > dim)
-        if size and counted_size == work["samples"]:
+        counted_size = sum(shape[dim] for shape in counts["shapes"] if len(shape) > dim)
+        if size and counted_size == counts["samples"]:
             return size
-    return float(work["samples"])
+    return float(counts["samples"])

@@ -16,8 +16,8 @@ REST = "rest"
 GRAPH = "graph"  # the replay of a CUDA graph, whose parts cannot be told apart
 PHASES = (DATA, FORWARD, BACKWARD, OPTIMIZER, GRAPH, REST)
 
-# What a step may hold. The first three are not training, so their time is set apart. A step that
-# holds several is named after the first in EVENTS.
+# The events that may occur in a step. Those in SET_APART are not training, so their time is left
+# out of the step's. A step with several events is named after the one that is first in EVENTS.
 COMPILATION = "compilation"
 EVALUATION = "evaluation"
 CHECKPOINT = "checkpoint"
@@ -28,11 +28,11 @@ NEW_EPOCH = "new epoch"
 SET_APART = (COMPILATION, EVALUATION, CHECKPOINT)
 EVENTS = (*SET_APART, NO_GRADIENTS, SKIPPED, OTHER_OPTIMIZER, NEW_EPOCH)
 
-# The other kinds of step.
+# The names of a step that has no event, and of one before the timed steps.
 ORDINARY = "ordinary"
 WARM_UP = "warm-up"
 
-NOTABLE_SHARE = 0.1  # of a step, for anything that is worth fixing
+NOTABLE_SHARE = 0.1  # whatever takes this share of a step is worth fixing
 Report = dict[str, Any]  # one rank's, as `watcher.py` writes it
 
 

@@ -33,7 +33,7 @@ _METHODS = {
     "__format__": "format()",
     "__repr__": "repr()",
 }
-_OUR_FOLDERS = (str(Path(torch.__file__).parent), str(locations.PACKAGE))
+_TORCH_AND_TORCHRIG = (str(Path(torch.__file__).parent), str(locations.PACKAGE))
 
 
 class CallSite(NamedTuple):
@@ -43,6 +43,8 @@ class CallSite(NamedTuple):
 
 
 class Synchronisations:
+    """Times each call that reads a tensor's value or waits for the device, by line and by step."""
+
     def __init__(self, phases: PhaseTracker, device: torch.device) -> None:
         self.phases = phases
         self.device = device
@@ -88,25 +90,32 @@ class Synchronisations:
         return timed
 
     def _add_wait(self, call: str, seconds: float) -> None:
+        """Charge `seconds` to the line that made the call, in the present step."""
         file, line = _caller()
         # On a CPU, nothing tells which of a library's tensors would be on an accelerator. So only
         # the script's own files count there.
-        if self.device.type != "cpu" or str(sources.as_imported(file)) in sources.loaded:
+        if self.device.type != "cpu" or _is_scripts_own(file):
             self._seconds_by_step[-1][CallSite(file, line, call)] += seconds
 
     def _should_time(self, args: tuple[Any, ...]) -> bool:
         if self._is_in_timed_call or not self.phases.is_training_thread:
             return False
         if args and isinstance(args[0], Tensor) and args[0].device.type != self.device.type:
-            return False
-        # Samplers and optimizers read tensors that they keep on the CPU.
-        return self.device.type != "cpu" or self.phases.phase not in (DATA, OPTIMIZER)
+            return False  # the tensor is not on the training device
+        if self.device.type != "cpu":
+            return True
+        # Samplers and optimizers read tensors that would stay on the CPU beside an accelerator too.
+        return self.phases.phase not in (DATA, OPTIMIZER)
+
+
+def _is_scripts_own(file: str) -> bool:
+    return str(sources.as_imported(file)) in sources.loaded
 
 
 def _caller() -> tuple[str, int]:
     """Return the file and line of the innermost frame outside torch and torchrig."""
     frame = inspect.currentframe()
-    while frame and frame.f_back and frame.f_code.co_filename.startswith(_OUR_FOLDERS):
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(_TORCH_AND_TORCHRIG):
         frame = frame.f_back
     assert frame is not None
     return frame.f_code.co_filename, frame.f_lineno

@@ -31,7 +31,7 @@ from torchrig.features.script.work_counter import WorkCounter
 from torchrig.hardware import devices
 from torchrig.sandbox import inside
 
-_SAMPLING_S = 0.5  # for which lines are watched, unless rare slow steps need longer
+_SAMPLING_S = 0.5  # how long the search for slow lines lasts, unless rare slow steps need longer
 
 
 def run(phases: PhaseTracker, device: torch.device, report: Report) -> Iterator[None]:
@@ -41,20 +41,22 @@ def run(phases: PhaseTracker, device: torch.device, report: Report) -> Iterator[
     script fails or ends during the next.
     """
     inside.report(report)
-    first_look = LineTimes(phases)
-    profile = yield from _trace(phases, device, report, first_look)
+    lines_while_tracing = LineTimes(phases)
+    profile = yield from _trace(phases, device, report, lines_while_tracing)
     yield from _count(phases, device, report, profile)
 
-    is_slow_line = any(line["share"] >= NOTABLE_SHARE for line in first_look.slowest())
-    if is_slow_line or _rest_share(report) >= NOTABLE_SHARE:
-        if device.type == "cpu":  # elsewhere, the first look includes waits for the device
-            report["slow_lines"] = first_look.slowest()
+    has_slow_line = any(line["share"] >= NOTABLE_SHARE for line in lines_while_tracing.slowest())
+    if has_slow_line or _rest_share(report) >= NOTABLE_SHARE:
+        # These times stand in if the script ends during the search. On an accelerator they would
+        # mislead, since they include waits for the device.
+        if device.type == "cpu":
+            report["slow_lines"] = lines_while_tracing.slowest()
         inside.report(report)
         yield from _find_slow_lines(phases, device, report)
 
     _, world_size = inside.rank_of_world()
     if world_size == 1:
-        inside.finish(report)
+        inside.finish(report)  # which does not return
     # Another rank may still be looking for its slow lines, and it needs this one to go on training.
     inside.report(report | {"is_final": True})
     while True:
@@ -90,7 +92,7 @@ def _count(
 ) -> Iterator[None]:
     """Count the work of each recurring kind of step."""
     events = profiler.Events(profile, device, TRACED_STEPS)
-    uncounted = _recurring_workloads(report)
+    kinds_to_count = _recurring_kinds(report)
     counted_steps: list[dict[str, Any]] = []
     while True:
         counter = WorkCounter(phases, device)
@@ -100,26 +102,23 @@ def _count(
             report["why_uncounted"] = "it replays a CUDA graph, whose operators cannot be seen"
             return
         counted_steps.append(counter.totals())
-        uncounted.discard(kind_of(counted_steps[-1]))
+        kinds_to_count.discard(kind_of(counted_steps[-1]))
         if len(counted_steps) < COUNTED_STEPS:  # more than one, since one may hold an evaluation
             continue
         report["work"] = counted_steps
-        if "uncounted_s" not in report:
+        if "uncounted_s" not in report:  # the time of the operators that have no FLOP rule
             report["uncounted_s"] = uncounted_in_profile(events, flop_count)
             inside.report(report)
-        if not uncounted or len(counted_steps) >= len(report["steps"]):
+        # A kind that has not come back within as many steps as were timed is given up.
+        if not kinds_to_count or len(counted_steps) >= len(report["steps"]):
             return
 
 
 def _find_slow_lines(phases: PhaseTracker, device: torch.device, report: Report) -> Iterator[None]:
-    times = [sum(step["seconds"].values()) for step in report["steps"]]
-    period = periods.find_period(times)
-    steps = max(TRACED_STEPS, math.ceil(_SAMPLING_S / fmean(times)))
-    if period == 1 and periods.has_rare_slow_steps(times):
-        steps = len(times)
-    steps = period * math.ceil(min(steps, len(times)) / period)
+    """Sample the script's lines over further steps, and report the slowest."""
+    steps = _steps_to_sample(report)
 
-    yield  # a compiled model may be compiled again after the counting
+    yield  # one step is left out, since a compiled model may be compiled again after the counting
     # A line that waits for the device would otherwise be blamed for the model's own work.
     phases.wait_at_each_change(devices.waiter(device))
     line_times = LineTimes(phases)
@@ -129,12 +128,23 @@ def _find_slow_lines(phases: PhaseTracker, device: torch.device, report: Report)
     report["slow_lines"] = line_times.slowest()
 
 
+def _steps_to_sample(report: Report) -> int:
+    """Return how many steps the search for slow lines needs. They make up whole periods."""
+    times = [sum(step["seconds"].values()) for step in report["steps"]]
+    period = periods.find_period(times)
+    steps = max(TRACED_STEPS, math.ceil(_SAMPLING_S / fmean(times)))
+    if period == 1 and periods.has_rare_slow_steps(times):
+        steps = len(times)
+    return period * math.ceil(min(steps, len(times)) / period)
+
+
 def _rest_share(report: Report) -> float:
+    """Return the share of the timed steps that is in REST, without evaluations and checkpoints."""
     rest_s = sum(step["seconds"][REST] - step["apart_s"][REST] for step in report["steps"])
     return float(rest_s / sum(sum(step["seconds"].values()) for step in report["steps"]))
 
 
-def _recurring_workloads(report: Report) -> set[Any]:
-    """Return the kinds of work that several timed steps had, such as a second optimizer's."""
+def _recurring_kinds(report: Report) -> set[Any]:
+    """Return the kinds of step that occur more than once among the timed steps."""
     counts = Counter(kind_of(step) for step in report["steps"])
-    return {workload for workload, count in counts.items() if count > 1}
+    return {kind for kind, count in counts.items() if count > 1}

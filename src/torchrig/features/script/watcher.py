@@ -23,12 +23,18 @@ from torchrig.hardware import devices
 from torchrig.sandbox import inside
 from torchrig.torch_internals import dynamo
 
-_MEMORY_READINGS = 8
+_MEMORY_READINGS = 8  # about how often the memory in use is read during the timed steps
 
 
 class Watcher:
+    """Leads one process through its warm-up, its timed steps and its untimed steps.
+
+    The script's own loop makes the steps. The watcher acts only between two of them, in
+    `_step_ends`.
+    """
+
     def __init__(self, steps: int, counts_work: bool) -> None:
-        """`steps` are timed. With `counts_work`, the untimed steps follow them."""
+        """Time this many `steps`. With `counts_work`, untimed steps then trace and count a step."""
         self.steps = steps
         self.counts_work = counts_work
         self._hooks = StepHooks(on_step_end=self._step_ends)
@@ -45,12 +51,13 @@ class Watcher:
     def _step_ends(self) -> None:
         device = self._hooks.device
         self._warm_up_again_at_first_graph()
-        timed_so_far = len(self._hooks.logs) - WARM_UP_STEPS
+        timed_so_far = len(self._hooks.logs) - WARM_UP_STEPS  # negative during the warm-up
         if timed_so_far == -1 and self.counts_work:  # one step of warm-up is left
             self._save_snapshot()
 
         if timed_so_far == 0:
-            memory.forget_peak(device)  # such as cuDNN's workspaces, as it tried every algorithm
+            # The warm-up's peak may include the workspaces in which cuDNN tried every algorithm.
+            memory.forget_peak(device)
             self._hooks.phases.use_device(device)
             self._warm_up_s = time.perf_counter() - self._started_at
             self._memory_readings = []
@@ -63,19 +70,23 @@ class Watcher:
             report = self._report_timed_steps()
             if not self.counts_work:
                 inside.finish(report)  # which does not return
+            # This estimate stands until a step has been counted.
             report["work"] = [work_from_shapes(self._hooks.logs)]
             self._untimed_steps = untimed_steps.run(self._hooks.phases, device, report)
 
         if self._untimed_steps is not None:
-            next(self._untimed_steps)
+            next(self._untimed_steps)  # it runs until it needs the script to make another step
 
     def _warm_up_again_at_first_graph(self) -> None:
-        """A script runs some eager steps before it captures its graph, and those are warm-up."""
+        """Restart the warm-up when the script first replays a CUDA graph.
+
+        A script runs some eager steps before it captures its graph, and those must not be timed.
+        """
         logs = self._hooks.logs
         has_graph = any(stretch.phase == GRAPH for stretch in logs[-1].stretches)
         if has_graph and not self._has_seen_graph and self._untimed_steps is None:
             self._has_seen_graph = True
-            del logs[1:]  # the first has the first loss
+            del logs[1:]  # the first log is kept for its loss
 
     def _save_snapshot(self) -> None:
         """Save the memory history since CUDA started. The saving does not count as warm-up."""

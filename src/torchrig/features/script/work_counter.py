@@ -22,14 +22,15 @@ from torchrig.models.tensor_values import dtype_name, is_strided
 from torchrig.sandbox import inside
 from torchrig.torch_internals import autograd, dispatch, dynamo
 
-_EAGER_FITS_BELOW = 0.3  # of a device's memory, that a compiled step takes
+# If a compiled step takes more than this share of the device's memory, it may not fit when eager.
+_EAGER_FITS_BELOW = 0.3
 
 
 class _OuterCall(NamedTuple):
     """The script's own call of a module with weights, with gradients on."""
 
     inputs: Inputs
-    output_nodes: set[Any]  # in autograd's graph
+    output_nodes: set[Any]  # the `grad_fn` of each output
 
 
 class WorkCounter:
@@ -44,14 +45,15 @@ class WorkCounter:
         self._flops_by_dtype: dict[str, float] = defaultdict(float)
         self._recomputed_flops = 0.0
         self._ranks_per_batch = 1  # more under tensor parallelism, whose ranks share a batch
-        self._devices: set[torch.device] = set()  # those that have multiplied
-        self._module_depth = 0
-        self._offloading = ExitStack()
+        self._devices: set[torch.device] = set()  # those on which FLOPs were counted
+        self._module_depth = 0  # how many calls of modules are running, one within another
+        self._offloading = ExitStack()  # holds `save_on_cpu` during an outermost call
         self._module_names: dict[nn.Module, str] = {}
-        self._micro_batch = _empty_run()
+        self._micro_batch = _empty_run()  # what the modules have shown since the last backward
         self._outer_calls: list[_OuterCall] = []  # since the last backward
         self._micro_batches_by_update: dict[int, list[ForwardRun]] = {}
-        # Compiled code is counted eagerly, and then keeps far more activations than usual.
+        # Compiled code is counted eagerly, and then keeps far more activations than usual. If they
+        # may not fit, they are offloaded to the CPU.
         self._is_short_of_memory = dynamo.compiled_frames() > 0 and _fills_much_of(device)
 
     @contextmanager
@@ -67,7 +69,8 @@ class WorkCounter:
     def totals(self) -> dict[str, Any]:
         """Return the step's counts, in the form that `StepWork` reads."""
         step = self.phases.step
-        # A GAN's two optimizers each have their own passes over one batch.
+        # A GAN's two optimizers each have their own passes over the same batch. So only one update
+        # counts: that with the fewest micro-batches.
         micro_batches = min(self._micro_batches_by_update.values(), key=len, default=[])
         loaded_samples = sum(size for size in step.batch_sizes if size)
         samples, is_confirmed = _count_samples(micro_batches, loaded_samples)
@@ -79,6 +82,8 @@ class WorkCounter:
             lookups += token_lookups(micro_batch, micro_batch_size)
             inputs += filter(is_strided, named_tensors(micro_batch.inputs).values())
 
+        # Adding Counters drops the counts of zero.
+        events = step.events + Counter({NO_GRADIENTS: bool(step.forward_passes)})
         by_dtype = self._flops_by_dtype
         flops = sum(by_dtype.values())
         return {
@@ -90,14 +95,14 @@ class WorkCounter:
             "samples": samples,
             "is_confirmed": is_confirmed,
             "micro_batches": len(micro_batches),
-            "tokens": sum(indices.numel() for _, _, indices in lookups),
-            "embeddings": list(dict.fromkeys(name for name, _, _ in lookups)),
+            "tokens": sum(lookup.indices.numel() for lookup in lookups),
+            "embeddings": list(dict.fromkeys(lookup.name for lookup in lookups)),
             "ranks_per_batch": self._ranks_per_batch,
             "gets_activations": any(tensor.requires_grad for tensor in inputs),
             "checksum": [float(tensor.detach().cpu().double().sum()) for tensor in inputs],
             "first_shape": list(inputs[0].shape) if inputs else [],
             "padding_share": _padding_share(micro_batches),
-            "events": +(step.events + Counter({NO_GRADIENTS: bool(step.forward_passes)})),
+            "events": events,
             "backward_passes": step.backward_passes,
             "shapes": step.shapes,
         }
@@ -124,22 +129,22 @@ class WorkCounter:
         floats = [tensor for tensor in inputs if tensor.is_floating_point()]
         dtype = dtype_name(floats[0].dtype) if floats else "float32"
         kind = "convolutions" if "conv" in operator else "products"
+        # `tf32_in_use` gives a text such as "products and convolutions".
         if dtype == "float32" and kind in (devices.tf32_in_use(self.device) or ""):
             return "tf32"
         return "float8" if dtype.startswith("float8") else dtype
 
     def _is_training_forward(self) -> bool:
-        return self.phases.is_training_thread and self.phases.phase not in (
-            DATA,
-            BACKWARD,
-            OPTIMIZER,
-        )
+        other_phases = (DATA, BACKWARD, OPTIMIZER)
+        return self.phases.is_training_thread and self.phases.phase not in other_phases
 
     def _module_starts(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if not self._is_training_forward():
             return
         if self._module_depth == 0:
-            # A compiled optimizer's step switches off a mode that its hook has entered.
+            # The FLOP counter is a dispatch mode that was entered in the optimizer's hook, and a
+            # compiled optimizer's step switches such a mode off. This empty block removes all
+            # modes and puts them back, which switches it on again.
             with dispatch.without_modes():
                 pass
             for name, submodule in module.named_modules():
@@ -149,10 +154,12 @@ class WorkCounter:
         self._module_depth += 1
 
     def _module_ends(self, module: nn.Module, args: Any, kwargs: Any, output: Any = None) -> None:
-        is_replica = self._module_depth > 0 and self.phases.phase == FORWARD  # on another thread
+        """Note what a module's call shows about the batch, and keep it if it is an outer call."""
+        # nn.DataParallel runs its replicas on other threads, within the training thread's call.
+        may_be_replica = self._module_depth > 0 and self.phases.phase == FORWARD
         if self._is_training_forward():
             self._module_depth -= 1
-        elif not is_replica:
+        elif not may_be_replica:
             return
         if self._module_depth == 0:
             self._offloading.close()
@@ -167,12 +174,15 @@ class WorkCounter:
         has_weights = next(module.parameters(), None) is not None
         if self._module_depth == 0 and has_weights and inputs:
             nodes = {tensor.grad_fn for tensor in named_tensors(output).values()}
-            self._outer_calls.append(_OuterCall((args, kwargs, None), nodes))
+            without_targets = (args, kwargs, None)
+            self._outer_calls.append(_OuterCall(inputs=without_targets, output_nodes=nodes))
 
     def _backward_starts(self, roots: list[Any]) -> None:
+        """End the micro-batch. Its inputs are those of the first call that leads to `roots`."""
         if self._outer_calls:
-            # An agent may have chosen an action with gradients on. A pipeline's backward, on the
-            # other hand, may belong to a call before the last backward.
+            # Not every call is trained on: an RL agent may choose an action with gradients on.
+            # In a pipeline, no call may lead to `roots`, since a backward can belong to an earlier
+            # micro-batch. The first call then stands in.
             nodes = set(autograd.nodes_behind(roots))
             trained = [call for call in self._outer_calls if call.output_nodes & nodes]
             self._micro_batch.inputs = (trained or self._outer_calls)[0].inputs
@@ -187,7 +197,9 @@ def work_from_shapes(logs: Sequence[StepLog]) -> dict[str, Any]:
 
     That is only its samples: as many as its loaders deliver, or else its inputs' first sizes.
     """
-    log = next((log for log in reversed(logs) if log.shapes and not log.forward_passes), logs[-1])
+    # Prefer the latest step that has shapes, and no evaluation or rollout.
+    plain_logs = [log for log in logs if log.shapes and not log.forward_passes]
+    log = (plain_logs or logs)[-1]
     loaded_samples = sum(size for size in log.batch_sizes if size)
     first_sizes = sum(shape[0] for shape in log.shapes if len(shape) > 1)
     _, world_size = inside.rank_of_world()
@@ -211,7 +223,7 @@ def work_from_shapes(logs: Sequence[StepLog]) -> dict[str, Any]:
 
 
 def _fills_much_of(device: torch.device) -> bool:
-    total_bytes = device.type != "cpu" and devices.describe(device)["memory_bytes"]
+    total_bytes = 0 if device.type == "cpu" else devices.describe(device)["memory_bytes"]
     peak_bytes = memory.accelerator_peak_bytes(device, with_graph_pools=True) or 0
     return bool(total_bytes) and peak_bytes > _EAGER_FITS_BELOW * total_bytes
 
@@ -248,7 +260,8 @@ def _count_samples(micro_batches: list[ForwardRun], loaded_samples: int) -> tupl
 
     if loaded_samples and (loaded_samples in possible_counts or not possible_counts):
         return loaded_samples, True
-    stated_by_modules = sum(run.sequences[0][0] for run in micro_batches if run.sequences)
+    first_sequences = [run.sequences[0] for run in micro_batches if run.sequences]
+    stated_by_modules = sum(batch for batch, _length in first_sequences)
     if stated_by_modules in possible_counts:
         return stated_by_modules, True
     return (possible_counts[0] if possible_counts else None), False

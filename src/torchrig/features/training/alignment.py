@@ -25,8 +25,8 @@ RATE_OVER_ALIGNED = Metric("rate_over_aligned", "x", "higher")
 def measure_alignment(ctx: Context, rough_width: int) -> None:
     """Time GEMMs whose widths are multiples of 64, 16, 8 and 1, in each dtype that is native."""
     aligned_width = ALIGNED * math.ceil(rough_width / ALIGNED)
-    # Each width, by the power of two that divides it. The unaligned ones are narrower, since a
-    # wider GEMM would need more tiles, which costs time of its own.
+    # `widths` maps 64, 16, 8 and 1 to a width that is a multiple of that number. The unaligned
+    # widths are narrower, since a wider GEMM would need more tiles, which costs time of its own.
     widths = {ALIGNED: aligned_width}
     for multiple in (16, 8, 1):
         widths[multiple] = aligned_width - multiple
@@ -60,6 +60,7 @@ def _measure_widths(ctx: Context, dtype: str, widths: dict[int, int]) -> None:
 
 
 def _checked_gemms(ctx: Context, dtype: str, widths: dict[int, int]) -> dict[int, Variant]:
+    """Return the GEMMs that run here and match float64, under the same keys as `widths`."""
     gemms = {}
     for multiple, width in widths.items():
         try:
@@ -74,7 +75,7 @@ def _checked_gemms(ctx: Context, dtype: str, widths: dict[int, int]) -> dict[int
 
 def measure_padding(ctx: Context, hidden: int, batch: int) -> None:
     """Time an MLP's training step against the same with its hidden layer padded with zeros."""
-    inputs = torch.randn(batch, 784)
+    inputs = torch.randn(batch, 784)  # flattened MNIST images, which have 10 classes
     plain = classifier(architectures.mlp(hidden=hidden), inputs, 10)
     padded = plain.copy()
     pad_hidden(padded.module.fc1, padded.module.fc2)  # type: ignore[arg-type]

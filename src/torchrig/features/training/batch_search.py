@@ -21,7 +21,8 @@ from torchrig.worker.timing.engine import Variant
 CPU_MEMORY_MIB = {"smoke": 512, "quick": 384, "full": 4096}
 # Many kernels index with 32 bits. Beyond this, they refuse a tensor or end the device's context.
 MOST_ELEMENTS = 2**31 - 1
-AS_GOOD = 0.97  # of the best throughput
+AS_GOOD = 0.97  # a throughput of this share of the best counts as just as fast
+_LEAST_GROWTH = 1.03  # a batch that is under 3% larger is not worth another trial
 PREDICTED_PEAK = Metric("predicted_peak_memory", "B", discrete=True)
 MEMORY_BUDGET = Metric("memory_budget", "B", discrete=True)
 LARGEST_BATCH = Metric("largest_batch", "samples", discrete=True)
@@ -57,14 +58,14 @@ class BatchSearch:
 
         A trial at most doubles a batch that fitted, so a CPU never goes far past its budget.
         """
-        too_big = max_batch + 1
+        too_big = max_batch + 1  # the smallest batch that is ruled out
         batch = min(2, max_batch)  # BatchNorm needs two samples
         while batch < too_big:
-            if self.fits and batch <= 1.03 * self.fits[-1].batch:
-                break  # a gain of under 3% is not worth another trial
+            if self.fits and batch <= _LEAST_GROWTH * self.fits[-1].batch:
+                break
             predicted = self.predict(batch)
             if predicted is not None and predicted > self.budget_bytes:
-                batch -= max(1, batch // 100)
+                batch -= max(1, batch // 100)  # shrink it by 1% until it is predicted to fit
                 continue
 
             trial = self._try(batch, predicted)
@@ -76,9 +77,11 @@ class BatchSearch:
                 too_big = batch
 
             largest = self.fits[-1].batch
+            # Once a trial has failed, bisect between it and the largest batch that fits.
             ceiling = max_batch if too_big > max_batch else (largest + too_big) // 2
+            # This is the batch at which the largest activation would have MOST_ELEMENTS.
             most_indexable = largest * MOST_ELEMENTS // max(1, self.fits[-1].most_elements)
-            if most_indexable <= 1.03 * largest:
+            if most_indexable <= _LEAST_GROWTH * largest:
                 self.limit = "32-bit indices"
             batch = min(2 * largest, ceiling, most_indexable)
 
@@ -97,10 +100,11 @@ class BatchSearch:
         last = self.fits[-1]
         well_below = [trial for trial in self.fits if trial.batch <= 0.75 * last.batch]
         earlier = well_below[-1] if well_below else self.fits[0]
-        beyond = (batch - last.batch) / (last.batch - earlier.batch)
+        # How far `batch` lies past the last trial, in units of the gap between the two trials.
+        gaps_ahead = (batch - last.batch) / (last.batch - earlier.batch)
         return max(
-            last.step_bytes + beyond * (last.step_bytes - earlier.step_bytes),
-            last.forward_bytes + beyond * (last.forward_bytes - earlier.forward_bytes),
+            last.step_bytes + gaps_ahead * (last.step_bytes - earlier.step_bytes),
+            last.forward_bytes + gaps_ahead * (last.forward_bytes - earlier.forward_bytes),
         )
 
     def variant(self, batch: int) -> Variant:
@@ -108,7 +112,10 @@ class BatchSearch:
 
     @contextmanager
     def _holding(self, batch: int) -> Iterator[None]:
-        """Only one batch is in memory at a time, as in the trial that showed it to fit."""
+        """Give the trainer a batch of this size, and free that batch afterwards.
+
+        So only one batch is in memory at a time, as in the trial that showed it to fit.
+        """
         self.trainer.chunks = [self.work.resized(batch)]
         try:
             yield
@@ -125,18 +132,20 @@ class BatchSearch:
                 return Trial(batch, step_bytes, forward_bytes, self._most_elements, predicted)
         except RuntimeError as error:
             if not devices.is_out_of_memory(error):
-                # A kernel may refuse a size, as for its grid. A model's own error comes at once.
+                # A kernel may refuse a large batch, as when its launch grid gets too big. But an
+                # error in the very first trial is the model's own.
                 if not self.fits or devices.is_lost(self.device):
                     raise
                 self.limit = "a kernel's error"
                 self.kernel_error = f"At a batch of {batch:,}: {describe_error(error)}"
-        # This is outside the handler, whose traceback holds the activations.
+        # Free the memory only here: within `except`, the traceback still holds the activations.
         self.trainer.optimizer.zero_grad()
         gc.collect()
         devices.release_cache(self.device)
         return None
 
     def _forward(self) -> None:
+        """Run a forward pass, and note the elements of its largest activation."""
         weight_sizes = {weight.numel() for weight in self.work.module.parameters()}
         self._most_elements = 0
 
@@ -172,7 +181,7 @@ def search_batch_sizes(
     model = work.name
     if work.why_fixed:
         return work.why_fixed
-    if not budget_bytes or devices.extra_peak_bytes(ctx.device, lambda: None) is None:
+    if not budget_bytes or not _reports_peak_memory(ctx.device):
         return f"torch does not report the peak memory of {ctx.device.type}"
 
     search = BatchSearch(work, ctx.device, budget_bytes)
@@ -196,8 +205,13 @@ def search_batch_sizes(
     if rates:
         enough = AS_GOOD * max(rate["value"] for rate in rates.values())
         best = min(batch for batch, rate in rates.items() if rate["value"] >= enough)
-        warn(ctx.record(BEST_BATCH, best, model=model), doubt(rates[best]))
+        best_row = ctx.record(BEST_BATCH, best, model=model)
+        warn(best_row, doubt(rates[best]))
     return None
+
+
+def _reports_peak_memory(device: torch.device) -> bool:
+    return devices.extra_peak_bytes(device, lambda: None) is not None
 
 
 def _record_throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -> dict[int, Row]:
@@ -212,5 +226,5 @@ def _record_throughputs(ctx: Context, search: BatchSearch, batches: list[int]) -
         return {}
     return {
         batch: ctx.record_rate(THROUGHPUT, batch, "", timings, batch, model=model, batch=batch)
-        for batch in variants
+        for batch in variants  # `time_what_fits` has deleted those that did not fit
     }

@@ -32,7 +32,7 @@ def without_labels(work: Workload) -> Workload:
         args = args[:-1]
     kwargs = {name: value for name, value in work.kwargs.items() if name not in labels}
     try:
-        signature.bind(*args, **kwargs)
+        signature.bind(*args, **kwargs)  # raises if a required argument is now missing
     except TypeError:
         return work
     return replace(work, args=args, kwargs=kwargs)
@@ -149,6 +149,7 @@ def _fits(ctx: Context, case: _Case, mode: Mode) -> bool:
         case.decoder.prefill()
         case.decoder.decode(case.new_tokens)
         return True
+    # This is reached only if memory ran out, since the context swallows that error.
     case.decoder.forget()
     return False
 
@@ -172,7 +173,8 @@ def _checked_cases(
 
     cases = []
     for batch in batches:
-        prompt = work.token_ids[torch.arange(batch) % work.batch, :-new_tokens]
+        sequences = torch.arange(batch) % work.batch  # a larger batch repeats the model's own
+        prompt = work.token_ids[sequences, :-new_tokens]
         labels: Labels = {"model": work.name, "batch": batch, "prompt": prompt.shape[1]}
         cases.append(_Case(labels, Decoder(work.module, prompt), new_tokens))
     return cases
@@ -189,6 +191,7 @@ def _check_cache(ctx: Context, work: Workload, new_tokens: int) -> bool:
     decoder.prefill()
     for token in text[:, -new_tokens:].split(1, dim=1):
         with_cache = decoder.feed(token)
+    # The control feeds only the last token, as if the cache had been lost.
     without_cache = Decoder(work.module, text).feed(text[:, -1:])
 
     allowed = tolerance(next(work.module.parameters()).dtype)

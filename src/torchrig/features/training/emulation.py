@@ -13,7 +13,7 @@ from torchrig.models.workload import Workload
 from torchrig.worker.context import Context
 
 LIMIT_S = {"smoke": 15, "quick": 15, "full": 120}  # for all the steps of one variant
-EMULATED = 3  # times slower than float32, at least
+EMULATED = 3  # a dtype counts as emulated if it is at least this many times slower than float32
 _SIDE = 128  # of the probe's matrices
 _LONGEST_PROBE_S = 1.0
 
@@ -25,12 +25,13 @@ def would_overrun(ctx: Context, work: Workload, dtype: torch.dtype, steps: int) 
     """
     if ctx.device.type != "cpu":
         return None
-    half_s, single_s = ctx.gather((_seconds_per_flop(dtype), _seconds_per_flop(None)))[0]
-    if half_s < EMULATED * single_s:
+    costs_by_rank = ctx.gather((_seconds_per_flop(dtype), _seconds_per_flop(None)))
+    half_s_per_flop, float32_s_per_flop = costs_by_rank[0]
+    if half_s_per_flop < EMULATED * float32_s_per_flop:
         return None
 
     limit_s = LIMIT_S[ctx.preset]
-    step_s = _predict_step_s(ctx, work, dtype, half_s, allowed_s=limit_s / steps)
+    step_s = _predict_step_s(ctx, work, dtype, half_s_per_flop, allowed_s=limit_s / steps)
     predicted_s = ctx.gather(steps * step_s)[0]
     if predicted_s <= limit_s:
         return None
@@ -44,7 +45,11 @@ def would_overrun(ctx: Context, work: Workload, dtype: torch.dtype, steps: int) 
 def _predict_step_s(
     ctx: Context, work: Workload, dtype: torch.dtype, seconds_per_flop: float, allowed_s: float
 ) -> float:
-    """Predict a step from its FLOPs. Near the limit, time a small one, since shapes matter."""
+    """Predict the seconds of one step under autocast.
+
+    A rough prediction comes from the step's FLOPs. Shapes matter too, so a step on a smaller batch
+    is timed, unless the rough one is far below `allowed_s` or that step would be too slow.
+    """
     probe = work.copy()
     parts = 1.0  # how many of the probe's batches make a whole one
     if not work.why_fixed:
@@ -57,7 +62,9 @@ def _predict_step_s(
         loss.backward()
 
     rough_s = parts * flop_counter.count(lambda: step(None)).executed * seconds_per_flop
-    if rough_s < allowed_s / 10 or rough_s / parts > _LONGEST_PROBE_S:
+    is_far_below_limit = rough_s < allowed_s / 10
+    is_probe_too_slow = rough_s / parts > _LONGEST_PROBE_S
+    if is_far_below_limit or is_probe_too_slow:
         return rough_s
 
     start = time.thread_time()
@@ -77,4 +84,5 @@ def _seconds_per_flop(dtype: torch.dtype | None) -> float:
             output = layer(x)
         output.backward(output.detach())
         seconds.append(time.thread_time() - start)
-    return max(min(seconds), 1e-9) / (6 * _SIDE**3)
+    flops = 3 * 2 * _SIDE**3  # one GEMM in forward, and two in backward
+    return max(min(seconds), 1e-9) / flops

@@ -1,4 +1,8 @@
-"""Chooses the peak that a step's MFU is a share of, and marks an MFU that is doubtful."""
+"""Chooses the peak that a step's MFU is a share of, and marks an MFU that is doubtful.
+
+A peak is a device's highest FLOP/s. It is stated in the config, published in a datasheet, or
+measured.
+"""
 
 from torchrig.core.flop_rules import SKIPPABLE_SHARES
 from torchrig.core.metrics import DATASHEET, STUDY
@@ -31,6 +35,7 @@ class MfuPeaks:
         self._measured: Row | None = None
 
     def of(self, step: Step) -> Row:
+        """Return the row of the peak that this step's MFU is a share of."""
         dtype = convolution_dtype(step.tuned.work, step.trainer.autocast, self.ctx.device)
         return self.of_dtype(dtype)
 
@@ -47,7 +52,8 @@ class MfuPeaks:
     def _float32_stand_in(self, dtype: str) -> PeakRate | None:
         """Return float32's peak for a dtype that the device lacks, since it runs on those units.
 
-        A datasheet lists the dtypes that its GPU has, but a config may state only some of them.
+        A datasheet lists every dtype that its GPU has, so a dtype without a peak there is lacking.
+        A config may state only some peaks, so beside a stated one the device itself is asked.
         """
         peak = known_peak(self.ctx, "float32")
         is_native = dtype in devices.native_dtypes(self.ctx.device)
@@ -69,7 +75,8 @@ class MfuPeaks:
 def mark_peak(mfu: Row, peak: Row, count: FlopCount | None = None) -> None:
     """Note in an MFU's row which peak it is over, and any doubt about that peak.
 
-    Without the step's `count`, all of its FLOPs may be those of causal attention.
+    Kernels skip some FLOPs that MFU counts, so a healthy MFU can exceed 100%. `count` tells how
+    many. Without it, the step is taken to be all causal attention, of which half can be skipped.
     """
     mfu["peak"] = peak["peak"]
     skippable_share = SKIPPABLE_SHARES["attention"]

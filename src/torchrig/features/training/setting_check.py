@@ -14,7 +14,11 @@ from torchrig.worker.context import Context
 
 
 class SettingCheck:
-    """Compares a step under any setting with the model's plain step."""
+    """Compares a step under any setting with the model's plain step.
+
+    `rounding` is the coarsest dtype in the compared step, which decides how much error is allowed.
+    Call `catches_control(rounding)` before trusting a comparison in that dtype.
+    """
 
     def __init__(self, ctx: Context, work: Workload) -> None:
         self.ctx = ctx
@@ -27,13 +31,13 @@ class SettingCheck:
             set_weights(checked.module, perturbed)
             ctx.finding(perturbed_note(work.name, list(perturbed)))
         self.reference = StepReference(checked, ctx.device)
-        self.catches_control = cache(self._run_control)  # it runs once for each precision
+        self.catches_control = cache(self._run_control)  # so the control runs once for each dtype
 
     def compare(self, results: StepResults, rounding: torch.dtype) -> list[Comparison]:
         """Return the worst output, gradient and update, each named by its kind."""
-        reference = self.reference
         return [
-            reference.compare(kind, kind, results, rounding=rounding) for kind in reference.results
+            self.reference.compare(name=kind, kind=kind, actual=results, rounding=rounding)
+            for kind in self.reference.results
         ]
 
     def _run_control(self, rounding: torch.dtype) -> bool:

@@ -28,6 +28,8 @@ from torchrig.worker.timing.threads import OwnThread
 
 @dataclass(frozen=True)
 class Setting:
+    """A change to how a step runs, such as TF32, or several such changes together."""
+
     name: str
     paste: tuple[str, ...] = ()  # the lines that switch it on in the user's own script
     options: dict[str, Any] = field(default_factory=dict)  # which `Tuned` applies
@@ -114,9 +116,13 @@ class Tuned:
     def __init__(
         self, work: Workload, setting: Setting, device: torch.device, *, own_plans: bool = False
     ) -> None:
-        """With `own_plans`, the step runs on its own thread, and so shares no cuDNN plan."""
+        """Apply `setting` to a copy of `work` on `device`.
+
+        torch keeps the cuDNN algorithm that it first chose for a convolution, for each thread. With
+        `own_plans`, the step runs on a thread of its own, and so chooses its own algorithms.
+        """
         self.options = setting.options
-        if work.autocast:  # a script's own is a part of its plain step
+        if work.autocast:  # a model from a script keeps that script's autocast in every setting
             self.options = {"autocast": work.autocast} | setting.options
         self.device = device
         self._run: Callable[..., Any] = OwnThread(device).run if own_plans else _call
@@ -132,13 +138,17 @@ class Tuned:
         if self.options.get("checkpointing"):
             checkpoint_blocks(work)
         if self.options.get("compile"):
-            # Every model and variant of one class shares this limit, past which it runs eagerly.
+            # All models of one class share dynamo's limit on recompilations. Past that limit,
+            # they would run eagerly.
             dynamo.allow_recompilations(64)
             self.module.compile(dynamic=False)
         self.work = work
 
     def switches(self, **changes: bool) -> AbstractContextManager[None]:
-        """Return a context with torch's default switches, then this setting's, then `changes`."""
+        """Return a context that sets torch's global switches, such as TF32, for this step.
+
+        This setting overrides torch's defaults, and `changes` overrides both.
+        """
         values: dict[str, Any] = dict(TORCH_DEFAULTS)
         for name in (*TORCH_DEFAULTS, "threads"):
             if name in self.options:
@@ -149,7 +159,7 @@ class Tuned:
     def trainer(self, **adam_options: Any) -> Trainer:
         half = self.options.get("autocast")
         trainer = Trainer([self.work], self.device, half, scale_loss=half == torch.float16)
-        retuned(trainer.optimizer, adam_options)
+        retuned(trainer.optimizer, adam_options)  # changes the optimizer in place
         return trainer
 
     def compile_s(self) -> float:
@@ -159,7 +169,7 @@ class Tuned:
         for _ in range(2):
             start = time.perf_counter()
             with self.switches():
-                float(self._run(trainer.step))
+                float(self._run(trainer.step))  # reading the loss waits for the device
             seconds.append(time.perf_counter() - start)
         return max(0.0, seconds[0] - seconds[1])
 
@@ -187,7 +197,7 @@ class Tuned:
 
         set_weights(self.module, dict(reference.work.module.named_parameters()))
         devices.end_graph(self.device)
-        with self.switches(tf32_conv=False):
+        with self.switches(tf32_conv=False):  # as it is off for the reference
             results = self._run(partial(reference.run, trainer))
 
         set_weights(self.module, saved_weights)

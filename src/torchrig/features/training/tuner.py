@@ -12,17 +12,20 @@ PROMISING = 0.95  # a time ratio under this earns a second measurement, whatever
 
 
 class Tuner:
+    """Finds the fastest setting for one model. Call `screen`, and give its result to `confirm`."""
+
     def __init__(self, ctx: Context, work: Workload) -> None:
-        self.busy = False  # during either measurement, after which nothing is recommended
+        self.busy = False  # other programs disturbed a measurement, so nothing is recommended
         self.ctx = ctx
         self.work = work
         self._own_plans = False
         self._check = SettingCheck(ctx, work)
-        self._check.catches_control(work.dtype)
+        self._check.catches_control(work.dtype)  # records the control, even if no setting is tried
 
     def screen(self, settings: list[Setting]) -> list[Setting]:
         """Return the settings that keep the results and look faster."""
-        # cudnn_benchmark needs a thread of its own. All get one, so that it favours no setting.
+        # cudnn_benchmark takes effect only on a thread of its own; see `Tuned`. Every setting then
+        # gets such a thread, so that all are timed alike.
         self._own_plans = any("cudnn_benchmark" in setting.options for setting in settings)
         variants = {DEFAULTS.name: self._build(DEFAULTS).variant()}
         matching = []
@@ -68,7 +71,8 @@ class Tuner:
 
         ratios = {setting.name: timings.ratio(setting.name, DEFAULTS.name) for setting in rivals}
         confirmed = [setting for setting in rivals if ratios[setting.name].verdict == "faster"]
-        # A combination can win although one of its settings does nothing, so each must win alone.
+        # A combination can be faster although one of its settings does nothing. So it is dropped
+        # unless each of its settings is confirmed alone.
         if not all(setting in confirmed for setting in winners):
             confirmed = [setting for setting in confirmed if setting in winners]
         return min(confirmed, key=lambda setting: ratios[setting.name].value, default=DEFAULTS)
@@ -97,7 +101,7 @@ class Tuner:
 
         comparisons = self._check.compare(results, tuned.rounding)
         worst = max(comparisons, key=lambda compared: compared.error / compared.tolerance)
-        tensor = getattr(worst.error, "tensor", "")
+        tensor = getattr(worst.error, "tensor", "")  # a TensorError names its tensor
         matches = worst.error <= worst.tolerance
         line = {
             "worst": worst.name,

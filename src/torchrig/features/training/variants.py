@@ -42,7 +42,7 @@ class Step:
     tuned: Tuned
     trainer: Trainer
     flops: int  # the model's own, so that recomputation is not counted as work done
-    count: FlopCount = field(default_factory=FlopCount)  # of this variant
+    count: FlopCount = field(default_factory=FlopCount)  # this variant's, with any recomputation
 
     @property
     def executed_flops(self) -> int:
@@ -50,6 +50,7 @@ class Step:
 
     @property
     def variant(self) -> Variant:
+        """The step in the form that `ctx.time` takes."""
         return Variant(self.trainer.step, context=self.tuned.switches)
 
 
@@ -87,7 +88,7 @@ class Variants:
             tuned = build()
             step = self._prepare_step(name, tuned) if tuned else None
             return [step] if step else []
-        return []
+        return []  # the context has recorded an error, and swallowed it
 
     def _count_flops(self, *, checkpointing: bool) -> FlopCount:
         """Count on a copy, since a compiled step would run eagerly under the counter."""
@@ -113,7 +114,8 @@ class Variants:
 
         tuned = Tuned(self.work, Setting(name, (), options), ctx.device)
         if "compile" in options:
-            tuned.module.train()  # time the compilation of the step that will be timed
+            # The timed step has dropout on, so its compilation is the one to measure.
+            tuned.module.train()
             ctx.record(COMPILE_TIME, tuned.compile_s(), **labels)
             train_without_dropout(tuned.module)
         results = tuned.results(self._check.reference)
@@ -164,7 +166,10 @@ class Variants:
 
     @contextmanager
     def _noting_compile_time(self, labels: Labels) -> Iterator[None]:
-        """XLA compiles a step's graphs when they first run, which is before their measurement."""
+        """On XLA, record how long compilation takes within this context.
+
+        XLA compiles a step's graphs when they first run, which is before they are timed.
+        """
         if self.ctx.device.type != "xla":
             yield
             return

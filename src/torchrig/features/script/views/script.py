@@ -1,4 +1,4 @@
-"""Shows each command's step: its time and rates, its phases, and its ratio to the first's."""
+"""Shows each command's step: its time, rates and phases, and its ratio to the first command's."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -20,11 +20,14 @@ from torchrig.report.results.parts import RecordPart
 from torchrig.report.style import GREY, SeriesStyle
 from torchrig.report.tables import row_tables
 
+# report/views.py reads these names, and says what each means.
 IDENTIFIED_BY = ("phase_time", "Kinds of steps")
 HIDDEN_TABLES = ("Commands", "Kinds of steps", "Phases by rank")
 sweep_view = sweep.draw
+
 _RATES = ("throughput", "tokens_per_s")
 _WORK = ("mfu", "flops_per_step", "peak_memory")
+_LONGEST_TICK_LABEL = 56  # characters
 
 
 def view(part: RecordPart) -> Iterator[Item]:
@@ -43,8 +46,13 @@ def view(part: RecordPart) -> Iterator[Item]:
     if ratios:
         yield _ratio_plot(ratios)
     yield from _tables(part)
+    yield from _traces_and_snapshots(part)
 
-    names = list(part.environment["params"]["commands"])  # with those that ran out of memory
+
+def _traces_and_snapshots(part: RecordPart) -> Iterator[Item]:
+    # A command's folder is numbered by its place in the config, which also lists the commands that
+    # ran out of memory.
+    names = list(part.environment["params"]["commands"])
     for index, line in enumerate(part.table("Commands")):
         files = _artifacts(part, names.index(line["command"]))
         traces = [file for file in files if file.name.startswith("trace-")]
@@ -89,6 +97,7 @@ def _speed_sentence(part: RecordPart, time: Row) -> str:
 
 
 def _steps_seen(part: RecordPart, name: str) -> str:
+    """Return a clause such as `, over 50 steps in each of 3 processes`."""
     line = part.table("Commands", command=name)[0]
     if "steps" not in line:  # in a record of release 0.1
         return ""
@@ -150,7 +159,7 @@ def _phases_plot(part: RecordPart, times: list[Row]) -> Plot:
             **plots.WHISKERS,
         )
 
-        tick_labels = shortened([styles.printed(name) for name in names], 56)
+        tick_labels = shortened([styles.printed(name) for name in names], _LONGEST_TICK_LABEL)
         axes.set_yticks(positions, [wrapped(label) for label in tick_labels])
         axes.set_xlabel(plots.titled("Time of a step", unit, "lower"))
         axes.set_ylim(len(names) - 0.4, -0.6)  # the first command is at the top
@@ -175,8 +184,8 @@ def _trace_items(files: list[Path], name: str, *, with_plots: bool) -> Iterator[
     """Show the collectives of a command's ranks, and the first rank's trace."""
     results = analyse_all(files, pictures=True)
     yield from (f"The trace of {name} cannot be shown: {text}" for text in results["errors"])
-    for job in results["collectives"]:
-        yield f"In the trace of {name}: {job['text']}"
+    for collectives in results["collectives"]:
+        yield f"In the trace of {name}: {collectives['text']}"
     if not results["traces"]:
         return
 

@@ -1,4 +1,7 @@
-"""Draws speed and memory against a swept key, with a line for each command."""
+"""Draws speed and memory against a swept key, with a line for each command.
+
+A point is one combination of the swept keys' values, and has one record.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -35,7 +38,10 @@ class _Sweep:
 
 
 def draw(records: Sequence[Record]) -> Iterator[Item]:
-    """Yield nothing if no swept key is numeric. The report then draws its generic plots."""
+    """Yield the sweep's plots and tables.
+
+    If no swept key is numeric, yield nothing. The report then draws its generic plots.
+    """
     sweep = _read_sweep(records)
     if sweep is None or not sweep.rows:
         return
@@ -61,6 +67,7 @@ def draw(records: Sequence[Record]) -> Iterator[Item]:
 
 
 def _read_sweep(records: Sequence[Record]) -> _Sweep | None:
+    """Join the records' rows, and put the numeric key with the most values on the x axis."""
     points = [point_labels(record) for record in records]
     values = {name: distinct(point.get(name) for point in points) for name in points[0]}
     varied = [name for name in values if len(values[name]) > 1]
@@ -72,19 +79,20 @@ def _read_sweep(records: Sequence[Record]) -> _Sweep | None:
     x = max(numeric, key=lambda name: len(values[name]))
 
     out_of_memory = []
-    others = []
+    other_records = []
     for record, point in zip(records, points, strict=True):
         lines = record["tables"].get(OUT_OF_MEMORY_TABLE, [])
         out_of_memory += [point | {"command": line["command"]} for line in lines]
-        if not (lines and record["status"] == "skipped"):
-            others.append(record)
+        was_skipped_for_memory = bool(lines) and record["status"] == "skipped"
+        if not was_skipped_for_memory:
+            other_records.append(record)
 
     return _Sweep(
         x=x,
         series_labels=["command", *(name for name in varied if name != x)],
         rows=[row for record in records for row in labelled(record, "rows")],
         out_of_memory=out_of_memory,
-        lost=lost_points(others),
+        lost=lost_points(other_records),
     )
 
 

@@ -12,6 +12,7 @@ from torchrig.report.document import Code, Item, Table
 from torchrig.report.figures import plots
 from torchrig.report.results.parts import RecordPart
 
+# report/views.py reads these names, and says what each means.
 IDENTIFIED_BY = (
     "padded with ones",
     "Results against the defaults",
@@ -63,7 +64,7 @@ def _device_table(part: RecordPart) -> Table:
         else:
             text = formatting.plain(value) or "none"
         body.append([headers.phrase(name).removesuffix(" bytes"), text])
-    return Table("The device", ["Property", "Value"], body, 2, shown=True)
+    return Table("The device", ["Property", "Value"], body, labels=2, shown=True)
 
 
 def _setting_name(labels: dict[str, Any]) -> str:
@@ -86,7 +87,7 @@ def _batch_sizes(part: RecordPart, model: str) -> Iterator[Item]:
     largest = part.one("largest_batch", model=model)
     budget = part.one("memory_budget", model=model)
     assert largest and budget
-    limit = "the search's limit" if largest["labels"]["limit"] != "memory" else "the largest"
+    limit = "the largest" if largest["labels"]["limit"] == "memory" else "the search's limit"
     text = f"A batch of {largest['value']:,.0f} is {limit} for {model} within {quantity(budget)}"
 
     best = part.one("best_batch", model=model)
@@ -108,6 +109,8 @@ def _batch_sizes(part: RecordPart, model: str) -> Iterator[Item]:
 
 
 def _worst_width(rates: list[Row]) -> str:
+    """Return a sentence on the slowest unaligned width. Each rate is over the aligned one's."""
+
     def width(row: Row) -> str:
         return f"{row['labels']['width']} in {row['labels']['dtype']}"
 
@@ -124,6 +127,7 @@ def _worst_width(rates: list[Row]) -> str:
 
 
 def _width_name(labels: dict[str, Any]) -> str:
+    """Label a bar, as in `float32, 496 (16n)` for a width that is a multiple of 16."""
     multiple = "odd" if labels["multiple_of"] == 1 else f"{labels['multiple_of']}n"
     return f"{labels['dtype']}, {labels['width']} ({multiple})"
 

@@ -10,6 +10,7 @@ from torchrig.report.results import frames
 from torchrig.report.results.parts import RecordPart
 from torchrig.report.tables import row_tables
 
+# report/views.py reads these names, and says what each means.
 IDENTIFIED_BY = ("time_p99", "time_to_first_token")
 
 
@@ -17,6 +18,7 @@ def view(part: RecordPart) -> Iterator[Item]:
     times = part.rows("time")
     if not times:
         return
+    # Each model's rows are recorded from its smallest batch up.
     at_smallest_batch = [part.rows("time", model=name)[0] for name in part.values("model", "time")]
     headline = " ".join(_latency(part, row) for row in at_smallest_batch)
     yield headline
@@ -35,6 +37,7 @@ def _decoding(part: RecordPart) -> Iterator[Item]:
         return
     smallest = decoding["batch"].min()
     for rate in part.rows("tokens_per_s", batch=smallest):
+        # The first token's row has the same labels, apart from `new`, the number of new tokens.
         labels = row_tables.without_label(rate, "new")["labels"]
         first = part.one("time_to_first_token", **labels)
         assert first is not None

@@ -12,6 +12,7 @@ from torchrig.report.results import frames
 from torchrig.report.results.parts import RecordPart
 from torchrig.report.tables import row_tables
 
+# report/views.py reads these names, and says what each means.
 IDENTIFIED_BY = ("the loss is finite", "gradients as in the plain step")
 
 
@@ -69,6 +70,7 @@ def _fastest(part: RecordPart, metric: str) -> Row:
 
 
 def _headline(part: RecordPart, metric: str) -> str:
+    """State the fastest step's speed. It is called the fastest only if no other ties with it."""
     rows = part.rows(metric)
     best = _fastest(part, metric)
     name = _name(best["labels"])
@@ -107,6 +109,7 @@ def _highest_mfu(part: RecordPart, metric: str) -> Iterator[str]:
 
 
 def _flop_sentences(part: RecordPart) -> Iterator[str]:
+    """Say where an MFU misses some FLOPs, exceeds 100%, or leaves out recomputation."""
     for mfu in part.rows("mfu", variant="plain"):
         warning = doubt(mfu, (UNDERCOUNTED,))
         if warning:
@@ -142,15 +145,18 @@ def _name(labels: dict[str, Any]) -> str:
 
 
 def _ratio_sentence(part: RecordPart, ratio: Row) -> str:
+    """State a variant's time over its plain step's, or a plain step's over the first model's."""
     labels = ratio["labels"]
-    baseline = (
-        "its plain step" if labels["variant"] != "plain" else f"a step of {labels['baseline']}"
-    )
-    if "per" in ratio:
+    compares_models = labels["variant"] == "plain"
+    if "per" in ratio:  # the steps differ in size, so the ratio is for each token or sample
         baseline = f"{labels['baseline']} for each {ratio['per']}"
+    elif compares_models:
+        baseline = f"a step of {labels['baseline']}"
+    else:
+        baseline = "its plain step"
     text = f"{_name(labels)} takes {quantity(ratio)} the time of {baseline} ({ratio['verdict']})"
     inputs = {line["model"]: line["inputs"] for line in part.table("Models")}
-    if labels["variant"] == "plain" and inputs[labels["model"]] != inputs[labels["baseline"]]:
+    if compares_models and inputs[labels["model"]] != inputs[labels["baseline"]]:
         text += ", on inputs of other shapes"
     return text + "."
 
