@@ -116,7 +116,7 @@ def compare(
     if not (isinstance(reference, nn.Module) and isinstance(candidate, nn.Module)):
         _refuse_for_functions(save=save, against=against, shards=shards, names=names)
         function_device = device or torch.device(devices.default_type())
-        with _restoring(RandomState(function_device), function_device):
+        with _compare_context(RandomState(function_device), function_device):
             return compare_functions(reference, candidate, inputs, device, autocast, dtype, tries)
 
     if tries is not None:
@@ -139,20 +139,33 @@ def compare(
         candidate_optimizer=candidate_optimizer or optimizer,
         random_state=RandomState(device),
     )
-    with _restoring(settings.random_state, device), closing(Store(memory_mib * 2**20)) as store:
+    with (
+        _compare_context(settings.random_state, device),
+        closing(Store(memory_mib * 2**20)) as store,
+    ):
         arguments = split_inputs(inputs)
-        recording = (FunctionalModule(unwrap(reference)), arguments, loss or default_loss, store)
-        record = partial(record_reference, *recording)
+        reference_model = FunctionalModule(unwrap(reference))
+        loss_function = loss or default_loss
+        record = partial(record_reference, reference_model, arguments, loss_function, store)
 
         def sharded_compare() -> "ShardedCompare":
             from torchrig.features.accuracy.sharded.batch_choice import ShardedCompare
 
             peers = PeerRanks(group or dist.group.WORLD)
-            return ShardedCompare(*recording, candidate, settings, shards or {}, peers)
+            return ShardedCompare(
+                reference_model,
+                arguments,
+                loss_function,
+                store,
+                candidate,
+                settings,
+                shards or {},
+                peers,
+            )
 
         notes = []
-        if batch not in (None, "own"):
-            return _without_reproducers(sharded_compare().on_joined_batch(batch), reproducers)
+        if batch not in (None, "own"):  # the reference is recorded on all ranks' inputs together
+            return _note_missing_reproducers(sharded_compare().on_joined_batch(batch), reproducers)
         if against is not None:
             recorded, version = saved_reference.load(Path(against), model, arguments, store)
             notes.append(
@@ -166,7 +179,7 @@ def compare(
 
         if _is_distributed(recorded, candidate, settings):
             diagnosis = sharded_compare().on_own_batches(recorded, may_join=batch is None)
-            diagnosis = _without_reproducers(diagnosis, reproducers)
+            diagnosis = _note_missing_reproducers(diagnosis, reproducers)
         elif not recorded.saved and (names or is_port(recorded.model, model)):
             diagnosis = compare_port(recorded, FunctionalModule(candidate), settings, names or {})
         else:
@@ -190,7 +203,7 @@ def _prepare_device(
 
 
 @contextmanager
-def _restoring(random_state: RandomState, device: torch.device) -> Iterator[None]:
+def _compare_context(random_state: RandomState, device: torch.device) -> Iterator[None]:
     """A context with gradients on and TF32 off, after which the random state is put back.
 
     cuDNN and Triton use TF32 by default, and its error would count as a fault of every product.
@@ -221,8 +234,9 @@ def _has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-def _without_reproducers(sharded: Diagnosis, wanted_in: Folder | None) -> Diagnosis:
-    if wanted_in is not None and not sharded.ok:
+def _note_missing_reproducers(sharded: Diagnosis, reproducers: Folder | None) -> Diagnosis:
+    """Return a sharded candidate's diagnosis, with a note if its faults lack wanted reproducers."""
+    if reproducers is not None and not sharded.ok:
         sharded.notes.append("A sharded candidate gets no reproducers.")
     return sharded
 
@@ -234,7 +248,11 @@ def _diagnose(
     settings: CandidateSettings,
     reproducers: Folder | None,
 ) -> Diagnosis:
-    """Diagnose a candidate that runs in one process, and has the reference's module names."""
+    """Diagnose a candidate that runs in one process, and has the reference's module names.
+
+    Weights that are all zero can hide a fault. `check_behind_zeros` then gives them other values,
+    and the compare is repeated on a new recording from `record_again`.
+    """
 
     def diagnose(recorded: RecordedReference, subfolder: str = "") -> Diagnosis:
         passes = judge_candidate(recorded, FunctionalModule(candidate), settings)
@@ -305,6 +323,7 @@ def _refuse_bad_batch(batch: Any, *, uses_a_folder: bool) -> None:
 
 
 def _write_reproducers(diagnosis: Diagnosis, passes: list[PrecisionPass], folder: Path) -> None:
+    """Write a script for each of the worst culprits, and add its path to `diagnosis`."""
     for number, fault in enumerate(diagnosis.faults[:MOST_REPRODUCERS], start=1):
         pass_ = next(pass_ for pass_ in passes if pass_.precision == fault.precision)
         name = re.sub(r"[^\w.-]", "_", fault.name or "model")[:80]

@@ -25,11 +25,11 @@ class Verdict:
     module: str  # the name of its class
     verdict: str
     direction: str = ""  # forward, backward, buffer or optimizer
-    tensor: str = ""
+    tensor: str = ""  # the name of the tensor that the verdict is about
     error: float = math.nan  # that tensor's relative error against float64
     explained: float = math.nan  # the relative error that rounding explains
     precision: str = ""  # what the candidate ran in when it got this verdict
-    reason: str = ""
+    reason: str = ""  # why it was not judged alone, or else what is wrong with `tensor`
     local_error: float = math.nan  # its outputs' error, in the candidate's own precision
     ranks: tuple[int, ...] = ()  # the ranks at fault, for a sharded candidate
     symptom: str = ""  # what else is known of the fault, as a clause
@@ -85,16 +85,19 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Difference:
-    """How one tensor differs between the two whole runs. All is NaN if either is not finite."""
+    """How one tensor differs between the candidate's whole run and the reference's.
+
+    All four numbers are NaN if the difference is not finite.
+    """
 
     name: str
     call: int
     kind: str  # output, output gradient, parameter gradient or buffer
     tensor: str
-    l1: float
-    relative: float
-    maximum: float
-    cosine: float
+    l1: float  # the mean absolute error
+    relative: float  # the L2 norm of the error, over that of the reference's tensor
+    maximum: float  # the largest absolute error
+    cosine: float  # the cosine similarity
 
 
 @dataclass(frozen=True)
@@ -142,6 +145,7 @@ class Diagnosis:
 
     @property
     def not_checked(self) -> list[Verdict]:
+        """The calls that were `missed`, and the modules that were never called."""
         return [call for call in self.calls if call.verdict == NOT_CHECKED]
 
     def __str__(self) -> str:

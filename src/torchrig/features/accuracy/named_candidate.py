@@ -65,7 +65,8 @@ class Candidate:
     @property
     def name(self) -> str:
         name = self.source or self.work.name
-        # Like other models' names it drops its folder, unless it would then be the reference's.
+        # A name like models/mine.py:build drops its folder, unless only that sets it apart from
+        # the reference's name.
         if ".py:" in name and Path(name).name != self.work.name:
             name = Path(name).name
         return f"{name} compiled by {self.backend}" if self.backend else name

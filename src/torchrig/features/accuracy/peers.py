@@ -47,7 +47,10 @@ class PeerRanks:
         return merged
 
     def attempt(self, replay: Callable[[], T]) -> T:
-        """Return the result of `replay`. If it fails on any rank, raise CannotCheck on all."""
+        """Return the result of `replay`. If it fails on any rank, raise CannotCheck on all.
+
+        A RigError, which is meant for the user, is raised as it is.
+        """
         guard = _CollectiveGuard(self)
         failure: CannotCheck | None = None
         try:
@@ -69,7 +72,10 @@ class PeerRanks:
         return result
 
     def raising_everywhere(self, work: Callable[[], T]) -> T:
-        """Return the result of `work`. If any rank raises a RigError, raise it on all."""
+        """Return the result of `work`. If any rank raises a RigError, raise it on all.
+
+        Unlike `attempt`, this lets other errors through, and does not guard collectives in `work`.
+        """
         message = None
         try:
             result = work()
@@ -96,19 +102,22 @@ class _CollectiveGuard(OperatorMode):
         # Not every rank takes part in a send, and a wait ends a collective that has begun.
         if is_collective(func) and not operator_name(func).startswith(("send", "recv", "wait")):
             if not self._failure:
-                self._report(is_running=True)
+                self._exchange_states(
+                    is_running=True
+                )  # this sets `_failure` if another rank has failed
             if self._failure:
                 raise CannotCheck(str(self._failure))
         return func(*args, **kwargs)
 
     def finish(self, failure: Exception | None) -> Exception | None:
         """Wait until all ranks have ended or one has failed, and return that failure."""
-        while not self._failure and self._report(is_running=False, failure=failure):
+        # A rank that has ended keeps answering, since the others report before each collective.
+        while not self._failure and self._exchange_states(is_running=False, failure=failure):
             pass
         return self._failure
 
-    def _report(self, *, is_running: bool, failure: Exception | None = None) -> bool:
-        """Exchange the ranks' states, and return whether any rank is still running."""
+    def _exchange_states(self, *, is_running: bool, failure: Exception | None = None) -> bool:
+        """Exchange the ranks' states, keep any failure, and return whether a rank still runs."""
         states = self._peers.gather((is_running, failure))
         self._failure = next((failure for _, failure in states if failure), None)
         return any(is_running for is_running, _ in states)

@@ -2,6 +2,9 @@
 
 The reference's code is not saved. So the folder holds each call's expected results, and how far
 rounding in each precision can move them. docs/formats.md describes the format.
+
+A *case* is one call to run alone, and a *stub* is a child of it that is replaced by its recorded
+outputs. A result's *spread* is how far jitter, which is noise of the size of a rounding, moves it.
 """
 
 import json
@@ -69,6 +72,7 @@ def refuse_to_overwrite(folder: Path) -> None:
 
 
 def save(recorded: RecordedReference, folder: Path) -> None:
+    """Write the recorded run into `folder`, with each call's expected results and their spreads."""
     files = TensorFiles(folder / "tensors")
     model = recorded.model
     persistent_names = [plain_name(name) for name in model.modules[""].state_dict()]
@@ -98,8 +102,7 @@ def save(recorded: RecordedReference, folder: Path) -> None:
 def _cases_to_save(recorded: RecordedReference) -> Iterator[ReplayCase]:
     """Yield each call twice: whole, and with its children replaced by their recorded outputs.
 
-    A child that is replaced so is a stub. The whole call serves a candidate whose children differ
-    from the reference's.
+    The whole call serves a candidate whose children differ from the reference's.
     """
     calls = recorded.run.calls
     for call in calls.values():
@@ -174,7 +177,10 @@ def _largest_spreads(expected: ReplayedResults, dtype: torch.dtype, loss_scale: 
 
     def rerun(jitter: Jitter) -> Results:
         results = replay_in_float64(rounded_case, jitter)
-        return {key: t / loss_scale if key[0] == "backward" else t for key, t in results.items()}
+        return {
+            (direction, name): tensor / loss_scale if direction == "backward" else tensor
+            for (direction, name), tensor in results.items()
+        }
 
     largest: Distances = {}
     for spread in measure_spreads(rerun, expected.results, dtype):
@@ -217,7 +223,10 @@ def load(
 def _decode_reference(
     index: dict[str, Any], files: TensorFiles, model: FunctionalModule, inputs: Any, store: Store
 ) -> RecordedReference:
-    """The user's `inputs` give only the structure. Their tensors are replaced by the saved ones."""
+    """Rebuild the recorded run from the folder's `index`, with the saved weights on `model`.
+
+    The user's `inputs` give only the structure. Their tensors are replaced by the saved ones.
+    """
     decoded_calls = [_decode_call(entry, files) for entry in index["calls"]]
     calls = {call.key: call for call in decoded_calls}
     root = calls[ROOT]
@@ -259,6 +268,7 @@ def _refuse_another_model(
     for name in [*parameters, *weights]:
         current = model.state.get(name)
         saved = weights.get(name)
+        # A saved tensor that this model lacks is no reason to refuse.
         if saved is None or (current is not None and current.shape != saved.layout.shape):
             raise RigError(
                 f"The saved reference is of another model: it has no {name} like this one's."

@@ -1,4 +1,8 @@
-"""Calls the candidate and the float64 reference on one case, forward and backward."""
+"""Calls the candidate and the float64 reference on one case, forward and backward.
+
+A *case* is one set of arguments, and a *path* names a tensor among them, as in `input[0]`. *Jitter*
+is noise of the size of a rounding, which shows how far rounding can move a result.
+"""
 
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -19,13 +23,13 @@ from torchrig.hardware import devices
 from torchrig.models.pytree import named_tensors
 from torchrig.torch_internals import dispatch
 
-# Their results come from a cancellation, which noise on their inputs alone would not show.
+# These operators' results come from a cancellation, which noise on their inputs would not show.
 _FUSED = ("layer_norm", "rms_norm", "group_norm", "softmax")
 _SELECTING = ("topk", "sort")
 
 
 class BackwardFails(Exception):
-    """The forward pass ran. The cause is the backward's own error."""
+    """The candidate's backward pass raised an error, which is this exception's `__cause__`."""
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,11 @@ class CallSetup:
     """How both functions are called, whatever the case."""
 
     precision: Precision
-    input_dtypes: Mapping[str, torch.dtype]  # of the floating inputs, in the candidate's own
+    input_dtypes: Mapping[str, torch.dtype]  # by path, in the candidate's own precision
     device: torch.device  # the candidate's
     trained: list[str]  # the inputs whose gradients are compared
     widest: torch.dtype = torch.float64  # the reference's dtype
-    outputs: Collection[str] | None = None  # the reference's; a candidate's others are ignored
+    outputs: Collection[str] | None = None  # the names of the outputs to compare, or None for all
 
     def rounded_input(self, case: Case, path: str, tensor: Tensor) -> Tensor:
         """The values that the candidate gets for an input. Rounding makes none of them infinite."""
@@ -57,8 +61,11 @@ class CallSetup:
 
 @dataclass
 class Outcome:
-    results: Results
-    overwritten: list[str] = field(default_factory=list)  # the tensors that it was given or gave
+    """What one call of a function gave, and what else it did."""
+
+    results: Results  # the outputs, the inputs' gradients, and inputs as they are after the call
+    # What it changed in place: inputs, output gradients, or the outputs of the call before.
+    overwritten: list[str] = field(default_factory=list)
     earlier: Results = field(default_factory=dict)  # the results of the call before, if any
     outputs: dict[str, Tensor] = field(default_factory=dict)  # as returned, complex ones too
     is_random: bool = False  # it drew from torch's generator
@@ -84,18 +91,19 @@ def call_candidate(
         for path, tensor in case.tensors.items():
             values[path] = setup.rounded_input(case, path, tensor)
             refill(inputs[path], values[path])
-        # An output that has changed with the inputs is a view of them, and may change again.
+        # The second call must leave the first call's outputs alone. An output that the refill has
+        # changed is exempt, since it is a view of the inputs and may change again.
         first_outputs = {
-            key: tensor
-            for key, tensor in first_outcome.results.items()
-            if key[1].startswith("output") and _is_same(tensor, earlier[key])
+            (direction, name): tensor
+            for (direction, name), tensor in first_outcome.results.items()
+            if name.startswith("output") and _is_same(tensor, earlier[direction, name])
         }
 
         outcome = _call_once(function, case, setup, inputs, values)
         outcome.earlier = earlier
-        for key, tensor in first_outputs.items():
-            if not _is_same(tensor, earlier[key]):
-                outcome.overwritten.append(f"the {key[1]} of its earlier call")
+        for (direction, name), tensor in first_outputs.items():
+            if not _is_same(tensor, earlier[direction, name]):
+                outcome.overwritten.append(f"the {name} of its earlier call")
         return outcome
 
 

@@ -1,4 +1,10 @@
-"""Judges a candidate function on one case, against its reference in float64."""
+"""Judges a candidate function on one case, against its reference in float64.
+
+A *case* is one set of arguments, and a *variation* is a case that was made from the user's example.
+The reference's results are the *truth*, and a *gap* is one result's distance from the truth. A gap
+is a fault unless rounding explains it, which is measured by running the reference again with
+*jitter*: noise of the size of a rounding (see judge/calibration.py).
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -67,15 +73,20 @@ class _Truth:
 
     The candidate cannot be right there, as in a softmax of a fully masked row, so anything goes.
     A NaN in an output spoils its whole row, since a router puts it at whichever experts it picks.
-    If a variation causes that or an infinite loss, its gradients have no meaning either.
+    If a variation gives a NaN output or an infinite loss, its gradients are left out altogether.
     """
 
     def __init__(self, results: Results, dtype: torch.dtype, *, is_varied: bool) -> None:
-        outputs = {key: tensor for key, tensor in results.items() if key[0] == "forward"}
+        outputs = {
+            (direction, name): tensor
+            for (direction, name), tensor in results.items()
+            if direction == "forward"
+        }
         if is_varied and any(map(_is_undefined, outputs.values())):
             results = outputs
         self.results = dict(results)
-        self._is_defined: dict[ResultKey, Tensor] = {}  # for the results that are not everywhere
+        self._is_defined: dict[ResultKey, Tensor] = {}  # a mask for each result that got zeros
+        # A value within a few roundings of the dtype's largest counts as too large for it.
         limit = torch.finfo(dtype).max * (1 - 8 * unit_roundoff(dtype))
         for key, tensor in results.items():
             if not tensor.is_floating_point():
@@ -88,12 +99,16 @@ class _Truth:
                 self.results[key] = tensor.where(is_defined, 0)
 
     def comparable(self, results: Results) -> Results:
-        """Put the same zeros into other results. A gradient that is zero may be left out."""
+        """Put zeros into `results` wherever the truth got them.
+
+        A gradient that `results` lacks is filled in if the true gradient is zero.
+        """
         comparable = {}
         for key, truth in self.results.items():
             tensor = results.get(key)
             if tensor is None:
-                if key[0] == "backward" and not truth.any():
+                direction, _ = key
+                if direction == "backward" and not truth.any():
                     comparable[key] = torch.zeros_like(truth)
             elif key in self._is_defined and tensor.shape == truth.shape:
                 comparable[key] = tensor.cpu().where(self._is_defined[key], 0)
@@ -114,16 +129,21 @@ class _Truth:
 
 
 def _is_undefined(output: Tensor) -> bool:
-    """Minus infinity does not count, since that is the log-probability of a masked class."""
+    """Whether an output holds NaN or plus infinity.
+
+    Minus infinity does not count, since that is the log-probability of a masked class.
+    """
     return not (output.double() < torch.inf).all()
 
 
 @dataclass(frozen=True)
 class KernelCheck:
+    """Runs a reference and a candidate function on any case, and judges the candidate."""
+
     reference: Callable[..., Any]
     candidate: Callable[..., Any]
     setup: CallSetup
-    blank: Verdict  # it names the two functions
+    blank: Verdict  # it names the two functions, and each verdict is a filled-in copy of it
 
     def but(self, **changes: Any) -> "KernelCheck":
         """The same check with some fields of its setup changed."""
@@ -153,7 +173,13 @@ class KernelCheck:
         return coarsest(self.setup.precision.dtype, self.setup.widest)
 
     def judge(self, case: Case) -> Verdict:
-        """Raise Invalid if the reference refuses the case, or Unsupported if the candidate does."""
+        """Return the candidate's verdict on one case.
+
+        The first of these checks to find a fault decides: each result's norm, each result's worst
+        element, spans of adjacent elements, and tensors that the candidate overwrites.
+
+        Raises Invalid if the reference refuses the case, and Unsupported if the candidate does.
+        """
         expected = self.run_reference(case)
         actual = self.run_candidate(case)
         truth = _Truth(expected.results, self._dtype, is_varied=case.is_varied)
@@ -170,6 +196,8 @@ class KernelCheck:
             for gap in (*gaps, *element_gaps.values()):
                 if gap.explained:  # integers must be exact
                     gap.explained += case.slack * gap.size
+            # In a case that is not exact, a finite error does not count. A result that is missing
+            # or has the wrong shape, which is a gap's `trouble`, still does.
             doubtful = [gap for gap in gaps if gap.is_fault and (case.is_exact or gap.trouble)]
             self._allow_for_rounding(doubtful, element_gaps, case, truth)
             faults = [gap for gap in doubtful if gap.is_fault]
@@ -179,7 +207,8 @@ class KernelCheck:
             return replace(worst.as_fault(self.blank), symptom=symptom)
         for gap in gaps:
             if gap.key in element_gaps and element_gaps[gap.key].is_fault:
-                largest_errors = replace(gap, explained=torch.inf)  # only those are to be located
+                # With an infinite allowance, the symptom locates only the largest errors.
+                largest_errors = replace(gap, explained=torch.inf)
                 symptom = self._symptom(largest_errors, case, actual, truth)
                 return replace(element_gaps[gap.key].as_fault(self.blank), symptom=symptom)
         if not case.is_varied:  # a variation is small, and its norm shows a wrong span
@@ -208,8 +237,9 @@ class KernelCheck:
     def wrong_dtype(self, case: Case) -> WrongDtype | None:
         """Call both functions as the candidate is called, and compare their outputs' dtypes."""
         forward_only = self.but(trained=[])
+        reference_as_candidate = replace(forward_only, candidate=self.reference)
         try:
-            expected = replace(forward_only, candidate=self.reference).run_candidate(case).outputs
+            expected = reference_as_candidate.run_candidate(case).outputs
         except Unsupported:  # the reference does not run in this precision, or on this device
             return None
         actual = forward_only.run_candidate(case).outputs
@@ -218,6 +248,10 @@ class KernelCheck:
     def _allow_for_rounding(
         self, gaps: list[Gap], element_gaps: dict[ResultKey, Gap], case: Case, truth: _Truth
     ) -> None:
+        """Raise each gap's `explained`, in place, by how far jitter moves its result.
+
+        `gaps` measure whole results, and `element_gaps` measure their worst elements.
+        """
         gaps = [gap for gap in gaps if not gap.trouble]
         element_gaps = {key: gap for key, gap in element_gaps.items() if gap.is_fault}
         all_gaps = [*gaps, *element_gaps.values()]

@@ -47,7 +47,7 @@ from torchrig.models.workload import split_inputs
 _SMALL = 2**14  # elements, down to which the example is halved before it is varied
 _SHRUNK_SIZES = (1, 2, 3, 5, 9, 17, 33, 65, 129)
 _MOST_SHOWN = 5
-# An error with these words says that the candidate has no backward, and not that its one is broken.
+# An error with these words means that the candidate lacks a backward. Any other means a broken one.
 _NO_BACKWARD = ("NotImplemented", "autograd formula", "requires grad", "not implemented")
 _HOW_TO_EXEMPT = (
     "if an input needs no gradient, as rotary angles do not, set requires_grad on exactly those"
@@ -57,7 +57,7 @@ _HOW_TO_EXEMPT = (
 
 @dataclass(frozen=True)
 class KernelDiagnosis(Diagnosis):
-    """Its `calls` are the inputs that were tried, the example first."""
+    """The diagnosis of a function. `calls` has a verdict for each case tried, the example first."""
 
     unsupported: list[str] = field(default_factory=list)  # inputs that it refuses, with its error
     differentiated: list[str] = field(default_factory=list)  # inputs whose gradients were compared
@@ -125,6 +125,8 @@ def compare_functions(
         )
         _Search(check, example, diagnosis).run(kinds, gradients_are_required=bool(requiring_grad))
 
+    # Each turn of this loop runs `search` in one precision, which adds to `diagnosis`. Float32
+    # follows half precision only if that has judged something and found no fault.
     for _ in climb_ladder(own, search, diagnosis.skipped):
         if not diagnosis.ok or not diagnosis.calls:
             break
@@ -141,7 +143,7 @@ def as_function(kernel: Any) -> Callable[..., Any]:
 
 
 def _name(function: Any) -> str:
-    """A class method, such as `apply`, is named by its class, and a partial by its function."""
+    """The name to print. `MyFunction.apply` is named by its class, a partial by its function."""
     owner = getattr(function, "__self__", None)
     named = owner if isinstance(owner, type) else getattr(function, "func", function)
     return str(getattr(named, "__name__", type(named).__name__))
@@ -173,16 +175,21 @@ def _likely_trained(example: Case) -> list[str]:
 
 @dataclass
 class _Search:
-    """Tries the example and its variations in one precision, and adds them to `diagnosis`."""
+    """Tries the example and its variations in one precision, and adds them to `diagnosis`.
+
+    The `_settle` methods find out how the two functions can be called, and replace `check` with one
+    that calls them so.
+    """
 
     check: KernelCheck
     example: Case
     diagnosis: KernelDiagnosis
     axes: list[Axis] = field(default_factory=list)  # the sizes that can be varied
-    without_gradient: list[str] = field(default_factory=list)  # inputs that should get one
+    without_gradient: list[str] = field(default_factory=list)  # inputs whose gradient is missing
     running: str = "the example"  # the text of the trial that is being tried
 
     def run(self, kinds: Sequence[str], *, gradients_are_required: bool) -> None:
+        """Try the example and the `kinds` of variation. Ending the device's context is a fault."""
         try:
             self._try_all(kinds, gradients_are_required=gradients_are_required)
         except DeviceLost as lost:
@@ -195,6 +202,7 @@ class _Search:
             self.diagnosis.calls.append(replace(fault, direction=direction, symptom=symptom))
 
     def _try_all(self, kinds: Sequence[str], *, gradients_are_required: bool) -> None:
+        """Judge the example, and go on to its variations only if it shows no fault."""
         precision = self.check.setup.precision
         try:
             self._settle_reference()
@@ -238,9 +246,10 @@ class _Search:
         if trials.SIZES in kinds:
             self.axes = find_axes(self.example, self._is_valid)
         calls_before = len(self.diagnosis.calls)
-        if self._finds_fault(Trial("values in place of the empty inputs", self.example)):
+        if self._run_trial(Trial("values in place of the empty inputs", self.example)):
             return
-        if len(self.diagnosis.calls) > calls_before:
+        was_judged = len(self.diagnosis.calls) > calls_before  # neither function refused it
+        if was_judged:
             self._vary_example(kinds)
         elif self.check.setup.precision.is_own:
             self.diagnosis.skipped.append("The example is empty. Give one that holds values.")
@@ -249,8 +258,8 @@ class _Search:
         self.running = "a smaller example"
         base = self._halve_example()
         for kind in kinds:
-            # One fault of each kind is enough.
-            has_fault = any(self._finds_fault(trial) for trial in self._trials(kind, base))
+            # `any` stops at the first fault, since one of each kind is enough.
+            has_fault = any(self._run_trial(trial) for trial in self._trials(kind, base))
             if has_fault and kind == trials.REPEATS:
                 return  # a stale result would spoil every later trial
 
@@ -278,7 +287,10 @@ class _Search:
         return False
 
     def _drop_refused_gradients(self) -> None:
-        """Some operators refuse an argument that needs a gradient, such as a loss's weights."""
+        """Keep in `trained` only the inputs that the reference can differentiate.
+
+        Some operators refuse an argument that needs a gradient, such as a loss's weights.
+        """
         accepted: list[str] = []
         for path in self.check.setup.trained:
             self.check = self.check.but(trained=[*accepted, path])
@@ -291,11 +303,11 @@ class _Search:
         """Find out which gradients the candidate gives, and which it should give as well.
 
         The user requires gradients by setting requires_grad on the inputs. Otherwise the candidate
-        may have no backward at all, but not one that leaves an input out.
+        may have no backward at all. If it has one, that must give every input's gradient.
         """
         diagnosis = self.diagnosis
         truth = self.check.run_reference(self.example).results
-        actual, backward_raises = self._candidates_results()
+        actual, backward_error = self._candidates_results()
 
         expected = [path for path in self.check.setup.trained if gradient_key(path) in truth]
         provided = [path for path in expected if gradient_key(path) in actual]
@@ -303,8 +315,8 @@ class _Search:
         diagnosis.differentiated.extend(provided)
         diagnosis.end_to_end.extend(_differences(actual, truth))
 
-        if backward_raises:
-            diagnosis.skipped.append(f"Gradients were not compared: {backward_raises}.")
+        if backward_error:
+            diagnosis.skipped.append(f"Gradients were not compared: {backward_error}.")
         elif provided or are_required:
             missing = [path for path in expected if path not in provided]
             self.without_gradient = [path for path in missing if truth[gradient_key(path)].any()]
@@ -314,7 +326,10 @@ class _Search:
             )
 
     def _candidates_results(self) -> tuple[Results, Unsupported | None]:
-        """The example's outputs and the gradients it gets, and the error of a broken backward."""
+        """Return the candidate's results on the example, and the error of a broken backward.
+
+        The results hold the outputs, and whichever gradients the candidate can give.
+        """
         try:
             return self.check.run_candidate(self.example).results, None
         except Unsupported as error:
@@ -332,7 +347,8 @@ class _Search:
         if wrong and self.check.setup.precision.is_own:
             return self.check.fault(wrong.output, wrong.reason)
         if wrong and wrong.actual.is_floating_point and is_half(wrong.actual):
-            raise Unsupported(f"its {wrong.output} {wrong.reason}")  # it has no float32 form
+            # The candidate answers float32 inputs in half precision, so it has no float32 form.
+            raise Unsupported(f"its {wrong.output} {wrong.reason}")
         if not self.without_gradient:
             return None
         fault = self.check.fault(GRADIENT + listed(self.without_gradient), MISSING)
@@ -350,7 +366,8 @@ class _Search:
             return trials.mask_rows(base, self.axes, lambda path: self._ignores_shift(base, path))
         return trials.repeat_call(base)
 
-    def _finds_fault(self, trial: Trial) -> bool:
+    def _run_trial(self, trial: Trial) -> bool:
+        """Judge a trial, add the outcome to the diagnosis, and return whether it is a fault."""
         self.running = trial.text
         try:
             verdict = self.check.judge(trial.change(trial.case))
@@ -365,7 +382,7 @@ class _Search:
         return verdict.is_culprit
 
     def _report(self, trial: Trial, verdict: Verdict) -> None:
-        """Add a trial's verdict to the diagnosis, and to a fault the inputs that show it."""
+        """Add a trial's verdict to the diagnosis. A fault also says which inputs show it."""
         if verdict.is_culprit:
             sentences = [verdict.symptom] if verdict.symptom else []
             sentences.append(f"It fails with {trial.text}, on inputs of {trial.case.shapes}")
@@ -403,6 +420,7 @@ class _Search:
         return case
 
     def _is_valid(self, case: Case) -> bool:
+        """Whether the reference takes this case."""
         try:
             self.check.run_reference(case)
         except Invalid:
@@ -410,6 +428,7 @@ class _Search:
         return True
 
     def _is_supported(self, case: Case) -> bool:
+        """Whether the candidate takes this case."""
         try:
             self.check.run_candidate(case)
         except Unsupported:
@@ -433,4 +452,5 @@ def _differences(actual: Results, truth: Results) -> Iterator[Difference]:
         tensor = actual.get((direction, name))
         if tensor is not None and tensor.shape == expected.shape and tensor.numel():
             kind = "output" if direction == "forward" else "input gradient"
-            yield Difference("", 0, kind, name, *sizes_of_difference(tensor.cpu(), expected, 1.0))
+            sizes = sizes_of_difference(tensor.cpu(), expected, scale=1.0)
+            yield Difference("", 0, kind, name, *sizes)

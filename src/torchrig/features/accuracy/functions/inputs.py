@@ -1,4 +1,9 @@
-"""A kernel's inputs: their values, the sizes that can change, and their layouts in memory."""
+"""A kernel's inputs: their values, the sizes that can change, and their layouts in memory.
+
+A *path* names a tensor among a call's arguments, as in `input[0]`. An *axis* is a size that several
+dimensions share and that must change in all of them together, such as the sequence length of q, k
+and v. A *variation* is a case that was made from the user's example.
+"""
 
 import itertools
 import math
@@ -22,10 +27,10 @@ SLICED = "sliced"
 STRIDED = "sliced with a step"
 EXPANDED = "expanded"
 BROADCAST = "one number, as after a sum"
-GRADIENTS = "the output gradient"  # in `Case.layouts`
+GRADIENTS = "the output gradient"  # in `Case.layouts`, the key for all output gradients
 _MARGIN = 4096  # elements behind each tensor, so that a read past its end finds NaN
 _MASKED = -1e4  # an additive mask holds this or less
-_FILLED_SIZE = 8
+_FILLED_SIZE = 8  # the size that an empty dimension gets
 _MOST_TO_SEPARATE = 6  # more dimensions of one size have too many subsets to try
 
 
@@ -36,7 +41,7 @@ class Case:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     layouts: Mapping[str, str | TensorLayout] = field(default_factory=dict)  # by path
-    before: "Case | None" = None  # is called first, in the same memory
+    before: "Case | None" = None  # a case that is called first, on the same input memory
     is_exact: bool = True  # False where ties make gradients arbitrary, so that only NaN counts
     is_varied: bool = False  # it is not the user's own, and may be more than the reference can take
     slack: float = 0.0  # a relative error that is allowed beyond what jitter explains
@@ -79,9 +84,10 @@ def is_integer_mask(tensor: Tensor) -> bool:
 
 
 def offset_totals(case: Case) -> dict[str, int]:
-    """The inputs that divide a dimension into segments, as `cu_seqlens` does, and its size.
+    """Map each input that divides a dimension into segments to that dimension's size.
 
-    Such an input holds the segments' ends or their lengths, and no variation may change those.
+    Such an input, like `cu_seqlens`, holds the segments' ends or their lengths. It is called
+    *offsets* here, and no variation may change its values.
     """
     shapes = [t.squeeze().shape for t in case.tensors.values() if t.is_floating_point()]
     all_sizes = {size for shape in shapes for size in shape}
@@ -90,11 +96,13 @@ def offset_totals(case: Case) -> dict[str, int]:
     for path, tensor in case.tensors.items():
         if not holds_integers(tensor) or tensor.ndim != 1 or not tensor.numel() or tensor.min() < 0:
             continue
-        # Each sample's own length, in a padded batch, must not pass for offsets.
+        # Each sample's own length, in a padded batch, must not pass for offsets. So only values
+        # that start at 0 may divide a dimension other than the first.
         sizes = all_sizes if tensor[0] == 0 else leading_sizes
-        if (tensor.diff() >= 0).all() and int(tensor[-1]) in sizes:
+        holds_ends = (tensor.diff() >= 0).all() and int(tensor[-1]) in sizes
+        if holds_ends:
             totals[path] = int(tensor[-1])
-        elif int(tensor.sum()) in leading_sizes:
+        elif int(tensor.sum()) in leading_sizes:  # it holds the segments' lengths
             totals[path] = int(tensor.sum())
     return totals
 
@@ -113,7 +121,7 @@ def is_doubled(tensor: Tensor, dim: int = -1) -> bool:
         return False
     rows = tensor.movedim(dim, -1)
     repeats = torch.equal(*rows.chunk(2, -1)) or torch.equal(rows[..., ::2], rows[..., 1::2])
-    return repeats and len(tensor.unique()) > 2
+    return repeats and len(tensor.unique()) > 2  # a constant tensor or a mask does not count
 
 
 # The dimensions that must change together, each as a tensor's path and a dimension of it.
@@ -131,10 +139,11 @@ def is_innermost(case: Case, axis: Axis) -> bool:
 
 
 def find_axes(case: Case, accepts: Callable[[Case], bool]) -> list[Axis]:
-    """Dimensions of equal size are one axis, unless the reference `accepts` them resized apart.
+    """Return the axes along which the case can be resized.
 
-    Tensors of one shape, such as q, k and v, always keep one shape. Offsets, and the dimension that
-    they divide, are no axis.
+    Dimensions of equal size make one axis, unless the reference `accepts` a case in which only some
+    of them are resized. Tensors of one shape, such as q, k and v, always keep one shape. Offsets,
+    and the dimension that they divide, are never resized.
     """
     # A group is the same dimension of all the tensors that have one shape.
     groups: dict[tuple[torch.Size, int], Axis] = {}
@@ -149,7 +158,8 @@ def find_axes(case: Case, accepts: Callable[[Case], bool]) -> list[Axis]:
 
     axes = []
     for size, same_sized in groups_by_size.items():
-        axes += _separate_axes(case, same_sized, 6 if size == 4 else 4, accepts)
+        other_size = 6 if size == 4 else 4  # small, and even as a rotary table needs
+        axes += _separate_axes(case, same_sized, other_size, accepts)
 
     totals = offset_totals(case)
     return [
@@ -168,7 +178,9 @@ def _separate_axes(
     remaining = groups
     if len(groups) <= _MOST_TO_SEPARATE:
         for subset in _proper_subsets(groups):
-            if len(subset) >= len(remaining) or any(group not in remaining for group in subset):
+            leaves_nothing = len(subset) >= len(remaining)
+            is_partly_taken = any(group not in remaining for group in subset)
+            if leaves_nothing or is_partly_taken:
                 continue
             axis = tuple(itertools.chain(*subset))
             resized_case = resized(case, axis, other_size)
@@ -186,7 +198,8 @@ def _proper_subsets(groups: list[Axis]) -> Iterator[tuple[Axis, ...]]:
 def resized(case: Case, axis: Axis, size: int) -> Case | None:
     """The case with another size along `axis`, or None if a rotary table cannot have that size.
 
-    Indices into the axis, and integer arguments that give its size, follow it.
+    Indices that a smaller axis would put out of range wrap around. An integer argument that equals
+    the old size of a last dimension is given the new size.
     """
     old_size = size_of(case, axis)
     offsets = offset_totals(case)
@@ -196,14 +209,15 @@ def resized(case: Case, axis: Axis, size: int) -> Case | None:
         case = case.changed(path, partial(_resize_tensor, dim=dim, size=size))
 
     def follow_size(path: str, value: Any) -> Any:
-        if not isinstance(value, Tensor):
+        if not isinstance(value, Tensor):  # an integer argument
             return size if value == old_size and is_innermost(case, axis) else value
         if path in offsets or is_integer_mask(value):
             return value
         is_integer = value.dtype in (torch.int32, torch.int64)
-        if is_integer and size < old_size and value.numel() and value.max() <= old_size:
-            return value.where(value < size, value % size)
-        return value
+        if not is_integer or size >= old_size:
+            return value
+        may_index_the_axis = value.numel() and value.max() <= old_size
+        return value.where(value < size, value % size) if may_index_the_axis else value
 
     def is_integer_argument(_: str, value: Any) -> bool:
         return type(value) is int
@@ -229,7 +243,10 @@ def filled_if_empty(case: Case) -> Case:
 
 
 def _resize_tensor(tensor: Tensor, dim: int, size: int) -> Tensor:
-    """Further elements repeat the first, changed a little so that they make no ties."""
+    """Cut or extend `tensor` to `size` along `dim`. A rotary table stays doubled.
+
+    Added elements repeat the first ones, changed a little so that they make no ties.
+    """
     has_doubles = is_doubled(tensor, dim)
     if has_doubles and torch.equal(*tensor.chunk(2, dim)):
         half = _resize_tensor(tensor.chunk(2, dim)[0], dim, size // 2)
@@ -289,6 +306,9 @@ def _strides(shape: torch.Size, layout: str | TensorLayout | None) -> list[int]:
 
 
 def refill(tensor: Tensor, values: Tensor) -> None:
-    """Write `values` into the tensor's memory, unseen by autograd, and once at a stride of 0."""
+    """Write `values` into the tensor's memory, unseen by autograd.
+
+    All elements along a dimension with a stride of 0 share memory, so only the first is written.
+    """
     distinct = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())
     tensor.data[distinct] = values[distinct].to(tensor.device)

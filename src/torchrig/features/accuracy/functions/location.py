@@ -17,6 +17,7 @@ def where_wrong(actual: Tensor, truth: Tensor, explained: float) -> str:
     if error.isinf().any():
         is_wrong = error.isinf()
     else:
+        # An element is wrong at ten times its share of rounding, or at half the largest error.
         far_beyond_rounding = 10 * explained / error.numel() ** 0.5
         is_wrong = error > min(far_beyond_rounding, float(error.max()) / 2)
 
@@ -41,7 +42,8 @@ def _describe_slices(is_wrong: Tensor, dim: int) -> str:
 
     noun = "element"
     if is_wrong.ndim > 1:
-        noun = {1: "column", 2: "row"}.get(is_wrong.ndim - dim, "slice")
+        dim_from_end = dim - is_wrong.ndim
+        noun = {-1: "column", -2: "row"}.get(dim_from_end, "slice")
     of_dim = f" of dimension {dim}" if noun == "slice" else ""
 
     first = indices[0]
@@ -55,7 +57,8 @@ def _describe_slices(is_wrong: Tensor, dim: int) -> str:
         return f"{noun}s {first} to {last}{of_dim}"
 
     are_few = 4 * len(indices) <= size
-    are_mostly_wrong = is_wrong.sum() >= len(indices) * is_wrong.numel() / size / 2
+    elements_in_slices = len(indices) * is_wrong.numel() / size
+    are_mostly_wrong = is_wrong.sum() >= elements_in_slices / 2
     if are_few and are_mostly_wrong:
         return f"{noun}s {listed([str(index) for index in indices])}{of_dim}"
     return ""

@@ -25,7 +25,10 @@ class WrongDtype:
 def find_wrong_dtype(
     actual: Mapping[str, Tensor], expected: Mapping[str, Tensor], case: Case, setup: CallSetup
 ) -> WrongDtype | None:
-    """`expected` holds the outputs that the reference gives in the candidate's precision."""
+    """Return the first of the candidate's `actual` outputs whose dtype is not allowed, if any.
+
+    `expected` holds the outputs that the reference gives in the candidate's precision.
+    """
     for name, output in expected.items():
         if name in actual and not _is_allowed(actual[name].dtype, output, case, setup):
             return WrongDtype(name, actual[name].dtype, output.dtype)
@@ -33,6 +36,7 @@ def find_wrong_dtype(
 
 
 def _is_allowed(dtype: torch.dtype, expected: Tensor, case: Case, setup: CallSetup) -> bool:
+    """Whether the candidate may return `dtype` where the reference returns `expected`."""
     if dtype == expected.dtype:
         return True
     if not (dtype.is_floating_point and expected.is_floating_point()):
@@ -40,6 +44,7 @@ def _is_allowed(dtype: torch.dtype, expected: Tensor, case: Case, setup: CallSet
     # Autocast chooses a dtype for each operator, so two healthy ways to write a function differ.
     if setup.precision.autocast and dtype in (setup.precision.autocast, torch.float32):
         return True
+    # A reduction, such as a loss, may be returned in a wider dtype.
     return _is_reduced(expected, case) and dtype.itemsize > expected.itemsize
 
 

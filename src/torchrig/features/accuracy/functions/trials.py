@@ -1,4 +1,8 @@
-"""The changes to an example that tend to break kernels."""
+"""The changes to an example that tend to break kernels.
+
+Each public function yields the trials of one kind, which it makes from the case `base`. A *path*
+names a tensor among the case's arguments, as in `input[0]`.
+"""
 
 import math
 from collections import Counter
@@ -32,9 +36,9 @@ KINDS = (REPEATS, SIZES, LAYOUTS, VALUES, MASKS)  # in the order in which they a
 
 _ODD_SIZES = (1, 3, 17, 33, 129)  # one more than the usual blocks
 _WIDE_ROW = 1025  # for a last dimension, which a kernel often takes in one block
-_MOST_ELEMENTS = 2**18
-_MOST_TENSORS = 5
-_OFFSET = 1000.0
+_MOST_ELEMENTS = 2**18  # a resized input may reach this, or twice the largest in `base`
+_MOST_TENSORS = 5  # only so many inputs get other layouts or values
+_LARGE_MEAN = 1000.0
 _ALL_BUT_THE_LAST = "all but the last element"
 # Each takes the columns' indices and their number, and says which of them are masked.
 _MASKED_PARTS: dict[str, Callable[[Tensor, int], Tensor]] = {
@@ -47,7 +51,11 @@ _MASKED_PARTS: dict[str, Callable[[Tensor, int], Tensor]] = {
 
 @dataclass(frozen=True)
 class Trial:
-    """`case` is resized in the search for the smallest that fails, and then given to `change`."""
+    """One variation to try, which is `change(case)`.
+
+    The two are kept apart so that a trial that fails can be shrunk: `case` is made smaller, and
+    `change` is applied to it again.
+    """
 
     text: str  # completes "It fails with ..."
     case: Case
@@ -55,6 +63,7 @@ class Trial:
 
 
 def vary_sizes(base: Case, axes: list[Axis]) -> Iterator[Trial]:
+    """Resize each axis to odd sizes, and to sizes next to its own."""
     for axis in axes:
         old_size = size_of(base, axis)
         sizes = {*_ODD_SIZES, old_size - 1, old_size + 1, old_size + 2}
@@ -76,6 +85,8 @@ def _is_affordable(base: Case, axis: Axis, size: int) -> bool:
 
 
 def vary_layouts(base: Case, *, has_backward: bool) -> Iterator[Trial]:
+    """Give each input in turn other strides, and then the output gradient."""
+
     def lay_out(path: str, layout: str, case: Case) -> Case:
         return replace(case, layouts={**case.layouts, path: layout})
 
@@ -84,7 +95,7 @@ def vary_layouts(base: Case, *, has_backward: bool) -> Iterator[Trial]:
     for path, tensor in list(base.tensors.items())[:_MOST_TENSORS]:
         for layout in layouts:
             if layout == inputs.EXPANDED and path in offsets:
-                continue  # it would change their values
+                continue  # expanding repeats the first element, and offsets must keep their values
             least_dimensions = 2 if layout == inputs.TRANSPOSED else 1
             if tensor.ndim >= least_dimensions:
                 yield Trial(f"{path} {layout}", base, partial(lay_out, path, layout))
@@ -97,7 +108,10 @@ def vary_layouts(base: Case, *, has_backward: bool) -> Iterator[Trial]:
 
 
 def vary_values(base: Case, dtype: torch.dtype) -> Iterator[Trial]:
-    """The squares of the large values still fit float32, which is what kernels accumulate in."""
+    """Make each input large and tiny in turn. The first also gets a large mean and a row of zeros.
+
+    The squares of the large values still fit float32, which is what kernels accumulate in.
+    """
     large = 300.0 if dtype == torch.float16 else 1e4
     tiny = 1e-3 if dtype == torch.float16 else 1e-6
     paths = _data_paths(base)
@@ -111,8 +125,8 @@ def vary_values(base: Case, dtype: torch.dtype) -> Iterator[Trial]:
             f"tiny values in {path} (times {tiny:g})": lambda t: t * tiny,
         }
         if path == paths[0]:
-            changes[f"a large mean in {path} (plus {_OFFSET:,.0f})"] = lambda t: t + _OFFSET
-            changes[f"a large negative mean in {path}"] = lambda t: t - _OFFSET
+            changes[f"a large mean in {path} (plus {_LARGE_MEAN:,.0f})"] = lambda t: t + _LARGE_MEAN
+            changes[f"a large negative mean in {path}"] = lambda t: t - _LARGE_MEAN
         for text, change in changes.items():
             yield Trial(text, base, partial(Case.changed, path=path, change=change))
 
@@ -122,7 +136,11 @@ def vary_values(base: Case, dtype: torch.dtype) -> Iterator[Trial]:
 
 
 def mask_rows(base: Case, axes: list[Axis], is_softmax: Callable[[str], bool]) -> Iterator[Trial]:
-    """`is_softmax` says whether the reference ignores a shift of an input, as of logits."""
+    """Mask a whole row, and parts of every row, in each input that is a mask or holds logits.
+
+    `is_softmax` says whether the reference ignores a constant that is added to the input at a path.
+    Such an input is taken to hold logits.
+    """
     first_data_path = next(iter(_data_paths(base)), None)
     for path, tensor in base.tensors.items():
         if not tensor.numel():
@@ -155,7 +173,7 @@ def _mask_parts_of_rows(base: Case, axes: list[Axis], path: str, fill: float) ->
     last_dim = (path, base.tensors[path].ndim - 1)
     for axis in axes:
         if last_dim in axis:
-            sizes = [size for size in (_WIDE_ROW, _ODD_SIZES[-1]) if _can_grow(base, axis, size)]
+            sizes = [size for size in (_WIDE_ROW, max(_ODD_SIZES)) if _can_grow(base, axis, size)]
             wide = resized(base, axis, sizes[0]) if sizes else None
             if wide:
                 yield trial(_ALL_BUT_THE_LAST, wide)
@@ -168,7 +186,11 @@ def _can_grow(base: Case, axis: Axis, size: int) -> bool:
 def _fill_part_of_rows(
     path: str, fill: float, is_in_part: Callable[[Tensor, int], Tensor], case: Case
 ) -> Case:
-    """Fill some columns of an input, and leave each row's label visible if it holds logits."""
+    """Put `fill` into the columns of an input that `is_in_part` selects.
+
+    A boolean or integer mask gets the opposite value in all other columns. If the input holds
+    logits, the column of each row's label is not filled.
+    """
     tensor = case.tensors[path]
     width = tensor.shape[-1]
     columns = torch.arange(width)
@@ -204,7 +226,8 @@ def _data_paths(case: Case) -> list[str]:
 def _fill_first_row(path: str, fill: float, case: Case) -> Case:
     def filled(tensor: Tensor) -> Tensor:
         tensor = tensor.clone()
-        tensor[(0,) * (tensor.ndim - 1)] = fill
+        first_row = (0,) * (tensor.ndim - 1)
+        tensor[first_row] = fill
         return tensor
 
     return case.changed(path, filled)

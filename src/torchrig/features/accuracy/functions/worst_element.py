@@ -1,8 +1,9 @@
 """Judges a result by its worst element, since the norm of a large tensor hides a few wrong ones.
 
 An element's error is taken relative to its own size plus that of a typical element. The largest
-such error is calibrated as any other distance is, by the largest that jitter causes anywhere in the
-tensor. So a ReLU or a route that rounding can flip excuses the same flip in the candidate.
+such error is compared with the largest that jitter, which is noise of the size of a rounding,
+causes anywhere in the reference's tensor (see judge/calibration.py). So if rounding can flip a ReLU
+or a token's route to an expert, a flip in the candidate is excused.
 """
 
 from collections.abc import Iterable
@@ -41,7 +42,9 @@ def measure_distances(
 def _measure_gap(key: ResultKey, actual: Tensor, truth: Tensor, dtype: torch.dtype) -> Gap:
     is_rounded = truth.is_floating_point()  # integers and booleans must be exact
     actual, truth = without_masks(actual.cpu().double(), truth.double(), actual.dtype)
+    # The typical size is the RMS of the elements that are not zero.
     typical = float(truth.norm()) / max(1, int(truth.count_nonzero())) ** 0.5
+    # Below this size, underflow causes a larger error than rounding does.
     smallest_rounded = underflow(dtype) / unit_roundoff(dtype)
     errors = (actual - truth).abs_().div_(truth.abs().add_(typical + smallest_rounded))
 
@@ -49,7 +52,7 @@ def _measure_gap(key: ResultKey, actual: Tensor, truth: Tensor, dtype: torch.dty
     return Gap(
         direction,
         _PREFIX + name,
-        size=1.0,
+        size=1.0,  # the errors are relative already
         distance=float(errors.max()),
         explained=_MARGIN * unit_roundoff(dtype) if is_rounded else 0.0,
     )

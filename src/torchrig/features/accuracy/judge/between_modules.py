@@ -1,4 +1,8 @@
-"""Finds the faults that lie between module calls, which no replay of a single call shows."""
+"""Finds the faults that lie between module calls, which no replay of a single call shows.
+
+`pass_` holds the reference's and the candidate's recorded runs in one precision, and each call's
+verdict (see passes.py). The `find_` functions change those verdicts.
+"""
 
 import math
 
@@ -43,7 +47,7 @@ def find_harmful_overwrites(pass_: PrecisionPass) -> None:
                 suspects.setdefault(name, (key, path))
 
     for name, (key, path) in pass_.peers.union(suspects).items():
-        if pass_.culprits(descendants(pass_.calls, key)):
+        if pass_.culprits(descendants(pass_.calls, key)):  # a module within it is blamed already
             continue
         output_with_copy = pass_.run.unrecorded(shielded=name)
         if pass_.on_any_rank(output_differs(pass_, output_with_copy)):
@@ -60,7 +64,8 @@ def find_lost_gradients(pass_: PrecisionPass) -> None:
     untracked = _untracked_children(pass_)
     if not pass_.on_any_rank(bool(untracked)):
         return
-    lost = pass_.gradients().keys() - pass_.run.trained_parameters(pass_.reference.loss)
+    expected_gradients = pass_.gradients().keys()
+    lost = expected_gradients - pass_.run.trained_parameters(pass_.reference.loss)
     for parent, child in untracked:
         lost_in_child = lost & pass_.side.model.state_within(child)
         if lost_in_child:
@@ -83,7 +88,8 @@ def _untracked_children(pass_: PrecisionPass) -> list[tuple[Key, str]]:
         for child in call.children:
             should_track = child in reference_calls and reference_calls[child].tracks_gradients
             if should_track and not candidate_calls[child].tracks_gradients:
-                untracked.append((parent, child[0]))
+                child_name, _ = child
+                untracked.append((parent, child_name))
     return untracked
 
 
@@ -92,6 +98,7 @@ def find_unexplained_nan(pass_: PrecisionPass) -> None:
 
     Errors that are each small can add up to an overflow, and the loss scale can cause one.
     """
+    # The rows of the end-to-end table are in the order of execution.
     row = next((row for row in pass_.comparer.rows if math.isnan(row.maximum)), None)
     if row is None or pass_.has_culprit:
         return

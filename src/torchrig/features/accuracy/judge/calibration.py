@@ -25,7 +25,9 @@ Distances = dict[ResultKey, float]  # an L2 distance for each result
 ALARM = 3.0  # an error is a fault above this multiple of what rounding explains
 MISSING = "is missing"  # the `trouble` of a result that the candidate does not give
 ONE_PROCESS = PeerRanks()
-_WIDE_UNITS = 16  # float32 and float64 kernels round at every step of a sum; half kernels once
+# An operator in float32 or float64 is allowed this many roundings, since it rounds at every step of
+# a sum. One in half precision rounds only once.
+_WIDE_ROUNDINGS = 16
 _HOLDS_MASKS = 1e30  # a norm this large comes from mask values, such as the dtype's minimum
 
 
@@ -36,11 +38,14 @@ def is_half(dtype: torch.dtype) -> bool:
 
 def unit_roundoff(dtype: torch.dtype) -> float:
     """The relative error that one operator in `dtype` is allowed."""
-    return torch.finfo(dtype).eps / 2 * (1 if is_half(dtype) else _WIDE_UNITS)
+    return torch.finfo(dtype).eps / 2 * (1 if is_half(dtype) else _WIDE_ROUNDINGS)
 
 
 def underflow(dtype: torch.dtype) -> float:
-    """The absolute error that a value near zero is allowed. Only float16's subnormals count."""
+    """The absolute error that a value near zero is allowed.
+
+    That is half the spacing of the subnormals in float16, and the smallest normal number otherwise.
+    """
     limits = torch.finfo(dtype)
     return limits.tiny * limits.eps / 2 if dtype == torch.float16 else limits.tiny
 
@@ -57,8 +62,8 @@ class Gap:
     compared, if they could not.
     """
 
-    direction: str
-    tensor: str
+    direction: str  # forward, backward, buffer or optimizer
+    tensor: str  # its name, as a verdict prints it
     size: float
     distance: float
     explained: float
@@ -128,7 +133,7 @@ def measure_gap(key: ResultKey, actual: Tensor | None, truth: Tensor, dtype: tor
     truth = truth.double()
 
     size = float(truth.norm())
-    if not size < _HOLDS_MASKS:
+    if not size < _HOLDS_MASKS:  # also true for NaN
         actual, truth = without_masks(actual, truth, actual_dtype)
         size = float(truth.norm())
     distance = float(actual.sub_(truth).norm()) if math.isfinite(size) else math.nan

@@ -1,7 +1,7 @@
 """Gives one call its verdict, from the candidate's results and the results that are expected.
 
-A call is faulty if calibration cannot explain an error. It is ill-conditioned if an error is large
-although rounding explains it, and otherwise it is sound.
+A call is faulty if rounding cannot explain an error, by the rule in calibration.py. It is
+ill-conditioned if an error is large although rounding explains it, and otherwise it is sound.
 """
 
 import math
@@ -91,9 +91,12 @@ class ReplayedResults:
 
 @dataclass(frozen=True)
 class Judgement:
+    """A call's verdict, with the measurements that later checks need."""
+
     verdict: Verdict
     faults: list[Gap]  # every tensor at fault, the one that the verdict names first
-    explained: Distances = field(default_factory=dict)  # for each tensor, if none is at fault
+    # The error that rounding explains in each tensor. It is empty if there is a fault.
+    explained: Distances = field(default_factory=dict)
 
 
 def judge_results(
@@ -130,17 +133,18 @@ def judge_results(
         faults = [wrong_span] if wrong_span else []
     large = None if faults else _first_large_error(doubtful, dtype, weights)
 
-    # Calibration assumes that every step is rounded. The reference may take more care.
+    # Calibration assumes that every step is rounded, but code can take more care than that. So a
+    # large error in an output is a fault if the reference's code avoids it in the same precision.
     has_large_output = large is not None and large.direction == "forward"
-    careful = (
-        expected.run_in_candidates_precision() if any(peers.gather(has_large_output)) else None
-    )
-    if large and has_large_output and careful is not None:
-        own_error = measure_gap(
-            large.key, careful.get(large.key), expected.results[large.key], dtype
+    reference_results = None
+    if any(peers.gather(has_large_output)):
+        reference_results = expected.run_in_candidates_precision()
+    if large and has_large_output and reference_results is not None:
+        reference_gap = measure_gap(
+            large.key, reference_results.get(large.key), expected.results[large.key], dtype
         )
-        achievable = max(own_error.distance, own_error.explained)
-        if own_error.is_finite and achievable and large.distance > _BETTER_BY * achievable:
+        achievable = max(reference_gap.distance, reference_gap.explained)
+        if reference_gap.is_finite and achievable and large.distance > _BETTER_BY * achievable:
             large.explained = achievable
             faults = [large]
 
@@ -166,10 +170,13 @@ def _measure_gaps(actual: Results, expected: Results, dtype: torch.dtype) -> lis
 
 
 def _first_large_error(gaps: list[Gap], dtype: torch.dtype, weights: Collection[str]) -> Gap | None:
+    """The first error that is large enough to make the call ill-conditioned, if any."""
     limits = _LARGE_IN_HALF if is_half(dtype) else _LARGE_IN_FLOAT32
     for gap in gaps:
-        # A weight's gradient can be truly zero, as that of a bias before a norm is.
-        is_weight = gap.tensor.rpartition(GRADIENT)[2] in weights
+        # Weights are exempt. A weight's gradient can be truly zero, as that of a bias before a norm
+        # is, and any error is then large beside it.
+        _, _, name = gap.tensor.rpartition(GRADIENT)
+        is_weight = name in weights
         if gap.distance > limits.get(gap.direction, math.inf) * gap.size and not is_weight:
             return gap
     return None

@@ -1,4 +1,9 @@
-"""Runs every check on a candidate, in each precision, and merges the verdicts into a diagnosis."""
+"""Runs every check on a candidate, in each precision, and merges the verdicts into a diagnosis.
+
+A *pass* holds the candidate's run and verdicts in one precision (see passes.py). The first pass is
+in the candidate's *own* precision, which is the one that the user asked for. If that is half
+precision, a pass in float32 follows.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -63,6 +68,7 @@ class CandidateSettings:
         )
 
     def precision(self, recorded: RecordedReference, model: FunctionalModule) -> Precision:
+        """The candidate's own precision: the coarsest of its weights, inputs and casts."""
         dtypes = [self.dtype] if self.dtype else _weight_dtypes(model)
         if not self._input_dtype(model):
             inputs = named_tensors(recorded.inputs).values()
@@ -70,7 +76,10 @@ class CandidateSettings:
         return own_precision(dtypes, self.autocast, self.casts)
 
     def _input_dtype(self, model: FunctionalModule) -> torch.dtype | None:
-        """Inputs follow weights that were cast. With float32 weights they are not cast."""
+        """The dtype that floating inputs are cast to, or None if they keep their own.
+
+        That is `dtype` if it is given, and else the weights' dtype unless that is float32.
+        """
         if self.dtype:
             return self.dtype
         dtypes = _weight_dtypes(model)
@@ -157,7 +166,8 @@ def merge_passes(passes: list[PrecisionPass]) -> Diagnosis:
         notes=list(dict.fromkeys(notes)),
         skipped=list(dict.fromkeys(skipped)),
     )
-    if not own_pass.peers.group and not own_pass.reference.saved:
+    can_locate_operators = not own_pass.peers.group and not own_pass.reference.saved
+    if can_locate_operators:
         for fault in diagnosis.faults[:MOST_LOCATED]:
             diagnosis.calls[diagnosis.calls.index(fault)] = _locate_operator(fault, passes)
     return diagnosis
@@ -170,8 +180,9 @@ def _never_called(pass_: PrecisionPass) -> list[Verdict]:
     for name, module in pass_.reference.model.modules.items():
         has_weights = bool(list(module.parameters(recurse=False)))
         does_work = has_weights or type(module).forward is not torch.nn.Module.forward
-        if (name, 0) not in pass_.verdicts and does_work and not any(module.children()):
-            verdicts.append(replace(pass_.blank_verdict((name, 0)), reason=reason, ran=False))
+        first_call = (name, 0)
+        if first_call not in pass_.verdicts and does_work and not any(module.children()):
+            verdicts.append(replace(pass_.blank_verdict(first_call), reason=reason, ran=False))
     return verdicts
 
 

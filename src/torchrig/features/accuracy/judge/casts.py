@@ -2,6 +2,10 @@
 
 A call's verdict starts from the rounded tensors, so it says only that the code is right. Yet
 rounding a rotary embedding's frequencies, for one, moves its output by many roundings.
+
+A cast's *cost* is how far it alone moves a call's output, relative to the output's norm. `pass_`
+holds the reference's and the candidate's recorded runs in one precision, and each call's verdict
+(see passes.py).
 """
 
 import operator
@@ -28,7 +32,7 @@ LARGE = 0.05
 NOTICEABLE = 0.01  # enough to report a buffer, which costs nothing to keep in float32
 _FEWEST_ELEMENTS = 16  # fewer may all be near zero by chance, which makes any error look large
 _WIDESPREAD = 0.1  # a few flipped routes or codes spoil a smaller share of the elements
-_MOST_TRIED = 16
+_MOST_TRIED = 16  # casts in one call, since each takes a replay
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class _Cast:
 
     name: str
     kind: str  # weight, buffer or input
-    dtype: torch.dtype
+    dtype: torch.dtype  # the narrower one
     # A trained weight or an activation has to be in the model's dtype. Any other need not be.
     is_avoidable: bool
 
@@ -75,7 +79,8 @@ def judge_casts(pass_: PrecisionPass) -> None:
 
 
 def _has_buffers(pass_: PrecisionPass, key: Key) -> bool:
-    return bool(list(pass_.reference.model.modules[key[0]].buffers()))
+    name, _ = key
+    return bool(list(pass_.reference.model.modules[name].buffers()))
 
 
 def _worst(costs: Iterable[_CastCost | None]) -> _CastCost | None:
@@ -83,7 +88,11 @@ def _worst(costs: Iterable[_CastCost | None]) -> _CastCost | None:
 
 
 def _measure_costs(pass_: PrecisionPass, case: ReplayCase) -> list[_CastCost | None]:
-    """Replay the call in float64 with nothing rounded, and then with one tensor at a time."""
+    """Replay the call in float64 with nothing rounded, and then with one tensor rounded at a time.
+
+    A replay asks its `rounds` callback about each tensor that it reads, so the first replay also
+    collects the tensors' names.
+    """
 
     def replay(rounds: Callable[[str], bool]) -> Results:
         return pass_.peers.attempt(partial(replay_in_float64, replace(case, rounds=rounds)))
@@ -100,19 +109,21 @@ def _measure_costs(pass_: PrecisionPass, case: ReplayCase) -> list[_CastCost | N
         cast = _find_cast(pass_, case, name)
         if cast:
             casts_here[name] = cast
+    # Weights come last, since their casts seldom cost much.
     casts = sorted(pass_.peers.union(casts_here).values(), key=lambda cast: cast.kind == "weight")
 
     costs = []
-    for cast in casts[:_MOST_TRIED]:  # weights come last, since their casts seldom cost much
+    for cast in casts[:_MOST_TRIED]:
         moved = replay(rounds=partial(operator.eq, cast.name))
         for key, truth in uncast.items():
-            if key[0] == "forward" and key in moved and truth.is_floating_point():
+            direction, _ = key
+            if direction == "forward" and key in moved and truth.is_floating_point():
                 costs.append(_measure_cost(cast, key, moved[key], truth))
     return costs
 
 
 def _find_cast(pass_: PrecisionPass, case: ReplayCase, name: str) -> _Cast | None:
-    """Return None if the tensor `name` is not rounded, or if no cast is the reason for that."""
+    """Describe the cast that narrows the tensor `name`, or return None if no cast does."""
     model = case.reference
     if name in model.state:
         tensor = model.state[name]
@@ -122,9 +133,12 @@ def _find_cast(pass_: PrecisionPass, case: ReplayCase, name: str) -> _Cast | Non
         kind = "weight" if name in model.weight_names() else "buffer"
         return _Cast(name, kind, dtype, is_avoidable=not tensor.requires_grad)
 
-    # Another module's output is rounded because that module computes in half precision.
     call = case.pair.reference
-    if name not in call.inputs or name in call.sources or name not in case.pair.candidate.inputs:
+    if name not in call.inputs or name not in case.pair.candidate.inputs:
+        return None
+    # Another module's output is rounded because that module computes in half precision.
+    is_another_modules_output = name in call.sources
+    if is_another_modules_output:
         return None
     dtype = case.pair.candidate.inputs[name].dtype
     if dtype.itemsize >= call.inputs[name].layout.dtype.itemsize:
@@ -136,10 +150,12 @@ def _find_cast(pass_: PrecisionPass, case: ReplayCase, name: str) -> _Cast | Non
 def _measure_cost(cast: _Cast, key: ResultKey, moved: Tensor, truth: Tensor) -> _CastCost | None:
     """Judge how far the cast has moved one output. Return None if that is not worth a report."""
     gap = measure_gap(key, moved, truth, cast.dtype)
-    if gap.trouble or truth.numel() < _FEWEST_ELEMENTS or not gap.distance > NOTICEABLE * gap.size:
+    is_noticeable = gap.distance > NOTICEABLE * gap.size
+    if gap.trouble or truth.numel() < _FEWEST_ELEMENTS or not is_noticeable:
         return None
 
     moved, truth = side_by_side(moved, truth)
+    # An element is off if it has moved noticeably beside the RMS of the whole output.
     is_off = (moved - truth).abs() > NOTICEABLE * gap.size / truth.numel() ** 0.5
     is_large = gap.distance > LARGE * gap.size and is_off.double().mean() > _WIDESPREAD
     if not is_large and cast.kind != "buffer":

@@ -2,6 +2,10 @@
 
 Each compiled region is run whole, as the user compiled it. A faulty region is narrowed down by
 compiling each of its modules alone.
+
+A *region* is a call that starts compiled code, and the calls inside that code are *fused*. A *stub*
+is a child that a replay replaces by its recorded outputs. `pass_` holds the reference's and the
+candidate's recorded runs in one precision, and each call's verdict (see passes.py).
 """
 
 import math
@@ -23,6 +27,7 @@ _ONLY_FUSED = (
 
 
 def judge_regions(pass_: PrecisionPass) -> None:
+    """Judge each compiled region, and update the pass's verdicts and end-to-end errors."""
     regions = _find_regions(pass_)
     if not regions:
         return
@@ -92,13 +97,15 @@ def _judge_region(pass_: PrecisionPass, key: Key, compilation: dynamo.Compilatio
         _narrow_fault(pass_, region, alone)
     else:
         pass_.accept(region)
-        # A module that is faulty when run eagerly may take another path when compiled.
+        # A module that is faulty when run eagerly may take another path when compiled. If it is
+        # right when compiled alone, it is cleared.
         for suspect in pass_.culprits(inner_calls):
             part = _judge_compiled_alone(pass_, suspect, alone)
             if part and not part.verdict.is_culprit:
                 pass_.accept(part)
 
-    # An eager verdict says nothing of the code that the user runs.
+    # An eager verdict says nothing of the code that the user runs, so a fused call that is sound
+    # counts only as judged within its region.
     for child in inner_calls:
         if verdicts[child].verdict == SOUND and child in calls and calls[child].fused:
             reason = "it is a part of compiled code"

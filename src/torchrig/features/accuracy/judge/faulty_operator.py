@@ -21,7 +21,7 @@ from torchrig.features.accuracy.replay.runner import replay_in_float64, replay_o
 from torchrig.models.operator_recorder import OperatorCall, OperatorRecorder
 from torchrig.torch_internals.dispatch import without_modes
 
-# These change no value, and which of them run depends on dtypes and strides.
+# These operators change no value, and which of them run depends on dtypes and strides.
 _SKIPPED = ("alias", "clone", "copy", "detach", "lift_fresh", "local_scalar_dense", "to_copy")
 _LIBRARY_FOLDERS = (f"{Path(torch.__file__).parent}/", f"{PACKAGE}/")
 _REPLAY_FILE = inspect.getfile(replay_on_candidate)
@@ -56,6 +56,7 @@ class _OperatorLog:
         return results
 
     def _add(self, call: OperatorCall) -> None:
+        # An operator that backward runs with no line of the user's gets that of its forward call.
         source = _users_line()
         if not call.in_backward:
             self._sources.setdefault(call.forward_node, source)
@@ -65,8 +66,10 @@ class _OperatorLog:
         is_skipped = call.name in _SKIPPED or "empty" in call.name or not call.outputs
         if is_skipped or call.in_backward != self._is_backward:
             return
+        # A backward operator gives several gradients, such as those of input, weight and bias.
         # What a forward operator returns after its output is only meant for its backward.
-        outputs = call.outputs[: 3 if self._is_backward else 1]
+        most_kept = 3 if self._is_backward else 1
+        outputs = call.outputs[:most_kept]
         with without_modes():
             copies = [tensor.detach().to("cpu", copy=True) for tensor in outputs]
         self.operations.append(_Operation(call.name.removeprefix("unsafe_"), source, copies))
@@ -99,14 +102,20 @@ def locate(verdict: Verdict, case: ReplayCase, dtype: torch.dtype) -> Verdict:
 def _name_operator(
     verdict: Verdict, gaps: list[Gap], candidate: list[_Operation], reference: list[_Operation]
 ) -> Verdict:
-    """Name the candidate's first operator that is wrong, or that the reference does not reach."""
-    wrong_indices = [int(gap.key[0]) for gap in gaps if gap.is_fault]
+    """Add to `verdict` the candidate's first operator whose result is wrong.
+
+    If no result is wrong, that is the first operator beyond the end of the reference's list. The
+    verdict is unchanged if there is none, or if the two lists are too different.
+    """
+    wrong_keys = [gap.key for gap in gaps if gap.is_fault]  # as in `_OperatorLog.results`
+    wrong_indices = [int(place_in_log) for place_in_log, _ in wrong_keys]
     index = min(wrong_indices, default=len(reference))
     if index >= len(candidate):
         return verdict
 
     culprit = candidate[index]
-    if _names(candidate[: index + 1]) == _names(reference[: index + 1]):
+    same_operators_so_far = _names(candidate[: index + 1]) == _names(reference[: index + 1])
+    if same_operators_so_far:
         return replace(verdict, operator=f"aten.{culprit.name}", source=culprit.source)
     if _is_small_edit(_names(candidate[index:]), _names(reference[index:])):
         place = f", at {culprit.source}" if culprit.source else ""

@@ -46,13 +46,13 @@ def default_optimizer(parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
 class OptimizerStepCheck:
     """Steps one parameter on the candidate and in float64, and compares the two updates.
 
-    It takes one step from the real gradient. Given a `corner` of the weight, it takes several
-    steps on that, from made-up gradients.
+    It takes one step from the real gradient. Given a `corner`, which is a small block cut from the
+    weight, it takes several steps on that block instead, from made-up gradients.
     """
 
-    name: str
-    gradient: StoredTensor
-    side: ModelSetup
+    name: str  # of the parameter
+    gradient: StoredTensor  # the real one, as the reference computed it
+    side: ModelSetup  # the candidate's
     reference_optimizer: MakeOptimizer
     candidate_optimizer: MakeOptimizer
     corner: Tensor | None = None
@@ -81,6 +81,7 @@ class OptimizerStepCheck:
             return several_steps, several_steps._measure_gap()
 
     def _measure_gap(self) -> Gap:
+        """How far the candidate's update is from the reference's, and what rounding explains."""
         truth = self.in_float64()
         actual = self.on_candidate()
         size = float(truth.norm())
@@ -157,17 +158,19 @@ class OptimizerStepCheck:
         if self.corner is None:
             return [real]
         numbers = elements(real)
-        size = float(numbers.norm()) / math.sqrt(numbers.numel() or 1) or 1.0
-        sequence_of_element = (noise(self._weight.shape, 0).abs() * _SEQUENCES).long()
+        rms = float(numbers.norm()) / math.sqrt(numbers.numel() or 1)
+        size = rms or 1.0
+        sequence_of_element = (noise(self._weight.shape, seed=0).abs() * _SEQUENCES).long()
         gradients = []
         for step, factor in enumerate(_GRADIENT_SIZES, start=1):
-            values = size * factor * noise(torch.Size([_SEQUENCES]), step)
+            values = size * factor * noise(torch.Size([_SEQUENCES]), seed=step)
             gradient = values[sequence_of_element].to(self._dtype)
             gradients.append(gradient.to_sparse(real.sparse_dim()) if real.is_sparse else gradient)
         return gradients
 
     @property
     def _dtype(self) -> torch.dtype:
+        """The dtype in which the candidate's optimizer steps the weight: float32 or wider."""
         if self._weight.is_complex():
             return self._weight.dtype
         return torch.promote_types(self.side.cast(self._weight.dtype), torch.float32)
@@ -193,7 +196,7 @@ class OptimizerStepCheck:
 
 
 def _corner(weight: Tensor) -> Tensor:
-    """A contiguous block of `weight` with as many dimensions, and at most _MOST_ELEMENTS."""
+    """A contiguous copy of the start of each dimension, with at most _MOST_ELEMENTS elements."""
     shape = list(weight.shape)
     while math.prod(shape) > _MOST_ELEMENTS:
         longest = shape.index(max(shape))

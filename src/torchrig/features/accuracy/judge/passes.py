@@ -1,4 +1,10 @@
-"""One pass over the candidate, in one precision: run it whole, then judge each call alone."""
+"""One pass over the candidate, in one precision: run it whole, then judge each call alone.
+
+A call's *key* is its module's name and the number of the call. A *replay* runs one call alone, on
+the tensors that the reference recorded, and a *case* describes a replay. A *stub* is a child that
+the replay replaces by its recorded outputs, and the children that do run are *live*. A *culprit* is
+a call whose own code is at fault.
+"""
 
 import math
 from collections.abc import Collection, Iterable
@@ -43,6 +49,8 @@ from torchrig.torch_internals import dynamo
 
 @dataclass(frozen=True)
 class JudgedCase:
+    """A replay, with the verdict that it led to."""
+
     verdict: Verdict
     case: ReplayCase
     cast_error: float = 0.0  # how far the rounding of its weights and inputs moves its outputs
@@ -52,7 +60,7 @@ class PrecisionPass:
     """Runs the whole candidate once in one precision, and then collects each call's verdict.
 
     The other checks in this package read a pass and add to its `verdicts`. A sharded candidate uses
-    a subclass, which overrides the methods from `gradients` to `source_of`, among others.
+    a subclass (see sharded/lockstep.py).
     """
 
     peers = ONE_PROCESS
@@ -66,6 +74,8 @@ class PrecisionPass:
         self.precision = precision.name
         self.calls = reference.run.calls  # the reference's; the candidate's are `run.calls`
 
+        # The candidate runs twice: plainly, and then recorded, with each tensor compared with the
+        # reference's as it passes. Those comparisons are the end-to-end errors.
         self.run = ModelRun(side, reference.inputs, reference.store)
         self.plain_output = self.run.unrecorded()
         self.comparer = EndToEndComparer(self.calls, reference.keeper, side.loss_scale)
@@ -76,8 +86,9 @@ class PrecisionPass:
         self.evidence: dict[Key, ReplayCase | OptimizerStepCheck] = {}  # what shows each fault
         self.replays: dict[Key, JudgedCase] = {}  # each call's eager replay
         self.notes: list[str] = []  # the diagnosis drops repeats
-        self.skipped: list[str] = []  # as in Diagnosis, which these make incomplete
-        self.explained: Distances = {}  # rounding's part in a weight's gradient, in all calls
+        self.skipped: list[str] = []  # checks that did not run, so the diagnosis is incomplete
+        # The error that rounding explains in each weight's gradient, summed over all calls.
+        self.explained: Distances = {}
         self.compilation: dynamo.Compilation | None = None  # how the whole model runs, if compiled
 
     def judge_calls(self) -> None:
@@ -161,9 +172,11 @@ class PrecisionPass:
         return JudgedCase(self.judge_replay(case, actual, expected), case, cast_error)
 
     def expected_results(self, case: ReplayCase) -> ExpectedResults:
+        """What the call should give: looked up in a saved reference, or replayed in float64."""
         return self.reference.saved(case) if self.reference.saved else ReplayedResults(case)
 
     def judge_replay(self, case: ReplayCase, actual: Results, expected: ExpectedResults) -> Verdict:
+        """Compare a replay's results with the expected ones, and return the call's verdict."""
         blank = self.blank_verdict(case.pair.key)
         dtype = self.allowed_dtype(case)
         weights = case.reference.state
@@ -211,6 +224,7 @@ class PrecisionPass:
         if judged.verdict.is_culprit:
             self.evidence[key] = judged.case
 
+        # The reference's code ran in place of each culprit, so no call within one was judged here.
         ran_as_reference: set[Key] = set()
         for culprit in judged.case.culprits:
             ran_as_reference.update(descendants(self.calls, culprit.key))
@@ -235,6 +249,8 @@ class PrecisionPass:
             if gap.is_fault and not self.verdicts[key].is_culprit:
                 self.verdicts[key] = gap.as_fault(self.verdicts[key])
                 self.evidence[key] = check
+
+    # The next five methods are trivial in one process. A sharded candidate's pass overrides them.
 
     def gradients(self) -> dict[str, StoredTensor]:
         """The reference's parameter gradients, by the names of the candidate's parameters."""
@@ -302,7 +318,7 @@ class PrecisionPass:
         return any(verdict.is_culprit for verdict in self.verdicts.values())
 
     def on_any_rank(self, condition: bool) -> bool:
-        """Share a decision, so that all ranks go the same way. Every rank must call this."""
+        """Whether `condition` holds on any rank. All ranks must call this, and get one answer."""
         return any(self.peers.gather(condition))
 
     def owner_of(self, tensor: str) -> Key:

@@ -27,7 +27,7 @@ class Precision:
 
     dtype: torch.dtype  # the coarsest that the candidate computes in
     autocast: torch.dtype | None = None
-    is_own: bool = True  # False for the float32 that is added to half precision
+    is_own: bool = True  # the user asked for it. False for the extra run in float32
 
     @property
     def name(self) -> str:
@@ -65,7 +65,8 @@ def climb_ladder(
 ) -> Iterator[T]:
     """Yield what `judge` returns for the candidate's own precision and, after half, for float32.
 
-    A candidate need not run in float32. If it does not, a sentence that says so is added to
+    `judge` is called only when its result is asked for, so a caller can stop early. If the
+    candidate raises an error in the extra float32 run, a sentence that says so is added to
     `skipped`, which makes the diagnosis incomplete.
     """
     ladder = [own]

@@ -27,8 +27,8 @@ class RecordedReference:
     """The reference's one forward and backward pass, with every tensor that passed a module."""
 
     run: ModelRun
-    keeper: TensorSnapshots
-    store: Store
+    keeper: TensorSnapshots  # it holds the parameters' gradients and the buffers after the run
+    store: Store  # where the recorded tensors are kept, in memory or on disk
     inputs: tuple[Any, Any]  # (args, kwargs)
     loss: Callable[[Any], Tensor]
     # For a reference that was loaded from a folder, this looks up a call's results there.
@@ -65,12 +65,13 @@ def device_of(model: FunctionalModule) -> torch.device:
 
 def reference_setup(model: FunctionalModule) -> ModelSetup:
     """A reference is recorded where it is, in float32 unless it is in float64."""
-    return ModelSetup(model, device_of(model), at_least_float32, at_least_float32)
+    return ModelSetup(model, device_of(model), cast=at_least_float32, cast_input=at_least_float32)
 
 
 def record_reference(
     model: FunctionalModule, inputs: Any, loss: Callable[[Any], Tensor], store: Store
 ) -> RecordedReference:
+    """Run the reference forward and backward, and keep every call's tensors in `store`."""
     setup = reference_setup(model)
     run = ModelRun(replace(setup, random=True), inputs, store)
 

@@ -68,12 +68,13 @@ class _ScriptLines:
         self._reads: set[str] = set()  # by the line that is being written
 
     def run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Save new inputs first, because the operator may change them in place."""
+        """Run an operator, after saving its new inputs, since it may change them in place."""
         if func.namespace != "profiler":
-            self.source([args, list(kwargs.values())])
+            self.source([args, list(kwargs.values())])  # this saves each tensor that is new
         return func(*args, **kwargs)
 
     def add(self, call: OperatorCall) -> None:
+        """Add the line for an operator that has just run."""
         if call.func.namespace == "profiler":
             return
         self._reads = set()
@@ -88,7 +89,9 @@ class _ScriptLines:
             left_side += ","
 
         writes = set(targets) - {"_"}
-        if call.written or "batch_norm" in call.name:  # its schema hides the running statistics
+        # An in-place operator counts as changing all that it reads. So does batch_norm, whose
+        # schema does not declare that it updates the running statistics.
+        if call.written or "batch_norm" in call.name:
             writes |= self._reads
         text = f"{left_side} = ops.{call.func}({', '.join(arguments)})"
         self._lines.append(_Line(text, self._reads, writes))
@@ -111,7 +114,7 @@ class _ScriptLines:
             return "None"
         return repr(value)
 
-    def keep_only_sources_of(self, variable: str) -> list[str]:
+    def keep_only_lines_for(self, variable: str) -> list[str]:
         """Return the lines that `variable` depends on, directly or through in-place writes.
 
         The tensors that those lines do not load are dropped from `saved`.
@@ -155,7 +158,7 @@ def write(
     with OperatorRecorder(lines.add, lines.run_operator, eager=True):
         actual = run()
     result = lines.source(actual)
-    body = lines.keep_only_sources_of(result)
+    body = lines.keep_only_lines_for(result)
 
     explained = 1.0 if verdict.verdict == OVERFLOW else verdict.explained
     folder = _usable_folder(folder)
@@ -179,7 +182,7 @@ def write(
 def _usable_folder(wanted: Path) -> Path:
     """The wanted folder, or a numbered one beside it if it holds files of the user's.
 
-    An error here would cost the whole diagnosis.
+    An earlier reproducer is overwritten. Raising an error instead would cost the whole diagnosis.
     """
     folder = wanted
     count = 1
@@ -190,7 +193,10 @@ def _usable_folder(wanted: Path) -> Path:
 
 
 def _tf32(backend: str) -> bool:
-    """Whether TF32 is on. `allow_tf32` cannot be read once the caller has set `fp32_precision`."""
+    """Whether TF32 is on for matmuls ("cuda") or for convolutions ("cudnn").
+
+    This reads `fp32_precision`, since `allow_tf32` cannot be read once the user has set that.
+    """
     backends: Any = torch.backends
     owner = backends.cuda.matmul if backend == "cuda" else backends.cudnn.conv
     return bool(owner.fp32_precision == "tf32")

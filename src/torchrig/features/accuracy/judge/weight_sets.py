@@ -1,6 +1,10 @@
 """Checks that both sides have the same weights, train the same ones, and tie the same ones.
 
 No replay shows such a difference, since a replay compares only the gradients that both sides have.
+
+A *side* is the reference or the candidate. A difference is reported in one of three ways: as a
+fault of the module that holds the weight, in `pass_.skipped`, which makes the diagnosis incomplete,
+or in `pass_.notes`, which only informs.
 """
 
 from dataclasses import dataclass, replace
@@ -16,9 +20,9 @@ class _WeightSet:
     """A model's weights and buffers, under each of their names."""
 
     side: str  # "reference" or "candidate"
-    trains: dict[str, bool]
+    trains: dict[str, bool]  # whether each tensor requires a gradient
     aliases: dict[str, list[str]]  # all the names of the same tensor
-    parameters: set[str]
+    parameters: set[str]  # the names that are not buffers
 
 
 def _weights_of_model(side: str, model: FunctionalModule) -> _WeightSet:
@@ -59,6 +63,7 @@ def compare_weight_sets(pass_: PrecisionPass) -> None:
 
 
 def _compare_names(pass_: PrecisionPass, reference: _WeightSet, candidate: _WeightSet) -> None:
+    """Report the trained weights that only one side has, and blame those that get a gradient."""
     only_reference = _find_unmatched(pass_, reference, candidate)
     only_candidate = _find_unmatched(pass_, candidate, reference)
     if only_reference and only_candidate:  # a port may hold the same values under other names
@@ -84,11 +89,11 @@ def _compare_names(pass_: PrecisionPass, reference: _WeightSet, candidate: _Weig
 
 def _find_unmatched(pass_: PrecisionPass, weights: _WeightSet, other: _WeightSet) -> list[str]:
     """Return the trained weights that `other` lacks, and report the frozen ones as skipped."""
-    unmatched = [
-        name
-        for name in weights.trains
-        if not other.trains.keys() & weights.aliases.get(name, [name])
-    ]
+    unmatched = []
+    for name in weights.trains:
+        names_in_other = other.trains.keys() & weights.aliases.get(name, [name])
+        if not names_in_other:
+            unmatched.append(name)
     parameters = pass_.peers.union(dict.fromkeys(weights.parameters))
     frozen = [name for name in unmatched if not weights.trains[name] and name in parameters]
     if frozen:
@@ -114,11 +119,14 @@ def _compare_frozen(pass_: PrecisionPass, weights: _WeightSet, other: _WeightSet
 
 
 def _compare_ties(pass_: PrecisionPass, reference: _WeightSet, candidate: _WeightSet) -> None:
+    """Note each weight that only one side ties, and blame it if that changes the training."""
     reasons = {}
     for weights, other in ((reference, candidate), (candidate, reference)):
         for name, aliases in weights.aliases.items():
             if name not in reference.parameters or name not in other.aliases:
                 continue
+            # Of this tensor's names, take the first that the other side has too. The other side
+            # must then hold one tensor under both that name and `name`.
             first_shared = next(alias for alias in aliases if alias in other.aliases)
             if first_shared not in other.aliases[name]:
                 reasons[name] = f"is tied to {first_shared} only in the {weights.side}"

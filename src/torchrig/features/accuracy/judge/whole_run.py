@@ -5,7 +5,12 @@ finds what no replay of one call can: a tensor that one module overwrites while 
 tied weight that keeps one of its gradients, or a cache that goes stale. The run is also judged
 under no_grad, and in a second call if the first leaves state behind.
 
-Under a rank group each decision is shared, so that all ranks make the same runs.
+The *recorded* run is the one with hooks on every module, from which calls are replayed. A *real*
+run has no hooks, as when the user runs the model. A *gap* is one result's distance from the
+reference's. The *cheap bound* on a gap is a fixed tolerance plus what the replays have explained.
+Only beyond that is the reference run again with jitter, to measure what rounding explains.
+
+With several ranks each decision is shared, so that all ranks make the same runs.
 """
 
 import math
@@ -40,24 +45,32 @@ _NEGLIGIBLE = 1e-3
 
 
 def judge_whole_run(passes: list[PrecisionPass], grad_enabled: bool) -> None:
-    """Judge the finest pass first, since it narrows a fault best. `grad_enabled` is the user's."""
+    """Judge the whole run in each pass, unless a call is at fault already.
+
+    The finest precision comes first, since it narrows a fault best. `grad_enabled` is the grad mode
+    in which the user called `compare`.
+    """
     for pass_ in reversed(passes):
         mode = RunMode(keep_all=_dropout_masks_differ(pass_))
         if pass_.on_any_rank(any(other.has_culprit for other in passes)):
             # The culprit's error would be found again, and no other. One run is still made, for
             # its note on the weights that get no gradient.
-            if pass_ is passes[-1]:
+            is_finest_pass = pass_ is passes[-1]
+            if is_finest_pass:
                 with suppress(CannotCheck):
                     _run_candidate(WholeRunPair(pass_, mode))
             return
 
         _judge_first_and_second_call(pass_, mode, is_presumed=False)
-        if not grad_enabled or not pass_.side.model.modules[""].training:
+        # A model in eval mode is presumed to run under no_grad too, whatever the user's grad mode.
+        is_in_eval_mode = not pass_.side.model.modules[""].training
+        if not grad_enabled or is_in_eval_mode:
             no_grad = replace(mode, grad_enabled=False)
             _judge_first_and_second_call(pass_, no_grad, is_presumed=grad_enabled)
 
 
 def _judge_first_and_second_call(pass_: PrecisionPass, mode: RunMode, *, is_presumed: bool) -> None:
+    """Judge one call of the model, and also a second call if any module keeps state."""
     first_call = _WholeRunCheck(WholeRunPair(pass_, mode), is_presumed)
     first_call.judge()
 
@@ -119,6 +132,7 @@ class _WholeRunCheck:
         return self.runs.pass_
 
     def judge(self) -> None:
+        """Mark any fault in the pass's verdicts. A run that cannot be judged counts as skipped."""
         pass_ = self.pass_
         if pass_.on_any_rank(pass_.has_culprit):
             return
@@ -134,6 +148,7 @@ class _WholeRunCheck:
             pass_.skipped.append(f"{run} could not be judged in {pass_.precision}: {reason}.")
 
     def _judge_real_run(self) -> None:
+        """Run the candidate, and compare it with the reference's recorded run or its real one."""
         pass_ = self.pass_
         runs = self.runs
         is_saved = bool(pass_.reference.saved)
@@ -160,7 +175,7 @@ class _WholeRunCheck:
             expected = runs.recorded_results()
             if not pass_.on_any_rank(has_fault(runs.measure_gaps(real.results, expected))):
                 return
-        if not is_saved:
+        if not is_saved:  # a saved reference cannot run again, so its recorded results stay
             expected = pass_.own_share(runs.truth.results)
         gaps = runs.measure_gaps(real.results, expected)
         if pass_.on_any_rank(has_fault(gaps)):
@@ -192,6 +207,10 @@ class _WholeRunCheck:
             )
 
     def _require_the_same_random_numbers(self, real: RealResults) -> None:
+        """Raise CannotCheck if the candidate drew random numbers that the reference cannot share.
+
+        `draws.hidden` names a random operator whose results could not be replaced by shared ones.
+        """
         differ = False
         if real.draws and real.draws.hidden:
             if self.pass_.reference.saved:
@@ -202,6 +221,7 @@ class _WholeRunCheck:
             raise CannotCheck("the two models cannot be given the same random numbers")
 
     def _allow_for_rounding(self, gaps: list[Gap], expected: Results) -> None:
+        """Raise `explained` in each gap that is a fault, by how far jitter moves its result."""
         doubtful = [gap for gap in gaps if gap.is_fault]
         spreads = self.runs.spreads({gap.key: expected[gap.key] for gap in doubtful}, gaps)
         trials = calibrate(doubtful, _unbounded_if_noise(spreads, doubtful), peers=self.pass_.peers)
@@ -223,7 +243,12 @@ def _unbounded_if_noise(spreads: Iterator[Distances], gaps: list[Gap]) -> Iterat
 
 
 def _explain_end_to_end_errors(runs: WholeRunPair) -> None:
-    """Let no large float32 error in the end-to-end table stand unexplained."""
+    """Account for large float32 errors in the end-to-end table, once the real run is found right.
+
+    The table comes from the recorded run. A harmless cause gets a note. If the recorded run got an
+    output or a weight's gradient wrong, the candidate's results vary between runs, and this raises
+    CannotCheck.
+    """
     pass_ = runs.pass_
     large_rows = [row for row in pass_.comparer.rows if row.relative > LARGE]
     if not large_rows or not runs.mode.is_first_step or is_half(runs.dtype):
@@ -275,5 +300,10 @@ def _is_large(gap: Gap, expected: Results) -> bool:
     """Whether an error is large beside its own tensor, and not negligible beside the others."""
     if gap.distance <= LARGE * gap.size:
         return False
-    usual = tensor_error.rms(elements(t) for key, t in expected.items() if key[0] == gap.direction)
-    return not gap.distance <= _NEGLIGIBLE * usual * math.sqrt(expected[gap.key].numel())
+    usual = tensor_error.rms(
+        elements(tensor)
+        for (direction, _), tensor in expected.items()
+        if direction == gap.direction
+    )
+    is_negligible = gap.distance <= _NEGLIGIBLE * usual * math.sqrt(expected[gap.key].numel())
+    return not is_negligible

@@ -3,6 +3,9 @@
 Each module can be right when it is replayed alone, and the whole run still be wrong. The functions
 here rerun the whole model to find the module at fault. `expected` always holds the results that the
 candidate should have given, which come from the reference model.
+
+A *gap* is one result's distance from its expected value, and a call's *key* is its module's name
+and the number of the call.
 """
 
 import math
@@ -34,8 +37,8 @@ from torchrig.features.accuracy.replay.boundaries import Crossing, ModuleBoundar
 from torchrig.features.accuracy.replay.case import GRADIENT, ROOT, Results
 from torchrig.features.accuracy.replay.real_run import RealRun
 
-_MOST_OWNERS = 20
-_MOST_OVERWRITERS = 20
+_MOST_OWNERS = 20  # if more modules hold wrong weights, the module around them is blamed
+_MOST_OVERWRITERS = 20  # so many suspects are tried one by one, which takes a run each
 _ROOT_NAME = ""  # torch's name for the model itself
 
 
@@ -165,6 +168,7 @@ def blame_faults(runs: WholeRunPair, own_faults: list[Gap], expected: Results) -
 
 
 def _is_right_eagerly(runs: WholeRunPair, fault: Gap, expected: Results) -> bool:
+    """Whether the faulty result is far closer to `expected` without compilation, on all ranks."""
     gaps = runs.measure_gaps(runs.run(runs.eager_candidate).results, expected)
     eager_distance = max((gap.distance for gap in gaps if gap.key == fault.key), default=0.0)
     is_far_better = ALARM * eager_distance < fault.distance
@@ -172,7 +176,7 @@ def _is_right_eagerly(runs: WholeRunPair, fault: Gap, expected: Results) -> bool
 
 
 def _first_wrong_call(runs: WholeRunPair, fault: Gap) -> Key | None:
-    """Return the first call to hand on a tensor whose error is of the fault's order.
+    """Return the first call to hand on a tensor whose error is large enough to cause `fault`.
 
     Both models are run again, and every tensor that enters or leaves a module is recorded. Such a
     tensor is a crossing, and its maker is the call whose own code computed it.
@@ -184,7 +188,8 @@ def _first_wrong_call(runs: WholeRunPair, fault: Gap) -> Key | None:
 
     culprit = None
     for crossing, stored in expected.items():
-        if crossing.call[0] in pass_.pairing.unmatched or _may_be_partial(pass_, crossing):
+        module, _ = crossing.call
+        if module in pass_.pairing.unmatched or _may_be_partial(pass_, crossing):
             continue
         # Under sharding, this rank holds only a part of the reference's tensor.
         wanted = pass_.own_part(crossing.direction, crossing.call, crossing.path, stored.values())
@@ -193,7 +198,7 @@ def _first_wrong_call(runs: WholeRunPair, fault: Gap) -> Key | None:
         if crossing in actual:
             gap = measure_gap(("", ""), actual[crossing].values(), wanted, runs.dtype)
             is_wrong = not math.isnan(gap.size) and _exceeds(gap.distance, limit * gap.size)
-        else:
+        else:  # a gradient that never arrives is wrong, if the candidate did make its tensor
             is_wrong = crossing.direction == "backward" and _passed_forward(crossing, actual)
         if is_wrong:
             culprit = crossing.maker
@@ -208,7 +213,8 @@ def _least_wrong_error(fault: Gap, dtype: torch.dtype) -> float:
     fault_error = fault.distance / (fault.size or 1.0)
     if _exceeds(fault_error, 1.0):
         fault_error = 1.0
-    limit = math.sqrt(fault_error * unit_roundoff(dtype))  # halfway from one rounding to the fault
+    # The geometric mean lies halfway from one rounding to the fault, on a logarithmic scale.
+    limit = math.sqrt(fault_error * unit_roundoff(dtype))
     if is_half(dtype):
         # In half precision, healthy tensors reach that limit, so it is raised close to the fault.
         return max(limit, fault_error / ALARM)
@@ -259,6 +265,8 @@ def _enclosing_call(pass_: PrecisionPass, modules: list[str]) -> Key:
 
 
 def _mark(pass_: PrecisionPass, key: Key, gap: Gap, symptom: str) -> None:
+    """Give the call `key` this fault. If that call has no verdict, the module around it gets it."""
     if key not in pass_.verdicts:
-        key = pass_.owner_of(key[0])
+        module, _ = key
+        key = pass_.owner_of(module)
     pass_.verdicts[key] = replace(gap.as_fault(pass_.verdicts[key]), symptom=symptom)

@@ -1,4 +1,9 @@
-"""Makes real, whole runs of the candidate and of the reference, and measures their differences."""
+"""Makes real, whole runs of the candidate and of the reference, and measures their differences.
+
+A *real* run has no hooks between its modules, unlike the *recorded* run from which calls are
+replayed. A *gap* is one result's distance from the reference's. *Jitter* is noise of the size of a
+rounding, and a *spread* is how far it moves a result.
+"""
 
 import math
 from collections.abc import Iterator
@@ -81,8 +86,10 @@ class WholeRunPair:
         for name, weight in pass_.side.model.state.items():
             if name not in reference_state or not weight.is_floating_point():
                 continue
-            differs = pass_.reference.saved or weight.dtype != reference_state[name].dtype
-            if differs and weight.itemsize < pass_.dtype.itemsize:
+            # A saved reference runs on the candidate's own module, so `reference_state` does not
+            # show the dtypes that were saved.
+            may_differ = pass_.reference.saved or weight.dtype != reference_state[name].dtype
+            if may_differ and weight.itemsize < pass_.dtype.itemsize:
                 dtypes[name] = weight.dtype
         return pass_.peers.union(dtypes)
 
@@ -133,7 +140,11 @@ class WholeRunPair:
         return pass_.own_share(results)
 
     def measure_gaps(self, actual: Results, expected: Results) -> list[Gap]:
-        """The results that differ, each with the cheap bound of what rounding explains."""
+        """Return a gap for each result that differs from the expected one.
+
+        Each gap's `explained` is a cheap bound, which takes no further run: a fixed tolerance, plus
+        what rounding explained in the replays of single calls.
+        """
         gaps = [self._measure_gap(key, actual.get(key), truth) for key, truth in expected.items()]
         return [gap for gap in gaps if gap]
 
@@ -148,8 +159,10 @@ class WholeRunPair:
             if weight is None or not weight.requires_grad:
                 return None  # a weight that only one side has, or trains, has been reported already
             actual = _zeros_like(truth)
-            # In half precision, a flipped route may leave an expert with no token and no call.
-            is_called = (name.rpartition(".")[0], 0) in pass_.run.calls
+            # In half precision, a flipped route may leave an expert with no token and no call. Its
+            # gradient then counts as zero, and not as missing.
+            module, _, _ = name.rpartition(".")
+            is_called = (module, 0) in pass_.run.calls
             is_missing = is_called or not is_half(self.dtype)
         if direction != "forward" and (actual is None or actual.shape != truth.shape):
             return None
@@ -159,7 +172,7 @@ class WholeRunPair:
         gap = measure_gap(key, actual, truth, self.dtype)
         if math.isnan(gap.size) or not elements(truth).isfinite().any():
             return None
-        if gap.explained:
+        if gap.explained:  # it is 0 for integers, which must be exact, and for a gap with trouble
             gap.explained += tensor_error.tolerance(self.dtype) / ALARM * gap.size
             gap.explained += pass_.explained.get(key, 0.0)
         if is_missing:
@@ -167,10 +180,15 @@ class WholeRunPair:
         return gap
 
     def spreads(self, truth: Results, gaps: list[Gap]) -> Iterator[Distances]:
-        """Yield, for each trial, how far jitter moves `truth`. `gaps` holds all that differ."""
+        """Yield, for each trial, how far jitter moves the results in `truth`.
+
+        `gaps` holds every result in which the candidate differs. It shows whether the forward pass
+        needs jitter, or only the backward pass.
+        """
         pass_ = self.pass_
         if pass_.reference.saved:
-            if is_half(self.dtype):  # its four trials are too few for half precision's flips
+            # Half precision can flip a ReLU or a route, and four saved trials are too few for that.
+            if is_half(self.dtype):
                 return iter(())
             saved_root = pass_.reference.saved(pass_.make_case(ROOT, stubs=[]))
             return saved_root.spreads(self.dtype, truth)
@@ -191,7 +209,8 @@ class WholeRunPair:
             moved = self.run(self.reference, forward_mode=forward_mode, backward_mode=mode)
             results = pass_.own_share(moved.results)
             for key, tensor in truth.items():
-                if key[0] == "backward" and key not in results:  # its expert got no token
+                direction, _ = key
+                if direction == "backward" and key not in results:  # its expert got no token
                     results[key] = _zeros_like(tensor)
             return results
 
@@ -206,5 +225,9 @@ def _zeros_like(tensor: Tensor) -> Tensor:
 
 
 def _is_equal(one: Tensor, other: Tensor) -> bool:
+    """A quick test for exact equality, which is False for all but dense tensors of one dtype.
+
+    It is False for one-byte dtypes too. The caller then measures the gap.
+    """
     is_alike = is_strided(one) and is_strided(other) and one.dtype == other.dtype
     return is_alike and one.itemsize > 1 and torch.equal(one.cpu(), other.cpu())

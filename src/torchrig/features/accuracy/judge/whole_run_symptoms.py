@@ -12,6 +12,7 @@ _SOUND_ALONE = "every call is sound alone"
 
 
 def describe_symptom(pass_: PrecisionPass, mode: RunMode, faults: list[Gap]) -> str:
+    """Return a clause for the verdict, which guesses what caused the `faults` of a run."""
     if mode.second_call:
         return "the first call is right, so it leaves state that spoils the second"
     if not mode.grad_enabled:
@@ -32,7 +33,10 @@ def describe_symptom(pass_: PrecisionPass, mode: RunMode, faults: list[Gap]) -> 
 
 
 def _is_right_when_recorded(pass_: PrecisionPass, faults: list[Gap]) -> bool:
-    """Whether each wrong result had less than a third of its error in the recorded run."""
+    """Whether each wrong result had less than a third of its error in the recorded run.
+
+    Unlike the real run, the recorded run hooks every module, and its inputs need gradients.
+    """
     recorded_errors = {
         row.tensor: row.relative
         for row in pass_.comparer.rows
@@ -48,5 +52,6 @@ def _is_right_when_recorded(pass_: PrecisionPass, faults: list[Gap]) -> bool:
 
 def _is_used_twice(pass_: PrecisionPass, weight: str) -> bool:
     is_tied = len(pass_.side.model.aliases().get(weight, ())) > 1
-    has_second_call = (weight.rpartition(".")[0], 1) in pass_.calls
+    module, _, _ = weight.rpartition(".")
+    has_second_call = (module, 1) in pass_.calls  # calls are numbered from 0
     return is_tied or has_second_call

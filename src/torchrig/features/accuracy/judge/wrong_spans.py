@@ -29,7 +29,7 @@ from torchrig.models.tensor_values import is_sharded, is_strided
 
 _LENGTH = 16  # of a span
 _FEWEST_WRONG = 4  # so many of a span's elements must be wrong
-_FAR = 0.25  # an element is far off from this relative error. The norm judges smaller errors
+_FAR = 0.25  # above this relative error an element is far off. The norm judges smaller errors
 _MARGIN = 2  # the worst of many spans varies more between two algorithms than the norm does
 _SAMPLE = 1024  # about so many elements give a result's typical size
 
@@ -84,6 +84,7 @@ class _Spans:
     def if_any_is_far_off(
         key: ResultKey, actual: Tensor, truth: Tensor, dtype: torch.dtype
     ) -> "_Spans | None":
+        """Cut a result into spans, or return None if no span has enough elements far off."""
         truth = truth.double()
         errors = _errors(actual, truth)
         sizes = truth.abs()
@@ -92,13 +93,21 @@ class _Spans:
         is_far = errors > sizes * _FAR + negligible
         if not is_far.any() or _cut(is_far).sum(1).max() < _FEWEST_WRONG:
             return None
-        return _Spans(key, truth, _measure(sizes), _measure(errors), negligible, spreads=[])
+        return _Spans(
+            key,
+            truth,
+            _fourth_largest_per_span(sizes),
+            _fourth_largest_per_span(errors),
+            negligible,
+            spreads=[],
+        )
 
     def add_trial(self, moved: Tensor | None) -> None:
         if moved is not None and moved.shape == self.truth.shape:
-            self.spreads.append(_measure(_errors(moved, self.truth)))
+            self.spreads.append(_fourth_largest_per_span(_errors(moved, self.truth)))
 
     def is_unexplained(self) -> Tensor:
+        """For each span, whether it is far off even beyond what the trials so far explain."""
         return self._is_far(self.errors, self._largest_spread())
 
     def rounding_flips_spans(self) -> bool:
@@ -146,7 +155,7 @@ def _errors(actual: Tensor, truth: Tensor) -> Tensor:
 
 
 def _median_of_nonzero(sizes: Tensor) -> float:
-    step = sizes.numel() // _SAMPLE | 1  # odd, so that it does not stay in one column
+    step = (sizes.numel() // _SAMPLE) | 1  # odd, so that it does not stay in one column
     sample = sizes.flatten()[::step]
     sample = sample[(sample > 0) & sample.isfinite()]
     return float(sample.median()) if len(sample) else 0.0
@@ -158,5 +167,5 @@ def _cut(tensor: Tensor) -> Tensor:
     return torch.cat([padding, tensor.flatten()]).view(-1, _LENGTH)
 
 
-def _measure(magnitudes: Tensor) -> Tensor:
+def _fourth_largest_per_span(magnitudes: Tensor) -> Tensor:
     return _cut(magnitudes).topk(_FEWEST_WRONG).values[:, -1]

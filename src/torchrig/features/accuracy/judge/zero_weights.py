@@ -47,7 +47,12 @@ def check_behind_zeros(
     compare_again: Callable[[], Diagnosis],
     peers: PeerRanks,
 ) -> Diagnosis:
-    """Add to `diagnosis` what `compare_again` finds with both sides' zeros perturbed alike."""
+    """Add to `diagnosis` what `compare_again` finds with both sides' zeros perturbed alike.
+
+    That is done only if the reference has weights that are all zero, and they hide something.
+    `candidates_weights` lists the candidate's parameters, each with the reference's weight that it
+    holds. A weight that cannot be perturbed on both sides is reported in `diagnosis.skipped`.
+    """
     new_values = _values_for_zeros(recorded)
     if not all(peers.gather(bool(new_values))):
         return diagnosis
@@ -59,9 +64,10 @@ def check_behind_zeros(
         diagnosis.skipped.append(_say_what_stays_hidden(recorded, list(new_values), why, peers))
         return diagnosis
 
-    copies = []
-    why = "a saved reference cannot be run with other weights"
-    if not recorded.saved:
+    if recorded.saved:
+        copies = []
+        why = "a saved reference cannot be run with other weights"
+    else:
         copies = [copy for copy in candidates_weights() if copy.source in new_values]
         why = "it is not known which of the candidate's values stand for them"
     changeable = _changeable_weights(copies, recorded.model, peers)
@@ -72,6 +78,7 @@ def check_behind_zeros(
     new_values = {name: tensor for name, tensor in new_values.items() if name in changeable}
     if not new_values:
         return diagnosis
+    # The reference's own parameters are changed along with the candidate's.
     copies += [WeightCopy(recorded.model.state[name], name) for name in new_values]
     with _holding(new_values, copies):
         return _merge_diagnoses(diagnosis, compare_again(), list(new_values))
@@ -80,7 +87,7 @@ def check_behind_zeros(
 def _values_for_zeros(recorded: RecordedReference) -> dict[str, Tensor]:
     """Random values for each of the reference's weights that is all zeros."""
     setup = recorded.run.side
-    # A saved reference's weights are in the model only while it runs on copies.
+    # A saved reference's weights are in the model only within `with_tensor_copies`.
     with setup.model.with_tensor_copies("", setup.convert) if recorded.saved else nullcontext():
         values = values_for_zeros(setup.model.modules[""])
     return {plain_name(name): tensor.cpu() for name, tensor in values.items()}
@@ -180,7 +187,8 @@ def _merge_diagnoses(original: Diagnosis, perturbed: Diagnosis, names: list[str]
         if call.is_culprit:
             symptom = f"{call.symptom}. {_WAS_HIDDEN}" if call.symptom else _WAS_HIDDEN
             call = replace(call, symptom=symptom)
-        if call.is_culprit or (call in perturbed.missed and earlier not in original.missed):
+        is_newly_unchecked = call in perturbed.missed and earlier not in original.missed
+        if call.is_culprit or is_newly_unchecked:
             local_error = earlier.local_error if earlier else call.local_error
             calls[call.name, call.call] = replace(call, local_error=local_error)
 

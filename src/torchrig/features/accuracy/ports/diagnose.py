@@ -1,7 +1,9 @@
 """Compares a port, a model with other module names, with its reference.
 
-The two models' calls are paired by their weights and order, and each pair's own code is judged.
-Pairs whose edges turn out not to correspond are merged into their parents and judged again.
+A *pair* is a call of the reference and the candidate's call that does the same. Calls are paired by
+their weights and order (pairs.py), and each pair's own code is judged (pair_verdicts.py). A pair's
+*edges* are the tensors that enter and leave it. If those turn out not to correspond, the pair is
+dropped, which *merges* it into the pair around it, and the pairs are judged again.
 """
 
 import re
@@ -55,11 +57,13 @@ def compare_port(
     precision = settings.precision(recorded, model)
     setup = settings.setup(recorded, model)
     run = ModelRun(replace(setup, random=True), recorded.inputs, recorded.store)
+    # This run shows only the candidate's calls, shapes and random draws. `record` needs a plain
+    # run before it, and keeps no values here.
     run.unrecorded()
     run.record(default_loss, lambda _kind, _call, _path, tensor: TensorLayout.of(tensor))
 
     with_dropout = []
-    if setup.random:
+    if setup.random:  # the setup has this field from the reference's run
         with_dropout.append("the reference")
     if run.draws and run.draws.made:
         with_dropout.append("the candidate")
@@ -89,8 +93,9 @@ def compare_port(
     verdicts |= dict(find_other_momenta(reference, candidate, verdicts))
     diagnosis.calls.extend(_verdicts_of_all_calls(candidate, verdicts))
     diagnosis.skipped.extend(_unchecked(port))
+    inner_pairs = len(verdicts) - 1  # without the pair of the two models themselves
     diagnosis.notes.append(
-        f"The models have other names, so {counted(len(verdicts) - 1, 'call')} were paired by their"
+        f"The models have other names, so {counted(inner_pairs, 'call')} were paired by their"
         " weights and order."
     )
     return diagnosis
@@ -121,20 +126,26 @@ def _match_the_rest_by_order(
     """Weights whose values tell nothing, such as a norm's ones, go by their order within a pair."""
     weights = dict(weights)
     taken = _candidates_names(weights)
-    innermost_first = sorted(pairs, key=lambda pair: -len(pair.reference[0]))
+
+    def name_length(pair: Pair) -> int:
+        name, _ = pair.reference
+        return len(name)  # a module's name is longer than that of any module around it
+
+    innermost_first = sorted(pairs, key=name_length, reverse=True)
     for pair in innermost_first:
         sources = [n for n in _weights_within(reference, pair.reference) if n not in weights]
         copies = [n for n in _weights_within(candidate, pair.candidate) if n not in taken]
         source_shapes = [reference.weights[name].shape for name in sources]
         if source_shapes == [candidate.weights[name].shape for name in copies]:
             for source, copy in zip(sources, copies, strict=True):
-                weights[source] = [Part(copy, WHOLE, [0], WHOLE, [0])]
+                weights[source] = [Part(copy, axis=WHOLE, lines=[0], own_axis=WHOLE, own_lines=[0])]
             taken.update(copies)
     return weights
 
 
 def _weights_within(tree: CallTree, call: Key) -> list[str]:
-    state = tree.model.state_within(call[0])
+    module, _ = call
+    state = tree.model.state_within(module)
     return [name for name in tree.weights if name in state]
 
 
@@ -155,6 +166,7 @@ def _judge_in_each_precision(
     def judge(precision: Precision) -> tuple[Precision, Verdicts]:
         if not judged:
             return precision, _judge_and_merge(port, pairs, precision)
+        # The second precision judges the pairs that the first has left after merging.
         [in_float32] = judged.values()
         return precision, judge_pairs(port, list(in_float32), precision)
 
@@ -191,6 +203,7 @@ def _judge_and_merge(port: Port, pairs: list[Pair], precision: Precision) -> Ver
 
 
 def _first_helpful_merge(port: Port, verdicts: Verdicts, precision: Precision) -> Verdicts | None:
+    """Return the verdicts after the first merge that mends enough and adds no fault, if any."""
     faults = faulty_pairs(verdicts)
     for dropped, least_mended in _merges_to_try(port.reference, list(verdicts), faults):
         merged = judge_pairs(port, [pair for pair in verdicts if pair not in dropped], precision)
@@ -204,7 +217,12 @@ def _first_helpful_merge(port: Port, verdicts: Verdicts, precision: Precision) -
 def _merges_to_try(
     tree: CallTree, pairs: list[Pair], faults: set[Pair]
 ) -> Iterator[tuple[set[Pair], int]]:
-    """Yield pairs to drop, and how many others that must mend. Repeated layers go together."""
+    """Yield each set of faulty pairs to drop, with how many other faults that must mend.
+
+    A faulty pair under a faulty parent is dropped if that mends some other fault. Several faulty
+    siblings are dropped together, and need mend nothing else. The same module in repeated layers,
+    such as blocks.*.norm, is dropped in all of them at once.
+    """
     paired_calls = {pair.reference for pair in pairs}
     faulty_calls = {pair.reference for pair in faults}
 
@@ -277,5 +295,5 @@ def _output_differences(
         expected = recorded.run.output[reference_path]
         if expected.numel():
             actual = candidates_run.output[candidate_path].reshape(expected.shape)
-            sizes = sizes_of_difference(actual, expected, 1.0)
+            sizes = sizes_of_difference(actual, expected, scale=1.0)
             yield Difference("", 0, "output", candidate_path, *sizes)

@@ -1,7 +1,11 @@
 """Runs a whole model with the reference's recorded tensors put in at the edges of each pair.
 
+A *pair* is a call of the reference and the candidate's call that does the same, and its *edges* are
+the inputs and outputs that both have. To *force* an edge is to replace the tensor that arrives
+there by the recorded one.
+
 No error then passes from one pair to the next, so one run gives the results of each pair's own
-code. What a call is handed beside those tensors, such as rotary angles, counts as its own.
+code. What a call is handed beside its edges, such as rotary angles, counts as its own.
 """
 
 from collections import Counter
@@ -30,15 +34,17 @@ class Edge(NamedTuple):
 
     pair: Pair
     kind: str  # "inputs" or "outputs"
-    position: int  # among those
+    position: int  # in `pair.inputs` or `pair.outputs`
 
     @property
     def reference_path(self) -> str:
-        return str(getattr(self.pair, self.kind)[self.position][0])
+        path, _ = getattr(self.pair, self.kind)[self.position]
+        return str(path)
 
     @property
     def candidate_path(self) -> str:
-        return str(getattr(self.pair, self.kind)[self.position][1])
+        _, path = getattr(self.pair, self.kind)[self.position]
+        return str(path)
 
 
 @dataclass
@@ -78,6 +84,7 @@ class ForcedRun:
         copy_weight: Callable[[str, Tensor], Tensor],
         mode: AbstractContextManager[Any] | None = None,
     ) -> ForcedResults:
+        """Run within `mode`, on the copies of the weights that `copy_weight` makes."""
         setup = self._setup
         model = setup.model
         args, kwargs = setup.inputs(self._recorded.inputs, want_gradients=False)
@@ -106,7 +113,9 @@ class ForcedRun:
         )
 
     def _around(self, name: str, call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not autograd.is_in_backward():  # where checkpointing makes the same call again
+        """Stand in for the call of module `name`, and force its edges if it is in a pair."""
+        # In backward, checkpointing repeats a call, which is not counted as a new one.
+        if not autograd.is_in_backward():
             self._call_counts[name] += 1
         pair = self._pairs.get((name, self._call_counts[name] - 1))
         if not pair:
@@ -116,8 +125,10 @@ class ForcedRun:
 
     def _force(self, pair: Pair, kind: str, path: str, tensor: Tensor) -> Tensor:
         """If `tensor` is at an edge, keep it, and return the reference's recorded one instead."""
-        side = 1 if self._is_candidate else 0
-        paths = [both_paths[side] for both_paths in getattr(pair, kind)]
+        paths = [
+            candidate_path if self._is_candidate else reference_path
+            for reference_path, candidate_path in getattr(pair, kind)
+        ]
         if path not in paths:
             return tensor
 
@@ -134,7 +145,7 @@ class ForcedRun:
         return self._leaves[edge].clone()
 
     def _backward(self) -> None:
-        """The gradient that flows into each tensor is noise, and the same on both sides."""
+        """Run backward from every edge, with noise as its gradient that is alike on both sides."""
         outputs = {edge: tensor for edge, tensor in self._arrived.items() if tensor.requires_grad}
         gradients = []
         with dispatch.without_modes():

@@ -1,4 +1,9 @@
-"""Judges the own code of each pair of calls, from one forced run of each model."""
+"""Judges the own code of each pair of calls, from one forced run of each model.
+
+A *pair* is a call of the reference and the candidate's call that does the same, and an *edge* is a
+tensor that enters or leaves it. A *forced run* replaces each edge by the reference's recorded
+tensor, so that no error passes from one pair to the next (see forced_run.py).
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
@@ -46,7 +51,11 @@ class Port:
 
 
 def judge_pairs(port: Port, pairs: list[Pair], precision: Precision) -> Verdicts:
-    """A shared weight's gradient has the faults of all its users, so it is judged last."""
+    """Return a verdict for each pair in this precision.
+
+    A shared weight's gradient has the faults of all the calls that use the weight. So such
+    gradients are judged only if nothing else is at fault.
+    """
     comparison = _ForcedComparison(port, pairs, precision)
     verdicts = {pair: comparison.judge(pair, with_shared_weights=False) for pair in pairs}
     if not faulty_pairs(verdicts) and comparison.shared_gradients:
@@ -94,7 +103,8 @@ class _ForcedComparison:
         aliases = reference.model.aliases()
         keys = set()
         for name in self._trained_weights:
-            calls = reference.by_name.get(name.rpartition(".")[0], [])
+            module, _, _ = name.rpartition(".")
+            calls = reference.by_name.get(module, [])
             if len(aliases[name]) > 1 or len(calls) > 1:
                 keys.add(gradient_key(self._label(name)))
         return keys
@@ -117,7 +127,7 @@ class _ForcedComparison:
             return replace(blank, reason=str(reason))
 
     def jittered_results(self, pair: Pair, jitter: Jitter) -> Results:
-        """One run with this jitter serves every pair."""
+        """The pair's results in a run of the reference with `jitter`. All pairs share that run."""
         if jitter not in self._jittered:
             self._jittered[jitter] = defaultdict(dict)  # if the run raises, it is not made again
             moved = self._run_reference(Float64Mode(self.widest, jitter))
@@ -156,9 +166,11 @@ class _ForcedComparison:
 
         weights = self._port.candidate.weights.items()
         zeros = {name: torch.zeros(()).expand(weight.shape) for name, weight in weights}
-        own_gradients = zeros | actual.weight_gradients
+        candidate_gradients = zeros | actual.weight_gradients
         weight_gradients = {
-            name: gathered(self._port.weights[name], own_gradients, truth.weight_gradients[name])
+            name: gathered(
+                self._port.weights[name], candidate_gradients, truth.weight_gradients[name]
+            )
             for name in self._trained_weights
         }
         return ForcedResults(
@@ -168,7 +180,11 @@ class _ForcedComparison:
         )
 
     def _sort_by_pair(self, forced: ForcedResults) -> dict[Pair, Results]:
-        """A call's own code makes its outputs and its inputs' gradients; its parent's, the rest."""
+        """Give each result to the pair whose own code computed it.
+
+        A call computes its outputs, and the gradients of its inputs and weights. Its parent
+        computes the call's inputs, and the gradients of the call's outputs.
+        """
         results: dict[Pair, Results] = defaultdict(dict)
         for edge, tensor in forced.arrived.items():
             is_models_input = edge.pair.reference == ROOT and edge.kind == "inputs"
@@ -198,8 +214,8 @@ class _ForcedComparison:
 
     def _label(self, weight: str) -> str:
         """How a verdict names a weight of the reference: by the candidate's names first."""
-        own_names = listed([part.name for part in self._port.weights[weight]])
-        return f"{own_names} (the reference's {weight})"
+        candidate_names = listed([part.name for part in self._port.weights[weight]])
+        return f"{candidate_names} (the reference's {weight})"
 
 
 @dataclass

@@ -3,6 +3,9 @@
 A port has other names and another tree of modules. The user's `names` pair first. Then two modules
 pair if they hold the same weights, unless that contradicts how the other pairs are nested. Last,
 layers that no weight identifies, such as activations, pair by their place among the pairs so far.
+
+A call's *key* is its module's name and the number of the call. A *path* names a tensor among a
+call's inputs or outputs, as in `input[0]`.
 """
 
 import re
@@ -124,10 +127,12 @@ def _modules_with_same_weights(
 ) -> Iterator[tuple[str, str]]:
     """Yield the names of two modules if each holds all of the other's weights.
 
-    Where several nested modules hold the same weights, the innermost pair and the outermost pair.
+    Several nested modules may hold the same weights, as a wrapper and its only layer do. Then the
+    two innermost make a pair, and so do the two outermost.
     """
     links: set[_Link] = set()
-    # Such a layer's outputs are in another order, as q's and k's are for another rotary convention.
+    # A layer whose weight has its rows in another order gives its outputs in another order, as q's
+    # and k's are for another rotary convention. So it cannot be paired itself.
     reordered_layers = set()
     for name, parts in weights.items():
         for part in parts:
@@ -135,18 +140,22 @@ def _modules_with_same_weights(
             if part.own_lines != sorted(part.own_lines):
                 reordered_layers.add(part.name.rpartition(".")[0])
 
-    in_reference = _modules_by_links(reference, {link: link[0] for link in links})
-    in_candidate = _modules_by_links(candidate, {link: link[1] for link in links})
+    in_reference = _modules_by_links(reference, {(source, copy): source for source, copy in links})
+    in_candidate = _modules_by_links(candidate, {(source, copy): copy for source, copy in links})
     for held in in_reference.keys() & in_candidate.keys():
         reference_chains = _nested_chains(in_reference[held])
         candidate_chains = _nested_chains(in_candidate[held])
         if len(reference_chains) != len(candidate_chains):
             continue
-        for one, other in zip(reference_chains, candidate_chains, strict=True):
-            if other[0] not in reordered_layers:
-                yield one[0], other[0]
-            if len(one) > 1 and len(other) > 1:
-                yield one[-1], other[-1]
+        for reference_chain, candidate_chain in zip(
+            reference_chains, candidate_chains, strict=True
+        ):
+            reference_innermost, *reference_outer = reference_chain
+            candidate_innermost, *candidate_outer = candidate_chain
+            if candidate_innermost not in reordered_layers:
+                yield reference_innermost, candidate_innermost
+            if reference_outer and candidate_outer:
+                yield reference_outer[-1], candidate_outer[-1]
 
 
 def _modules_by_links(
@@ -165,7 +174,11 @@ def _modules_by_links(
 
 
 def _nested_chains(names: list[str]) -> list[list[str]]:
-    """Group modules that lie within each other, innermost first. A tied weight gives several."""
+    """Group modules that lie within each other into chains, each with its innermost first.
+
+    `names` are in the order in which their calls end, so a module comes before those around it. A
+    tied weight gives several chains.
+    """
     chains: list[list[str]] = []
     for name in names:
         if chains and chains[-1][-1].startswith(f"{name}."):
@@ -176,7 +189,7 @@ def _nested_chains(names: list[str]) -> list[list[str]]:
 
 
 def _drop_crossing_pairs(pairs: list[Pair], reference: CallTree, candidate: CallTree) -> list[Pair]:
-    """Keep the pairs whose two calls lie within the two calls of one and the same pair."""
+    """Keep a pair only if the nearest pair around it is the same one in both models."""
     while True:
         partners = {pair.reference: pair.candidate for pair in pairs}
         paired_in_candidate = {pair.candidate for pair in pairs}
@@ -194,7 +207,7 @@ def _drop_crossing_pairs(pairs: list[Pair], reference: CallTree, candidate: Call
 class _Position(NamedTuple):
     """Where an unpaired layer lies among the pairs, which are known by their indices."""
 
-    within: int
+    within: int  # the nearest pair around it
     after: int | None  # the last pair that ended before it, within the same pair
     weight_shapes: tuple[torch.Size, ...]
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torchrig.features.accuracy.judge.calibration import coarsest
 from torchrig.features.accuracy.replay.rounding import noise
 
-WHOLE = -1  # in place of an axis, for a vector
+WHOLE = -1  # in place of an axis, where the whole weight is one line, as a vector is
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _line_checksums(tensor: Tensor, dtype: torch.dtype) -> Iterator[tuple[int, d
         lines = _as_lines(values, axis).contiguous().float()  # [lines, elements]
         # The checksum is a weighted sum of the floats' bits. Integer sums are exact, in whatever
         # order they are added.
-        factors = (noise(lines.shape[1:], 0) * 2**20).long()
+        factors = (noise(lines.shape[1:], seed=0) * 2**20).long()
         sums = [(rows.view(torch.int32) * factors).sum(1) for rows in lines.split(4096)]
         checksums = torch.cat(sums).tolist()
         counts = Counter(checksums)
@@ -141,7 +141,8 @@ def with_biases(
     biases = {}
     for name, parts in weights.items():
         axis = parts[0].axis
-        if axis == WHOLE or _bias_name(name) in weights or not bias_fits(reference, name, axis):
+        is_matched_already = _bias_name(name) in weights
+        if axis == WHOLE or is_matched_already or not bias_fits(reference, name, axis):
             continue
         if all(bias_fits(candidate, part.name, part.own_axis) for part in parts):
             biases[_bias_name(name)] = [
@@ -155,9 +156,11 @@ def _bias_name(weight_name: str) -> str:
 
 
 def gathered(parts: list[Part], candidate: Mapping[str, Tensor], like: Tensor) -> Tensor:
-    """Return the candidate's tensors, such as gradients, as the reference lays out `like`.
+    """Assemble a tensor in the shape of one reference weight from its `parts` in the candidate.
 
-    A line that no part holds is taken from `like`, and so is never at fault.
+    `candidate` holds a tensor, such as a gradient, for each of the candidate's weights, and `like`
+    is the reference's own tensor. A line that no part holds is taken from `like`, and so is never
+    at fault.
     """
     result = like.clone()
     for part in parts:

@@ -26,7 +26,11 @@ def without_masks(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> tuple
 
 
 class EndToEndComparer:
-    """The candidate's `note` callback: it compares each tensor, and keeps only its layout."""
+    """The `note` callback for the candidate's `ModelRun.record`, which sees each module's tensors.
+
+    It compares each tensor with the reference's, and has the run keep only the tensor's layout.
+    `calls` and `keeper` hold the reference's recorded tensors.
+    """
 
     def __init__(
         self, calls: dict[Key, RecordedCall], keeper: TensorSnapshots, loss_scale: float
@@ -34,7 +38,8 @@ class EndToEndComparer:
         self._reference_calls = calls
         self._reference_state = keeper.state
         self._loss_scale = loss_scale
-        # A gradient penalty notes a gradient twice. As in the reference, the later one stands.
+        # With a gradient penalty, a tensor gets two gradients. As in the reference, the later one
+        # replaces the earlier.
         self.rows_by_tensor: dict[tuple[Key, str, str], Difference] = {}
         self.with_gradient: list[str] = []  # the names of the parameters that got one
 
@@ -49,8 +54,9 @@ class EndToEndComparer:
 
         layout = TensorLayout.of(tensor)
         reference = self._reference_tensor(kind, key, path)
-        is_same_kind = reference and reference.layout.kind == layout.kind
-        if reference and is_same_kind and reference.layout.shape == layout.shape:
+        # A layout's `kind` says whether its numbers are boolean, integer or inexact.
+        has_like_numbers = reference and reference.layout.kind == layout.kind
+        if reference and has_like_numbers and reference.layout.shape == layout.shape:
             if kind in _STATE_KINDS:
                 key = (path.rpartition(".")[0], 0)  # the module that holds it
             scale = self._loss_scale if "gradient" in kind else 1.0

@@ -25,6 +25,8 @@ _CONSTANT = 0.53125
 
 
 class RandomDraw(NamedTuple):
+    """One call of a random operator. Two equal draws get the same random numbers."""
+
     shape: tuple[int, ...]
     state: int  # a checksum of the state of the model's own generator before the draw
 
@@ -42,7 +44,7 @@ class SharedRandomMode(OperatorMode):
 
     def __init__(self, keep_all: bool = False) -> None:
         self.keep_all = keep_all
-        self.made: list[RandomDraw] = []
+        self.made: list[RandomDraw] = []  # the draws so far, in order
         self.hidden: str | None = None  # a random operator whose draws cannot be replaced
         self._seeds: dict[RandomDraw, int] = {}
 
@@ -60,7 +62,9 @@ class SharedRandomMode(OperatorMode):
         output = tensors_in(result)[0]
         draw = RandomDraw(() if output.is_nested else tuple(output.shape), state)
         self.made.append(draw)
-        source = np.random.RandomState(self._seeds.setdefault(draw, len(self._seeds)))
+        # Distinct draws are seeded 0, 1, 2 and so on. A draw that repeats gets its earlier seed.
+        seed = self._seeds.setdefault(draw, len(self._seeds))
+        source = np.random.RandomState(seed)
         if output.is_nested:
             return result  # its values come from operators that are seen in turn
 
@@ -100,7 +104,11 @@ class SharedRandomMode(OperatorMode):
 def same_randomness(
     pinned: bool, *, keep_all: bool = False, seed: bool = True
 ) -> Iterator[SharedRandomMode | None]:
-    """Seed all host generators. With `pinned`, also draw through a SharedRandomMode."""
+    """A context in which each run gets the same random numbers.
+
+    With `seed`, it seeds the generators of torch on the CPU, Python and NumPy. With `pinned`, it
+    also draws through a SharedRandomMode, which it yields. Otherwise it yields None.
+    """
     if seed:
         torch.default_generator.manual_seed(0)
         random.seed(0)
@@ -172,6 +180,7 @@ def _generator_checksum(arguments: dict[str, Any]) -> int:
 
 
 def _are_numbers(arguments: dict[str, Any], *names: str) -> bool:
+    """Whether each of these arguments is a plain number or left out, and so is no tensor."""
     return not any(isinstance(arguments.get(name), Tensor) for name in names)
 
 

@@ -3,6 +3,9 @@
 Each module's forward is intercepted. A `note` callback sees the call's inputs and outputs, and in
 backward the outputs' gradients, and chooses what is kept of them. The reference keeps the values,
 so that each call can be replayed alone. The candidate compares them, and keeps only the layouts.
+
+A *path* names a tensor among a call's arguments or results, as in `input[0]`. A *side* is the
+reference or the candidate, together with how it is run.
 """
 
 from collections import Counter
@@ -26,6 +29,7 @@ from torchrig.torch_internals import autograd, dynamo
 
 Key = tuple[str, int]  # a module's name, and the number of its call, from 0
 # Takes (kind, call, path, tensor), and returns what the RecordedCall keeps for that tensor.
+# The kind is "input", "output", "output gradient", "parameter gradient" or "buffer".
 Note = Callable[[str, Key, str, Tensor], Any]
 _PLACEHOLDER = torch.empty(0)
 
@@ -73,7 +77,11 @@ class ModelSetup:
 
 
 class _NonLeaf(torch.autograd.Function):
-    """Makes a tensor a non-leaf, so that it may be changed in place. A clone would lose strides."""
+    """Makes a tensor a non-leaf, so that it may be changed in place. A clone would lose strides.
+
+    The tensor is passed inside the list `holder`, so that autograd does not see it as an input. Its
+    gradient goes to `leaf`, whose values are never read.
+    """
 
     @staticmethod
     def forward(ctx: Any, leaf: Tensor, holder: list[Tensor]) -> Tensor:
@@ -131,7 +139,7 @@ class RecordedCall:
     key: Key
     autocast: torch.dtype | None  # the autocast dtype when it began
     arguments: Any = None  # (args, kwargs), with placeholders for the tensors
-    result: Any = None
+    result: Any = None  # what it returned, with placeholders too
     inputs: dict[str, Any] = field(default_factory=dict)  # by path: StoredTensor or TensorLayout
     outputs: dict[str, Any] = field(default_factory=dict)
     gradients: dict[str, Any] = field(default_factory=dict)  # of the outputs
@@ -141,7 +149,7 @@ class RecordedCall:
     children: list[Key] = field(default_factory=list)
     settings: str = ""  # its arguments that are numbers or text
     draws: list[RandomDraw] = field(default_factory=list)  # including its children's
-    tracks_gradients: bool = True
+    tracks_gradients: bool = True  # grad mode was on when it began
     recomputed: bool = False  # it is run again in backward, by checkpointing
     twice_differentiated: bool = False  # a gradient through it is part of the model's forward
     needs_children: bool = False  # it differentiates or recomputes them, so none can be replaced
@@ -198,7 +206,8 @@ class ModelRun:
         self._producers = WeakIdKeyDictionary()
         self._regions = dynamo.CompiledRegions(self._note_compiled)
         self._recomputing: list[str] = []  # the modules that checkpointing is running again
-        self._recomputed: dict[str, bool] = {}  # by name: whether checkpointing calls it directly
+        # Each module that checkpointing has run again, and whether it was the outermost of those.
+        self._recomputed: dict[str, bool] = {}
 
     def record(self, loss: Callable[[Any], Tensor], note: Note, *, seed: bool = True) -> None:
         """Run forward and backward on copies of the weights, and fill `calls` and `output`."""
@@ -237,7 +246,8 @@ class ModelRun:
 
         for (name, _), call in self.calls.items():
             call.recomputed = name in self._recomputed
-            call.needs_children |= any(self._recomputed.get(child) for child, _ in call.children)
+            checkpoints_a_child = any(self._recomputed.get(child) for child, _ in call.children)
+            call.needs_children |= checkpoints_a_child
 
     def unrecorded(self, shielded: str | None = None) -> dict[str, Tensor]:
         """Return the output of a run with no recording. Module `shielded` gets cloned inputs.
@@ -245,6 +255,7 @@ class ModelRun:
         This also finds out whether `record` may move activations to disk, so call it first.
         """
         if self._can_spill:
+            # Drop all that autograd saves. If the forward needs any of it, this run fails.
             try:
                 with torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse_to_unpack):
                     return self._run_forward_only(shielded)
@@ -356,6 +367,7 @@ class ModelRun:
             self._recomputing.pop()
 
     def _note_compiled(self, backend: dynamo.Backend) -> None:
+        """Mark the running call as the start of a compiled region, unless it lies within one."""
         if self._open_calls and not self._open_calls[-1].fused:
             self._open_calls[-1].backend = backend
 
@@ -376,6 +388,7 @@ def _note_gradient(
     path: str,
     gradient: Tensor | None,
 ) -> None:
+    """The hook on an output of `call`. `open_calls` holds the calls whose forward is running."""
     if open_calls:  # so this is a gradient that the forward itself takes
         open_calls[-1].needs_children = True
         call.twice_differentiated |= torch.is_grad_enabled()

@@ -84,6 +84,7 @@ class TensorLayout:
         return storage.to(device).as_strided(self.shape, self.stride, self.offset).detach()
 
     def _plain_copy_suffices(self, values: Tensor) -> bool:
+        """Whether `values.to(...)` gives this layout, so that no storage need be built for it."""
         if not is_strided(values) or len(self.stride) != values.ndim:
             return True  # there are no strides to restore
         has_this_layout = self.offset == 0 and self.stride == values.stride()
@@ -139,12 +140,13 @@ class Store:
 
     def saving_activations(self) -> Any:
         """Return a context in which autograd's saved activations also go to disk past a budget."""
-        free_bytes = self._free_bytes / 2
+        free_bytes = self._free_bytes / 2  # activations get half of what the store has left
 
         def pack(tensor: Tensor) -> Tensor | StoredTensor:
             nonlocal free_bytes
             if type(tensor) is not Tensor or not is_strided(tensor):
                 return tensor.detach()
+            # Only activations on the CPU are moved, and no weight or view of one.
             if tensor.device.type != "cpu" or isinstance(view_base(tensor), torch.nn.Parameter):
                 return tensor.detach()
             free_bytes -= tensor.nbytes

@@ -1,4 +1,9 @@
-"""Copies and records the tensors that pass from one module to the next in a real run."""
+"""Copies and records the tensors that pass from one module to the next in a real run.
+
+A *real run* is a run of the whole model as its user makes it (see real_run.py). A `Key` is a
+module's name and the number of its call, and a *path* names a tensor among a call's arguments or
+results, as in `input[0]`.
+"""
 
 from collections import Counter
 from collections.abc import Collection
@@ -29,7 +34,7 @@ class _Watched(NamedTuple):
 
     tensor: Tensor
     checksum: str
-    version: int | None  # if set, a change that autograd has counted is an ordinary in-place one
+    version: int | None  # its version counter, if an ordinary in-place change is allowed
     holder: str  # the only module whose own code can reach the tensor
     description: str  # as in "it overwrites ..."
 
@@ -53,6 +58,7 @@ class ModuleBoundaries:
         isolated: Collection[str] | None = None,
         store: Store | None = None,
     ) -> None:
+        # The interceptors to give to a RealRun, one for each module.
         self.arounds = {name: partial(self._around, name) for name in model.modules}
         self.crossings: dict[Crossing, StoredTensor] = {}  # in the order of execution
         self._isolated = model.modules if isolated is None else isolated
@@ -62,16 +68,20 @@ class ModuleBoundaries:
         self._watched: list[_Watched] = []
 
     def overwriters(self) -> dict[str, str]:
-        """The modules that changed a tensor which they share in a real run, and which tensor."""
+        """Map each module that changed a watched tensor to that tensor's description.
+
+        Without its copy, such a module would have overwritten a tensor that it shares with others.
+        """
         overwritten: dict[str, str] = {}
         for watched in self._watched:
             if watched.version is not None and watched.version != autograd.version(watched.tensor):
-                continue
+                continue  # an ordinary in-place operator, which autograd has seen
             if checksum(watched.tensor) != watched.checksum:
                 overwritten.setdefault(watched.holder, watched.description)
         return overwritten
 
     def _around(self, name: str, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Stand in for the call `inner` of module `name`, and pass its tensors through `_cross`."""
         if autograd.is_in_func_transform():  # its tensors are not valid outside the transform
             return inner(*args, **kwargs)
         key = (name, self._counts[name])
@@ -108,25 +118,33 @@ class ModuleBoundaries:
         return _map_bare_tensors(leave, result, "output")
 
     def _cross(self, tensor: Tensor, call: Key, path: str, giver: Key, taker: Key) -> Tensor:
-        """Hand `tensor` from one call's code to another's. Its gradient goes the other way."""
+        """Hand `tensor` from one call's code to another's. Its gradient goes the other way.
+
+        `tensor` is the input or output `path` of `call`. One of `giver` and `taker` is that call,
+        and the other is its parent.
+        """
+
+        call_name, _ = call
+        giver_name, _ = giver
+        taker_name, _ = taker
 
         def describe_to(holder: Key) -> str:
-            return f"its {path}" if holder == call else f"{call[0]}'s {path}"
+            return f"its {path}" if holder == call else f"{call_name}'s {path}"
 
         def on_gradient(gradient: Tensor | None) -> Tensor | None:
             if gradient is None:
                 return None
-            self._keep(Crossing("backward", call, path, taker), gradient)
-            if giver[0] in self._isolated:
+            self._keep(Crossing("backward", call, path, maker=taker), gradient)
+            if giver_name in self._isolated:
                 gradient = gradient.clone()
-                self._watch(gradient, giver[0], f"the gradient of {describe_to(giver)}")
+                self._watch(gradient, giver_name, f"the gradient of {describe_to(giver)}")
             return gradient
 
         if not autograd.is_in_backward():  # a recomputation has no counterpart in the reference
-            self._keep(Crossing("forward", call, path, giver), tensor)
-        if taker[0] in self._isolated:
+            self._keep(Crossing("forward", call, path, maker=giver), tensor)
+        if taker_name in self._isolated:
             tensor = tensor.clone()
-            self._watch(tensor, taker[0], describe_to(taker), autograd.version(tensor))
+            self._watch(tensor, taker_name, describe_to(taker), autograd.version(tensor))
         if tensor.requires_grad:
             tensor.register_hook(on_gradient)
         return tensor

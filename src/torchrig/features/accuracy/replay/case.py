@@ -51,7 +51,8 @@ class CallPair:
 
     @property
     def name(self) -> str:
-        return self.key[0]
+        name, _ = self.key
+        return name
 
     @property
     def unshared_outputs(self) -> set[str]:
@@ -83,12 +84,15 @@ class ReplayCase:
     stubs: list[CallPair]  # the calls within it that are replaced, in order
     reference: FunctionalModule
     side: ModelSetup  # the candidate's
-    culprits: list[CallPair] = field(default_factory=list)  # children that run as the reference
+    # The faulty calls within it, in whose place the candidate's replay runs the reference's code.
+    culprits: list[CallPair] = field(default_factory=list)
     compilation: dynamo.Compilation | None = None
     keep_all: bool = False  # dropout drops nothing
     widest: torch.dtype = torch.float64  # float32 for code that has no float64 form
     usual_gradient: float = 1.0  # a size for noise, if the call has no gradient of its own
-    may_flip: bool = False  # the two sides called its children differently, as after another route
+    # The two sides called its children differently, as when rounding sends a token to another
+    # expert. Measuring what rounding explains then takes more trials.
+    may_flip: bool = False
     # Whether a float64 replay starts from this weight or input as the candidate has rounded it.
     rounds: Callable[[str], bool] = lambda _: True
 

@@ -37,8 +37,8 @@ def second_derivatives(
 ) -> Results:
     """Differentiate a random projection of the inputs' gradients, as a gradient penalty would.
 
-    The derivatives are taken in the inputs, the weights and the output gradients. `inputs` and
-    `weights` hold leaves, under the names of their gradients.
+    The derivatives are taken with respect to the inputs, the weights and the output gradients.
+    `inputs` and `weights` hold leaf tensors, under names such as "the gradient of bias".
     """
     output_gradients = [gradient.detach().requires_grad_() for gradient in output_gradients]
     leaves = inputs | weights

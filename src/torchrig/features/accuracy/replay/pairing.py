@@ -1,4 +1,8 @@
-"""Matches the candidate's calls with the reference's, and chooses those that can be replaced."""
+"""Matches the candidate's calls with the reference's, and chooses those that can be replaced.
+
+A call's *key* is its module's name and the number of the call. When a call is replayed alone, a
+*stub* replaces a call within it by that call's recorded outputs.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -27,7 +31,9 @@ class Pairing:
         self._peers = peers
         self.unmatched = peers.union(self._find_mismatches())  # the reason, by the module's name
 
-        matched = [self.pair(key) for key in reference if key[0] not in self.unmatched]
+        matched = [
+            self.pair((name, number)) for name, number in reference if name not in self.unmatched
+        ]
         irreplaceable = dict.fromkeys(pair.name for pair in matched if not _is_replaceable(pair))
         self._irreplaceable = set(peers.union(irreplaceable)) | set(self.unmatched)
 
@@ -46,7 +52,8 @@ class Pairing:
             if any(call and call.needs_children for call in sides):
                 return
             for child in self.reference[parent].children:
-                can_be_replaced = child[0] not in self._irreplaceable and child in candidates_calls
+                name, _ = child
+                can_be_replaced = name not in self._irreplaceable and child in candidates_calls
                 if not can_be_replaced or must_run(child):
                     yield from stubs_within(child)
                 else:
@@ -65,12 +72,14 @@ class Pairing:
     def parts(self, key: Key) -> Iterator[Key]:
         """The outermost calls within `key` that can be judged alone."""
         for child in self.reference[key].children:
-            if child[0] in self.unmatched:
+            name, _ = child
+            if name in self.unmatched:
                 yield from self.parts(child)
             else:
                 yield child
 
     def _find_mismatches(self) -> dict[str, str]:
+        """Map each module whose calls cannot be paired on this rank to the reason."""
         reference_counts = Counter(name for name, _ in self.reference)
         candidate_counts = Counter(name for name, _ in self.candidate)
         reasons = {}
@@ -80,7 +89,8 @@ class Pairing:
                 reasons[name] = f"the candidate calls it {other} times, and the reference {count}"
 
         for counts in self._peers.gather(reference_counts):  # an expert may get no token on a rank
-            for name in (reference_counts - counts) + (counts - reference_counts):
+            differing_counts = (reference_counts - counts) + (counts - reference_counts)
+            for name in differing_counts:
                 reasons[name] = "the reference does not call it equally often on every rank"
 
         for name, number in self.reference:

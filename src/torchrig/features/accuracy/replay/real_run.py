@@ -30,8 +30,9 @@ from torchrig.torch_internals import dynamo
 from torchrig.torch_internals.dispatch import OperatorMode, without_modes
 from torchrig.torch_internals.modules import BOOKKEEPING, registry
 
-_WEIGHT_STEP = 1 + 2**-4  # stands in for an optimizer step, and is many roundings in any dtype
-# Every training step changes these, and replays check them. They do not call for a second call.
+# This factor on the weights stands in for an optimizer step. It is many roundings in any dtype.
+_WEIGHT_STEP = 1 + 2**-4
+# Every training step changes these, and replays check them. They do not make a module stateful.
 _RUNNING_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
 
@@ -53,9 +54,11 @@ class RunMode:
 
 @dataclass(frozen=True)
 class RealResults:
+    """What a real run gave, and what it changed in the model."""
+
     results: Results  # outputs, buffers, and the gradients that the run produced
-    stateful: list[str]  # the modules whose tensors or numbers the first call changed
-    draws: SharedRandomMode | None
+    stateful: list[str]  # the modules whose tensors or numbers the run changed
+    draws: SharedRandomMode | None  # the random draws, if the model makes any
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,11 @@ class RealRun:
         forward_mode: OperatorMode | None = None,
         backward_mode: OperatorMode | None = None,
     ) -> RealResults:
-        """Run the model. `arounds` intercept its modules in the call that gives the results."""
+        """Run the model, twice if `mode.second_call` is set, and return the last call's results.
+
+        `arounds` maps module names to functions that intercept those modules in the last call. The
+        two operator modes are entered around each forward and each backward pass.
+        """
         model = self.side.model
         inputs = self.inputs
         compiler: AbstractContextManager[Any] = (

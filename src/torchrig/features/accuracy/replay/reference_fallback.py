@@ -15,6 +15,9 @@ class ReferenceFallback:
 
     It is used where a recorded output cannot be: in a call that is recomputed or differentiated
     twice.
+
+    An instance intercepts the culprit's calls. Its first argument, `own_call`, is the call that it
+    has intercepted.
     """
 
     def __init__(self, module: nn.Module, call: RecordedCall, device: torch.device) -> None:
@@ -24,7 +27,9 @@ class ReferenceFallback:
         self._running = False
 
     def __call__(self, own_call: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if self._running:  # the reference and the candidate are the same module object
+        # If the reference and the candidate are one module object, the reference's call below is
+        # intercepted too, and must be let through.
+        if self._running:
             return own_call(*args, **kwargs)
         tensors = [*self._module.named_parameters(), *self._module.named_buffers()]
         state = {name: _widen_on_cpu(name, tensor.detach()) for name, tensor in tensors}
@@ -43,7 +48,8 @@ class ReferenceFallback:
             return tensor.to(self._device)
         cast = tensor.to("cpu" if layout.on_cpu else self._device, layout.dtype)
         if (tensor.isfinite() & ~cast.isfinite()).any():
-            raise CannotCheck(f"its input has already overflowed in {self._call.key[0]}")
+            name, _ = self._call.key
+            raise CannotCheck(f"its input has already overflowed in {name}")
         return cast
 
 

@@ -1,4 +1,8 @@
-"""A dispatch mode that keeps a replay in float64, and can simulate rounding."""
+"""A dispatch mode that keeps a replay in float64, and can simulate rounding.
+
+Rounding is simulated by *jitter*: noise of the size of one rounding, added around each operator. A
+*trial* is one run with one pattern of that noise.
+"""
 
 import math
 import random
@@ -25,7 +29,7 @@ from torchrig.torch_internals.dispatch import (
 from torchrig.torch_internals.tensors import uncoalesced_values
 
 WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
-_POOL = 262_147  # a prime, so that the pattern lines up with no axis
+_POOL = 262_147  # the period of the noise: a prime, so that the pattern lines up with no axis
 _HALF_UNIT = 1e-4  # a rounding to half precision is larger than this, and one to float32 smaller
 
 # These only move or select values, so they round nothing. Jitter in front of one would break
@@ -80,6 +84,7 @@ class Jitter:
 
     @property
     def pair(self) -> int:
+        """The number of the pair of trials, which share their noise but for its sign."""
         return self.trial // 2
 
 
@@ -100,23 +105,28 @@ class Float64Mode(OperatorMode):
         if self._widest == torch.float64:
             args, kwargs = map_leaves(_widen, (args, kwargs))
         name = operator_name(func)
-        if not self._jitter or func.is_view or name in _EXACT or "max_pool" in name:
+        if not self._jitter:
+            return func(*args, **kwargs)
+        rounds_nothing = func.is_view or name in _EXACT or "max_pool" in name
+        if rounds_nothing:
             return func(*args, **kwargs)
         # A collective writes into its arguments, which its schema does not declare, and may still
         # be doing so when it returns. Jitter would lose its result, or race with it.
         if is_collective(func):
             return func(*args, **kwargs)
 
-        # A sum's error grows with the root of its length. Half kernels accumulate in float32.
+        # A sum's error grows with the root of its length, so large inputs get more jitter. That
+        # does not hold in half precision, whose kernels accumulate in float32.
         growth = 1.0
         if self._jitter.unit < _HALF_UNIT:
             longest = max((_stored_values(t).numel() for t in tensors_in(args)), default=1)
             growth = max(1, math.sqrt(longest) / 256)
 
+        # Inputs are jittered in copies. An argument that the operator writes to must stay itself.
         jittered_args = []
         for argument_name, value in named_arguments(func, args, {}).items():
             is_written = argument_name in written_arguments(func) or "running_" in argument_name
-            if not is_written and self._is_rounded(value):
+            if not is_written and self._needs_jitter(value):
                 value = value.clone()
                 self._add_jitter(_stored_values(value), growth)
             jittered_args.append(value)
@@ -125,13 +135,13 @@ class Float64Mode(OperatorMode):
         shares_inputs_memory = "sparse_co" in name or "nested_" in name
         if not shares_inputs_memory:
             for tensor in tensors_in(result):
-                if self._is_rounded(tensor):
+                if self._needs_jitter(tensor):
                     self._add_jitter(_stored_values(tensor), growth)
         return result
 
     def jittered(self, tensor: Tensor) -> Tensor:
         """A copy of an input with the noise of one rounding, or the input if there is no jitter."""
-        if self._jitter and self._is_rounded(tensor):
+        if self._jitter and self._needs_jitter(tensor):
             tensor = tensor.clone(memory_format=torch.contiguous_format)
             self._add_jitter(tensor)
         return tensor
@@ -144,14 +154,18 @@ class Float64Mode(OperatorMode):
         size = torch.where(tensor != 0, size.clamp(min=jitter.underflow), size)
         tensor.addcmul_(size, noise(tensor.shape, self._seed), value=jitter.sign)
 
-    def _is_rounded(self, value: Any) -> bool:
-        """Whether to jitter `value`. Small integers, as in masks, are exact in every dtype."""
+    def _needs_jitter(self, value: Any) -> bool:
+        """Whether `value` is a tensor of the widest dtype that rounding could change.
+
+        A tensor of small integers, as in a mask, is exact in every dtype.
+        """
         if not isinstance(value, Tensor) or value.dtype.to_real() != self._widest:
             return False
         values = _stored_values(value)
         if not values.numel():
             return False
-        first = values[(0,) * values.ndim]  # it usually decides, which saves a pass over the rest
+        # The first element usually has a fraction, which saves a pass over the rest.
+        first = values[(0,) * values.ndim]
         return bool(first.frac() != 0 or values.frac().any() or values.abs().max() > 256)
 
 

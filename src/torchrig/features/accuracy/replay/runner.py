@@ -3,6 +3,9 @@
 A replay's results are all that the module's own code computes: its outputs, the inputs that it
 hands to its stubbed children, the gradients of its inputs, weights and stubs' outputs, and its
 buffers.
+
+A *stub* stands in for a child, and returns the child's recorded outputs (see case.py). A *pair* is
+one call as recorded on both sides, and a *path* names a tensor among its inputs or outputs.
 """
 
 from collections.abc import Callable, Iterator
@@ -114,14 +117,17 @@ class _Replay:
         self.outputs: dict[str, _Output] = {}
 
     def run(self, watcher: OperatorMode | None = None) -> Results:
+        """Run forward and backward, and return the results. `watcher` sees each operator."""
         case = self.case
-        waiting_stubs: dict[str, list[CallPair]] = {}
+        waiting_stubs: dict[str, list[CallPair]] = {}  # each module's calls that are yet to come
         for stub in case.stubs:
             waiting_stubs.setdefault(stub.name, []).append(stub)
         stand_ins: dict[str, Any] = {
             name: partial(self._run_stub, queue) for name, queue in waiting_stubs.items()
         }
-        culprits_state: set[str] = set()  # it is not used, so it has no results
+        # The reference's module runs in place of each culprit, so the culprit's own weights and
+        # buffers are not used, and are left out of the results.
+        culprits_state: set[str] = set()
         if self.is_candidate:
             for culprit in case.culprits:
                 module = case.reference.modules[culprit.name]
@@ -150,11 +156,12 @@ class _Replay:
             raise CannotCheck(f"{draws.hidden} draws random numbers that the CPU cannot repeat")
         if draws and draws.hidden and case.keep_all:
             raise CannotCheck(f"{draws.hidden} draws other random numbers on a shard")
-        return {
-            (direction, name): whole(tensor.detach())
-            for (direction, name), tensor in results.items()
-            if name.rpartition(GRADIENT)[2] not in culprits_state
-        }
+        kept_results = {}
+        for (direction, name), tensor in results.items():
+            _, _, bare_name = name.rpartition(GRADIENT)
+            if bare_name not in culprits_state:
+                kept_results[direction, name] = whole(tensor.detach())
+        return kept_results
 
     def _compiler(self) -> AbstractContextManager[Any]:
         if self.compilation:
@@ -176,9 +183,11 @@ class _Replay:
             yield stack.enter_context(randomness)
 
     def _forward(self) -> None:
+        """Call the module on its recorded inputs, and add what it makes to `self.outputs`."""
         pair = self.case.pair
         unshared = pair.unshared_outputs
-        if unshared and unshared >= pair.reference.outputs.keys():
+        shares_no_output = unshared and unshared >= pair.reference.outputs.keys()
+        if shares_no_output:
             raise CannotCheck("the candidate gives other outputs")
         module = self.model.modules[pair.name]
         inputs = self._make_tensors(pair.reference, pair.reference.inputs, pair.candidate.inputs)
@@ -208,7 +217,9 @@ class _Replay:
         child = queue.pop(0)
         prefix = possessive(child.key)
         for path, tensor in named_inputs(args, kwargs).items():
-            if not self.case.passes_on(child, path):  # a copy of each would grow with depth
+            # Another stub's output that is passed on untouched is not kept, since the copies would
+            # grow with the model's depth.
+            if not self.case.passes_on(child, path):
                 layout = child.candidate.inputs.get(path)
                 self.outputs[prefix + path] = _Output(tensor.clone(), child, path, layout)
 
@@ -252,6 +263,7 @@ class _Replay:
         return {path: tensors[stored] for path, stored in recorded.items()}
 
     def _backward(self, state: TensorCopies) -> Results:
+        """Run backward from all outputs, and return the gradients of the leaves and the weights."""
         outputs = []
         output_gradients = []
         for name, output in self.outputs.items():
@@ -267,7 +279,8 @@ class _Replay:
                 outputs, output_gradients, self.leaves, _trained(state)
             )
         if outputs:
-            torch.autograd.backward(outputs, output_gradients)  # reentrant checkpoints refuse grad
+            # Reentrant checkpoints do not work with `torch.autograd.grad`.
+            torch.autograd.backward(outputs, output_gradients)
         gradients = {
             ("backward", name): gradient_or_zeros(leaf.grad, leaf)
             for name, leaf in (self.leaves | _trained(state)).items()
@@ -294,7 +307,7 @@ class _Replay:
             if not is_strided(output.tensor):
                 return output.tensor.detach().clone()  # noise would not have its structure
             size = (typical_gradient(pair.reference) or self.case.usual_gradient) * loss_scale
-            if not size < torch.finfo(dtype).max:
+            if not size < torch.finfo(dtype).max:  # the noise itself would overflow
                 size = 1.0
             values = (size * named_noise(layout.shape, name)).to(dtype)
             layout = replace(layout, stride=values.stride(), offset=0)
@@ -312,7 +325,10 @@ class _Replay:
 
 
 def _call_structure(pair: CallPair) -> RecordedCall:
-    """The call whose containers to use. A saved reference holds only the tensors in them."""
+    """The side whose recorded `arguments` and `result` give the nesting of the call's tensors.
+
+    That is the reference, unless it was saved: a folder holds the tensors, but not their nesting.
+    """
     return pair.candidate if pair.reference.arguments is None else pair.reference
 
 

@@ -3,6 +3,10 @@
 A DDP or FSDP2 wrapper is taken off, and the model inside is judged call by call: in lockstep if
 its ranks depend on each other, and otherwise on each rank alone. One real step with the wrapper
 then checks how the gradients are averaged.
+
+*In lockstep* means that all ranks replay the same call at the same time, so that its collectives
+meet. A *joined* batch is all ranks' inputs, concatenated. A *reduction* says how the wrapper
+averages one parameter's gradient, and `stated` is the argument `shards` of `compare`.
 """
 
 from collections.abc import Callable, Iterable
@@ -81,6 +85,7 @@ def record_on_joined_batch(
     """
     _refuse_to_move_or_cast(candidate, settings)
     setup = reference_setup(reference)
+    # `settings.setup` needs a reference, and none can be recorded until the batch is joined.
     empty_run = ModelRun(setup, inputs, store)
     unrecorded = RecordedReference(empty_run, TensorSnapshots(store), store, inputs, loss)
     reductions = wrappers.gradient_reductions(candidate)
@@ -101,10 +106,10 @@ def _replica_index(
     reductions: dict[str, GradientReduction],
     peers: PeerRanks,
 ) -> int:
-    """Which of the joined batches this rank has.
+    """The index of this rank's batch among the batches that are joined.
 
-    Each rank has its own, unless the weights are split. Then the ranks that together hold one copy
-    of the model share a batch, and the ranks that average their gradients each have another.
+    Each rank has its own batch, unless the weights are split. Then the ranks that together hold one
+    copy of the model share a batch, and the ranks that average their gradients each have another.
     """
     is_split = holds_a_slice(reference, model) or any(map(is_sharded, model.state.values()))
     if not any(peers.gather(is_split)):
@@ -152,7 +157,8 @@ def compare_on_all_ranks(
         setup = settings.setup(recorded, model)
         # Ranks with different batches must average each gradient. Where no wrapper does that, the
         # user's own code has to, for example in a backward hook.
-        averages_by_hand = not share_one_batch and not _trained_names(model) <= reductions.keys()
+        wrapper_averages_all = _trained_names(model) <= reductions.keys()
+        averages_by_hand = not share_one_batch and not wrapper_averages_all
         needs_peers = (
             isinstance(recorded, JoinedReference)
             or averages_by_hand
@@ -254,10 +260,11 @@ def _gradient_means(
 def _expected_reductions(
     reductions: dict[str, GradientReduction], split_weights: set[str]
 ) -> dict[str, GradientReduction]:
-    """Expect a plain mean of each gradient, unless its weight is split on some rank.
+    """Return the reductions to check against: a plain mean, unless the weight is split.
 
-    An expert's gradient is a sum over several ranks' batches already, and FSDP2's divide factor is
-    the usual place to make up for that. So there the factor is taken as set, and its result judged.
+    FSDP2's divide factor scales a gradient. For a whole weight, that scale is a fault. But an
+    expert's gradient is a sum over several ranks' batches already, and the factor is the usual
+    place to make up for that. So a split weight keeps the user's factor, and the result is judged.
     """
     return {
         name: reduction if name in split_weights else replace(reduction, scale=1.0)
@@ -314,7 +321,7 @@ def _module_to_blame(parameter: str, step: RealStep) -> str:
         if not parameters <= step.faults.keys():
             break
         explains_more = len(parameters) > len(_parameters_within(blamed, step.faults))
-        if explains_more:  # a mere wrapper does not
+        if explains_more:  # false for a module that only wraps the blamed one
             blamed = enclosing
     return blamed
 

@@ -37,12 +37,14 @@ class ShardedCompare:
     def on_own_batches(self, recorded: RecordedReference, *, may_join: bool) -> Diagnosis:
         """Judge each rank against `recorded`, which is the reference's run on its own batch.
 
-        A synchronised layer seems faulty that way. With `may_join`, it is then judged on the joined
-        batch, and that diagnosis is the answer if it clears every culprit.
+        A layer that mixes the ranks' samples, such as SyncBatchNorm, seems faulty that way. With
+        `may_join`, the candidate is then judged on the joined batch, and that diagnosis is the
+        answer if it clears every culprit.
         """
         record = partial(record_reference, self.reference, self.inputs, self.loss, self.store)
         diagnosis = self._diagnose(recorded, record)
         share_one_batch = len(set(outputs.batch_checksums(self.inputs, self.peers))) == 1
+        # Joining needs ranks with different batches, and a reference that runs in one process.
         if share_one_batch or any(self.peers.gather(outputs.calls_collectives(recorded.run))):
             return diagnosis
 
@@ -66,7 +68,10 @@ class ShardedCompare:
         return diagnosis
 
     def on_joined_batch(self, joining: str) -> Diagnosis:
-        """Judge each rank against its share of one run. `joining` is `compare`'s `batch`."""
+        """Judge each rank against its share of the reference's run on all ranks' inputs.
+
+        `joining` is the argument `batch` of `compare`: "joined", "sequence" or "zigzag".
+        """
         record = partial(
             all_ranks.record_on_joined_batch,
             self.reference,
@@ -93,6 +98,8 @@ class ShardedCompare:
     def _diagnose(
         self, recorded: RecordedReference, record_again: Callable[[], RecordedReference]
     ) -> Diagnosis:
+        """Judge the candidate, and again with other values in any zero weights that hide faults."""
+
         def diagnose(recorded: RecordedReference) -> Diagnosis:
             return all_ranks.compare_on_all_ranks(
                 recorded, self.candidate, self.settings, self.shards, self.peers
@@ -119,6 +126,7 @@ class ShardedCompare:
 
 
 def _clears_culprits(joined: Diagnosis, own: Diagnosis) -> bool:
+    """Whether the `joined` diagnosis has no fault, and did check each culprit of the `own` one."""
     unchecked = {call.name for call in joined.missed}
     return joined.ok and unchecked.isdisjoint(own.culprits)
 

@@ -31,6 +31,8 @@ from torchrig.torch_internals.modules import registry
 
 @dataclass
 class RealStep:
+    """The wrapped model's output in one step, and the gradients that it averaged wrongly."""
+
     output: dict[str, Tensor]
     checked: list[str] = field(default_factory=list)  # the names of the parameters
     faults: dict[str, tuple[Gap, str]] = field(default_factory=dict)  # each with its symptom
@@ -84,7 +86,8 @@ def _keeping_local_gradients(
 
     def keep(name: str, gradient: Tensor) -> Tensor:
         # Make the ranks' gradients differ. Equal ones would look averaged even if they were not.
-        gradient = gradient * (1 + _replica_index(reductions[name].groups) % 2)
+        factor = 1 + _sum_of_ranks(reductions[name].groups) % 2  # 1 and 2 on neighbouring ranks
+        gradient = gradient * factor
         wide = torch.promote_types(gradient.dtype, torch.float32)
         gradients[name] = whole(gradient.detach()).to_dense().to(wide) + gradients.get(name, 0)
         return gradient
@@ -134,10 +137,10 @@ def _check_mean(
 
     result = actual.cpu().double()
     truth = mean.cpu().double()
-    by_rank = peers.gather((result, truth))
+    by_rank = peers.gather((result, truth))  # a rank with no fault must take part too
     if not gap.is_fault:
         return None
-    if torch.allclose(actual.to(local.dtype), local):
+    if torch.allclose(actual.to(local.dtype), local):  # this rank's gradient was never reduced
         return gap, f"{SUM_MISSING}, and {DISAGREE}"
     replicas = [its_result for its_result, its_truth in by_rank if torch.equal(its_truth, truth)]
     return gap, name_replica_mistake(result, replicas, truth, len(by_rank))
@@ -152,7 +155,7 @@ def _reduce(tensor: Tensor, reduction: GradientReduction) -> Tensor:
     return tensor * reduction.scale
 
 
-def _replica_index(groups: list[Any]) -> int:
+def _sum_of_ranks(groups: list[Any]) -> int:
     return sum(dist.get_rank(group) for group in groups)
 
 
