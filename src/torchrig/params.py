@@ -118,7 +118,8 @@ class Mesh:
     def of(sizes: Mapping[str, int], ranks: int) -> "Mesh":
         """Make the mesh that a config's `sizes` describe, or raise if it does not fit `ranks`.
 
-        `ep` may also be given as a part of `dp`, as Megatron and torchtitan count it.
+        `ep` may also be given as a part of `dp`, as Megatron and torchtitan count it. On 8 ranks,
+        their `{dp: 8, ep: 4}` becomes our `{dp: 2, ep: 4}`.
         """
         mesh = Mesh(**sizes)
         is_ep_part_of_dp = mesh.ranks == ranks * mesh.ep and mesh.dp % mesh.ep == 0
@@ -231,16 +232,24 @@ def names_of_scripts(models: Iterable[str]) -> dict[str, str]:
 
     names: dict[str, str] = {}
     for name, words_by_model in words_by_name.items():
-        shared_words = set.intersection(*map(set, words_by_model.values()))
-        namesakes = []
-        for words in words_by_model.values():
-            own_words = [word for word in words if word not in shared_words]
-            has_own_path = bool(own_words) and Path(own_words[0]).name == name
-            namesakes.append(" ".join(own_words if has_own_path else [name, *own_words]))
-        is_too_long = len(namesakes) > 1 and max(map(len, namesakes)) > _LONGEST_SCRIPT_NAME
-        if is_too_long or len(set(namesakes)) < len(namesakes):
-            namesakes = [f"{name} {index + 1}" for index in range(len(namesakes))]
-        names.update(zip(words_by_model, namesakes, strict=True))
+        distinct_names = _tell_commands_apart(name, list(words_by_model.values()))
+        names.update(zip(words_by_model, distinct_names, strict=True))
+    return names
+
+
+def _tell_commands_apart(script: str, commands: list[list[str]]) -> list[str]:
+    """Return a name for each command that runs a script named `script`. A command is its words."""
+    shared_words = set.intersection(*map(set, commands))
+    names = []
+    for words in commands:
+        own_words = [word for word in words if word not in shared_words]
+        starts_with_script = bool(own_words) and Path(own_words[0]).name == script
+        names.append(" ".join(own_words if starts_with_script else [script, *own_words]))
+
+    is_too_long = len(names) > 1 and max(map(len, names)) > _LONGEST_SCRIPT_NAME
+    has_duplicates = len(set(names)) < len(names)
+    if is_too_long or has_duplicates:
+        return [f"{script} {index + 1}" for index in range(len(names))]
     return names
 
 

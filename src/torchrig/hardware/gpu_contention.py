@@ -1,8 +1,8 @@
 """Detects other programs that use our NVIDIA GPUs, from nvidia-smi.
 
-A process that only holds a context, as a desktop or an idle notebook does, is no disturbance. The
-driver's figure for each process decides. Where it has none, the whole GPU's utilization decides,
-at a moment when our own rank is idle.
+A process that only holds a CUDA context, as a desktop or an idle notebook does, is no disturbance.
+So the driver is asked what share of the GPU's time each process used. Where it has no such figures,
+the whole GPU's utilization is read instead, at a moment when our own rank is idle.
 """
 
 import re
@@ -52,10 +52,11 @@ def read_gpus(
         return {uuid: GpuReading(unknown=reason) for uuid in uuids}
 
     our_pids = {str(pid) for pid in ours}
-    shared = [uuid for uuid in uuids if graphics or contexts[uuid].keys() - our_pids]
-    use_by_gpu = _use_by_process(shared) if shared else {}
+    maybe_shared = [uuid for uuid in uuids if graphics or contexts[uuid].keys() - our_pids]
+    use_by_gpu = _use_by_process(maybe_shared) if maybe_shared else {}
 
     readings = {}
+    # The idle GPUs whose processes' figures prove nothing, each with its foreign processes.
     undecided: dict[str, Processes] = {}
     for uuid in uuids:
         processes = contexts[uuid] | use_by_gpu.get(uuid, {})
@@ -73,10 +74,11 @@ def read_gpus(
 def _foreign_processes(processes: Processes, our_pids: set[str]) -> Processes:
     """Return the processes whose work is certainly not ours."""
     # Unless our own ranks are listed under their ids, a process with no name may be one of them.
-    lists_ours = not our_pids.isdisjoint(processes)
+    are_ours_listed = any(pid in our_pids for pid in processes)
     foreign = {}
     for pid, process in processes.items():
-        may_be_ours = pid in our_pids or not (lists_ours or process.name)
+        is_unidentified = not process.name and not are_ours_listed
+        may_be_ours = pid in our_pids or is_unidentified
         if not may_be_ours and not process.name.startswith(_MPS_SERVER):
             foreign[pid] = process
     return foreign
@@ -93,7 +95,7 @@ def _is_conclusive(processes: Processes, foreign: Processes, our_pids: set[str])
 
 
 def _blame_busiest(foreign: Processes) -> dict[str, str]:
-    """Name the busiest of the processes, if together they keep the GPU busy."""
+    """Return a warning of the busiest process, by its id, if together they keep the GPU busy."""
     percents = {pid: process.percent for pid, process in foreign.items() if process.percent}
     if sum(percents.values()) < BUSY_PERCENT:
         return {}
@@ -150,7 +152,11 @@ def _compute_contexts() -> dict[str, Processes] | None:
 
 
 def _use_by_process(uuids: list[str]) -> dict[str, Processes]:
-    """Read `nvidia-smi pmon`, whose columns differ between drivers. It fails under MIG and WSL."""
+    """Map each GPU's UUID to its processes, with the share of its time that each one used.
+
+    This reads `nvidia-smi pmon`, whose columns differ between drivers. Under MIG and WSL that
+    command fails, and the result is empty.
+    """
     uuid_by_index = {row[0]: row[-1] for row in machine.query_gpus("index,uuid")}
     table = machine.ask("nvidia-smi", "pmon", "-c", "1", "-s", "u", "-i", ",".join(uuids))
     if not table:

@@ -19,12 +19,13 @@ from torchrig.core import locations, parent_watchdog
 from torchrig.core.files import write_json
 from torchrig.hardware import contention, gpu_contention
 
-PERIOD_S = 3.0  # between readings that nobody asked for; each takes a little of the CPU
-ANSWER_S = 90.0  # longer than nvidia-smi may take
+PERIOD_S = 3.0  # between the watch's routine readings, each of which takes a little of the CPU
+ANSWER_S = 90.0  # how long a rank waits for an answer, which is longer than nvidia-smi may take
 _POLL_S = 0.02
 
 
 def folder_of(scratch: Path, node: int) -> Path:
+    """Return the folder through which the ranks on host `node` talk to its watch."""
     return scratch / f"gpu-watch-{node}"
 
 
@@ -129,8 +130,9 @@ class GpuWatch:
     def _read(
         self, uuids: set[str], idle: set[str], *, graphics: bool
     ) -> dict[str, gpu_contention.GpuReading]:
-        # A container's processes descend from its engine, but the worker's command line names the
-        # job's folder.
+        """Read the GPUs, and note in `_last_seen` each program that is at work on them."""
+        # Our processes are those under the watch's parent. A worker in a container descends from
+        # the engine instead, so it is found by the job's folder in its command line.
         worker_pids = contention.processes_naming(self._folder.parent)
         our_pids = contention.processes_under(os.getppid(), *worker_pids)
         readings = gpu_contention.read_gpus(sorted(uuids), our_pids, idle, graphics=graphics)

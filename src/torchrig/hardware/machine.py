@@ -44,6 +44,7 @@ def ask(*command: str, timeout_s: float = 20) -> str | None:
 
 
 def image_id(engine: str, image: str) -> str | None:
+    """Return a container image's id, or None if the engine, such as Docker, cannot inspect it."""
     reported_id = ask(engine, "image", "inspect", "--format", "{{.Id}}", "--", image)
     return f"sha256:{reported_id.removeprefix('sha256:')}" if reported_id else None
 
@@ -128,9 +129,10 @@ def cpu_cache_bytes() -> int:
         levels = sorted((_cpu_folder(cpu) / "cache").glob("index*"))
         if not levels:
             continue
-        size_kib = read_text(levels[-1] / "size").removesuffix("K")
+        last_level = levels[-1]
+        size_kib = read_text(last_level / "size").removesuffix("K")
         if size_kib.isdigit():
-            kib_by_cache[read_text(levels[-1] / "shared_cpu_list")] = int(size_kib)
+            kib_by_cache[read_text(last_level / "shared_cpu_list")] = int(size_kib)
     return 1024 * sum(kib_by_cache.values()) or _ASSUMED_CACHE_BYTES
 
 
@@ -157,7 +159,7 @@ def driver_fault() -> str | None:
 
 def selected_gpus() -> list[Gpu]:
     """The NVIDIA GPUs that CUDA_VISIBLE_DEVICES leaves, in its order."""
-    rows = query_gpus("index,uuid,name,driver_version,memory.total")
+    rows = query_gpus("index,uuid,name,driver_version,memory.total")  # the five fields of a Gpu
     gpus = [Gpu(*row) for row in rows if len(row) == 5]
     selection = os.environ.get("CUDA_VISIBLE_DEVICES")
     if selection is None or not gpus:

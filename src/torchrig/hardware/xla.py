@@ -19,6 +19,8 @@ from torchrig.torch_internals import backends
 
 @dataclass(frozen=True)
 class XlaCounters:
+    """What XLA has done so far. Subtract two readings to get what it did between them."""
+
     compilations: int
     compile_s: float
     executions: int
@@ -39,7 +41,7 @@ def is_in_use() -> bool:
 
 
 def select() -> torch.device:
-    """Start XLA's runtime, which must happen before the process's first backward pass."""
+    """Start XLA's runtime, and return its device. Call this before the first backward pass."""
     return torch.device(_torch_xla().device())
 
 
@@ -69,7 +71,10 @@ def synchronize() -> None:
 
 
 def as_one_graph(call: Callable[[], object]) -> Callable[[], object]:
-    """Wrap `call` so that each call ends the graph. In one graph, XLA computes equal calls once."""
+    """Wrap `call` so that each call is a graph of its own.
+
+    If several equal calls shared one graph, XLA would compute only one of them.
+    """
 
     def run() -> object:
         result = call()
@@ -106,9 +111,10 @@ def _torch_xla() -> Any:
 
 
 def _let_grus_run_on_the_cpu() -> None:
-    """Give a GRU whose weights are on the CPU, as a reference's are, torch's own `forward`.
+    """Make a GRU use torch's own `forward` while its weights are on the CPU.
 
-    torch-xla replaces nn.GRU with a class that takes only XLA tensors.
+    torch-xla replaces nn.GRU with a class that takes only XLA tensors, but the reference model of
+    a check runs on the CPU.
     """
     from torch_xla.experimental.gru import GRU
 

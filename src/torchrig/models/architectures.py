@@ -87,8 +87,8 @@ def _conv_norm_relu(conv: nn.Conv2d | nn.ConvTranspose2d) -> list[nn.Module]:
 class Attention(nn.Module):
     """Causal self-attention over (batch, tokens, width).
 
-    `qkv`'s outputs are laid out head by head, so any run of whole heads is a valid shard, and
-    `forward` takes the number of heads from the width of those outputs.
+    The outputs of `qkv` are laid out head by head, so tensor parallelism can give a rank any range
+    of whole heads. For that reason, `forward` takes the number of heads from those outputs' width.
     """
 
     def __init__(self, width: int, heads: int) -> None:

@@ -3,6 +3,9 @@
 Inputs are named by their paths, such as `input[0]`, `input.attention_mask` and `targets`. Shapes
 often allow several answers, so this file only ranks the candidates. batch_probe.py chooses among
 them by running the model.
+
+An input *follows the batch* if one of its dimensions runs over the samples. An input is *shared* if
+every sample uses the whole of it, as with a causal mask.
 """
 
 import re
@@ -32,7 +35,7 @@ class Batch:
     # It is empty for a batch that cannot be cut into its samples.
     dims: Mapping[str, int] = field(default_factory=dict)
     tokens: int | None = None  # of all the samples
-    token_source: str = ""  # how they were counted, for the report
+    token_source: str = ""  # how the tokens were counted, for the report
     token_input: str | None = None  # the input that holds the token ids
     notes: tuple[str, ...] = ()  # what a reader of the numbers must know
 
@@ -75,7 +78,8 @@ def candidate_dims(inputs: Inputs) -> list[Candidate]:
 def select(inputs: Inputs, dims: Mapping[str, int], samples: Sequence[int]) -> Inputs:
     """Return the inputs of the samples with these indices, in this order.
 
-    If `samples` is a range, a batch-first tensor is not copied: its result is a view.
+    `dims` has the batch dimension of each input that follows the batch, by path. If `samples` is a
+    range, a batch-first tensor is not copied: its result is a view.
     """
 
     def select_from(path: str, value: Any) -> Any:
@@ -128,7 +132,10 @@ def sizes_of(value: Any) -> tuple[int, ...]:
 
 
 def is_graph(inputs: Inputs) -> bool:
-    """Say whether an input is an edge list of shape (2, edges), whose nodes are another's rows."""
+    """Say whether the inputs are a graph: an edge list beside a tensor with a row for each node.
+
+    An edge list has the shape (2, edges). It is known by its name, or else by its values.
+    """
     values = leaves(inputs, _is_packed)
     tensors = {path: value for path, value in values.items() if isinstance(value, Tensor)}
     row_counts = {sizes_of(t)[0] for t in tensors.values() if t.ndim and t.is_floating_point()}
@@ -140,7 +147,8 @@ def is_graph(inputs: Inputs) -> bool:
             return True
         # The tokens of two samples beside a square mask look like this too, but then the rows of
         # the floating inputs number 2, or as many as the supposed edges.
-        has_node_rows = 2 not in row_counts and bool(row_counts - {1, edges.shape[1]})
+        edge_count = edges.shape[1]
+        has_node_rows = 2 not in row_counts and bool(row_counts - {1, edge_count})
         if has_node_rows and int(edges.max()) < max(row_counts):
             return True
     return False
@@ -179,8 +187,11 @@ def _tensor_candidates(inputs: Inputs) -> list[Candidate]:
 def _candidates_for(values: dict[str, Any], samples: int, dim: int) -> list[Candidate]:
     """Return up to three candidates for which of `values` follow a batch of `samples`.
 
-    The first has the inputs with that size in `dim`. The second adds those that have it in the
-    other of the first two dimensions. The third is the first without shared masks and positions.
+    1. The inputs whose dimension `dim` has the size `samples`.
+    2. Those, and the inputs that have this size in the other of the first two dimensions.
+    3. The inputs of the first candidate, without any that look like a shared mask or positions.
+
+    In all three, the targets may have the batch in either dimension.
     """
     shapes = {path: sizes_of(value) for path, value in values.items()}
     # An RNN's state has the batch second, and a padding mask has it first, whatever the input has.
@@ -203,7 +214,7 @@ def _candidates_for(values: dict[str, Any], samples: int, dim: int) -> list[Cand
         if has_only_targets or any(dims == earlier.dims for earlier in candidates):
             continue
         unexplained = _unexplained_inputs(shapes, dims)
-        # Integers of another size are indices or offsets into the batch, and cannot be cut with it.
+        # Unexplained integers are indices or offsets into the batch, which a cut would invalidate.
         if any(_is_index(values[path]) and not is_target(path) for path in unexplained):
             continue
         is_list = any(_is_list_of_samples(values[path]) for path in dims)
@@ -266,4 +277,5 @@ def _is_list_of_samples(value: Any) -> bool:
     for item in value:
         tensors = named_tensors(item)
         forms.add(tuple((path, tensor.ndim, tensor.dtype) for path, tensor in tensors.items()))
-    return len(forms) == 1 and forms != {()}
+    form_without_tensors = ()
+    return len(forms) == 1 and form_without_tensors not in forms

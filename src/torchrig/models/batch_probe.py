@@ -2,7 +2,8 @@
 
 Shapes alone cannot tell [batch, tokens] from [tokens, batch], nor 8 images from 3 channels. So two
 samples are cut out along each candidate dimension. It is the batch dimension if the model runs on
-them, and replacing the first does not change the second's output.
+them, and replacing the first does not change the second's output. Such a candidate is *confirmed*.
+A candidate is *mixing* if the model runs on the two samples, but they affect each other.
 
 The same runs count the tokens, which are the indices that the model looks up in its embeddings.
 """
@@ -27,8 +28,8 @@ from torchrig.models.tensor_values import is_strided
 from torchrig.models.workload import CONVOLUTIONS, Workload, move
 from torchrig.torch_internals.dynamo import without_compiling
 
-# Models with fewer parameters are tried on the CPU first. A bad index on a GPU would end the CUDA
-# context.
+# A model with fewer parameters than this is tried on the CPU first. A wrong candidate may cause a
+# bad index, which on a GPU would end the CUDA context.
 _LARGEST_ON_CPU = 2**28
 # The names of embeddings that look up something other than tokens.
 _NOT_TOKENS = re.compile(r"(^|_)(position(s|al)?|pos|wpe|types?|segments?|relative|bias)($|_)")
@@ -40,7 +41,7 @@ class ProbeDevice:
 
     convert: Callable[[Any], Any]  # copies a weight, or all the inputs, to this device
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
-    has_values: bool = True
+    has_values: bool = True  # False for fake tensors, whose outputs cannot be compared
 
 
 class Lookup(NamedTuple):
@@ -57,7 +58,8 @@ class ForwardRun:
 
     inputs: Inputs
     is_whole: bool = False  # it ran on the whole batch, and not on two samples
-    output: Tensor | None = None  # the last tensor that a module returned, unless it was a scalar
+    # The largest floating tensor from the last module that returned one with several elements.
+    output: Tensor | None = None
     lookups: list[Lookup] = field(default_factory=list)
     # The (batch, length) of each sequence that an RNN or an attention module was given.
     sequences: list[tuple[int, int]] = field(default_factory=list)
@@ -105,6 +107,7 @@ def with_inferred_batch(
     candidates = batches.candidate_dims(work.all_inputs)
     if samples is not None:
         candidates = [candidate for candidate in candidates if candidate.samples == samples]
+    # A batch can be cut only along with its targets, so prefer the candidates that allow that.
     if any(candidate.has_targets for candidate in candidates):
         candidates = [candidate for candidate in candidates if candidate.has_targets]
 
@@ -135,7 +138,7 @@ def _probe_devices(work: Workload, fake_device: ProbeDevice | None) -> Iterator[
     """Yield the devices on which to try the model, the safest first."""
     weights = list(work.module.parameters())
     if any(nn.parameter.is_lazy(weight) for weight in weights):
-        return
+        return  # a trial runs on copies of the weights, and a lazy weight has nothing to copy yet
     if any(weight.is_meta for weight in weights):
         if fake_device is not None:
             yield fake_device
@@ -156,7 +159,7 @@ def _probe_batch(
 ) -> Batch | None:
     """Describe the batch from runs on `device`. Return None if the model cannot run there."""
     confirmed, mixing = _try_candidates(work, candidates, device)
-    chosen = None  # it stays None if two candidates are confirmed, since the batch is ambiguous
+    chosen = None  # it also stays None if several are confirmed, since the batch is then ambiguous
     run = None
     if len(confirmed) == 1:
         chosen, run = confirmed[0]
@@ -168,7 +171,9 @@ def _probe_batch(
             return None
         run.is_whole = True
 
-    is_list = chosen is not None and chosen.is_list  # of samples, which may each run alone
+    # Layers that got no batch dimension show that the input is no batch. The exception is a list of
+    # samples, which the model may run one by one.
+    is_list = chosen is not None and chosen.is_list
     if run.is_unbatched and not is_list:
         batch = Batch(stated_samples)
     elif confirmed:
@@ -191,8 +196,11 @@ def _try_candidates(
     confirmed: list[tuple[Candidate, ForwardRun]] = []
     mixing: list[Candidate] = []
     for candidate in candidates:
-        if confirmed and not _is_rival(candidate, best=confirmed[0][0]):
-            continue
+        # The likeliest candidates come first, so an earlier result can rule this one out.
+        if confirmed:
+            best, _ = confirmed[0]
+            if not _is_rival(candidate, best):
+                continue
         if mixing and candidate.unexplained > mixing[0].unexplained:
             continue
 
@@ -266,7 +274,11 @@ def _positions_restart(work: Workload) -> bool:
 def _keeps_samples_apart(
     work: Workload, candidate: Candidate, run: ForwardRun, device: ProbeDevice
 ) -> bool:
-    """Say whether the second sample's output stays the same when the first sample is replaced."""
+    """Say whether the second sample's output stays the same when the first sample is replaced.
+
+    `run` was made on the candidate's first and last sample. Where there are no outputs to compare,
+    the answer is True.
+    """
     if any(length == 2 and batch != 2 for batch, length in run.sequences):
         return False  # an RNN or attention module saw that the sequence was cut, not the batch
     if not device.has_values or run.output is None:
@@ -370,7 +382,10 @@ def _add_tokens(batch: Batch, work: Workload, run: ForwardRun, *, is_list: bool)
 
 
 def token_lookups(run: ForwardRun, samples: int | None) -> list[Lookup]:
-    """Return the lookups whose indices are tokens. Indices that two embeddings share count once."""
+    """Return the lookups whose indices are tokens. Indices that two embeddings share count once.
+
+    `samples` is the number of samples in the run, if that is known.
+    """
     lookups: list[Lookup] = []
     for lookup in run.lookups:
         is_repeat = any(_is_same_memory(lookup.indices, earlier.indices) for earlier in lookups)
@@ -380,6 +395,7 @@ def token_lookups(run: ForwardRun, samples: int | None) -> list[Lookup]:
 
 
 def _looks_up_tokens(lookup: Lookup, samples: int | None) -> bool:
+    """Guess whether the indices are tokens, from the embedding's name and size and from them."""
     attribute_name = lookup.name.rpartition(".")[2]
     if _NOT_TOKENS.search(attribute_name) or lookup.embedding.num_embeddings <= 2:
         return False
@@ -407,7 +423,8 @@ def _are_positions_or_columns(indices: Tensor) -> bool:
     if row_count > 1 and (rows.amin(0)[1:] > rows.amax(0)[:-1]).all():
         return True  # each column's ids lie above all those of the column before
     share_counting_up = float((rows.diff() == 1).float().mean())
-    return share_counting_up > 0.6 and int(rows.max()) < length + 2
+    position_limit = length + 2  # positions need not start at 0
+    return share_counting_up > 0.6 and int(rows.max()) < position_limit
 
 
 def _is_same_memory(one: Tensor, other: Tensor) -> bool:

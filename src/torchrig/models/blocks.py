@@ -14,7 +14,8 @@ from torchrig.models.workload import Workload
 def blocks_of(work: Workload) -> list[nn.Module]:
     """Find the blocks from a trial forward pass, which shows how often each module is called."""
     if work.smaller:
-        # A large model cannot run yet, so its blocks are the modules of the smaller one's classes.
+        # A large model has no weights yet, and cannot run. Find the blocks of its smaller version,
+        # and assume that each module of those classes is called once.
         block_types = {type(block) for block in blocks_of(work.smaller)}
         assumed_calls = Counter(m for m in work.module.modules() if type(m) in block_types)
         return repeated_blocks(work.module, assumed_calls)
@@ -38,7 +39,8 @@ def repeated_blocks(
     """Return the outermost members of a Sequential or a ModuleList that qualify as blocks.
 
     A block runs once in a forward pass, has submodules, and has trained weights that it shares with
-    no other module. With `frozen_too`, its weights need not be trained.
+    no other module. With `frozen_too`, its weights need not be trained. `calls` says how often each
+    module runs in a forward pass.
     """
     owner_counts = Counter(id(p) for _, p in root.named_parameters(remove_duplicate=False))
 

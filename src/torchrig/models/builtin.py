@@ -1,6 +1,7 @@
 """Builds the built-in and torchvision models, each with a random batch and a loss.
 
 A seed must always give the same weights and data, so the order of the random draws matters here.
+The workloads have an empty name, which catalog.py fills in.
 """
 
 import math
@@ -22,6 +23,7 @@ _WITH_AUX_HEADS = ("googlenet", "inception_v3")
 
 
 def from_builtin(name: str, sizes: Sizes, shape: SampleShape, /, **args: Any) -> Workload:
+    """Build one of `params.BUILTIN_MODELS`. Only the language models take `args`."""
     if name.removesuffix("_small") in LANGUAGE_MODELS:
         return _language_model(name, sizes, shape, args)
     if args:

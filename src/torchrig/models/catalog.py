@@ -46,7 +46,7 @@ class _Request:
     sizes: Sizes
     batch: int | None
     shape: tuple[int, ...] | None  # of one sample
-    samples: int | None
+    samples: int | None  # in the model's own batch, if the config states that
     fake_device: ProbeDevice | None
 
 
@@ -66,9 +66,11 @@ def load(
 ) -> Workload:
     """Build `model` on the CPU. The same seed gives the same weights and data on every rank.
 
-    `input_shape` is that of one sample. `weights` is a safetensors file or a state dict.
+    `batch` is the number of samples to train on, and `input_shape` is the shape of one sample.
+    `weights` names a safetensors file, or a file with a state dict.
     `samples` and `tokens_per_sample` describe the model's own batch, where its inputs do not tell.
-    `fake_device` is where the forecast, which builds no weights, tries that batch.
+    `fake_device` is for the forecast, which builds no weights: the trial runs that find the batch
+    dimension are made on it.
     """
     sizes = sizes or Sizes()
     defined = _resolve(model, sizes)
@@ -100,10 +102,12 @@ def load(
 
     # A script keeps its own optimizer unless the config chooses one. The config's choice arrives
     # as a mapping, and an experiment's default as the bare name.
-    if source != SCRIPT or optimizer not in (None, "Adam"):
+    is_default_optimizer = optimizer in (None, "Adam")
+    keeps_scripts_optimizer = source == SCRIPT and is_default_optimizer
+    if not keeps_scripts_optimizer:
         work = replace(work, optimizer=OptimizerChoice.of(optimizer))
 
-    is_named_in_config = defined != defined.uses
+    is_named_in_config = defined != defined.uses  # as a string, a DefinedModel is its name
     if is_named_in_config:
         work = replace(work, name=str(defined))
     if source != SCRIPT and (request.args or is_named_in_config):
@@ -121,7 +125,9 @@ def without_download(model: str) -> dict[str, Any]:
 def load_each(
     models: str | Sequence[str], sizes: Sizes, load: Callable[..., Workload | None], **options: Any
 ) -> Iterator[tuple[str, Workload | None]]:
-    """Load one model, or each of a list in turn, and yield it after its name. `load` may give None.
+    """Load one model, or each of a list in turn, and yield (name, workload).
+
+    `load` is the caller's loader, and is given `options`. If it returns None, None is yielded.
 
     A user's model is named after its file. If two files have one name, their folders are kept, and
     so are the words in which two commands for one script differ.
@@ -164,7 +170,7 @@ def second_implementation(model: str, of: Workload, seed: int = 0) -> nn.Module:
     """Load `model`'s module, and give it the weights and the training mode of the workload `of`.
 
     If each module has weights that the other lacks, `model` is a port with names of its own. It
-    then keeps its weights, and the compare pairs them up.
+    then keeps its weights, and the accuracy compare pairs them up.
     """
     module = load(model, seed=seed).module.train(of.module.training)
     reference_names = {name for name, _ in of.module.named_parameters()}
@@ -203,7 +209,7 @@ def _load_from_script(request: _Request, command: str, seed: int) -> Workload:
     work, is_divisible = from_script(script_name(command), command, seed)
     work = replace(work, definition=request.uses)
     work = _shape_and_describe(work, request)
-    if not is_divisible:
+    if not is_divisible:  # without batch dimensions, the batch can be neither split nor resized
         work = replace(work, described=replace(work.batch_description, dims={}))
     return work
 

@@ -27,7 +27,8 @@ from torchrig.torch_internals.dispatch import (
 _MAX_REAL_ELEMENTS = 2**24  # a larger tensor is always fake
 # These return indices that later code may branch on, such as a router's choice of experts.
 _CHOOSING_OPERATORS = frozenset({"topk", "argmax", "argmin", "sort", "max", "min", "multinomial"})
-# See `_random_if_fake`. `mul` is here because it is the last operator of `isfinite`.
+# A single boolean from one of these is guessed to be true, for the reason that `_random_if_fake`
+# gives. `mul` is here because it is the last operator of `isfinite`.
 _CONJUNCTIONS = frozenset({"all", "mul", "logical_and", "bitwise_and"})
 _READS_VALUES = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
@@ -74,7 +75,7 @@ class FakeTensorRunner:
         try:
             result = self._run_on_fakes(func, args, kwargs)
         except internals.needs_values_errors():
-            return self._run_on_random(func, args, kwargs), True
+            return self._run_on_random(func, args, kwargs), True  # the random values are a guess
 
         name = operator_name(func)
         if name in _CONJUNCTIONS and result.dtype == torch.bool:
@@ -94,7 +95,11 @@ class FakeTensorRunner:
     def _run_on_real(
         self, func: Any, args: Any, kwargs: dict[str, Any], inputs: list[Tensor]
     ) -> tuple[Any, bool]:
-        """Run an operator whose inputs are all real. A large or floating result becomes fake."""
+        """Run an operator whose inputs are all real, and return the same pair as `run`.
+
+        A result that `_stays_real` rejects becomes fake, unless the operator reads values, makes a
+        view or writes in place.
+        """
         reads_values = any(tag in func.tags for tag in _READS_VALUES)
         has_guessed_input = any(tensor.untyped_storage() in self._guessed for tensor in inputs)
         must_stay_real = reads_values or func.is_view or written_arguments(func)
@@ -106,7 +111,9 @@ class FakeTensorRunner:
         result = func(*args, **kwargs)
         if has_guessed_input:
             self._mark_guessed(result)
-        return result, reads_values and has_guessed_input and operator_name(func) != "index"
+        # `index` is tagged as reading values because of boolean masks. It is not reported.
+        reads_guess = reads_values and has_guessed_input and operator_name(func) != "index"
+        return result, reads_guess
 
     def _run_on_fakes(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
@@ -168,6 +175,7 @@ def _grouped_mm_result(left: Tensor, right: Tensor, offs: Any = None, *_: Any, *
 
 
 def _stays_real(tensor: Tensor) -> bool:
+    """Say whether it is a single floating number, or a small tensor of another dtype."""
     return tensor.numel() <= (1 if tensor.is_floating_point() else _MAX_REAL_ELEMENTS)
 
 

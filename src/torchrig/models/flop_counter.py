@@ -31,7 +31,7 @@ Listener = Callable[[str, Sequence[torch.Tensor], int, bool], None]
 @dataclass
 class FlopCount:
     model: int = 0  # the FLOPs without recomputation, which MFU counts
-    skippable: float = 0.0  # the most of those that healthy kernels may never execute
+    skippable: float = 0.0  # at most this many of `model` may be skipped by healthy kernels
     recomputed: Counter[str] = field(default_factory=Counter)  # by operator
     # What may have computed without being counted, under the names that the profiler gives it.
     operators_without_rule: set[str] = field(default_factory=set)
@@ -83,22 +83,23 @@ def _counting_as_run(listener: Listener | None = None) -> Iterator[FlopCount]:
 def _following_into_threads(counter: "_FlopCounter") -> Iterator[None]:
     """Also count the modules that run on other threads, as nn.DataParallel's replicas do.
 
-    A dispatch mode belongs to the thread that entered it, and to autograd's threads.
+    A dispatch mode belongs to the thread that entered it, and to autograd's threads. So any other
+    thread enters the mode as its outermost module call starts, and leaves it as that call ends.
     """
     own_thread = threading.get_ident()
     depths: Counter[int] = Counter()  # of the module calls, by thread
 
-    def is_followed() -> bool:
+    def is_other_thread() -> bool:
         return threading.get_ident() != own_thread and not autograd.is_in_backward()
 
     def module_starts(*_: Any) -> None:
-        if is_followed():
+        if is_other_thread():
             depths[threading.get_ident()] += 1
             if depths[threading.get_ident()] == 1:
                 counter.reentered().__enter__()
 
     def module_ends(*_: Any) -> None:
-        if is_followed() and depths[threading.get_ident()]:
+        if is_other_thread() and depths[threading.get_ident()]:
             depths[threading.get_ident()] -= 1
             if depths[threading.get_ident()] == 0:
                 counter.reentered().__exit__(None, None, None)
@@ -127,8 +128,10 @@ def add_flops(flops: float) -> None:
 
 
 class _FlopCounter(dispatch.OperatorMode):
-    eager = True
-    sees_all = True
+    """The dispatch mode that adds each operator's FLOPs to `flop_count`."""
+
+    eager = True  # compiled code runs eagerly, so that its operators are seen
+    sees_all = True  # so are higher-order operators, such as `cond`
 
     def __init__(self, listener: Listener | None) -> None:
         self.flop_count = FlopCount()
@@ -162,6 +165,7 @@ class _FlopCounter(dispatch.OperatorMode):
         return call.result
 
     def add_stated(self, flops: int) -> None:
+        """Add the FLOPs that `add_flops` was given, and note which autograd node stated them."""
         self._add_flops_calls += 1
         is_recomputed = self.tracker.is_forward_running_again()
         self._add("add_flops", [], flops, is_recomputed=is_recomputed)
@@ -208,7 +212,7 @@ class _FlopCounter(dispatch.OperatorMode):
         if is_nested or operator_flops.is_countable(func):
             return NotImplemented
         with self.reentered():
-            return func.decompose(*args, **kwargs)
+            return func.decompose(*args, **kwargs)  # NotImplemented if it has no parts
 
 
 _running_counters: list[_FlopCounter] = []

@@ -19,7 +19,10 @@ Around = Callable[..., Any]  # takes the module's own call, and then that call's
 
 
 class _CopyOnRead(dict[str, Any]):
-    """A dict that copies each tensor on first use, so that a replay copies only what it needs."""
+    """A dict that copies each tensor on first use, so that a run copies only what it needs.
+
+    It stands in for a module's registry, which is its own dict of parameters or of buffers.
+    """
 
     def __init__(self, originals: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) -> None:
         super().__init__(originals)
@@ -29,7 +32,7 @@ class _CopyOnRead(dict[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name not in self.used:
             original = super().__getitem__(name)
-            if original is not None:  # as an absent bias is
+            if original is not None:  # an absent bias is registered as None
                 self[name] = self._convert(original)
         return super().__getitem__(name)
 
@@ -124,13 +127,14 @@ def plain_name(name: str) -> str:
 class FunctionalModule:
     """Indexes a module's parts by plain name, and lets a run replace its tensors and calls.
 
-    A wrapped module shares its plain name with its wrapper, and `modules` holds the wrapper.
+    The root's name is "". A wrapped module shares its plain name with its wrapper, and `modules`
+    holds the wrapper. `state` holds the parameters and buffers.
     """
 
     def __init__(self, root: nn.Module) -> None:
         self.modules: dict[str, nn.Module] = {}
         self.classes: dict[str, str] = {}  # the name of each module's class, without its wrappers
-        self.has_compiled_code = False  # set by the compare, once it has seen such code run
+        self.has_compiled_code = False  # the accuracy compare sets this once it sees such code run
         self._module_names: dict[int, str] = {}
         for path, module in root.named_modules():
             name = plain_name(path)

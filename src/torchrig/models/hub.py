@@ -31,7 +31,7 @@ def from_timm(
     pretrained: bool = True,
     **options: Any,
 ) -> Workload:
-    """Other arguments go to `timm.create_model`."""
+    """Load a timm model with random images. `options` go to `timm.create_model`."""
     timm = need("timm", "timm")
     model = f"timm:{name}"
     repository = hub_repository(model)
@@ -58,7 +58,10 @@ def from_transformers(
     tokens: Size | None = None,
     **changes: Any,
 ) -> Workload:
-    """Other arguments change the model's config, as `num_hidden_layers` does."""
+    """Load a transformers model with random inputs.
+
+    `changes` override attributes of the model's config, such as `num_hidden_layers`.
+    """
     transformers = need("transformers", "transformers")
     repository = hub_repository(f"hf:{name}")
     revision = hub_revision(f"hf:{name}")
@@ -70,7 +73,8 @@ def from_transformers(
                 repository, revision=revision, config=config, dtype=torch.float32
             )
         else:
-            build = getattr(model_class, "from_config", model_class)  # only AutoModel has that
+            # AutoModel is built by `from_config`, and any other class by its constructor.
+            build = getattr(model_class, "from_config", model_class)
             module = build(config).float().eval()
 
     inputs = _make_inputs(module, config, replace(sizes, tokens=tokens or sizes.tokens), shape)
@@ -174,7 +178,10 @@ def _cross_entropy(output: Any, targets: Tensor) -> Tensor:
 
 
 def _loss_for_any_targets(output: Any, _: None) -> Tensor:
-    """Do the work of the usual loss, for a model whose logits' shape was not known at loading."""
+    """Return a cross-entropy against targets of zero, which costs as much as the usual loss.
+
+    This is for a model that could not run at loading, so that its logits' shape was not known.
+    """
     logits = _class_logits(output)
     if logits is None:
         return default_loss(output)

@@ -156,9 +156,10 @@ class SelfAttention(nn.Module):
             k = _rotated(k, past)
 
         if cache:
-            k = torch.cat([cache[0], k], dim=2)
-            v = torch.cat([cache[1], v], dim=2)
-        if cache is not None:
+            past_keys, past_values = cache
+            k = torch.cat([past_keys, k], dim=2)
+            v = torch.cat([past_values, v], dim=2)
+        if cache is not None:  # an empty cache is filled too
             cache[:] = [k, v]
 
         queries_per_key = q.shape[1] // k.shape[1]

@@ -56,7 +56,8 @@ def without_weights(after_bytes: int = 0) -> Iterator[None]:
 class _EmptyOnMeta(TorchFunctionMode):
     """Puts a large `torch.empty` on the meta device, if a constructor calls it.
 
-    A layer allocates its weight before it registers it, which a memory limit may not allow.
+    A layer allocates its weight before it registers it, and so before `to_meta` can replace it.
+    Even that brief allocation may exceed a memory limit.
     """
 
     def __init__(self, above_bytes: int) -> None:
@@ -65,7 +66,7 @@ class _EmptyOnMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.empty and sys._getframe(1).f_code.co_name == "__init__":
+        if func is torch.empty and sys._getframe(1).f_code.co_name == "__init__":  # the caller
             on_meta = func(*args, **kwargs | {"device": "meta"})
             if on_meta.nbytes > self.above_bytes:
                 return on_meta
@@ -126,6 +127,7 @@ def initialize(name: str, weight: Tensor) -> None:
     generator = torch.Generator(local.device).manual_seed(zlib.crc32(seed_text.encode()))
 
     # Three dimensions are a stack of matrices, as experts have, or a 1-D convolution's filters.
+    # A filter's last dimension is its kernel size, which is taken to be at most 16.
     is_stack = weight.ndim == 3 and weight.shape[-1] > 16
     fan_in = weight.shape[-1] if is_stack else math.prod(weight.shape[1:])
     local.normal_(std=0.5 / math.sqrt(fan_in), generator=generator)

@@ -69,7 +69,7 @@ def _scale_by_density(flops: int, operator: str, args: Any) -> int:
     if name == "sparse_sampled_addmm":
         operands = args[:1]  # the pattern of the result
     else:
-        left_index = flop_rules.MATMULS[name]
+        left_index = flop_rules.MATMULS[name]  # the right operand is the next argument
         operands = args[left_index : left_index + 2]
 
     for operand in operands:
@@ -87,7 +87,8 @@ def _count_nested(name: str, args: Any) -> OperatorFlops | None:
         return _count_nested_linear(args[0], weight=args[1], repeats=1)
     if name == "linear_backward":
         inputs, _, weight, mask = args
-        return _count_nested_linear(inputs, weight, repeats=sum(mask[:2]))  # the third is the bias
+        # The mask is for the input, the weight and the bias, whose gradient needs no matmul.
+        return _count_nested_linear(inputs, weight, repeats=sum(mask[:2]))
     if name in ("matmul", "bmm"):
         return _count_nested_matmul(args[0], args[1], repeats=1)
     if name == "matmul_backward":

@@ -67,7 +67,8 @@ class OperatorRecorder(dispatch.OperatorMode):
     """Within `with`, hands each operator call to `on_call`.
 
     `run_operator` runs the operators in torch's place, for a caller that must see the inputs first
-    or that has no real tensors. `eager` is explained in OperatorMode.
+    or that has no real tensors. With `eager`, compiled code runs eagerly, so that its operators are
+    seen too.
     """
 
     def __init__(

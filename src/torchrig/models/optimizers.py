@@ -36,6 +36,7 @@ class OptimizerChoice:
 
     @property
     def is_torchs(self) -> bool:
+        """Whether it is a class in torch.optim, and not a user's function."""
         return ":" not in self.name
 
     @property
@@ -95,7 +96,10 @@ class OptimizerChoice:
     def _build_from_function(
         self, parameters: Sequence[nn.Parameter], module: nn.Module
     ) -> torch.optim.Optimizer:
-        """Call the user's function, whose first argument's name says what it wants to be given."""
+        """Call the user's function with the parameters.
+
+        It is given the module instead if its first argument is named `model` or `module`.
+        """
         file, _, name = self.name.rpartition(":")
         function: Callable[..., Any] = load_function(locations.expand(file, Path.cwd()), name)
         first_argument = next(iter(inspect.signature(function).parameters), None)
@@ -117,12 +121,14 @@ def retuned(optimizer: torch.optim.Optimizer, options: Mapping[str, Any]) -> tor
 
 def optimizer_state(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     """Return the per-element state that this rank holds, without step counters."""
-    local_optimizer = getattr(optimizer, "optim", optimizer)  # ZeRO wraps that of its own shard
+    # A ZeRO optimizer keeps its state in `optim`, the optimizer of this rank's shard.
+    local_optimizer = getattr(optimizer, "optim", optimizer)
     tensors = []
     for weight, state in local_optimizer.state.items():
         for name, value in state.items():
             if not isinstance(value, Tensor) or name == "step":
                 continue
-            if value.ndim > 0 or weight.ndim == 0:  # any other scalar is one for the whole weight
+            is_per_element = value.ndim > 0 or weight.ndim == 0
+            if is_per_element:
                 tensors.append(value)
     return tensors

@@ -12,9 +12,9 @@ from torch.nn import functional as F
 class PatchedFunctions:
     """Within `active()`, each function named in `stand_ins` is replaced by its stand-in.
 
-    It is replaced in torch.nn.functional, and also in those of the model's source files that
-    imported it by name. A TorchFunctionMode would miss recomputation in backward, and torch's own
-    calls of these functions.
+    A function is replaced in torch.nn.functional, and also in each of the model's source files (its
+    Python modules) that imported it by name. A TorchFunctionMode would not do: it would miss
+    recomputation in backward, and torch's own calls of these functions.
     """
 
     def __init__(self, module: nn.Module, stand_ins: Mapping[str, Callable[..., Any]]) -> None:

@@ -5,8 +5,11 @@ recomputation if none of its inputs depends on an incoming gradient, and either
 
 - forward code is running again, as under activation checkpointing, or
 - it is in a hand-written backward, and repeats a GEMM of that function's forward, whole or in
-  chunks. A fused loss may scale by its incoming gradient last, so its gradients' own GEMMs do not
-  depend on that either. Only their sizes and their total tell them from recomputation.
+  chunks.
+
+The second case needs its test of the GEMM because of fused losses. Such a loss may multiply by its
+incoming gradient last, so the GEMMs that compute its gradients do not depend on that gradient
+either. Only their sizes and their total FLOPs tell them from recomputation.
 """
 
 from collections.abc import Iterator, Sequence
@@ -93,7 +96,8 @@ class RecomputationTracker:
             self._repeatable[node] = self._forward_work_since(node)
 
         remaining = self._repeatable[node]
-        sizes_match = None in remaining.sizes or bool(work.sizes & remaining.sizes)
+        has_unknown_sizes = None in remaining.sizes
+        sizes_match = has_unknown_sizes or bool(work.sizes & remaining.sizes)
         if work.flops > remaining.flops or not sizes_match:
             return False
         remaining.flops -= work.flops
@@ -102,7 +106,8 @@ class RecomputationTracker:
     def _forward_work_since(self, first_node: int) -> _Work:
         """Add up the forward work from `first_node` on.
 
-        A node is numbered as its forward starts. Nothing tells where that forward ended.
+        A node is numbered as its forward starts. Nothing tells where that forward ended, so the
+        total also includes all later work.
         """
         total = _Work(flops=0, sizes=set())
         for node, work in self._forward_work:
@@ -128,8 +133,9 @@ class RecomputationTracker:
 
         depends_on_gradient = any(memory in self._marks for memory in _memory_of(call.inputs))
         if depends_on_gradient:
+            # An existing mark is kept, since taking a view of an empty buffer does not write it.
             for memory in _memory_of([*call.outputs, *written]):
-                self._marks.setdefault(memory, _GRADIENT)  # a view of an empty buffer is unwritten
+                self._marks.setdefault(memory, _GRADIENT)
         return depends_on_gradient
 
     def _mark(self, tensors: Sequence[Tensor], mark: str) -> None:

@@ -1,6 +1,6 @@
 """Small tasks that a model with no data can really learn, generated from a seed.
 
-A task draws any number of samples, as a tuple of inputs that ends with their targets.
+A task is a function that is given a number of samples, and draws (inputs, targets) for that many.
 """
 
 from collections.abc import Callable, Sequence
@@ -17,7 +17,8 @@ Task = Callable[[int], tuple[Tensor, Tensor]]
 _MAX_WORDS = 256
 _CLASSES = 10
 _SUCCESSOR_PROBABILITIES = (0.55, 0.25, 0.15, 0.05)  # so the lowest loss is about 1.11
-_WRONG_LABELS = 0.1  # this share is random, since a loss of zero would hide every difference
+# This share of the labels is random, since a loss of zero would hide every difference.
+_WRONG_LABELS = 0.1
 
 
 def task_for(work: Workload, seed: int) -> Task | None:
@@ -53,7 +54,7 @@ def clusters(
 ) -> Task:
     """Classify noisy points around one centre for each class. An image's centre has a colour."""
     centres = 0.25 * torch.randn(classes, *shape, generator=generator)
-    if len(shape) == 3:
+    if len(shape) == 3:  # (channels, height, width)
         centres += 0.25 * torch.randn(classes, shape[0], 1, 1, generator=generator)
 
     def draw(count: int) -> tuple[Tensor, Tensor]:

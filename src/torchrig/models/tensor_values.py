@@ -33,7 +33,7 @@ def whole(tensor: Tensor) -> Tensor:
     if is_sharded(tensor):
         tensor = tensor.full_tensor()  # type: ignore[attr-defined]
     if hasattr(tensor, "trigger_wait"):  # the result of a collective that may still be running
-        # `wait` returns a tensor that autograd does not know. A clone waits too.
+        # `wait` would cut the tensor off from autograd. A clone also waits, and keeps the graph.
         tensor = tensor.clone() if tensor.requires_grad else tensor.wait()  # type: ignore[attr-defined]
     return tensor.to_dense() if tensor.is_mkldnn else tensor
 
@@ -68,7 +68,7 @@ def elements(tensor: Tensor) -> Tensor:
 def side_by_side(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     """Return the elements of two tensors of one shape, aligned so that they can be subtracted.
 
-    Two sparse tensors are not made dense. Each is given the other's indices as well as its own.
+    Two sparse tensors are not made dense. Each gets explicit zeros at the other's indices instead.
     """
     if one.is_complex() != other.is_complex():
         one = one + 0j
@@ -95,7 +95,8 @@ def _with_zeros_at(tensor: Tensor, other: Tensor) -> Tensor:
 def floating_dtypes(weights: Iterable[Tensor]) -> list[torch.dtype]:
     """Return each floating or complex weight's real dtype, in order, but with the scalars last.
 
-    A scalar, such as a temperature that came from NumPy in float64, does not widen what it meets.
+    A scalar says little about the model's dtype. Even if it is a float64 temperature from NumPy,
+    it does not change the dtype of the tensors that it is combined with.
     """
     scalars_last = sorted(weights, key=lambda weight: weight.shape == ())
     dtypes = [weight.dtype.to_real() for weight in scalars_last]

@@ -15,7 +15,7 @@ from torchrig.models.tensor_values import is_sharded
 from torchrig.models.workload import Workload, storage_bytes
 
 MakeOptimizer = Callable[[Iterable[nn.Parameter]], torch.optim.Optimizer]
-# GradScaler's first scale. Its default overflows on purpose, and so skips the first steps.
+# Our first loss scale. GradScaler's default overflows on purpose, and so skips the first steps.
 LOSS_SCALE = 256.0
 
 
@@ -132,7 +132,10 @@ class Trainer:
         return total
 
     def peak_bytes(self, *, warm: bool = False) -> int | None:
-        """The most tensor memory that a step holds on this rank."""
+        """Run a step, and return the most tensor memory that it holds on this rank.
+
+        A warm-up step comes first, unless this trainer has stepped or the caller passes `warm`.
+        """
         if not (warm or self._has_stepped):
             self.step()  # the first step creates the optimizer's state
         extra_bytes = devices.extra_peak_bytes(self.device, self.step)

@@ -15,7 +15,10 @@ from torchrig.models.workload import Workload
 
 @dataclass(frozen=True)
 class Schedule:
-    """The learning rate rises linearly for `warmup` steps, and then falls to zero at `steps`."""
+    """The learning rate rises linearly for `warmup` steps, and then follows `shape`.
+
+    The linear and cosine shapes fall to zero at `steps`.
+    """
 
     shape: str = "constant"  # or linear or cosine
     steps: int = 1

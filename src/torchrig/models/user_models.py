@@ -23,7 +23,10 @@ HELD_OUT_NAMES = ("eval", "validation", "valid", "val", "test")
 
 
 def as_workload(name: str, returned: Any, batch: int | None, usual_batch: int) -> Workload:
-    """Make the workload. From a Dataset it takes `batch` samples, or else `usual_batch`."""
+    """Make a workload of `returned`, the result of the user's function.
+
+    From a Dataset it takes `batch` samples, or `usual_batch` if the config gives no `batch`.
+    """
     has_right_length = isinstance(returned, tuple) and len(returned) in (2, 3)
     if not has_right_length or not isinstance(returned[0], nn.Module):
         raise RigError(
@@ -57,10 +60,10 @@ def with_batch(work: Workload, batch: Any) -> Workload:
 
 
 def reshaped(work: Workload, shape: tuple[int, ...]) -> Workload:
-    """Give each sample of the first input `shape`. Tensors of that input's shape follow it.
+    """Return `work` with samples of `shape` in its first input, and in every tensor shaped like it.
 
-    The new values are drawn from the old ones, so dtypes and ranges stay valid. All those tensors
-    are drawn at the same places, so a token keeps its label.
+    The new values are drawn from the old ones, so dtypes and ranges stay valid. The same indices
+    are drawn from each tensor, so a token keeps its label.
     """
     tensors = list(work.tensors.values())
     first = tensors[0]
@@ -117,7 +120,7 @@ def _first_batch(name: str, data: Any, batch: int | None, usual_batch: int) -> A
     loader = data
     if not isinstance(data, DataLoader):
         loader = DataLoader(data, batch or usual_batch)
-    elif batch and data.batch_size not in (None, batch):
+    elif batch and data.batch_size not in (None, batch):  # with None, it makes batches its own way
         loader = DataLoader(data.dataset, batch, collate_fn=data.collate_fn)
     try:
         return next(iter(loader))

@@ -157,7 +157,8 @@ class Workload:
     described: Batch | None = None
     # The Dataset or DataLoader that the batch came from, and then any held-out one.
     data: tuple[Any, ...] = ()
-    # A large model has its weights on the meta device, and a smaller one is checked in its place.
+    # This is set only for a *large* model, which is too large for one device and so has its weights
+    # on the meta device. It is a smaller version of that model, which is checked in its place.
     smaller: "Workload | None" = None
     checked_with: str = ""  # the model arguments that build `smaller`
 
@@ -173,15 +174,17 @@ class Workload:
 
     @property
     def inputs(self) -> Any:
+        """The keyword arguments if there are any, and else the positional ones."""
         return self.kwargs or self.args
 
     @property
     def all_inputs(self) -> Inputs:
+        """The positional arguments, the keyword arguments and the targets."""
         return self.args, self.kwargs, self.targets
 
     @cached_property
     def batch_description(self) -> Batch:
-        """The description of the present inputs, which may have been cut since loading."""
+        """`described`, updated for the present inputs, which may have been cut since loading."""
         if self.described is None:  # nothing was found out at loading, so the shapes decide
             candidates = candidate_dims(self.all_inputs)
             if not candidates:
@@ -194,7 +197,7 @@ class Workload:
         if not dims or not loaded.samples:
             return replace(loaded, dims={})
 
-        path, dim = next(iter(dims.items()))
+        path, dim = next(iter(dims.items()))  # any batched input tells the number of samples
         samples = sizes_of(present_inputs[path])[dim]
         tokens = loaded.tokens
         if tokens:
@@ -427,11 +430,12 @@ def freeze_unused(work: Workload, device: torch.device, keep: Container[str] = (
     """
     trained = [name for name in _trained_names(work.module) if name not in keep]
     if work.smaller:
-        # A large model cannot run yet. A weight is unused if no layer of the smaller one uses it.
-        unused_kinds = {
-            wildcard_indices(name) for name in freeze_unused(work.smaller, device, keep)
-        }
-        unused_kinds -= {wildcard_indices(name) for name in _trained_names(work.smaller.module)}
+        # A large model cannot run yet, so the smaller one is tried. A kind of weight, such as
+        # `blocks.*.bias`, is unused if the smaller one uses it in none of its layers.
+        frozen_names = freeze_unused(work.smaller, device, keep)
+        frozen_kinds = {wildcard_indices(name) for name in frozen_names}
+        used_kinds = {wildcard_indices(name) for name in _trained_names(work.smaller.module)}
+        unused_kinds = frozen_kinds - used_kinds
         unused = [name for name in trained if wildcard_indices(name) in unused_kinds]
     else:
         trial = work.copy(device)  # the whole batch, since a sample may have an expert to itself

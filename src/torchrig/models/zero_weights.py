@@ -31,14 +31,15 @@ def values_for_zeros(module: nn.Module, at_most: float = 0.0) -> dict[str, Tenso
         if not is_plain or "bias" in name.rpartition(".")[2]:
             continue
         weight = parameter.detach()
-        # Every row and column meets the edges, so most weights need not be read any further.
+        # A row or column of zeros would show at the edges, so most weights are read no further.
         if not (_edges(weight).abs() <= at_most).any():
             continue
 
         is_zero = weight.abs() <= at_most
         if weight.ndim > 1 and id(parameter) not in embedding_ids:
             to_replace = _zero_slices(is_zero, dim=0) | _zero_slices(is_zero, dim=1)
-        else:  # only if all is zero, since an embedding has a row of zeros for padding
+        else:
+            # A vector or an embedding must be all zero. An embedding has a zero row for padding.
             to_replace = is_zero.all()
         if to_replace.any():
             perturbed[name] = torch.where(to_replace, _random_values(name, weight), weight)
@@ -64,6 +65,7 @@ def set_weights(module: nn.Module, values: dict[str, Tensor]) -> None:
 
 
 def perturbed_note(model: str, names: list[str]) -> str:
+    """Return the report's note that the checks of `model` perturbed the weights `names`."""
     if len(names) > 1:
         weights_start = f"{names[0]} and {len(names) - 1} more start"
     else:
@@ -88,7 +90,8 @@ def _zero_slices(is_zero: Tensor, dim: int) -> Tensor:
 
     A slice of a single element does not count: it may be zero by chance, or pruned.
     """
-    if is_zero.numel() == is_zero.shape[dim]:
+    has_single_element_slices = is_zero.numel() == is_zero.shape[dim]
+    if has_single_element_slices:
         return is_zero.all()
     other_dims = [other for other in range(is_zero.ndim) if other != dim]
     return is_zero.all(other_dims, keepdim=True)

@@ -35,7 +35,8 @@ def redraw(results: Results, out: Path) -> Document:
             raise RigError(f"{out} is not empty. Name a new folder.")
         for key in results.records:
             shutil.copytree(results.folder / key, out / key, dirs_exist_ok=True)
-    (out / NOTE).unlink(missing_ok=True)  # it is no longer the study's own report
+    # The note says which inputs the study drew its report from, which is untrue of a redrawn one.
+    (out / NOTE).unlink(missing_ok=True)
     document = write_report(results, out)
     paper.write_paper(results, out / "paper")
     return document

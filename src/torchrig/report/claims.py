@@ -3,6 +3,9 @@
 A claim selects exactly one row. The claim holds if the row's whole interval lies within the claimed
 bounds, fails if the whole interval lies outside them, and is otherwise inconclusive. A claim that
 selects no row, or several, is an error in the config.
+
+"Verdict" has two senses here. A Judgement's verdict is one of the four constants below. A row may
+have a verdict of its own, such as `faster`, which a claim can ask for in place of bounds.
 """
 
 import math
@@ -26,8 +29,10 @@ _UNCHECKED = ("unchecked_calls", "skipped_checks")  # the metrics that count wha
 
 @dataclass(frozen=True)
 class Judgement:
+    """The verdict on one claim, with the texts that the report prints for it."""
+
     claim: Mapping[str, Any]
-    verdict: str
+    verdict: str  # HOLDS, FAILS, INCONCLUSIVE or ERROR
     row: Row | None = None
     reason: str = ""
     divisor: float = 1.0  # from the row's own unit, in which the claim is stated, to `unit`
@@ -52,7 +57,10 @@ class Judgement:
 
     @property
     def warning(self) -> str:
-        """A warning of a stored claim's tolerance that a new run would refuse."""
+        """A warning if the tolerance is 100% or more, which only stored results can have.
+
+        A new run refuses such a tolerance.
+        """
         tolerance = self.claim.get("tolerance") or 0
         if tolerance < 1:
             return ""
@@ -100,6 +108,7 @@ def errors(judgements: Sequence[Judgement]) -> list[str]:
 
 
 def judge(claim: Mapping[str, Any], results: Results) -> Judgement:
+    """Finds the claim's one row in the results, and judges the claim by it."""
     entry_rows = [(record, row) for _, record, row in results.rows(claim["experiment"])]
     selected = _select(claim, entry_rows)
     if not selected:
@@ -122,7 +131,7 @@ def judge(claim: Mapping[str, Any], results: Results) -> Judgement:
 
 
 def _is_from_incomplete_diagnosis(record: Record, row: Row) -> bool:
-    """Whether `row` is a result of a compare that could not check all of its model."""
+    """Whether `row` is a result of an accuracy compare that could not check all of its model."""
     if row["metric"] in _UNCHECKED:
         return False
     model = row["labels"].get("model")
@@ -168,7 +177,7 @@ def _judge_row(claim: Mapping[str, Any], record: Record, row: Row) -> Judgement:
     needs_interval = row.get("samples") or row.get("interval") == SEEDS
     if needs_interval and row["low"] is None:
         reason = "one sample gives no interval"
-        if row.get("interval") == RANGE:
+        if row.get("interval") == RANGE:  # the row's warning says why it has no range
             reason = row["warnings"][0]
         return Judgement(claim, INCONCLUSIVE, row, reason)
 
@@ -187,6 +196,7 @@ def _judge_row(claim: Mapping[str, Any], record: Record, row: Row) -> Judgement:
 
 
 def _judge_verdict(claim: Mapping[str, Any], row: Row) -> Judgement:
+    """Judges a claim that lists the verdicts which its row may have."""
     if "verdict" not in row:
         return Judgement(claim, ERROR, row, "that row has no verdict, so give `min` or `max`")
     if row["verdict"] in claim["verdict"]:

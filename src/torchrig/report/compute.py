@@ -33,17 +33,23 @@ def other_attempts(results: Results) -> list[Usage]:
     usages = []
     for key in _job_keys(results.folder):
         attempts = {job.get("attempt"): job for job in _read_attempts(results.folder / key)}
-        # A killed attempt names no hardware. It most likely had that of the job's other attempts.
-        started = [job for job in attempts.values() if "device" in job["environment"]]
+        with_hardware = [job for job in attempts.values() if "device" in job["environment"]]
         for name, job in attempts.items():
-            if (key, name) not in current:
-                stand_in = started[0] if started and job not in started else job
-                usages.append(_usage(job | {"environment": stand_in["environment"]}))
+            if (key, name) in current:
+                continue
+            environment = job["environment"]
+            # A killed attempt names no hardware. It most likely had that of the other attempts.
+            if "device" not in environment and with_hardware:
+                environment = with_hardware[0]["environment"]
+            usages.append(_usage(job | {"environment": environment}))
     return usages
 
 
 def sentences(results: Results, reported: Results) -> list[str]:
-    """States the compute of the jobs in `reported`, and that of all attempts in `results`."""
+    """States the compute of the jobs in `reported`, and that of all attempts in `results`.
+
+    `results` is the whole study, and `reported` is the part of it that the paper reports.
+    """
     usages = [_usage(job) for job in reported.records.values()]
     others = [_usage(job) for key, job in results.records.items() if key not in reported.records]
     others += other_attempts(results)
@@ -70,6 +76,7 @@ def by_entry_lines(results: Results) -> list[str]:
 
 
 def _job_keys(folder: Path) -> list[str]:
+    """Returns the key of each job with an attempt or a record. A sweep's jobs lie a level down."""
     folders = [*folder.glob("*/attempts"), *folder.glob("*/*/attempts")]
     keys = {attempts.parent.relative_to(folder).as_posix() for attempts in folders}
     return sorted(keys | record_files(folder).keys())
@@ -93,13 +100,14 @@ def _usage(job: Record) -> Usage:
 
 
 def _devices(job: Record) -> tuple[int, str, str]:
-    """Returns how many GPUs or cores a job held, which of the two, and their name."""
+    """Returns the `count`, `unit` and `hardware` of a job's Usage."""
     environment = job["environment"]
     if not environment.get("parts"):
         return 0, "", ""
-    part: dict[str, Any] = environment["parts"][0]  # a second part has CPU ranks that stand in
+    # A job has a part for each type of device. Any second part is CPU ranks that stand in for GPUs.
+    part: dict[str, Any] = environment["parts"][0]
     ranks = part.get("ranks") or []
-    if part.get("device") == "cpu" or "forecast_for" in part:
+    if part.get("device") == "cpu" or "forecast_for" in part:  # a forecast only names its GPUs
         hosts = len({rank["host"] for rank in ranks}) or 1
         return environment.get("threads", 1) * hosts, "core", environment.get("cpu") or "a CPU"
 

@@ -21,7 +21,9 @@ from torchrig.report.tables import setup
 
 SPREAD = 0.4  # the share by which two runs of the same work may differ by chance
 REPEATED_SPREAD = 0.1  # where both intervals already include the spread between processes
-NOTABLE = 0.1  # a larger difference is never called the same, and never passes a gate in silence
+# A larger difference in a noisy metric is never called the same. If it is inconclusive and points
+# the worse way, it becomes an open question.
+NOTABLE = 0.1
 _EXACT_SPREAD = 0.01  # for counts and bytes, which allocators and buckets move a little
 
 WORSE = "regression"
@@ -56,7 +58,7 @@ class Diff:
     @property
     def regressions(self) -> int:
         verdicts = [change.verdict for change in self.changes]
-        verdicts += [line[-1] for line in self.outcomes]
+        verdicts += [verdict for *_, verdict in self.outcomes]
         return verdicts.count(WORSE)
 
 
@@ -81,7 +83,7 @@ def compare(a: Results, b: Results, spread: float | None = None) -> Diff:
 def _open_questions(
     a: Results, b: Results, changes: list[Change], spread: float | None
 ) -> list[str]:
-    """Says what keeps the comparison from clearing B."""
+    """Returns a sentence for each reason why B may be worse, although no row shows that."""
     questions = []
     if not changes:
         questions.append("No row is on both sides, so there is nothing to judge.")
@@ -100,7 +102,7 @@ def _open_questions(
         remedy = "Running both sides with `repeats: 5` would decide"
         if doubt(worst.a) or doubt(worst.b):
             remedy = f"It is marked {doubt(worst.a) or doubt(worst.b)}. Measure it again"
-        elif "runs" in worst.a and "runs" in worst.b:
+        elif _are_repeated(worst.a, worst.b):
             remedy = "More `repeats` on both sides would decide"
         questions.append(
             f"{counted(len(suspects), 'row')} may be over {NOTABLE:.0%} worse. The furthest is"
@@ -119,13 +121,14 @@ def _have_same_sizes(a: Record, b: Record) -> bool:
 
 
 def _may_be_worse(change: Change, spread: float | None) -> bool:
-    """Whether a row is inconclusive, and notably worse. A `spread` that was given is tolerated."""
+    """Whether a row is inconclusive, and worse by more than both NOTABLE and any given `spread`."""
     if change.verdict != INCONCLUSIVE or _direction(change.a, change.b) != WORSE:
         return False
     return _distance(change) > math.log1p(max(NOTABLE, spread or 0))
 
 
 def _distance(change: Change) -> float:
+    """Returns how far B is from A on a log scale, in either direction."""
     assert change.ratio is not None
     return abs(math.log(change.ratio))
 
@@ -252,7 +255,10 @@ def _judge(job: str, a: Row, b: Row, spread: float | None) -> Change:
 
 
 def _verdict_without_ratio(a: Row, b: Row) -> str | None:
-    """Judges two rows whose ratio would mean nothing. Returns None for any others."""
+    """Judges two rows whose ratio would mean nothing. Returns None for any others.
+
+    A row's value is None if it is NaN or infinite.
+    """
     if a["unit"] != b["unit"] or a["value"] is None or b["value"] is None:
         is_same = all(a.get(key) == b.get(key) for key in ("value", "non_finite", "unit"))
         if is_same:
@@ -266,9 +272,10 @@ def _verdict_without_ratio(a: Row, b: Row) -> str | None:
     if formatting.peak_phrase(a) and formatting.peak_phrase(b) and a["peak"] != b["peak"]:
         return UNJUDGED  # they are shares of different peaks
     if a["difference"] or b["difference"]:
-        return UNJUDGED  # the two times that were subtracted are judged themselves
+        return UNJUDGED  # the row is one time minus another, and those two are judged themselves
     if a["value"] * b["value"] <= 0:  # one is 0, or their signs differ
-        if a.get("samples") and not (a["discrete"] and b["discrete"]):
+        is_noisy = a.get("samples") and not (a["discrete"] and b["discrete"])
+        if is_noisy:
             return UNJUDGED
         return SAME if a["value"] == b["value"] else _direction(a, b)
     return None
@@ -290,11 +297,17 @@ def _verdict_on_ratio(a: Row, b: Row, ratio: float, spread: float | None) -> str
         return _direction(a, b) if distance > allowed else SAME
 
     if spread is None:
-        spread = REPEATED_SPREAD if "runs" in a and "runs" in b else SPREAD
+        spread = REPEATED_SPREAD if _are_repeated(a, b) else SPREAD
+    # The allowance and the two intervals are added in quadrature.
     if distance > math.hypot(math.log1p(spread), reach_a, reach_b):
         return _direction(a, b)
     intervals_are_apart = distance > reach_a + reach_b
     return INCONCLUSIVE if intervals_are_apart or distance > math.log1p(NOTABLE) else SAME
+
+
+def _are_repeated(a: Row, b: Row) -> bool:
+    """Whether both rows were measured in several processes, as `repeats` asks for."""
+    return "runs" in a and "runs" in b
 
 
 def _interval_reach(row: Row, *, away_from_zero: bool) -> float:
@@ -307,6 +320,7 @@ def _interval_reach(row: Row, *, away_from_zero: bool) -> float:
 
 
 def _direction(a: Row, b: Row) -> str:
+    """Returns BETTER or WORSE for the move from A to B, or CHANGED if neither way is better."""
     better = b["better"] or a["better"]
     if better is None:
         return CHANGED

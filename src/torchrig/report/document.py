@@ -1,6 +1,7 @@
 """The parts of a report, before it is rendered as HTML, Markdown or LaTeX.
 
-All text here is unescaped.
+All text here is unescaped. *The page* is the report in HTML or Markdown, and *the paper* is the
+files for LaTeX.
 """
 
 import itertools
@@ -29,7 +30,7 @@ class Table:
     name: str = ""  # what its files in paper/tables/ are named after
     wide: bool = True  # in a paper, it spans both columns
     groups: list[str] = field(default_factory=list)  # each column's group, as an upper header
-    page_title: str = ""  # if the page shows another title than the paper, without the hardware
+    page_title: str = ""  # the page's title, if it differs from `title` by leaving out the hardware
 
     @property
     def spans(self) -> list[tuple[str, int]]:
@@ -60,10 +61,10 @@ class Plot:
     title: str = ""  # what it shows, and of which model
     styles: SeriesStyle | None = None
     wide: bool = False
-    page_caption: str = ""  # if the page shows another caption than the paper, without the hardware
+    page_caption: str = ""  # the page's caption, if it differs by leaving out the hardware
     names_subject: bool = False  # the title says what was measured, so no model's name is added
-    # Kinds of doubt, such as `busy`. They are drawn in the figure, which may get another caption.
-    # None means that the plot's own rows are not known.
+    # The kinds of warning that its rows have, such as `busy`. They are drawn in the figure itself,
+    # since an author may replace the caption. None means that the plot's own rows are not known.
     doubts: list[str] | None = None
 
 
@@ -106,7 +107,7 @@ class Section:
     omitted: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)  # relative to the results folder
     items: list[Item] = field(default_factory=list)
-    not_drawn: list[str] = field(default_factory=list)  # errors in its view
+    not_drawn: list[str] = field(default_factory=list)  # errors in drawing its items
     alarms_at_top: list[str] = field(default_factory=list)  # those that `Document.warnings` quotes
 
     @contextmanager
@@ -128,7 +129,8 @@ class Section:
         captions = " ".join(plot.caption for plot in self.plots)
         bullets = []
         for text in self.sentences:
-            # An opening such as "With batch=8: " is worded otherwise in a caption.
+            # An opening such as "With batch=8: " is worded otherwise in a caption, so it is taken
+            # off for the search and put back afterwards.
             scope = re.match(r"(?:(?:With|On|In) [^:]*: )*", text)[0]  # type: ignore[index]
             sentences = re.split(r"(?<=\.) ", text.removeprefix(scope))
             unsaid = [sentence for sentence in sentences if sentence not in captions]
@@ -173,7 +175,8 @@ class Document:
     claims: Table | None = None
     authored: Section = field(default_factory=lambda: Section("figures and tables"))
     hardware: str = ""  # named in `lead`, and therefore left out of the page's captions
-    name_warnings: list[str] = field(default_factory=list)  # those of `warnings` about `names`
+    # Those of `warnings` that are about the config's `names`.
+    name_warnings: list[str] = field(default_factory=list)
 
     @property
     def all_sections(self) -> list[Section]:

@@ -3,6 +3,9 @@
 The calls are cut in two. The *body* is each call that uses a weight, with all that leads to it, and
 becomes the module. The other calls become the criterion. If the body is a single call of one of
 the script's modules, that module is taken as it is.
+
+recorder.py makes the records: a `Value` for each tensor, and a `RecordedCall` for each call. A
+*slot* is the number that stands for a tensor. tape.py has the classes that make the calls again.
 """
 
 import inspect
@@ -32,7 +35,7 @@ class NotReplayable(Exception):
 
 @dataclass
 class Model:
-    """The parts of a workload."""
+    """The parts of a workload. hand_over.py saves these fields, and load.py reads them by name."""
 
     module: nn.Module
     args: tuple[Any, ...]
@@ -45,15 +48,22 @@ class Model:
 
 @dataclass
 class _Data:
-    """The tensors that some calls take and that none of them makes."""
+    """The tensors that some calls take and that none of them makes, other than weights.
+
+    Those that have a part for each sample are the batch, and the rest are constants.
+    """
 
     batch: list[Tensor] = field(default_factory=list)
-    batch_slots: list[tuple[int, int]] = field(default_factory=list)  # as a Tape's `batch`
+    # For each tensor of `batch`, its slot and how many leading dimensions the script had flattened.
+    batch_slots: list[tuple[int, int]] = field(default_factory=list)
     constants: Values = field(default_factory=dict)
 
 
 def with_scripts_loss(step: FirstStep) -> Model:
-    """Return the step's model, with the sum of its losses as the criterion."""
+    """Return the step's model, with the sum of its losses as the criterion.
+
+    Raise NotReplayable if the recorded calls do not reproduce those losses.
+    """
     for loss in step.losses:
         loss.undo_accumulation()
     calls = _in_order(call for loss in step.losses for call in loss.calls)
@@ -70,7 +80,10 @@ def with_scripts_loss(step: FirstStep) -> Model:
 
     model, output_paths = assembler.build_model(output_slots)
     targets = assembler.data_of(loss_calls, given=set(output_slots))
-    model.targets = targets.batch[0] if len(targets.batch) == 1 else tuple(targets.batch) or None
+    if len(targets.batch) == 1:
+        model.targets = targets.batch[0]
+    else:
+        model.targets = tuple(targets.batch) or None
     model.criterion = LossTape(
         Tape([assembler.to_tape_call(call) for call in loss_calls], targets.batch_slots),
         outputs=dict(zip(output_paths, output_slots, strict=True)),
@@ -82,7 +95,10 @@ def with_scripts_loss(step: FirstStep) -> Model:
 
 
 def with_projection(step: FirstStep) -> Model:
-    """Return a model that makes each module's first call, for a step whose loss was not taken."""
+    """Return a model that makes each module's first call, for a loss that cannot be replayed.
+
+    Its criterion is the default one, a random projection of the outputs.
+    """
     module_calls = list(step.first_calls.values())
     assembler = _Assembler(step, _with_their_sources(module_calls))
     output_slots = [slot for call in module_calls for slot in call.results.values()]
@@ -97,13 +113,15 @@ class _Assembler:
         self._step = step
         self.body = _with_their_sources(filter(self._needs_model, calls))
         self._autocast = next((call.autocast for call in self.body if call.autocast), None)
-        self._module_names: dict[nn.Module, str] = {}
+        self._module_names: dict[nn.Module, str] = {}  # within the WholeStep, once that is built
 
         module_calls = [call for call in self.body if call.module is not None]
         self._model_inputs = self._sources(module_calls)
-        if not self._model_inputs:  # the script computes with its weights directly
+        if not self._model_inputs:
+            # The script computes with its weights directly. Take its first data that is no scalar.
             self._model_inputs = [value for value in self._sources(self.body) if value.shape][:1]
         self._batch_sizes = batch_sizes_of(map(_data_in, self._model_inputs))
+        # The shapes of the step's inputs and results, for `_shape_before_flattening`.
         self._shapes = [value.shape for value in self._model_inputs]
         self._shapes += [shape for call in calls for shape in call.shapes]
 
@@ -124,13 +142,14 @@ class _Assembler:
         return self._whole_step(output_slots), [f"[{i}]" for i in range(len(output_slots))]
 
     def data_of(self, calls: list[RecordedCall], given: set[int]) -> _Data:
-        """Sort the data that `calls` take into batch and constants, but for the `given` slots."""
+        """Sort the data that `calls` take into batch and constants. `given` slots are skipped."""
         data = _Data()
         for value in self._sources(calls):
             if value.slot in given:
                 continue
             tensor = _data_in(value)
-            is_batch = value in self._model_inputs or set(value.shape[:1]) & self._batch_sizes
+            starts_with_batch_size = bool(value.shape) and value.shape[0] in self._batch_sizes
+            is_batch = value in self._model_inputs or starts_with_batch_size
             leading_shape = () if is_batch else self._shape_before_flattening(value)
             if leading_shape:
                 tensor = tensor.unflatten(0, leading_shape)
@@ -147,7 +166,9 @@ class _Assembler:
         if recorded.module is not None:
             call = replace(call, function=self._module_names[recorded.module])
         if recorded.function in _RESHAPES and _has_batch_built_in(recorded):
-            call = replace(call, args=(call.args[0], (-1, *recorded.shapes[0][1:])), kwargs={})
+            tensor_slot = call.args[0]
+            result_shape = recorded.shapes[0]
+            call = replace(call, args=(tensor_slot, (-1, *result_shape[1:])), kwargs={})
         return replace(call, leaves_autocast=bool(self._autocast and not recorded.autocast))
 
     def _is_weight(self, value: Value) -> bool:
@@ -155,6 +176,7 @@ class _Assembler:
         return is_trained or isinstance(value.leaf, nn.Parameter)
 
     def _needs_model(self, call: RecordedCall) -> bool:
+        """Whether the call is the body's: it runs a module, takes gradients or uses a weight."""
         if call.module is not None or call.function is torch.autograd.grad:
             return True
         return any(map(self._stands_for_weight, call.inputs))
@@ -176,9 +198,11 @@ class _Assembler:
 
         Targets are flattened to match the logits, so one of the step's tensors has those sizes.
         """
-        for shape in self._shapes if value.shape else ():
+        if not value.shape:
+            return ()
+        for shape in self._shapes:
+            has_batch = self._batch_sizes & set(shape[:2])
             for dims in range(2, len(shape) + 1):
-                has_batch = self._batch_sizes & set(shape[:2])
                 if has_batch and math.prod(shape[:dims]) == value.shape[0]:
                     return shape[:dims]
         return ()
@@ -193,7 +217,8 @@ class _Assembler:
             (call.args, call.kwargs),
             is_leaf=lambda _, leaf: isinstance(leaf, Slot),
         )
-        if args and kwargs:  # the compare takes one kind or the other
+        # The accuracy compare takes positional or keyword arguments but not both, so name them all.
+        if args and kwargs:
             parameters = list(forward_signature(call.module).parameters.values())[: len(args)]
             names = [
                 p.name for p in parameters if p.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -202,18 +227,26 @@ class _Assembler:
                 return None
             kwargs = dict(zip(names, args, strict=True)) | kwargs
             args = ()
-        # With this count of a step's tokens, a transformers model's loss is no mean of its batch.
+        # Given this count of a whole step's tokens, a transformers model would divide its loss by
+        # it, and the loss would not be the mean over the present batch.
         kwargs.pop("num_items_in_batch", None)
         return Model(call.module, args, kwargs, self._autocast)
 
     def _whole_step(self, output_slots: list[int]) -> Model:
+        """Return a model whose module holds all of the body's weights, and replays its calls."""
         data = self.data_of(self.body, given=set())
         differentiated = []
         if any(call.function is torch.autograd.grad for call in self.body):
             differentiated = [v.slot for v in self._sources(self.body) if v.leaf is not None]
-        whole = WholeStep(Tape([], []), {}, output_slots, differentiated)
+        # The tape refers to modules and weights by name, so it is filled in once they are attached.
+        whole = WholeStep(
+            tape=Tape(calls=[], batch=[]),
+            state_names={},
+            output_slots=output_slots,
+            differentiated_slots=differentiated,
+        )
 
-        # A module that is a part of another is then found within that one.
+        # Outer modules are attached first, so that their parts are found within them.
         modules = dict.fromkeys(call.module for call in self.body if call.module is not None)
         parts = {part for module in modules for part in module.modules() if part is not module}
         for module in sorted(modules, key=lambda module: module in parts):
@@ -228,7 +261,10 @@ class _Assembler:
         return Model(whole, tuple(data.batch), {}, self._autocast)
 
     def _attach(self, whole: WholeStep, part: Any, default_name: str) -> str:
-        """Make a module or a weight a part of `whole`, unless it is one, and return its name."""
+        """Make a module or a weight a part of `whole`, unless it is one, and return its name.
+
+        It keeps the script's name, such as `agent.critic`. A name that is taken gets underscores.
+        """
         for name, present in (*whole.named_modules(), *whole.named_parameters()):
             if present is part:
                 return name
@@ -236,7 +272,7 @@ class _Assembler:
         *path, name = self._step.names.get(id(part), default_name).split(".")
         owner: nn.Module = whole
         names = []
-        for owner_name in path:  # an owner that was never called only gives its name
+        for owner_name in path:  # an owner that was never called becomes an empty nn.Module
             while hasattr(owner, owner_name) and type(getattr(owner, owner_name)) is not nn.Module:
                 owner_name += "_"
             if not hasattr(owner, owner_name):
@@ -246,7 +282,8 @@ class _Assembler:
         while hasattr(owner, name):
             name += "_"
 
-        if not isinstance(part, nn.Module | nn.Parameter):  # an optimizer takes any tensor
+        # A script's optimizer may train a plain tensor, but a module registers only a Parameter.
+        if not isinstance(part, nn.Module | nn.Parameter):
             part.__class__ = nn.Parameter
         setattr(owner, name, part)
         return ".".join([*names, name])
@@ -270,6 +307,7 @@ def _inputs_of(calls: Iterable[RecordedCall]) -> list[Value]:
 
 
 def _data_in(value: Value) -> Tensor:
+    """Return the tensor behind a value that no call made: its copy, or else the leaf itself."""
     tensor = value.leaf if value.copy is None else value.copy
     assert tensor is not None
     return tensor.detach()
@@ -300,8 +338,11 @@ def _has_batch_built_in(reshape: RecordedCall) -> bool:
         sizes = sizes[0]
     if not sizes or not reshape.shapes or not all(isinstance(size, int) for size in sizes):
         return False
-    keeps_first_size = (sizes[0],) == reshape.inputs[0].shape[:1]
-    return 0 not in reshape.shapes[0] and (keeps_first_size or -1 not in sizes)
+    input_shape = reshape.inputs[0].shape
+    keeps_first_size = bool(input_shape) and sizes[0] == input_shape[0]
+    states_every_size = -1 not in sizes
+    is_empty = 0 in reshape.shapes[0]  # torch cannot work out a -1 beside a size of 0
+    return not is_empty and (keeps_first_size or states_every_size)
 
 
 def _check_replay(calls: list[RecordedCall], losses: list[Loss], output_slots: list[int]) -> Values:
@@ -339,7 +380,9 @@ def _is_divisible(criterion: LossTape, outputs: Values, targets: Any) -> bool:
     def second_half(_: str, tensor: Tensor) -> Tensor:
         if not tensor.ndim:
             return tensor
-        return tensor[len(tensor) * (samples // 2) // samples :].clone()
+        # A flattened tensor has several rows for each sample, so the cut falls between samples.
+        first_row = len(tensor) * (samples // 2) // samples
+        return tensor[first_row:].clone()
 
     try:
         criterion.replay(*map_tensors(second_half, (outputs, targets)))

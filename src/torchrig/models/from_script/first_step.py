@@ -1,4 +1,8 @@
-"""Runs inside the script: the losses and updates that make up its first step."""
+"""Runs inside the script: the losses and updates that make up its first step.
+
+An *update* is one change of the weights, by an optimizer or by hand. A *step* may have several, as
+a GAN's has. It lasts until every weight has had its *turn*: an update from a loss that uses it.
+"""
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -17,10 +21,10 @@ _DIVISIONS_IN_PLACE = (Tensor.div_, Tensor.__itruediv__)
 class Loss:
     """A tensor that the script called backward on."""
 
-    def __init__(self, value: Value, number: Tensor, source: tuple[Any, ...]) -> None:
-        self.value = value
+    def __init__(self, value: Value, number: Tensor, call_stack: tuple[Any, ...]) -> None:
+        self.value = value  # the recorder's record of the tensor
         self.number = number  # a copy of the tensor
-        self.source = source  # the lines that were running
+        self.call_stack = call_stack  # the code and line of each frame that led to backward
         self.micro_batches = 1
         self.calls = calls_behind([value])
         self.weights = {weight for call in self.calls for weight in call.weights}
@@ -53,8 +57,9 @@ class FirstStep:
     losses: list[Loss] = field(default_factory=list)
     optimizers: list[Optimizer] = field(default_factory=list)  # those that have stepped
     trained: set[Tensor] = field(default_factory=set)  # the weights that an update may change
-    taken: set[Tensor] = field(default_factory=set)  # those of them that `losses` use
-    followers: set[Tensor] = field(default_factory=set)  # they change untrained, as an average does
+    had_turn: set[Tensor] = field(default_factory=set)  # those of `trained` that `losses` use
+    # The weights that change without being trained, as those of a moving average do.
+    followers: set[Tensor] = field(default_factory=set)
     names: dict[int, str] = field(default_factory=dict)  # of modules and weights, by their ids
     updates: int = 0  # how many updates have a loss of their own
     # Whether some weights were updated again before others had their first turn, as a WGAN's
@@ -78,14 +83,14 @@ class FirstStep:
 
         is_first_update = bool(losses) and not self.losses
         is_new_optimizer = bool(losses) and optimizer not in (None, *self.optimizers)
-        trains_new_weights = not reached <= self.taken
+        trains_new_weights = bool(reached - self.had_turn)
         if not (is_first_update or is_new_optimizer or trains_new_weights):
             self._saw_repeat = True
             return False
 
         if optimizer and is_new_optimizer:
             self.optimizers.append(optimizer)
-        self.taken |= reached
+        self.had_turn |= reached
         new_losses = [loss for loss in losses if loss not in self.losses]
         if new_losses:
             self.losses += new_losses
@@ -106,7 +111,9 @@ class FirstStep:
         """
         stepped = {weight for optimizer in self.optimizers for weight in weights_of(optimizer)}
         held = {weight for optimizer in optimizers for weight in weights_of(optimizer)}
-        return (self.trained - self.taken) | (held - stepped - self.followers)
+        without_loss = self.trained - self.had_turn
+        never_stepped = held - stepped - self.followers
+        return without_loss | never_stepped
 
 
 def weights_of(optimizer: Optimizer) -> set[Tensor]:

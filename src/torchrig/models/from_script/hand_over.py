@@ -1,4 +1,7 @@
-"""Runs inside the script: saves its first step, and says how that differs from its training."""
+"""Runs inside the script: saves its first step for load.py, which makes a workload of it.
+
+The file also has notes for the report, on how that workload differs from the script's training.
+"""
 
 import inspect
 from collections.abc import Iterable, Iterator
@@ -18,8 +21,8 @@ from torchrig.models.tensor_values import is_inexact, is_sharded
 from torchrig.params import OPTIMIZERS
 from torchrig.sandbox import inside
 
-_NOT_OPTIONS = ("params", "lr", "capturable", "differentiable")
-_MOST_NAMED = 3
+_NOT_OPTIONS = ("params", "lr", "capturable", "differentiable")  # not taken from an optimizer
+_MOST_NAMED = 3  # modules that a note names
 
 
 def hand_over(step: FirstStep, optimizers: list[Optimizer]) -> str | None:
@@ -32,11 +35,11 @@ def hand_over(step: FirstStep, optimizers: list[Optimizer]) -> str | None:
     if any(map(is_sharded, step.trained)):
         return "its weights are sharded. Give a command that trains in one process"
     rank, _ = inside.rank_of_world()
-    if rank != 0:
+    if rank != 0:  # only the first rank writes the file
         return None
 
     left_out = []
-    waiting = step.waiting_weights(optimizers)
+    waiting = step.waiting_weights(optimizers)  # an optimizer holds them, but no loss trained them
     try:
         model = assemble.with_scripts_loss(step)
     except NotReplayable as error:
@@ -44,7 +47,7 @@ def hand_over(step: FirstStep, optimizers: list[Optimizer]) -> str | None:
             return f"it calls no nn.Module with trained weights, and as for its loss, {error}"
         model = assemble.with_projection(step)
         left_out.append(f"the script's loss was not taken, since {error}. A projection stands in")
-        waiting -= step.trained & set(model.module.parameters())
+        waiting -= step.trained & set(model.module.parameters())  # the projection trains these
     if not step.trained & set(model.module.parameters()):
         return "its optimizer holds none of the weights that its loss is computed from"
     if waiting:
@@ -143,7 +146,10 @@ def _optimizer_notes(step: FirstStep) -> Iterator[str]:
 
 
 def _main_optimizer(step: FirstStep) -> Optimizer | None:
-    return max(step.optimizers, key=lambda each: _count_elements(weights_of(each)), default=None)
+    """Return the optimizer that holds the most weights, or None if the script updates by hand."""
+    return max(
+        step.optimizers, key=lambda optimizer: _count_elements(weights_of(optimizer)), default=None
+    )
 
 
 def _describe_optimizer(optimizer: Optimizer) -> dict[str, Any] | None:

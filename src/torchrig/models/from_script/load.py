@@ -1,4 +1,8 @@
-"""Runs a script in the sandbox for its first step, and makes a workload of that step."""
+"""Runs a script in the sandbox for its first step, and makes a workload of that step.
+
+The other files of this folder run inside the script's process. observer.py follows the script, and
+hand_over.py saves the step to the file that is read here.
+"""
 
 import io
 import time
@@ -62,13 +66,13 @@ def first_step(command: str, seed: int) -> bytes:
     error_file = folder / "error.txt"
     try:
         folder.mkdir(parents=True)  # only one process can, even where there is no flock
-    except FileExistsError:
+    except FileExistsError:  # another rank runs the script
         while not (step_file.exists() or error_file.exists()):
             time.sleep(0.1)
     else:
         try:
             write_atomic(step_file, _run_first_step(command, seed, Path.cwd()))
-        except Exception as error:  # or the other ranks would wait for ever
+        except Exception as error:  # without the error's file, the other ranks would wait for ever
             write_atomic(error_file, str(error).encode())
 
     if error_file.exists():
@@ -90,7 +94,7 @@ def _run_first_step(command: str, seed: int, folder: Path) -> bytes:
         finally:
             sandbox.stop()
             used_files.include(sandbox)
-        problem = sandbox.reports()[0].get("problem")
+        problem = sandbox.reports()[0].get("problem")  # what `hand_over` returned
         if problem:
             raise RigError(f"No model could be taken from `{command}`: {problem}.")
         return (sandbox.artifacts / FIRST_STEP).read_bytes()

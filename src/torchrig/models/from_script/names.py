@@ -27,7 +27,7 @@ def names_in_script() -> dict[int, str]:
     """
     variables = list(_variables())
     roots = [(name, _unwrap(value)) for name, value in variables if isinstance(value, nn.Module)]
-    roots.sort(key=lambda root: -len(list(root[1].modules())))
+    roots.sort(key=_count_modules, reverse=True)
 
     names: dict[int, str] = {}
     for root_name, root in roots:
@@ -42,8 +42,16 @@ def names_in_script() -> dict[int, str]:
     return names
 
 
+def _count_modules(named_root: tuple[str, nn.Module]) -> int:
+    _, root = named_root
+    return len(list(root.modules()))
+
+
 def _variables() -> Iterator[tuple[str, Any]]:
-    """Yield the running functions' variables, the outermost first, and then what those hold."""
+    """Yield the name and value of each variable of the running functions, the outermost first.
+
+    Then yield what those variables hold: the attributes of `self`, and the items of containers.
+    """
     frames: list[FrameType] = []
     frame = inspect.currentframe()
     while frame is not None:

@@ -1,7 +1,8 @@
 """Runs inside the script: follows it until every trained weight has had its turn, and stops it.
 
-Most scripts are stopped before their first update. A GAN's step goes on until its second optimizer
-is about to update. An update that only repeats an earlier one, as a critic's does, adds nothing.
+A weight has had its turn once the script is about to update it from a loss that uses it. So most
+scripts are stopped before their first update. A GAN's step goes on until its second optimizer is
+about to update. An update that only repeats an earlier one, as a critic's does, adds nothing.
 """
 
 import atexit
@@ -30,6 +31,8 @@ _MOST_REPEATS = 16
 
 
 class _Observer:
+    """Hooks the script's backward passes and optimizer steps, and collects its first step."""
+
     def __init__(self) -> None:
         self._recorder = Recorder(self._backward_starts)
         self._step = FirstStep(first_calls=self._recorder.first_calls)
@@ -39,7 +42,8 @@ class _Observer:
         self._has_updated = False  # since the last backward
         self._repeats = 0
         self._first_weights: dict[Tensor, Tensor] = {}  # copies, from before any update
-        self._watched_weights: dict[Tensor, Tensor] = {}  # copies, from the last backward
+        # Copies from the last backward, for a script that has no optimizer and updates by hand.
+        self._watched_weights: dict[Tensor, Tensor] = {}
         self._step_counter = inside.step_counter()  # a file, by whose size progress is watched
 
     def install(self) -> None:
@@ -60,18 +64,19 @@ class _Observer:
         Optimizer.__init__ = initialize_and_note  # type: ignore[method-assign,assignment]
 
     def _backward_starts(self, roots: list[Tensor], gradients: list[Tensor | None]) -> None:
+        """Keep each tensor that backward is called on as a loss for the next update."""
         if not self._optimizers:
             self._look_for_update_by_hand()
         if self._has_updated:
             self._losses = []
             self._has_updated = False
 
-        source = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
+        call_stack = tuple((frame.f_code, line) for frame, line in traceback.walk_stack(None))
         for root, gradient in zip(self._unscaled_losses.take(roots), gradients, strict=False):
-            if gradient is not None:
+            if gradient is not None:  # `root.backward(gradient)` differentiates their product
                 with torch.enable_grad():
                     root = self._recorder.call(torch.mul, (root, gradient), {})
-            self._add_loss(Loss(self._recorder.value_of(root), root.detach().clone(), source))
+            self._add_loss(Loss(self._recorder.value_of(root), root.detach().clone(), call_stack))
         self._step.names = names_in_script() | self._step.names
 
         if not self._optimizers:
@@ -81,18 +86,19 @@ class _Observer:
                     self._first_weights.setdefault(weight, self._watched_weights[weight])
 
     def _add_loss(self, loss: Loss) -> None:
-        """Keep the loss, unless it is an earlier one's on another micro-batch."""
+        """Keep the loss. If it is an earlier loss on another micro-batch, only count it."""
         for earlier in self._losses:
-            # A discriminator's losses on real and fake images differ only in their lines. So do
-            # the micro-batches of a loop that spells out the one that all-reduces.
-            is_same_place = earlier.source == loss.source or len(self._optimizers) < 2
+            # Two losses may differ only in the lines that call backward. With several optimizers,
+            # they are taken as separate, as a discriminator's on real and fake images are. Else
+            # they are micro-batches, of which the one that all-reduces may have its own line.
+            is_same_place = earlier.call_stack == loss.call_stack or len(self._optimizers) < 2
             if is_same_place and earlier.ingredients == loss.ingredients:
                 earlier.micro_batches += 1
                 return
         self._losses.append(loss)
 
     def _look_for_update_by_hand(self) -> None:
-        """Without an optimizer, an update shows only in the weights' values."""
+        """Count an update if a watched weight has changed. Without an optimizer, no hook tells."""
         changed = set()
         for weight, earlier in self._watched_weights.items():
             if not torch.equal(weight.detach(), earlier):
@@ -105,7 +111,7 @@ class _Observer:
 
     def _optimizer_steps(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         """Note an update that is about to be made. Return the arguments to make it with."""
-        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")  # args[0] is the optimizer
         if callable(closure):  # Lightning runs forward and backward there
             with torch.enable_grad():
                 args = (optimizer, _returning(closure()))
@@ -118,6 +124,8 @@ class _Observer:
 
             if self._step.is_whole(self._optimizers) or self._repeats >= _MOST_REPEATS:
                 self._finish()
+
+            # The script goes on, so keep the weights' values for `_finish` to restore.
             waiting = self._step.waiting_weights(self._optimizers)
             for weight in (weights | waiting) - self._first_weights.keys():
                 self._first_weights[weight] = weight.detach().to("cpu", copy=True)
@@ -138,6 +146,7 @@ class _Observer:
                 self._finish()
 
     def _finish(self) -> None:
+        """Restore the weights' first values, and hand the step over. This never returns."""
         for weight, first in self._first_weights.items():
             # A target network may have an optimizer that is never used.
             has_changed = not torch.equal(weight.detach().to(first.device), first)

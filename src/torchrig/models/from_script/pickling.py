@@ -1,7 +1,7 @@
 """Runs inside the script: saves objects together with the script's own code.
 
 The script's helper files are saved whole, with whatever else they hold: locks, open files, loaders.
-None of that may stop a model from being saved.
+None of that may stop a model from being saved, so such objects are replaced by stand-ins.
 """
 
 import inspect
@@ -63,21 +63,24 @@ def save(contents: Any, file: Path) -> None:
 
 
 def _reduce_special(value: Any) -> Any:
+    """Return how to rebuild `value`, in `__reduce__`'s form, or NotImplemented for the default."""
     if isinstance(value, CodeType):
-        # cloudpickle would drop the file's name, which the compare needs to point at a line.
+        # cloudpickle would drop the file's name, by which the accuracy compare points at a line.
         return marshal.loads, (marshal.dumps(value),)
     if isinstance(value, _LOCKS):
         return CopyableLock, ()
     if type(value) is threading.local:
         return SimpleNamespace, (), dict(vars(value))
     if inspect.ismethod(value) and value.__name__ == "apply" and inspect.isclass(value.__self__):
-        return getattr, (value.__self__, "apply")  # an autograd function's, without our recorder
+        # Look an autograd function's `apply` up at loading, since the recorder has patched it here.
+        return getattr, (value.__self__, "apply")
     if _is_log(value):
-        return io.StringIO, ()  # the model must not write it outside the guard
+        return io.StringIO, ()  # the model will run outside the sandbox, and must not write there
     return NotImplemented
 
 
 def _is_log(value: Any) -> bool:
+    """Whether it is a text file that is closed or open for writing, other than stdout or stderr."""
     if not isinstance(value, io.TextIOWrapper) or value in (sys.stdout, sys.stderr):
         return False
     return value.closed or value.writable()

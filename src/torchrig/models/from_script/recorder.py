@@ -3,6 +3,9 @@
 A module's call is recorded whole, and so is a custom autograd function's. The record is a graph,
 like autograd's: a tensor's `Value` refers to the call that made it, and a call to its inputs. So
 whatever leads to no live tensor is freed, however long the script runs before its first loss.
+
+A tensor is *from weights* if it was computed from a weight, and is *data* otherwise. Calls on
+tensors from weights are recorded. Data is mostly just copied, when a recorded call first uses it.
 """
 
 import functools
@@ -38,7 +41,7 @@ OnBackward = Callable[[list[Tensor], list[Tensor | None]], None]
 class Value:
     """What is known of one of the script's tensors."""
 
-    slot: int
+    slot: int  # the number that stands for the tensor in recorded calls
     shape: tuple[int, ...]
     version: int  # torch's count of its changes in place
     writers: list["RecordedCall"]  # the calls that changed its memory. Its views share this list
@@ -51,7 +54,9 @@ class Value:
 
 @dataclass(eq=False)
 class RecordedCall:
-    order: int
+    """One call of a torch function, a module or a custom autograd function."""
+
+    order: int  # a later call has a higher number
     function: Callable[..., Any]  # or a module
     args: Any  # with a Slot for each tensor
     kwargs: dict[str, Any]
@@ -104,7 +109,10 @@ def batch_sizes_of(inputs: Iterable[Tensor]) -> set[int]:
 
 
 class Recorder(TorchFunctionMode):
-    """Follows the thread that installs it, for the rest of the process."""
+    """Records the calls of the thread that installs it, for the rest of the process.
+
+    It is paused during each call, so that the calls within a module are not recorded.
+    """
 
     def __init__(self, on_backward: OnBackward) -> None:
         super().__init__()
@@ -140,22 +148,22 @@ class Recorder(TorchFunctionMode):
             if not _is_backward(func, args, kwargs):
                 return self.call(func, args, kwargs)
             roots = _as_list(args[0])
-            gradients = [kwargs.get(key) for key in ("gradient", "grad_tensors", "grad_outputs")]
-            gradient = next((each for each in gradients if each is not None), [None] * len(roots))
-            self._on_backward(roots, _as_list(gradient))
+            self._on_backward(roots, _root_gradients(roots, kwargs))
             return func(*args, **kwargs)
 
     def value_of(self, tensor: Tensor, *, as_data: bool = False) -> Value:
-        """Return the tensor's value. One that no recorded call has made is copied.
+        """Return the tensor's Value, which is new if the tensor is unknown or is changed data.
 
-        With `as_data`, so is one that was made from data alone.
+        A new Value holds a copy of the tensor, or the tensor itself if that may be a weight. With
+        `as_data`, a tensor that a recorded call made from data alone gets a new Value too.
         """
         value: Value | None = self._values.get(tensor)
         if value is not None:
             if value.is_from_weights or value.leaf is not None:
                 return value
             is_current = value.version == _version(tensor) and not tensor.requires_grad
-            if is_current and not (as_data and value.made_by):
+            must_forget_its_call = as_data and value.made_by is not None
+            if is_current and not must_forget_its_call:
                 return value
 
         value = self._new_value(tensor)
@@ -174,11 +182,11 @@ class Recorder(TorchFunctionMode):
         is_module = isinstance(function, nn.Module)
         has_gradients = torch.is_grad_enabled()
         uses_weights = has_gradients and (is_module or any(t.requires_grad for t in tensors))
-        uses_results = any(self._is_from_weights(tensor) for tensor in tensors)
+        has_input_from_weights = any(self._is_from_weights(tensor) for tensor in tensors)
         is_evaluation = is_module and not has_gradients
         if is_evaluation or any(map(nn.parameter.is_lazy, tensors)):
             return run(*args, **kwargs)
-        if not (uses_weights or uses_results):
+        if not (uses_weights or has_input_from_weights):
             return self._call_on_data(function, run, args, kwargs, tensors)
 
         call = self._describe(function, args, kwargs)
@@ -189,8 +197,9 @@ class Recorder(TorchFunctionMode):
         is_random = bool(_RANDOM_FUNCTION.search(getattr(function, "__name__", "")))
         if not passes_gradient:
             # Noise is data. So is a buffer of the script's, even if it stores a module's results.
-            is_buffer = not all(map(self._is_from_weights, changed))
-            if is_random or is_buffer or not uses_results:
+            # Such a call is not recorded, and what it changed is copied anew at its next use.
+            writes_to_buffer = not all(map(self._is_from_weights, changed))
+            if is_random or writes_to_buffer or not has_input_from_weights:
                 for tensor in changed:
                     self._values.pop(tensor, None)
                 return result
@@ -213,7 +222,8 @@ class Recorder(TorchFunctionMode):
     ) -> Any:
         """Record a call on data only if it hides the batch, as `mask.sum()` and `y.view(-1)` do.
 
-        Its result must then be computed anew for another batch.
+        Such a result no longer starts with the batch's size. A copy of it could not be cut into
+        samples, so it must be computed anew for another batch.
         """
         if not tensors or not all(map(self._follows_batch, tensors)):
             return run(*args, **kwargs)
@@ -222,13 +232,14 @@ class Recorder(TorchFunctionMode):
 
         is_in_place = versions != list(map(_version, tensors))
         is_random = _RANDOM_FUNCTION.search(getattr(function, "__name__", ""))
-        is_hidden = isinstance(result, Tensor) and not self._follows_batch(result)
-        if is_hidden and not is_in_place and not is_random:
+        hides_batch = isinstance(result, Tensor) and not self._follows_batch(result)
+        if hides_batch and not is_in_place and not is_random:
             call = self._describe(function, args, kwargs)
             self._note_results(call, {"": result}, is_from_weights=False)
         return result
 
     def _follows_batch(self, tensor: Tensor) -> bool:
+        """Whether it needs no gradient, and starts with the batch's size or has a recorded call."""
         if tensor.requires_grad or not is_strided(tensor):
             return False
         if tensor.ndim and len(tensor) in self._batch_sizes:
@@ -239,6 +250,7 @@ class Recorder(TorchFunctionMode):
         return tensor in self._values and self._values[tensor].is_from_weights
 
     def _describe(self, function: Any, args: Any, kwargs: dict[str, Any]) -> RecordedCall:
+        """Start the record of a call, with a Slot for each tensor and no results yet."""
         inputs = []
 
         def to_slot(_: str, tensor: Tensor) -> Slot:
@@ -257,7 +269,10 @@ class Recorder(TorchFunctionMode):
         )
 
     def _changed_inputs(self, call: RecordedCall, tensors: list[Tensor]) -> list[Tensor]:
-        """Return the inputs that the call changed in place, other than weights."""
+        """Return the inputs that the call changed in place, other than weights.
+
+        This also brings the `version` of each input's Value up to date.
+        """
         changed = []
         for tensor, value in zip(tensors, call.inputs, strict=True):
             changes_gradient = call.function in (Tensor.register_hook, Tensor.requires_grad_)
@@ -338,10 +353,20 @@ def _is_backward(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return function in (Tensor.backward, torch.autograd.backward)
 
 
-def _is_model(module: nn.Module) -> bool:
-    """Whether the module has weights of its own, as a loss does not, and is no wrapper.
+def _root_gradients(roots: list[Tensor], kwargs: dict[str, Any]) -> list[Any]:
+    """Return the gradient that a backward call was given for each root, or None for each."""
+    # These are its names in Tensor.backward, autograd.backward and autograd.grad.
+    for key in ("gradient", "grad_tensors", "grad_outputs"):
+        if kwargs.get(key) is not None:
+            return _as_list(kwargs[key])
+    return [None] * len(roots)
 
-    Under `functional_call`, its weights are the results of other calls.
+
+def _is_model(module: nn.Module) -> bool:
+    """Whether to record the module's call whole, which needs a module with parameters.
+
+    Otherwise the calls within it are recorded. That goes for a loss, for a wrapper such as DDP, and
+    for a module under `functional_call`, whose weights are the results of other calls.
     """
     first_weight = next(module.parameters(), None)
     return isinstance(first_weight, nn.Parameter) and not is_wrapper(module)

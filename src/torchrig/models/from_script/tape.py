@@ -1,8 +1,8 @@
 """Makes the calls of a script's training loop again, as a module and as a criterion.
 
-A script joins its modules and computes its loss in its training loop, where no function can be
-taken from. So those calls are put on a tape. Each tensor in a call is replaced by a numbered slot,
-which a replay fills from new inputs and from the results of earlier calls.
+A script joins its modules and computes its loss in the body of its training loop, which is no
+function that we could call. So those calls are put on a tape. Each tensor in a call is replaced by
+a numbered slot, which a replay fills from new inputs and from the results of earlier calls.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -49,9 +49,9 @@ class Call:
         if isinstance(function, str):
             function = attrgetter(function)(step)
         elif function is Tensor.register_hook and not args[0].requires_grad:
-            return
-        elif step is not None and kwargs.get("training") is True:  # as functional dropout has
-            kwargs["training"] = step.training
+            return  # torch refuses a hook on a tensor that needs no gradient
+        elif step is not None and kwargs.get("training") is True:
+            kwargs["training"] = step.training  # so that functional dropout obeys `step.eval()`
 
         with ExitStack() as modes:
             if not self.has_gradients:
@@ -82,12 +82,15 @@ class Tape:
         device: torch.device,
         step: nn.Module | None = None,
     ) -> Values:
-        """Return all the tensors by slot. `values` has those that are not the batch's."""
+        """Make all the calls on `batch`, and return every tensor by its slot.
+
+        `values` has the calls' other inputs, such as weights and constants.
+        """
         values = dict(values)
         for (slot, flattened_dims), tensor in zip(self.batch, batch, strict=True):
             values[slot] = tensor.flatten(0, flattened_dims - 1) if flattened_dims else tensor
 
-        # The batch and the constants are used again in the next step.
+        # The batch and the constants are used again in the next step, so in-place calls get clones.
         changed_slots = {slot for call in self.calls for slot in call.changed}
         for slot in changed_slots & values.keys():
             if not values[slot].requires_grad:

@@ -1,4 +1,9 @@
-"""Draws a figure that the author specified: lines, bars, a heat map or a scatter plot."""
+"""Draws a figure that the author specified: lines, bars, a heat map or a scatter plot.
+
+`selector.spec` is the figure's entry under `figures` in the config. Its `metric` goes on the y
+axis, and its `x` names a label or, for a scatter plot, a second metric. Its `series` are the labels
+that tell lines or bars apart. A `Point` is a tuple of the series' values and then the value of `x`.
+"""
 
 import math
 from collections import defaultdict
@@ -51,10 +56,7 @@ def figure(name: str, selector: RowSelector) -> Plot:
 
 
 def _metric_against_label(selector: RowSelector) -> tuple[Plot, list[Row]]:
-    """Plots the metric over the label `x`, and returns the plot and its rows.
-
-    Each point holds the values of the `series` labels, and then the value of `x`.
-    """
+    """Plots the metric over the label `x`, and returns the plot and its rows."""
     spec = selector.spec
     points = selector.points(spec["metric"], [*spec["series"], spec["x"]])
     rows = list(points.values())
@@ -99,6 +101,10 @@ def _finding(selector: RowSelector, rows: Sequence[Row], title: str) -> str:
 
 
 def _against_baseline(selector: RowSelector, rows: Sequence[Row]) -> str | None:
+    """Words how the rows compare with a baseline, or returns None if they cannot be compared.
+
+    The baseline is the figure's own, or else one that its experiments were measured against.
+    """
     spec = selector.spec
     is_scatter_of_metrics = selector.has_metric(spec["x"])
     if spec["baseline"] and (is_scatter_of_metrics or len(spec["baseline"]) > 1):
@@ -155,6 +161,7 @@ def _extra_series_labels(selector: RowSelector, rows: list[Row]) -> list[str]:
         by_series[_series_name(selector, row["labels"])].append(row)
 
     def splits(label: str, series_rows: list[Row]) -> bool:
+        """Whether the series has several values of `label`, and one of them at several points."""
         values = {row["labels"][label] for row in series_rows}
         return 1 < len(values) < len(series_rows)
 
@@ -201,7 +208,8 @@ def _bars(selector: RowSelector, points: dict[Point, Row]) -> Plot:
         for row in rows:
             name = _series_name(selector, row["labels"])
             group = row["labels"][spec["x"]]
-            x = groups.index(group) + bar_width * (series.index(name) + 0.5) - _GROUP_WIDTH / 2
+            from_left_edge = bar_width * (series.index(name) + 0.5)  # to the middle of the bar
+            x = groups.index(group) + from_left_edge - _GROUP_WIDTH / 2
             colour = styles.colour(group if colour_by_group else name)
             handles[name] = axes.bar(
                 x,
@@ -271,7 +279,7 @@ def _heat_map(selector: RowSelector, points: dict[Point, Row]) -> Plot:
                 elif cell and numbers_fit:
                     is_dark = mesh.norm(values[y][x]) < 0.55
                     colour = "white" if is_dark else "black"
-                    text = formatting.rounded(cell, divisor)[0]
+                    text, _, _ = formatting.rounded(cell, divisor)  # without its interval
                     axes.text(x, y, text, ha="center", va="center", color=colour, fontsize=6)
 
         _name_ticks(axes, [selector.printed(column) for column in columns])
@@ -315,7 +323,7 @@ def _metric_against_metric(selector: RowSelector) -> tuple[Plot, list[Row]]:
         notes_drawn = 0
         for x_row, y_row in pairs:
             name = _series_name(selector, y_row["labels"])
-            handles[name] = axes.errorbar(
+            marker, _, _ = axes.errorbar(
                 plots.heights([x_row], x_divisor),
                 plots.heights([y_row], y_divisor),
                 yerr=plots.arms([y_row], y_divisor),
@@ -324,7 +332,8 @@ def _metric_against_metric(selector: RowSelector) -> tuple[Plot, list[Row]]:
                 color=styles.colour(name),
                 marker=styles.marker(name),
                 elinewidth=0.7,
-            )[0]
+            )
+            handles[name] = marker  # the legend shows no error bars
             if x_row["value"] is None or y_row["value"] is None:
                 note = f"{styles.printed(name)}: NaN or ∞".lstrip(": ")
                 _note_in_corner(axes, note, styles.colour(name), line=notes_drawn)

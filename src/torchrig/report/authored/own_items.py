@@ -1,4 +1,7 @@
-"""The author's own figures and tables, which come first in the report and the paper."""
+"""The author's own figures and tables, which come first in the report and the paper.
+
+This file also checks the config's `names`, which map words in the results to their printed names.
+"""
 
 from collections.abc import Callable
 from difflib import get_close_matches
@@ -46,10 +49,10 @@ def missing_glyph_warnings(results: Results) -> list[str]:
         "LaTeX files": [text for text in texts if not latex.can_typeset(text)],
     }
     return [
-        f"{output} lack letters of {counted(len(texts), 'text')}, such as {texts[0]!r}, and show"
+        f"{output} lack letters of {counted(len(failed), 'text')}, such as {failed[0]!r}, and show"
         " their code points. Give a label another printed name under `names`."
-        for output, texts in unprintable.items()
-        if texts
+        for output, failed in unprintable.items()
+        if failed
     ]
 
 

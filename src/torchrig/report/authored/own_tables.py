@@ -1,7 +1,8 @@
 """Lays out a table that the author specified under `tables`.
 
-The table has a line for each combination of the labels in `rows`. Each metric has a column for each
-combination of the labels in `columns`.
+The table has a *line* for each combination of the labels that its specification lists as `rows`.
+Each metric has a column for each combination of the labels in `columns`. In the code, a `Row` is
+one measured number of a record, which fills one cell.
 """
 
 from dataclasses import dataclass
@@ -35,6 +36,7 @@ def table(name: str, selector: RowSelector) -> Table:
     axes = [*line_labels, *spec["columns"]]
     points_by_metric = {metric: selector.points(metric, axes) for metric in spec["metrics"]}
 
+    # A point holds the values of the line's labels, and then those of the column's.
     lines: list[Point] = []
     rows: list[Row] = []
     for points in points_by_metric.values():
@@ -77,6 +79,7 @@ def table(name: str, selector: RowSelector) -> Table:
 def _metric_columns(
     selector: RowSelector, metric: str, points: dict[Point, Row], lines: list[Point]
 ) -> list[_Column]:
+    """Returns the metric's columns: one for each combination of the `columns` labels, or one."""
     divisor, unit = formatting.scale_of(list(points.values()))
     title = selector.spelling.with_unit(selector.metric_name(metric), unit)
     column_labels = selector.spec["columns"]
@@ -107,7 +110,7 @@ def _captions(selector: RowSelector, rows: list[Row], *, has_bold: bool) -> tupl
     if spec["intervals"] and any(row.get("low") is not None for row in rows):
         notes.append("Brackets give 95% intervals, or the range of a count.")
     if has_bold:
-        compared = _join_labels(selector, spec["rows"][-1:])
+        compared = _join_labels(selector, spec["rows"][-1:])  # lines compete on their last label
         notes.append(f"Bold is the best {compared}, and any that is not clearly behind it.")
     return selector.captions(subject, rows, notes)
 
@@ -143,7 +146,8 @@ def _best_cells(cells: dict[int, Row], pairs: Pairs) -> list[int]:
     """Returns the keys of the best cell and of those that are not clearly behind it.
 
     Two cells that have a paired ratio are judged by that, and any others by their intervals.
-    There are none if the metric has no better direction, or if a cell is busy or impossible.
+    No cell is best if it is alone, if the metric has no better direction, or if any cell has a
+    warning that casts doubt on it, such as `busy`.
     """
     rows = list(cells.values())
     if len(rows) < 2 or any(doubt(row) or not row.get("better") for row in rows):

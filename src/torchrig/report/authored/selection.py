@@ -3,6 +3,9 @@
 The labels that a figure or table lays out, such as its `series` and its `x`, are its axes. A point
 has one value for each axis, and needs exactly one row. A selection that is ambiguous, or that
 silently leaves something out, is refused.
+
+A *specification* (`spec`) is the config's entry for one figure or table. Its `where` keeps the rows
+with certain labels, and its `baseline` has the labels of the rows that the others are divided by.
 """
 
 from collections import defaultdict
@@ -51,10 +54,11 @@ class RowSelector:
 
     spec: Spec
     results: Results
-    spelling: headers.Headers = headers.CURRENT
+    spelling: headers.Headers = headers.CURRENT  # how the names of metrics and labels are written
 
     @cached_property
     def pairs(self) -> Pairs:
+        """The paired ratios among these rows. The tables of an early archive used none."""
         return Pairs([] if self.results.by_early_rules else self._rows())
 
     @property
@@ -68,6 +72,7 @@ class RowSelector:
         return {**self.results.presentation.get("names", {}), **self.spec["names"]}
 
     def printed(self, value: Any) -> str:
+        """Returns a label's value as the reader sees it, under the author's name if it has one."""
         return style.printed(value, self.names)
 
     def label_name(self, label: str) -> str:
@@ -150,6 +155,7 @@ class RowSelector:
         """Returns the sweep points that `where` selects, but whose jobs gave no result."""
         points = []
         for point in lost_points(record for _, record in self._jobs()):
+            # A lost point has only its sweep's labels, so the other conditions cannot apply to it.
             where = {name: wanted for name, wanted in self.spec["where"].items() if name in point}
             if _where([{"labels": point}], where):  # type: ignore[typeddict-item]
                 points.append(point)
@@ -252,6 +258,7 @@ class RowSelector:
 
     def _require_devices_apart(self, rows: list[Row], axes: Sequence[str]) -> None:
         """Raises if rows from CPU ranks and from GPUs would be drawn as one series."""
+        # A job that ran on two types of device has a label that says on which each row ran.
         for label in distinct(device_label(self.results.reported[row["job"]]) for row in rows):
             devices = distinct(row["labels"][label] for row in rows if label in row["labels"])
             if len(devices) > 1 and label not in axes:
@@ -324,7 +331,7 @@ def _hardware(records: list[Record], rows: Sequence[Row]) -> list[str]:
     names = []
     for record in records:
         environment = record["environment"]
-        parts = environment.get("parts", [])
+        parts = environment.get("parts", [])  # one for each type of device
         label = device_label(record) or ""
         devices = {row["labels"].get(label) for row in rows}
         used_parts = [part for part in parts if part.get("device") in devices]
@@ -333,9 +340,10 @@ def _hardware(records: list[Record], rows: Sequence[Row]) -> list[str]:
 
 
 def _how_divided(ratios: Sequence[Row]) -> str:
-    is_paired = {"is_paired" in ratio for ratio in ratios if ratio.get("low") is not None}
-    if True not in is_paired:
+    """Says, for a caption, how the intervals of these ratios were computed."""
+    are_paired = ["is_paired" in ratio for ratio in ratios if ratio.get("low") is not None]
+    if not any(are_paired):
         return "with both sides' intervals combined"
-    if False not in is_paired:
+    if all(are_paired):
         return "paired round by round"
     return "paired where the two were timed in turns, and else with their intervals combined"

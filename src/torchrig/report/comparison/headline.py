@@ -1,4 +1,8 @@
-"""Builds the comparison's table, and a sentence for each command."""
+"""Builds the report's comparison of training commands: a table, and a sentence for each command.
+
+The comparison sets each command against its baseline in speed, memory and quality. Speed and memory
+come from a `script` entry, and quality from a `convergence` entry. A `Match` pairs the two.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -28,6 +32,7 @@ class _Line:
     command: str
 
     def speed(self, metric: str, command: str | None = None) -> Row | None:
+        """Returns the speed entry's row at this point, for `command` or else this line's own."""
         entry = self.match.speed
         return entry.row(command or self.command, self.point, metric) if entry else None
 
@@ -91,6 +96,7 @@ def _sentence(match: Match, command: str, names: Names) -> str:
         clauses.append(relative.time_clause(time_ratios, names))
     if memory_ratios:
         clause = f"needs {relative.span(memory_ratios, names)} the peak memory"
+        # A ratio has `per` if it is for each token or sample, since the steps differ in those.
         if any("per" in ratio for ratio in time_ratios):
             clause += " for a step of another size"
         clauses.append(clause)
@@ -135,7 +141,7 @@ def _present(rows: list[Row | None]) -> list[Row]:
 def _table(results: Results, matches: list[Match], lines: list[_Line], names: Names) -> Table:
     label_columns = _label_columns(matches, lines, names)
     header_texts = list(label_columns)
-    cells = list(label_columns.values())
+    texts_by_column = list(label_columns.values())
     numbers = {}
     all_rows = []
     for column in [*_speed_columns(lines, names), *_quality_columns(lines, names)]:
@@ -145,17 +151,18 @@ def _table(results: Results, matches: list[Match], lines: list[_Line], names: Na
         all_rows += rows
         if column.shows_verdict:
             header_texts.append(column.header)
-            cells.append([row["verdict"] if row else MISSING for row in column.rows])
+            texts_by_column.append([row["verdict"] if row else MISSING for row in column.rows])
             continue
         divisor, unit = formatting.scale_of(rows)
-        numbers[len(cells)] = [row_tables.in_unit(row, divisor) for row in column.rows]
+        column_index = len(texts_by_column)
+        numbers[column_index] = [row_tables.in_unit(row, divisor) for row in column.rows]
         header_texts.append(headers.with_unit(column.header, unit))
         texts = [_cell(row, divisor) for row in column.rows]
         if column.shows_out_of_memory:
             for index, line in enumerate(lines):
                 if line.is_out_of_memory:
                     texts[index] = "OOM"
-        cells.append(texts)
+        texts_by_column.append(texts)
 
     records = [record for match in matches for entry in match.entries for record in entry.records]
     caption, page_caption = setup.captions(
@@ -167,7 +174,7 @@ def _table(results: Results, matches: list[Match], lines: list[_Line], names: Na
     return Table(
         title=caption,
         columns=header_texts,
-        rows=[list(line) for line in zip(*cells, strict=True)],
+        rows=[list(line) for line in zip(*texts_by_column, strict=True)],
         labels=len(label_columns),
         shown=True,
         numbers=numbers,
@@ -215,6 +222,7 @@ def _speed_columns(lines: list[_Line], names: Names) -> Iterator[_Column]:
 
 def _quality_columns(lines: list[_Line], names: Names) -> Iterator[_Column]:
     """Yields a column of final values for each metric, and then the differences."""
+    # The name of each line's metric, or None for a line with no quality entry.
     metrics = [line.match.quality and _quality_name(line.match.quality, names) for line in lines]
     for metric in distinct(filter(None, metrics)):
         finals = [

@@ -34,7 +34,9 @@ class Entry:
     name: str
     kind: str  # SPEED or QUALITY
     records: list[Record] = field(default_factory=list)  # of the jobs that ended well
-    arguments: dict[str, frozenset[str]] = field(default_factory=dict)  # the baseline's first
+    # Each command's arguments, by the command's name. The baseline comes first.
+    arguments: dict[str, frozenset[str]] = field(default_factory=dict)
+    # The key is (command, point, metric).
     rows: dict[tuple[str, Point, str], Row] = field(default_factory=dict)
     points: list[Point] = field(default_factory=list)
     out_of_memory: set[tuple[str, Point]] = field(default_factory=set)  # commands, at their points
@@ -42,6 +44,11 @@ class Entry:
     @property
     def baseline(self) -> str:
         return next(iter(self.arguments))
+
+    @property
+    def other_commands(self) -> list[str]:
+        """The names of the commands other than the baseline."""
+        return list(self.arguments)[1:]
 
     @property
     def quality_metric(self) -> str:
@@ -80,13 +87,17 @@ class Match:
 
 
 def find_matches(results: Results) -> list[Match]:
-    """Returns the study's comparisons of commands. Each entry's command is in exactly one."""
+    """Returns the study's comparisons. Each command of an entry is in exactly one.
+
+    A speed entry and a quality entry are joined if each is the other's nearest. The commands that
+    are left over get a match with only their own entry.
+    """
     entries = [entry for entry in _read_entries(results) if len(entry.arguments) > 1]
     speeds = [entry for entry in entries if entry.kind == SPEED]
     qualities = [entry for entry in entries if entry.kind == QUALITY]
 
     matches = []
-    unmatched = {entry.name: list(entry.arguments)[1:] for entry in entries}
+    unmatched = {entry.name: entry.other_commands for entry in entries}
     for speed in speeds:
         quality = _nearest(speed, qualities)
         if quality and _nearest(quality, speeds) is speed:
@@ -115,10 +126,13 @@ def left_out(results: Results) -> list[str]:
 
 
 def _nearest(entry: Entry, others: list[Entry]) -> Entry | None:
-    """Returns the entry that tests the same change on the most similar baseline, if one does."""
+    """Returns the one of `others` that tests the same change on the most similar baseline.
+
+    The distance is the number of arguments in which the two baselines differ. A tie gives None.
+    """
     distances = []
     for other in others:
-        shared = [name for name in list(entry.arguments)[1:] if name in other.arguments]
+        shared = [name for name in entry.other_commands if name in other.arguments]
         if other.baseline != entry.baseline:
             continue
         if any(not _conflict(entry, other, name) for name in shared):
@@ -157,11 +171,13 @@ def _add_job(entry: Entry, record: Record) -> None:
     points = []
     for row in labelled(record, "rows"):
         if row["metric"] in _METRICS[entry.kind] and COMMAND in row["labels"]:
-            points.append(_point(row["labels"]))
-            entry.rows[row["labels"][COMMAND], points[-1], row["metric"]] = row
+            point = _point(row["labels"])
+            points.append(point)
+            entry.rows[row["labels"][COMMAND], point, row["metric"]] = row
     for line in record["tables"].get(OUT_OF_MEMORY_TABLE, []):
-        points.append(_point(point_labels(record)))
-        entry.out_of_memory.add((line[COMMAND], points[-1]))
+        point = _point(point_labels(record))
+        points.append(point)
+        entry.out_of_memory.add((line[COMMAND], point))
     entry.points = distinct(entry.points + points)
 
 
@@ -173,6 +189,7 @@ def _has_result(record: Record) -> bool:
 
 
 def _kind(record: Record) -> str | None:
+    """Returns SPEED or QUALITY, or None for a job of any other experiment."""
     view = views.name_for(record)
     return view if view in _METRICS else None
 
@@ -184,20 +201,26 @@ def _commands(results: Results, key: str) -> dict[str, Any]:
         if entry_name(job_key) != entry_name(key):
             continue
         for name, command in (record["params"].get("commands") or {}).items():
-            if name == record.get("arm", {}).get("baseline"):  # each arm is a job of its own
+            # Where each command ran as a job of its own (an arm), the record names the baseline.
+            if name == record.get("arm", {}).get("baseline"):
                 commands = {name: command} | commands
             commands.setdefault(name, command)
     return commands
 
 
 def _arguments(command: str | Mapping[str, str]) -> frozenset[str]:
-    """Splits a command into its program, each option with its values, and its commit."""
+    """Splits a command into its program, each option with its values, and its commit.
+
+    An option that holds the placeholder `{seed}` is left out.
+    """
     if not isinstance(command, str):
         commit = [f"commit {command['commit']}"] if command.get("commit") else []
         return _arguments(command["run"]).union(commit)
     arguments = [" ".join(text.split()) for text in _START_OF_ARGUMENT.split(command)]
-    return frozenset(text for text in arguments if "{seed}" not in text or text == arguments[0])
+    program = arguments[0]
+    return frozenset(text for text in arguments if text == program or "{seed}" not in text)
 
 
 def _point(labels: Labels) -> Point:
-    return tuple(sorted(item for item in labels.items() if item[0] not in (COMMAND, BASELINE)))
+    sweep_labels = [name for name in labels if name not in (COMMAND, BASELINE)]
+    return tuple((name, labels[name]) for name in sorted(sweep_labels))

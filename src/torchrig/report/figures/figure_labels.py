@@ -27,7 +27,7 @@ def shortened(texts: Sequence[Any], length: int) -> list[str]:
 def wrapped(text: str, width: int = 30) -> str:
     """Wraps a label. A long name without spaces breaks after an underscore."""
     if len(text) > width and " " not in text:
-        underscore = text.rfind("_", 10, width)
+        underscore = text.rfind("_", 10, width)  # the first line keeps more than 10 letters
         if underscore != -1:
             text = f"{text[: underscore + 1]} {text[underscore + 1 :]}"
     return textwrap.fill(text, width)
