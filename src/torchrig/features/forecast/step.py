@@ -43,7 +43,8 @@ class TracedStep:
         self.traced_block = np.repeat(np.arange(len(self.repeats)), self.repeats)
         self.block_count = len(self.traced_block)  # of real blocks, with the two at the ends
 
-        # For each operator. The experts are those of the stack that it is in, or else 0.
+        # For each operator. `operator_experts` is the number of experts in the stack that runs the
+        # operator, and is 0 outside such a stack.
         self.is_backward = np.arange(len(operators)) >= trace.backward_from
         self.operator_block = self._assign_blocks()
         self.operator_experts = np.array([trace.experts_at(op.module) for op in operators])
@@ -90,9 +91,10 @@ class TracedStep:
         return float((flops * self.repeats[self.operator_block])[~is_replay].sum())
 
     def weight_counts(self, blocks: np.ndarray) -> np.ndarray:
-        """Return how many copies of each traced weight some real blocks have together.
+        """Return, for each traced weight, how many real weights it stands for within `blocks`.
 
-        `blocks` is a mask over the real blocks. A tied weight counts once.
+        `blocks` is a mask over the real blocks. A weight of a repeated block counts once for each
+        chosen repeat. Any other weight counts at most once, even if two blocks share it.
         """
         chosen_by_traced_block = np.bincount(self.traced_block, weights=blocks)
         uses = chosen_by_traced_block @ self.weights_by_block
@@ -102,7 +104,8 @@ class TracedStep:
     def equal_stages(self, stages: int) -> StageBlocks:
         """Give each stage the same number of blocks, as Megatron does.
 
-        The first and the last stage also have the model's ends, so they get no left-over block.
+        Left-over blocks go to the second stage and those after it, since the first stage also has
+        the embedding. The last stage, which has the head, is the last to get one.
         """
         per_stage, left_over = divmod(self.block_count - 2, stages)
         counts = np.full(stages, per_stage)
@@ -110,7 +113,7 @@ class TracedStep:
         return tuple(counts.tolist())
 
     def pipeline_ranks(self, pp: int, stage_blocks: StageBlocks) -> np.ndarray:
-        """Return the pipeline rank of each real block."""
+        """Return the pipeline rank of each real block. Stages go to the `pp` ranks in turn."""
         stages = len(stage_blocks)
         block_stages = np.array([0, *np.repeat(np.arange(stages), stage_blocks), stages - 1])
         return block_stages % pp
@@ -142,6 +145,7 @@ class TracedStep:
     @cached_property
     def block_bytes(self) -> np.ndarray:
         """Two rows: the bytes of each real block's weights, and of the tensors that it creates."""
+        # `born` is the operator that made a storage, and is -1 for weights and inputs.
         born = np.array([storage.born for storage in self.trace.storages])
         is_created = (born >= 0) & (born < len(self.trace.operators))
         created_bytes = np.bincount(
@@ -163,11 +167,13 @@ class TracedStep:
     @cached_property
     def is_attention_scale_or_mask(self) -> np.ndarray:
         """Whether each operator scales or masks the scores of unfused attention."""
-        cores: set[int] = set()
-        for core in activation_checkpointing.segments(self.trace, "attention"):
-            cores.update(core)
-        is_in_core = [op.origin in cores and op.name != "clone" for op in self.trace.operators]
-        return self.is_elementwise & is_in_core
+        attention_operators: set[int] = set()  # their indices in the forward pass
+        for segment in activation_checkpointing.segments(self.trace, "attention"):
+            attention_operators.update(segment)
+        is_in_attention = [
+            op.origin in attention_operators and op.name != "clone" for op in self.trace.operators
+        ]
+        return self.is_elementwise & is_in_attention
 
     @cached_property
     def choices_per_token(self) -> float:
@@ -213,11 +219,15 @@ class TracedStep:
         return float(sizes[self.is_weight] @ self.weight_counts(np.ones(self.block_count)))
 
     def _count_runs(self, checkpointing: str) -> np.ndarray:
-        """Return how often each operator runs in each pass, with the shape (2, operators)."""
+        """Return how often each operator runs in each pass, with the shape (2, operators).
+
+        A checkpointed forward operator runs again in backward, if a gradient reaches its segment.
+        """
         runs = np.stack([~self.is_backward, self.is_backward]).astype(float)
         differentiated = {op.origin for op in self.trace.backward_operators}
         for segment in activation_checkpointing.segments(self.trace, checkpointing):
-            if not differentiated.isdisjoint(segment):
+            has_backward = not differentiated.isdisjoint(segment)
+            if has_backward:
                 runs[BACKWARD, activation_checkpointing.recomputed_part(self.trace, segment)] = 1
         return runs
 
@@ -230,6 +240,7 @@ class TracedStep:
         if trace.blocks:
             last_in_a_block = np.flatnonzero(enclosing_block).max(initial=0)
             forward_block[last_in_a_block + 1 :] = len(self.repeats) - 1
+        # A backward operator is in the block of its origin, the operator that it differentiates.
         return forward_block[[op.origin for op in trace.operators]]
 
     def _assign_experts_to_storages(self) -> np.ndarray:

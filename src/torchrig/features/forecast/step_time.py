@@ -7,6 +7,10 @@ pipeline's bubble, the reduction of the gradients and the optimizer's update com
 
 Arrays have a column for each pipeline rank. Seconds have a row for forward and one for backward.
 Bytes of weights have a row for the dense weights and one for the experts, as `layout.replicas` has.
+
+Communication is *exposed* where compute does not hide it. A *domain* is a set of GPUs that NVLink
+joins. *Eager* software runs operators one by one, while *fused* software joins element-wise
+operators, groups the experts' matmuls and overlaps most communication.
 """
 
 from dataclasses import dataclass
@@ -119,10 +123,11 @@ class StepTimeModel:
         )
 
     def blocking_sends_s(self, layout: ParallelLayout, micro_batches: int) -> float:
-        """Return what a pipeline across domains adds to a step if its sends are at their worst.
+        """Return the most that a pipeline's sends between domains can add to a step.
 
-        Each tensor-parallel rank then sends the whole activation and not its share. In each pass a
-        stage waits for its receive and then for its send, and its host cannot run ahead meanwhile.
+        At worst, each tensor-parallel rank sends the whole activation and not its share. In each
+        pass a stage then waits for two messages, its receive and its send, and its host cannot run
+        ahead meanwhile.
         """
         if layout.pp == 1 or layout.gpus <= self.network.domain:
             return 0.0
@@ -134,9 +139,10 @@ class StepTimeModel:
     def _balance_stages(
         self, sizing: TensorSizing, checkpointing: str, pp: int, stages: int
     ) -> StageBlocks:
-        """Divide the blocks by their time, which the embedding and the head have too.
+        """Divide the blocks into stages of about equal time, or equally if that is no slower.
 
-        With a large vocabulary, the head and the loss take as long as several blocks.
+        The embedding and the head count too. With a large vocabulary, the head and the loss take as
+        long as several blocks.
         """
         step = self.step
         compute_s, exposed_s, launch_s = self._block_s(sizing, checkpointing)
@@ -152,12 +158,14 @@ class StepTimeModel:
         starts = balanced_starts(block_s, has_weights, stages)
         if starts is None:
             return equal
+        # Only the repeated blocks are counted. They run from block 1 to just before the last one.
         balanced = tuple(np.diff([1, *starts, step.block_count - 1]).tolist())
 
         def busiest_rank_s(stage_blocks: StageBlocks) -> float:
             return np.bincount(step.pipeline_ranks(pp, stage_blocks), weights=block_s).max()
 
-        least_gain = _LEAST_INTERLEAVED_GAIN if stages > pp else 1
+        is_interleaved = stages > pp
+        least_gain = _LEAST_INTERLEAVED_GAIN if is_interleaved else 1
         is_better = busiest_rank_s(equal) > least_gain * busiest_rank_s(balanced)
         return balanced if is_better else equal
 
@@ -202,7 +210,8 @@ class StepTimeModel:
     def _time_blocks(self, sizing: TensorSizing, checkpointing: str) -> np.ndarray:
         """Return the seconds of one micro-batch, with the shape (3, passes, real blocks).
 
-        The three are compute, the exposed time of the layers' own collectives, and launches.
+        The first axis has the compute, the exposed time of the collectives inside the layers, and
+        the host's time for launches.
         """
         step = self.step
         constants = self.constants
@@ -240,6 +249,7 @@ class StepTimeModel:
     def _expert_parallel_s(self, sizing: TensorSizing) -> np.ndarray:
         """Return, for each operator, the exposed time of its all-to-all."""
         size = self.sizer.operator_work(sizing).routed_bytes
+        # Fused software sends a token to another domain only once, however many experts it chose.
         copies = self.step.choices_per_token if self.is_fused else 1
         seconds = self.network.all_to_all_s(size, sizing.ep, copies)
         if sizing.ep > self.network.domain:  # fused kernels hide a part only within a domain
@@ -287,12 +297,17 @@ class StepTimeModel:
         if layout.shards_gradients:
             gradient_bytes = gradient_bytes / _replica_counts(layout)
         seconds = self._add_gradients_s(gradient_bytes.sum(axis=0))
-        if self.precision.gradient_factor == 1:  # the first micro-batch's are then kept as they are
+        if self.precision.gradient_factor == 1:
+            # Gradients stay in the weights' dtype, so the first micro-batch's need no addition.
             seconds *= 1 - 1 / micro_batches
         return seconds
 
     def _add_gradients_s(self, gradient_bytes: np.ndarray) -> np.ndarray:
-        """An eager addition reads both terms and writes the sum. A fused matmul reads only one."""
+        """Return the time to add new gradients to the accumulated ones.
+
+        An eager addition reads both terms and writes the sum. Fused software adds within the matmul
+        that makes the gradient, which costs only one more read.
+        """
         return gradient_bytes * (1 if self.is_fused else 3) / self.machine.bytes_per_s
 
     def _offload_s(self, compute_s: np.ndarray, size: float) -> np.ndarray:
@@ -324,6 +339,7 @@ class StepTimeModel:
         blocks_per_rank = max(1, (self.step.block_count - 2) // layout.pp)
         units = blocks_per_rank + 1  # the weights outside the blocks are one more
         gather_s = units * self._replica_collective_s("all_gather", gathered_bytes / units, layout)
+        # A reduce-scatter takes as long as an all-gather of the same size.
         scatter_s = units * self._replica_collective_s(
             "all_gather", scattered_bytes / units, layout
         )
@@ -371,7 +387,7 @@ class StepTimeModel:
         reduce_s = gather_s = np.zeros(layout.pp)
         if layout.sharding == "none":
             reduce_s = self._replica_collective_s("all_reduce", gradient_bytes, layout)
-        elif layout.sharding == "zero1":  # a reduce-scatter
+        elif layout.sharding == "zero1":  # a reduce-scatter, which takes as long as an all-gather
             reduce_s = self._replica_collective_s("all_gather", gradient_bytes, layout)
         if layout.sharding in ("zero1", "zero2"):
             gather_s = self._replica_collective_s("all_gather", trained_bytes, layout)
@@ -382,7 +398,8 @@ class StepTimeModel:
             overlapping_s = compute_s * layout.pp
             by_pass_s = np.stack([gather_s, reduce_s])
             return self._exposed_s(by_pass_s, overlapping_s, pieces).sum(axis=0)
-        if layout.tp == layout.pp == 1:
+        uses_ddp = layout.tp == layout.pp == 1  # any other layout is taken to run on Megatron
+        if uses_ddp:
             reduce_s = self._exposed_s(reduce_s, compute_s[BACKWARD], pieces)
         return reduce_s + gather_s
 
@@ -430,5 +447,9 @@ def _replica_counts(layout: ParallelLayout) -> np.ndarray:
 
 
 def _soft_maximum(device_s: np.ndarray, host_s: np.ndarray) -> np.ndarray:
-    """A pass takes the longer of the two. Where they are alike, each waits in parts of the pass."""
+    """Return the time of a pass, which is about the larger of the device's time and the host's.
+
+    Where the two are close the result is larger than both, since each then waits for the other in
+    some parts of the pass.
+    """
     return (device_s**4 + host_s**4) ** 0.25

@@ -21,6 +21,8 @@ NOT_SPLIT = -1
 
 @dataclass(frozen=True)
 class TensorParallelSplit:
+    """How tensor parallelism divides one trace, whatever the number of ranks."""
+
     is_split: np.ndarray  # for each storage
     all_reduced_bytes: np.ndarray  # for each operator, the bytes of its result that the ranks sum
     axes: np.ndarray  # for each operator, the axis that is split, or NOT_SPLIT
@@ -48,12 +50,15 @@ def styles_by_weight(
     if not (splits_vocabulary and table_rows):
         return styles
 
-    if len(table_rows) == 2:  # tokens and then positions, of which there may be more
+    # The token embedding is the largest table. But of exactly two tables it is the first, since the
+    # second is for positions, and a model may have more positions than kinds of token.
+    if len(table_rows) == 2:
         embedding = next(iter(table_rows))
     else:
         embedding = max(table_rows, key=lambda name: table_rows[name])
     for name, layer in layers.items():
-        if isinstance(layer, nn.Linear) and layer.out_features == table_rows[embedding]:
+        is_head = isinstance(layer, nn.Linear) and layer.out_features == table_rows[embedding]
+        if is_head:
             styles.setdefault(f"{name}.weight", "column")
     styles[f"{embedding}.weight"] = VOCABULARY
     return styles
@@ -90,8 +95,9 @@ def propagate_split(trace: FakeTrace, styles: Mapping[str, str]) -> TensorParall
             is_split[[write.storage for write in operator.writes]] = True
             continue
 
-        if operator is not origin:
-            # Query, key and value share an input, whose three gradients are added before the sum.
+        if operator is not origin:  # in backward
+            # Query, key and value share an input. Its three gradients are added on the rank, and so
+            # need only one all-reduce.
             layer_inputs = frozenset(
                 storage for storage in origin.inputs if trace.storages[storage].weight is None
             )
@@ -106,12 +112,15 @@ def _has_partial_result(operator: TracedOperator, style: str | None, *, is_backw
     """Whether the ranks must sum the result of an operator whose weight has this `style`."""
     if style is None:
         return False
-    if operator.gemms:
-        return style != "row" if is_backward else style == "row"
-    return operator.name == "embedding"
+    if not operator.gemms:
+        return operator.name == "embedding"  # each rank finds only the tokens in its own rows
+    if is_backward:
+        return style != "row"  # a column layer, or a head that is tied to the split embedding
+    return style == "row"
 
 
 def _split_axis(operator: TracedOperator, *, is_partial: bool, has_weight: bool) -> int:
+    """Return the axis along which the ranks divide the work of an operator that reads a shard."""
     if not operator.gemms:
         return BATCH_AXIS
     if has_weight:

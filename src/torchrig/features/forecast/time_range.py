@@ -1,8 +1,9 @@
 """The range around a forecast step time, which widens with what the forecast had to assume.
 
-The errors on published runs give a range for each kind of software. Those runs had a fast network,
-and the eager ones had the attention kernels of 2023. So the range's upper end is applied to the
-step on a slow network, and its lower end to the step with today's attention kernels.
+The forecast's errors on published runs give a low and a high factor for each kind of software,
+eager or fused. Those runs had a fast network, and the eager ones had the attention kernels of 2023.
+So the high factor multiplies the step time on a slow network, and the low factor multiplies the
+step time with today's attention kernels. This file makes those two variants of a machine.
 """
 
 from dataclasses import replace

@@ -15,7 +15,8 @@ from torchrig.models.architectures import TransformerBlock
 from torchrig.models.workload import Workload
 from torchrig.torch_internals.lookup import MissingInTorch
 
-# The most of one sample's FLOPs that may fail to grow with the batch, for one trace to serve.
+# One trace serves every batch size if the FLOPs that do not grow with the batch are at most this
+# fraction of the FLOPs at a batch of one.
 _MOST_FIXED_FLOPS = 0.02
 
 
@@ -24,6 +25,9 @@ class TracedModel:
 
     A `plan` says which linear layers tensor parallelism splits, and only those are split. Without
     one the model's own plan is used, and the vocabulary is split too.
+
+    The trace is made at a prime batch size, so that the sizes which grow with the batch are those
+    that the prime divides. `tp`, `ep` and `cp` count tensor-, expert- and context-parallel ranks.
     """
 
     def __init__(
@@ -41,18 +45,24 @@ class TracedModel:
         self._splits_vocabulary = not plan
         self._resolved_plan = cache(self._resolve_plan)
         self._step_at_batch = cache(self._trace)
-        if plan and len(set(plans.resolve(plan, work.module, 1).values())) < 2:
-            raise RigError("plan: a column layer needs a row layer after it, to sum its shards.")
+        if plan:
+            styles = set(plans.resolve(plan, work.module, ranks=1).values())
+            has_columns_and_rows = len(styles) >= 2
+            if not has_columns_and_rows:
+                raise RigError(
+                    "plan: a column layer needs a row layer after it, to sum its shards."
+                )
 
         primes = tracing.prime_batches(work)
         step = self._trace(next(primes), follows_batch=True)
         if step.has_quadratic_sizes:  # the prime may be one of the model's own sizes
             step = self._trace(next(primes), follows_batch=True)
         self.prime_batch_step = step
-        self._is_linear = step.flops(0) <= _MOST_FIXED_FLOPS * step.flops(1)
+        self._is_linear = step.flops(batch=0) <= _MOST_FIXED_FLOPS * step.flops(batch=1)
 
         self.blocks = step.block_count - 2  # without the model's two ends
-        self.experts = math.gcd(*step.trace.experts.values())  # or else 0
+        # `ep` must divide the number of experts in every layer. This is 0 without stacked experts.
+        self.experts = math.gcd(*step.trace.experts.values())
         self.sequence_length = (work.tokens or 0) // work.batch
 
     def step(self, micro_batch: int) -> TracedStep:
@@ -79,8 +89,8 @@ class TracedModel:
     @property
     def checkpointings(self) -> list[str]:
         """The checkpointing modes worth searching. `attention` saves nothing in a fused kernel."""
-        cores = activation_checkpointing.segments(self.prime_batch_step.trace, "attention")
-        has_unfused_attention = any(len(core) > 1 for core in cores)
+        attentions = activation_checkpointing.segments(self.prime_batch_step.trace, "attention")
+        has_unfused_attention = any(len(operators) > 1 for operators in attentions)
         return ["none", "attention", "full"] if has_unfused_attention else ["none", "full"]
 
     def why_no_tp(self, tp: int) -> str | None:
@@ -123,11 +133,11 @@ class TracedModel:
 
     def _trace(self, batch: int, *, follows_batch: bool) -> TracedStep:
         trace = tracing.trace_step(self.work, batch, self._dtype, on_gpu=self._on_gpu)
-        layer_styles = self._resolved_plan(1)
+        styles_or_reason = self._resolved_plan(1)  # the styles are the same for any number of ranks
         weight_styles = {}
-        if not isinstance(layer_styles, str):
+        if not isinstance(styles_or_reason, str):
             weight_styles = tensor_parallel.styles_by_weight(
-                self.work.module, layer_styles, splits_vocabulary=self._splits_vocabulary
+                self.work.module, styles_or_reason, splits_vocabulary=self._splits_vocabulary
             )
         split = tensor_parallel.propagate_split(trace, weight_styles)
         return TracedStep(trace, split, follows_batch=follows_batch)

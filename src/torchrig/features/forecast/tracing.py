@@ -74,6 +74,11 @@ def _try_trace(
     experts: dict[str, int],
     skips_equal_blocks: bool,
 ) -> FakeTrace:
+    """Trace the step with the given shortcuts. `experts` has the size of each stack to shrink.
+
+    Raises UnequalBlocks if the equal blocks cannot be skipped after all, and CannotSplit if a stack
+    cannot be traced as one expert.
+    """
     builder = _TraceBuilder(batch, dtype)
     trace = builder.trace
     model = FunctionalModule(work.module)
@@ -108,8 +113,8 @@ def _try_trace(
     finally:
         workload.forget_projections()
 
-    calls = Counter({model.modules[name]: count for name, count in builder.calls.items()})
-    blocks = set(repeated_blocks(work.module, calls, frozen_too=True))
+    calls_by_module = Counter({model.modules[name]: count for name, count in builder.calls.items()})
+    blocks = set(repeated_blocks(work.module, calls_by_module, frozen_too=True))
     trace.blocks = [
         name
         for name in builder.calls
@@ -138,7 +143,8 @@ class _TraceBuilder:
         self._module_stack = [""]
         self._live_storages: dict[int, int] = {}  # maps a storage's id to its index in the trace
         self._operator_by_node: dict[int, int] = {}  # maps an autograd node to a forward operator
-        self._backward_origin: int | None = None  # what backward differentiates, once it has begun
+        # The forward operator that backward is now differentiating. It is None during forward.
+        self._backward_origin: int | None = None
         self._is_done = False
 
     def fake_inputs(self, work: Workload) -> Workload:
@@ -148,7 +154,7 @@ class _TraceBuilder:
             follows_batch = path in work.batch_description.dims and tensor.is_floating_point()
             return tensor.to("meta") if follows_batch else tensor
 
-        # The values go first, so that growing the batch allocates nothing.
+        # The values are dropped before the batch grows, so that growing it allocates nothing.
         without_values = work.with_inputs(map_inputs(drop_values, work.all_inputs))
         resized = without_values.resized(self.trace.batch)
         return resized.with_inputs(map_inputs(self.fake_copy, resized.all_inputs))
@@ -202,6 +208,7 @@ class _TraceBuilder:
         self._is_done = True
 
     def _run_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run an operator on fake tensors, and note if values had to be made up for its result."""
         if func.namespace == "prim":
             return func(*args, **kwargs)
         result, is_guess = self._runner.run(func, args, kwargs)
@@ -210,6 +217,7 @@ class _TraceBuilder:
         return result
 
     def _add_operator(self, call: OperatorCall) -> None:
+        """Append an operator that has just run to the trace, with its reads, writes and FLOPs."""
         func = call.func
         if func.namespace == "prim":
             return
@@ -221,6 +229,7 @@ class _TraceBuilder:
         inputs = [self._storage_index(tensor) for tensor in input_tensors]
         writes = [self._access(tensor, born=len(operators)) for tensor in call.outputs]
         if name in operator_costs.KEEP_UNREDUCED:
+            # With real tensors, this loss's scalar result keeps a storage of its input's size.
             self.trace.storages[writes[0].storage].bytes = call.args[0].nbytes
         origin = self._note_origin(call)
 
@@ -268,13 +277,16 @@ class _TraceBuilder:
         return self._backward_origin
 
     def _access(self, tensor: Tensor, born: int = -1) -> StorageAccess:
-        """An expanded tensor is larger than its storage, and only the storage is moved."""
+        """Describe a read or a write of `tensor`. An expanded tensor moves only its storage."""
         index = self._storage_index(tensor, born)
         size = min(tensor.numel() * tensor.itemsize, self.trace.storages[index].bytes)
         return StorageAccess(index, size)
 
     def _storage_index(self, tensor: Tensor, born: int = -1) -> int:
-        """Return the index of a tensor's storage, which is added to the trace if it is new."""
+        """Return the index of a tensor's storage, which is added to the trace if it is new.
+
+        `born` is the index of the operator that made the storage, or -1 for a weight or an input.
+        """
         if tensor.layout != torch.strided:
             raise RigError("Sparse and nested tensors have no fixed size, so cannot be forecast.")
         storage = tensor.untyped_storage()

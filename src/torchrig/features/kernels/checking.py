@@ -1,4 +1,8 @@
-"""Checks each candidate at one size and dtype, and says which of them may be timed."""
+"""Checks each kernel at one size and dtype, and says which of them may be timed.
+
+The kernels are the user's reference function, that function under torch.compile, and the user's
+other implementations of it, which are called candidates.
+"""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -26,11 +30,13 @@ Function = Callable[..., Any]
 
 
 class DeviceLostBy(Exception):
-    """The kernel that the message names has ended the device's context. Its check has failed."""
+    """A kernel left the device unusable, and so failed its check. The message names the kernel."""
 
 
 @dataclass(frozen=True)
 class Kernel:
+    """A function that may be timed."""
+
     function: Function
     differentiated: list[str]  # the inputs whose gradients were checked
 
@@ -58,6 +64,7 @@ def checked_kernels(
     def doubled(*args: Any, **kwargs: Any) -> Any:
         return map_tensors(lambda _, tensor: tensor * 2, reference(*args, **kwargs))
 
+    # The control is wrong on purpose. If the check misses it, a pass would prove nothing.
     control_error = _worst_score(diagnose(doubled, tries=[]))
     if not ctx.check("outputs doubled", control_error, ALARM, control=True, **labels):
         ctx.omit(label_text(labels), MISSED_CONTROL)
@@ -81,9 +88,10 @@ def checked_kernels(
                 ctx.check("no check is skipped", len(diagnosis.skipped), 0, **kernel_labels)
         if devices.is_lost(ctx.device):
             raise DeviceLostBy(label_text(kernel_labels))
+        is_proven_right = diagnosis.ok and diagnosis.complete
         if interpreted_launches:
             ctx.omit(f"the times of {name}", "it ran under Triton's interpreter")
-        elif (diagnosis.ok and diagnosis.complete) or name == REFERENCE:
+        elif is_proven_right or name == REFERENCE:  # every speed-up needs the reference's time
             passed[name] = Kernel(function, diagnosis.differentiated)
     return passed
 
@@ -94,6 +102,7 @@ def require_each_checked(ctx: Context, candidates: Iterable[str]) -> None:
     checked = {check["labels"]["kernel"] for check in checks if check["name"] == _MATCHES}
     for name in candidates:
         if name not in checked:
+            # An error of 1 against a tolerance of 0 always fails.
             ctx.check("runs at some size and dtype", 1, 0, kernel=name)
 
 

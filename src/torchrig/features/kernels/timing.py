@@ -25,7 +25,7 @@ PERCENT_OF_ROOFLINE = Metric("percent_of_roofline", "%", "higher")
 
 
 class _Call:
-    """One kernel on its own copy of the inputs. `trained` are those that need a gradient."""
+    """One kernel on its own copy of the inputs. `trained` names the inputs that get a gradient."""
 
     def __init__(self, function: Function, inputs: Any, trained: list[str]) -> None:
         def copy_input(path: str, tensor: Tensor) -> Tensor:
@@ -95,7 +95,7 @@ class KernelTimer:
         with_backward = {name: kernel for name, kernel in kernels.items() if kernel.differentiated}
         if REFERENCE not in with_backward:
             return
-        # Each kernel must do the same work, so only inputs that all differentiate get a gradient.
+        # The kernels must do equal work, so an input is trained only if all give it a gradient.
         differentiated = [set(kernel.differentiated) for kernel in with_backward.values()]
         trained = sorted(set.intersection(*differentiated))
         if not trained:
@@ -107,6 +107,10 @@ class KernelTimer:
         self._measure_direction(calls, backward_flops, labels | {"direction": "backward"})
 
     def _measure_direction(self, calls: dict[str, _Call], flops: int, labels: Labels) -> None:
+        """Time either the forward or the backward pass of the kernels, and record their rows.
+
+        The roofline is the least time that the device's bandwidth and peak FLOP rate allow.
+        """
         ctx = self.ctx
         least_bytes = calls[REFERENCE].least_bytes
         roofline_s = least_bytes / 1e9 / self._gb_per_s()
@@ -115,7 +119,8 @@ class KernelTimer:
             ctx.record(INTENSITY, flops / least_bytes, **labels)
 
         variants = {name: call.variant for name, call in calls.items()}
-        # A cold measurement uses the device's events, and so leaves out the time of the launch.
+        # A cold measurement starts each call with an empty cache. It is also chosen wherever the
+        # device has events, since it times by those and so leaves out the time of the launch.
         is_cold = devices.has_events(ctx.device) or needs_cold_cache(least_bytes, ctx.device)
         timings = ctx.time(variants, self.budget_s, cold=is_cold)
         for name in calls:
@@ -143,6 +148,7 @@ class KernelTimer:
         warn(row, doubt(ratio))
 
     def _doubt_about_roofline(self) -> str | None:
+        """Return the first warning on the rows of the peak rate and the bandwidth, if any."""
         rows = self.ctx.partial_record["rows"]
         roofs = [row for row in rows if row["metric"] in (PEAK.name, BANDWIDTH.name)]
         return next(filter(None, map(doubt, roofs)), None)

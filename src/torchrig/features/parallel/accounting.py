@@ -1,4 +1,8 @@
-"""Sets a strategy's state, collectives and peak memory against theory."""
+"""Checks a strategy's state and collectives against theory, and records its peak memory.
+
+The state is what a rank holds of the weights, the gradients and the optimizer's state. The theory
+is the strategy's own formula for those bytes, or for the collectives of one step.
+"""
 
 from typing import Any
 
@@ -13,7 +17,7 @@ COMMUNICATED = Metric("communicated", "B", "lower", discrete=True)
 
 
 def check_state(group: RankGroup[ParallelStrategy], labels: dict[str, Any]) -> bool:
-    """Record each kind of state for the mean rank, and check its total against theory."""
+    """Record each kind of state as a mean over the ranks, and check its total against theory."""
     ctx = group.ctx
     held_by_rank = group.gather(lambda strategy: strategy.state_bytes())
     expected = group.gather(lambda strategy: strategy.state_in_theory())[0]
@@ -38,12 +42,13 @@ def check_traffic(group: RankGroup[ParallelStrategy], labels: dict[str, Any]) ->
         return True
 
     seen = group.ask_locally(lambda strategy: traffic.observe(strategy.step), if_idle={})
-    # The theory is asked for again after the step, since it may follow that step's router.
+    # The theory is asked for again, since with experts it depends on how this step routed tokens.
     theory = group.ask_locally(lambda strategy: strategy.traffic_in_theory()) or {}
     passed = ctx.check("collectives match theory", traffic.mismatch(seen, theory), 0, **labels)
 
     by_rank = ctx.gather((seen, theory))
-    for line in _describe_traffic(*by_rank[0]):
+    seen_on_rank_0, theory_on_rank_0 = by_rank[0]
+    for line in _describe_traffic(seen_on_rank_0, theory_on_rank_0):
         ctx.table("Collectives in one step, on rank 0", [labels | line])
     most_bytes = max(traffic.total_bytes(sent) for sent, _ in by_rank)
     ctx.record(COMMUNICATED, most_bytes, **labels)

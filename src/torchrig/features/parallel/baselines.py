@@ -17,11 +17,14 @@ from torchrig.worker.timing.engine import Timings, Variant
 
 @dataclass(frozen=True)
 class Baseline:
-    """The unsplit step on one rank. Two that do the same work are equal, and are timed once."""
+    """One way to run the unsplit step on one rank.
 
-    chunks: int = 1
+    Two baselines that differ only in their labels are equal, and are timed once.
+    """
+
+    chunks: int = 1  # the number of micro-batches
     autocast: torch.dtype | None = None
-    all_cores: bool = False
+    all_cores: bool = False  # on a CPU, it uses every core and not only one rank's share
     labels: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
@@ -47,12 +50,13 @@ class Baselines:
     ) -> None:
         self.ctx = ctx
         self.model = model
-        # These get rows of their own, the plain step first. PLAIN is added last, so that an equal
-        # baseline of the caller's keeps its labels.
+        # The listed baselines get rows of their own. PLAIN is added last, so that an equal baseline
+        # of the caller's keeps its labels, and is then sorted to the front.
         self.listed = list(dict.fromkeys([*listed, PLAIN]))
         self.listed.sort(key=lambda baseline: baseline != PLAIN)
         if ranks.has_spare_cores(ctx):
-            self.listed.insert(1, replace(self.listed[0], all_cores=True))
+            plain = self.listed[0]
+            self.listed.insert(1, replace(plain, all_cores=True))
         self._group = RankGroup(ctx, 1, lambda _: build())
 
     def record_peaks(self) -> int:
@@ -85,5 +89,6 @@ def _trainer_for(plain: Trainer, baseline: Baseline) -> Trainer:
     """A trainer with the chunks and precision of `baseline`, and the optimizer of `plain`."""
     if baseline.chunks == 1 and baseline.autocast is None:
         return plain
-    chunks = plain.chunks[0].chunks(baseline.chunks)
+    whole_batch = plain.chunks[0]
+    chunks = whole_batch.chunks(baseline.chunks)
     return Trainer(chunks, plain.device, baseline.autocast, lambda _: plain.optimizer)

@@ -1,7 +1,7 @@
 """Checks that the mean gradient of a batch's shares is the gradient of the whole batch.
 
-No check of a strategy can see that. It is made against one device that takes the same shares, so
-both sides would be wrong in the same way.
+A share is the part of the batch that one rank takes. A strategy's own checks cannot find this
+fault: they compare with one device that takes the same shares, so both sides would be wrong alike.
 """
 
 import math
@@ -33,7 +33,8 @@ def survey_shares(ctx: Context, work: Workload, count: int) -> list[str]:
     Returns the parameters that only some of the shares use.
     """
     probe = work.copy(ctx.device)
-    _freeze_batch_statistics(probe.module)  # they differ between shares, which the manual says
+    # BatchNorm's statistics always differ between shares, which is known and is no cause for alarm.
+    _freeze_batch_statistics(probe.module)
     whole_gradients, is_real_loss = _run_backward(probe)
 
     means = dict.fromkeys(whole_gradients, torch.zeros(()))
@@ -54,7 +55,8 @@ def survey_shares(ctx: Context, work: Workload, count: int) -> list[str]:
                 f"batch's, so a split trains another model than one device. {cause}",
                 alarm=True,
             )
-    return sorted(set().union(*ctx.gather(partly_unused)))
+    partly_unused_by_rank = ctx.gather(partly_unused)
+    return sorted(set().union(*partly_unused_by_rank))
 
 
 def _freeze_batch_statistics(root: nn.Module) -> None:
@@ -73,6 +75,7 @@ def _run_backward(work: Workload) -> tuple[dict[str, Tensor], bool]:
 
 
 def _guess_cause(work: Workload, count: int, error_of_sum: float) -> str:
+    """Explain the mismatch. `error_of_sum` is the error if the shares' gradients are summed."""
     if error_of_sum <= ALARM:
         return "The loss is a sum over samples, and ranks average: make it a mean."
     counts = _unequal_token_counts(work.chunks(count))
@@ -88,7 +91,11 @@ def _guess_cause(work: Workload, count: int, error_of_sum: float) -> str:
 
 
 def _unequal_token_counts(shares: list[Workload]) -> list[int]:
-    """Each share's count of labels that are not ignored, or of unmasked tokens, if unequal."""
+    """Return each share's number of tokens if those differ, and otherwise an empty list.
+
+    Any input may be the labels or a mask. So each is counted as labels, without the ignored ones,
+    and each input of only zeros and ones is also counted as a mask.
+    """
     tensors_by_share = [[*share.tensors.values(), share.targets] for share in shares]
     label_counts = []
     mask_counts = []

@@ -14,6 +14,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective that is ready to run. After one `call`, `result` should equal `expected`."""
+
     call: Callable[[], object]
     result: Tensor
     expected: Tensor
@@ -57,6 +59,8 @@ def make(operation: str, size_bytes: int, group: Any, device: torch.device) -> C
         parts = [values_of(sender).chunk(ranks)[rank] for sender in range(ranks)]
         call = partial(dist.all_to_all_single, result, local, group=group)
         return Collective(call, result, torch.cat(parts))
+
+    # The only other operation is a send and a receive around a ring.
     previous_rank = (rank - 1) % ranks
     return Collective(partial(_pass_on, local, result, group), result, values_of(previous_rank))
 
@@ -76,7 +80,7 @@ def _pass_on(sent: Tensor, received: Tensor, group: Any) -> None:
 def fit(sizes: Sequence[int], seconds: Sequence[float]) -> tuple[float, float]:
     """Fit a straight line by relative error. Returns its latency and its seconds per byte.
 
-    A latency cannot be negative. If the best line has such a one, the best line through 0 is taken.
+    If the best line has a negative latency, the best line through the origin is taken instead.
     """
     slope, latency = np.polyfit(sizes, seconds, 1, w=1 / np.array(seconds))
     if latency < 0:

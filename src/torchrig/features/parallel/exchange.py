@@ -15,7 +15,8 @@ def all_to_all(
 ) -> Tensor:
     """Send each rank its rows of `tensor`, and return those that arrive, in the order of ranks.
 
-    Backward sends the gradients the opposite way.
+    `sent` and `received` count the rows that go to each rank and that come from each. Backward
+    sends the gradients the opposite way.
     """
     return _AllToAll.apply(tensor, group, sent, received)
 

@@ -34,15 +34,16 @@ class GraphOperator:
 class ModuleCall:
     """One call of a module, which ran the operators from `start` up to `end`.
 
-    A call's position counts from 1, in the order in which the calls returned. Its inputs and
-    outputs are keyed by their paths within the arguments and the result.
+    `start` and `end` are indices of operators. `position` is another count: it numbers the module
+    calls from 1, in the order in which they returned. Inputs and outputs are keyed by their paths
+    within the arguments and the result.
     """
 
     name: str
     parent: "ModuleCall | None"
     start: int
     inputs: dict[str, TensorId]
-    first_position: int  # the position of the first call that returned after this one began
+    first_position: int  # the lowest position among this call and the calls inside it
     end: int = -1
     position: int = -1
     outputs: dict[str, TensorId] = field(default_factory=dict)
@@ -67,8 +68,8 @@ class Graph:
 
         self.operators = builder.operators
         self.calls = builder.calls  # in the order in which they began
-        self.root = self.calls[0]
-        self.wants_gradient = [tensor.requires_grad for tensor in builder.tensors]
+        self.root = self.calls[0]  # the call of the whole model
+        self.wants_gradient = [tensor.requires_grad for tensor in builder.tensors]  # by TensorId
         self._creators = builder.creators
         self._mutations = [builder.mutations[_memory_key(tensor)] for tensor in builder.tensors]
 
@@ -147,7 +148,7 @@ class _GraphBuilder:
         reads = [self.tensor_id(tensor) for tensor in call.inputs]
         outputs = call.outputs
         if not reads and any(tensor.is_meta for tensor in outputs):
-            return  # `record_call` is making a template
+            return  # this is not the model's operator, but `record_call` making a template
 
         index = len(self.operators)
         for tensor in call.written:

@@ -36,9 +36,9 @@ def load_each(
     load = partial(_load_large, ctx, check_args) if check_args else partial(_load_whole, ctx)
 
     def load_and_try(model: str, *args: Any, **kwargs: Any) -> Workload | None:
-        """Once the ranks work together, a model's error would end the job."""
+        """Find a model's errors now. Once the ranks work together, one would end the whole job."""
         return ctx.failures.try_on_all_ranks(
-            model, lambda: _tried(ctx, load(model, *args, **kwargs))
+            model, lambda: _try_one_step(ctx, load(model, *args, **kwargs))
         )
 
     for work in ctx.loaded_models(models, sizes, load_and_try, seed=ctx.seed, **options):
@@ -48,8 +48,8 @@ def load_each(
         yield work
 
 
-def _tried(ctx: Context, work: Workload) -> Workload:
-    """Return a user's model once a forward and a backward pass have run on this rank's device."""
+def _try_one_step(ctx: Context, work: Workload) -> Workload:
+    """Run a user's model forward and backward, so that any error shows. Returns `work`."""
     if work.name not in BUILTIN_MODELS:
         trial = work.checked.few_samples().copy(ctx.device)
         with torch.random.fork_rng(devices=[]):
@@ -67,7 +67,7 @@ def state_bytes(
     Each weight is split in `ways(name)` shards, and its optimizer state in `optimizer_ways` more.
     """
     states_per_weight = work.optimizer.state_per_weight() or 0
-    trained_copies = 2 + states_per_weight / optimizer_ways
+    trained_copies = 2 + states_per_weight / optimizer_ways  # 2 is the weight and its gradient
     total = 0.0
     for name, weight in work.module.named_parameters():
         copies = trained_copies if weight.requires_grad else 1
@@ -81,7 +81,7 @@ def memory_budget(ctx: Context) -> float:
 
 
 def cannot_hold(needed: int, budget: float, *, is_sharded: bool) -> str | None:
-    """Why a strategy cannot run a large model, if so."""
+    """Return why a strategy that needs these bytes on a rank cannot run a large model, or None."""
     needs = (
         f"it needs at least {amount(needed, 'B')} ({needed:,} bytes) on a rank for its weights, "
         "gradients and optimizer state"
@@ -92,6 +92,7 @@ def cannot_hold(needed: int, budget: float, *, is_sharded: bool) -> str | None:
 
 
 def _memory_of_a_rank(ctx: Context) -> float:
+    """Return the bytes of the rank that has the least. CPU ranks share their host's memory."""
     if ctx.device.type == "cpu":
         return float(min(ctx.gather(machine.memory_bytes() * len(ctx.hosts) / ctx.world_size)))
     return float(min(ctx.gather(devices.free_bytes(ctx.device) or float("inf"))))
@@ -100,10 +101,11 @@ def _memory_of_a_rank(ctx: Context) -> float:
 def _load_large(
     ctx: Context, check_args: dict[str, Any], model: str, sizes: Sizes, **options: Any
 ) -> Workload:
+    """Load the model on the meta device, together with the smaller one that the checks use."""
     smaller_args = catalog.without_download(model) | check_args
     smaller = _load_whole(ctx, model, sizes, model_args=smaller_args, **options)
     try:
-        work = _load_without_weights(model, sizes, 0, options)
+        work = _load_without_weights(model, sizes, real_bytes=0, options=options)
     except (NotImplementedError, RuntimeError) as error:
         raise RigError(
             f"{model} cannot be built on the meta device: {str(error).strip():.200}. Its function "
@@ -125,12 +127,13 @@ def _load_large(
 
 
 def _load_whole(ctx: Context, model: str, sizes: Sizes, **options: Any) -> Workload:
-    """Refuse a model that is too large, before its weights are allocated."""
+    """Load a model with all its weights. If it is too large, raise before they are allocated."""
     rank_bytes = _memory_of_a_rank(ctx)
     trial = _try_loading_without_weights(model, sizes, options)
     if trial and any(weight.is_meta for weight in trial.module.parameters()):
-        _refuse_if_too_large(trial, rank_bytes, has_check_args="model_args" in options)
-    elif trial and not options.get("weights"):
+        has_check_args = "model_args" in options  # as `_load_large` passes them on
+        _refuse_if_too_large(trial, rank_bytes, has_check_args=has_check_args)
+    elif trial and not options.get("weights"):  # the trial never loads the user's `weights`
         return trial  # it was small enough to get real weights, so it need not be built again
     return catalog.load(model, sizes, **options)
 
@@ -138,6 +141,7 @@ def _load_whole(ctx: Context, model: str, sizes: Sizes, **options: Any) -> Workl
 def _try_loading_without_weights(
     model: str, sizes: Sizes, options: dict[str, Any]
 ) -> Workload | None:
+    """Load the model cheaply, to learn its size. Returns None if it cannot be loaded that way."""
     uses = model.uses if isinstance(model, DefinedModel) else model
     if uses.startswith(f"{SCRIPT}:"):
         return None

@@ -1,4 +1,10 @@
-"""A strategy on some ranks, as an experiment gives it to the runner and gets it back timed."""
+"""What an experiment and the runner pass to each other.
+
+The experiment gives the runner a `Layout`, which is one strategy on some ranks. Once that has been
+timed, the runner calls the layout's `record` function with a `Timed`.
+
+A large model is one that is built only in shards (see large.py), and so has no step on one device.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -34,13 +40,13 @@ class Timed:
     layout: "Layout"
     labels: dict[str, Any]
     timings: Timings
-    batch: int | None  # the samples, where they are known
-    # A large model has no step on one device. Its speed-ups are against the first layout that fits.
+    batch: int | None  # the number of samples in a step, if it is known
     is_large: bool = False
+    # A large model's speed-ups are against its first timed layout, for which this is None.
     first: StepTimes | None = None
 
     def seconds(self, step: str | Baseline = STEP) -> list[float]:
-        """The time in each round, of one of its own steps or of a baseline."""
+        """Return the time in each round of one of the layout's steps, by name, or of a baseline."""
         key = step if isinstance(step, Baseline) else (self.layout, step)
         return self.timings.samples[key]
 
@@ -50,7 +56,8 @@ class Timed:
     def record_step(self, step: str = STEP, samples: int | None = None, **labels: Any) -> Row:
         """Record a step's time, throughput and speed-up, and return the speed-up's row.
 
-        A large model's first layout has no speed-up, and returns the row of its time.
+        `samples` is the size of this step's batch, if that differs from `batch`. A large model's
+        first layout has no speed-up, so the row of its time is returned instead.
         """
         if self.is_large:
             return self._record_against_first(step, self.labels | labels)
@@ -67,6 +74,7 @@ class Timed:
         return speedup
 
     def _record_against_first(self, step: str, labels: dict[str, Any]) -> Row:
+        """Record a large model's step, with its speed-up against the first layout."""
         ctx = self.group.ctx
         time_row = ranks.record_speed(ctx, self.timings, (self.layout, step), self.batch, **labels)
         if self.first is None:
@@ -98,8 +106,8 @@ class Layout:
     record: Callable[[Timed], object] = Timed.record_step  # records its rows once it is timed
     one_process: bool = False  # rank 0 drives all the devices itself
     only_checked: bool = False  # it is checked, and never timed
-    # Records rows that need no timing. It is given the warm strategy's group, and its labels.
+    # Records rows that need no timing. It gets the strategy's group after warm-up, and the labels.
     account: Callable[[RankGroup[Any], dict[str, Any]], None] | None = None
     # These two are for a large model. Without `build_checked`, the layout cannot run one.
     build_checked: Build | None = None  # builds the same strategy for `work.checked`
-    state_bytes: int = 0  # the least that its fullest rank holds
+    state_bytes: int = 0  # the weights, gradients and optimizer state on its fullest rank

@@ -16,7 +16,11 @@ Value = TypeVar("Value")
 
 
 class RankGroup(Generic[Member]):
-    """Holds a member on each of the first `size` ranks. Idle ranks too must make every call."""
+    """Holds one object, the member, on each of the first `size` ranks. It is often a strategy.
+
+    The other ranks are idle and have no member. They must still make every call, since most of the
+    methods are collectives over the whole job.
+    """
 
     def __init__(self, ctx: Context, size: int, build: Callable[[ProcessGroup], Member]) -> None:
         self.ctx = ctx
@@ -40,7 +44,10 @@ class RankGroup(Generic[Member]):
         *,
         control: bool = False,
     ) -> bool:
-        """Whether all the comparisons came out as promised on all the members."""
+        """Record the members' comparisons as checks, and return whether all of them passed.
+
+        With `control`, a comparison passes if its error is over its tolerance.
+        """
         checks = [
             verdicts.make(
                 comparison.name,
@@ -55,13 +62,15 @@ class RankGroup(Generic[Member]):
         return self.ctx.settle(checks, point="of a strategy")
 
     def variants(self, pick: Callable[[Member], Mapping[str, Variant]]) -> dict[str, Variant]:
-        """The members' steps, and on an idle rank a stand-in for comparison."""
+        """Return the member's steps to time, by name. An idle rank gets steps that do nothing."""
         steps = dict(self.ask_locally(pick, if_idle={}))
-        # The engine sizes a block by whether it has a set-up, and all ranks must agree on the size.
+        # How many calls are timed together depends on whether a step has a set-up. All ranks must
+        # agree on that number, so an idle step has a set-up wherever rank 0's step has one.
         has_setup = {name: step.setup is not None for name, step in steps.items()}
         for name, needs_setup in self.ctx.gather(has_setup)[0].items():
             steps.setdefault(name, Variant(ranks.idle, setup=ranks.idle if needs_setup else None))
         return steps
 
     def variant(self, pick: Callable[[Member], Callable[[], object]]) -> Variant:
+        """Return one step of the member to time. On an idle rank the step does nothing."""
         return Variant(self.ask_locally(pick, if_idle=ranks.idle))

@@ -63,15 +63,17 @@ def resources(ctx: Context, ranks: int, *, all_cores: bool = False) -> str:
 def record_speed(
     ctx: Context, timings: Timings, key: Hashable, samples: int | None, /, **labels: Any
 ) -> Row:
-    """Record a step's time and throughput, with its resources. Returns the time's row."""
+    """Record a step's time and throughput, with its resources. Returns the time's row.
+
+    `key` names the step in `timings`, and `samples` is the size of its batch, if that is known.
+    """
     all_cores = ALL_CORES in (key, labels.get("strategy"))
     used_resources = resources(ctx, labels["ranks"], all_cores=all_cores)
     row = ctx.record_time(timings, key, **labels)
     row["resources"] = used_resources
     if samples:
-        ctx.record_rate(THROUGHPUT, samples, "", timings, key, **labels)["resources"] = (
-            used_resources
-        )
+        throughput_row = ctx.record_rate(THROUGHPUT, samples, "", timings, key, **labels)
+        throughput_row["resources"] = used_resources
     return row
 
 
@@ -88,8 +90,9 @@ def record_step(
 ) -> Row | None:
     """Record a step's time, throughput and speed-up, with the resources of each side.
 
-    Returns the speed-up's row, or None for the baseline itself. If the step has more samples than
-    the baseline, as in weak scaling, its speed-up is that much larger.
+    `key` and `baseline` name two steps in `timings`, whose batches have `samples` and
+    `baseline_samples` samples. If the step has the larger batch, as in weak scaling, its speed-up
+    is that much larger. Returns the speed-up's row, or None for the baseline itself.
     """
     used_resources = record_speed(ctx, timings, key, samples, **labels)["resources"]
     if key == baseline:

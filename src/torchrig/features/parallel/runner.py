@@ -1,7 +1,9 @@
 """The loop that every parallel strategy goes through.
 
-First each layout must catch its controls and pass its checks. Then its state and its collectives
-must match its theory. Only then is it timed, in turns with the other layouts and with one device.
+A layout is one strategy on some ranks. First it must pass its checks, and those must catch its
+controls, which are broken on purpose. Then the bytes that it holds and the collectives that it
+issues must match its own formulas, its theory. Only then is it timed, in turns with the other
+layouts and with one device.
 """
 
 import gc
@@ -74,7 +76,8 @@ def measure_strategies(
     def plain_trainer() -> Trainer:
         return Trainer([work.copy(ctx.device)], ctx.device)
 
-    gc.freeze()  # the runner collects after each layout, and need not walk all of torch each time
+    # The runner collects garbage after each layout, and need not walk all of torch each time.
+    gc.freeze()
     try:
         with (
             zeros_perturbed(work.checked.module) as perturbed,
@@ -100,7 +103,7 @@ def measure_each(
 ) -> None:
     """Measure each model, and skip the experiment if no strategy can run the user's."""
     omitted = ctx.partial_record["omitted"]
-    reasons: dict[str, str | None] = {}
+    reasons: dict[str, str | None] = {}  # why each model was not measured, or None if it was
     for work in works:
         omitted_before = len(omitted)
         try:
@@ -140,6 +143,8 @@ class _Prepared:
 
 
 class _Runner:
+    """Checks and times the layouts of one model. Every rank makes the same calls."""
+
     def __init__(self, ctx: Context, work: Workload) -> None:
         self.ctx = ctx
         self.work = work
@@ -147,16 +152,21 @@ class _Runner:
         self.largest_peak_bytes = 0
 
     def keep_runnable(self, layouts: Sequence[Layout]) -> list[Layout]:
-        """The layouts that fit in memory, and in which rank 0 opens no GPU that is closed to it."""
+        """Return the layouts that can run here, and record why each of the others cannot.
+
+        A large model's layout must fit in memory. In a one-process layout rank 0 also drives other
+        ranks' GPUs, so none of those may be in exclusive-process mode.
+        """
         if self.work.is_large:
             return self._keep_fitting(layouts)
         if not any(layout.one_process for layout in layouts):
             return list(layouts)
 
-        is_exclusive = self.ctx.gather(devices.is_exclusive(self.ctx.device))
+        is_exclusive_by_rank = self.ctx.gather(devices.is_exclusive(self.ctx.device))
         runnable = []
         for layout in layouts:
-            if layout.one_process and any(is_exclusive[1 : layout.ranks]):
+            is_another_gpu_exclusive = any(is_exclusive_by_rank[1 : layout.ranks])
+            if layout.one_process and is_another_gpu_exclusive:
                 self._leave_out(
                     layout,
                     "it needs another rank's GPU, which is in exclusive-process mode."
@@ -187,13 +197,13 @@ class _Runner:
         waiting: list[_Prepared] = []
         for layout in layouts:
             resident_bytes = sum(prepared.resident_bytes for prepared in waiting)
-            # Three more peaks: the baselines, the next layout, and the step that is running.
+            # Leave room for three peaks: the baselines', the next layout's and the running step's.
             if waiting and resident_bytes + 3 * self.largest_peak_bytes > budget_bytes:
                 self._time_together(waiting, baselines)
                 waiting.clear()
                 self._free_memory()
             self._prepare(layout, waiting)
-        if waiting or not self.measurements:
+        if waiting or not self.measurements:  # the baselines are timed even with no layout
             self._time_together(waiting, baselines)
         waiting.clear()
         self._free_memory()
@@ -206,7 +216,7 @@ class _Runner:
 
     def time_one_by_one(self, layouts: Sequence[Layout]) -> None:
         """A large model is in memory only once, so its layouts cannot take turns."""
-        first = None
+        first = None  # the times of the first layout, against which the others get their speed-ups
         for layout in layouts:
             waiting: list[_Prepared] = []
             self._prepare(layout, waiting)
@@ -216,6 +226,7 @@ class _Runner:
             self._free_memory()
 
     def _keep_fitting(self, layouts: Sequence[Layout]) -> list[Layout]:
+        """Return the layouts that can hold a large model. Its step on one device is left out."""
         budget_bytes = large.memory_budget(self.ctx)
         unsplit_bytes = large.state_bytes(self.work)
         reason = large.cannot_hold(unsplit_bytes, budget_bytes, is_sharded=False)
@@ -246,7 +257,10 @@ class _Runner:
     def _run_checks(
         self, layout: Layout, group: RankGroup[ParallelStrategy], *, control: bool
     ) -> bool:
-        """Run a layout's checks or its controls, and say whether all came out as promised."""
+        """Run a layout's checks and say whether all passed, or its controls and whether all failed.
+
+        Raises CannotStepShards on every rank, if the optimizer cannot update this layout's shards.
+        """
         refusals = []
 
         def compare(strategy: ParallelStrategy) -> list[Comparison]:
@@ -275,16 +289,18 @@ class _Runner:
     def _merge_controls(self, layout: Layout, first_new: int) -> None:
         """List a control that layouts share only once, as long as each of them catches it.
 
-        A control that was missed, or that has no labels of its own, gets the layout's labels.
+        This layout's controls are the record's checks from the index `first_new` on. A control that
+        was missed, or that has no labels of its own, gets the layout's labels.
         """
         checks = self.ctx.partial_record["checks"]
         controls = checks[first_new:]
         del checks[first_new:]
         listed = {row_key(check) for check in checks}
         for control in controls:
-            if not control["passed"] or not control["labels"]:
+            was_missed = not control["passed"]
+            if was_missed or not control["labels"]:
                 control["labels"] = self._labels(layout) | control["labels"]
-            if not control["passed"] or row_key(control) not in listed:
+            if was_missed or row_key(control) not in listed:
                 checks.append(control)
 
     def _prepare(self, layout: Layout, waiting: list[_Prepared]) -> None:
@@ -317,13 +333,18 @@ class _Runner:
         steps = group.variants(lambda strategy: strategy.timed_steps(silent_group))
         held_by_rank = group.gather(lambda strategy: strategy.held_bytes())
         held_bytes = max(size or peak_bytes for size in held_by_rank)
-        copies = min(len(steps), 2)  # a further step may have weights of its own
+        # Count the state twice if there are several steps, since one may have its own copy of the
+        # model, as the step without communication does.
+        copies = min(len(steps), 2)
         waiting.append(_Prepared(layout, group, steps, resident_bytes=copies * held_bytes))
 
     def _time_together(self, waiting: Sequence[_Prepared], baselines: Baselines) -> None:
+        """Time the waiting layouts in turns with their baselines, and record their rows."""
         self.ctx.progress(f"{self.work.name}: timing")
-        needed = dict.fromkeys(baselines.listed + [each.layout.baseline for each in waiting])
-        variants: dict[Any, Variant] = {each: baselines.variant(each) for each in needed}
+        own_baselines = [prepared.layout.baseline for prepared in waiting]
+        variants: dict[Any, Variant] = {}
+        for baseline in dict.fromkeys(baselines.listed + own_baselines):
+            variants[baseline] = baselines.variant(baseline)
         for prepared in waiting:
             variants |= prepared.variants
 
@@ -365,6 +386,7 @@ class _Runner:
         return RankGroup(self.ctx, processes, build)
 
     def _silent_group(self, size: int) -> ProcessGroup | None:
+        """Return a group whose collectives do nothing, or None if this torch cannot make one."""
         try:
             return ranks.subgroup(size, silent=True)
         except MissingInTorch as missing:

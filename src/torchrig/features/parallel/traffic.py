@@ -1,4 +1,4 @@
-"""Counts the collectives that a piece of code really issues."""
+"""Counts the collectives that a piece of code really issues, and compares them with theory."""
 
 from collections.abc import Callable
 from functools import partial
@@ -46,11 +46,13 @@ def _buffer_bytes(call: OperatorCall, kind: str) -> int:
     # A functional collective returns its output, and the others are given it as an argument.
     is_functional = "functional" in call.func.namespace
     if kind == "all_to_all":  # only its input counts, since more may arrive than was sent
-        buffers = [call.args[0 if is_functional else 1]]
+        input_index = 0 if is_functional else 1
+        buffers = [call.args[input_index]]
     elif is_functional:
         buffers = [*call.args, call.result]
     else:
         buffers = list(call.args)
+    # The whole buffer is the largest of these, each of which may be a list of tensors.
     return max(sum(tensor.nbytes for tensor in tensors_in(buffer)) for buffer in buffers)
 
 
@@ -68,7 +70,7 @@ def total_bytes(traffic: Traffic) -> int:
 
 
 class ExpectedTraffic:
-    """Adds up the formulas of a step's layers as they run, when their sizes are known."""
+    """The traffic that a step should cause. Each layer adds its part as it runs."""
 
     def __init__(self) -> None:
         self.total: Traffic = {}
@@ -81,7 +83,7 @@ class ExpectedTraffic:
     ) -> None:
         """Count `forward` at once, and `backward` when `output` gets its gradient.
 
-        An output that checkpointing recomputes gets none, so its backward is not counted twice.
+        An output that checkpointing recomputes gets no gradient, so `backward` is counted once.
         """
         self.total = add(self.total, forward)
         if backward and output is not None and output.requires_grad:

@@ -12,8 +12,8 @@ from torchrig.worker.context import Context
 
 BANDWIDTH = Metric("bandwidth", "GB/s", "higher")
 PEAK_BANDWIDTH = Metric("peak_bandwidth", "GB/s", "higher")
-# The cache holds up to a quarter of a buffer, which needs no trip to memory. A timer that fails to
-# wait for the device is off by far more.
+# A measured bandwidth may be this many times the datasheet's, because the cache can hold a quarter
+# of a buffer. A timer that fails to wait for the device is off by far more.
 _HEADROOM = 4 / 3
 
 
@@ -27,11 +27,12 @@ def measure_bandwidth(ctx: Context, device_name: str) -> None:
 
     As in STREAM, the bytes that are read and the bytes that are written both count.
     """
+    # An element has four bytes, so each buffer is at least four times the size of the cache.
     count = max(devices.cache_bytes(ctx.device), 2**25 if ctx.preset != "smoke" else 0)
     a = torch.rand(count, device=ctx.device)
     b = torch.rand(count, device=ctx.device)
     out = torch.zeros_like(a)
-    # Each kernel, after the number of buffers that it reads or writes.
+    # For each kernel: the number of buffers that it reads or writes, and its call.
     kernels: dict[str, tuple[int, Any]] = {
         "read": (1, a.sum),
         "copy": (2, partial(out.copy_, a)),
@@ -50,5 +51,6 @@ def measure_bandwidth(ctx: Context, device_name: str) -> None:
     published = datasheets.peak_gb_per_s(device_name)
     if published:
         best = max(row["value"] for row in rows)
-        set_warning(ctx.record(PEAK_BANDWIDTH, published, source="datasheet"), None)
+        peak_row = ctx.record(PEAK_BANDWIDTH, published, source="datasheet")
+        set_warning(peak_row, None)  # it was not measured, so no warning about this run applies
         ctx.check("bandwidth is at most the datasheet's", best / published, _HEADROOM)

@@ -21,9 +21,10 @@ from torchrig.worker.timing.engine import Variant
 INTENSITY = Metric("arithmetic_intensity", "FLOP/B")
 Shape = tuple[int, int, int]  # M, N, K: an M x K matrix times a K x N one
 _STORED = {"tf32": torch.float32, "int8": torch.int8, "float8": torch.float8_e4m3fn}
-# The dtype whose tolerance suits the error of the kernel, once the operands are rounded.
+# These kernels are checked with the tolerance of another dtype, which rounds about as they do.
 _ROUNDED_LIKE = {"tf32": torch.float16, "int8": torch.float64, "float8": torch.bfloat16}
-# Rows and columns of the result that are checked. All of it in float64 would outlast the timing.
+# Only the result's last rows and columns are checked, this many of each. Computing all of it in
+# float64 would take longer than the timing.
 _CHECKED = 128
 
 
@@ -117,7 +118,10 @@ class Matmul:
 def predict_s(
     dtype: str, shape: Shape, device: torch.device, limit_s: float
 ) -> tuple[float, Shape]:
-    """Predict one GEMM's seconds from a smaller one. Return them, and the shape that was timed."""
+    """Predict one GEMM's seconds from a smaller one. Return them, and the shape that was timed.
+
+    `limit_s` is the most that the GEMM may take. The probe grows until it can settle that.
+    """
     clock = device_clock(device)
     side = 64
     while True:
@@ -126,8 +130,11 @@ def predict_s(
         with probe.switches():
             took_s = min(clock.time(probe.call, 1) for _ in range(2))
         predicted_s = took_s * flops(shape) / flops((m, n, k))
-        # A short probe is mostly overhead and overestimates, which can only be trusted to pass.
-        if (m, n, k) == shape or took_s > 0.005 or predicted_s < limit_s / 100:
+        # A short probe is mostly overhead, and so predicts too much. Its prediction is accepted
+        # only if even that is far under the limit.
+        is_long_enough = took_s > 0.005
+        is_far_under_limit = predicted_s < limit_s / 100
+        if (m, n, k) == shape or is_long_enough or is_far_under_limit:
             return predicted_s, (m, n, k)
         side *= 2
 
@@ -171,10 +178,12 @@ def missing_memory(dtype: str, shape: Shape, free_on_device: int | None) -> int 
     """Return the bytes that the GEMM needs, if that is more than is free."""
     m, n, k = shape
     elements = m * k + k * n + m * n
-    on_host = 32 * elements  # its operands are drawn there, and on a CPU all dtypes stay there
+    # The operands are drawn on the host, and on a CPU those of every dtype stay there.
+    on_host = 32 * elements
     if on_host > machine.memory_bytes():
         return on_host
-    # What is free already leaves out the earlier dtypes. Twice the size allows for workspaces.
+    # `free_on_device` already allows for the GEMMs of earlier dtypes. Twice this GEMM's size allows
+    # for workspaces.
     on_device = 2 * max(2, stored_as(dtype).itemsize) * elements
     return on_device if free_on_device is not None and on_device > free_on_device else None
 
@@ -182,7 +191,10 @@ def missing_memory(dtype: str, shape: Shape, free_on_device: int | None) -> int 
 def affordable(
     ctx: Context, dtype: str, shape: Shape, limit_s: float
 ) -> tuple[Matmul | None, float]:
-    """Return the GEMM and its predicted seconds, or None if it needs too much time or memory."""
+    """Return the GEMM and its predicted seconds.
+
+    If it needs too much time or memory, return (None, 0), and give the record the reason.
+    """
     what = f"{dtype} at {shape_text(shape)}"
     needed_bytes = missing_memory(dtype, shape, devices.free_bytes(ctx.device))
     if needed_bytes:
@@ -193,7 +205,9 @@ def affordable(
         predicted_s, timed_shape = predict_s(dtype, shape, ctx.device, limit_s)
         if predicted_s <= limit_s:
             matmul = Matmul(dtype, shape, ctx.device)
-            if matmul.first_call_s <= 2 * limit_s or predicted_s < limit_s / 100:
+            is_first_call_in_time = matmul.first_call_s <= 2 * limit_s
+            is_far_under_limit = predicted_s < limit_s / 100
+            if is_first_call_in_time or is_far_under_limit:
                 return matmul, predicted_s
             # The probe was too fast, since it fitted in the cache and this GEMM does not.
             predicted_s = matmul.first_call_s

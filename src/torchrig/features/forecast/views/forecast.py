@@ -17,7 +17,8 @@ _MARKS = {  # by the verdict on memory: the legend's text, the colour and the ma
     "tight": ("tight", ORANGE, "s"),
     "no": ("does not fit", "#999999", "x"),
 }
-_MOST_OVER = 2  # times the largest peak that fits; the plot leaves out what is further off
+# The plot leaves out a layout whose peak memory is over this many times the largest peak that fits.
+_MOST_PEAK_RATIO = 2
 
 
 def view(part: RecordPart) -> Iterator[Item]:
@@ -82,7 +83,7 @@ def _speed_against_memory(part: RecordPart, model: str, advice: str) -> Plot:
     layouts["gib"] = layouts["peak_bytes"] / 2**30
     may_fit = layouts[layouts["fits"] != "no"]
     if not may_fit.empty:
-        layouts = layouts[layouts["gib"] <= _MOST_OVER * may_fit["gib"].max()]
+        layouts = layouts[layouts["gib"] <= _MOST_PEAK_RATIO * may_fit["gib"].max()]
 
     def draw(axes: Any) -> None:
         for verdict, (name, colour, marker) in _MARKS.items():

@@ -24,6 +24,7 @@ _TABLES = {
     "Time, speed-up and memory": ("time", "speedup", "peak_memory"),
     "Error against float64, and the roofline": ("relative_error", "percent_of_roofline"),
 }
+_MOST_ROWS_SHOWN = 75
 
 
 def view(part: RecordPart) -> Iterator[Item]:
@@ -36,7 +37,7 @@ def view(part: RecordPart) -> Iterator[Item]:
         for metric in metrics:
             rows += part.rows(metric)
         if rows:
-            yield row_tables.pivot(title, rows, shown=len(rows) <= 75)
+            yield row_tables.pivot(title, rows, shown=len(rows) <= _MOST_ROWS_SHOWN)
 
 
 def _verdicts(part: RecordPart) -> Iterator[str]:
@@ -76,7 +77,9 @@ def _figures(part: RecordPart, dtype: str, direction: str) -> Iterator[Item]:
 
     for metric, axis in _AXES.items():
         rows = part.rows(metric, dtype=dtype, direction=direction)
-        if not rows or (metric == "peak_memory" and direction != _last_direction(part)):
+        if not rows:
+            continue
+        if metric == "peak_memory" and direction != _direction_for_memory(part):
             continue
         at_last_size = [row for row in rows if row["labels"] in last_labels]
         values = ", ".join(f"{row['labels']['kernel']} {quantity(row)}" for row in at_last_size)
@@ -86,7 +89,7 @@ def _figures(part: RecordPart, dtype: str, direction: str) -> Iterator[Item]:
         yield _plot(f"{metric} {case}", caption, rows, varied, axis, title=f"{axis}, {case}")
 
 
-def _last_direction(part: RecordPart) -> str:
+def _direction_for_memory(part: RecordPart) -> str:
     """Return the direction whose memory is drawn. The backward's peak includes the forward's."""
     return "backward" if "backward" in part.values("direction", "time") else "forward"
 
@@ -94,7 +97,10 @@ def _last_direction(part: RecordPart) -> str:
 def _plot(
     name: str, caption: str, rows: list[Row], varied: list[str], axis: str, title: str
 ) -> Item:
-    """Draw lines if the sizes vary in one number, and otherwise bars."""
+    """Draw lines if the sizes vary in one number, and otherwise bars.
+
+    `varied` names the labels in which the sizes differ.
+    """
 
     def kernel(labels: dict[str, Any]) -> str:
         return str(labels["kernel"])

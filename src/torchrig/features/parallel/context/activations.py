@@ -30,7 +30,8 @@ def saved_bytes(module: nn.Module, step: Callable[[], object]) -> int:
     weight_storages: set[torch.UntypedStorage] = set()
 
     # FSDP2 gathers a module's weights just before its forward, so they are looked up in a hook.
-    # That takes in its children's too, since nn.MultiheadAttention never calls its `out_proj`.
+    # The hook also notes the children's weights, since a child's own hook may never run:
+    # nn.MultiheadAttention reads the weight of its `out_proj` without calling it.
     def note_weights(submodule: nn.Module, _: Any) -> None:
         weight_storages.update(_storage(weight) for weight in submodule.parameters())
 

@@ -30,7 +30,8 @@ def ring_traffic(key_value_bytes: int, itemsize: int, ranks: int) -> tuple[Traff
     """Return ring attention's traffic in forward and in backward.
 
     A rank's keys and values, of `key_value_bytes` together, visit every other rank in both passes.
-    In backward their float32 gradients travel with them, and make one more hop to get home.
+    In backward their float32 gradients travel with them, and make one more hop to get home. Each
+    hop is issued as an all-to-all.
     """
     hops = ranks - 1
     passed_bytes = hops * key_value_bytes
@@ -45,7 +46,8 @@ def ring_traffic(key_value_bytes: int, itemsize: int, ranks: int) -> tuple[Traff
 class SplitAttention:
     """A stand-in for `scaled_dot_product_attention` that takes and returns this rank's tokens.
 
-    With `splits_itself` it takes and returns the whole sequence, and splits only its own work.
+    `method` is RING or ALL_TO_ALL. With `splits_itself` it takes and returns the whole sequence,
+    and splits only its own work. It applies no dropout.
     """
 
     def __init__(self, own_tokens: OwnTokens, method: str, *, splits_itself: bool = False) -> None:
@@ -71,7 +73,8 @@ class SplitAttention:
             if attn_mask is not None and attn_mask.ndim == 3:
                 attn_mask = attn_mask.unsqueeze(_HEAD_DIM)
             query, key, value = (tensor.unsqueeze(_HEAD_DIM) for tensor in (query, key, value))
-            return self(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)[:, 0]
+            output = self(query, key, value, attn_mask, dropout_p, is_causal, scale=scale)
+            return output[:, 0]  # without the added dimension
         if query.ndim != 4:
             raise CannotSplit(f"its queries have {query.ndim} dimensions, and not 3 or 4")
 
@@ -161,9 +164,11 @@ class SplitAttention:
 
     def _mask_over_all_keys(self, mask: Tensor, local_keys: int) -> Tensor:
         """All-gather a mask, such as one for padding, that covers only this rank's keys."""
-        if mask.shape[-1] != local_keys:
+        covers_only_local_keys = mask.shape[-1] == local_keys  # a mask is (..., queries, keys)
+        if not covers_only_local_keys:
             return mask
-        if mask.shape[-2] > 1:
+        has_row_for_each_query = mask.shape[-2] > 1
+        if has_row_for_each_query:
             raise CannotSplit("a block builds its mask from the tokens that it is given")
         return self.own_tokens.gather(mask, mask.ndim - 1)
 

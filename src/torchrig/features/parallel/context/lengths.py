@@ -21,7 +21,8 @@ def resize_to_each_length(
     """Yield each sequence length, with the workload resized to that length.
 
     By default the lengths are the model's own, and a half and a quarter of it where those divide
-    into `runs` equal runs of tokens. A length at which the model fails is reported and left out.
+    by `runs`, the number of equal pieces into which the split cuts a sequence. A length at which
+    the model fails is reported and left out.
     """
     tokens = attention_length(work.checked.few_samples().copy(ctx.device))
     if input_length(work.checked) != tokens:  # as with an image, whose patches are the tokens
@@ -68,7 +69,7 @@ def _default_lengths(original_length: int, runs: int) -> list[int]:
 def _resize_sequences(work: Workload, length: int) -> Workload:
     """Cut the sequences short, or repeat them, to `length` tokens.
 
-    The smaller model that is checked in place of a large one is never made longer.
+    A large model is checked through `work.smaller`, whose sequences are cut but never made longer.
     """
     original_length = input_length(work)
 

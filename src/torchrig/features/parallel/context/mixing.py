@@ -38,6 +38,7 @@ def refuse_other_mixing(work: Workload, device: torch.device) -> None:
     tested_kinds: set[BlockKind] = set()
 
     def test_module(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        """A forward hook that raises if the module mixes tokens. Equal layers are tested once."""
         sequence_in = _find_sequence((args, kwargs), tokens)
         sequence_out = _find_sequence(output, tokens)
         if sequence_in is None or sequence_out is None or sequence_in is sequence_out:
@@ -86,9 +87,11 @@ def _find_sequence(value: Any, tokens: int) -> Tensor | None:
 def _keeps_tokens_apart(sequence_in: Tensor, sequence_out: Tensor, tokens: int) -> bool:
     """Whether one token of the output depends on no other token of the input.
 
-    Any dimension of size `tokens` may be the tokens', so one pair of them that passes is enough.
+    Any dimension of size `tokens` may be the one that holds the tokens. So it is enough that this
+    is true for one such dimension of the output and one of the input.
     """
-    token = min(tokens // 2 + 1, tokens - 1)  # inside a window of any size, and not at its start
+    # A token at the start of a causal window sees no other. So take one just past the middle.
+    token = min(tokens // 2 + 1, tokens - 1)
     token_index = torch.tensor([token], device=sequence_in.device)
     for output_dim in _dims_of_size(sequence_out, tokens):
         token_output = sequence_out.select(output_dim, token)

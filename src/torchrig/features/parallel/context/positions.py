@@ -52,6 +52,7 @@ class UseTruePositions(TorchFunctionMode):
             start = result[:1]
             return start + self.positions.to(result)
 
+        # The call is `table[index]`. Its slice is replaced by the rows at the true positions.
         table = args[0]
         index = list(_as_tuple(args[1]))
         (place,) = _slices_of_length(index, local_tokens)

@@ -42,8 +42,8 @@ class SequencePlan:
     """Where and how the tokens of one model are split."""
 
     method: str  # of attention: RING or ALL_TO_ALL
-    scope: str
-    # The first argument that is listed for a block is its hidden state.
+    scope: str  # TO_THE_LOSS, BLOCKS or ATTENTION_ALONE
+    # The arguments that hold tokens, for each kind of block. The first is the block's hidden state.
     blocks: Mapping[BlockKind, TokenDims] = field(default_factory=dict)
     position_lines: frozenset[SourceLine] = frozenset()  # on which a block numbers its tokens
 
@@ -82,7 +82,7 @@ def survey(work: Workload, method: str) -> SequencePlan:
         kind = (wildcard_indices(names[block]), type(block))
         if token_dims and kind not in blocks:
             blocks[kind] = token_dims
-            with FindPositionLines(position_lines, tokens):
+            with FindPositionLines(position_lines, tokens):  # adds to `position_lines`
                 block(*args, **kwargs)
 
     scope = TO_THE_LOSS if blocks else ATTENTION_ALONE
@@ -145,7 +145,8 @@ def _token_dim(tensor: Tensor, tokens: int, samples: int | None) -> int | None:
     dims = [dim for dim, size in enumerate(tensor.shape) if size == tokens]
     if not dims:
         return None
-    if 1 in dims and len(tensor) in (1, samples):
+    starts_with_batch = len(tensor) in (1, samples)
+    if 1 in dims and starts_with_batch:
         return 1
     return dims[0]
 
@@ -154,7 +155,8 @@ class SplitSequence:
     """Changes the blocks of `module` so that they run on this rank's tokens.
 
     The model's forward pass, loss and backward pass must run inside `functions.active()`, which
-    replaces attention and the cross-entropy. A control names some of those in `unchanged`.
+    replaces attention and the cross-entropy. A control, which is broken on purpose, can keep either
+    function as it is by naming it in `unchanged`.
     """
 
     def __init__(
@@ -203,7 +205,10 @@ class SplitSequence:
         *args: Any,
         **kwargs: Any,
     ) -> Any:
-        """Split those of a block's arguments that are still whole, and run its `forward`."""
+        """Split those of a block's arguments that are still whole, and run its `forward`.
+
+        With `gathers`, the block's outputs are then gathered into the whole sequence.
+        """
         hidden_path, hidden_dim = next(iter(token_dims.items()))
         hidden = named_tensors((args, kwargs))[hidden_path]
         if is_first:
@@ -227,7 +232,7 @@ class SplitSequence:
     def _cross_entropy(
         self, input: Tensor, target: Tensor, *, reduction: str = "mean", **options: Any
     ) -> Tensor:
-        """Take this rank's logits and the targets of the whole sequence.
+        """Stand in for `F.cross_entropy`, given this rank's logits and all the sequence's targets.
 
         The result is scaled so that its mean over the ranks is the unsplit model's loss.
         """

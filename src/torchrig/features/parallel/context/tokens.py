@@ -16,8 +16,8 @@ from torchrig.features.parallel.traffic import ExpectedTraffic
 def token_order(tokens: int, ranks: int, is_balanced: bool, device: torch.device) -> Tensor:
     """Return the positions of every rank's tokens, with the shape (ranks, tokens / ranks).
 
-    Under a causal mask late tokens have more work, so a balanced order gives each rank one run
-    from the start and one from the end.
+    The sequence is cut into runs of consecutive tokens. Under a causal mask late tokens have more
+    work, so a balanced order gives each rank one run from the start and one from the end.
     """
     run_count = 2 * ranks if is_balanced else ranks
     if tokens % run_count:
@@ -34,7 +34,7 @@ class OwnTokens:
 
     group: ProcessGroup
     is_balanced: bool
-    expected: ExpectedTraffic  # every collective adds its formula to this
+    expected: ExpectedTraffic  # each collective adds to this the traffic that it should cause
 
     @property
     def ranks(self) -> int:
@@ -50,7 +50,7 @@ class OwnTokens:
     def gather(self, local: Tensor, dim: int) -> Tensor:
         """All-gather the tokens along `dim`, and put them back in the order of the sequence."""
         by_rank = all_gather(local, self.group, dim)
-        one_call = (1, self.ranks * local.nbytes)
+        one_call = (1, self.ranks * local.nbytes)  # the count and the bytes
         self.expected.add({"all_gather": one_call}, {"reduce_scatter": one_call}, by_rank)
 
         order = token_order(by_rank.shape[dim], self.ranks, self.is_balanced, local.device)

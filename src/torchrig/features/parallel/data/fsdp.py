@@ -22,8 +22,8 @@ def shard_with_fsdp(
 ) -> list[Unit]:
     """Shard each block, and then the root, which takes the weights that are left.
 
-    Returns the units, with the root's last. Their weights are on the meta device, and have the
-    shapes that they had on this rank before FSDP2 sharded them.
+    Returns a unit for each block that has weights to shard, and then the root's unit. The units'
+    weights are copies on the meta device, with the shapes that they had on this rank before FSDP2.
     """
     if blocks is None:
         blocks = blocks_of(work)
@@ -53,8 +53,9 @@ def fsdp_traffic(units: list[Unit], ranks: int) -> Traffic:
     Each block is gathered for forward and again for backward, while the root stays gathered. The
     gradients of each unit's trained weights are reduce-scattered once.
     """
-    blocks = units[:-1]
-    gathered_bytes = [padded_bytes(unit, ranks) for unit in (*units, *blocks) if unit]
+    block_units = units[:-1]  # the last unit is the root's
+    gathered_units = [*units, *block_units]  # in forward, and then in backward
+    gathered_bytes = [padded_bytes(unit, ranks) for unit in gathered_units if unit]
 
     scattered_bytes = []
     for unit in units:

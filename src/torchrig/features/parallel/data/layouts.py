@@ -20,7 +20,8 @@ from torchrig.worker.context import MIN_ROUNDS, Context
 
 COMMUNICATION_WAIT = Metric("communication_wait", "s", "lower", difference=True)
 
-# What a strategy costs, counted in steps on the whole batch on one rank.
+# What it costs to time a strategy for one round, and to check it. The unit is one step on the whole
+# batch on one rank.
 _STEPS_PER_ROUND = 3
 _STEPS_OF_CHECKS = 6
 
@@ -46,6 +47,7 @@ def keep_runnable(
         if options.engine == "fsdp2" and partly_unused:
             reason = "FSDP2 would hang on parameters that are unused on only some ranks"
         elif options.autocast and not user_chose:
+            # A device that only emulates the dtype may be too slow to run it unasked.
             reason = would_overrun(ctx, work.checked, options.autocast, steps)
 
         if reason:
@@ -83,7 +85,11 @@ def _layout(name: str, work: Workload, options: Strategy, device: torch.device) 
 
 
 def _large_layout(ctx: Context, work: Workload, name: str, options: Strategy) -> Layout:
-    """A large model runs on all the ranks. Only FSDP2 holds it in shards, and so can run it."""
+    """Return a layout on all the ranks, for a model that is built only in shards.
+
+    Only FSDP2 can run such a model. Any other strategy gets no `build_checked`, so the runner
+    leaves it out, and reports the bytes that it would need.
+    """
     build = partial(Replica, work, options, ctx.device)
     if options.engine != "fsdp2":
         optimizer_ways = ctx.world_size if options.engine == "zero1" else 1
@@ -94,7 +100,7 @@ def _large_layout(ctx: Context, work: Workload, name: str, options: Strategy) ->
         build,
         record=lambda timed: timed.record_step(scaling="strong"),
         build_checked=partial(Replica, work.checked, options, ctx.device),
-        state_bytes=large.state_bytes(work, lambda _: ctx.world_size),
+        state_bytes=large.state_bytes(work, ways=lambda _: ctx.world_size),
     )
 
 

@@ -35,7 +35,7 @@ class Clusters(TensorDataset):
 
 
 class LoaderRun:
-    """This rank's part of the run. Any number of ranks sees the same global batches in order."""
+    """This rank's part of a training run. The global batches do not depend on the rank count."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class LoaderRun:
         )
 
     def epoch(self) -> list[Tensor]:
-        """Train for an epoch. Its losses stay on the device, since reading one would wait."""
+        """Train for an epoch. The losses stay on the device, as reading one would synchronise."""
         losses = list(train(self.trainer, ([batch] for batch in self._batches())))
         self.sampler.set_epoch(self.sampler.epoch + 1)
         return losses
@@ -74,7 +74,7 @@ class LoaderRun:
     def describe(self) -> dict[str, Any]:
         """The device, the shape and the dtypes that this rank really used in its last step."""
         batch = self.trainer.chunks[0]
-        module: nn.Module = getattr(batch.module, "module", batch.module)
+        module: nn.Module = getattr(batch.module, "module", batch.module)  # without DDP's wrapper
         with torch.no_grad(), autocast_to(self.device, self.trainer.autocast):
             output = batch.using(module).forward()
             loss = batch.loss(output)
@@ -108,12 +108,13 @@ def train_from_loader(ctx: Context, autocast: torch.dtype | None, workers: int, 
     """Check that the loss falls on one rank and on all, and then time an epoch of each."""
     ctx.progress("mlp: training from a DataLoader")
     work = catalog.load("mlp", Sizes(batch=64).with_divisible_batch(ctx.world_size), seed=ctx.seed)
-    dataset = Clusters(work.batch * math.ceil(max(steps, 16) / EPOCHS), 784, 10, ctx.seed)
+    steps_per_epoch = math.ceil(max(steps, 16) / EPOCHS)
+    dataset = Clusters(size=work.batch * steps_per_epoch, features=784, classes=10, seed=ctx.seed)
     build = partial(LoaderRun, work, dataset, ctx.device, autocast=autocast, workers=workers)
 
     precision = f"{dtype_name(autocast)} autocast" if autocast else "float32"
     if autocast and "autocast" not in ctx.configured:
-        # It learns once and is then timed for as long again, on one rank and on all.
+        # The steps run four times: to learn and then to be timed, each on one rank and on all.
         reason = would_overrun(ctx, work, autocast, 4 * steps)
         if reason:
             ctx.omit(f"the training run in {precision}", reason)
@@ -121,7 +122,7 @@ def train_from_loader(ctx: Context, autocast: torch.dtype | None, workers: int, 
     if all(finding["text"] != NOT_YOUR_MODEL for finding in ctx.partial_record["findings"]):
         ctx.finding(NOT_YOUR_MODEL)
 
-    epochs = {}
+    epochs = {}  # the epoch to time, for each number of ranks
     for count in sorted({1, ctx.world_size}):
         group = RankGroup(ctx, count, build)
         learned = _check_learning(group, {"precision": precision, "ranks": count})

@@ -20,7 +20,7 @@ from torchrig.models.workload import Workload
 def can_scatter(work: Workload) -> bool:
     """Whether the batch suits nn.DataParallel, which cuts every tensor along dimension 0."""
     dims = work.batch_description.dims
-    tensors = leaves(work.all_inputs, lambda *_: False)
+    tensors = leaves(work.all_inputs, is_leaf=lambda *_: False)
     return all(dims.get(path) == 0 and is_strided(tensor) for path, tensor in tensors.items())
 
 
@@ -31,6 +31,7 @@ class DataParallel(Trainer, ParallelStrategy):
         self.work = work
         local_work = work.copy(device)
         self.inner = local_work.module
+        # The targets become an input, so that nn.DataParallel scatters them with the samples.
         scattered = replace(
             local_work,
             module=nn.DataParallel(_ModelWithLoss(local_work), device_ids=[0, 1]),

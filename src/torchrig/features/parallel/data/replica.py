@@ -27,15 +27,15 @@ from torchrig.models.workload import Workload, storage_bytes
 from torchrig.worker.timing.engine import Variant
 
 # The steps that a replica times beside its ordinary one.
-WEAK = "weak"  # each rank takes a whole batch
-SILENT = "silent"  # the collectives do nothing
+WEAK = "weak"  # for weak scaling: each rank takes a whole batch
+SILENT = "silent"  # the collectives do nothing, which shows the time without communication
 
 
 @dataclass(frozen=True)
 class Strategy:
     """The options of one data-parallel strategy."""
 
-    engine: str = "ddp"  # or zero1, fsdp2, or none
+    engine: str = "ddp"  # or zero1 or fsdp2. With "none", a control, the ranks do not communicate
     autocast: torch.dtype | None = None
     accumulate: int = 1  # a rank takes its share of the batch in this many parts
     hook: Any = None  # replaces DDP's averaging of a bucket
@@ -58,6 +58,7 @@ def strategy(name: str, half: torch.dtype) -> Strategy:
 
 
 def _sum_hook(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """A DDP hook that is wrong on purpose: it sums the gradients, and does not average them."""
     request = dist.all_reduce(bucket.buffer(), group=group, async_op=True)
     return request.get_future().then(lambda future: future.value()[0])
 
@@ -90,7 +91,7 @@ class Replica(Trainer, ParallelStrategy):
             materialize(self.inner, device)
         elif options.engine != "none":
             local_work = local_work.using(self._wrap_in_ddp())
-        self.whole = local_work  # it has the whole batch
+        self.whole = local_work  # this rank's wrapped model, with the whole batch
 
         share = self.whole.chunks(self.ranks)[group.rank()]
         make_optimizer = self._build_zero1 if options.engine == "zero1" else None
@@ -128,7 +129,8 @@ class Replica(Trainer, ParallelStrategy):
         peak = super().peak_bytes(warm=warm)
         if peak is None or self.device.type != "cpu":
             return peak
-        # A buffer that one of gloo's threads happens to free is not counted as freed.
+        # A buffer that one of gloo's threads happens to free is not counted as freed, which makes
+        # the peak too high. So take the least of three measurements.
         for _ in range(2):
             peak = min(peak, super().peak_bytes(warm=True) or peak)
         return peak
@@ -171,7 +173,7 @@ class Replica(Trainer, ParallelStrategy):
             return fsdp_traffic(self._fsdp_units, self.ranks)
 
         trained = self._dense_trained
-        if self.options.hook:  # it sends float16
+        if self.options.hook:  # outside the controls, the only hook is the one that sends float16
             reduced_bytes = 2 * sum(weight.numel() for weight in trained)
         else:
             reduced_bytes = _total_bytes(trained)
@@ -215,6 +217,7 @@ class Replica(Trainer, ParallelStrategy):
         return ZeroRedundancyOptimizer(groups, take_share, self.group)  # type: ignore[arg-type]
 
     def _as_step(self) -> TrainerStep:
+        """Wrap this replica for the step check, which must know the chunks that this rank has."""
         first_chunk = self.group.rank() * self.options.accumulate
         chunk_indexes = range(first_chunk, first_chunk + self.options.accumulate)
         return TrainerStep(self, self.inner, chunk_indexes)

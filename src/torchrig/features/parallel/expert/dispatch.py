@@ -16,9 +16,10 @@ from torchrig.features.parallel.exchange import all_to_all
 from torchrig.features.parallel.traffic import ExpectedTraffic
 from torchrig.torch_internals.autograd import is_in_backward
 
-# Runs this rank's experts, and returns a result for each row. It takes the rows that arrived, each
-# row's expert as an index among this rank's, and the indices of those experts that any rank called,
-# even with no rows.
+# Runs this rank's experts, and returns a result for each row. Its three arguments are:
+# - the rows that arrived;
+# - each row's expert, as an index among this rank's experts;
+# - the indices of this rank's experts that any rank's model called, even with no rows.
 RunExperts = Callable[[Tensor, Tensor, list[int]], Tensor]
 
 
@@ -35,12 +36,15 @@ class Dispatch(Protocol):
 
 @dataclass
 class Dispatcher:
-    """Routes rows for all the layers of one model. Rank r holds the r-th run of their experts."""
+    """Routes rows for all the layers of one model.
+
+    A layer's experts are divided equally and in order, so rank 0 holds the first ones.
+    """
 
     group: ProcessGroup
     expected: ExpectedTraffic
     is_balanced: bool = False  # the router is ignored, and all experts get equal loads
-    reverses_results: bool = False  # a control
+    reverses_results: bool = False  # a fault on purpose, which the checks must catch
     # For each layer, the rows that each of this rank's experts got in the latest forward pass.
     loads: dict[str, list[int]] = field(default_factory=dict)
 
@@ -68,6 +72,7 @@ class Dispatcher:
         arriving_rows = counts[..., 0]  # (sending rank, local expert)
         send_sizes = rows_by_expert.view(self.ranks, local_experts).sum(1).tolist()
         receive_sizes = arriving_rows.sum(1).tolist()
+        # For each local expert: the rows that it gets, and the number of ranks that called it.
         loads, calls = counts.sum(0).T.tolist()
         used_experts = [expert for expert in range(local_experts) if loads[expert] or calls[expert]]
 
@@ -82,7 +87,7 @@ class Dispatcher:
             run(arrived, local_choices, used_experts), self.group, receive_sizes, send_sizes
         )
 
-        if not is_in_backward():  # where checkpointing runs the layer again
+        if not is_in_backward():  # in backward, checkpointing is only running the layer again
             self.loads[layer] = loads
         self.expected.add({"all_to_all": (1, sent_counts.nbytes)})
         self._expect_exchange(arrived, sent_rows=sum(send_sizes))

@@ -3,6 +3,9 @@
 A layer's experts come in one of two forms. A list is an nn.ModuleList, whose members its parent
 calls in turn. A stack is one module whose weights all have the experts along their first dimension,
 and which is called with the tokens and the router's choices.
+
+In this file, `layer` is the module name of one such list or stack. A row is one token for one of
+its chosen experts.
 """
 
 from collections.abc import Callable, Iterator
@@ -80,6 +83,7 @@ def _find_list_or_stack(name: str, modules: dict[str, nn.Module]) -> str:
 
 
 def _is_list_or_stack(module: nn.Module) -> bool:
+    """A stack is known by weights that share their first size, of which at least one is 3-D."""
     if isinstance(module, nn.ModuleList):
         return True
     weights = list(module.parameters())
@@ -98,7 +102,7 @@ def require_known_calls(work: Workload, layers: list[str]) -> None:
 
     def check_stack(layer: str, _: nn.Module, args: Any, kwargs: Any) -> None:
         called_layers.add(layer)
-        _parse_routing(layer, args, kwargs)
+        _parse_routing(layer, args, kwargs)  # raises CannotSplit for any other arguments
 
     with ExitStack() as hooks, torch.no_grad():
         for layer in layers:
@@ -199,7 +203,8 @@ class _StackedExperts:
         def run_experts(arrived: Tensor, local_choices: Tensor, _: list[int]) -> Tensor:
             """Call the stack as the model did, with each row as a token that has one choice."""
             row_count = len(arrived)
-            if row_count == 0:  # one row keeps this rank's weights and collectives in backward
+            if row_count == 0:
+                # With a dummy row, backward still reaches this rank's weights and collectives.
                 arrived = torch.cat([arrived, arrived.new_zeros(1, arrived.shape[1])])
                 local_choices = local_choices.new_zeros(1)
 
@@ -292,7 +297,9 @@ class _ListedExperts:
     def _run_experts(self, arrived: Tensor, choices: Tensor, used: list[int]) -> Tensor:
         """Run only the `used` experts, so that the others get no gradient, as when unsplit."""
         assert self._empty_result is not None
-        if not used:  # the result must still come from `arrived`, whose backward is a collective
+        if not used:
+            # No rows arrived. The empty result must still be computed from `arrived`, because its
+            # backward is an all-to-all that the other ranks wait for.
             return arrived[:, :1].to(self._empty_result) + self._empty_result
 
         order = choices.argsort(stable=True)

@@ -1,4 +1,4 @@
-"""The rows that say how evenly a router loads the experts and the ranks."""
+"""Records how evenly a router spreads the tokens over the experts and over the ranks."""
 
 import statistics
 from collections import Counter
@@ -21,7 +21,8 @@ def record_loads(
     """Record the tokens of each expert and each rank, summed over the layers, and the imbalance.
 
     `by_rank` has, for each rank and layer, the tokens that reached each of that rank's experts. The
-    imbalance is the fullest rank's load over the mean load, averaged over the layers.
+    imbalance is the fullest rank's load over the mean load, averaged over the layers. `ep` and `tp`
+    are the numbers of expert-parallel and tensor-parallel ranks.
     """
     expert_totals: Counter[int] = Counter()
     rank_totals = np.zeros(len(by_rank), int)
@@ -29,7 +30,8 @@ def record_loads(
     for layer in by_rank[0]:
         loads = np.array([layers[layer] for layers in by_rank])  # (rank, local expert)
         rank_loads = loads.sum(axis=1)
-        # Tensor-parallel ranks repeat each other's tokens, and other replicas have their own.
+        # Tensor-parallel ranks all have the same tokens, so only the first is counted. Replicas
+        # have different tokens, so they are summed.
         on_mesh = loads.reshape(-1, ep, tp, loads.shape[1])  # (replica, ep, tp, local expert)
         expert_loads = on_mesh[:, :, 0].sum(axis=0).flatten()
         imbalance = float(rank_loads.max() / rank_loads.mean())

@@ -29,9 +29,10 @@ def reduction_traffic(weights: Sequence[nn.Parameter], group: dist.ProcessGroup 
     if group is None or not weights:
         return {}
     shards = [local_part(weight) for weight in weights]
-    small, large = _sort_by_size(shards)
+    small, large = _small_and_large(shards)
 
-    # The bucket has the widest dtype among the small gradients and the flags.
+    # `_sum_gradients` joins the small gradients and a flag for each weight into one bucket. The
+    # flags have the first shard's dtype, and the bucket has the widest dtype of its parts.
     itemsize = max(shard.itemsize for shard in (shards[0], *small))
     bucket_bytes = itemsize * (sum(shard.numel() for shard in small) + len(weights))
     large_bytes = sum(shard.nbytes for shard in large)
@@ -47,7 +48,7 @@ def _sum_gradients(weights: Sequence[nn.Parameter], group: dist.ProcessGroup) ->
     is_used = [weight.grad is not None for weight in weights]
     gradients = [torch.zeros_like(w) if w.grad is None else w.grad for w in weights]
     shards = [local_part(gradient) for gradient in gradients]
-    small, large = _sort_by_size(shards)
+    small, large = _small_and_large(shards)
     flags = shards[0].new_tensor(is_used)
     bucket = torch.cat([shard.flatten() for shard in small] + [flags])
 
@@ -62,7 +63,7 @@ def _sum_gradients(weights: Sequence[nn.Parameter], group: dist.ProcessGroup) ->
         weight.grad = gradient if users else None
 
 
-def _sort_by_size(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def _small_and_large(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     small = [tensor for tensor in tensors if tensor.nbytes < _SMALL_BYTES]
     large = [tensor for tensor in tensors if tensor.nbytes >= _SMALL_BYTES]
     return small, large

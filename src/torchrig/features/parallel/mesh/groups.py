@@ -1,4 +1,8 @@
-"""The process groups of a mesh."""
+"""The process groups of a mesh.
+
+A mesh arranges the ranks along four axes: data (dp), context (cp), expert (ep) and tensor (tp)
+parallelism. The batch is cut into dp * ep shares.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +19,7 @@ class Groups:
 
     share: int  # which of the batch's shares this rank has
     shares: int
-    data: DeviceMesh | None = None  # the ranks that hold the same weights, experts apart
+    data: DeviceMesh | None = None  # the ranks that hold the same weights, not counting experts
     tensor: DeviceMesh | None = None  # the ranks that split each linear layer
     expert: ProcessGroup | None = None  # the ranks that together hold one copy of each expert
     same_experts: ProcessGroup | None = None  # the ranks that hold the same experts as this one
@@ -34,7 +38,8 @@ class Groups:
 def make_groups(mesh: Mesh, device_type: str) -> Groups:
     """Lay the ranks out as dp x cp x ep x tp, so that the most traffic is between neighbours.
 
-    Weights, tokens and experts each see that one grid with other axes merged.
+    The three device meshes below are that same grid. Those for the weights and for the experts
+    merge some of its axes.
     """
     weight_axes = _make_axes(device_type, data=mesh.dp * mesh.cp * mesh.ep, tp=mesh.tp)
     token_axes = _make_axes(device_type, dp=mesh.dp, cp=mesh.cp, ep=mesh.ep, tp=mesh.tp)

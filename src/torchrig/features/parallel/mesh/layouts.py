@@ -27,13 +27,13 @@ from torchrig.worker.context import Context
 
 
 def choose_mesh(ctx: Context, sizes: dict[Any, int]) -> Mesh | None:
-    """The mesh with these sizes. If this job cannot form it, omit it and return None."""
+    """Return the mesh with these sizes, or None if this job cannot form it. The record says why."""
     if ctx.world_size == 1:
         ctx.omit("the splits and their controls", ONLY_BASELINE)
         return None
     try:
         return Mesh.of(sizes, ctx.world_size)
-    except ValueError as problem:  # the host has checked it, but this machine has fewer devices
+    except ValueError as problem:  # the config is valid, but this machine has too few devices
         ctx.omit("the mesh", f"it {problem}")
         return None
 
@@ -67,7 +67,7 @@ class MeshPlanner:
         self.mesh = mesh
         self.groups = make_groups(mesh, ctx.device.type)
         self.timed_plan = MeshPlan()
-        self.checked_plan = MeshPlan()  # it differs for a large model, which has a smaller one
+        self.checked_plan = MeshPlan()  # differs for a large model, whose checks use a smaller one
 
         if mesh.tp > 1:
             self._plan_linear_layers(plan)
@@ -88,7 +88,7 @@ class MeshPlanner:
         labels: dict[str, Any] | None = None,
         strategy: type[MeshSplit] = MeshSplit,
     ) -> list[Layout]:
-        """Return one layout. If it cannot run, omit it with the reason and return none.
+        """Return a list of one layout, or an empty list if it cannot run. The record says why.
 
         `method` is how attention gets the other ranks' tokens, on a mesh with `cp`.
         """
@@ -163,6 +163,7 @@ class MeshPlanner:
         )
 
     def _state_bytes(self, plan: MeshPlan) -> int:
+        """Return the bytes of a rank's weights, gradients and optimizer state under `plan`."""
         mesh = self.mesh
         expert_weights = set(expert_layers.weights_of(self.work.module, plan.experts))
         fsdp_ways = mesh.ranks // mesh.tp if plan.fsdp else 1

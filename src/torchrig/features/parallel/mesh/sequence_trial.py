@@ -28,7 +28,10 @@ _GATHERED_KEYS = (
 
 
 def plan_sequence(ctx: Context, work: Workload, groups: Groups, method: str) -> SequencePlan:
-    """Return the widest plan that matches the unsplit model. A finding says what it lacks."""
+    """Return the plan that splits the most of the model, and still matches the unsplit model.
+
+    If a part of the model has to work on all the tokens, the record gets a finding that says so.
+    """
     is_half = work.dtype.itemsize <= 2
     trial = work.copy(ctx.device, torch.float32 if is_half else None)
     context_groups = groups.context_alone()

@@ -69,7 +69,7 @@ class MeshSplit(Trainer, ParallelStrategy):
     def __init__(
         self, work: Workload, plan: MeshPlan, groups: Groups, device: torch.device, fault: str = ""
     ) -> None:
-        self.whole = work
+        self.whole = work  # the unsplit model and its whole batch
         self.plan = plan
         self.groups = groups
         self.fault = fault
@@ -77,7 +77,8 @@ class MeshSplit(Trainer, ParallelStrategy):
         self._data_group = groups.data.get_group() if groups.data else None
 
         local_work = work.copy(device)
-        blocks = blocks_of(local_work) if plan.fsdp else []  # found while the model runs alone
+        # Finding the blocks runs the model, so it comes before the splits, which add collectives.
+        blocks = blocks_of(local_work) if plan.fsdp else []
         self.shards = self._split_linear_layers(local_work, device)
         self.dispatcher = self._split_experts(local_work)
         self.sequence = self._split_sequence(local_work)
@@ -90,7 +91,7 @@ class MeshSplit(Trainer, ParallelStrategy):
             self._fsdp_units = fsdp.shard_with_fsdp(local_work, groups.data, blocks, ignored)
         materialize(module, device)
 
-        # FSDP2 averages the gradients of its own weights, and `backward` those of the others.
+        # FSDP2 averages the gradients of the weights that it shards. `backward` averages the rest.
         trained = {name: p for name, p in module.named_parameters() if p.requires_grad}
         self._expert_weights = [trained.pop(name) for name in expert_names if name in trained]
         self._replicated_weights = [] if self._fsdp_units else list(trained.values())
@@ -108,7 +109,10 @@ class MeshSplit(Trainer, ParallelStrategy):
         return loss
 
     def checks(self) -> Iterator[Comparison]:
-        """Half precision is checked in float32, since its rounding changes a router's choices."""
+        """Compare a step of a second, equal split with the unsplit model's.
+
+        A half-precision model is checked in float32, since its rounding changes a router's choices.
+        """
         work = self.whole
         if work.dtype.itemsize <= 2:
             work = work.copy(dtype=torch.float32)
@@ -122,7 +126,7 @@ class MeshSplit(Trainer, ParallelStrategy):
         work = _control_model(self.groups)
         plan = MeshPlan(
             linear=plans.resolve(plans.own_plan(work.module), work.module, ranks=1),
-            experts=experts.find_experts(work, None, 1) if self.groups.expert else [],
+            experts=experts.find_experts(work, pattern=None, ranks=1) if self.groups.expert else [],
             sequence=survey(work, self.plan.sequence.method) if self.plan.sequence else None,
         )
         reference = StepReference(work, self.device, chunks=self.groups.shares, steps=0)
@@ -173,7 +177,7 @@ class MeshSplit(Trainer, ParallelStrategy):
         assert plan
         if self.fault == _LOCAL_POSITIONS:
             plan = replace(plan, position_lines=frozenset())
-        is_balanced = plan.method == RING
+        is_balanced = plan.method == RING  # with all-to-all, every rank attends over all the tokens
         tokens = OwnTokens(self.groups.context.get_group(), is_balanced, self.expected)
         unsplit_functions = [ATTENTION] if self.fault == _LOCAL_MASK else []
         return SplitSequence(work.module, plan, tokens, unsplit_functions)
@@ -198,7 +202,10 @@ class MeshSplit(Trainer, ParallelStrategy):
 
 
 class MeshSplitWithInputGradients(MeshSplit):
-    """The `mesh` strategy of `tensor_parallel`, timed and checked like its other strategies."""
+    """The `mesh` strategy of the `tensor_parallel` experiment.
+
+    Like that experiment's other strategies, it also computes and checks its inputs' gradients.
+    """
 
     def __init__(
         self, work: Workload, plan: MeshPlan, groups: Groups, device: torch.device
@@ -221,7 +228,7 @@ class MeshSplitWithInputGradients(MeshSplit):
 
 
 class MeshStep(TrainerStep):
-    """A step on a mesh, in which a rank has some of the samples, tokens and experts."""
+    """Lets the step check compare a rank's samples, tokens and experts with the unsplit model's."""
 
     def __init__(self, split: MeshSplit) -> None:
         super().__init__(split, chunk_indexes=[split.groups.share])
@@ -243,6 +250,7 @@ class MeshStep(TrainerStep):
         return actual, expected
 
     def _align_outputs(self, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
+        """Cut the expected outputs down to this rank's tokens, and average any loss over ranks."""
         # Sorted, so that all ranks average their losses in the same order.
         local_outputs = {name: actual[name] for name in sorted(actual.keys() & expected.keys())}
         sequence = self.split.sequence

@@ -1,4 +1,8 @@
-"""A pipeline's rows: its measured step and bubble, beside the formula and a prediction."""
+"""Records a pipeline's measured step and bubble, beside the formula and a prediction.
+
+The bubble is the share of the ranks' time in which they are idle. A task is one stage's forward or
+backward pass on one micro-batch, or the optimizer's update. A span is a task with its times.
+"""
 
 import statistics
 from collections.abc import Callable
@@ -19,7 +23,11 @@ IDEAL_BUBBLE = Metric("ideal_bubble", "%", "lower", discrete=True)
 
 
 def record_split(timed: Timed) -> None:
-    """Record the step, also against one device that takes the same micro-batches."""
+    """Record the step, and compare it with one device that takes the same micro-batches.
+
+    With one micro-batch the ranks only take turns, so the row is the overhead of the split. With
+    more, the row is the gain from pipelining.
+    """
     timed.record_step()
     if timed.is_large:
         return
@@ -49,7 +57,7 @@ def record_pipeline(timed: Timed) -> None:
     # Each of these lists has, for every timed step, the spans of every rank.
     measured = _gather_steps(timed, lambda pipeline: pipeline.recorder)
     alone = _gather_steps(timed, lambda pipeline: pipeline.alone.recorder)
-    orders = [[span.task for span in spans] for spans in measured[0]]
+    orders = [[span.task for span in spans] for spans in measured[0]]  # the same in every step
     predicted = [timeline.simulate(orders, timeline.durations(step)) for step in alone]
 
     predicted_seconds = [max(spans[-1].end_s for spans in step) for step in predicted]
@@ -80,6 +88,6 @@ def _gather_steps(
     measurement that was repeated because the machine was busy.
     """
     steps = len(timed.seconds())
-    skip = timed.timings.later_rounds
+    skip = timed.timings.later_rounds  # the untimed steps that ran after the last timed one
     by_rank = timed.group.gather(lambda pipeline: get_recorder(pipeline).last(steps, skip=skip))
     return [list(step) for step in zip(*by_rank, strict=True)]

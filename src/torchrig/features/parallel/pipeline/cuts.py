@@ -26,7 +26,11 @@ Read = tuple[TensorId, int]  # a tensor, as it was when the operator with that i
 class Cuts:
     """Says what a stage skips, receives and uses, for any cut through one graph.
 
-    A cut is the position of the last module call before it, and 0 is the start of the model.
+    The module calls are numbered from 1 in the order in which they return, and that number is a
+    call's position. A cut is the position of the last call before it, and 0 is the model's start.
+
+    `skipped(cut)` gives the calls that the stage after a cut skips, and `crossing(cut)` gives the
+    values that it receives.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -138,9 +142,10 @@ class Cuts:
         return operators, values
 
     def _is_skippable(self, call: ModuleCall) -> bool:
-        """Whether a call's result depends on weights, and a stand-in can give all its outputs.
+        """Whether a later stage can skip this call, and has a reason to.
 
-        A stand-in takes the outputs that the call only passes on from the call's inputs.
+        The reason is that some fresh output depends on weights. Each output that is not fresh must
+        be one of the call's inputs, since that is where the skipping stage takes it from.
         """
         fresh = self.fresh_outputs(call)
         passed_on = {tensor for path, tensor in call.outputs.items() if path not in fresh}

@@ -32,10 +32,10 @@ class Balancer:
         self.splitter = Splitter(work.copy(ctx.device))
 
     def cuts(self, stage_count: int) -> list[int]:
-        return self.splitter.balanced(self._layer_times, stage_count)
+        return self.splitter.balanced(self._segment_costs, stage_count)
 
     @cached_property
-    def _layer_times(self) -> list[float]:
+    def _segment_costs(self) -> list[float]:
         """The cost of each segment between two possible cuts, in seconds or in parameters."""
         if self.splitter.work.is_large:
             segments = self.splitter.stages(sorted(set(self.splitter.cuts.values())))
@@ -49,7 +49,10 @@ class Balancer:
 def schedule_layouts(
     ctx: Context, balancer: Balancer, cuts: list[int], schedules: list[str], counts: list[int]
 ) -> list[Layout]:
-    """A layout for the plain split, and one for each schedule and each count of micro-batches."""
+    """Return a layout for each schedule at each of the `counts` of micro-batches.
+
+    The first layout is always "split", which has one micro-batch and so no pipelining.
+    """
     if ctx.world_size == 1:
         ctx.omit("the schedules and their control", ONLY_BASELINE)
         return []
@@ -88,7 +91,11 @@ def _partition_for_each(
 
 
 class _Partition:
-    """A model's stages for some cuts, and as many stages of the model that is checked."""
+    """A model that is cut into stages, from which a layout is made for each schedule.
+
+    `checked` balances the model that the checks run on. That is the same model, unless it is large.
+    A large model's checks run on a smaller one, which is cut into the same number of stages.
+    """
 
     def __init__(self, splitter: Splitter, cuts: list[int], checked: Balancer) -> None:
         self.splitter = splitter
@@ -119,7 +126,7 @@ class _Partition:
         """Each layout of a large model gets a new placement, whose weights are freed with it."""
         if self.splitter.work.is_large:
             return Placement(self.splitter.for_copy(), self.cuts, self.device)
-        return self.checked_placement
+        return self.checked_placement  # any other model is both checked and timed
 
     def _state_bytes(self, rank: int) -> int:
         local_stages = nn.ModuleList(self.stages[rank :: self.ranks])

@@ -24,7 +24,8 @@ class Placement:
         self.cuts = cuts
         self.device = device
         stage_count = len(cuts) + 1
-        self.own = list(range(dist.get_rank(), stage_count, dist.get_world_size()))  # its stages
+        # The indices of this rank's stages. `stages`, below, has those of all the ranks.
+        self.own = list(range(dist.get_rank(), stage_count, dist.get_world_size()))
         self.has_last_stage = stage_count - 1 in self.own
 
         if splitter.work.is_large:
@@ -71,8 +72,8 @@ class Placement:
     def _build_optimizer(self) -> torch.optim.Optimizer:
         """Build the optimizer of this rank's weights.
 
-        A user's function may group weights by their names, which differ in a stage. So it is shown
-        the whole model, and the other ranks' weights are taken out afterwards.
+        A user's function may group weights by their names, and a stage gives them other names. So
+        the function gets the whole model, and the other ranks' weights are taken out afterwards.
         """
         work = self.splitter.work
         trained = [weight for weight in self.module.parameters() if weight.requires_grad]
@@ -88,6 +89,7 @@ class Placement:
         return optimizer
 
     def _find_holders(self) -> dict[nn.Parameter, set[int]]:
+        """Return, for each weight, the ranks whose stages hold it."""
         ranks_by_weight = defaultdict(set)
         for index, stage in enumerate(self.stages):
             for weight in stage.parameters():

@@ -3,6 +3,9 @@
 A stage runs the whole model's `forward`, so it needs no tracing or rewriting of the model. Each
 module call before the stage's first cut is skipped, and returns the tensors that were received,
 or zeros where the stage will not read them. At its last cut, an exception leaves `forward`.
+
+A cut is the position of the last module call before it, where calls are numbered in the order of
+their returns. A `Value` names one output tensor of one call. cuts.py finds those that cross a cut.
 """
 
 from collections import defaultdict
@@ -26,7 +29,7 @@ class _Stop(BaseException):
 
 
 class Stage(nn.Module):
-    """Takes the tensors that cross its first cut, and gives those that cross its last.
+    """Takes the tensors that cross the cut `start`, and gives those that cross the cut `end`.
 
     It shares its parameters with the whole model. The last stage gives what the loss reads.
     """
@@ -42,7 +45,8 @@ class Stage(nn.Module):
         self.route = cache(lambda batch: _Route(cuts_for(batch), start, end))
         self._model = FunctionalModule(work.module)
 
-        # The stage owns the modules that run wholly inside it, and the other weights that it reads.
+        # The stage's parameters are those of `parts`, the modules that run wholly inside it, and
+        # `loose`, the other weights that it reads.
         cuts = cuts_for(min(2, work.batch))
         names = dict.fromkeys(call.name for call in cuts.graph.calls if self._holds(call))
         self.parts = nn.ModuleList(self._model.modules[name] for name in names)
@@ -62,10 +66,11 @@ class Stage(nn.Module):
             with self._model.intercepted(interceptors):
                 model_outputs = named_tensors(chunk.forward())
             outputs = [torch.atleast_1d(model_outputs[path]) for path in route.loss_outputs]
-        except _Stop:
+        except _Stop:  # every stage but the last ends here
             outputs = [sendable(run.value(value)) for value in route.outgoing]
 
         if received and route.may_lack_gradients:
+            # Tie every received tensor to one of the outputs, so that backward reaches it.
             first = next(i for i, tensor in enumerate(outputs) if tensor.is_floating_point())
             outputs[first] = _ZeroGradients.apply(outputs[first], *received)
         outputs = [tensor.contiguous() for tensor in outputs]
@@ -91,7 +96,8 @@ class _Route:
         self.watched = self._find_watched_calls()
         self._zeros: dict[Any, Tensor] = {}
 
-        # Only a single received tensor that wants a gradient is sure to get one.
+        # The schedule sends a gradient back for each received tensor. Backward is sure to make that
+        # gradient only if just one tensor is received, and that tensor requires one.
         wants_gradient = [cuts.graph.wants_gradient[self._tensor_of(v)] for v in self.incoming]
         self.may_lack_gradients = len(wants_gradient) > 1 or not all(wants_gradient)
 
@@ -129,7 +135,10 @@ class _Route:
 
 
 class _Run:
-    """The state of one micro-batch's forward pass through a stage."""
+    """The state of one micro-batch's forward pass through a stage.
+
+    `values` starts with the tensors that were received, and gains those that are to be sent on.
+    """
 
     def __init__(self, route: _Route, received: Sequence[Tensor], device: torch.device) -> None:
         self.route = route
@@ -160,6 +169,7 @@ class _Run:
         return self.values[value]
 
     def _keep_outgoing(self, call: ModuleCall, output: Any) -> None:
+        """Keep the outputs of `call` that go to the next stage, as they were when it returned."""
         for position, path in self.route.outgoing:
             if position == call.position:
                 tensor = named_tensors(output)[path]
@@ -180,7 +190,10 @@ class _Run:
         return tensor.clone() if route.is_changed_later(call, path) else tensor
 
     def _find_received(self, call: ModuleCall, path: str) -> Tensor | None:
-        """A call may return one tensor at several paths, and it is sent under only one of them."""
+        """Return the received tensor for the output of `call` at `path`, or None if none was sent.
+
+        A call may return one tensor at several paths, and it is sent under only one of them.
+        """
         for other_path, tensor_id in call.outputs.items():
             value = Value(call.position, other_path)
             if tensor_id == call.outputs[path] and value in self.values:

@@ -37,7 +37,7 @@ class Splitter:
         self._cuts_for = cuts_for or cache(partial(_analyze_cuts, work))
         self._analysis = self._cuts_for(min(2, work.batch))
         self._position_after = _positions_after_modules(self._analysis.graph)
-        self._obstacle = ""  # why the model cannot be cut at the last place that was tried
+        self._obstacle = ""  # the latest reason why a place cannot be cut, for an error message
 
     @cached_property
     def cuts(self) -> dict[str, int]:
@@ -52,7 +52,8 @@ class Splitter:
             except CannotSplit as obstacle:
                 self._obstacle = str(obstacle)
                 continue
-            if sent_tensors == 1 or (sent_tensors > 1 and name in blocks):
+            is_between_blocks = name in blocks
+            if sent_tensors == 1 or (is_between_blocks and sent_tensors > 1):
                 possible[name] = position
         return possible
 
@@ -87,7 +88,8 @@ class Splitter:
             raise RigError(f"cuts: cannot cut {self.work.name} after {name!r}: {reason}. {hint}")
 
         positions = sorted({self._position_after[name] for name in names})
-        if len(positions) < len(names) or not all(map(_has_weights, self.stages(positions))):
+        has_equal_cuts = len(positions) < len(names)  # the stage between those would be empty
+        if has_equal_cuts or not all(map(_has_weights, self.stages(positions))):
             raise RigError(f"cuts: {list(names)} leave a stage of {self.work.name} no weights.")
         return positions
 
@@ -129,7 +131,7 @@ class Splitter:
         if starts is None:
             reason = f"it does not divide into {count} stages that each have weights"
             raise CannotSplit(f"{reason}: {self._obstacle}" if self._obstacle else reason)
-        return [positions[start - 1] for start in starts]
+        return [positions[start - 1] for start in starts]  # segment i begins at cut i - 1
 
     def stages_are_apart(self, positions: Sequence[int]) -> bool:
         """Whether the stages can lie on different devices in one process, with no copy of a weight.
@@ -171,13 +173,14 @@ class Splitter:
 
 
 class OverDevices(nn.Module):
-    """The plain split in one process: each stage on its own device."""
+    """Runs the stages one after another in one process, each on its own device in `places`."""
 
     def __init__(self, stages: Sequence[Stage], places: Sequence[torch.device]) -> None:
         super().__init__()
         work = stages[0].work
         for stage in stages:
-            # This traces the model, which cannot run whole once its parts are on several devices.
+            # Fill the stage's cache now. That traces the whole model, which cannot run once its
+            # parts are on several devices.
             stage.route(work.batch)
 
         self.places = places
@@ -189,6 +192,7 @@ class OverDevices(nn.Module):
             self.chunks.append(chunk)
 
     def forward(self, *_: Tensor) -> tuple[Tensor, ...]:
+        """Ignore the arguments, since each stage reads the inputs from its own device's chunk."""
         tensors: tuple[Tensor, ...] = ()
         for stage, place, chunk in zip(self.stages, self.places, self.chunks, strict=True):
             output = stage(*move(tensors, place), chunk=chunk)

@@ -27,7 +27,7 @@ from torchrig.models.zero_weights import zeros_perturbed
 from torchrig.torch_internals.pipelining import make_schedule, step_schedule
 from torchrig.worker.timing.engine import Variant
 
-ALONE = "stages alone"  # the step that a pipeline times beside its own
+ALONE = "stages alone"  # the name of the step of `StagesAlone`, which is timed beside the pipeline
 _SCHEDULES: dict[str, Any] = {
     "split": pipelining.ScheduleGPipe,  # of one micro-batch
     "gpipe": pipelining.ScheduleGPipe,
@@ -64,7 +64,9 @@ class Pipeline(ParallelStrategy):
         self.chunks = self.work.chunks(micro_batches)
         self.recorder = Recorder(placement.device)
         self.alone: StagesAlone | None = None  # made when the pipeline is timed
-        self._indexes = torch.arange(micro_batches)  # on the CPU, so reading one waits for nothing
+        # The schedule gets these in place of the inputs and the targets: see `_StageByIndex`. They
+        # are on the CPU, so that reading one does not wait for the device.
+        self._indexes = torch.arange(micro_batches)
 
         stages = [self._wrap_stage(index) for index in placement.own]
         self._schedule = make_schedule(
@@ -93,7 +95,8 @@ class Pipeline(ParallelStrategy):
         self.update()
 
     def checks(self) -> list[Comparison]:
-        with zeros_perturbed(self.work.module):  # the stages have their own copy of the model
+        # The runner has perturbed the all-zero weights of its model, but the stages have a copy.
+        with zeros_perturbed(self.work.module):
             return self._reference.check(self._step_on_copy(drop_one=False))
 
     def controls(self) -> Iterator[Comparison]:
@@ -145,7 +148,10 @@ class Pipeline(ParallelStrategy):
         return StepReference(self.work, self.placement.device, chunks=self.micro_batches)
 
     def _step_on_copy(self, *, drop_one: bool) -> "_PipelineStep":
-        """A check changes the weights and the optimizer, which the timed pipelines share."""
+        """Return the step of an equal pipeline on a copy of the model.
+
+        A check changes the weights and the optimizer, and the timed pipelines share the originals.
+        """
         placement = self.placement.copy()
         twin = Pipeline(placement, self.schedule_name, self.micro_batches, drop_one=drop_one)
         return _PipelineStep(twin)
@@ -185,7 +191,7 @@ class _StageByIndex(nn.Module):
         super().__init__()
         self.stage = stage
         self.chunks = chunks
-        self.has_started = False
+        self.has_started = False  # `Pipeline._record_calls` sets it at the first real micro-batch
 
     def forward(self, *received: Tensor, index: Tensor) -> Any:
         if not self.has_started:
@@ -212,8 +218,9 @@ class _PipelineStep(RankStep):
     def align(self, kind: str, actual: Tensors, expected: Tensors) -> tuple[Tensors, Tensors]:
         if kind == OUTPUTS:
             return keep_shared_outputs(actual, expected)
-        # Other ranks' tensors count as right. Leaving them out would change the floor under a
-        # small tensor's norm, and would leave a frozen stage nothing to compare.
+        # Other ranks' tensors are filled in with the expected values. Leaving them out would leave
+        # a frozen stage nothing to compare. It would also change a small tensor's relative error,
+        # whose denominator has a floor that depends on all the tensors.
         remote_names = self.placement.remote_weight_names() & expected.keys()
         return dict(actual) | {name: expected[name] for name in remote_names}, expected
 
@@ -230,7 +237,10 @@ def keep_shared_outputs(actual: Tensors, expected: Tensors) -> tuple[Tensors, Te
 
 
 class StagesAlone:
-    """A step's tasks with no messages and no waiting. A prediction is made from their times."""
+    """Runs this rank's part of a step on fixed inputs, with no messages and no waiting.
+
+    bubbles.py predicts the pipeline's step from the times of these passes.
+    """
 
     def __init__(self, placement: Placement, micro_batches: int) -> None:
         self.placement = placement

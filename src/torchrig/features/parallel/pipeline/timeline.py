@@ -11,6 +11,8 @@ from torchrig.hardware import devices
 
 
 class Task(NamedTuple):
+    """One pass of one stage on one micro-batch, or the optimizer's update, which has neither."""
+
     kind: str  # forward, backward or optimizer
     stage: int = -1
     micro_batch: int = -1
@@ -34,7 +36,10 @@ class _MarkedStep(NamedTuple):
 
 
 class Recorder:
-    """Records each task's start and end in the timed steps, by events that need no synchronise."""
+    """Records the start and end of each task in every step.
+
+    On a device that has events it uses those, so that recording never waits for the device.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -75,7 +80,10 @@ def _to_spans(step: _MarkedStep) -> Spans:
 
 
 def ideal_bubble(ranks: int, micro_batches: int, stages_per_rank: int = 1) -> float:
-    """GPipe's (p-1)/(m+p-1). Interleaving v stages on a rank acts as v times the micro-batches."""
+    """Return GPipe's idle share, (p-1)/(m+p-1) for p ranks and m micro-batches.
+
+    Interleaving v stages on each rank has the effect of v times as many micro-batches.
+    """
     return (ranks - 1) / (stages_per_rank * micro_batches + ranks - 1)
 
 
@@ -130,7 +138,7 @@ def simulate(
 
 def _input_producer(task: Task, last_stage: int) -> Task | None:
     """Return the task whose result `task` needs. The first forward and the optimizer have none."""
-    if task.kind != "backward":
+    if task.kind != "backward":  # the optimizer's stage is -1, so it gets None
         return task._replace(stage=task.stage - 1) if task.stage > 0 else None
     if task.stage == last_stage:
         return task._replace(kind="forward")

@@ -1,4 +1,4 @@
-"""The plain split of a model, with one process that drives two devices."""
+"""A model in two stages with no pipelining, where one process drives both devices."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -55,6 +55,8 @@ class SplitOverDevices(Trainer, ParallelStrategy):
 
 
 class _TwoDeviceStep(TrainerStep):
+    """Lets the step check compare the last stage's outputs with the unsplit model's."""
+
     def __init__(self, split: SplitOverDevices) -> None:
         super().__init__(split, split.splitter.work.module)
         self.splitter = split.splitter

@@ -1,4 +1,4 @@
-"""Puts a strategy of `tensor_parallel` through the step check, in float64 and in float32.
+"""Compares a tensor-parallel step with the dense (unsplit) model's, in float64 and in float32.
 
 In float64 the tolerance is so tight that almost any mistake shows. These checks also cover the
 inputs' gradients, which a column layer all-reduces, and the weights after several steps.
@@ -28,7 +28,10 @@ _REFERENCES = WeakKeyDictionary[nn.Module, dict[tuple[torch.dtype, int], StepRef
 def check_against_dense(
     work: Workload, device: torch.device, split: Callable[[Workload], RankStep], chunks: int = 1
 ) -> Iterator[Comparison]:
-    """Check the strategy in each dtype. `split` builds it for a copy of `work` in that dtype."""
+    """Check the strategy in each dtype. `split` builds it for a copy of `work` in that dtype.
+
+    A model that runs in neither float64 nor float32 is checked in its own dtype.
+    """
     refused = refused_dtypes(work, device)
     dtypes = [dtype for dtype in checked_dtypes(device) if dtype not in refused]
     for dtype in dtypes or [work.dtype]:

@@ -2,7 +2,8 @@
 
 nanoGPT's attention starts with `B, T, C = x.size()`, and later calls `y.view(B, T, C)` on what is
 now only a rank's heads. Its input must stay whole, so the input is made to report the shard's width
-to Python, while every operator still sees all of it.
+to Python, while every operator still sees all of it. Such a tensor is called marked, and `ways` is
+the number of shards.
 """
 
 from functools import cache, partial
@@ -18,7 +19,8 @@ from torchrig.torch_internals import modules
 class _ReportsShard(Tensor):
     """A tensor whose `shape` and `size()` give its last dimension divided by `ways`.
 
-    So does a result of the same shape, such as that of a norm inside the module.
+    An operator's result stays marked if it has the shape of a marked input, as the result of a norm
+    inside the module does. Any other result is a plain tensor.
     """
 
     ways: ClassVar[int]
@@ -63,6 +65,7 @@ def sees_true_width(layer: nn.Module) -> bool:
 
 @cache
 def _class_for(ways: int) -> type[_ReportsShard]:
+    """Return a subclass with this `ways`. An operator's result keeps a class, but no attribute."""
     return type(_ReportsShard.__name__, (_ReportsShard,), {"ways": ways})
 
 
@@ -88,12 +91,15 @@ def _unmark(_: str, tensor: Tensor) -> Tensor:
 
 
 def _map_direct(function: Any, value: Any) -> Any:
-    """Map the tensors in tuples and dicts. A key-value cache must stay the caller's own object."""
+    """Apply `function` to the tensors directly in `value`, and to those in nested tuples.
 
-    def is_object(_: str, item: Any) -> bool:
+    Any other nested container is not copied, since a key-value cache must stay the caller's own.
+    """
+
+    def is_leaf(_: str, item: Any) -> bool:
         return not isinstance(item, tuple) and item is not value
 
     def map_leaf(path: str, leaf: Any) -> Any:
         return function(path, leaf) if isinstance(leaf, Tensor) else leaf
 
-    return map_tensors(map_leaf, value, is_leaf=is_object)
+    return map_tensors(map_leaf, value, is_leaf=is_leaf)

@@ -99,7 +99,10 @@ class _RowWithBiasOnEveryRank(Row):
 
 
 class _FirstOnWrongAxis(Row):
-    """Leaves partial sums for the activation. Only a nonlinear one shows the mistake."""
+    """An MLP's first layer, split by row where it should be split by column.
+
+    The activation then runs on partial sums, which is wrong unless the activation is linear.
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(
@@ -108,11 +111,13 @@ class _FirstOnWrongAxis(Row):
 
 
 class _SecondOnWrongAxis(Row):
+    """The layer after `_FirstOnWrongAxis`. It keeps its whole weight, and sums over the ranks."""
+
     shard_dims: ClassVar = {}
 
 
 Layers = dict[str, type[ShardedLinear]]  # the class for each style of a plan
-RIGHT: Layers = {"column": Column, "row": Row}
+RIGHT: Layers = {"column": Column, "row": Row}  # the correct layers, which each control breaks
 CONTROLS: dict[str, Layers] = {
     "missing all-reduce": RIGHT | {"row": _RowWithoutSum},
     "bias added on every rank": RIGHT | {"row": _RowWithBiasOnEveryRank},

@@ -1,9 +1,14 @@
 """Makes a module's own code work on a shard: its head counts, its widths and its fused layers.
 
-`view(..., self.heads, -1)` needs its count divided by the ranks, and `view(..., -1, self.width //
-self.heads)` must not have that. The width may also come from the input (input_width.py). The rows
-of a fused layer may be in the order of its heads, or all queries and then all keys. The only way to
-know is to try, on the first rank's shard.
+What must change depends on that code. For `view(..., self.heads, -1)`, `heads` must be divided by
+the number of ranks, which is called `ways` here. For `view(..., -1, self.width // self.heads)` it
+must not be. The width may also come from the input (input_width.py).
+
+A fused layer is one linear layer that computes several parts, such as queries, keys and values. Its
+rows may be ordered by head, or hold all the queries and then all the keys.
+
+One set of such changes is a fit. The only way to find the right fit is to try each in turn, on the
+first rank's shard.
 """
 
 import copy
@@ -40,6 +45,7 @@ _ModuleKind = tuple[str, type]  # a module's name without its indices, and its c
 
 
 def _one_part(outputs: int, _: int) -> list[int]:
+    """A layer whose rows need no sorting: it is not fused, or its rows are ordered by head."""
     return [outputs]
 
 
@@ -66,7 +72,10 @@ class _Fit:
 
 
 def fit_to_shards(work: Workload, plan: Plan, ways: int, device: torch.device) -> UndoSteps:
-    """Change `work`, so that each planned layer is an nn.Linear whose equal chunks are shards."""
+    """Change `work` in place, so that each planned layer is an nn.Linear that can be cut equally.
+
+    Returns the steps with which `restore_layout` undoes the changes to each weight.
+    """
     undo_steps = _convert_to_linear(work.module, plan)
     if work.smaller:  # a large model has no weights to try with
         smaller = work.smaller.copy(device)
@@ -82,7 +91,8 @@ def fit_to_shards(work: Workload, plan: Plan, ways: int, device: torch.device) -
             continue
         for weight_name, order in _apply_fit(fit, module, _plan_below(name, plan), ways).items():
             full_name = f"{name}.{weight_name}".lstrip(".")
-            undo_steps.setdefault(full_name, []).insert(0, partial(_reorder_rows, order.argsort()))
+            restore_order = partial(_reorder_rows, order.argsort())
+            undo_steps.setdefault(full_name, []).insert(0, restore_order)  # last done, first undone
     return undo_steps
 
 
@@ -108,7 +118,10 @@ def _convert_to_linear(root: nn.Module, plan: Plan) -> UndoSteps:
 
 
 def _find_fits(work: Workload, plan: Plan, ways: int) -> dict[_ModuleKind, _Fit]:
-    """Find a fit for each kind of module that has heads or a fused layer, by trying its first."""
+    """Find a fit for each kind of module that has heads or a fused layer.
+
+    Only the first module of each kind is tried, and its fit serves the others.
+    """
     first_names: dict[_ModuleKind, str] = {}
     for name, module in work.module.named_modules():
         layers = _plan_below(name, plan)
@@ -144,6 +157,7 @@ def _capture_inputs(work: Workload, names: Iterable[str]) -> dict[str, Any]:
 
 
 def _find_fit(name: str, module: nn.Module, layers: Plan, ways: int, inputs: Any) -> _Fit:
+    """Return the first fit with which the module computes the right result on a shard."""
     for fit in _candidate_fits(module, layers):
         if _first_shard_matches(module, layers, ways, fit, inputs):
             return fit
@@ -155,7 +169,7 @@ def _find_fit(name: str, module: nn.Module, layers: Plan, ways: int, inputs: Any
             "it. Let its forward take its sizes from a tensor's shape or from its own "
             "attributes".lstrip(".")
         )
-    # The plan itself may be wrong, which the step check will show.
+    # No fit works, so the plan itself may be wrong. Divide the heads, and let the step check tell.
     return _Fit(_one_part, tuple(head_counts(module)))
 
 
@@ -167,6 +181,8 @@ def _candidate_fits(module: nn.Module, layers: Plan) -> Iterator[_Fit]:
         name for name, value in vars(module).items() if type(value) is int and value in split_sizes
     ]
 
+    # The attributes to divide: none, the head counts, up to three widths with and without the head
+    # counts, and at last the head counts in `module.config` too.
     attribute_sets = [(), head_names]
     for count in range(1, min(len(width_names), 3) + 1):
         for widths in itertools.combinations(width_names, count):
@@ -261,6 +277,7 @@ def _plan_below(prefix: str, plan: Plan) -> Plan:
 
 
 def _splits_a_child(layers: Plan) -> bool:
+    """Whether a planned layer is a direct child of the module, or is the base of a LoRA child."""
     return any("." not in name.removesuffix(".base_layer") for name in layers)
 
 

@@ -1,4 +1,8 @@
-"""Resolves a tensor-parallel plan: which linear layers are split, by column or by row."""
+"""Resolves a tensor-parallel plan: which linear layers are split, by column or by row.
+
+The style "column" splits a layer's output features over the ranks, and "row" its input features.
+A plan's keys may be patterns. To resolve a plan is to expand them to the names of layers.
+"""
 
 import fnmatch
 import re
@@ -36,7 +40,7 @@ _HEAD_WIDTHS = ("head_dim", "head_width", "head_size", "attention_head_size", "d
 
 
 def own_plan(module: nn.Module) -> dict[str, str]:
-    """The column and row entries of the model's `tp_plan`, or of the model that it wraps."""
+    """The column and row entries of the `tp_plan` of this model, or of a model that it wraps."""
     for prefix, inner in module.named_modules():
         # `hasattr(inner, ...)` would not do: peft's wrappers pass it on to the model inside.
         if hasattr(type(inner), "tp_plan") or "tp_plan" in vars(inner):
@@ -155,7 +159,7 @@ def replicated_inside(work: Workload, plan: Plan) -> list[str]:
 
     Each rank then has only a part of their gradient.
     """
-    if work.smaller:
+    if work.smaller:  # a large model has no weights to run with, so its smaller one is traced
         in_checked_model = replicated_inside(work.smaller, shrink_plan(work, plan))
         kinds = {wildcard_indices(name) for name in in_checked_model}
         names = [name for name, _ in work.module.named_parameters()]
@@ -176,9 +180,10 @@ def _weights_on_shards(graph: Graph, plan: Plan) -> set[str]:
             planned_layer_at.update(dict.fromkeys(range(call.start, call.end), call.name))
     depends_on_data = graph.downstream_of(graph.inputs)
 
-    # Both are by an operator's index.
-    column_layer_of: dict[int, str] = {}  # the column layer on whose shard it works
-    weights_behind: dict[int, set[str]] = {}  # the weights in its result, if that reads no data
+    # For each operator that works on a shard, the column layer that made the shard.
+    column_layer_of: dict[int, str] = {}
+    # For each operator that reads no data, such as `1 + weight`, the weights in its result.
+    weights_behind: dict[int, set[str]] = {}
     on_shards: set[str] = set()
     for index, operator in enumerate(graph.operators):
         sources = []
@@ -220,6 +225,7 @@ def _linear_layers(name: str, layer: nn.Module, style: str) -> list[str]:
 
 
 def _require_equal_shares(name: str, features: int, parent: nn.Module, ranks: int) -> None:
+    """Raise unless the layer's features, and the heads of its `parent`, divide by `ranks`."""
     counts = list(head_counts(parent).values())
     for attribute in _HEAD_WIDTHS:  # a module may keep the width of a head, and not their number
         head_width = getattr(parent, attribute, None)

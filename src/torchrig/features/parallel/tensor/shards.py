@@ -18,7 +18,7 @@ from torchrig.features.parallel.traffic import Traffic
 from torchrig.models.tensor_values import whole
 from torchrig.models.workload import Workload, local_part
 
-# Is told a layer's traffic in forward, its traffic in backward, and its output.
+# A callback that takes a layer's traffic in forward, its traffic in backward, and its output.
 ExpectTraffic = Callable[[Traffic, Traffic, Tensor], None]
 
 
@@ -81,7 +81,7 @@ class TensorShards:
         return restore_layout(self._undo_steps, name, gathered)
 
     def sharding_error(self) -> float:
-        """How far this rank's planned weights are from an equal share among all the ranks."""
+        """The relative gap between the planned weights' size on this rank and an equal share."""
         held_elements = sum(local_part(weight).numel() for weight in self._planned_weights())
         return abs(held_elements * dist.get_world_size() / self._dense_elements - 1)
 
@@ -90,7 +90,7 @@ class TensorShards:
 
 
 def expect_all_reduces(module: nn.Module, plan: Plan, expect: ExpectTraffic) -> None:
-    """Tell `expect` of Megatron's count of all-reduces, each time that a planned layer runs.
+    """Hook each planned layer, so that every call tells `expect` which all-reduce it should cause.
 
     A row layer all-reduces its output in forward. A column layer all-reduces its input's gradient
     in backward.

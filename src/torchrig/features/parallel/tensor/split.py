@@ -47,8 +47,11 @@ class InputGradientTrainer(Trainer):
 class Split(InputGradientTrainer, ParallelStrategy):
     """This rank's part of a model whose linear layers are split by `plan`.
 
-    `engine` is `own` for the classes in `layers`, `dtensor`, or `sequence` for DTensor with the
-    tokens split between the layers.
+    `whole` is the unsplit model, and `engine` says how to split it:
+
+    - "own" replaces the planned layers by the classes in `layers`.
+    - "dtensor" uses torch's DTensor styles.
+    - "sequence" does that too, and also splits the tokens outside the planned layers.
     """
 
     def __init__(
@@ -78,7 +81,8 @@ class Split(InputGradientTrainer, ParallelStrategy):
     def backward(self) -> Tensor:
         loss = super().backward()
         for weight in self.module.parameters():
-            # A norm saw only this rank's tokens. Adam would reduce a partial gradient twice.
+            # With split tokens, a norm's gradient is a partial sum over this rank's tokens. It is
+            # all-reduced here, since Adam would otherwise do that twice.
             gradient = weight.grad
             if isinstance(gradient, DTensor) and any(p.is_partial() for p in gradient.placements):
                 weight.grad = gradient.redistribute(placements=weight.placements)  # type: ignore[attr-defined]
@@ -152,6 +156,8 @@ class Split(InputGradientTrainer, ParallelStrategy):
 
 
 class _SplitStep(TrainerStep):
+    """Lets the step check compare this rank's shards and tokens with the unsplit model's."""
+
     def __init__(self, split: Split) -> None:
         super().__init__(split)
         self.split = split

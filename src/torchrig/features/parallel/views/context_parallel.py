@@ -73,7 +73,7 @@ def _plot_against_length(
 
 
 def _describe_memory(part: RecordPart, model: str) -> str:
-    """Name the strategy that saves the fewest activations on a rank, if any were measured."""
+    """Name the strategy that keeps the fewest bytes for backward, or return "" if none is known."""
     rows = part.select("activation_memory", model=model)
     if rows.empty:
         return ""

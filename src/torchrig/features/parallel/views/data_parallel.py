@@ -44,15 +44,15 @@ def _efficiency_table(part: RecordPart) -> Iterator[Item]:
 
 
 def _plot_scaling(part: RecordPart, model: str, scaling: str, batch: str) -> Iterator[Item]:
-    """Plot each strategy's efficiency: as lines over the ranks, or as bars for one size."""
+    """Plot each strategy's efficiency: as lines over the ranks, or as bars for one rank count."""
     efficiency = part.select("scaling_efficiency", model=model, scaling=scaling)
     if efficiency.empty:
         return
     rows = frames.rows_of(efficiency)
     name = parallel.plot_name(part, f"{scaling}-scaling", model)
     title = f"{scaling.capitalize()} scaling ({batch})"
-    at_most_ranks = frames.where(efficiency, ranks=efficiency["ranks"].max())
-    caption = _describe_fastest(part, frames.rows_of(at_most_ranks))
+    at_largest_rank_count = frames.where(efficiency, ranks=efficiency["ranks"].max())
+    caption = _describe_fastest(part, frames.rows_of(at_largest_rank_count))
     caption += " Each strategy's efficiency is against its own step on one rank."
 
     if efficiency["ranks"].nunique() > 1:
@@ -80,7 +80,7 @@ def _plot_scaling(part: RecordPart, model: str, scaling: str, batch: str) -> Ite
 
 
 def _describe_fastest(part: RecordPart, efficiencies: list[Row]) -> str:
-    """Name the fastest strategy. The most efficient one may not be, as a slow step scales well."""
+    """Name the fastest strategy. It need not be the most efficient, as a slow step scales well."""
     labels = efficiencies[0]["labels"]
     metric = parallel.speed_metric(part, labels["model"])
     speeds_and_efficiencies = []
@@ -155,6 +155,7 @@ def _plot_loss_curves(part: RecordPart) -> Iterator[Item]:
     curves = steps.groupby(["precision", "ranks"], sort=False)
 
     def draw(axes: Any) -> None:
+        # A colour goes with the dtype, which is the first word of "bfloat16 autocast".
         palette = plots.colours(precision.split()[0] for precision in steps["precision"])
         for index, (_, curve) in enumerate(curves):
             precision, ranks = curve.iloc[0][["precision", "ranks"]]

@@ -44,8 +44,8 @@ def view(part: RecordPart) -> Iterator[Item]:
         if bubbles.empty:
             continue
         yield _plot_bubbles(part, frames.rows_of(bubbles))
-        most_micro_batches = bubbles.drop_duplicates("strategy", keep="last")
-        for bubble in frames.rows_of(most_micro_batches):
+        last_of_each_schedule = bubbles.drop_duplicates("strategy", keep="last")
+        for bubble in frames.rows_of(last_of_each_schedule):
             yield _plot_timeline(part, bubble)
 
     yield from _prediction_table(part)
@@ -74,7 +74,7 @@ def _describe_gain(model: str, best: Row) -> str:
 def _note_different_cuts(part: RecordPart, model: str) -> Iterator[str]:
     def list_cuts(strategy: str) -> str:
         stages = part.table("Placement", model=model, strategy=strategy)
-        return ", ".join(stage["ends with"] for stage in stages[:-1])
+        return ", ".join(stage["ends with"] for stage in stages[:-1])  # the last ends at no cut
 
     interleaved_cuts = list_cuts("interleaved")
     if interleaved_cuts:
@@ -141,7 +141,8 @@ def _plot_timeline(part: RecordPart, bubble: Row) -> Plot:
             bar_by_kind[kind] = axes.barh(task["rank"], length, height=0.75, left=start, **style)
 
             has_room_for_text = length > 0.02 * step_s / divisor
-            if task["micro_batch"] >= 0 and has_room_for_text:
+            has_micro_batch = task["micro_batch"] >= 0  # the optimizer's task has -1
+            if has_micro_batch and has_room_for_text:
                 axes.text(
                     start + length / 2,
                     task["rank"],

@@ -14,7 +14,8 @@ from torchrig.report.results import frames
 from torchrig.report.results.parts import RecordPart
 from torchrig.report.tables import row_tables, strategies
 
-# These change the single-device step too, so their speed-ups have another baseline.
+# The speed-up of these strategies is not against the plain step on one device, but against a step
+# with the same autocast or accumulation.
 _OWN_BASELINE = ("ddp_autocast", "ddp_accumulate")
 
 
@@ -53,12 +54,15 @@ def models_by_size(part: RecordPart) -> list[str]:
 
 
 def plot_name(part: RecordPart, name: str, model: str) -> str:
-    """Papers cite a figure by its name, so the first model's figure does not get a suffix."""
+    """Return a figure's name, which ends with the model's name unless that model is the largest.
+
+    Papers cite a figure by its name, so the main figure's name does not depend on the model.
+    """
     return name if model == models_by_size(part)[0] else f"{name}-{model}"
 
 
 def speed_metric(part: RecordPart, model: str) -> str:
-    """A model whose samples are unknown has times, and no throughput."""
+    """Return "throughput", or "time" for a model whose number of samples is unknown."""
     return "throughput" if part.rows("throughput", model=model) else "time"
 
 
@@ -79,7 +83,7 @@ def speeds(part: RecordPart) -> Iterator[Item]:
         if timings.empty:
             continue
         yield _plot_speeds(part, model, metric, timings, finding)
-        if not _checked_with(part, model):
+        if not _is_large(part, model):
             yield from _plot_speedup_by_ranks(part, model, finding)
     if part.checks:
         yield f"Checks against one device and against theory: {row_tables.tally(part.checks)}."
@@ -87,12 +91,13 @@ def speeds(part: RecordPart) -> Iterator[Item]:
 
 def describe_best_split(part: RecordPart, model: str) -> str:
     """Say which strategy trains a model fastest, and whether that is clear."""
-    if _checked_with(part, model):
+    if _is_large(part, model):
         return _describe_large_model(part, model)
     speedups = _speedups_of_splits(part, model)
     if speedups.empty:
         return _describe_unsplit(part, model)
 
+    # A strategy with a baseline of its own is ranked only if there is no other strategy.
     rows = frames.rows_of(speedups[~speedups["strategy"].isin(_OWN_BASELINE)])
     baseline = "one device"
     if not rows:
@@ -149,11 +154,11 @@ def _plot_speeds(
 
     baseline = None
     marks = None
-    if _checked_with(part, model):
+    if _is_large(part, model):
         method = "The strategies were timed one after another."
     elif _were_timed_together(part, model, has_own_baselines=any(own_baselines)):
         method = "All timings were interleaved. The dashed line is the single device."
-        baseline = rows[0]["value"]
+        baseline = rows[0]["value"]  # the plain single device is recorded first
     else:
         method = (
             "Each strategy's timing is interleaved with its own baseline's, and not with the"
@@ -190,6 +195,11 @@ def _plot_speedup_by_ranks(part: RecordPart, model: str, finding: str) -> Iterat
         baseline=1,
         title="Speed-up by ranks",
     )
+
+
+def _is_large(part: RecordPart, model: str) -> bool:
+    """Whether the model is built only in shards, and so has no step on one device."""
+    return bool(_checked_with(part, model))
 
 
 def _checked_with(part: RecordPart, model: str) -> str | None:

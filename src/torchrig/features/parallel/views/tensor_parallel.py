@@ -17,8 +17,10 @@ IDENTIFIED_BY = ("NumPy identity",)
 
 
 def view(part: RecordPart) -> Iterator[Item]:
+    # The comparisons with the dense model, and their controls, are the checks that have a dtype.
     compared = [check for check in part.checks if "dtype" in check["labels"]]
-    if not all(check["control"] for check in compared):
+    has_real_checks = any(not check["control"] for check in compared)
+    if has_real_checks:
         checks = pd.DataFrame([check["labels"] | dict(check) for check in compared])
         checks["error"] = checks["error"].astype(float)
         verdict = _describe_errors(checks[~checks["control"]])
@@ -32,7 +34,7 @@ def _describe_errors(checks: pd.DataFrame) -> str:
     failed = (~checks["passed"]).sum()
     if failed:
         return f"{failed} of {len(checks)} comparisons with the dense model fail."
-    first_step = checks[~checks["name"].str.contains("after")]
+    first_step = checks[~checks["name"].str.contains("after")]  # not "weights after 3 steps match"
     worst = first_step.groupby("dtype", sort=False)["error"].max()
     sizes = " and ".join(f"{plain(error, 2)} in {dtype}" for dtype, error in worst.items())
     return f"Every split matches the dense model: outputs and gradients are within {sizes}."
@@ -43,6 +45,7 @@ def _plot_errors(checks: pd.DataFrame, verdict: str) -> Plot:
     # An error of zero has no place on a log axis.
     checks = checks[checks["error"] != 0].sort_values("control", kind="stable")
     splits = checks["model"] + ", " + checks["strategy"]
+    # A line of the plot is named for its model and strategy, or for its control.
     checks["line"] = splits.mask(checks["control"], "control: " + checks["name"])
     checks["share"] = (checks["error"] / checks["tolerance"]).fillna(math.inf)
     worst = checks.pivot_table("share", index="line", columns="dtype", aggfunc="max", sort=False)
