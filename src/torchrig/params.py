@@ -4,6 +4,7 @@ The host reads an experiment's annotations from its source, and checks a config'
 names. To Python, they are plain aliases.
 """
 
+import itertools
 import json
 import math
 import os
@@ -191,8 +192,10 @@ def split_command(command: str) -> tuple[dict[str, str], list[str]]:
 
 def _refuse_isolated_python(arguments: list[str]) -> None:
     """Refuse -I, -E and -S, with which Python would not import the sandbox's sitecustomize."""
-    for argument in arguments:
-        if not re.fullmatch("-[A-Za-z]+", argument):
+    for previous, argument in itertools.pairwise(["python", *arguments]):
+        if previous in ("-W", "-X"):
+            continue  # it is that option's value
+        if not argument.startswith("-") or argument in ("-c", "-m"):
             return  # Python's own options have ended
         if re.match("-[BbdOqsuPv]*[IES]", argument):  # alone, or after other flags, as in -uI
             raise ValueError(f"has {argument}, with which Python loads neither hooks nor guard")

@@ -1,5 +1,6 @@
 """Results stay with the machine that measured them, and follow all that they were measured with."""
 
+import gzip
 import importlib.machinery
 import json
 import shutil
@@ -274,6 +275,13 @@ def test_a_setting_is_recorded_and_a_secret_is_not(monkeypatch):
         monkeypatch.setenv(name, value)
     recorded = variables.recorded_variables()
     assert {name: recorded.get(name) for name in given} == given | {"TORCH_API_KEY": None}
+
+
+def test_a_damaged_gzip_file_is_archived_as_it_is(tmp_path):
+    damaged = gzip.compress(b"a")[:10] + bytes([255] * 20)
+    (tmp_path / "a.gz").write_bytes(damaged)
+    Scrubber(tmp_path, b"").copy(tmp_path / "a.gz", tmp_path / "copy.gz")
+    assert (tmp_path / "copy.gz").read_bytes() == damaged
 
 
 def test_a_name_goes_from_paths_and_never_from_words(monkeypatch):

@@ -11,6 +11,7 @@ import pytest
 from studies import ROOT, Folder, published, torchrig
 
 from torchrig.core import file_kinds
+from torchrig.study.inputs.read_files import ReadFiles
 from torchrig.study.plan.fingerprint import Fingerprints
 from torchrig.study.runtimes import mounts
 from torchrig.study.runtimes.engines import Runtime
@@ -89,6 +90,12 @@ def why_stale(folder):
 def test_an_edit_counts_exactly_if_the_job_read_the_file(copy, edited, said):
     assert why_stale(copy) is None
     assert why_stale(copy.write(edited, "edited")) == (said and f"changed: {said}")
+
+
+def test_data_that_is_not_on_this_machine_has_not_changed(copy):
+    shutil.rmtree(copy.path / "shards")
+    changes = dict(ReadFiles(copy.study()).changed(copy.record("mine")))
+    assert changes["shards/*"] is changes["shards/a/*.bin"] is False  # neither is here
 
 
 def test_in_a_copy_of_the_study_the_copy_of_a_file_beside_it_counts(copy):

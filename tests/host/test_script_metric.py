@@ -105,6 +105,7 @@ def test_values_that_cannot_be_placed_among_the_steps_get_no_time(tmp_path):
         ("step {step}: val loss {value}, val box loss 1", {}, "better"),
         ("step {step}: val loss {value}, val box loss 1", {"weights": 2.0}, "undecided"),
         ("step {step}: val loss {value}", {"line": "step {step}: loss 1"}, "better"),
+        ("step {step}: val_ce_top1 {value}", {}, "better"),
         ("step {step}: reward {value}", {"weights": 4.004}, "undecided"),
         ("step {step}: reward {value}", {"weights": 4.004, "rounding": 0.01}, "better"),
         ("step {step}: reward {value}", {"dropout": "none"}, "undecided"),

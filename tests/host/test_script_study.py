@@ -85,6 +85,7 @@ def test_a_commit_runs_from_its_own_checkout_and_everything_is_archived(folder):
         ('script: {commands: {a: "python \'train.py"}}', "no closing quotation"),
         ("script: {commands: {a: {run: python train.py, comit: v1}}}", "Did you mean 'commit'"),
         ("script: {commands: {a: python -I train.py}}", "neither hooks nor guard"),
+        ("script: {commands: {a: python -W ignore -Xdev -S train.py}}", "has -S"),
         ("script: {commands: {a: ''}}", "names no program"),
         ("script: {commands: {}}", "at least 1 item"),
         ("accuracy: {model: 'script:trian.py --lr 1'}", "Did you mean 'train.py'"),

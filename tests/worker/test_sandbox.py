@@ -173,6 +173,12 @@ PROGRAMS = {
         names = [e.name for e in os.scandir("runs") if e.name != "x.tmp" or os.remove(e)]
         print(sorted(names))
     """,
+    "access to a descriptor": """
+        import ctypes, os
+        AT_EMPTY_PATH = 0x1000
+        for file in (open("log.txt"), open("new.txt", "w")):
+            print(ctypes.CDLL(None).faccessat(file.fileno(), b"", os.R_OK, AT_EMPTY_PATH))
+    """,
     "an old descriptor": """
         import os
         old = os.open("log.txt", os.O_RDONLY)

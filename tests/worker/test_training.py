@@ -15,6 +15,7 @@ from torchrig.features.training import emulation
 from torchrig.models import catalog, language
 from torchrig.models.flop_counter import count_flops
 from torchrig.models.training import Trainer
+from torchrig.models.user_models import as_workload, reshaped
 from torchrig.models.workload import Sizes
 from torchrig.worker import gpu_sized_models
 
@@ -136,6 +137,13 @@ def test_flops_are_right_where_torchs_own_counter_is_not():
         layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
         weights = 4 * 8 * 8 + 2 * 8 * 16
         assert count_flops(lambda: layer(torch.randn(1, 5, 8))) == 2 * 5 * weights + 4 * 25 * 8
+
+
+def test_several_targets_take_the_new_shape_too():
+    batch = torch.randn(2, 4), (torch.randn(2, 4), torch.randn(2, 4))
+    returned = nn.PReLU(), batch, lambda output, targets: (output - sum(targets)).square().mean()
+    work = as_workload("net", returned, batch=None, usual_batch=2)
+    assert [target.shape for target in reshaped(work, (6,)).targets] == [(2, 6), (2, 6)]
 
 
 def test_a_model_that_returns_its_loss_is_trained_on_it_at_any_length():

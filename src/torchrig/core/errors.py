@@ -46,7 +46,11 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     return text
 
 
+def first_line(error: BaseException | None) -> str:
+    """Return the first line of an error's message, which may be empty."""
+    return str(error).strip().partition("\n")[0]
+
+
 def describe_error(error: BaseException | None) -> str:
     """Return an error's type and the start of its first line, without a full stop."""
-    first_line = (str(error).strip().splitlines() or [""])[0]
-    return f"{type(error).__name__}: {first_line:.200}".rstrip(":. ")
+    return f"{type(error).__name__}: {first_line(error):.200}".rstrip(":. ")

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from torchrig.core.errors import RigError, nearest
+from torchrig.core.errors import RigError, first_line, nearest
 from torchrig.models.optional import need
 from torchrig.models.workload import Sizes, Workload, batch_first, classifier, default_loss
 from torchrig.params import Size, hub_repository, hub_revision
@@ -206,5 +206,4 @@ def _naming_failures(model: str) -> Iterator[None]:
     try:
         yield
     except (OSError, TypeError, ValueError) as error:
-        first_line = str(error).strip().splitlines()[0]
-        raise RigError(f"Cannot load {model}: {first_line}") from None
+        raise RigError(f"Cannot load {model}: {first_line(error)}") from None

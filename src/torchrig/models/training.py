@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchrig.core.errors import RigError
+from torchrig.core.errors import RigError, first_line
 from torchrig.hardware import devices
 from torchrig.models.optimizers import TIMING_RATE, optimizer_state
 from torchrig.models.snapshots import gradients
@@ -101,7 +101,7 @@ class Trainer:
             if devices.is_out_of_memory(error) or not has_shards:
                 raise
             name = type(self.optimizer).__name__
-            cause = str(error).strip().partition("\n")[0]
+            cause = first_line(error)
             raise CannotStepShards(f"{name} cannot update DTensors: {cause:.200}") from error
         self.scaler.update()
         self.optimizer.zero_grad()

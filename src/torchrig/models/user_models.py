@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from torchrig.core.errors import RigError
-from torchrig.models.pytree import map_tensors
+from torchrig.models.pytree import map_tensors, named_tensors
 from torchrig.models.workload import Workload, projection, split_inputs
 
 LABEL_NAMES = ("labels", "label", "targets", "target", "y")
@@ -65,10 +65,8 @@ def reshaped(work: Workload, shape: tuple[int, ...]) -> Workload:
     The new values are drawn from the old ones, so dtypes and ranges stay valid. The same indices
     are drawn from each tensor, so a token keeps its label.
     """
-    tensors = list(work.tensors.values())
+    tensors = [*work.tensors.values(), *named_tensors(work.targets).values()]
     first = tensors[0]
-    if work.targets is not None:
-        tensors.append(work.targets)
     if any(tensor.shape != first.shape and tensor.ndim > 1 for tensor in tensors):
         raise RigError(
             f"{work.name} has input tensors of several shapes, and `input_shape` gives only one. "

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchrig.checks.tensor_error import exact, relative_error, tolerance
+from torchrig.core.errors import first_line
 from torchrig.core.flop_rules import Gemm
 from torchrig.core.formatting import amount
 from torchrig.core.metrics import Metric
@@ -169,7 +170,7 @@ def is_supported(ctx: Context, dtype: str) -> bool:
             Matmul(dtype, (64, 64, 64), ctx.device)
             return True
     except (RuntimeError, TypeError, MissingInTorch) as error:
-        reason = f"torch cannot multiply it here: {str(error).splitlines()[0]}"
+        reason = f"torch cannot multiply it here: {first_line(error)}"
     ctx.omit(dtype, str(reason))
     return False
 
@@ -217,7 +218,7 @@ def affordable(
             f"and budget_s allows {limit_s:.2g} s"
         )
     except RuntimeError as error:  # the 8-bit kernels refuse some shapes
-        reason = str(error).splitlines()[0]
+        reason = first_line(error)
     ctx.omit(what, reason)
     return None, 0
 

@@ -33,7 +33,7 @@ _METHODS = {
     "__format__": "format()",
     "__repr__": "repr()",
 }
-_TORCH_AND_TORCHRIG = (str(Path(torch.__file__).parent), str(locations.PACKAGE))
+_TORCH_AND_TORCHRIG = (f"{Path(torch.__file__).parent}/", f"{locations.PACKAGE}/")
 
 
 class CallSite(NamedTuple):

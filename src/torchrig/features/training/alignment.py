@@ -5,6 +5,7 @@ import math
 import torch
 
 from torchrig.checks.tensor_error import relative_error, tolerance
+from torchrig.core.errors import first_line
 from torchrig.core.metrics import GFLOPS, Metric
 from torchrig.core.record import Labels
 from torchrig.features.precision import gemm
@@ -66,7 +67,7 @@ def _checked_gemms(ctx: Context, dtype: str, widths: dict[int, int]) -> dict[int
         try:
             matmul = gemm.Matmul(dtype, (widths[ALIGNED], width, width), ctx.device)
         except RuntimeError as failure:
-            ctx.omit(f"{dtype} at width {width}", str(failure).splitlines()[0])
+            ctx.omit(f"{dtype} at width {width}", first_line(failure))
             continue
         if gemm.matches_float64(ctx, matmul, {"dtype": dtype, "width": width}):
             gemms[multiple] = matmul.variant()

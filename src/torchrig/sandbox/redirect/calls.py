@@ -20,6 +20,7 @@ from torchrig.sandbox.kernel import libc, system_calls
 from torchrig.sandbox.kernel.libc import os_error
 from torchrig.sandbox.kernel.seccomp import Call
 from torchrig.sandbox.kernel.system_calls import (
+    AT_EMPTY_PATH,
     AT_FDCWD,
     AT_REMOVEDIR,
     AT_SYMLINK_FOLLOW,
@@ -264,10 +265,11 @@ class RedirectedCalls:
             follow = False
         if path.startswith("/"):
             return self.view.locate(call.thread, "/", path, follow=follow, for_writing=for_writing)
-        # A null pointer stands for the descriptor's own file, but an empty string names nothing.
-        # A `stat` that allows it, with AT_EMPTY_PATH, passes the filter and never gets here.
+        # A null pointer stands for the descriptor's own file. So does an empty string with the flag
+        # AT_EMPTY_PATH, which `open` does not have. Without the flag, it names nothing.
         is_empty_string = not path and call.wide_number("path") != 0
-        if is_empty_string and call.operation in ("open", "stat", "access"):
+        may_be_empty = call.operation != "open" and call.number("flags") & AT_EMPTY_PATH
+        if is_empty_string and not may_be_empty and call.operation in ("open", "stat", "access"):
             raise os_error(errno.ENOENT)
         start = call.folder()
         if not is_named_file(start) and call.number("folder") != AT_FDCWD:

@@ -3,6 +3,7 @@
 import contextlib
 import gzip
 import os
+import zlib
 from pathlib import Path
 
 from torchrig.core import secret_values
@@ -72,7 +73,7 @@ def _mask(file: Path, secrets: Secrets) -> None:
     if file.suffix != ".gz":
         _rewrite(file, data, secrets.masked(data))
         return
-    with contextlib.suppress(gzip.BadGzipFile, EOFError):
+    with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error):
         plain = gzip.decompress(data)
         masked = secrets.masked(plain)
         if masked != plain:

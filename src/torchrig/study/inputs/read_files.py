@@ -116,8 +116,8 @@ class ReadFiles:
             if covers == STUDY:
                 files = digests.files_below(self._study.root, skip=self._is_ours_or_venv)
             elif ending == FOLDERS:
-                subfolders = sorted(self.path(name).glob("*/"))
-                files = {folder.name: folder for folder in subfolders if folder.is_dir()}
+                entries = sorted(self.path(name).iterdir())
+                files = {entry.name: entry for entry in entries if entry.is_dir()}
             else:
                 files = {entry.name: entry for entry in files_in(self.path(name), ending)}
 

@@ -10,6 +10,7 @@ import json
 import os
 import re
 import shutil
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -124,7 +125,7 @@ class Scrubber:
         scrub = self._scrub_log if source.name == _LOG else self.scrub_text
         try:
             _copy_scrubbed(source, target, scrub)
-        except (gzip.BadGzipFile, EOFError):
+        except (gzip.BadGzipFile, EOFError, zlib.error):
             shutil.copyfile(source, target)
 
 

@@ -107,7 +107,7 @@ class PrecisionPass:
         Children that could not be checked alone are left in, so that they are judged with it.
         """
         checked_children = self.pairing.stubs(
-            key, keep=lambda child: self.verdicts[child].verdict == NOT_CHECKED
+            key, must_run=lambda child: self.verdicts[child].verdict == NOT_CHECKED
         )
         judged = self.judge_first_that_runs(key, [checked_children, self.pairing.stubs(key), []])
 

@@ -76,8 +76,9 @@ def _training_loss(runs: list[CommandRun], doubts: dict[str, str]) -> ChosenMetr
 def _only_validation_loss(runs: list[CommandRun]) -> str | None:
     """Return the one held-out loss that the runs report, in whatever spelling."""
     names = {name for run in runs if run.logs for name in run.logs.metrics()}
+    falling = [name for name in names if metric_names.direction(name) == "lower"]
     for split in (metric_names.VALIDATION, metric_names.TEST):
-        losses = [name for name in names if metric_names.is_loss_of(name, split)]
+        losses = [name for name in falling if metric_names.is_loss_of(name, split)]
         if losses:
             is_only_one = len(set(map(metric_names.meaning, losses))) == 1
             return metric_names.choose_metric(losses) if is_only_one else None

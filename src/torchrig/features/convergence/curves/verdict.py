@@ -154,7 +154,7 @@ def judge_groups(groups: dict[Any, list[Run]], question: Question) -> dict[Any, 
     margin = question.margin
     target = question.target
     if margin is not None and not 0 <= margin < math.inf:
-        raise RigError(f"The margin must be a difference of the loss above 0, not {margin}.")
+        raise RigError(f"The margin must be a difference of the loss, 0 or more, not {margin}.")
     if target is not None and not math.isfinite(target):
         raise RigError(f"The target must be a loss, not {target}.")
 
