@@ -1,4 +1,5 @@
 import csv
+import html
 import json
 import re
 import shutil
@@ -62,10 +63,8 @@ def test_the_summary_holds_every_row_unrounded(smoke):
 def test_a_users_text_stays_text(smoke):
     rendered = MarkdownIt().enable("table").render((smoke.results / "report.md").read_text())
     assert "<script>" not in rendered and "<em>" not in rendered
-    assert (
-        f"<li>{HOSTILE.replace('&', '&amp;').replace('<', '&lt;').replace('>', '&gt;')}</li>"
-        in rendered
-    )
+    # After an alarm, as on a busy machine, Markdown wraps each item of the list in a paragraph.
+    assert re.search(rf"<li>(\n<p>)?{re.escape(html.escape(HOSTILE))}</", rendered)
     cells = [
         cell
         for file in smoke.results.rglob("*.csv")
