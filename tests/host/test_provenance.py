@@ -289,3 +289,18 @@ def test_a_name_goes_from_paths_and_never_from_words(monkeypatch):
     words = ["bert-base", "google-bert/bert-base", "https://hub/bert/x", "models/bert/net.py"]
     scrubbed = Scrubber(Path("/study"), b"").scrub_json([*words, "/scratch/bert/x"])
     assert scrubbed == [*words, "/scratch/user/x"]
+
+
+@pytest.mark.parametrize(
+    ("text", "scrubbed"),
+    [
+        ("gcc -I/home/al/include -L/scratch/al/lib", "gcc -I~/include -L/scratch/user/lib"),
+        (r'"a\n/home/al/x" "b\t/scratch/al"', r'"a\n~/x" "b\t/scratch/user"'),
+        ("file:///scratch/al/x host:/data/al", "file:///scratch/user/x host:/data/user"),
+        ("PATH=bin:/scratch/al/bin", "PATH=bin:/scratch/user/bin"),
+    ],
+)
+def test_a_path_is_scrubbed_wherever_it_begins(monkeypatch, text, scrubbed):
+    monkeypatch.setenv("LOGNAME", "al")
+    monkeypatch.setenv("HOME", "/home/al")
+    assert Scrubber(Path("/study"), b"").scrub_text(text.encode()).decode() == scrubbed

@@ -134,6 +134,7 @@ def _train_and_evaluate(
             pass  # each item is one optimizer step
         devices.synchronize(ctx.device)
         elapsed_s = time.perf_counter() - start
+        # If other programs disturbed these steps, this is a warning that says so.
         busy = ctx.contention.since_last_asked() if ctx.contention else None
         steps_done = step
         if step > 0:  # step 0 is the evaluation before training
@@ -213,9 +214,9 @@ class _Arm:
         return with_batch(self.work, move(loaded_batch, self.device))
 
 
-def _tensor_parallel_plan(work: Workload, ranks: int) -> dict[str, str]:
+def _tensor_parallel_plan(work: Workload, rank_count: int) -> dict[str, str]:
     try:
-        return plans.resolve(plans.given_or_own(work, None), work.module, ranks)
+        return plans.resolve(plans.given_or_own(work, None), work.module, rank_count)
     except CannotSplit as reason:
         raise RigError(f"{work.name} needs a `tp_plan` that can be applied: {reason}.") from None
 

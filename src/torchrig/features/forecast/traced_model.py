@@ -55,7 +55,9 @@ class TracedModel:
 
         primes = tracing.prime_batches(work)
         step = self._trace(next(primes), follows_batch=True)
-        if step.has_quadratic_sizes:  # the prime may be one of the model's own sizes
+        # `prime_batches` avoids only the sizes of weights and inputs. An inner size that equals the
+        # prime makes a tensor look as if it grew with the batch squared, so try the next prime.
+        if step.has_quadratic_sizes:
             step = self._trace(next(primes), follows_batch=True)
         self.prime_batch_step = step
         self._is_linear = step.flops(batch=0) <= _MOST_FIXED_FLOPS * step.flops(batch=1)
@@ -66,10 +68,10 @@ class TracedModel:
         self.sequence_length = (work.tokens or 0) // work.batch
 
     def step(self, micro_batch: int) -> TracedStep:
-        """Return the step for a micro-batch.
+        """Return a step that can be evaluated at `micro_batch`.
 
-        A model whose work is not linear in the batch, as with a list of experts, is traced again
-        at each size.
+        Usually that is the one trace at the prime batch, whose methods scale to any batch. A model
+        whose work is not linear in the batch, as with a list of experts, is traced at each size.
         """
         if self._is_linear:
             return self.prime_batch_step
@@ -104,8 +106,10 @@ class TracedModel:
         """Return the reason why the experts cannot be split over `ep` ranks, if there is one."""
         if ep == 1:
             return None
-        if not (self.experts and self._is_linear):
+        if not self.experts:
             return "ep needs modules called `experts` whose weights are stacked"
+        if not self._is_linear:
+            return "ep needs a model whose work is in proportion to the batch"
         if self.experts % ep:
             return f"{self.experts} experts do not divide by {ep}"
         return None
@@ -114,8 +118,10 @@ class TracedModel:
         """Return the reason why the tokens cannot be split over `cp` ranks, if there is one."""
         if cp == 1:
             return None
-        if not (self.prime_batch_step.has_fused_attention and self._is_linear):
+        if not self.prime_batch_step.has_fused_attention:
             return "cp needs a model that calls scaled_dot_product_attention"
+        if not self._is_linear:
+            return "cp needs a model whose work is in proportion to the batch"
         if self.sequence_length % (2 * cp):
             return f"{self.sequence_length} tokens do not divide into {2 * cp} equal runs"
         return None

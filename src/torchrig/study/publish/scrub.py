@@ -23,8 +23,16 @@ from torchrig.features.profiler.memory import snapshot_file
 from torchrig.hardware.gpu_contention import NAMED_PROCESS
 
 _PIECE_BYTES = 2**22
+# These patterns match a path's first slash, and then look back at what stands before it. That is
+# many times faster than looking back at every byte.
+# A path may follow a letter, as in a compiler's -I/include, or after the \n or \t of JSON.
+_AFTER_FLAG_OR_ESCAPE = rb"(?<=-[IL]/)|(?<=\\[nrt]/)"
+# It may also follow a colon, as in host:/data and file:///data, but a web address is no path.
+_AFTER_COLON = rb"(?<=:/)(?!/)|(?<=file:///)"
 # An absolute path, up to a space or a quote. Relative ones stay: google-bert/bert-base is a name.
-_PATH = re.compile(rb"""(?<![\w./~:-])/[^\s"',;]+""")
+_PATH = re.compile(
+    rb"""/(?:(?<![\w./~:-]/)|%b|%b)[^\s"',;]+""" % (_AFTER_FLAG_OR_ESCAPE, _AFTER_COLON)
+)
 _LOG = "log.txt"
 _GZIP_MAGIC = b"\x1f\x8b"
 
@@ -44,7 +52,9 @@ def _folder_rules(root: Path) -> list[_FolderRule]:
             continue
         for spelling in _spellings(str(folder)):
             # Only the whole folder matches: /home/al is not in /home/alice or /mnt/home/al.
-            pattern = re.compile(rb"(?<![\w.~-])" + re.escape(spelling) + rb"(?![\w-]|\.\w)")
+            first_slash = rb"/(?:(?<![\w.~-]/)|%b)" % _AFTER_FLAG_OR_ESCAPE
+            rest = re.escape(spelling.removeprefix(b"/"))
+            pattern = re.compile(first_slash + rest + rb"(?![\w-]|\.\w)")
             rules.append(_FolderRule(spelling, pattern, replacements[folder]))
     return rules
 
