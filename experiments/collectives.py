@@ -107,13 +107,18 @@ def _time(ctx: Context, calls: dict[int, Any], operation: str, count: int) -> No
         )
         row["resources"] = ranks.resources(ctx, count)
 
+    fit_name = f"the fit for {operation} on {count} ranks"
+    if len(calls) < 2:
+        ctx.omit(fit_name, "it needs at least two sizes")
+        return
     # A line is fitted to each round's times, which gives the fit an interval. A line's slope is in
     # seconds per byte, so only one that rises gives a bandwidth.
     rounds = zip(*timings.samples.values(), strict=True)
-    fits = [collectives.fit(list(calls), times) for times in rounds] if len(calls) > 1 else []
+    fits = [collectives.fit(list(calls), times) for times in rounds]
     rising = [(latency, slope) for latency, slope in fits if slope > 0]
-    if not fits or len(rising) < 0.9 * len(fits):
-        ctx.omit(f"the fit for {operation}", "time does not grow over these sizes; add larger ones")
+    mostly_rises = len(rising) >= 0.9 * len(fits)
+    if not mostly_rises:
+        ctx.omit(fit_name, "time does not grow over these sizes; add larger ones")
         return
     ctx.record(FITTED_LATENCY, samples=[latency for latency, _ in rising], **labels)
     rates = [factor / slope / 1e9 for _, slope in rising]

@@ -46,7 +46,7 @@ def forecaster(name, gpu="h100-80gb", precision="mixed", software=FUSED, **assum
 @pytest.mark.parametrize("name", ["llama", "moe"])
 def test_equal_blocks_traced_once_give_what_tracing_them_all_gives(name, monkeypatch):
     once = forecaster(name)
-    monkeypatch.setattr(equal_blocks, "_TRACED_BLOCKS", LAYERS)
+    monkeypatch.setattr(equal_blocks, "_longest_equal_run", lambda model: [])
     whole = TracedModel(traced(name).work, torch.bfloat16)
     assert len(whole.step(1).trace.operators) > 1.5 * len(once.traced.step(1).trace.operators)
     every = Forecaster(whole, once.machine, "mixed", 64)

@@ -191,6 +191,24 @@ def test_a_gradient_penalty_in_a_loop_that_updates_by_hand(load):
 
 
 @pytest.mark.slow
+def test_two_networks_that_are_updated_by_hand_after_both_backward_passes(load):
+    work = load(
+        """
+        other, (x, y) = nn.Linear(data[0][0].numel(), 1), data[:8]
+        while True:
+            F.cross_entropy(model(x), y).backward()
+            other(x).square().mean().backward()
+            for weight in (*model.parameters(), *other.parameters()):
+                weight.data -= 0.1 * weight.grad
+                weight.grad = None
+        """
+    )
+    trained = [name for name, weight in work.module.named_parameters() if weight.requires_grad]
+    assert {name.partition(".")[0] for name in trained} == {"model", "other"}
+    assert work.left_out == ()
+
+
+@pytest.mark.slow
 def test_a_target_network_with_an_unused_optimizer_is_not_missed(load):
     work = load(
         """

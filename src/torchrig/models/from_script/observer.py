@@ -80,7 +80,7 @@ class _Observer:
         self._step.names = names_in_script() | self._step.names
 
         if not self._optimizers:
-            for weight in self._losses[-1].weights:
+            for weight in {weight for loss in self._losses for weight in loss.weights}:
                 if weight.requires_grad:
                     self._watched_weights[weight] = weight.detach().clone()
                     self._first_weights.setdefault(weight, self._watched_weights[weight])
@@ -88,11 +88,12 @@ class _Observer:
     def _add_loss(self, loss: Loss) -> None:
         """Keep the loss. If it is an earlier loss on another micro-batch, only count it."""
         for earlier in self._losses:
-            # Two losses may differ only in the lines that call backward. With several optimizers,
-            # they are taken as separate, as a discriminator's on real and fake images are. Else
-            # they are micro-batches, of which the one that all-reduces may have its own line.
-            is_same_place = earlier.call_stack == loss.call_stack or len(self._optimizers) < 2
-            if is_same_place and earlier.ingredients == loss.ingredients:
+            # The same computation from the same line is another micro-batch. From another line:
+            # - With one optimizer or none it still is. A DDP script often has one call of backward
+            #   under `no_sync`, and another outside it.
+            # - With several it is a separate loss, like a discriminator's on real and fake images.
+            may_be_micro_batch = earlier.call_stack == loss.call_stack or len(self._optimizers) < 2
+            if may_be_micro_batch and earlier.ingredients == loss.ingredients:
                 earlier.micro_batches += 1
                 return
         self._losses.append(loss)
@@ -148,7 +149,8 @@ class _Observer:
     def _finish(self) -> None:
         """Restore the weights' first values, and hand the step over. This never returns."""
         for weight, first in self._first_weights.items():
-            # A target network may have an optimizer that is never used.
+            # A weight that changed without being trained follows others, as a target network does.
+            # It is not waiting for its turn, even if an unused optimizer holds it.
             has_changed = not torch.equal(weight.detach().to(first.device), first)
             if has_changed and weight not in self._step.trained:
                 self._step.followers.add(weight)
