@@ -33,9 +33,12 @@ class GPT(nn.Module):
         return self.head(self.norm(hidden))
 
 
-def generate_text(samples: int) -> TensorDataset:
-    """Each sample counts upwards from a random start, in steps of a random size."""
-    start = torch.randint(VOCAB, (samples, 1))
+def generate_text(samples: int, *, is_held_out: bool = False) -> TensorDataset:
+    """Each sample counts upwards from a random start, in steps of a random size.
+
+    Only held-out samples start at an odd number, so that none of them is trained on.
+    """
+    start = 2 * torch.randint(VOCAB // 2, (samples, 1)) + int(is_held_out)
     stride = torch.randint(1, 8, (samples, 1))
     ids = (start + stride * torch.arange(TOKENS + 1)) % VOCAB
     return TensorDataset(ids[:, :-1], ids[:, 1:])
@@ -63,7 +66,7 @@ def main() -> None:
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, args.steps)
     data = generate_text(args.steps * args.accumulate * args.batch)
     batches = iter(DataLoader(data, args.batch, shuffle=True))
-    held_out = DataLoader(generate_text(64), 32)
+    held_out = DataLoader(generate_text(64, is_held_out=True), 32)
 
     for step in range(1, args.steps + 1):
         for _ in range(args.accumulate):

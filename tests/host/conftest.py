@@ -26,7 +26,7 @@ figures:
 tables:
   answers: {{experiment: swept, metrics: [answer], rows: kind, columns: n}}
 claims:
-  - {{name: {json.dumps(HOSTILE)}, experiment: mine, metric: time_ratio, min: 1.5}}
+  - {{name: {json.dumps(HOSTILE)}, experiment: mine, metric: answer, min: 1.5}}
   - {{name: four, experiment: swept, metric: answer, labels: {{n: 2}}, value: 4, tolerance: 0}}
 """
 SAMPLE = "python -m torchrig.features.script.sample"

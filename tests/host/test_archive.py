@@ -1,10 +1,12 @@
 import gzip
 import hashlib
+import io
 import json
 import shutil
 import zipfile
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import yaml
 from rocrate.rocrate import ROCrate
@@ -121,8 +123,12 @@ def test_it_verifies_and_redraws_without_torch(archived, tmp_path, which):
     said = torchrig("verify", archive)
     assert "Claim 'four': holds" in said and ("Not checked" in said) == (which != "new")
     torchrig("report", archive, tmp_path / "again")
-    for name in ("report.html", "summary.csv") if which == "new" else ("summary.csv",):
-        assert (tmp_path / "again" / name).read_bytes() == members(archive)[f"results/{name}"]
+    if which == "new":
+        for name in ("report.html", "summary.csv"):
+            assert (tmp_path / "again" / name).read_bytes() == members(archive)[f"results/{name}"]
+    stored = pd.read_csv(io.BytesIO(members(archive)["results/summary.csv"]))
+    redrawn = pd.read_csv(tmp_path / "again/summary.csv")  # which may have newer columns too
+    pd.testing.assert_frame_equal(redrawn[stored.columns], stored)
     assert " same" in torchrig("diff", archive, tmp_path / "again", "--fail-on-regression")
 
 

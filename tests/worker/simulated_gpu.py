@@ -315,7 +315,10 @@ def copy_between_devices_in_python():
     comm.reduce_add_coalesced = lambda by_device, index: tuple(
         sum(to(tensor, index) for tensor in tensors) for tensors in zip(*by_device, strict=True)
     )
-    torch.accelerator.current_stream = lambda device=None: contextlib.nullcontext()
+    current_stream = torch.accelerator.current_stream
+    torch.accelerator.current_stream = lambda device=None: (
+        current_stream() if device is None else contextlib.nullcontext()  # its threads enter one
+    )
     torch.accelerator.device_index = lambda device: contextlib.nullcontext()
 
 

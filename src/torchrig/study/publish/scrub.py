@@ -51,7 +51,7 @@ def _folder_rules(root: Path) -> list[_FolderRule]:
         if not folder.name:  # it is /
             continue
         for spelling in _spellings(str(folder)):
-            # Only the whole folder matches: /home/al is not in /home/alice or /mnt/home/al.
+            # Match only the whole folder: /home/NAME is not in /home/NAME2 or /mnt/home/NAME.
             first_slash = rb"/(?:(?<![\w.~-]/)|%b)" % _AFTER_FLAG_OR_ESCAPE
             rest = re.escape(spelling.removeprefix(b"/"))
             pattern = re.compile(first_slash + rest + rb"(?![\w-]|\.\w)")
@@ -72,11 +72,11 @@ class Scrubber:
         self._names = _spellings(user) if user else []  # the ways to write the user's name
 
         name = b"(?:" + b"|".join(map(re.escape, self._names)) + b")"
-        # The name between any punctuation, as in /scratch/al_runs.
+        # The name between any punctuation, as in /scratch/NAME_runs.
         self._name_as_part = re.compile(rb"(?<![A-Za-z0-9])" + name + rb"(?![A-Za-z0-9])")
-        # The name when it is not even part of an identifier or a path, as in "started by al".
+        # The name when it is not even part of an identifier or a path, as in "started by NAME".
         self._name_alone = re.compile(rb"(?<![\w/-])" + name + rb"(?![\w/-])")
-        # A JSON field such as "host_name": "al-laptop", or the start of al@host.
+        # A JSON field such as "host_name": "NAME-laptop", or the start of NAME@host.
         self._identity = re.compile(
             rb'(?i)"(?:user|host)_?(?:name)?"\s*:\s*"[^"]*"|\b' + name + rb"@"
         )

@@ -73,7 +73,12 @@ def _mark_first_input(ways: int, _: nn.Module, args: Any, kwargs: dict[str, Any]
     first = next(iter(named_tensors((args, kwargs)).values()), None)
 
     def mark(_: str, tensor: Tensor) -> Tensor:
-        return tensor.as_subclass(_class_for(ways)) if tensor is first else tensor
+        if tensor is not first:
+            return tensor
+        # An earlier split layer's output may still be on its way, in a wrapper whose class cannot
+        # be changed. A copy waits for the values, and is a plain tensor.
+        is_plain = type(tensor) is Tensor or isinstance(tensor, _ReportsShard)
+        return (tensor if is_plain else tensor.clone()).as_subclass(_class_for(ways))
 
     return _map_direct(mark, args), _map_direct(mark, kwargs)
 
