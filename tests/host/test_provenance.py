@@ -284,6 +284,12 @@ def test_a_damaged_gzip_file_is_archived_as_it_is(tmp_path):
     assert (tmp_path / "copy.gz").read_bytes() == damaged
 
 
+def test_a_gzip_file_that_was_cut_off_is_scrubbed_too(tmp_path):
+    (tmp_path / "a.gz").write_bytes(gzip.compress(b"read /study/data, and more")[:-8])
+    Scrubber(Path("/study"), b"").copy(tmp_path / "a.gz", tmp_path / "copy.gz")
+    assert gzip.decompress((tmp_path / "copy.gz").read_bytes()) == b"read ./data, and more"
+
+
 def test_a_name_goes_from_paths_and_never_from_words(monkeypatch):
     monkeypatch.setenv("LOGNAME", "bert")
     words = ["bert-base", "google-bert/bert-base", "https://hub/bert/x", "models/bert/net.py"]

@@ -169,6 +169,7 @@ def run(ctx, *, api_key: str = "", url: str = ""):
     print(said)
     ctx.finding(said)
     (ctx.out / "notes.txt.gz").write_bytes(gzip.compress(said.encode()))
+    (ctx.out / "cut off.gz").write_bytes(gzip.compress(said.encode())[:-8])
     ctx.record("answer", 4)
 """
 CONFIG = """

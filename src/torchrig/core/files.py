@@ -1,9 +1,12 @@
 """Atomic writes, strict JSON and digests."""
 
+import contextlib
+import gzip
 import hashlib
 import json
 import math
 import os
+import zlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -108,3 +111,12 @@ def read_text(path: Path) -> str:
         return path.read_text(errors="replace").strip()
     except OSError:
         return ""
+
+
+def readable_gzip_content(file: Path) -> bytes:
+    """Decompress a gzip file. Of one that is cut off or damaged, return what comes before that."""
+    content = bytearray()
+    with gzip.open(file) as plain, contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error):
+        while piece := plain.read1():
+            content += piece
+    return bytes(content)

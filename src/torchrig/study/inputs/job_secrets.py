@@ -1,13 +1,11 @@
 """Finds the secrets that a job needs, and takes them out of what it leaves behind."""
 
-import contextlib
 import gzip
 import os
-import zlib
 from pathlib import Path
 
 from torchrig.core import secret_values
-from torchrig.core.files import digest, write_atomic
+from torchrig.core.files import digest, readable_gzip_content, write_atomic
 from torchrig.core.record import COMMIT_FOLDER
 from torchrig.core.secret_values import Secrets
 from torchrig.study.config.jobs import Job, Study
@@ -69,15 +67,14 @@ def _is_log(file: Path) -> bool:
 
 def _mask(file: Path, secrets: Secrets) -> None:
     """Hide the known secrets in a file, which may be gzipped."""
-    data = file.read_bytes()
     if file.suffix != ".gz":
+        data = file.read_bytes()
         _rewrite(file, data, secrets.masked(data))
         return
-    with contextlib.suppress(gzip.BadGzipFile, EOFError, zlib.error):
-        plain = gzip.decompress(data)
-        masked = secrets.masked(plain)
-        if masked != plain:
-            write_atomic(file, gzip.compress(masked))
+    plain = readable_gzip_content(file)
+    masked = secrets.masked(plain)
+    if masked != plain:
+        write_atomic(file, gzip.compress(masked))
 
 
 def _rewrite(file: Path, old: bytes, new: bytes) -> None:

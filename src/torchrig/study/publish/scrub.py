@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from torchrig.core.errors import RigError
-from torchrig.core.files import map_text
+from torchrig.core.files import map_text, readable_gzip_content
 from torchrig.core.record import Record, is_snapshot
 from torchrig.features.profiler.memory import snapshot_file
 from torchrig.hardware.gpu_contention import NAMED_PROCESS
@@ -136,7 +136,17 @@ class Scrubber:
         try:
             _copy_scrubbed(source, target, scrub)
         except (gzip.BadGzipFile, EOFError, zlib.error):
-            shutil.copyfile(source, target)
+            _copy_damaged_gzip(source, target, scrub)
+
+
+def _copy_damaged_gzip(source: Path, target: Path, scrub: Callable[[bytes], bytes]) -> None:
+    """Copy the file as it is, unless its readable part must be scrubbed. Then keep only that."""
+    readable = readable_gzip_content(source)
+    scrubbed = scrub(readable)
+    if scrubbed == readable:
+        shutil.copyfile(source, target)
+    else:
+        target.write_bytes(gzip.compress(scrubbed, mtime=0))
 
 
 def _copy_scrubbed(source: Path, target: Path, scrub: Callable[[bytes], bytes]) -> None:
