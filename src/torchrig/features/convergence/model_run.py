@@ -36,11 +36,10 @@ from torchrig.models.training_loop import Schedule, train
 from torchrig.models.user_models import has_real_loss, with_batch
 from torchrig.models.workload import Workload, freeze_unused, move
 from torchrig.params import ONE_DEVICE, SCRIPT, split_model
+from torchrig.sandbox.seeds import offset_for
 from torchrig.worker.context import Context
 
 DTENSOR = "dtensor"  # the one strategy that splits the model, and not the batch
-# Far enough apart that no rank gets another run's seed. The CPU's generator keeps only 32 bits.
-_SEED_STRIDE_BETWEEN_RANKS = 1_000_003
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ def train_model(
     work.module.train()
     arm = _Arm(ctx, work, variant, strategy if is_parallel else None, half)
     # Ranks with the same samples need the same dropout masks, and all others their own.
-    torch.manual_seed(seed + _SEED_STRIDE_BETWEEN_RANKS * arm.data_rank)
+    torch.manual_seed(seed + offset_for(arm.data_rank))
     curve = Curve(facts)
     with devices.torch_defaults():
         _train_and_evaluate(ctx, arm, data, recipe, curve, is_parallel=is_parallel)

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from torchrig.checks import tensor_error
-from torchrig.core.errors import RigError
+from torchrig.core.errors import RigError, describe_error
 from torchrig.features.accuracy.judge.calibration import (
     ALARM,
     MISSING,
@@ -112,8 +112,7 @@ class WholeRunPair:
             except (torch.OutOfMemoryError, MemoryError):
                 raise CannotCheck("it runs out of memory") from None
             except Exception as error:
-                first_line = (str(error).strip().splitlines() or [""])[0]
-                raise RunFails(f"{type(error).__name__}: {first_line:.200}".rstrip(".")) from None
+                raise RunFails(describe_error(error)) from None
 
         return self.pass_.peers.attempt(run_here)
 
